@@ -1,0 +1,36 @@
+//! Builds the workspace's executables and says where they are.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::tool::Tool;
+
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a folder of the workspace")
+}
+
+pub fn build_rdmakit() -> Result<PathBuf> {
+    build(&["build", "--release", "--package", "rdmakit"], "bin", "rdmakit")
+}
+
+pub fn build_test(package: &str, test: &str) -> Result<PathBuf> {
+    build(&["test", "--no-run", "--package", package], "test", test)
+}
+
+fn build(args: &[&str], kind: &str, name: &str) -> Result<PathBuf> {
+    let messages = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
+        .current_dir(workspace())
+        .args(args)
+        .args([&format!("--{kind}"), name, "--quiet", "--message-format=json-render-diagnostics"])
+        .slow()?;
+    messages
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+        .filter(|message| message["target"]["name"] == name && message["target"]["kind"][0] == kind)
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .with_context(|| format!("cargo built no {kind} named {name}"))
+}

@@ -1,0 +1,107 @@
+//! Gets the lab's tools and its kernel from Debian's packages.
+
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::process::{self, Command};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::geteuid;
+
+use super::config::Arch;
+use super::image;
+use crate::tool::Tool;
+
+const PACKAGES: &[&str] = &[
+    "busybox-static",
+    "ethtool",
+    "ibverbs-providers",
+    "ibverbs-utils",
+    "iproute2",
+    "kmod",
+    "libibverbs-dev",
+    "nftables",
+    "openssh-client",
+    "openssh-server",
+    "perftest",
+    "procps",
+    "rdmacm-utils",
+    "tshark",
+    "xz-utils",
+];
+
+pub fn install(arch: &Arch) -> Result<()> {
+    let mut missing = [PACKAGES, &[arch.qemu_package]].concat();
+    if !on_path("apt-get") {
+        let names = missing.join(" ");
+        ensure!(on_path(arch.qemu), "install what this system calls these Debian packages: {names}");
+        return Ok(());
+    }
+    let known = Command::new("dpkg-query").args(["-W", "-f", "${db:Status-Status} ${Package}\n"]).quick()?;
+    missing.retain(|&package| !known.lines().any(|line| line.strip_prefix("installed ") == Some(package)));
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.join(" ");
+    ensure!(geteuid().is_root(), "packages are missing; as root, run: apt-get install {names}");
+    eprintln!("installing {names}");
+    apt_get().arg("update").slow()?;
+    apt_get().args(["install", "--no-install-recommends"]).args(missing).slow()?;
+    Ok(())
+}
+
+/// Unpacks this release's kernel as `kernel`, unless that exists. The package is never installed.
+pub fn fetch_kernel(arch: &Arch, kernel: &Path) -> Result<()> {
+    if kernel.exists() {
+        return Ok(());
+    }
+    ensure!(
+        on_path("apt-get"),
+        "unpack the kernel that Debian's {} depends on as {}, and run `depmod -b` on it",
+        arch.kernel_package,
+        kernel.display()
+    );
+    let staging = kernel.with_extension(format!("partial{}", process::id()));
+    fs::create_dir_all(&staging)?;
+    let fetched = unpack_kernel(arch, &staging).and_then(|()| {
+        // Another lab may have finished the same download meanwhile.
+        fs::rename(staging.join("tree"), kernel)
+            .or_else(|e| if kernel.exists() { Ok(()) } else { Err(e.into()) })
+    });
+    fs::remove_dir_all(&staging)?;
+    fetched
+}
+
+fn unpack_kernel(arch: &Arch, staging: &Path) -> Result<()> {
+    apt_get().arg("update").slow()?;
+    let depends =
+        Command::new("apt-cache").env("LC_ALL", "C").args(["depends", arch.kernel_package]).quick()?;
+    let package = depends
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("Depends: "))
+        .find(|package| package.starts_with("linux-image-"))
+        .with_context(|| format!("{} depends on no kernel", arch.kernel_package))?;
+    eprintln!("downloading {package}");
+    // apt downloads as its own user.
+    let _ = Command::new("chown").arg("_apt").arg(staging).quick();
+    apt_get().current_dir(staging).args(["download", package]).slow()?;
+    let archive = fs::read_dir(staging)?.next().context("apt-get downloaded nothing")??.path();
+    let tree = staging.join("tree");
+    Command::new("dpkg-deb").arg("--extract").arg(archive).arg(&tree).slow()?;
+    // Newer packages keep modules under usr/, where depmod and modprobe do not look.
+    if !tree.join("lib").exists() {
+        symlink("usr/lib", tree.join("lib"))?;
+    }
+    Command::new("depmod").arg("-b").arg(&tree).arg(image::kernel_version(&tree)?).slow()?;
+    Ok(())
+}
+
+fn apt_get() -> Command {
+    let mut command = Command::new("apt-get");
+    command.env("DEBIAN_FRONTEND", "noninteractive").args(["-qq", "-o", "DPkg::Lock::Timeout=300"]);
+    command
+}
+
+fn on_path(program: &str) -> bool {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(program).is_file())
+}

@@ -1,0 +1,102 @@
+//! Two virtual machines with kernel Soft-RoCE, and the scenarios that run on them. See docs/lab.md.
+
+mod agent;
+mod config;
+mod daemon;
+mod debian;
+mod image;
+mod instance;
+mod job;
+mod network;
+mod node;
+mod scenarios;
+mod ssh;
+mod wire;
+
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use clap::{Subcommand, ValueEnum};
+
+use self::config::{Config, Role};
+use self::instance::Instance;
+use self::node::{Lab, Node};
+use crate::cargo;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The lab and its network namespace; labs with different names run side by side
+    #[arg(long, global = true, default_value = "rdmakit-lab")]
+    name: String,
+    /// Run only the scenarios whose names contain one of these
+    filter: Vec<String>,
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Boot the lab unless it is up, give it a fresh rdmakit, and leave it running
+    Up,
+    /// Stop the guests and remove their network
+    Down,
+    /// Run a shell command in a lab that is up, and exit with its status
+    Exec {
+        /// Kill the command after this long
+        #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+        timeout: u64,
+        node: Role,
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
+    },
+    /// Install the Debian packages that the lab needs
+    Install,
+    #[command(hide = true)]
+    Agent { address: SocketAddr },
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    let Some(action) = args.action else { return run_scenarios(&args.name, &args.filter) };
+    ensure!(args.filter.is_empty(), "a filter does not go with a subcommand");
+    match action {
+        Action::Up => start(&args.name)?.0.keep(),
+        Action::Down => Instance::claim(Config::new(&args.name)?)?.down()?,
+        Action::Exec { timeout, node, command } => {
+            let config = Config::new(&args.name)?;
+            ensure!(instance::is_up(&config), "lab {} is not up; run `cargo xtask lab up`", config.name);
+            let node = Node::new(&config, node).within(Duration::from_secs(timeout));
+            return Ok(node.spawn(command.join(" "))?.relay()?.into());
+        }
+        Action::Install => debian::install(config::Arch::native()?)?,
+        Action::Agent { address } => agent::serve(address)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn run_scenarios(name: &str, filters: &[String]) -> Result<ExitCode> {
+    let selected = scenarios::select(filters)?;
+    let (_instance, lab) = start(name)?;
+    Ok(if scenarios::run(&lab, &selected) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn start(name: &str) -> Result<(Instance, Lab)> {
+    let config = Config::new(name)?;
+    let lab = Lab::new(&config);
+    let mut instance = Instance::claim(config.clone())?;
+    let rdmakit = cargo::build_rdmakit()?;
+    if instance::is_up(&config) {
+        eprintln!("lab {name} is already up, and will stay up");
+    } else {
+        debian::install(config.arch)?;
+        debian::fetch_kernel(config.arch, &config.kernel)?;
+        let began = Instant::now();
+        instance.boot()?;
+        eprintln!("lab {name} booted in {:.1} s", began.elapsed().as_secs_f64());
+    }
+    for role in Role::value_variants() {
+        Node::new(&config, *role).install(&rdmakit, "rdmakit")?;
+    }
+    Ok((instance, lab))
+}

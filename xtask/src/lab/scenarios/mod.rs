@@ -1,0 +1,74 @@
+//! The scenarios, one file a theme, and their runner.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::time::Instant;
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::node::Lab;
+use crate::wait;
+
+/// Makes a theme's table from the names of its functions.
+macro_rules! scenarios {
+    ($($function:ident),* $(,)?) => {
+        pub const SCENARIOS: super::Table = &[$((stringify!($function), $function)),*];
+    };
+}
+
+mod stock;
+
+const THEMES: &[(&str, Table)] = &[("stock", stock::SCENARIOS)];
+
+type Body = fn(&Lab) -> Result<()>;
+type Table = &'static [(&'static str, Body)];
+
+pub struct Scenario {
+    name: String,
+    body: Body,
+}
+
+/// Every filter must match, so that a renamed scenario cannot drop out of a run unnoticed.
+pub fn select(filters: &[String]) -> Result<Vec<Scenario>> {
+    let mut all = Vec::new();
+    for (theme, table) in THEMES {
+        all.extend(table.iter().map(|&(name, body)| Scenario { name: format!("{theme}::{name}"), body }));
+    }
+    for filter in filters {
+        let names: Vec<_> = all.iter().map(|scenario| scenario.name.as_str()).collect();
+        ensure!(
+            names.iter().any(|name| name.contains(filter)),
+            "no scenario matches {filter:?}; there are:\n  {}",
+            names.join("\n  ")
+        );
+    }
+    all.retain(|scenario| filters.is_empty() || filters.iter().any(|filter| scenario.name.contains(filter)));
+    Ok(all)
+}
+
+/// Returns whether all of them ran and passed.
+pub fn run(lab: &Lab, scenarios: &[Scenario]) -> bool {
+    let width = scenarios.iter().map(|scenario| scenario.name.len()).max().unwrap_or(0);
+    let (mut passed, mut failed) = (0, 0);
+    for Scenario { name, body } in scenarios {
+        let start = Instant::now();
+        let result = panic::catch_unwind(AssertUnwindSafe(|| body(lab)));
+        let result = result.unwrap_or_else(|_| Err(anyhow!("panicked; the message is above")));
+        let stuck = lab.stuck_faults();
+        let mut problems: Vec<_> = result.err().iter().map(|error| format!("{error:#}")).collect();
+        problems.extend(stuck.iter().map(|reason| format!("a fault is still in place: {reason}")));
+
+        let (verdict, count) = if problems.is_empty() { ("ok", &mut passed) } else { ("FAIL", &mut failed) };
+        *count += 1;
+        println!("{verdict:4}  {name:width$}  {:5.1} s", start.elapsed().as_secs_f64());
+        problems.iter().flat_map(|problem| problem.lines()).for_each(|line| println!("      {line}"));
+        // With a fault left in place, later verdicts would mean nothing.
+        if wait::interrupted() || !stuck.is_empty() {
+            break;
+        }
+    }
+    match scenarios.len() - passed - failed {
+        0 => println!("{passed} passed, {failed} failed"),
+        left => println!("{passed} passed, {failed} failed, {left} not run"),
+    }
+    passed == scenarios.len()
+}

@@ -1,0 +1,36 @@
+//! Stock tools alone. When one of these fails, the lab is at fault and not rdmakit.
+
+use anyhow::Result;
+
+use crate::lab::node::Lab;
+
+scenarios![rc_pingpong, write_bw, ssh];
+
+/// Where both pingpong and perftest listen.
+const PORT: u16 = 18515;
+
+fn rc_pingpong(lab: &Lab) -> Result<()> {
+    let command = "ibv_rc_pingpong -d rxe0 -g 1 -n 100 -c";
+    let server = lab.b.serve(command, PORT)?;
+    lab.a.run(format!("{command} {}", lab.b.address))?.ok()?.says("100 iters")?;
+    server.wait()?.ok()?;
+    Ok(())
+}
+
+fn write_bw(lab: &Lab) -> Result<()> {
+    let command = "ib_write_bw -d rxe0 -x 1 -s 4096 -n 200 -F";
+    let server = lab.b.serve(command, PORT)?;
+    lab.a.run(format!("{command} {}", lab.b.address))?.ok()?.says("BW average")?;
+    server.wait()?.ok()?;
+    Ok(())
+}
+
+fn ssh(lab: &Lab) -> Result<()> {
+    for (client, server) in [(&lab.a, &lab.b), (&lab.b, &lab.a)] {
+        let _sshd = lab.sshd(server)?;
+        let remote = "echo $HOSTNAME $(ulimit -l) $(command -v rdmakit)";
+        let expected = format!("{} unlimited /usr/local/bin/rdmakit", server.role);
+        client.run(format!("ssh {} '{remote}'", server.address))?.ok()?.says(&expected)?;
+    }
+    Ok(())
+}
