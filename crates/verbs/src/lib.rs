@@ -1,1 +1,81 @@
-//! A safe verbs API.
+//! One safe RDMA verbs API over two providers.
+//!
+//! - **system** drives real adapters through `libibverbs.so.1`, which is loaded on first use. Start
+//!   from [`Device::list`].
+//! - **soft** is a built-in device that speaks RoCEv2 from an ordinary UDP socket, with no root and
+//!   no kernel module. Start from [`Context::open_soft`].
+//!
+//! Everything past opening is the same on both.
+//!
+//! # Memory
+//!
+//! A device may touch registered memory at any time, so a [`MemoryRegion`] never lends out a Rust
+//! reference: bytes are copied in and out. A [`QueuePair`] shares ownership of every region that
+//! its requests have named, and lets go only once it has been destroyed. If the device refuses to
+//! destroy or deregister something, the memory leaks rather than being freed under it.
+//!
+//! # Example
+//!
+//! An RDMA write through a queue pair that is connected to itself:
+//!
+//! ```
+//! use rdmakit_verbs::*;
+//! use std::time::{Duration, Instant};
+//!
+//! let context = Context::open_soft(&SoftConfig::new("127.0.0.1:0".parse()?))?;
+//! let pd = context.alloc_pd()?;
+//! let mut cq = context.create_cq(16, None)?;
+//! let mut config = QpConfig::new(&cq, &cq);
+//! config.remote_access = Access::REMOTE_WRITE;
+//! let mut qp = pd.create_qp(&config)?;
+//!
+//! let entry = &context.gid_table(1)?[0];
+//! let mut path = Path::global(GlobalRoute::new(entry.index, entry.gid));
+//! path.soft_peer = context.soft_endpoint();
+//! qp.connect(&Connection::new(path, Mtu::B1024, qp.number(), Psn::new(7), Psn::new(7)))?;
+//!
+//! let mut region = pd.register(16, Access::REMOTE_WRITE)?;
+//! region.write_at(0, b"hello")?;
+//! let target = region.remote_address().offset(8);
+//! qp.post_send(&SendRequest::write(region.slice(0..5)?, target).signalled(1))?;
+//!
+//! let mut done = [Completion::default()];
+//! let deadline = Instant::now() + Duration::from_secs(5);
+//! while cq.poll(&mut done)? == 0 {
+//!     assert!(Instant::now() < deadline);
+//! }
+//! assert!(done[0].status().is_success());
+//! let mut text = [0; 5];
+//! region.read_at(8, &mut text)?;
+//! assert_eq!(&text, b"hello");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![deny(missing_docs)]
+
+mod attr;
+mod completion;
+mod connection;
+mod context;
+mod cq;
+mod error;
+mod ids;
+mod memory;
+mod pages;
+mod provider;
+mod qp;
+mod request;
+mod soft;
+mod system;
+
+pub use attr::{AsyncEvent, DeviceAttr, GidEntry, GidType, LinkLayer, PortAttr, PortState, Transport};
+pub use completion::{Completion, CompletionKind, Status};
+pub use connection::{Connection, GlobalRoute, Path, SoftEndpoint};
+pub use context::{Context, Device, ProtectionDomain};
+pub use cq::{CompletionChannel, CompletionQueue, Notify};
+pub use error::{Error, Result};
+pub use ids::{Gid, Lid, Mtu, Psn, QpNumber, RemoteKey};
+pub use memory::{Access, MemoryRegion, RemoteAddress, Slice};
+pub use qp::{QpCapacity, QpConfig, QueuePair};
+pub use request::{SendList, SendRequest};
+pub use soft::{ROCE_V2_PORT, SoftConfig};

@@ -1,0 +1,175 @@
+//! Registered memory.
+
+#![allow(unsafe_code)]
+
+use crate::error::require;
+use crate::pages::Pages;
+use crate::provider::{Provider, either};
+use crate::request::Sge;
+use crate::system::abi;
+use crate::{Error, ProtectionDomain, RemoteKey, Result, soft, system};
+use std::mem::ManuallyDrop;
+use std::ops::{BitOr, Range};
+use std::sync::Arc;
+
+/// What a device and its peers may do with memory. Combine with `|`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access(pub(crate) u32);
+
+impl Access {
+    /// The device may only read it, as the source of sends and writes.
+    pub const NONE: Self = Self(0);
+    /// The device may put received messages and the results of reads and atomics there.
+    pub const LOCAL_WRITE: Self = Self(abi::IBV_ACCESS_LOCAL_WRITE);
+    /// Peers may write it. Includes [`Access::LOCAL_WRITE`], as adapters demand.
+    pub const REMOTE_WRITE: Self = Self(abi::IBV_ACCESS_REMOTE_WRITE | abi::IBV_ACCESS_LOCAL_WRITE);
+    /// Peers may read it.
+    pub const REMOTE_READ: Self = Self(abi::IBV_ACCESS_REMOTE_READ);
+    /// Peers may use atomics on it. Includes [`Access::LOCAL_WRITE`], as adapters demand.
+    pub const REMOTE_ATOMIC: Self = Self(abi::IBV_ACCESS_REMOTE_ATOMIC | abi::IBV_ACCESS_LOCAL_WRITE);
+    /// Lets the adapter reorder its writes on PCIe, which some hosts need for full speed. Ignored where
+    /// it is not offered. Only a completion then proves that data has arrived; a last byte does not.
+    pub const RELAXED_ORDERING: Self = Self(abi::IBV_ACCESS_RELAXED_ORDERING);
+
+    pub(crate) const fn allows(self, wanted: Self) -> bool {
+        self.0 & wanted.0 == wanted.0
+    }
+}
+
+impl BitOr for Access {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// A place in a peer's memory, and the key to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct RemoteAddress {
+    /// The address, as the peer registered it.
+    pub address: u64,
+    /// The region's key.
+    pub key: RemoteKey,
+}
+
+impl RemoteAddress {
+    /// The place `bytes` further on. The peer's device checks the bounds.
+    #[must_use]
+    pub const fn offset(self, bytes: u64) -> Self {
+        Self { address: self.address.wrapping_add(bytes), key: self.key }
+    }
+}
+
+/// Pages and their registration, shared by a [`MemoryRegion`] and the queue pairs that have used it.
+pub(crate) struct Registration {
+    handle: Provider<system::Mr, soft::Mr>,
+    pages: ManuallyDrop<Pages>,
+    pub(crate) pd: ProtectionDomain,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again.
+        let released = unsafe { either!(&self.handle, mr => mr.deregister()) };
+        if released {
+            // SAFETY: no device can reach the pages now, and they are not used again.
+            unsafe { ManuallyDrop::drop(&mut self.pages) };
+        }
+    }
+}
+
+/// Memory that a device can reach.
+///
+/// It stays registered until it, and every queue pair that has had a request for it, is dropped. A copy
+/// that overlaps a transfer in progress sees some mix of the old and new bytes.
+pub struct MemoryRegion(Arc<Registration>);
+
+impl MemoryRegion {
+    pub(crate) fn new(pd: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
+        require(len > 0, "a memory region cannot be empty")?;
+        let pages = Pages::new(len)?;
+        // SAFETY: `Registration` unmaps the pages only after deregistering them, lends out no
+        // reference to them, and touches them under the soft device's lock.
+        let handle = unsafe {
+            match &*pd.0 {
+                Provider::System(pd) => Provider::System(system::Mr::new(pd, pages.start(), len, access)?),
+                Provider::Soft(pd) => Provider::Soft(soft::Mr::new(pd, pages.start(), len, access)?),
+            }
+        };
+        Ok(Self(Arc::new(Registration { handle, pages: ManuallyDrop::new(pages), pd: pd.clone() })))
+    }
+
+    /// Its length in bytes.
+    pub fn size(&self) -> usize {
+        self.0.pages.len()
+    }
+
+    /// What a peer needs to reach its first byte.
+    pub fn remote_address(&self) -> RemoteAddress {
+        RemoteAddress { address: self.address(), key: either!(&self.0.handle, mr => mr.remote_key()) }
+    }
+
+    /// Names a part of it for a work request.
+    #[inline]
+    pub fn slice(&self, range: Range<usize>) -> Result<Slice<'_>> {
+        let len = range.end.checked_sub(range.start).ok_or(OUT_OF_BOUNDS)?;
+        self.check(range.start, len)?;
+        require(len <= 1 << 31, "a message is at most 2 GiB")?;
+        let key = either!(&self.0.handle, mr => mr.local_key());
+        let sge = Sge { address: self.address() + range.start as u64, len: len as u32, key };
+        Ok(Slice { sge, region: Some(&self.0) })
+    }
+
+    /// Copies `out.len()` bytes out, starting at `offset`.
+    pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        self.check(offset, out.len())?;
+        let _paused = self.pause_soft();
+        // SAFETY: in bounds; writers need `&mut self`, and soft's thread is held off.
+        unsafe { self.0.pages.read(offset, out) };
+        Ok(())
+    }
+
+    /// Copies `data` in, starting at `offset`.
+    pub fn write_at(&mut self, offset: usize, data: &[u8]) -> Result<()> {
+        self.check(offset, data.len())?;
+        let _paused = self.pause_soft();
+        // SAFETY: in bounds; `&mut self` keeps other callers out, and soft's thread is held off.
+        unsafe { self.0.pages.write(offset, data) };
+        Ok(())
+    }
+
+    fn address(&self) -> u64 {
+        self.0.pages.start().as_ptr().expose_provenance() as u64
+    }
+
+    fn check(&self, offset: usize, len: usize) -> Result<()> {
+        if offset.checked_add(len).is_some_and(|end| end <= self.size()) {
+            Ok(())
+        } else {
+            Err(OUT_OF_BOUNDS)
+        }
+    }
+
+    fn pause_soft(&self) -> Option<impl Sized> {
+        match &self.0.handle {
+            Provider::System(_) => None,
+            Provider::Soft(mr) => Some(mr.pause_device()),
+        }
+    }
+}
+
+const OUT_OF_BOUNDS: Error = Error::Invalid("the range lies outside the memory region");
+
+/// A part of a [`MemoryRegion`], named for a work request.
+#[derive(Clone, Copy)]
+pub struct Slice<'a> {
+    pub(crate) sge: Sge,
+    pub(crate) region: Option<&'a Arc<Registration>>,
+}
+
+impl Slice<'_> {
+    /// No bytes at all, for a message that carries only an immediate value or nothing.
+    pub const EMPTY: Self = Self { sge: Sge { address: 0, len: 0, key: 0 }, region: None };
+}

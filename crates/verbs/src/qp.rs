@@ -1,0 +1,202 @@
+//! Reliable-connection queue pairs.
+
+#![allow(unsafe_code)]
+
+use crate::error::require;
+use crate::memory::Registration;
+use crate::provider::{OTHER_CONTEXT, Provider, either};
+use crate::{
+    Access, CompletionQueue, Connection, Error, ProtectionDomain, QpNumber, Result, SendList, SendRequest,
+    Slice, soft, system,
+};
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// How much a queue pair holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QpCapacity {
+    /// Requests in the send queue.
+    pub send_depth: u32,
+    /// Requests in the receive queue.
+    pub recv_depth: u32,
+    /// Bytes in an inline request.
+    pub max_inline: u32,
+}
+
+/// What to make a queue pair with.
+#[non_exhaustive]
+pub struct QpConfig<'a> {
+    /// Where sends, writes, reads and atomics complete.
+    pub send_cq: &'a CompletionQueue,
+    /// Where receives complete. It may be the same queue.
+    pub recv_cq: &'a CompletionQueue,
+    /// The device's port.
+    pub port: u8,
+    /// The slot of a partition that the peer's port belongs to as well.
+    pub pkey_index: u16,
+    /// The depths are a minimum. The inline size is a wish, lowered until the device agrees.
+    pub capacity: QpCapacity,
+    /// The operations that the peer may start.
+    pub remote_access: Access,
+    /// Post with `ibv_post_send` even where the device offers the `ibv_wr_*` calls.
+    pub classic_post: bool,
+}
+
+impl<'a> QpConfig<'a> {
+    /// Port 1 and its first partition, depths of 1, nothing inline and no remote access.
+    pub fn new(send_cq: &'a CompletionQueue, recv_cq: &'a CompletionQueue) -> Self {
+        Self {
+            send_cq,
+            recv_cq,
+            port: 1,
+            pkey_index: 0,
+            capacity: QpCapacity { send_depth: 1, recv_depth: 1, max_inline: 0 },
+            remote_access: Access::NONE,
+            classic_post: false,
+        }
+    }
+}
+
+/// One end of a reliable connection.
+///
+/// Both ends must be connected, with their receives posted, before either sends.
+pub struct QueuePair {
+    handle: Provider<system::Qp, soft::Qp>,
+    pd: ProtectionDomain,
+    capacity: QpCapacity,
+    /// Ties a `SendList` to this queue pair. Numbers and addresses get reused; this does not.
+    serial: u64,
+    /// Every region that a request has named, by address, kept until the queue pair is destroyed.
+    regions: HashMap<usize, Arc<Registration>>,
+    /// The last two keys looked up in `regions`: one for sends and one for receives, typically.
+    recent: [usize; 2],
+}
+
+impl QueuePair {
+    pub(crate) fn new(pd: &ProtectionDomain, config: &QpConfig<'_>) -> Result<Self> {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        use Provider::{Soft, System};
+        let handle = match (&*pd.0, &config.send_cq.handle, &config.recv_cq.handle) {
+            (System(pd), System(send), System(recv)) => System(system::Qp::new(pd, send, recv, config)?),
+            (Soft(pd), Soft(send), Soft(recv)) => Soft(soft::Qp::new(pd, send, recv, config)?),
+            _ => return Err(OTHER_CONTEXT),
+        };
+        Ok(Self {
+            capacity: either!(&handle, qp => qp.capacity()),
+            handle,
+            pd: pd.clone(),
+            serial: SERIAL.fetch_add(1, Ordering::Relaxed),
+            regions: HashMap::new(),
+            recent: [0; 2],
+        })
+    }
+
+    /// The number that the peer connects to.
+    pub fn number(&self) -> QpNumber {
+        either!(&self.handle, qp => qp.number())
+    }
+
+    /// What the device granted.
+    pub fn capacity(&self) -> QpCapacity {
+        self.capacity
+    }
+
+    /// Moves it to ready-to-send. On RoCE this resolves the peer's address, which can block for seconds.
+    pub fn connect(&mut self, connection: &Connection) -> Result<()> {
+        connection.check_ranges()?;
+        either!(&mut self.handle, qp => qp.connect(connection))
+    }
+
+    /// Moves it to the error state, in which every request completes as flushed.
+    pub fn flush(&mut self) -> Result<()> {
+        either!(&mut self.handle, qp => qp.flush())
+    }
+
+    /// Posts a buffer for the next message that arrives.
+    #[inline]
+    pub fn post_recv(&mut self, id: u64, buffer: Slice<'_>) -> Result<()> {
+        self.keep(buffer)?;
+        match &mut self.handle {
+            // SAFETY: the buffer lies in a region that is kept until the queue pair is destroyed.
+            Provider::System(qp) => unsafe { qp.post_recv(id, buffer.sge) },
+            Provider::Soft(qp) => qp.post_recv(id, buffer.sge),
+        }
+    }
+
+    /// Posts one request.
+    #[inline]
+    pub fn post_send(&mut self, request: &SendRequest<'_>) -> Result<()> {
+        self.admit(request)?;
+        // SAFETY: the request was checked, and its region is kept until the queue pair is destroyed.
+        unsafe {
+            match &mut self.handle {
+                Provider::System(qp) => qp.post_one(&request.work),
+                Provider::Soft(qp) => qp.post(std::slice::from_ref(&request.work)),
+            }
+        }
+    }
+
+    /// Builds requests once, for [`post_list`](Self::post_list) to post many times.
+    pub fn prepare(&mut self, requests: &[SendRequest<'_>]) -> Result<SendList> {
+        requests.iter().try_for_each(|request| self.admit(request))?;
+        let work = requests.iter().map(|request| request.work);
+        let requests = match self.handle {
+            Provider::System(_) => Provider::System(system::Chain::new(work)),
+            Provider::Soft(_) => Provider::Soft(work.collect()),
+        };
+        Ok(SendList { owner: self.serial, requests })
+    }
+
+    /// Posts a run of prepared requests with one doorbell.
+    #[inline]
+    pub fn post_list(&mut self, list: &mut SendList, range: Range<usize>) -> Result<()> {
+        const BAD_RANGE: Error = Error::Invalid("the range is empty or lies outside the list");
+        require(list.owner == self.serial, "the list was prepared for another queue pair")?;
+        // SAFETY: `prepare` checked these requests for this queue pair, which keeps their regions.
+        unsafe {
+            match (&mut self.handle, &mut list.requests) {
+                (Provider::System(qp), Provider::System(chain)) => match chain.run(range) {
+                    Some(run) => qp.post(run),
+                    None => Err(BAD_RANGE),
+                },
+                (Provider::Soft(qp), Provider::Soft(list)) => match list.get(range) {
+                    Some(run) if !run.is_empty() => qp.post(run),
+                    _ => Err(BAD_RANGE),
+                },
+                _ => Err(OTHER_CONTEXT),
+            }
+        }
+    }
+
+    #[inline]
+    fn admit(&mut self, request: &SendRequest<'_>) -> Result<()> {
+        request.work.check(self.capacity.max_inline)?;
+        self.keep(request.local)
+    }
+
+    #[inline]
+    fn keep(&mut self, slice: Slice<'_>) -> Result<()> {
+        let Some(region) = slice.region else { return Ok(()) };
+        let key = Arc::as_ptr(region).addr();
+        if !self.recent.contains(&key) {
+            require(region.pd.is(&self.pd), "the memory region belongs to another protection domain")?;
+            self.regions.entry(key).or_insert_with(|| Arc::clone(region));
+            self.recent = [key, self.recent[0]];
+        }
+        Ok(())
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again.
+        let destroyed = unsafe { either!(&mut self.handle, qp => qp.destroy()) };
+        if !destroyed {
+            // The device may still be running its requests.
+            std::mem::forget(std::mem::take(&mut self.regions));
+        }
+    }
+}

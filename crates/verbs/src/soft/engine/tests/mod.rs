@@ -1,0 +1,5 @@
+//! Two engines on a virtual clock, joined by a link that misbehaves to order.
+
+mod faults;
+mod network;
+mod protocol;

@@ -1,0 +1,113 @@
+//! Has a C compiler compare our idea of the ABI with the real headers.
+
+use super::abi;
+use crate::{CompletionKind, Mtu, Status};
+use std::fmt::Write;
+use std::io::Write as _;
+use std::mem::offset_of;
+use std::process::Command;
+
+pub(super) struct Layout {
+    pub(super) name: &'static str,
+    pub(super) size: usize,
+    pub(super) fields: &'static [Field],
+}
+
+pub(super) struct Field {
+    /// Ours, then the C member's if that differs.
+    pub(super) names: &'static [&'static str],
+    pub(super) offset: usize,
+    pub(super) size: usize,
+}
+
+const HEADER: &str = "/usr/include/infiniband/verbs.h";
+
+/// Pairs of a C expression and the value that it must have.
+fn claims(header: &str) -> Vec<(String, i64)> {
+    let mut claims: Vec<_> = abi::CONSTANTS.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
+    let mut claim = |expression: String, value: usize| claims.push((expression, value as i64));
+    for Layout { name, size, fields } in abi::STRUCTS {
+        // The library is told the size of the first, and allocates the second itself.
+        if !["ibv_port_attr", "ibv_qp_ex"].contains(name) {
+            claim(format!("sizeof(struct {name})"), *size);
+        }
+        for field in *fields {
+            let member = field.names[field.names.len() - 1];
+            if !member.starts_with('_') && (member != "active_speed_ex" || header.contains(member)) {
+                claim(format!("offsetof(struct {name}, {member})"), field.offset);
+                claim(format!("sizeof(((struct {name} *)0)->{member})"), field.size);
+            }
+        }
+    }
+    for (member, offset) in [
+        ("rdma.rkey", offset_of!(abi::rdma_operands, rkey)),
+        ("atomic.compare_add", offset_of!(abi::atomic_operands, compare_add)),
+        ("atomic.swap", offset_of!(abi::atomic_operands, swap)),
+        ("atomic.rkey", offset_of!(abi::atomic_operands, rkey)),
+    ] {
+        claim(
+            format!("offsetof(struct ibv_send_wr, wr.{member})"),
+            offset_of!(abi::ibv_send_wr, wr) + offset,
+        );
+    }
+    for (member, distance) in [
+        ("sz", abi::before_context::SZ),
+        ("create_qp_ex", abi::before_context::CREATE_QP_EX),
+        ("query_port", abi::before_context::QUERY_PORT),
+    ] {
+        let context = "offsetof(struct verbs_context, context)";
+        claim(format!("{context} - offsetof(struct verbs_context, {member})"), distance);
+    }
+    claim(
+        "offsetof(struct ibv_qp_init_attr, sq_sig_all)".into(),
+        offset_of!(abi::ibv_qp_init_attr_ex, sq_sig_all),
+    );
+    for mtu in Mtu::ALL {
+        claim(format!("IBV_MTU_{mtu}"), *mtu as usize);
+    }
+    for (name, kind) in [
+        ("SEND", CompletionKind::Send),
+        ("RDMA_WRITE", CompletionKind::Write),
+        ("RDMA_READ", CompletionKind::Read),
+        ("COMP_SWAP", CompletionKind::CompareSwap),
+        ("FETCH_ADD", CompletionKind::FetchAdd),
+        ("RECV", CompletionKind::Receive),
+        ("RECV_RDMA_WITH_IMM", CompletionKind::ReceiveWrite),
+    ] {
+        claim(format!("IBV_WC_{name}"), kind as usize);
+    }
+    for (name, status) in [
+        ("LOC_LEN", Status::LOCAL_LENGTH),
+        ("LOC_PROT", Status::LOCAL_PROTECTION),
+        ("WR_FLUSH", Status::FLUSHED),
+        ("BAD_RESP", Status::BAD_RESPONSE),
+        ("REM_INV_REQ", Status::REMOTE_INVALID_REQUEST),
+        ("REM_ACCESS", Status::REMOTE_ACCESS),
+        ("REM_OP", Status::REMOTE_OPERATION),
+        ("RETRY_EXC", Status::RETRY_EXCEEDED),
+        ("RNR_RETRY_EXC", Status::RNR_RETRY_EXCEEDED),
+    ] {
+        claim(format!("IBV_WC_{name}_ERR"), status.code() as usize);
+    }
+    claims
+}
+
+#[test]
+fn layouts_and_constants_match_the_real_headers() {
+    let (Ok(header), Ok(_)) = (std::fs::read_to_string(HEADER), Command::new("cc").arg("--version").output())
+    else {
+        assert!(std::env::var_os("RDMAKIT_NO_SKIP").is_none(), "needs cc and {HEADER}");
+        // Straight to the descriptor, since the harness hides what a passing test prints.
+        writeln!(std::io::stderr(), "SKIPPED: the ABI check needs cc and {HEADER}").unwrap();
+        return;
+    };
+    let mut source = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
+    for (expression, value) in claims(&header) {
+        writeln!(source, "_Static_assert(({expression}) == {value}, \"{expression} is not {value}\");")
+            .unwrap();
+    }
+    let file = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
+    std::fs::write(&file, source).unwrap();
+    let compiled = Command::new("cc").arg("-fsyntax-only").arg(file.path()).output().unwrap();
+    assert!(compiled.status.success(), "{}", String::from_utf8_lossy(&compiled.stderr));
+}

@@ -1,0 +1,84 @@
+//! Loads libibverbs and finds its functions.
+
+use super::abi::*;
+use crate::{Error, Result};
+use std::ffi::{c_int, c_uint, c_void};
+use std::sync::OnceLock;
+
+macro_rules! functions {
+    (
+        required { $(fn $required:ident($($r_argument:ty),*) $(-> $r_result:ty)?;)* }
+        optional { $(fn $optional:ident($($o_argument:ty),*) -> $o_result:ty;)* }
+    ) => {
+        pub(super) struct Library {
+            $(pub(super) $required: unsafe extern "C" fn($($r_argument),*) $(-> $r_result)?,)*
+            $(pub(super) $optional: Option<unsafe extern "C" fn($($o_argument),*) -> $o_result>,)*
+        }
+
+        impl Library {
+            fn resolve(library: &'static libloading::Library) -> std::result::Result<Self, libloading::Error> {
+                // SAFETY: the signatures are those of each symbol's default version, which is what
+                // `dlsym` finds, and the library is never unloaded.
+                unsafe {
+                    Ok(Self {
+                        $($required: *library.get(stringify!($required))?,)*
+                        $($optional: library.get(stringify!($optional)).ok().map(|symbol| *symbol),)*
+                    })
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    required {
+        fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+        fn ibv_free_device_list(*mut *mut ibv_device);
+        fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+        fn ibv_close_device(*mut ibv_context) -> c_int;
+        fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+        fn ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+        fn ibv_query_gid(*mut ibv_context, u8, c_int, *mut [u64; 2]) -> c_int;
+        fn ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
+        fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+        fn ibv_ack_async_event(*mut ibv_async_event);
+        fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+        fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
+        fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_uint) -> *mut ibv_mr;
+        fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
+        fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+        fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+        fn ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+        fn ibv_ack_cq_events(*mut ibv_cq, c_uint);
+        fn ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+        fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
+        fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr_ex) -> *mut ibv_qp;
+        fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+        fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
+    }
+    optional {
+        fn ibv_qp_to_qp_ex(*mut ibv_qp) -> *mut ibv_qp_ex;
+        fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+        fn _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
+    }
+}
+
+impl Library {
+    /// Loads it on first use. A failure is not remembered, so a server picks up a library installed later.
+    pub(super) fn get() -> Result<&'static Self> {
+        static LOADED: OnceLock<Library> = OnceLock::new();
+        if let Some(library) = LOADED.get() {
+            return Ok(library);
+        }
+        // SAFETY: libibverbs' initialisers have no preconditions.
+        let library = unsafe { libloading::Library::new("libibverbs.so.1") }.map_err(load_error)?;
+        // Its providers hold pointers into it and register exit handlers, so it must stay.
+        let functions = Self::resolve(Box::leak(Box::new(library))).map_err(load_error)?;
+        Ok(LOADED.get_or_init(|| functions))
+    }
+}
+
+/// The loader's own text tells a missing library from a broken one and from a missing symbol.
+fn load_error(error: libloading::Error) -> Error {
+    Error::Load(std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string))
+}

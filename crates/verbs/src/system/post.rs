@@ -1,0 +1,234 @@
+//! Posting work requests: the hot path.
+
+use super::abi::*;
+use super::{Qp, check};
+use crate::error::require;
+use crate::request::{Atomic, Operation, Sge, Work};
+use crate::{Error, Result};
+use std::ffi::c_int;
+use std::ops::Range;
+use std::ptr::{self, NonNull};
+
+/// A send request beside its one scatter entry.
+#[repr(C)]
+pub(crate) struct Link {
+    wr: ibv_send_wr,
+    sge: ibv_sge,
+}
+
+impl Link {
+    /// `next` and `sg_list` are left null, for whoever knows where the link ends up.
+    #[inline]
+    fn new(work: &Work) -> Self {
+        let with_immediate = work.immediate.is_some();
+        let mut wr = ibv_send_target { atomic: Default::default() };
+        if let Operation::Write(remote) | Operation::Read(remote) = work.operation {
+            wr.rdma = rdma_operands { remote_addr: remote.address, rkey: remote.key.0 };
+        }
+        let opcode = match work.operation {
+            Operation::Send if with_immediate => IBV_WR_SEND_WITH_IMM,
+            Operation::Send => IBV_WR_SEND,
+            Operation::Write(_) if with_immediate => IBV_WR_RDMA_WRITE_WITH_IMM,
+            Operation::Write(_) => IBV_WR_RDMA_WRITE,
+            Operation::Read(_) => IBV_WR_RDMA_READ,
+            Operation::Atomic(remote, atomic) => {
+                let (opcode, compare_add, swap) = match atomic {
+                    Atomic::FetchAdd { add } => (IBV_WR_ATOMIC_FETCH_AND_ADD, add, 0),
+                    Atomic::CompareSwap { compare, swap } => (IBV_WR_ATOMIC_CMP_AND_SWP, compare, swap),
+                };
+                wr.atomic =
+                    atomic_operands { remote_addr: remote.address, compare_add, swap, rkey: remote.key.0 };
+                opcode
+            }
+        };
+        let flag = |set: bool, flag: u32| if set { flag } else { 0 };
+        let wr = ibv_send_wr {
+            wr_id: work.id,
+            next: ptr::null_mut(),
+            sg_list: ptr::null_mut(),
+            num_sge: entries(work.local),
+            opcode,
+            send_flags: flag(work.signalled, IBV_SEND_SIGNALED)
+                | flag(work.solicited, IBV_SEND_SOLICITED)
+                | flag(work.inline && work.local.len > 0, IBV_SEND_INLINE),
+            imm_data: work.immediate.unwrap_or(0).to_be(),
+            wr,
+            _other_transports: [0; 7],
+        };
+        Self { wr, sge: sge(work.local) }
+    }
+}
+
+/// An empty message has no scatter entry: to mlx5 a length of 0 means 2 GiB.
+fn entries(local: Sge) -> c_int {
+    (local.len > 0).into()
+}
+
+fn sge(local: Sge) -> ibv_sge {
+    ibv_sge { addr: local.address, length: local.len, lkey: local.key }
+}
+
+/// Requests in libibverbs' form, each linked to the next. They point into their own allocation, so
+/// it is held by a raw pointer, which moving the chain leaves valid.
+pub(crate) struct Chain(NonNull<[Link]>);
+
+// SAFETY: the chain owns its allocation, and every access takes `&mut self`.
+unsafe impl Send for Chain {}
+// SAFETY: as above.
+unsafe impl Sync for Chain {}
+
+/// The first and last of some consecutive links.
+pub(crate) struct Run {
+    first: *mut Link,
+    last: *mut Link,
+}
+
+impl Chain {
+    pub(crate) fn new(work: impl Iterator<Item = Work>) -> Self {
+        let links = NonNull::from(Box::leak(work.map(|work| Link::new(&work)).collect::<Box<[_]>>()));
+        for index in 0..links.len() {
+            // SAFETY: within the allocation. The last `next` points just past it, and is never
+            // followed, because a run's last link is cut while the run is posted.
+            unsafe {
+                let link = links.cast::<Link>().as_ptr().add(index);
+                (*link).wr.sg_list = &raw mut (*link).sge;
+                (*link).wr.next = link.add(1).cast();
+            }
+        }
+        Self(links)
+    }
+
+    #[inline]
+    pub(crate) fn set_signal(&mut self, index: usize, id: Option<u64>) {
+        assert!(index < self.0.len(), "no request {index} in a list of {}", self.0.len());
+        // SAFETY: within the allocation, and the device reads a request only while it is being posted.
+        let wr = unsafe { &mut (*self.0.cast::<Link>().as_ptr().add(index)).wr };
+        wr.wr_id = id.unwrap_or(0);
+        wr.send_flags = wr.send_flags & !IBV_SEND_SIGNALED | if id.is_some() { IBV_SEND_SIGNALED } else { 0 };
+    }
+
+    #[inline]
+    pub(crate) fn run(&mut self, range: Range<usize>) -> Option<Run> {
+        let links = self.0.cast::<Link>().as_ptr();
+        (range.start < range.end && range.end <= self.0.len())
+            .then(|| Run { first: links.wrapping_add(range.start), last: links.wrapping_add(range.end - 1) })
+    }
+}
+
+impl Drop for Chain {
+    fn drop(&mut self) {
+        // SAFETY: this is the box that `new` leaked.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+impl Qp {
+    /// # Safety
+    /// The buffer is registered, and stays so until the queue pair is destroyed.
+    #[inline]
+    pub(crate) unsafe fn post_recv(&mut self, id: u64, buffer: Sge) -> Result<()> {
+        let mut sge = sge(buffer);
+        let mut wr =
+            ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: &mut sge, num_sge: entries(buffer) };
+        // SAFETY: the caller vouches for the buffer, and the request is copied during the call.
+        match unsafe { (self.post_recv)(self.raw.get(), &mut wr, &mut ptr::null_mut()) } {
+            0 => Ok(()),
+            code => refusal("ibv_post_recv", code, 0),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Qp::post`].
+    #[inline]
+    pub(crate) unsafe fn post_one(&mut self, work: &Work) -> Result<()> {
+        let mut link = Link::new(work);
+        let link = &raw mut link;
+        // SAFETY: the link outlives the call; the caller vouches for the rest.
+        unsafe {
+            (*link).wr.sg_list = &raw mut (*link).sge;
+            self.post(Run { first: link, last: link })
+        }
+    }
+
+    /// # Safety
+    /// The run's chain is alive. Its requests passed `Work::check` for this queue pair, and their
+    /// memory stays registered until the queue pair is destroyed.
+    #[inline]
+    pub(crate) unsafe fn post(&mut self, run: Run) -> Result<()> {
+        // SAFETY: the caller vouches for the run, which is cut off from the rest of its chain for the call.
+        unsafe {
+            if let Some(extended) = &self.extended {
+                return self.post_extended(extended.get(), run);
+            }
+            let mut refused = run.first.cast();
+            let next = ptr::replace(&raw mut (*run.last).wr.next, ptr::null_mut());
+            let code = (self.post_send)(self.raw.get(), run.first.cast(), &mut refused);
+            (*run.last).wr.next = next;
+            match code {
+                0 => Ok(()),
+                _ => refusal(
+                    "ibv_post_send",
+                    code,
+                    refused.addr().saturating_sub(run.first.addr()) / size_of::<Link>(),
+                ),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Qp::post`], and `qp` is this queue pair's extended form.
+    #[inline]
+    unsafe fn post_extended(&self, qp: *mut ibv_qp_ex, run: Run) -> Result<()> {
+        // SAFETY: the queue pair was made with every operation used here, so those calls are set.
+        // Each opcode reads the member of the union that `Link::new` wrote for it.
+        unsafe {
+            let links = std::slice::from_raw_parts(run.first, run.last.offset_from_unsigned(run.first) + 1);
+            let possible =
+                self.atomics || links.iter().all(|link| link.wr.opcode < IBV_WR_ATOMIC_CMP_AND_SWP);
+            require(possible, "the device has no atomics")?;
+            ((*qp).wr_start)(qp);
+            for Link { wr, sge } in links {
+                (*qp).wr_id = wr.wr_id;
+                (*qp).wr_flags = wr.send_flags;
+                match wr.opcode {
+                    IBV_WR_RDMA_WRITE => ((*qp).wr_rdma_write)(qp, wr.wr.rdma.rkey, wr.wr.rdma.remote_addr),
+                    IBV_WR_RDMA_WRITE_WITH_IMM => {
+                        ((*qp).wr_rdma_write_imm)(qp, wr.wr.rdma.rkey, wr.wr.rdma.remote_addr, wr.imm_data);
+                    }
+                    IBV_WR_SEND => ((*qp).wr_send)(qp),
+                    IBV_WR_SEND_WITH_IMM => ((*qp).wr_send_imm)(qp, wr.imm_data),
+                    IBV_WR_RDMA_READ => ((*qp).wr_rdma_read)(qp, wr.wr.rdma.rkey, wr.wr.rdma.remote_addr),
+                    IBV_WR_ATOMIC_CMP_AND_SWP => {
+                        let atomic_operands { remote_addr, compare_add, swap, rkey } = wr.wr.atomic;
+                        ((*qp).wr_atomic_cmp_swp)(qp, rkey, remote_addr, compare_add, swap);
+                    }
+                    _ => {
+                        let atomic_operands { remote_addr, compare_add, rkey, .. } = wr.wr.atomic;
+                        ((*qp).wr_atomic_fetch_add)(qp, rkey, remote_addr, compare_add);
+                    }
+                }
+                if wr.send_flags & IBV_SEND_INLINE != 0 {
+                    let data = ptr::with_exposed_provenance_mut(sge.addr as usize);
+                    ((*qp).wr_set_inline_data)(qp, data, sge.length as usize);
+                } else if wr.num_sge == 0 {
+                    ((*qp).wr_set_sge_list)(qp, 0, sge);
+                } else {
+                    ((*qp).wr_set_sge)(qp, sge.lkey, sge.addr, sge.length);
+                }
+            }
+            // These calls post all or nothing.
+            match ((*qp).wr_complete)(qp) {
+                0 => Ok(()),
+                code => refusal("ibv_wr_complete", code, 0),
+            }
+        }
+    }
+}
+
+#[cold]
+fn refusal(verb: &'static str, code: c_int, posted: usize) -> Result<()> {
+    check(verb, code).map_err(|error| match error.raw_os_error() {
+        Some(libc::ENOMEM | libc::ENOSPC) => Error::QueueFull { posted },
+        _ => error,
+    })
+}
