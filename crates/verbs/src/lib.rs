@@ -14,6 +14,9 @@
 //! its requests have named, and lets go only once it has been destroyed. If the device refuses to
 //! destroy or deregister something, the memory leaks rather than being freed under it.
 //!
+//! To fill and read messages in place, use a [`MessageQueuePair`]. Its [`Buffer`]s do lend references,
+//! because they move into the queue pair for as long as the device may touch them.
+//!
 //! # Example
 //!
 //! An RDMA write through a queue pair that is connected to itself:
@@ -54,6 +57,7 @@
 #![deny(missing_docs)]
 
 mod attr;
+mod buffer;
 mod completion;
 mod connection;
 mod context;
@@ -61,6 +65,7 @@ mod cq;
 mod error;
 mod ids;
 mod memory;
+mod message_qp;
 mod pages;
 mod provider;
 mod qp;
@@ -69,6 +74,7 @@ mod soft;
 mod system;
 
 pub use attr::{AsyncEvent, DeviceAttr, GidEntry, GidType, LinkLayer, PortAttr, PortState, Transport};
+pub use buffer::Buffer;
 pub use completion::{Completion, CompletionKind, Status};
 pub use connection::{Connection, GlobalRoute, Path, SoftEndpoint};
 pub use context::{Context, Device, ProtectionDomain};
@@ -76,6 +82,7 @@ pub use cq::{CompletionChannel, CompletionQueue, Notify};
 pub use error::{Error, Result};
 pub use ids::{Gid, Lid, Mtu, Psn, QpNumber, RemoteKey};
 pub use memory::{Access, MemoryRegion, RemoteAddress, Slice};
+pub use message_qp::{Message, MessageQpConfig, MessageQueuePair};
 pub use qp::{QpCapacity, QpConfig, QueuePair};
 pub use request::{SendList, SendRequest};
 pub use soft::{ROCE_V2_PORT, SoftConfig};

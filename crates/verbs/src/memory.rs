@@ -10,6 +10,7 @@ use crate::system::abi;
 use crate::{Error, ProtectionDomain, RemoteKey, Result, soft, system};
 use std::mem::ManuallyDrop;
 use std::ops::{BitOr, Range};
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 /// What a device and its peers may do with memory. Combine with `|`.
@@ -90,8 +91,8 @@ impl MemoryRegion {
     pub(crate) fn new(pd: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
         require(len > 0, "a memory region cannot be empty")?;
         let pages = Pages::new(len)?;
-        // SAFETY: `Registration` unmaps the pages only after deregistering them, lends out no
-        // reference to them, and touches them under the soft device's lock.
+        // SAFETY: `Registration` unmaps the pages only after deregistering them. They are touched
+        // under the soft device's lock, or through a `Buffer` that no request names.
         let handle = unsafe {
             match &*pd.0 {
                 Provider::System(pd) => Provider::System(system::Mr::new(pd, pages.start(), len, access)?),
@@ -138,6 +139,10 @@ impl MemoryRegion {
         // SAFETY: in bounds; `&mut self` keeps other callers out, and soft's thread is held off.
         unsafe { self.0.pages.write(offset, data) };
         Ok(())
+    }
+
+    pub(crate) fn start(&self) -> NonNull<u8> {
+        self.0.pages.start()
     }
 
     fn address(&self) -> u64 {

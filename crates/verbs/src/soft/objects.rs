@@ -43,7 +43,8 @@ pub(crate) struct Mr {
 
 impl Mr {
     /// # Safety
-    /// Until [`Mr::deregister`], the memory stays mapped and is touched only under [`Mr::pause_device`].
+    /// Until [`Mr::deregister`], the memory stays mapped, and bytes that a request or a peer can reach
+    /// are touched only under [`Mr::pause_device`].
     pub(crate) unsafe fn new(pd: &Pd, start: NonNull<u8>, len: usize, access: Access) -> Result<Self> {
         // SAFETY: the engine runs only under the lock that `pause_device` takes.
         let key =

@@ -104,11 +104,7 @@ impl Target {
 
 impl End {
     fn gid(&self) -> GidEntry {
-        let table = self.context.gid_table(self.port).unwrap();
-        table
-            .into_iter()
-            .min_by_key(|entry| (entry.gid_type != GidType::RoceV2, !entry.gid.ip().is_ipv4()))
-            .unwrap()
+        best_gid(&self.context, self.port)
     }
 
     fn connect(&mut self, peer: &Self, (local_psn, remote_psn): (Psn, Psn), setup: &Setup) {
@@ -166,6 +162,11 @@ impl End {
     pub fn received(&mut self) -> Completion {
         next(&mut self.recv_cq, PATIENCE).expect("no receive completion")
     }
+}
+
+pub fn best_gid(context: &Context, port: u8) -> GidEntry {
+    let table = context.gid_table(port).unwrap().into_iter();
+    table.min_by_key(|entry| (entry.gid_type != GidType::RoceV2, !entry.gid.ip().is_ipv4())).unwrap()
 }
 
 pub fn eventually<T>(patience: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {

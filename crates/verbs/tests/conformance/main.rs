@@ -1,6 +1,7 @@
 //! One suite for both providers. The `system` cases use the first active port that libibverbs lists,
 //! connected to itself, and are skipped aloud where there is none or it lacks a feature.
 
+mod buffers;
 mod errors;
 mod events;
 mod fixture;
@@ -27,7 +28,7 @@ fn main() {
         ("system", Target::System { classic_post: false }),
         ("system-classic", Target::System { classic_post: true }),
     ];
-    let cases = [transfers::CASES, queues::CASES, events::CASES, errors::CASES].concat();
+    let cases = [transfers::CASES, queues::CASES, events::CASES, errors::CASES, buffers::CASES].concat();
     let trials = targets.into_iter().flat_map(|(provider, target)| {
         cases.iter().map(move |&(name, case)| {
             Trial::ignorable_test(format!("{provider}::{name}"), move || {

@@ -29,7 +29,7 @@ impl Regions {
     ///
     /// # Safety
     /// Until the key is removed, the memory stays mapped (and writable, if `access` has local write),
-    /// and nothing else touches it while a method of the engine runs.
+    /// and while a method of the engine runs, nothing else touches bytes that a request or a peer can reach.
     pub(crate) unsafe fn insert(
         &mut self,
         domain: Domain,
