@@ -54,9 +54,6 @@ fn solicited_arming_sleeps_through_other_messages(target: &Target) -> Result<(),
 
 fn a_failure_wakes_solicited_arming(target: &Target) -> Result<(), Skip> {
     let (mut a, _b) = pair(target)?;
-    if a.context.name().starts_with("rxe") {
-        return Err(Skip("kernel Soft-RoCE raises no solicited event for a failure".into()));
-    }
     a.post_recv(1, 0..8);
     a.recv_cq.arm(Notify::Solicited).unwrap();
     a.qp.flush().unwrap();
