@@ -86,3 +86,7 @@ pub use message_qp::{Message, MessageQpConfig, MessageQueuePair};
 pub use qp::{QpCapacity, QpConfig, QueuePair};
 pub use request::{SendList, SendRequest};
 pub use soft::{ROCE_V2_PORT, SoftConfig};
+
+#[cfg(feature = "internal-unstable-engine")]
+#[doc(hidden)]
+pub use soft::internal_unstable_engine;

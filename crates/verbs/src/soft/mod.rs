@@ -15,6 +15,8 @@ mod wire;
 
 pub(crate) use device::Device;
 pub use device::SoftConfig;
+#[cfg(feature = "internal-unstable-engine")]
+pub use engine::embedded as internal_unstable_engine;
 pub(crate) use objects::{Channel, Cq, Mr, Pd, Qp};
 
 /// The UDP port of RoCEv2. A peer that is not soft sends to no other.

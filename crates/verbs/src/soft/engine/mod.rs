@@ -5,6 +5,8 @@
 
 mod completions;
 mod counters;
+#[cfg(feature = "internal-unstable-engine")]
+pub mod embedded;
 mod link;
 mod qp;
 mod regions;

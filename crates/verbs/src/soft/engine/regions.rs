@@ -14,6 +14,8 @@ pub(crate) struct Domain(pub(crate) u64);
 struct Region {
     domain: Domain,
     start: NonNull<u8>,
+    /// What requests call the first byte.
+    address: u64,
     len: usize,
     access: Access,
 }
@@ -37,7 +39,14 @@ impl Regions {
         len: usize,
         access: Access,
     ) -> Option<u32> {
-        self.0.insert(|_| Region { domain, start, len, access })
+        self.0.insert(|_| Region { domain, start, address: start.addr().get() as u64, len, access })
+    }
+
+    #[cfg(feature = "internal-unstable-engine")]
+    pub(super) fn set_address(&mut self, key: u32, address: u64) {
+        if let Some(region) = self.0.get_mut(key) {
+            region.address = address;
+        }
     }
 
     pub(crate) fn remove(&mut self, key: u32) {
@@ -51,7 +60,7 @@ impl Regions {
         }
         let region =
             self.0.get(range.key).filter(|region| region.domain == domain && region.access.allows(needed))?;
-        let offset = usize::try_from(range.address.checked_sub(region.start.addr().get() as u64)?).ok()?;
+        let offset = usize::try_from(range.address.checked_sub(region.address)?).ok()?;
         let len = range.len as usize;
         // SAFETY: the offset lies within the region.
         (offset.checked_add(len)? <= region.len)
