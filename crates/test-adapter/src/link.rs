@@ -1,0 +1,127 @@
+//! When a link of a given speed would have finished each request. Owns no clock.
+//!
+//! The engine moves data as fast as it can, and the request's completion is held back until then.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+/// The most lost time that a link makes up for.
+const CATCH_UP: Duration = Duration::from_millis(500);
+/// A completion polled this long after it was due means that the process was held up.
+const STALL: Duration = Duration::from_millis(1);
+
+/// Which way a request's data goes. The two do not compete.
+#[derive(Clone, Copy)]
+pub(crate) enum Direction {
+    Out,
+    In,
+}
+
+/// One direction of one member of a bond.
+#[derive(Default)]
+struct Lane {
+    free_at: Option<Instant>,
+    /// Shared with each booking.
+    backlog: Arc<()>,
+}
+
+/// A request's time on a lane. The lane counts as busy until this is dropped, when its completion is polled.
+pub(crate) struct Booking {
+    pub(crate) due: Instant,
+    backlog: Arc<()>,
+}
+
+impl Booking {
+    /// Whether dropping this would forfeit time that the lane could still make up.
+    pub(crate) fn ends_a_stalled_run(&self, now: Instant) -> bool {
+        Arc::strong_count(&self.backlog) == 2 && now > self.due + STALL
+    }
+}
+
+/// The queue pairs that share a flow label, and so a member.
+pub(crate) struct Flow {
+    label: u32,
+    member: usize,
+}
+
+pub(crate) struct Link {
+    member_rate: f64,
+    members: Vec<[Lane; 2]>,
+    flows: Vec<Weak<Flow>>,
+}
+
+impl Link {
+    /// `rate` is in bits a second, over all `members`.
+    pub(crate) fn new(rate: f64, members: u8) -> Self {
+        Self {
+            member_rate: rate / f64::from(members),
+            members: (0..members).map(|_| Default::default()).collect(),
+            flows: Vec::new(),
+        }
+    }
+
+    /// A new label takes the member with the fewest: a hash that is never unlucky.
+    pub(crate) fn flow(&mut self, label: u32) -> Arc<Flow> {
+        self.flows.retain(|flow| flow.strong_count() > 0);
+        let flows: Vec<_> = self.flows.iter().filter_map(Weak::upgrade).collect();
+        if let Some(flow) = flows.iter().find(|flow| flow.label == label) {
+            return Arc::clone(flow);
+        }
+        let load = |member: &usize| flows.iter().filter(|flow| flow.member == *member).count();
+        let flow = Arc::new(Flow { label, member: (0..self.members.len()).min_by_key(load).unwrap_or(0) });
+        self.flows.push(Arc::downgrade(&flow));
+        flow
+    }
+
+    /// Books `bytes` of wire, overhead included.
+    ///
+    /// While completions are outstanding the program is in the middle of a run, and a late post is
+    /// taken for this machine's fault: it starts where the last one ended. An idle lane saves nothing
+    /// up, so a run is never faster than the link.
+    pub(crate) fn book(&mut self, now: Instant, flow: &Flow, direction: Direction, bytes: u64) -> Booking {
+        let lane = &mut self.members[flow.member][direction as usize];
+        let busy = Arc::strong_count(&lane.backlog) > 1;
+        let earliest = now.checked_sub(CATCH_UP).filter(|_| busy).unwrap_or(now);
+        let start = lane.free_at.map_or(now, |free_at| free_at.max(earliest));
+        let due = start + Duration::from_secs_f64(bytes as f64 * 8.0 / self.member_rate);
+        lane.free_at = Some(due);
+        Booking { due, backlog: Arc::clone(&lane.backlog) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A megabyte takes a millisecond.
+    const RATE: f64 = 8e9;
+    const MEGABYTE: u64 = 1_000_000;
+
+    fn ms(count: u64) -> Duration {
+        Duration::from_millis(count)
+    }
+
+    #[test]
+    fn a_stall_within_a_run_is_made_up_but_idle_time_is_not() {
+        let (mut link, start) = (Link::new(RATE, 1), Instant::now());
+        let flow = link.flow(0);
+        let mut book = |at| link.book(start + ms(at), &flow, Direction::Out, MEGABYTE);
+        let first = book(0);
+        assert!(first.ends_a_stalled_run(start + ms(40)) && !first.ends_a_stalled_run(start + ms(1)));
+        let late = book(40);
+        assert_eq!([first.due, late.due], [start + ms(1), start + ms(2)]);
+        assert!(!first.ends_a_stalled_run(start + ms(40)));
+        assert_eq!(book(2000).due, start + ms(2001) - CATCH_UP);
+        drop((first, late));
+        assert_eq!(book(3000).due, start + ms(3001));
+    }
+
+    #[test]
+    fn labels_spread_over_a_bond_and_directions_do_not_compete() {
+        let (mut link, start) = (Link::new(RATE, 2), Instant::now());
+        let flows = [6, 6, 8].map(|label| link.flow(label));
+        let due = flows.each_ref().map(|flow| link.book(start, flow, Direction::Out, MEGABYTE).due - start);
+        assert_eq!(due, [ms(2), ms(4), ms(2)]);
+        assert_eq!(link.book(start, &flows[0], Direction::In, MEGABYTE).due, start + ms(2));
+    }
+}

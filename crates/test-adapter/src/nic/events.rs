@@ -1,0 +1,135 @@
+//! Asynchronous and completion events: their descriptors, and who has yet to acknowledge one.
+
+use super::{Handle, Nic, PROGRESS};
+use crate::abi::*;
+use crate::rule::{Rule, Verb};
+use nix::errno::Errno;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use parking_lot::MutexGuard;
+use std::collections::VecDeque;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// How long a destroy waits for another thread's acknowledgement, where libibverbs waits for ever.
+const ACK_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Events and a descriptor that is readable exactly while there are any.
+pub(super) struct Events<T> {
+    waiting: VecDeque<T>,
+    count: Arc<EventFd>,
+}
+
+impl<T> Events<T> {
+    pub(super) fn new() -> Verb<Self> {
+        let count = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_SEMAPHORE)?;
+        Ok(Self { waiting: VecDeque::new(), count: Arc::new(count) })
+    }
+
+    pub(super) fn fd(&self) -> RawFd {
+        self.count.as_raw_fd()
+    }
+
+    pub(super) fn push(&mut self, event: T) {
+        if self.count.write(1).is_ok() {
+            self.waiting.push_back(event);
+        }
+    }
+
+    /// The oldest event, or else the descriptor to wait on.
+    fn pop(&mut self) -> Result<T, Arc<EventFd>> {
+        let event = self.waiting.pop_front().ok_or_else(|| Arc::clone(&self.count))?;
+        let _ = self.count.read();
+        Ok(event)
+    }
+
+    /// Unread events go with their object.
+    pub(super) fn forget(&mut self, stale: impl Fn(&T) -> bool) {
+        self.waiting.retain(|event| {
+            if stale(event) {
+                let _ = self.count.read();
+            }
+            !stale(event)
+        });
+    }
+}
+
+/// An event, or the descriptor that will tell of one.
+pub(crate) type Next<T> = Verb<Result<T, Arc<EventFd>>>;
+
+impl Nic {
+    pub(super) fn raise(&mut self, context: Handle, event_type: u32, object: Handle) {
+        if let Ok(context) = self.contexts.get(context) {
+            context.events.push(ibv_async_event { element: object.0, event_type });
+        }
+    }
+
+    pub(super) fn announce_fallen_ports(&mut self, now: Instant) {
+        let mut element = [0; size_of::<usize>()];
+        element[..4].copy_from_slice(&1u32.to_ne_bytes());
+        let event =
+            ibv_async_event { element: usize::from_ne_bytes(element), event_type: IBV_EVENT_PORT_ERR };
+        for (device, port) in self.ports.iter_mut().enumerate() {
+            if port.has_fallen(now) {
+                let contexts = self.contexts.values_mut().filter(|context| context.device == device);
+                contexts.for_each(|context| context.events.push(event));
+            }
+        }
+    }
+
+    fn unacknowledged(&mut self, event: &ibv_async_event) -> Verb<Option<&mut u32>> {
+        Ok(match event.event_type {
+            IBV_EVENT_CQ_ERR => Some(&mut self.cqs.get(Handle(event.element))?.unacknowledged),
+            IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
+                Some(&mut self.qps.get(Handle(event.element))?.unacknowledged)
+            }
+            _ => None,
+        })
+    }
+
+    pub(crate) fn next_async_event(&mut self, context: Handle) -> Next<ibv_async_event> {
+        let next = self.contexts.get(context)?.events.pop();
+        if let Ok(event) = &next
+            && let Some(count) = self.unacknowledged(event)?
+        {
+            *count += 1;
+        }
+        Ok(next)
+    }
+
+    pub(crate) fn ack_async_event(&mut self, event: &ibv_async_event) -> Verb {
+        self.unacknowledged(event)?.map_or(Ok(()), |count| acknowledge(count, 1))
+    }
+
+    /// Gives the queue and the program's own pointer for it.
+    pub(crate) fn next_cq_event(&mut self, channel: Handle) -> Next<(Handle, Handle)> {
+        let next = self.channels.get(channel)?.events.pop();
+        if let Ok((cq, _)) = next {
+            self.cqs.get(cq)?.unacknowledged += 1;
+        }
+        Ok(next)
+    }
+
+    pub(crate) fn ack_cq_events(&mut self, cq: Handle, events: u32) -> Verb {
+        acknowledge(&mut self.cqs.get(cq)?.unacknowledged, events)
+    }
+
+    /// Waits, with the lock released, until `count` gives 0.
+    pub(super) fn await_acks(nic: &mut MutexGuard<'_, Self>, count: impl Fn(&mut Self) -> Verb<u32>) -> Verb {
+        let deadline = Instant::now() + ACK_PATIENCE;
+        while count(nic)? > 0 {
+            let detail =
+                format_args!("an event is not acknowledged, so libibverbs would hang in this destroy");
+            Rule::EventAck.require_or(Errno::EBUSY, Instant::now() < deadline, detail)?;
+            PROGRESS.wait_until(nic, deadline);
+        }
+        Ok(())
+    }
+}
+
+fn acknowledge(count: &mut u32, events: u32) -> Verb {
+    Rule::EventAck.require(events <= *count, format_args!("more events acknowledged than were read"))?;
+    *count -= events;
+    PROGRESS.notify_all();
+    Ok(())
+}

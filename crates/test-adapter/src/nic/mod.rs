@@ -1,0 +1,91 @@
+//! The verbs objects of one process, and the rules about them.
+//!
+//! Everything is behind one lock. A program's pointers serve only as names here, so a stale one is
+//! reported and never followed.
+
+mod connect;
+mod cq;
+mod device;
+mod driver;
+mod events;
+mod memory;
+mod post;
+mod qp;
+mod table;
+mod traffic;
+
+pub(crate) use cq::Entry;
+pub(crate) use post::{Payload, Request};
+pub(crate) use table::{Handle, Owned};
+
+use crate::abi::ibv_device;
+use crate::port::Port;
+use crate::rule::Verb;
+use crate::settings::{Settings, VARIABLE};
+use nix::errno::Errno;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use rdmakit_verbs::internal_unstable_engine::Core;
+use std::io::Write;
+use std::sync::OnceLock;
+use std::time::Instant;
+use table::Table;
+
+/// Signalled when the driver has moved something, and when an event is acknowledged.
+pub(crate) static PROGRESS: Condvar = Condvar::new();
+
+pub(crate) struct Nic {
+    settings: &'static Settings,
+    /// When the adapter's clock read 0.
+    epoch: Instant,
+    core: Core,
+    devices: Vec<Owned<ibv_device>>,
+    /// One for each device.
+    ports: Vec<Port>,
+    contexts: Table<device::Context>,
+    domains: Table<memory::Domain>,
+    regions: Table<memory::Region>,
+    device_memory: Table<memory::DeviceMemory>,
+    channels: Table<cq::Channel>,
+    cqs: Table<cq::Cq>,
+    qps: Table<qp::Qp>,
+    next_qp: u32,
+    driver: driver::Driver,
+}
+
+impl Nic {
+    /// Reads the settings and starts the driver on first use.
+    pub(crate) fn lock() -> Verb<MutexGuard<'static, Self>> {
+        static NIC: OnceLock<Option<Mutex<Nic>>> = OnceLock::new();
+        let nic = NIC.get_or_init(|| {
+            let complain = |error: &String| drop(writeln!(std::io::stderr(), "test-adapter: {error}"));
+            Self::start().inspect_err(complain).ok().map(Mutex::new)
+        });
+        nic.as_ref().map(Mutex::lock).ok_or(Errno::EINVAL)
+    }
+
+    fn start() -> Result<Self, String> {
+        let words = std::env::var(VARIABLE).map_err(|error| format!("{VARIABLE}: {error}"))?;
+        let settings: &Settings = Box::leak(Box::new(words.parse()?));
+        let devices = 0..settings.profile.devices.len();
+        Ok(Self {
+            settings,
+            epoch: Instant::now(),
+            core: Core::default(),
+            devices: devices
+                .clone()
+                .map(|index| Owned::new(device::describe(settings.profile, index)))
+                .collect(),
+            ports: devices.map(|index| Port::new(settings, index)).collect(),
+            contexts: Table::new("context"),
+            domains: Table::new("protection domain"),
+            regions: Table::new("memory region"),
+            device_memory: Table::new("piece of device memory"),
+            channels: Table::new("completion channel"),
+            cqs: Table::new("completion queue"),
+            qps: Table::new("queue pair"),
+            // Ends that had the same numbers would hide a mix-up of the two.
+            next_qp: std::process::id().wrapping_mul(1021),
+            driver: driver::Driver::start().map_err(|error| format!("cannot start: {error}"))?,
+        })
+    }
+}

@@ -1,0 +1,232 @@
+//! Work requests: what is checked as they are posted.
+
+use super::memory::LOCAL_KEY;
+use super::qp::Qp;
+use super::{Handle, Nic};
+use crate::abi::*;
+use crate::link::{Booking, Direction};
+use crate::profile::Profile;
+use crate::rule::{Rule, Verb};
+use nix::errno::Errno;
+use rdmakit_verbs::internal_unstable_engine::Buffer;
+use rdmakit_verbs::{RemoteAddress, RemoteKey, SendRequest, Slice};
+use std::time::Instant;
+
+/// A request's local data.
+#[derive(Default)]
+pub(crate) enum Payload {
+    /// An `ibv_wr_*` request whose data has not been set.
+    #[default]
+    Missing,
+    Registered(Buffer),
+    Inline(Vec<u8>),
+}
+
+impl Payload {
+    pub(crate) fn gather(entries: &[ibv_sge]) -> Verb<Self> {
+        buffer(entries).map(Self::Registered)
+    }
+
+    fn len(&self) -> u32 {
+        match self {
+            Self::Missing => 0,
+            Self::Registered((_, len, _)) => *len,
+            Self::Inline(bytes) => bytes.len() as u32,
+        }
+    }
+}
+
+fn buffer(entries: &[ibv_sge]) -> Verb<Buffer> {
+    Rule::Capacity
+        .require(entries.len() <= 1, format_args!("{} scatter entries; 1 was granted", entries.len()))?;
+    let Some(entry) = entries.first() else { return Ok((0, 0, 0)) };
+    Rule::EmptyEntry
+        .require(entry.length > 0, format_args!("a scatter entry of length 0 means 2 GiB to mlx5"))?;
+    Ok((entry.addr, entry.length, entry.lkey ^ LOCAL_KEY))
+}
+
+/// A request for the send queue, however it was posted.
+#[derive(Default)]
+pub(crate) struct Request {
+    pub(crate) id: u64,
+    pub(crate) opcode: u32,
+    pub(crate) flags: u32,
+    /// In network order.
+    pub(crate) immediate: u32,
+    pub(crate) address: u64,
+    pub(crate) key: u32,
+    pub(crate) compare_add: u64,
+    pub(crate) swap: u64,
+    pub(crate) payload: Payload,
+}
+
+impl Request {
+    fn fetches(&self) -> bool {
+        self.opcode >= IBV_WR_RDMA_READ
+    }
+
+    fn check(&self, profile: &Profile) -> Verb {
+        let modelled = self.opcode <= IBV_WR_ATOMIC_FETCH_AND_ADD
+            && self.flags & !(IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE) == 0;
+        let detail = format_args!("opcode {} with flags {:#x} is not modelled", self.opcode, self.flags);
+        Rule::Unsupported.require_or(Errno::EOPNOTSUPP, modelled, detail)?;
+        let (len, most) = (self.payload.len(), profile.max_message);
+        Rule::WorkRequest
+            .require(!matches!(self.payload, Payload::Missing), format_args!("its data was never set"))?;
+        let inline = matches!(self.payload, Payload::Inline(_));
+        Rule::WorkRequest
+            .require(!inline || !self.fetches(), format_args!("only sends and writes can be inline"))?;
+        Rule::MessageSize.require(len <= most, format_args!("{len} bytes; max_msg_sz is {most}"))?;
+        if self.opcode >= IBV_WR_ATOMIC_CMP_AND_SWP {
+            Rule::AtomicCap
+                .require(profile.atomics, format_args!("atomic_cap says that there are no atomics"))?;
+            Rule::AtomicAlignment.require(
+                len == 8 && self.address.is_multiple_of(8),
+                format_args!("{len} bytes at {:#x}, not 8 at a multiple of 8", self.address),
+            )?;
+        }
+        Ok(())
+    }
+
+    /// The engine's form of it, and its completion's opcode.
+    fn translate(&self) -> (SendRequest<'static>, u32) {
+        let (none, remote) =
+            (Slice::EMPTY, RemoteAddress { address: self.address, key: RemoteKey(self.key) });
+        let (mut request, opcode) = match self.opcode {
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => (SendRequest::send(none), IBV_WC_SEND),
+            IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => {
+                (SendRequest::write(none, remote), IBV_WC_RDMA_WRITE)
+            }
+            IBV_WR_RDMA_READ => (SendRequest::read(none, remote), IBV_WC_RDMA_READ),
+            IBV_WR_ATOMIC_CMP_AND_SWP => {
+                (SendRequest::compare_swap(none, remote, self.compare_add, self.swap), IBV_WC_COMP_SWAP)
+            }
+            _ => (SendRequest::fetch_add(none, remote, self.compare_add), IBV_WC_FETCH_ADD),
+        };
+        if matches!(self.opcode, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM) {
+            request = request.immediate(u32::from_be(self.immediate));
+        }
+        (if self.flags & IBV_SEND_SOLICITED != 0 { request.solicited() } else { request }, opcode)
+    }
+}
+
+/// A request that the engine has, or has finished ahead of the modelled link.
+pub(super) struct Posted {
+    pub(super) wc: ibv_wc,
+    pub(super) signalled: bool,
+    pub(super) booking: Option<Booking>,
+}
+
+/// The requests since `ibv_wr_start`, or the first thing that was wrong with them.
+pub(super) type Batch = Verb<Vec<Request>>;
+
+impl Qp {
+    fn require_send_slots(&self, count: usize) -> Verb {
+        let ready = matches!(self.queues.attr.qp_state, IBV_QPS_RTS | IBV_QPS_ERR);
+        Rule::Start.require(ready, format_args!("a request was posted before RTS"))?;
+        let depth = self.cap.max_send_wr;
+        let detail = format_args!("all {depth} send slots are in use until a completion is polled");
+        Rule::QueueFull.require_or(Errno::ENOMEM, count <= (depth - self.queues.send_slots) as usize, detail)
+    }
+}
+
+impl Nic {
+    /// Comes before the bytes are read.
+    pub(crate) fn check_inline(&mut self, qp: Handle, len: usize) -> Verb {
+        let granted = self.qps.get(qp)?.cap.max_inline_data;
+        Rule::Capacity
+            .require(len <= granted as usize, format_args!("{len} bytes inline; {granted} were granted"))
+    }
+
+    /// Queues a request, which leaves at the next [`advance`](Self::advance).
+    pub(crate) fn post_send(&mut self, handle: Handle, request: &Request, now: Instant) -> Verb {
+        request.check(self.profile())?;
+        let qp = self.qps.get(handle)?;
+        qp.require_send_slots(1)?;
+        let ((translated, opcode), len) = (request.translate(), request.payload.len());
+        let (buffer, inline) = match &request.payload {
+            Payload::Registered(buffer) => (*buffer, None),
+            Payload::Inline(bytes) => ((0, 0, 0), Some(&bytes[..])),
+            Payload::Missing => return Err(Errno::EINVAL),
+        };
+        qp.endpoint.post_send(&mut self.core, &translated, buffer, inline).or(Err(Errno::EINVAL))?;
+        let queues = &mut qp.queues;
+        let booking = queues.route.as_mut().filter(|_| queues.attr.qp_state == IBV_QPS_RTS).map(|route| {
+            if request.fetches() {
+                route.envelope.read_depth = queues.attr.max_rd_atomic;
+            }
+            let direction = if opcode == IBV_WC_RDMA_READ { Direction::In } else { Direction::Out };
+            self.ports[qp.device].link.book(now, &route.flow, direction, route.envelope.wire_bytes(len))
+        });
+        // An adapter gives a length only for what it has fetched.
+        let byte_len = if request.fetches() { len } else { 0 };
+        let wc = ibv_wc { wr_id: request.id, opcode, byte_len, ..Default::default() };
+        let signalled = qp.signal_all || request.flags & IBV_SEND_SIGNALED != 0;
+        queues.sends.push_back(Posted { wc, signalled, booking });
+        queues.send_slots += 1;
+        Ok(())
+    }
+
+    pub(crate) fn post_recv(&mut self, handle: Handle, id: u64, entries: &[ibv_sge]) -> Verb {
+        let qp = self.qps.get(handle)?;
+        let (state, depth) = (qp.queues.attr.qp_state, qp.cap.max_recv_wr);
+        Rule::Start.require(state != IBV_QPS_RESET, format_args!("a receive was posted before INIT"))?;
+        let detail = format_args!("all {depth} receive slots are in use until a completion is polled");
+        Rule::QueueFull.require_or(Errno::ENOMEM, qp.queues.recv_slots < depth, detail)?;
+        qp.endpoint.post_recv(&mut self.core, id, buffer(entries)?).or(Err(Errno::EINVAL))?;
+        qp.queues.recv_slots += 1;
+        if state == IBV_QPS_ERR { self.advance(handle, Instant::now()) } else { Ok(()) }
+    }
+
+    pub(crate) fn start_batch(&mut self, qp: Handle) -> Verb {
+        let batch = &mut self.qps.get(qp)?.queues.batch;
+        let fresh = Rule::WorkRequest.require(batch.is_none(), format_args!("ibv_wr_start was called twice"));
+        *batch = Some(fresh.map(|()| Vec::new()));
+        Ok(())
+    }
+
+    /// Changes the batch. A failure is kept for `ibv_wr_complete` to return.
+    fn edit_batch(&mut self, qp: Handle, edit: impl FnOnce(&mut Vec<Request>) -> Verb) -> Verb {
+        let batch = self.qps.get(qp)?.queues.batch.as_mut().ok_or_else(no_batch)?;
+        if let Ok(Err(errno)) = batch.as_mut().map(edit) {
+            *batch = Err(errno);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn add_to_batch(&mut self, qp: Handle, request: Request) -> Verb {
+        let declared = self.qps.get(qp)?.operations.unwrap_or(0) & 1 << request.opcode != 0;
+        self.edit_batch(qp, |requests| {
+            Rule::WorkRequest
+                .require(declared, format_args!("opcode {} is not in send_ops_flags", request.opcode))?;
+            requests.push(request);
+            Ok(())
+        })
+    }
+
+    pub(crate) fn set_batch_payload(&mut self, qp: Handle, payload: Verb<Payload>) -> Verb {
+        self.edit_batch(qp, |requests| {
+            let open = requests.last_mut().filter(|request| matches!(request.payload, Payload::Missing));
+            let detail = format_args!("data was set with no request to take it");
+            open.ok_or_else(|| Rule::WorkRequest.refuse(Errno::EINVAL, detail))?.payload = payload?;
+            Ok(())
+        })
+    }
+
+    pub(crate) fn take_batch(&mut self, qp: Handle) -> Batch {
+        self.qps.get(qp)?.queues.batch.take().ok_or_else(no_batch)?
+    }
+
+    /// Posts all of the batch or none.
+    pub(crate) fn complete_batch(&mut self, qp: Handle) -> Verb {
+        let (requests, now) = (self.take_batch(qp)?, Instant::now());
+        requests.iter().try_for_each(|request| request.check(self.profile()))?;
+        self.qps.get(qp)?.require_send_slots(requests.len())?;
+        requests.iter().try_for_each(|request| self.post_send(qp, request, now))?;
+        self.advance(qp, now)
+    }
+}
+
+fn no_batch() -> Errno {
+    Rule::WorkRequest.refuse(Errno::EINVAL, format_args!("ibv_wr_start was not called"))
+}

@@ -1,0 +1,200 @@
+//! Packets between the engine and the fabric, and completions from the engine to the program.
+
+use super::cq::Frees;
+use super::qp::{Qp, Queues};
+use super::{Entry, Handle, Nic, PROGRESS};
+use crate::abi::*;
+use crate::port::Port;
+use crate::rule::{Rule, Verb};
+use crate::wire::Envelope;
+use nix::errno::Errno;
+use rdmakit_verbs::internal_unstable_engine::Finished;
+use rdmakit_verbs::{AsyncEvent, Completion, CompletionKind};
+use std::time::Instant;
+
+/// How many batches one queue pair takes in before the others, and the program, get a turn.
+const TURN: usize = 8;
+
+impl Queues {
+    /// When the oldest finished request may complete. Only a signalled one is worth waking for.
+    fn next_release(&self) -> Option<Instant> {
+        let next = self.sends.iter().take(self.finished).find(|posted| posted.signalled);
+        next?.booking.as_ref().map(|booking| booking.due)
+    }
+
+    fn release(&mut self, now: Instant) -> Option<super::post::Posted> {
+        let held = self.sends.front()?.booking.as_ref().is_some_and(|booking| booking.due > now);
+        if self.finished == 0 || held && self.attr.qp_state != IBV_QPS_ERR {
+            return None;
+        }
+        self.finished -= 1;
+        self.sends.pop_front()
+    }
+}
+
+impl Qp {
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.endpoint.deadline().into_iter().chain(self.queues.next_release()).min()
+    }
+
+    fn admit(&self, envelope: &Envelope, port: &Port) -> Verb {
+        envelope.reaches(port)?;
+        let attr = &self.queues.attr;
+        let route = match &self.queues.route {
+            _ if attr.qp_state == IBV_QPS_ERR => return Err(Errno::EINVAL),
+            Some(route) => route,
+            None => {
+                return Err(Rule::Start.refuse(Errno::EINVAL, format_args!("a packet arrived before RTR")));
+            }
+        };
+        let from_peer = envelope.source_qp == attr.dest_qp_num;
+        Rule::Unreachable
+            .require(from_peer, format_args!("a queue pair is connected to another than its sender"))?;
+        envelope.suits(&route.envelope)?;
+        if envelope.read_depth > attr.max_dest_rd_atomic.max(1) {
+            // The engine refuses only if that many really are outstanding, as an adapter does.
+            let (theirs, ours) = (envelope.read_depth, attr.max_dest_rd_atomic);
+            Rule::ReadDepth
+                .report(format_args!("the peer's max_rd_atomic is {theirs}, and we answer {ours}"));
+        }
+        Ok(())
+    }
+}
+
+fn explain(status: u32) {
+    let (rule, detail) = match status {
+        IBV_WC_LOC_LEN_ERR => (Rule::ReceiveLength, "a message was longer than its receive"),
+        IBV_WC_LOC_PROT_ERR => (Rule::LocalKey, "the local key, range or rights do not fit the region"),
+        IBV_WC_WR_FLUSH_ERR => (Rule::Flush, "in the error state every request completes, signalled or not"),
+        IBV_WC_REM_INV_REQ_ERR => {
+            (Rule::RemoteRequest, "the peer's queue pair does not allow or cannot take it")
+        }
+        IBV_WC_REM_ACCESS_ERR => (Rule::RemoteKey, "the remote key, range or rights do not fit the region"),
+        IBV_WC_RETRY_EXC_ERR => (Rule::Retries, "the retries ran out, and the queue pair is dead"),
+        IBV_WC_RNR_RETRY_EXC_ERR => (Rule::NotReady, "the peer had no receive posted"),
+        _ => return,
+    };
+    rule.report(format_args!("{detail} (status {status})"));
+}
+
+/// The members that a failed completion leaves undefined hold nonsense, to trip whoever reads them.
+fn failure(wr_id: u64, status: u32) -> ibv_wc {
+    const JUNK: u32 = 0xdead_beef;
+    explain(status);
+    ibv_wc {
+        wr_id,
+        status,
+        opcode: JUNK,
+        byte_len: JUNK,
+        imm_data: JUNK,
+        wc_flags: JUNK,
+        ..Default::default()
+    }
+}
+
+fn received(done: &Completion) -> ibv_wc {
+    let Some(byte_len) = done.received_bytes() else { return failure(done.id(), done.status().code()) };
+    let written = done.kind() == Some(CompletionKind::ReceiveWrite);
+    ibv_wc {
+        wr_id: done.id(),
+        opcode: if written { IBV_WC_RECV_RDMA_WITH_IMM } else { IBV_WC_RECV },
+        byte_len,
+        imm_data: done.immediate().unwrap_or(0).to_be(),
+        wc_flags: if done.immediate().is_some() { IBV_WC_WITH_IMM } else { 0 },
+        ..Default::default()
+    }
+}
+
+impl Nic {
+    /// Hands the engine what has arrived, and then the time: after a stall, the acknowledgement is there already.
+    pub(super) fn receive(&mut self, handle: Handle, now: Instant, buffer: &mut [u8]) -> Verb {
+        let qp = self.qps.get(handle)?;
+        let port = &mut self.ports[qp.device];
+        for _ in 0..TURN {
+            let Some((envelope, packets)) = qp.socket.receive(buffer) else { break };
+            if port.carry(now, packets.len()) && qp.admit(&envelope, port).is_ok() {
+                let packets = packets.chunks(envelope.packet_len.max(1) as usize);
+                for packet in packets.filter(|packet| envelope.fits(port, packet.len()).is_ok()) {
+                    qp.endpoint.handle_packet(&mut self.core, now, packet);
+                }
+            }
+        }
+        qp.endpoint.handle_timeout(&mut self.core, now);
+        Ok(())
+    }
+
+    /// Sends what the engine has ready, and shows the program what has completed.
+    pub(crate) fn advance(&mut self, handle: Handle, now: Instant) -> Verb {
+        let qp = self.qps.get(handle)?;
+        if let Some(route) = &qp.queues.route {
+            let port = &mut self.ports[qp.device];
+            qp.queues.congested = qp.endpoint.transmit(&mut self.core, now, |packet_len, packets| {
+                let envelope = Envelope { packet_len: packet_len as u32, ..route.envelope };
+                let taken = !port.carry(now, 0) || qp.socket.send(&route.peer, &envelope, packets);
+                if taken {
+                    port.carry(now, packets.len());
+                }
+                taken
+            });
+        }
+        // Before any completion that it explains.
+        self.announce_fallen_ports(now);
+        self.collect(handle, now)?;
+        self.release(handle, now)?;
+        let qp = self.qps.get(handle)?;
+        self.driver.need(qp.deadline(), qp.queues.congested);
+        PROGRESS.notify_all();
+        Ok(())
+    }
+
+    fn collect(&mut self, handle: Handle, now: Instant) -> Verb {
+        loop {
+            let qp = self.qps.get(handle)?;
+            let Some(finished) = qp.endpoint.poll(&mut self.core) else { break };
+            let (Finished::Send(done) | Finished::Receive(done, _)) = &finished;
+            if !done.status().is_success() {
+                qp.queues.attr.qp_state = IBV_QPS_ERR;
+            }
+            if let Finished::Receive(_, solicited) = finished {
+                let (cq, wc) = (qp.cqs[1], ibv_wc { qp_num: qp.number, ..received(done) });
+                let entry = Entry {
+                    wc,
+                    timestamp: self.ticks(now),
+                    qp: handle,
+                    frees: Frees::Receive,
+                    booking: None,
+                };
+                self.complete(cq, entry, solicited)?;
+            } else if let Some(posted) = qp.queues.sends.get_mut(qp.queues.finished) {
+                qp.queues.finished += 1;
+                if !done.status().is_success() {
+                    (posted.wc, posted.signalled) = (failure(posted.wc.wr_id, done.status().code()), true);
+                    posted.booking = None;
+                }
+            }
+        }
+        let qp = self.qps.get(handle)?;
+        let Some(event) = qp.endpoint.poll_event() else { return Ok(()) };
+        qp.queues.attr.qp_state = IBV_QPS_ERR;
+        let forbidden = matches!(event, AsyncEvent::QpAccessError(_));
+        let context = qp.context;
+        self.raise(context, if forbidden { IBV_EVENT_QP_ACCESS_ERR } else { IBV_EVENT_QP_REQ_ERR }, handle);
+        Ok(())
+    }
+
+    /// Completes the finished requests that the modelled link has had time for.
+    fn release(&mut self, handle: Handle, now: Instant) -> Verb {
+        loop {
+            let qp = self.qps.get(handle)?;
+            let Some(posted) = qp.queues.release(now) else { return Ok(()) };
+            qp.queues.silent += 1;
+            if posted.signalled {
+                let frees = Frees::Sends(std::mem::take(&mut qp.queues.silent));
+                let (cq, wc) = (qp.cqs[0], ibv_wc { qp_num: qp.number, ..posted.wc });
+                let entry =
+                    Entry { wc, timestamp: self.ticks(now), qp: handle, frees, booking: posted.booking };
+                self.complete(cq, entry, false)?;
+            }
+        }
+    }
+}

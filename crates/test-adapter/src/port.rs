@@ -1,0 +1,163 @@
+//! A device's one port: its addresses, its state, and the paths that it accepts.
+
+use crate::abi::ibv_ah_attr;
+use crate::link::Link;
+use crate::profile::{Fabric, Framing, Origin};
+use crate::rule::{Rule, Verb};
+use crate::settings::{PortState, Settings};
+use crate::wire::Envelope;
+use nix::errno::Errno;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::time::Instant;
+
+/// A locally administered prefix, so that no GUID is a real device's.
+const GUID_PREFIX: u64 = 0x0200_00ff_fe00_0000;
+const LINK_LOCAL: u64 = 0xfe80 << 48;
+
+/// Every address of host N ends in the byte N, which is all the routing that the fabric needs.
+pub(crate) struct Port {
+    pub(crate) settings: &'static Settings,
+    device: usize,
+    pub(crate) state: PortState,
+    pub(crate) link: Link,
+    carried: u64,
+    first_packet: Option<Instant>,
+    /// It has gone down, and the contexts have not been told yet.
+    fell: bool,
+}
+
+impl Port {
+    pub(crate) fn new(settings: &'static Settings, device: usize) -> Self {
+        let link = Link::new(settings.profile.data_rate() * settings.delivers / 100.0, settings.bond);
+        Self { settings, device, state: settings.state, link, carried: 0, first_packet: None, fell: false }
+    }
+
+    fn cabled(&self) -> bool {
+        self.settings.profile.devices[self.device].cabled
+    }
+
+    pub(crate) fn is_infiniband(&self) -> bool {
+        self.settings.profile.fabric == Fabric::Infiniband
+    }
+
+    /// Ports reach each other only if they agree on this.
+    pub(crate) fn network(&self) -> [u8; 2] {
+        [self.settings.profile.fabric as u8, if self.cabled() { 0 } else { self.settings.host }]
+    }
+
+    pub(crate) fn guid(&self) -> u64 {
+        GUID_PREFIX | (self.device as u64) << 8 | u64::from(self.settings.host)
+    }
+
+    /// A port keeps the LID that it was given when it goes down.
+    pub(crate) fn lid(&self) -> u16 {
+        let assigned = self.is_infiniband() && self.settings.state == PortState::Active;
+        if assigned { u16::from_be_bytes([(!self.cabled()).into(), self.settings.host]) } else { 0 }
+    }
+
+    pub(crate) fn subnet_prefix(&self) -> u64 {
+        LINK_LOCAL | u64::from(self.settings.subnet)
+    }
+
+    pub(crate) fn gid(&self, index: u32) -> Option<(Ipv6Addr, Framing)> {
+        let settings = self.settings;
+        let gids = settings.profile.gids.iter();
+        let mut gids =
+            gids.filter(|(_, framing, _)| settings.only_framing.is_none_or(|only| only == *framing));
+        gids.find_map(|&(slot, framing, origin)| {
+            let (slot, gid) = match origin {
+                Origin::Guid => {
+                    (slot, (u128::from(self.subnet_prefix()) << 64 | u128::from(self.guid())).into())
+                }
+                Origin::Ipv4 => {
+                    (slot + settings.gid_shift, Ipv4Addr::new(127, 0, 0, settings.host).to_ipv6_mapped())
+                }
+            };
+            (u32::from(slot) == index).then_some((gid, framing))
+        })
+    }
+
+    /// `None` past the table's end, and 0 in an empty slot.
+    pub(crate) fn pkey(&self, index: u16) -> Option<u16> {
+        let pkey = self.settings.pkeys.get(usize::from(index)).copied().unwrap_or(0);
+        (index < self.settings.profile.pkey_slots).then_some(pkey)
+    }
+
+    /// Counts traffic, and says whether the port carries it.
+    pub(crate) fn carry(&mut self, now: Instant, bytes: usize) -> bool {
+        self.first_packet.get_or_insert(now);
+        self.carried += bytes as u64;
+        self.expire(now);
+        if self.state != PortState::Active {
+            Rule::PortDown.report(format_args!("packets are lost, since the port is {:?}", self.state));
+        }
+        self.state == PortState::Active
+    }
+
+    fn expire(&mut self, now: Instant) {
+        let age = self.first_packet.map(|first| now.saturating_duration_since(first));
+        let old = self.settings.down_after.is_some_and(|limit| age.is_some_and(|age| age >= limit));
+        let worn = self.settings.down_after_bytes.is_some_and(|limit| self.carried > limit);
+        if self.state == PortState::Active && (old || worn) {
+            (self.state, self.fell) = (PortState::Down, true);
+        }
+    }
+
+    /// True once, when the port has gone down.
+    pub(crate) fn has_fallen(&mut self, now: Instant) -> bool {
+        self.expire(now);
+        std::mem::take(&mut self.fell)
+    }
+
+    /// Checks a path, and gives the addresses that packets along it carry.
+    pub(crate) fn resolve(&self, path: &ibv_ah_attr) -> Verb<Envelope> {
+        let (settings, route) = (self.settings, &path.grh);
+        let in_range =
+            path.port_num == 1 && path.sl < 16 && (path.is_global == 0 || route.flow_label < 1 << 20);
+        Rule::AttributeRange
+            .require(in_range, format_args!("the path's port, service level or flow label"))?;
+        Rule::Lid.require(
+            !self.is_infiniband() || (1..0xc000).contains(&path.dlid),
+            format_args!("InfiniBand needs a unicast destination LID, not {}", path.dlid),
+        )?;
+        let mut envelope = Envelope {
+            network: self.network(),
+            subnet: settings.subnet,
+            routers: settings.routers,
+            black_hole_above: settings.black_hole_above,
+            lid: if self.is_infiniband() { path.dlid } else { 0 },
+            ..Envelope::default()
+        };
+        if path.is_global == 0 {
+            let optional = self.is_infiniband() && !settings.grh_required;
+            Rule::GlobalRoute.require(optional, format_args!("this port needs a global route header"))?;
+            return Ok(envelope);
+        }
+        let (source, framing) = self.gid(route.sgid_index.into()).ok_or_else(|| {
+            Rule::GidIndex.refuse(Errno::ENODATA, format_args!("GID slot {} is empty", route.sgid_index))
+        })?;
+        let target = Ipv6Addr::from(route.dgid.raw);
+        if !self.is_infiniband() {
+            self.find_neighbour(source, target)?;
+        }
+        if framing == Framing::RoceV2 && route.hop_limit < 64 {
+            // Adapters take it, and it works until the day that there is a router.
+            Rule::HopLimit
+                .report(format_args!("{} is below 64, so routers may drop packets", route.hop_limit));
+        }
+        (envelope.global, envelope.framing, envelope.hop_limit) = (1, framing as u8, route.hop_limit);
+        (envelope.source, envelope.target) = (source.octets(), target.octets());
+        Ok(envelope)
+    }
+
+    fn find_neighbour(&self, source: Ipv6Addr, target: Ipv6Addr) -> Verb {
+        Rule::GidFamily.require(
+            source.to_ipv4_mapped().is_some() == target.to_ipv4_mapped().is_some(),
+            format_args!("{source} and {target} are of different families"),
+        )?;
+        let up = self.state == PortState::Active;
+        Rule::PortDown.require_or(Errno::ENETUNREACH, up, format_args!("no route to {target}"))?;
+        let on_link = source.octets()[..15] == target.octets()[..15];
+        Rule::Unreachable.require_or(Errno::ETIMEDOUT, on_link, format_args!("no neighbour has {target}"))
+    }
+}

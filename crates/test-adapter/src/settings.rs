@@ -1,0 +1,131 @@
+//! One host: a profile and what overrides it, as read from the environment.
+
+use crate::profile::{Framing, Profile};
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::time::Duration;
+
+/// Holds a profile's name and then `KEY=VALUE` words, of which the later ones win.
+pub(crate) const VARIABLE: &str = "RDMAKIT_TEST_ADAPTER";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PortState {
+    Down,
+    /// A link, but no subnet manager.
+    Init,
+    Active,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub(crate) profile: &'static Profile,
+    /// Only hosts that agree on this can reach each other.
+    pub(crate) fabric: String,
+    pub(crate) host: u8,
+    pub(crate) delivers: f64,
+    pub(crate) bond: u8,
+    pub(crate) state: PortState,
+    pub(crate) down_after_bytes: Option<u64>,
+    pub(crate) down_after: Option<Duration>,
+    pub(crate) mtu: u32,
+    pub(crate) black_hole_above: u32,
+    pub(crate) pkeys: Vec<u16>,
+    pub(crate) only_framing: Option<Framing>,
+    pub(crate) gid_shift: u8,
+    pub(crate) routers: u8,
+    pub(crate) subnet: u8,
+    pub(crate) grh_required: bool,
+}
+
+impl FromStr for Settings {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut words = text.split_whitespace();
+        let name = words.next().unwrap_or_default();
+        let profile = Profile::named(name).ok_or_else(|| {
+            format!("no profile {name:?}; there are {}", Profile::ALL.map(|profile| profile.name).join(", "))
+        })?;
+        let mut settings = Self {
+            profile,
+            fabric: "default".into(),
+            host: 1,
+            delivers: profile.delivers,
+            bond: 1,
+            state: PortState::Active,
+            down_after_bytes: None,
+            down_after: None,
+            mtu: profile.mtu,
+            black_hole_above: 4096,
+            pkeys: profile.pkeys.to_vec(),
+            only_framing: None,
+            gid_shift: 0,
+            routers: 0,
+            subnet: 0,
+            grh_required: false,
+        };
+        for word in words {
+            let known = word.split_once('=').and_then(|(key, value)| settings.set(key, value));
+            known.ok_or_else(|| format!("{word:?} is not a setting of {name}, or is out of range"))?;
+        }
+        Ok(settings)
+    }
+}
+
+impl Settings {
+    fn set(&mut self, key: &str, value: &str) -> Option<()> {
+        let profile = self.profile;
+        match (key, value) {
+            // It becomes part of a socket's name, which is short.
+            ("fabric", _) if value.len() <= 48 => self.fabric = value.into(),
+            ("host", _) => self.host = within(value, 1..=254)?,
+            ("delivers", _) => self.delivers = within(value, 0.1..=1000.0)?,
+            ("bond", _) => self.bond = within(value, 1..=8)?,
+            ("state", "down") => self.state = PortState::Down,
+            ("state", "init") => self.state = PortState::Init,
+            ("state", "active") => self.state = PortState::Active,
+            ("down-after-bytes", _) => self.down_after_bytes = Some(value.parse().ok()?),
+            ("down-after-ms", _) => self.down_after = Some(Duration::from_millis(value.parse().ok()?)),
+            ("mtu", _) => self.mtu = within(value, 256..=4096).filter(|mtu: &u32| mtu.is_power_of_two())?,
+            ("black-hole-above", _) => self.black_hole_above = within(value, 0..=4096)?,
+            ("pkeys", _) if value.split(',').count() <= profile.pkey_slots.into() => {
+                let parse = |pkey: &str| u16::from_str_radix(pkey.trim_start_matches("0x"), 16).ok();
+                self.pkeys = value.split(',').map(parse).collect::<Option<_>>()?;
+            }
+            ("roce", "v1") => self.only_framing = Some(Framing::RoceV1),
+            ("roce", "v2") => self.only_framing = Some(Framing::RoceV2),
+            ("gid-shift", _) => {
+                let last = profile.gids.last().map_or(0, |&(slot, ..)| slot);
+                self.gid_shift = within(value, 0..=profile.gid_slots - 1 - last)?;
+            }
+            ("routers", _) => self.routers = value.parse().ok()?,
+            ("subnet", _) => self.subnet = value.parse().ok()?,
+            ("grh-required", _) => self.grh_required = value.parse().ok()?,
+            _ => return None,
+        }
+        Some(())
+    }
+}
+
+fn within<T: FromStr + PartialOrd>(text: &str, range: RangeInclusive<T>) -> Option<T> {
+    text.parse().ok().filter(|value| range.contains(value))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn later_words_win() {
+        let settings: Settings = "connectx-ib host=2 pkeys=0x8001,7fff host=3".parse().unwrap();
+        assert_eq!((settings.host, settings.pkeys), (3, vec![0x8001, 0x7fff]));
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        for word in ["host=0", "delivers=NaN", "mtu=1500", "pkeys=1,2", "gid-shift=7", "speed=1", "bond"] {
+            assert!(format!("minimal {word}").parse::<Settings>().unwrap_err().contains(word));
+        }
+        assert!("".parse::<Settings>().unwrap_err().contains("connectx-roce"));
+    }
+}
