@@ -4,14 +4,14 @@
 //! This crate is both that library and the way to put a program on it:
 //!
 //! ```no_run
-//! use rdmakit_test_adapter::{Adapter, Profile, broken_rules};
+//! use rdmakit_test_adapter::{Adapter, Process, Profile, broken_rules};
 //!
 //! let here = Adapter::new(&Profile::CONNECTX_ROCE).delivers(70);
 //! let there = here.clone().host(2);
-//! let mut server = there.command("ib_write_bw").spawn()?;
-//! let client = here.command("ib_write_bw").arg(there.address().to_string()).output()?;
-//! assert!(broken_rules(&String::from_utf8_lossy(&client.stderr)).is_empty());
-//! server.wait()?;
+//! let mut server = Process::start(&mut there.command("ib_write_bw"))?;
+//! server.await_listener(18515)?;
+//! let client = Process::start(here.command("ib_write_bw").arg(there.address().to_string()))?.wait()?;
+//! assert!(client.status.success() && broken_rules(&client.stderr).is_empty());
 //! # Ok::<(), std::io::Error>(())
 //! ```
 //!
@@ -24,11 +24,13 @@ mod launch;
 mod link;
 mod nic;
 mod port;
+mod process;
 mod profile;
 mod rule;
 mod settings;
 mod wire;
 
 pub use launch::{Adapter, free_port};
+pub use process::{Ended, Process};
 pub use profile::Profile;
 pub use rule::{BROKEN_PREFIX, NOTE_PREFIX, Rule, broken_rules, notes};

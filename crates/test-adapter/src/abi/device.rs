@@ -87,7 +87,7 @@ structs! {
         _other_transports: [u32; 2],
         completion_timestamp_mask: u64,
         hca_core_clock: u64,
-        _offloads: [u64; 11],
+        _offloads: [u64; 12],
         max_dm_size: u64,
         _pci_atomics_and_xrc: [u32; 3],
         phys_port_cnt_ex: u32,

@@ -1,6 +1,8 @@
 //! One suite for both providers. The `system` cases use the first active port that libibverbs lists,
-//! connected to itself, and are skipped aloud where there is none or it lacks a feature.
+//! connected to itself, and are skipped aloud where there is none or it lacks a feature. They
+//! run again on each profile of the test adapter.
 
+mod adapter;
 mod buffers;
 mod errors;
 mod events;
@@ -37,5 +39,5 @@ fn main() {
             })
         })
     });
-    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
+    libtest_mimic::run(&Arguments::from_args(), trials.chain(adapter::trials(&cases)).collect()).exit();
 }
