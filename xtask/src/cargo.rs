@@ -25,6 +25,10 @@ pub fn build_test(package: &str, test: &str) -> Result<PathBuf> {
     build(&["test", "--no-run", "--package", package], "test", test)
 }
 
+pub fn build_example(package: &str, example: &str) -> Result<PathBuf> {
+    build(&["build", "--package", package], "example", example)
+}
+
 fn build(args: &[&str], kind: &str, name: &str) -> Result<PathBuf> {
     let messages = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
         .current_dir(workspace())

@@ -92,7 +92,6 @@ impl Background {
     }
 
     /// The id on its node: the program's for a simple command, otherwise the shell's.
-    #[expect(dead_code, reason = "no scenario uses it yet")]
     pub fn pid(&self) -> i32 {
         self.pid.expect("start waits for the id")
     }

@@ -87,7 +87,6 @@ impl Node {
     }
 
     /// Runs `inject` now, and `undo` when the guard is dropped.
-    #[expect(dead_code, reason = "no scenario uses it yet")]
     pub fn plant(&self, inject: impl AsRef<str>, undo: impl AsRef<str>) -> Result<Fault> {
         let node = Self { limit: Limit::firm(DEFAULT_DEADLINE), ..self.clone() };
         let undo = undo.as_ref().to_owned();

@@ -15,9 +15,10 @@ macro_rules! scenarios {
     };
 }
 
+mod channel;
 mod stock;
 
-const THEMES: &[(&str, Table)] = &[("stock", stock::SCENARIOS)];
+const THEMES: &[(&str, Table)] = &[("stock", stock::SCENARIOS), ("channel", channel::SCENARIOS)];
 
 type Body = fn(&Lab) -> Result<()>;
 type Table = &'static [(&'static str, Body)];

@@ -1,0 +1,185 @@
+//! The engine's wire and host on a real queue pair.
+
+use crate::engine::Engine;
+use crate::flow::Post;
+use crate::wait::Host;
+use crate::wire::{Arrival, Half, Wire};
+use crate::{Error, Mode, Result};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use parking_lot::Mutex;
+use rdmakit_verbs::{Buffer, CompletionChannel, Message, MessageQueuePair, Notify, Status};
+use std::collections::VecDeque;
+use std::io::{ErrorKind, Read};
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+/// How often a spinning call spends a system call on the set-up connection.
+const GLANCE: Duration = Duration::from_millis(10);
+
+pub(crate) struct DeviceWire {
+    qp: MessageQueuePair,
+    /// Only in event mode.
+    events: Option<CompletionChannel>,
+    bells: [EventFd; 2],
+    /// The set-up connection, if it is ours: non-blocking, and silent while the peer lives.
+    lifeline: Option<TcpStream>,
+    glanced: Instant,
+}
+
+impl DeviceWire {
+    pub(crate) fn new(
+        qp: MessageQueuePair,
+        events: Option<CompletionChannel>,
+        lifeline: Option<TcpStream>,
+    ) -> Result<Self> {
+        let bell = || {
+            EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).map_err(Error::io("eventfd"))
+        };
+        Ok(Self { qp, events, bells: [bell()?, bell()?], lifeline, glanced: Instant::now() })
+    }
+
+    fn descriptor(&self, half: Half) -> nix::Result<Epoll> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        let sources = [
+            Some(self.bells[half as usize].as_fd()),
+            self.events.as_ref().map(AsFd::as_fd),
+            self.lifeline.as_ref().map(AsFd::as_fd),
+        ];
+        for source in sources.into_iter().flatten() {
+            epoll.add(source, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        }
+        Ok(epoll)
+    }
+}
+
+fn outcome(first_failure: Option<Status>) -> Result<()> {
+    first_failure.map_or(Ok(()), |status| Err(Error::Transport(status)))
+}
+
+impl Wire for DeviceWire {
+    type Buffer = Buffer;
+
+    #[inline]
+    fn post_send(&mut self, post: Post, payload: Option<(Buffer, usize)>) -> Result<()> {
+        let mut message = Message::default();
+        (message.payload, message.immediate) = (payload, Some(post.header.encode()));
+        (message.signalled, message.solicited) = (post.signalled, post.solicited);
+        Ok(self.qp.post_send(message)?)
+    }
+
+    #[inline]
+    fn post_recv(&mut self, buffer: Buffer) -> Result<()> {
+        Ok(self.qp.post_recv(buffer)?)
+    }
+
+    fn poll_send(&mut self, mut retired: impl FnMut(Option<Buffer>)) -> Result<()> {
+        let mut failure = None;
+        self.qp.poll_send(|buffer, status| match status.is_success() {
+            true => retired(buffer),
+            false => failure = failure.or(Some(status)),
+        })?;
+        outcome(failure)
+    }
+
+    #[inline]
+    fn poll_recv(&mut self, arrivals: &mut VecDeque<Arrival<Buffer>>) -> Result<()> {
+        let mut failure = None;
+        self.qp.poll_recv(|buffer, completion| match completion.received_bytes() {
+            Some(len) => {
+                arrivals.push_back(Arrival { buffer, len: len as usize, immediate: completion.immediate() });
+            }
+            None => failure = failure.or(Some(completion.status())),
+        })?;
+        // A flush only echoes a failure, and the send queue may have the cause.
+        if failure == Some(Status::FLUSHED) {
+            self.poll_send(drop)?;
+        }
+        outcome(failure)
+    }
+
+    fn arm_send(&mut self) -> Result<()> {
+        Ok(self.qp.arm_send()?)
+    }
+
+    fn arm_recv(&mut self) -> Result<()> {
+        Ok(self.qp.arm_recv(Notify::Solicited)?)
+    }
+
+    fn take_events(&mut self) -> Result<()> {
+        match &self.events {
+            Some(events) => drop(events.wait(Duration::ZERO)?),
+            None if self.glanced.elapsed() < GLANCE => return Ok(()),
+            None => self.glanced = Instant::now(),
+        }
+        match self.lifeline.as_mut().map(|lifeline| lifeline.read(&mut [0])) {
+            None => Ok(()),
+            Some(Err(error)) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                Ok(())
+            }
+            Some(Ok(1..)) => Err(Error::Protocol("it wrote to the set-up connection after the handshake")),
+            Some(_) => Err(Error::PeerLost),
+        }
+    }
+
+    fn set_bell(&mut self, half: Half, rung: bool) {
+        // The engine alternates the two, so the count is 0 or 1 and neither can fail.
+        let bell = &self.bells[half as usize];
+        let _ = if rung { bell.write(1).map(drop) } else { bell.read().map(drop) };
+    }
+
+    fn abort(&mut self) {
+        // The channel has its error already, and either of these may be what broke.
+        let _ = self.qp.flush();
+        let _ = self.lifeline.as_ref().map(|lifeline| lifeline.shutdown(Shutdown::Both));
+    }
+}
+
+/// What the two halves share.
+pub(crate) struct Shared {
+    /// A fair lock, since a spinning half takes it nearly all the time.
+    engine: Mutex<Engine<DeviceWire>>,
+    descriptors: [Epoll; 2],
+    mode: Mode,
+}
+
+impl Shared {
+    pub(crate) fn new(engine: Engine<DeviceWire>, mode: Mode) -> Result<Self> {
+        let descriptor = |half| engine.wire.descriptor(half).map_err(Error::io("epoll"));
+        let descriptors = [descriptor(Half::Sender)?, descriptor(Half::Receiver)?];
+        Ok(Self { engine: Mutex::new(engine), descriptors, mode })
+    }
+
+    pub(crate) fn descriptor(&self, half: Half) -> BorrowedFd<'_> {
+        self.descriptors[half as usize].0.as_fd()
+    }
+}
+
+impl Host for Shared {
+    type Wire = DeviceWire;
+
+    fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    #[inline]
+    fn lock<T>(&self, act: impl FnOnce(&mut Engine<DeviceWire>) -> T) -> T {
+        act(&mut self.engine.lock())
+    }
+
+    fn sleep(&self, half: Half, limit: Option<Duration>) -> Result<()> {
+        sleep_on(self.descriptor(half), limit)
+    }
+}
+
+/// Sleeps until `fd` is readable, a signal arrives or `limit` passes.
+pub(crate) fn sleep_on(fd: BorrowedFd<'_>, limit: Option<Duration>) -> Result<()> {
+    let limit = limit.map(|limit| limit.min(Duration::from_secs(i32::MAX as u64)).into());
+    match ppoll(&mut [PollFd::new(fd, PollFlags::POLLIN)], limit, None) {
+        Ok(_) | Err(Errno::EINTR) => Ok(()),
+        Err(errno) => Err(Error::io("ppoll")(errno)),
+    }
+}

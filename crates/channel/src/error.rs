@@ -1,0 +1,104 @@
+use rdmakit_verbs::Status;
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+/// The result of a call on a channel.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a call failed.
+///
+/// After `PeerLost`, `Protocol`, `Transport` or `Device` the channel is dead: it delivers what had
+/// arrived, and then repeats the error.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A non-blocking call would have to wait. Call again once the half's descriptor is readable.
+    #[error("the call would block")]
+    WouldBlock,
+    /// The time-out passed. Nothing was lost, and the call can be repeated.
+    #[error("the call timed out")]
+    TimedOut,
+    /// The message was not sent.
+    #[error("a message of {len} bytes is over the limit of {limit}")]
+    #[non_exhaustive]
+    TooLarge {
+        /// Its length.
+        len: usize,
+        /// The most that would have been taken.
+        limit: usize,
+    },
+    /// Sending has been finished.
+    #[error("the channel has finished sending")]
+    Finished,
+    /// Closing found data that the application had not read. It can still be read.
+    #[error("the peer sent data that has not been read")]
+    Unread,
+    /// The peer went away, or stopped answering, without an orderly close.
+    #[error("the peer is gone")]
+    PeerLost,
+    /// The peer broke the rule that this names.
+    #[error("the peer broke the channel's protocol: {0}")]
+    Protocol(&'static str),
+    /// A send or a receive failed on the device.
+    #[error("the RDMA connection failed: {0}")]
+    Transport(Status),
+    /// The device refused a verb.
+    #[error("{0}")]
+    Device(Arc<rdmakit_verbs::Error>),
+    /// The device, or this pair of ends, cannot carry a channel.
+    #[error("{0}")]
+    Unsupported(&'static str),
+    /// No device can stand for this local address of the set-up connection.
+    #[error("no active RDMA port has the address {0}, and there is no InfiniBand port to use instead")]
+    NoDevice(IpAddr),
+    /// A setting or an argument breaks the rule that this names.
+    #[error("{0}")]
+    Invalid(&'static str),
+    /// The operating system refused.
+    #[error("{action} failed: {cause}")]
+    #[non_exhaustive]
+    Io {
+        /// What was being done.
+        action: &'static str,
+        /// What the system said.
+        cause: Arc<io::Error>,
+    },
+}
+
+impl Error {
+    /// For `map_err`.
+    pub(crate) fn io<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
+        move |cause| Self::Io { action, cause: Arc::new(cause.into()) }
+    }
+}
+
+impl From<rdmakit_verbs::Error> for Error {
+    fn from(error: rdmakit_verbs::Error) -> Self {
+        Self::Device(Arc::new(error))
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error {
+            // This one is routine, so it must not allocate.
+            Error::WouldBlock => return ErrorKind::WouldBlock.into(),
+            Error::TimedOut => ErrorKind::TimedOut,
+            Error::TooLarge { .. } | Error::Invalid(_) => ErrorKind::InvalidInput,
+            Error::Finished => ErrorKind::BrokenPipe,
+            Error::PeerLost => ErrorKind::ConnectionReset,
+            Error::Protocol(_) => ErrorKind::InvalidData,
+            Error::Transport(_) => ErrorKind::ConnectionAborted,
+            Error::Unsupported(_) => ErrorKind::Unsupported,
+            Error::NoDevice(_) => ErrorKind::AddrNotAvailable,
+            Error::Io { cause, .. } => cause.kind(),
+            Error::Unread | Error::Device(_) => ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+pub(crate) fn require(holds: bool, otherwise: impl FnOnce() -> Error) -> Result<()> {
+    if holds { Ok(()) } else { Err(otherwise()) }
+}

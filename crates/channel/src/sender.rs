@@ -1,0 +1,146 @@
+//! The half that sends.
+
+use crate::device::Shared;
+use crate::engine::{Engine, Want};
+use crate::error::require;
+use crate::wait::{Host, Patience, wait};
+use crate::wire::Half;
+use crate::{Error, Result};
+use rdmakit_verbs::Buffer;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+/// The sending half of a [`Channel`](crate::Channel).
+///
+/// Only [`finish`](Self::finish) proves delivery. Dropping both halves before that may lose messages,
+/// and the peer then gets an error rather than an end.
+pub struct Sender {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) patience: Patience,
+    reserved: Option<Buffer>,
+    piece_size: usize,
+    max_message: usize,
+}
+
+impl Sender {
+    pub(crate) fn new(
+        shared: Arc<Shared>,
+        patience: Patience,
+        piece_size: usize,
+        max_message: usize,
+    ) -> Self {
+        Self { shared, patience, reserved: None, piece_size, max_message }
+    }
+
+    /// Copies a message out and sends it, waiting while the peer has no room.
+    ///
+    /// A message is taken whole or not at all. If the call runs out of time, or would block, after the
+    /// first piece has left, it keeps a copy of the rest and succeeds. Later calls on either half
+    /// send that rest, and [`flush`](Self::flush) waits for it.
+    pub fn send(&mut self, message: &[u8]) -> Result<()> {
+        let (len, limit) = (message.len(), self.max_message);
+        require(len <= limit, || Error::TooLarge { len, limit })?;
+        self.cancel_reservation();
+        let (mut patience, mut rest) = (self.patience, message);
+        loop {
+            match wait(&*self.shared, Want::Room, &mut patience, |engine| engine.send_piece(rest)) {
+                Ok(None) => return Ok(()),
+                Ok(Some(more)) => rest = more,
+                Err(error) if rest.len() == len => return Err(error),
+                Err(_) => {
+                    return self.shared.with(|engine| {
+                        engine.defer(rest);
+                        engine.alive()
+                    });
+                }
+            }
+        }
+    }
+
+    /// Waits for room, and lends a registered buffer to fill for [`commit`](Self::commit).
+    ///
+    /// Its length is the smallest of the two ends' buffer sizes and [`max_message`](Self::max_message).
+    /// It holds whatever this end last sent from it.
+    pub fn reserve(&mut self) -> Result<&mut [u8]> {
+        let buffer = match self.reserved.take() {
+            Some(buffer) => buffer,
+            None => wait(&*self.shared, Want::Room, &mut { self.patience }, Engine::take_buffer)?,
+        };
+        Ok(&mut self.reserved.insert(buffer)[..self.piece_size])
+    }
+
+    /// Sends the first `len` bytes of the reserved buffer as one message, with no copy. Never waits.
+    pub fn commit(&mut self, len: usize) -> Result<()> {
+        require(len <= self.piece_size, || Error::TooLarge { len, limit: self.piece_size })?;
+        let Some(buffer) = self.reserved.take() else { return Err(Error::Invalid("no buffer is reserved")) };
+        self.shared.with(|engine| engine.send_buffer(buffer, len, true))
+    }
+
+    /// Waits until every message taken so far has been handed to the device.
+    pub fn flush(&mut self) -> Result<()> {
+        wait(&*self.shared, Want::Flushed, &mut { self.patience }, |engine| engine.alive())
+    }
+
+    /// Ends this direction, and waits until the peer's application has read everything and has come
+    /// back for more, or has finished too. After a time-out it can be called again.
+    pub fn finish(&mut self) -> Result<()> {
+        self.start_finishing();
+        wait(&*self.shared, Want::Receipt, &mut { self.patience }, |engine| engine.receipt())
+    }
+
+    /// The longest message that the peer accepts.
+    pub fn max_message(&self) -> usize {
+        self.max_message
+    }
+
+    /// Limits each later call, which then fails with [`Error::TimedOut`].
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.patience.timeout = timeout;
+    }
+
+    /// Makes later calls fail with [`Error::WouldBlock`] rather than wait.
+    pub fn set_nonblocking(&mut self, nonblocking: bool) {
+        self.patience.nonblocking = nonblocking;
+    }
+
+    pub(crate) fn start_finishing(&mut self) {
+        self.cancel_reservation();
+        self.shared.with(Engine::finish);
+    }
+
+    fn cancel_reservation(&mut self) {
+        if let Some(buffer) = self.reserved.take() {
+            self.shared.with(|engine| engine.return_buffer(buffer));
+        }
+    }
+}
+
+/// Each write sends one message, of at most a buffer.
+impl io::Write for Sender {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let len = bytes.len().min(self.piece_size);
+        if len > 0 {
+            self.send(&bytes[..len])?;
+        }
+        Ok(len)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(Self::flush(self)?)
+    }
+}
+
+/// In event mode, after [`Error::WouldBlock`], this becomes *readable* when the call is worth repeating.
+impl AsFd for Sender {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.shared.descriptor(Half::Sender)
+    }
+}
+
+impl fmt::Debug for Sender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sender").field("max_message", &self.max_message).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,9 @@
+//! From a device, or from a bare address, to a connected channel.
+
+mod endpoint;
+mod hello;
+mod select;
+mod tcp;
+
+pub use endpoint::{Endpoint, Route};
+pub use tcp::Listener;

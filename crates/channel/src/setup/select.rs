@@ -1,0 +1,150 @@
+//! Which device, port, GID and partition stand for a local IP address.
+
+use super::endpoint::{NO_IMMEDIATE, partitions_meet};
+use crate::{Error, Result};
+use rdmakit_verbs::{Context, Device, GidEntry, GidType, PortState, Transport};
+use std::net::IpAddr;
+
+/// A port of an adapter that can reach the peer.
+pub(super) struct Port {
+    pub(super) context: Context,
+    pub(super) number: u8,
+    pub(super) gid: GidEntry,
+    /// Pairs of index and P_Key.
+    pub(super) partitions: Vec<(u16, u16)>,
+}
+
+/// How well a GID stands for an address, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fit {
+    RoceV2,
+    RoceV1,
+    /// The address is on this port's IP-over-InfiniBand interface.
+    Ipoib,
+    /// InfiniBand needs no IP address, so any port may do.
+    AnyInfiniband,
+}
+
+/// What an IP-over-InfiniBand interface sits on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Ipoib {
+    port_guid: [u8; 8],
+    pkey: u16,
+}
+
+impl Ipoib {
+    fn with_address(local: IpAddr) -> Option<Self> {
+        let interface = nix::ifaddrs::getifaddrs().ok()?.find(|entry| {
+            let Some(address) = &entry.address else { return false };
+            let v4 = address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
+            v4.or(address.as_sockaddr_in6().map(|v6| v6.ip().into())) == Some(local)
+        })?;
+        // An alias such as ib0:1 has no folder of its own.
+        let name = interface.interface_name.split(':').next()?;
+        let read = |file| std::fs::read_to_string(format!("/sys/class/net/{name}/{file}")).ok();
+        Self::parse(&read("address")?, &read("pkey")?)
+    }
+
+    /// The hardware address has 20 bytes, and ends with the port's GUID.
+    fn parse(address: &str, pkey: &str) -> Option<Self> {
+        let bytes = address.trim().split(':').map(|byte| u8::from_str_radix(byte, 16).ok());
+        let port_guid = bytes.collect::<Option<Vec<_>>>()?.get(12..)?.try_into().ok()?;
+        Some(Self { port_guid, pkey: u16::from_str_radix(pkey.trim().strip_prefix("0x")?, 16).ok()? })
+    }
+}
+
+fn fit(gid_type: GidType, gid: rdmakit_verbs::Gid, local: IpAddr, ipoib: Option<Ipoib>) -> Option<Fit> {
+    match gid_type {
+        GidType::RoceV2 if gid.ip() == local => Some(Fit::RoceV2),
+        GidType::RoceV1 if gid.ip() == local => Some(Fit::RoceV1),
+        GidType::Infiniband => match ipoib {
+            Some(ipoib) => (gid.octets()[8..] == ipoib.port_guid).then_some(Fit::Ipoib),
+            None => Some(Fit::AnyInfiniband),
+        },
+        _ => None,
+    }
+}
+
+/// The best active port for `local`, among all devices or the one called `name`.
+pub(super) fn port_for(local: IpAddr, name: Option<&str>) -> Result<Port> {
+    let devices = match Device::list() {
+        // The kernel has no RDMA support.
+        Err(error) if error.raw_os_error() == Some(nix::libc::ENOSYS) => Vec::new(),
+        devices => devices?,
+    };
+    let ipoib = Ipoib::with_address(local);
+    let mut found = Vec::new();
+    // One broken device must not hide a working one, but it explains why there is none.
+    let mut trouble = None;
+    for device in devices.iter().filter(|device| name.is_none_or(|name| name == device.name())) {
+        match candidates(device, local, ipoib) {
+            Ok(ports) => found.extend(ports),
+            Err(error) => trouble = Some(error),
+        }
+    }
+    let best = found.into_iter().min_by_key(|(fit, _)| *fit);
+    best.map(|(_, port)| port).ok_or(trouble.unwrap_or(Error::NoDevice(local)))
+}
+
+fn candidates(device: &Device, local: IpAddr, ipoib: Option<Ipoib>) -> Result<Vec<(Fit, Port)>> {
+    let context = device.open()?;
+    if context.attr().transport != Transport::Infiniband {
+        return Err(NO_IMMEDIATE);
+    }
+    let mut found = Vec::new();
+    for number in 1..=context.attr().ports {
+        if context.query_port(number)?.state != PortState::Active {
+            continue;
+        }
+        let gids = context.gid_table(number)?.into_iter();
+        let fitting = gids.filter_map(|entry| Some((fit(entry.gid_type, entry.gid, local, ipoib)?, entry)));
+        if let Some((fit, gid)) = fitting.min_by_key(|(fit, _)| *fit) {
+            let mut partitions = context.pkey_table(number)?;
+            partitions
+                .retain(|&(_, pkey)| ipoib.is_none_or(|ipoib| partitions_meet(pkey, ipoib.pkey | 0x8000)));
+            found.push((fit, Port { context: context.clone(), number, gid, partitions }));
+        }
+    }
+    Ok(found)
+}
+
+/// The index of the partition to use. Both ends reach the same one: the highest, which is the default if they share it.
+pub(super) fn shared_partition(ours: &[(u16, u16)], theirs: &[u16]) -> Option<u16> {
+    let usable = ours.iter().filter(|&&(_, pkey)| theirs.iter().any(|&other| partitions_meet(pkey, other)));
+    usable.max_by_key(|(_, pkey)| (pkey & 0x7fff, *pkey)).map(|&(index, _)| index)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_gid_with_the_address_wins_and_roce_v2_comes_first() {
+        let ip = |text: &str| text.parse::<IpAddr>().unwrap();
+        let rank = |kind, gid, ipoib| fit(kind, ip(gid).into(), ip("192.0.2.1"), ipoib);
+        assert_eq!(rank(GidType::RoceV2, "192.0.2.9", None), None);
+        let ranks = [
+            rank(GidType::RoceV2, "192.0.2.1", None),
+            rank(GidType::RoceV1, "192.0.2.1", None),
+            rank(GidType::Infiniband, "fe80::1", None),
+        ];
+        assert!(ranks.map(Option::unwrap).is_sorted_by(|better, worse| better < worse));
+
+        let address = "00:00:10:49:fe:80:00:00:00:00:00:00:00:02:c9:03:00:aa:bb:01\n";
+        let ipoib = Ipoib::parse(address, "0x8003\n");
+        assert_eq!(ipoib.unwrap().pkey, 0x8003);
+        assert_eq!(rank(GidType::Infiniband, "fe80::2:c903:aa:bb01", ipoib), Some(Fit::Ipoib));
+        assert_eq!(rank(GidType::Infiniband, "fe80::2:c903:aa:bb02", ipoib), None);
+        assert_eq!(Ipoib::parse("52:54:00:12:34:56", "0xffff"), None);
+    }
+
+    #[test]
+    fn both_ends_choose_the_same_partition() {
+        // Both are only limited members of the default one.
+        let a = [(0, 0x7fff), (1, 0x8002), (2, 0x0005)];
+        let b = [(0, 0x8005), (3, 0x7fff), (4, 0x8002)];
+        assert_eq!(shared_partition(&a, &b.map(|(_, pkey)| pkey)), Some(2));
+        assert_eq!(shared_partition(&b, &a.map(|(_, pkey)| pkey)), Some(0));
+        assert_eq!(shared_partition(&a, &[0x7fff, 0x8009]), None);
+    }
+}

@@ -1,0 +1,213 @@
+//! Set-up by address, over a TCP connection that then stays open to tell whether the peer lives.
+//!
+//! The handshake is the same from both ends. Each sends the magic, then three frames of a 16-bit
+//! length and that many bytes, reading the peer's after each: an offer, its hello, and an empty
+//! frame that says that its queue pair is ready.
+
+use super::endpoint::NO_PARTITION;
+use super::hello::{FOREIGN, MAGIC};
+use super::select::{port_for, shared_partition};
+use crate::device::sleep_on;
+use crate::error::require;
+use crate::wait::Patience;
+use crate::{Channel, Config, DeviceChoice, Endpoint, Error, Result, Route};
+use nix::sys::socket::{setsockopt, sockopt};
+use rdmakit_verbs::{Context, GidType, ROCE_V2_PORT, SoftConfig};
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+const MAX_FRAME: usize = 4096;
+const MAX_PARTITIONS: usize = 255;
+const DEFAULT_PARTITION: u16 = 0xffff;
+const OFFER_SOFT: u8 = 1;
+const KEEPALIVE_PROBES: u32 = 3;
+
+/// Accepts channels on a TCP address. Anyone who can reach it may connect.
+#[derive(Debug)]
+pub struct Listener {
+    socket: TcpListener,
+    config: Config,
+}
+
+impl Listener {
+    /// Listens. The device is chosen for each client, from the address that it connected to.
+    pub fn bind(address: impl ToSocketAddrs, config: &Config) -> Result<Self> {
+        config.check()?;
+        let socket = TcpListener::bind(address).map_err(Error::io("listening"))?;
+        socket.set_nonblocking(true).map_err(Error::io("listening"))?;
+        Ok(Self { socket, config: config.clone() })
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> Result<SocketAddr> {
+        self.socket.local_addr().map_err(Error::io("getsockname"))
+    }
+
+    /// Waits for a client and sets its channel up.
+    ///
+    /// An error concerns one client, and the listener stays usable. A silent client holds the call
+    /// for [`Config::setup_timeout`], so a busy server accepts from several threads.
+    pub fn accept(&self) -> Result<(Channel, SocketAddr)> {
+        let mut patience = Patience::new(self.config.timeout);
+        loop {
+            match self.socket.accept() {
+                Ok((stream, peer)) => return Ok((establish(stream, &self.config)?, peer)),
+                Err(error) if is_transient(&error) => sleep_on(self.as_fd(), patience.left()?)?,
+                Err(error) => return Err(Error::io("accepting")(error)),
+            }
+        }
+    }
+}
+
+/// Readable when a client is waiting.
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Channel {
+    /// Connects to a [`Listener`]. On RoCE, `address` must be one of the peer's RDMA interface.
+    pub fn connect(address: impl ToSocketAddrs, config: &Config) -> Result<Self> {
+        config.check()?;
+        let mut failure = Error::Invalid("the name has no address");
+        for address in address.to_socket_addrs().map_err(Error::io("resolving the address"))? {
+            match TcpStream::connect_timeout(&address, config.setup_timeout) {
+                Ok(stream) => return establish(stream, config),
+                Err(error) => failure = Error::io("connecting")(error),
+            }
+        }
+        Err(failure)
+    }
+}
+
+fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+}
+
+fn establish(stream: TcpStream, config: &Config) -> Result<Channel> {
+    let (mut local, peer) = prepare(&stream, config.keepalive).map_err(Error::io("preparing the socket"))?;
+    // A dual-stack listener sees IPv4 addresses as mapped ones. A link-local one keeps its scope.
+    local.set_ip(local.ip().to_canonical());
+    let adapter = match &config.device {
+        DeviceChoice::Auto => Some(port_for(local.ip(), None)?),
+        DeviceChoice::Named(name) => Some(port_for(local.ip(), Some(name))?),
+        DeviceChoice::Soft => None,
+    };
+    let mut partitions =
+        adapter.as_ref().map_or(vec![(0, DEFAULT_PARTITION)], |port| port.partitions.clone());
+    partitions.truncate(MAX_PARTITIONS);
+
+    // A queue pair is made in its partition, and soft on its UDP port, so both precede the hello.
+    let mut talk = Handshake { stream, patience: Patience::new(Some(config.setup_timeout)) };
+    talk.greet()?;
+    let offer = Offer { soft: adapter.is_none(), pkeys: partitions.iter().map(|&(_, pkey)| pkey).collect() };
+    let offer = Offer::decode(&talk.exchange(&offer.encode())?)?;
+    let by_ip = adapter.as_ref().is_none_or(|port| port.gid.gid_type != GidType::Infiniband);
+    let (context, mut route) = match adapter {
+        Some(port) => (port.context, Route::new(port.number, port.gid.index)),
+        None => {
+            local.set_port(if offer.soft { 0 } else { ROCE_V2_PORT });
+            (Context::open_soft(&SoftConfig::new(local))?, Route::new(1, 0))
+        }
+    };
+    route.pkey_index = shared_partition(&partitions, &offer.pkeys).ok_or(NO_PARTITION)?;
+    route.peer_gid = by_ip.then(|| peer.ip().into());
+
+    let mut endpoint = Endpoint::new(&context, route, config)?;
+    let hello = talk.exchange(&endpoint.hello())?;
+    let hello = endpoint.reach(&hello)?;
+    talk.exchange(&[])?;
+    endpoint.start(&hello, Some(talk.stream))
+}
+
+/// Returns the local and the peer's address.
+fn prepare(stream: &TcpStream, keepalive: Duration) -> io::Result<(SocketAddr, SocketAddr)> {
+    stream.set_nodelay(true)?;
+    stream.set_nonblocking(true)?;
+    // One interval of silence, and then one for each probe. The kernel takes no more than 32767 s.
+    let interval = ((keepalive / (KEEPALIVE_PROBES + 1)).as_secs_f64().ceil() as u32).clamp(1, 32767);
+    setsockopt(stream, sockopt::KeepAlive, &true)?;
+    setsockopt(stream, sockopt::TcpKeepIdle, &interval)?;
+    setsockopt(stream, sockopt::TcpKeepInterval, &interval)?;
+    setsockopt(stream, sockopt::TcpKeepCount, &KEEPALIVE_PROBES)?;
+    // Keepalive does not start while our last frame is unacknowledged.
+    setsockopt(stream, sockopt::TcpUserTimeout, &(interval * (KEEPALIVE_PROBES + 1) * 1000))?;
+    Ok((stream.local_addr()?, stream.peer_addr()?))
+}
+
+/// Flags, a count and that many P_Keys. Other flags and further bytes are for later releases.
+struct Offer {
+    soft: bool,
+    pkeys: Vec<u16>,
+}
+
+impl Offer {
+    fn encode(&self) -> Vec<u8> {
+        let head = [u8::from(self.soft) * OFFER_SOFT, self.pkeys.len() as u8];
+        head.into_iter().chain(self.pkeys.iter().flat_map(|pkey| pkey.to_be_bytes())).collect()
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self> {
+        const MALFORMED: Error = Error::Protocol("its offer is malformed");
+        let (&[flags, count], rest) = bytes.split_first_chunk().ok_or(MALFORMED)?;
+        let pkeys = rest.as_chunks().0.get(..count.into()).ok_or(MALFORMED)?;
+        Ok(Self {
+            soft: flags & OFFER_SOFT != 0,
+            pkeys: pkeys.iter().copied().map(u16::from_be_bytes).collect(),
+        })
+    }
+}
+
+/// One deadline covers all of it, so a peer cannot stretch it by trickling bytes.
+struct Handshake {
+    stream: TcpStream,
+    patience: Patience,
+}
+
+impl Handshake {
+    fn greet(&mut self) -> Result<()> {
+        self.write(&MAGIC)?;
+        let mut magic = [0; MAGIC.len()];
+        self.read(&mut magic)?;
+        require(magic == MAGIC, || FOREIGN)
+    }
+
+    fn exchange(&mut self, frame: &[u8]) -> Result<Vec<u8>> {
+        self.write(&[&(frame.len() as u16).to_be_bytes(), frame].concat())?;
+        let mut len = [0; 2];
+        self.read(&mut len)?;
+        let len = usize::from(u16::from_be_bytes(len));
+        require(len <= MAX_FRAME, || Error::Protocol("a frame of its handshake is too long"))?;
+        let mut frame = vec![0; len];
+        self.read(&mut frame)?;
+        Ok(frame)
+    }
+
+    /// The whole handshake fits the smallest socket buffer, so this never has to wait.
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.stream.write_all(bytes).map_err(broken)
+    }
+
+    fn read(&mut self, mut out: &mut [u8]) -> Result<()> {
+        while !out.is_empty() {
+            let left = self.patience.left()?;
+            match self.stream.read(out) {
+                Ok(0) => return Err(Error::PeerLost),
+                Ok(count) => out = &mut out[count..],
+                Err(error) if is_transient(&error) => sleep_on(self.stream.as_fd(), left)?,
+                Err(error) => return Err(broken(error)),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn broken(error: io::Error) -> Error {
+    match error.kind() {
+        ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Error::PeerLost,
+        _ => Error::io("the handshake")(error),
+    }
+}

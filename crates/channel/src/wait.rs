@@ -1,0 +1,109 @@
+//! How a call waits for the engine, which it shares with the other half's thread.
+
+use crate::engine::{BEFORE_SLEEP, Engine, Step, Want};
+use crate::wire::{Half, Wire};
+use crate::{Error, Mode, Result};
+use std::time::{Duration, Instant};
+
+/// How often a spinning call offers its processor to a thread that it may be waiting for.
+const SPINS_PER_YIELD: u32 = 64;
+
+/// The lock around an engine, and the halves' descriptors. Tests put loom's here.
+pub(crate) trait Host {
+    type Wire: Wire;
+
+    fn mode(&self) -> Mode;
+
+    fn lock<T>(&self, act: impl FnOnce(&mut Engine<Self::Wire>) -> T) -> T;
+
+    /// Sleeps until the half's descriptor is readable or `limit` passes. It may return early.
+    fn sleep(&self, half: Half, limit: Option<Duration>) -> Result<()>;
+
+    /// Takes a turn with the engine.
+    #[inline]
+    fn with<T>(&self, act: impl FnOnce(&mut Engine<Self::Wire>) -> T) -> T {
+        self.lock(|engine| {
+            let outcome = act(engine);
+            engine.wake_sleepers();
+            outcome
+        })
+    }
+}
+
+/// How long one call may wait. Each call takes a fresh copy.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Patience {
+    pub(crate) nonblocking: bool,
+    pub(crate) timeout: Option<Duration>,
+    /// When the call first had to wait, so that one that does not never reads the clock.
+    since: Option<Instant>,
+}
+
+impl Patience {
+    pub(crate) fn new(timeout: Option<Duration>) -> Self {
+        Self { timeout, ..Self::default() }
+    }
+
+    /// The time left, if there is a limit.
+    pub(crate) fn left(&mut self) -> Result<Option<Duration>> {
+        if self.nonblocking {
+            return Err(Error::WouldBlock);
+        }
+        let Some(timeout) = self.timeout else { return Ok(None) };
+        match timeout.saturating_sub(self.since.get_or_insert_with(Instant::now).elapsed()) {
+            Duration::ZERO => Err(Error::TimedOut),
+            left => Ok(Some(left)),
+        }
+    }
+}
+
+/// Waits until `want` is ready, and runs `act` in the same turn.
+#[inline]
+pub(crate) fn wait<H: Host, T>(
+    host: &H,
+    want: Want,
+    patience: &mut Patience,
+    mut act: impl FnMut(&mut Engine<H::Wire>) -> Result<T>,
+) -> Result<T> {
+    let sleeps = host.mode() == Mode::Event;
+    let (mut waited, mut spins) = (false, 0u32);
+    loop {
+        let outcome = host.with(|engine| {
+            if waited && sleeps {
+                let stats = &mut engine.stats;
+                *(if want == Want::Piece {
+                    &mut stats.receiver_wakeups
+                } else {
+                    &mut stats.sender_wakeups
+                }) += 1;
+            }
+            if engine.attempt(want) {
+                return Some(act(engine));
+            }
+            if !waited {
+                engine.count_wait(want);
+            }
+            if sleeps {
+                BEFORE_SLEEP.into_iter().for_each(|step| engine.step(step));
+                return (!engine.park(want)).then(|| act(engine));
+            }
+            if spins % SPINS_PER_YIELD == 0 {
+                engine.step(Step::TakeEvents);
+            }
+            None
+        });
+        if let Some(outcome) = outcome {
+            return outcome;
+        }
+        waited = true;
+        let left = patience.left()?;
+        spins = spins.wrapping_add(1);
+        if sleeps {
+            host.sleep(want.half(), left)?;
+        } else if spins % SPINS_PER_YIELD == 0 {
+            std::thread::yield_now();
+        } else {
+            std::hint::spin_loop();
+        }
+    }
+}

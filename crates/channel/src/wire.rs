@@ -1,0 +1,50 @@
+//! What the engine needs of a queue pair and of the operating system. Tests put a simulated one here.
+
+use crate::Result;
+use crate::flow::Post;
+use std::collections::VecDeque;
+use std::ops::DerefMut;
+
+/// One direction of a channel, and the thread or task that owns it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Half {
+    Sender,
+    Receiver,
+}
+
+#[cfg_attr(test, derive(Clone, Debug, Hash))]
+pub(crate) struct Arrival<Buffer> {
+    pub(crate) buffer: Buffer,
+    pub(crate) len: usize,
+    pub(crate) immediate: Option<u32>,
+}
+
+/// Each half has a descriptor, which is readable while an event is pending, its bell is rung, or
+/// the peer is known to be gone.
+pub(crate) trait Wire {
+    type Buffer: DerefMut<Target = [u8]>;
+
+    fn post_send(&mut self, post: Post, payload: Option<(Self::Buffer, usize)>) -> Result<()>;
+
+    fn post_recv(&mut self, buffer: Self::Buffer) -> Result<()>;
+
+    /// Empties the send completion queue, and hands over each retired send's buffer, if it had one.
+    fn poll_send(&mut self, retired: impl FnMut(Option<Self::Buffer>)) -> Result<()>;
+
+    /// Empties the receive completion queue. What arrived before a failure is added too.
+    fn poll_recv(&mut self, arrivals: &mut VecDeque<Arrival<Self::Buffer>>) -> Result<()>;
+
+    /// Asks for one event, for the next send completion.
+    fn arm_send(&mut self) -> Result<()>;
+
+    /// Asks for one event, for the next solicited or failed receive.
+    fn arm_recv(&mut self) -> Result<()>;
+
+    /// Clears the pending events, and fails if the peer is known to be gone.
+    fn take_events(&mut self) -> Result<()>;
+
+    fn set_bell(&mut self, half: Half, rung: bool);
+
+    /// Stops the queue pair, and lets the peer know if there is a way to.
+    fn abort(&mut self);
+}

@@ -1,0 +1,36 @@
+use crate::assert_fails;
+use crate::fixture::*;
+use rdmakit_channel::*;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+#[tokio::test]
+async fn one_thread_echoes_a_stream_of_many_windows() {
+    let (a, b) = pair();
+    let [(mut from_b, mut to_b), (mut from_a, mut to_a)] =
+        [a, b].map(|channel| tokio::io::split(AsyncChannel::new(channel).unwrap()));
+    let data = bytes(1 << 20, 7);
+    let sent = data.clone();
+    // Separate tasks, so that one's wake-up cannot cover for another's.
+    let writer = tokio::spawn(async move {
+        to_b.write_all(&sent).await?;
+        to_b.shutdown().await
+    });
+    let echo = tokio::spawn(async move {
+        tokio::io::copy(&mut from_a, &mut to_a).await?;
+        to_a.shutdown().await
+    });
+    let reader = tokio::spawn(async move {
+        let mut echoed = Vec::new();
+        from_b.read_to_end(&mut echoed).await.map(|_| echoed)
+    });
+    let all = tokio::time::timeout(PATIENCE, async { tokio::try_join!(writer, echo, reader) });
+    let (written, copied, echoed) = all.await.unwrap().unwrap();
+    written.and(copied).unwrap();
+    assert!(echoed.unwrap() == data);
+}
+
+#[tokio::test]
+async fn a_spinning_channel_is_refused() {
+    let (a, _b) = pair_with(&adjusted(|config| config.mode = Mode::BusyPoll), &config());
+    assert_fails!(AsyncChannel::new(a), Error::Invalid(_));
+}

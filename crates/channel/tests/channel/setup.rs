@@ -1,0 +1,88 @@
+use crate::assert_fails;
+use crate::fixture::*;
+use rdmakit_channel::*;
+use std::io::Write;
+use std::net::TcpStream;
+
+#[test]
+fn soft_is_never_chosen_unasked() {
+    let listener = Listener::bind("127.0.0.1:0", &config()).unwrap();
+    let named = adjusted(|config| config.device = DeviceChoice::Named("soft".into()));
+    for config in [named, adjusted(|config| config.device = DeviceChoice::Auto)] {
+        std::thread::scope(|scope| {
+            // Which error depends on the machine's adapters, but none of them has a loopback address.
+            scope.spawn(|| assert!(listener.accept().is_err()));
+            assert!(Channel::connect(listener.local_addr().unwrap(), &config).is_err());
+        });
+    }
+}
+
+#[test]
+fn a_listener_survives_clients_that_are_not_channels() {
+    let listener =
+        Listener::bind("127.0.0.1:0", &adjusted(|config| config.setup_timeout = 5 * QUIET)).unwrap();
+    let address = listener.local_addr().unwrap();
+    let client = |bytes: &[u8]| {
+        let mut stream = TcpStream::connect(address).unwrap();
+        stream.write_all(bytes).unwrap();
+        stream
+    };
+    let bad: [&[u8]; 4] = [
+        b"GET / HTTP/1.1\r\n",
+        b"RKCH\xff\xff",
+        b"RKCH\0\x02\x01\x09",
+        b"RKCH\0\x04\x01\x01\xff\xff\0\x04RKCH",
+    ];
+    for bytes in bad {
+        let _client = client(bytes);
+        assert_fails!(listener.accept(), Error::Protocol(_));
+    }
+    let _silent = client(b"RK");
+    assert_fails!(listener.accept(), Error::TimedOut);
+    drop(client(b""));
+    assert_fails!(listener.accept(), Error::PeerLost);
+
+    std::thread::scope(|scope| {
+        scope.spawn(|| Channel::connect(address, &config()).unwrap().close().unwrap());
+        listener.accept().unwrap().0.close().unwrap();
+    });
+}
+
+#[test]
+fn accepting_keeps_to_the_time_out() {
+    let listener = Listener::bind("127.0.0.1:0", &adjusted(|config| config.timeout = Some(QUIET))).unwrap();
+    assert_fails!(listener.accept(), Error::TimedOut);
+}
+
+#[test]
+fn impossible_settings_are_refused() {
+    let changes: [fn(&mut Config); 5] = [
+        |config| config.depth = 3,
+        |config| config.depth = u32::MAX,
+        |config| config.buffer_size = usize::MAX,
+        |config| config.max_message = 0,
+        |config| config.service_level = 16,
+    ];
+    for config in changes.map(adjusted) {
+        assert_fails!(Endpoint::new(&soft(), Route::new(1, 0), &config), Error::Invalid(_));
+        assert!(config.locked_memory() > 0 && config.receive_memory() > 0);
+    }
+    assert_fails!(Endpoint::new(&soft(), Route::new(1, 9), &config()), Error::Invalid(_));
+}
+
+#[test]
+fn memory_follows_from_the_settings() {
+    let config = Config::default();
+    assert_eq!(config.receive_memory(), (32 << 16) + (16 << 20));
+    assert_eq!(config.locked_memory(), ((32 + 29) << 16) + (288 << 10));
+}
+
+#[test]
+fn the_manual_shows_the_examples_that_are_compiled() {
+    let read =
+        |path: &str| std::fs::read_to_string(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let manual = read("../../docs/channel.md");
+    for example in ["examples/echo_server.rs", "examples/echo_client.rs"] {
+        assert!(manual.contains(&read(example)), "{example} differs from the manual");
+    }
+}
