@@ -1,1 +1,22 @@
-fn main() {}
+//! rdmakit: does RDMA work between these hosts, how fast is it, and if it is broken or slow, why?
+//!
+//! Data moves one way: arguments, plan, measurements and evidence, findings, report. See
+//! `docs/architecture.md`.
+
+mod bench;
+mod cli;
+mod diagnose;
+mod host;
+mod interrupt;
+mod job;
+mod name;
+mod path;
+mod peer;
+mod random;
+mod report;
+mod units;
+
+fn main() -> std::process::ExitCode {
+    interrupt::install();
+    cli::run(std::env::args_os().collect())
+}

@@ -1,0 +1,133 @@
+//! Opening the port and GID that a path starts from.
+
+use super::Fault;
+use crate::host::inventory::{self, DeviceKind, SOFT};
+use crate::name::Name;
+use crate::path::{Host, Path};
+use rdmakit_verbs::{
+    AsyncEvent, Context, Device, Gid, GidType, PortAttr, PortState, ProtectionDomain, ROCE_V2_PORT,
+    SoftConfig,
+};
+use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
+use std::net::SocketAddr;
+
+/// Set to anything to make the soft device send each packet by itself.
+const NO_OFFLOAD_VARIABLE: &str = "RDMAKIT_NO_GSO";
+
+/// Each address of the soft device is a device of its own, with a thread.
+const MOST_OPEN: usize = 64;
+
+/// One end of a path, as its own host needs to know it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attachment {
+    pub device: Name,
+    pub port: u8,
+    pub gid: Gid,
+    pub gid_type: GidType,
+    pub gid_index: u8,
+    pub pkey_index: u16,
+    /// If not, a soft device must listen on RoCE's own UDP port.
+    pub peer_is_soft: bool,
+}
+
+impl Attachment {
+    pub fn of(path: &Path, host: Host) -> Self {
+        let end = &path.ends[host];
+        Self {
+            device: end.port.device.clone(),
+            port: end.port.number,
+            gid: end.gid.gid,
+            gid_type: end.gid.gid_type,
+            gid_index: end.gid.index,
+            pkey_index: end.pkey_index,
+            peer_is_soft: path.ends[host.other()].port.kind == DeviceKind::Soft,
+        }
+    }
+}
+
+/// A port that is ready for queue pairs.
+#[derive(Clone)]
+pub struct Adapter {
+    pub(super) context: Context,
+    pub(super) pd: ProtectionDomain,
+    pub(super) kind: DeviceKind,
+    pub(super) attr: PortAttr,
+    /// With the index that the GID has now.
+    pub(super) at: Attachment,
+}
+
+/// The devices that one session has opened, each with a protection domain of the session's own.
+#[derive(Default)]
+pub struct Adapters(HashMap<(Name, Option<SocketAddr>), (Context, ProtectionDomain)>);
+
+impl Adapters {
+    pub fn attach(&mut self, at: &Attachment) -> Result<Adapter, Fault> {
+        let udp_port = if at.peer_is_soft { 0 } else { ROCE_V2_PORT };
+        let soft = (at.device.as_str() == SOFT).then(|| SocketAddr::new(at.gid.ip(), udp_port));
+        let key = (at.device.clone(), soft);
+        if !self.0.contains_key(&key) {
+            if self.0.len() >= MOST_OPEN {
+                return Err(Fault::Refused {
+                    why: format!("one session may open at most {MOST_OPEN} devices"),
+                });
+            }
+            let context = open(&at.device, soft)?;
+            let pd = context.alloc_pd()?;
+            self.0.insert(key.clone(), (context, pd));
+        }
+        let (context, pd) = self.0[&key].clone();
+        // Events from before now are no part of the run that is about to start.
+        while context.poll_event()?.is_some() {}
+        let attr = context.query_port(at.port)?;
+        if attr.state != PortState::Active {
+            return Err(Fault::PortDown);
+        }
+        // An address can come back in another slot after a link flap.
+        let mut table = context.gid_table(at.port)?;
+        table.retain(|entry| entry.gid == at.gid && entry.gid_type == at.gid_type);
+        let entry = table.iter().min_by_key(|entry| entry.index != at.gid_index).ok_or(Fault::GidGone)?;
+        let at = Attachment { gid_index: entry.index, ..at.clone() };
+        Ok(Adapter { kind: inventory::kind_of(&context), context, pd, attr, at })
+    }
+}
+
+fn open(name: &Name, soft: Option<SocketAddr>) -> Result<Context, Fault> {
+    if let Some(address) = soft {
+        let mut config = SoftConfig::new(address);
+        config.offload = std::env::var_os(NO_OFFLOAD_VARIABLE).is_none();
+        return Context::open_soft(&config).map_err(|error| match error.raw_os_error() {
+            Some(libc::EADDRINUSE) => Fault::Unsupported {
+                what: format!("soft needs UDP {address} to talk to another kind of device, and something else has that port"),
+            },
+            _ => error.into(),
+        });
+    }
+    let device = Device::list()?.into_iter().find(|device| Name::new(device.name()) == *name);
+    Ok(device.ok_or_else(|| Fault::DeviceGone { device: name.clone() })?.open()?)
+}
+
+impl Adapter {
+    pub fn active_mtu(&self) -> rdmakit_verbs::Mtu {
+        self.attr.active_mtu
+    }
+
+    /// Reads the asynchronous events, and fails if one of them spoils a run on this port.
+    pub(super) fn check_events(&self) -> Result<(), Fault> {
+        while let Some(event) = self.context.poll_event()? {
+            match event {
+                AsyncEvent::PortDown(port) if port == self.at.port => return Err(Fault::PortDown),
+                AsyncEvent::DeviceFatal => return Err(Fault::DeviceFatal),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// As `check_events`, but also asks the port, since not every driver raises an event.
+    pub(super) fn check_health(&self) -> Result<(), Fault> {
+        self.check_events()?;
+        let down = self.context.query_port(self.at.port).is_ok_and(|port| port.state != PortState::Active);
+        if down { Err(Fault::PortDown) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,168 @@
+//! Where each message lies in registered memory, and the request that moves it.
+
+use super::pattern::Pattern;
+use super::{Fault, Mode, Op, Plan, Role};
+use rdmakit_verbs::{Access, MemoryRegion, ProtectionDomain, RemoteAddress, SendRequest, Slice};
+
+/// The widest that cache lines come.
+const CACHE_LINE: usize = 128;
+/// Small messages move across this much, so that they do not all contend for one line.
+const CYCLE: usize = 4096;
+/// Beyond this, queue pairs whose payloads nobody looks at share their memory.
+const SHARE_ABOVE: usize = 64 << 20;
+/// Payloads are made and checked this much at a time, which stays in the first-level cache.
+const CHUNK: usize = 16 << 10;
+
+/// The same on both ends, and for both regions of an end.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    pub(super) size: usize,
+    stride: usize,
+    /// For each queue pair.
+    pub(super) slots: usize,
+    areas: usize,
+}
+
+impl Layout {
+    pub(super) fn of(plan: &Plan) -> Self {
+        let (size, qps) = (plan.size as usize, plan.qps as usize);
+        let stride = size.next_multiple_of(CACHE_LINE);
+        // A checked message keeps its slot until it has been checked.
+        let slots = if plan.verify.is_some() {
+            2 * plan.depth as usize
+        } else {
+            1 << (CYCLE / stride).max(1).ilog2()
+        };
+        let unread = plan.verify.is_none() && plan.mode == Mode::Bandwidth;
+        Self {
+            size,
+            stride,
+            slots,
+            areas: if unread { qps.min(SHARE_ABOVE / (slots * stride)).max(1) } else { qps },
+        }
+    }
+
+    pub(super) fn area_len(&self) -> usize {
+        self.slots * self.stride
+    }
+
+    fn len(&self) -> u64 {
+        (self.areas as u64).saturating_mul(self.area_len() as u64)
+    }
+
+    #[inline]
+    pub(super) fn offset(&self, lane: usize, slot: u64) -> usize {
+        (lane % self.areas * self.slots + (slot % self.slots as u64) as usize) * self.stride
+    }
+}
+
+/// A region laid out in slots.
+pub(super) struct Buffer {
+    pub(super) region: MemoryRegion,
+    pub(super) layout: Layout,
+}
+
+impl Buffer {
+    #[inline]
+    pub(super) fn slot(&self, lane: usize, slot: u64) -> Result<Slice<'_>, Fault> {
+        let offset = self.layout.offset(lane, slot);
+        Ok(self.region.slice(offset..offset + self.layout.size)?)
+    }
+
+    pub(super) fn fill(&mut self, offset: usize, len: usize, pattern: Pattern) -> Result<(), Fault> {
+        let mut chunk = vec![0; len.min(CHUNK)];
+        for at in (0..len).step_by(CHUNK) {
+            let chunk = &mut chunk[..CHUNK.min(len - at)];
+            pattern.skip(at / 8).fill(chunk);
+            self.region.write_at(offset + at, chunk)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn check(
+        &self,
+        offset: usize,
+        len: usize,
+        pattern: Pattern,
+        message: u64,
+    ) -> Result<(), Fault> {
+        let (mut found, mut expected) = (vec![0; len.min(CHUNK)], vec![0; len.min(CHUNK)]);
+        for at in (0..len).step_by(CHUNK) {
+            let part = CHUNK.min(len - at);
+            self.region.read_at(offset + at, &mut found[..part])?;
+            pattern.skip(at / 8).fill(&mut expected[..part]);
+            if found[..part] != expected[..part] {
+                let wrong =
+                    found.iter().zip(&expected).take_while(|(found, expected)| found == expected).count();
+                return Err(Fault::WrongData { message, offset: (at + wrong) as u64 });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What an end's own requests use.
+pub(super) struct Outgoing {
+    /// The source of sends and writes, and the sink of reads and atomics.
+    pub(super) buffer: Buffer,
+    pub(super) op: Op,
+    pub(super) inline: bool,
+    /// The peer's buffer, once connected.
+    pub(super) target: RemoteAddress,
+}
+
+impl Outgoing {
+    /// The request that moves `local` to or from `remote_offset`. A compare-and-swap moves its
+    /// target on from `message`, which is also the immediate value.
+    #[inline]
+    pub(super) fn request<'a>(
+        &self,
+        local: Slice<'a>,
+        remote_offset: usize,
+        message: u64,
+    ) -> SendRequest<'a> {
+        let remote = self.target.offset(remote_offset as u64);
+        let request = match self.op {
+            Op::Write => SendRequest::write(local, remote),
+            Op::WriteImm => SendRequest::write(local, remote).immediate(message as u32),
+            Op::Send => SendRequest::send(local),
+            Op::Read => SendRequest::read(local, remote),
+            Op::FetchAdd => SendRequest::fetch_add(local, remote, 1),
+            Op::CompareSwap => SendRequest::compare_swap(local, remote, message, message + 1),
+        };
+        if self.inline { request.inline() } else { request }
+    }
+
+    /// Message `message` from and to its own slot.
+    #[inline]
+    pub(super) fn plain_request(&self, lane: usize, message: u64) -> Result<SendRequest<'_>, Fault> {
+        Ok(self.request(self.buffer.slot(lane, message)?, self.buffer.layout.offset(lane, message), message))
+    }
+}
+
+/// The rights that the peer's requests need, and no others.
+pub(super) fn remote_access(plan: &Plan) -> Access {
+    match plan.op {
+        Op::Write if plan.reads_back() => Access::REMOTE_WRITE | Access::REMOTE_READ,
+        Op::Write | Op::WriteImm => Access::REMOTE_WRITE,
+        Op::Read => Access::REMOTE_READ,
+        Op::Send => Access::LOCAL_WRITE,
+        Op::FetchAdd | Op::CompareSwap => Access::REMOTE_ATOMIC,
+    }
+}
+
+pub(super) fn memory(plan: &Plan, role: Role) -> u64 {
+    Layout::of(plan).len().saturating_mul(u64::from(plan.posts(role)) + u64::from(plan.posts(role.peer())))
+}
+
+pub(super) fn register(pd: &ProtectionDomain, plan: &Plan, access: Access) -> Result<Buffer, Fault> {
+    let layout = Layout::of(plan);
+    // Relaxed ordering would let a last byte overtake the rest, and a read overtake the write before it.
+    let unordered = plan.mode == Mode::Bandwidth && plan.verify.is_none();
+    let access = if unordered { access | Access::RELAXED_ORDERING } else { access };
+    let mut region =
+        pd.register(usize::try_from(layout.len()).unwrap_or(usize::MAX), access | Access::LOCAL_WRITE)?;
+    // A software device pins nothing, and would read untouched pages from the one shared page of zeros.
+    (0..region.size()).step_by(4096).try_for_each(|offset| region.write_at(offset, &[0]))?;
+    Ok(Buffer { region, layout })
+}

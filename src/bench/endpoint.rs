@@ -1,0 +1,201 @@
+//! One end's queue pairs and their completion queue.
+
+use super::Fault;
+use super::adapter::Adapter;
+use crate::path::Path;
+use rdmakit_verbs::{
+    Access, Completion, CompletionChannel, CompletionQueue, Connection, Gid, GlobalRoute, Lid, Mtu, Psn,
+    QpConfig, QpNumber, QueuePair, RemoteAddress, SoftEndpoint, Status,
+};
+use serde::{Deserialize, Serialize};
+
+/// More outstanding reads than this gain nothing on any adapter.
+const MAX_READS: u8 = 16;
+
+/// The settings of a connection that both ends share.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Wiring {
+    /// The most that may be used. Each end lowers it to both ports' active MTUs.
+    pub mtu: Mtu,
+    pub traffic_class: u8,
+    pub service_level: u8,
+    pub global: bool,
+    pub ack_timeout: u8,
+}
+
+impl Wiring {
+    pub fn of(path: &Path) -> Self {
+        Self {
+            mtu: path.mtu,
+            traffic_class: path.traffic_class,
+            service_level: path.service_level,
+            global: path.global,
+            // The usual 67 ms is shorter than a busy CPU's pauses and a slow link's queue, and each
+            // needless time-out sends a whole window again.
+            ack_timeout: if path.is_software() { 17 } else { 14 },
+        }
+    }
+}
+
+/// What one end must tell the other.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Address {
+    pub lid: Lid,
+    pub gid: Gid,
+    pub soft: Option<SoftEndpoint>,
+    pub active_mtu: Mtu,
+    pub responder_resources: u8,
+    /// Each with the number of its first packet.
+    pub qps: Vec<(QpNumber, Psn)>,
+    /// The memory that the peer's operations aim at.
+    pub target: Option<RemoteAddress>,
+}
+
+/// All that decides where packets go: LID, GID and a soft device's UDP port.
+pub type Destination = (Lid, Gid, Option<u16>);
+
+impl Address {
+    pub fn destination(&self) -> Destination {
+        (self.lid, self.gid, self.soft.map(|soft| soft.udp_port))
+    }
+}
+
+pub(super) struct Shape {
+    pub(super) qps: u32,
+    pub(super) send_depth: u32,
+    pub(super) recv_depth: u32,
+    pub(super) inline: u32,
+    pub(super) remote_access: Access,
+    pub(super) events: bool,
+}
+
+impl Shape {
+    /// A generous guess at what the queues take, which adapters pin too.
+    pub(super) fn memory(&self) -> u64 {
+        let each = u64::from(self.send_depth) * u64::from(320 + self.inline.min(1024))
+            + u64::from(self.recv_depth) * 128;
+        u64::from(self.qps) * (each + (8 << 10)) + (8 << 10)
+    }
+}
+
+/// A work request's id: whether it is a receive, its queue pair's place among ours, and a message number.
+#[derive(Clone, Copy)]
+pub(super) struct Tag(u64);
+
+impl Tag {
+    const RECEIVE: u64 = 1 << 63;
+    const LANE_SHIFT: u32 = 48;
+
+    #[inline]
+    pub(super) fn send(lane: usize, message: u64) -> u64 {
+        (lane as u64) << Self::LANE_SHIFT | message
+    }
+
+    #[inline]
+    pub(super) fn receive(lane: usize) -> u64 {
+        Self::RECEIVE | Self::send(lane, 0)
+    }
+
+    #[inline]
+    pub(super) fn of(completion: &Completion) -> Self {
+        Self(completion.id())
+    }
+
+    #[inline]
+    pub(super) fn is_receive(self) -> bool {
+        self.0 & Self::RECEIVE != 0
+    }
+
+    #[inline]
+    pub(super) fn lane(self) -> usize {
+        ((self.0 & !Self::RECEIVE) >> Self::LANE_SHIFT) as usize
+    }
+
+    #[inline]
+    pub(super) fn message(self) -> u64 {
+        self.0 & ((1 << Self::LANE_SHIFT) - 1)
+    }
+}
+
+pub(super) struct Endpoint {
+    pub(super) qps: Vec<QueuePair>,
+    pub(super) cq: CompletionQueue,
+    pub(super) channel: Option<CompletionChannel>,
+    pub(super) adapter: Adapter,
+    first_psns: Vec<Psn>,
+}
+
+impl Endpoint {
+    pub(super) fn new(adapter: Adapter, shape: &Shape) -> Result<Self, Fault> {
+        let channel = shape.events.then(|| adapter.context.create_completion_channel()).transpose()?;
+        // When a queue pair fails, every request on both its queues completes.
+        let entries = shape.qps.saturating_mul(shape.send_depth + shape.recv_depth);
+        let cq = adapter.context.create_cq(entries, channel.as_ref())?;
+        let mut config = QpConfig::new(&cq, &cq);
+        (config.port, config.pkey_index) = (adapter.at.port, adapter.at.pkey_index);
+        (config.capacity.send_depth, config.capacity.recv_depth) = (shape.send_depth, shape.recv_depth);
+        (config.capacity.max_inline, config.remote_access) = (shape.inline, shape.remote_access);
+        let qps = (0..shape.qps).map(|_| adapter.pd.create_qp(&config)).collect::<Result<_, _>>()?;
+        let first_psns = (0..shape.qps).map(|_| Psn::new(crate::random::word() as u32)).collect();
+        Ok(Self { qps, cq, channel, adapter, first_psns })
+    }
+
+    fn responder_resources(&self) -> u8 {
+        self.adapter.context.attr().max_responder_resources.min(MAX_READS)
+    }
+
+    pub(super) fn address(&self, target: Option<RemoteAddress>) -> Address {
+        Address {
+            lid: self.adapter.attr.lid,
+            gid: self.adapter.at.gid,
+            soft: self.adapter.context.soft_endpoint(),
+            active_mtu: self.adapter.attr.active_mtu,
+            responder_resources: self.responder_resources(),
+            qps: self.qps.iter().map(QueuePair::number).zip(self.first_psns.iter().copied()).collect(),
+            target,
+        }
+    }
+
+    pub(super) fn connect(&mut self, peer: &Address, wiring: &Wiring) -> Result<(), Fault> {
+        if peer.qps.len() != self.qps.len() {
+            return Err(Fault::Refused { why: "the two ends have different numbers of queue pairs".into() });
+        }
+        let mtu = wiring.mtu.min(peer.active_mtu).min(self.adapter.attr.active_mtu);
+        let initiator_depth =
+            self.adapter.context.attr().max_initiator_depth.min(peer.responder_resources).min(MAX_READS);
+        let responder_resources = self.responder_resources();
+        for (lane, (qp, &(remote_qp, remote_psn))) in self.qps.iter_mut().zip(&peer.qps).enumerate() {
+            let mut route = GlobalRoute::new(self.adapter.at.gid_index, peer.gid);
+            route.traffic_class = wiring.traffic_class;
+            // Bonds and equal-cost routes hash on this. The lane makes neighbours differ; the rest
+            // keeps one run from always taking the same way.
+            route.flow_label = (self.first_psns[0].get() & 0x3_ffff) + 1 + lane as u32;
+            let mut path = rdmakit_verbs::Path::lid(peer.lid);
+            (path.global, path.service_level, path.soft_peer) =
+                (wiring.global.then_some(route), wiring.service_level, peer.soft);
+            let mut connection = Connection::new(path, mtu, remote_qp, self.first_psns[lane], remote_psn);
+            (connection.initiator_depth, connection.responder_resources) =
+                (initiator_depth, responder_resources);
+            connection.ack_timeout = wiring.ack_timeout;
+            qp.connect(&connection)
+                .map_err(|error| Fault::Connect { errno: error.raw_os_error(), text: error.to_string() })?;
+        }
+        Ok(())
+    }
+
+    /// The fault behind `found`, of which at least one failed. A flush only follows from something
+    /// else, which may be further down the queue or have come as an event.
+    #[cold]
+    pub(super) fn explain(&mut self, found: &[Completion]) -> Fault {
+        let is_cause =
+            |completion: &Completion| ![Status::SUCCESS, Status::FLUSHED].contains(&completion.status());
+        let mut cause = found.iter().copied().find(is_cause);
+        let mut more = [Completion::default(); 64];
+        while let (None, Ok(count @ 1..)) = (cause, self.cq.poll(&mut more)) {
+            cause = more[..count].iter().copied().find(is_cause);
+        }
+        let (status, vendor) =
+            cause.map_or((Status::FLUSHED, 0), |cause| (cause.status(), cause.vendor_error()));
+        self.adapter.check_health().err().unwrap_or(Fault::Completion { status, vendor })
+    }
+}

@@ -1,0 +1,80 @@
+//! What went wrong on one end, as observed. Finding the cause is `diagnose`'s job.
+
+use crate::host::process;
+use crate::name::Name;
+use crate::units::bytes;
+use rdmakit_verbs::Status;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[serde(tag = "fault", rename_all = "kebab-case")]
+pub enum Fault {
+    #[error("{what}")]
+    Unsupported { what: String },
+    /// The server's limits do not allow it.
+    #[error("{why}")]
+    Refused { why: String },
+    #[error("{text}")]
+    Verb { text: String, errno: Option<i32> },
+    /// The queue pair could not be given its peer's address.
+    #[error("{text}")]
+    Connect { text: String, errno: Option<i32> },
+    #[error("the run needs {} of locked memory, and the limit is {}", bytes(*needed), bytes(*allowed))]
+    Memlock { needed: u64, allowed: u64 },
+    #[error("{device} is gone")]
+    DeviceGone { device: Name },
+    #[error("the GID is no longer in the port's table")]
+    GidGone,
+    #[error("the port went down")]
+    PortDown,
+    #[error("the adapter reported a fatal error")]
+    DeviceFatal,
+    #[error("{status}")]
+    Completion { status: Status, vendor: u32 },
+    #[error("nothing completed for {seconds} s")]
+    Stalled { seconds: u64 },
+    #[error("message {message} arrived with wrong data at byte {offset}")]
+    WrongData { message: u64, offset: u64 },
+    #[error("{sent} messages were acknowledged, but {received} arrived")]
+    WrongCount { sent: u64, received: u64 },
+    /// The watcher ended the run, and knows why.
+    #[error("the run was abandoned")]
+    Abandoned,
+    #[error("a fault that only a later version can describe")]
+    #[serde(other)]
+    Unknown,
+}
+
+impl From<rdmakit_verbs::Error> for Fault {
+    #[cold]
+    fn from(error: rdmakit_verbs::Error) -> Self {
+        Self::Verb { errno: error.raw_os_error(), text: error.to_string() }
+    }
+}
+
+impl Fault {
+    /// For a call that failed while a run that pins `wanted` bytes in all was being set up.
+    pub(super) fn or_memlock(self, wanted: u64) -> Self {
+        let needed = (process::pinned_bytes() + wanted).next_multiple_of(1 << 10);
+        match (&self, process::memlock_limit()) {
+            (Self::Verb { errno: Some(libc::ENOMEM | libc::EPERM), .. }, Some(allowed))
+                if needed > allowed =>
+            {
+                Self::Memlock { needed, allowed }
+            }
+            _ => self,
+        }
+    }
+
+    /// How close to a cause this is, for choosing between the two ends' faults. Lower is closer.
+    pub fn distance(&self) -> u8 {
+        match self {
+            Self::PortDown | Self::DeviceFatal | Self::DeviceGone { .. } => 0,
+            Self::Completion { status: Status::FLUSHED, .. } => 4,
+            Self::Completion { status: Status::RETRY_EXCEEDED, .. } => 2,
+            Self::Stalled { .. } | Self::WrongCount { .. } => 3,
+            Self::Abandoned => 5,
+            _ => 1,
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! The round-trip loops: one message at a time, taking the queue pairs in turn.
+//!
+//! A read or an atomic is its own round trip. Anything else is answered in kind by the peer, which
+//! learns of a plain write by watching the last byte of its slot.
+
+use super::buffers::Outgoing;
+use super::endpoint::{Endpoint, Tag};
+use super::measurement::Span;
+use super::meter::Meter;
+use super::pattern::Pattern;
+use super::pulse::Pulse;
+use super::receiver::Receiver;
+use super::verifier::Checks;
+use super::{Fault, Latency, Op, Plan, Tally};
+use hdrhistogram::Histogram;
+use rdmakit_verbs::Completion;
+use std::time::{Duration, Instant};
+
+/// Adapters that place packets out of order can deliver a last byte early. This is how long the rest may take.
+const STRAGGLERS: Duration = Duration::from_millis(200);
+
+pub(super) struct Rally<'a, 'w> {
+    plan: &'a Plan,
+    checks: Option<Checks>,
+    endpoint: &'a mut Endpoint,
+    outgoing: &'a mut Outgoing,
+    receiver: Option<&'a mut Receiver>,
+    pulse: Pulse<'w>,
+    /// Finished round trips.
+    round: u64,
+    /// This round's queue pair, and its message's number on it.
+    lane: usize,
+    message: u64,
+    /// For each queue pair, how many of its requests are known to have completed.
+    completed: Vec<u64>,
+    /// This round's receive, dealt with only once the clock has stopped or the answer has left.
+    arrival: Option<Completion>,
+}
+
+impl<'a, 'w> Rally<'a, 'w> {
+    pub(super) fn new(
+        (plan, checks): (&'a Plan, Option<Checks>),
+        endpoint: &'a mut Endpoint,
+        (outgoing, receiver): (&'a mut Outgoing, Option<&'a mut Receiver>),
+        pulse: Pulse<'w>,
+    ) -> Self {
+        let completed = vec![0; endpoint.qps.len()];
+        Self {
+            plan,
+            checks,
+            endpoint,
+            outgoing,
+            receiver,
+            pulse,
+            round: 0,
+            lane: 0,
+            message: 0,
+            completed,
+            arrival: None,
+        }
+    }
+
+    pub(super) fn initiate(mut self) -> Result<Tally, Fault> {
+        let limit = self.plan.limit;
+        let goal = limit.count.map_or(u64::MAX, |count| count * u64::from(self.plan.qps));
+        let mut meter = limit.steady.map(|span| Meter::new(span, 200));
+        let mut samples = Samples::new()?;
+        let (started, mut steady) = (Instant::now(), false);
+        let mut whole = Span::default();
+        while self.round < goal
+            && !steady
+            && !self.pulse.stopping
+            && limit.time.is_none_or(|time| whole.elapsed < time)
+        {
+            self.prepare()?;
+            self.mark()?;
+            self.wait(false, Self::has_room)?;
+            let sent = Instant::now();
+            self.post()?;
+            self.wait(false, Self::has_arrived)?;
+            let answered = Instant::now();
+            samples.record(answered - sent);
+            self.finish_round()?;
+            whole = Span { messages: self.round, elapsed: answered - started };
+            steady = meter.as_mut().is_some_and(|meter| meter.sample(whole).is_some());
+        }
+        // Steadiness only says when to stop: the figures are of every sample.
+        Ok(Tally { whole, steady: steady.then_some(whole), latency: samples.summary(), inline: false })
+    }
+
+    /// Answers until the watcher says stop.
+    pub(super) fn echo(mut self) -> Result<(), Fault> {
+        loop {
+            self.prepare()?;
+            if !(self.wait(true, Self::has_room)? && self.wait(true, Self::has_arrived)?) {
+                return Ok(());
+            }
+            self.mark()?;
+            self.post()?;
+            self.finish_round()?;
+        }
+    }
+
+    fn prepare(&mut self) -> Result<(), Fault> {
+        self.checks.map_or(Ok(()), |checks| checks.prepare(self.outgoing, self.lane, self.message))
+    }
+
+    /// The last byte of this round's slot, and a value for it. That is never 0, and never what the slot
+    /// held before, since the number of slots is no multiple of 251.
+    fn marker(&self) -> (usize, u8) {
+        let layout = self.outgoing.buffer.layout;
+        (layout.offset(self.lane, self.message) + layout.size - 1, (self.message % 251) as u8 + 1)
+    }
+
+    fn mark(&mut self) -> Result<(), Fault> {
+        if self.plan.op == Op::Write {
+            let (offset, value) = self.marker();
+            self.outgoing.buffer.region.write_at(offset, &[value])?;
+        }
+        Ok(())
+    }
+
+    fn post(&mut self) -> Result<(), Fault> {
+        let request = match self.checks {
+            Some(checks) => checks.request(self.outgoing, self.lane, self.message)?,
+            None => self.outgoing.plain_request(self.lane, self.message)?,
+        };
+        let count = self.message + 1;
+        let signalled = self.plan.op.fetches() || count.is_multiple_of(self.plan.signal_every.into());
+        let request = if signalled { request.signalled(Tag::send(self.lane, count)) } else { request };
+        Ok(self.endpoint.qps[self.lane].post_send(&request)?)
+    }
+
+    fn has_room(&self) -> Result<bool, Fault> {
+        Ok(self.message - self.completed[self.lane] < self.plan.depth.into())
+    }
+
+    fn has_arrived(&self) -> Result<bool, Fault> {
+        match &self.receiver {
+            Some(receiver) if self.plan.op == Op::Write => {
+                let ((offset, value), mut found) = (self.marker(), [0]);
+                receiver.buffer.region.read_at(offset, &mut found)?;
+                Ok(found == [value])
+            }
+            Some(_) => Ok(self.arrival.is_some()),
+            None => Ok(self.completed[self.lane] > self.message),
+        }
+    }
+
+    /// Returns false if it is `stoppable` and the watcher said stop first.
+    fn wait(&mut self, stoppable: bool, ready: impl Fn(&Self) -> Result<bool, Fault>) -> Result<bool, Fault> {
+        let mut room = [Completion::default(); 4];
+        let mut polled = false;
+        while !ready(self)? {
+            if polled {
+                self.pulse.beat(self.endpoint, self.round)?;
+            }
+            if stoppable && self.pulse.stopping {
+                return Ok(false);
+            }
+            for completion in self.pulse.poll(self.endpoint, &mut room)? {
+                match Tag::of(completion) {
+                    tag if tag.is_receive() => self.arrival = Some(*completion),
+                    tag => self.completed[tag.lane()] = tag.message(),
+                }
+            }
+            polled = true;
+        }
+        Ok(true)
+    }
+
+    fn finish_round(&mut self) -> Result<(), Fault> {
+        match (self.receiver.as_deref_mut(), self.arrival.take(), self.checks) {
+            (Some(receiver), Some(arrival), _) => receiver.complete(&arrival, &mut self.endpoint.qps)?,
+            (Some(receiver), None, Some(checks)) => {
+                let layout = receiver.buffer.layout;
+                let pattern = Pattern::new(checks.seed, checks.role.peer(), self.lane, self.message);
+                let check = || {
+                    receiver.buffer.check(
+                        layout.offset(self.lane, self.message),
+                        layout.size - 1,
+                        pattern,
+                        self.message,
+                    )
+                };
+                check().or_else(|_| {
+                    std::thread::sleep(STRAGGLERS);
+                    check()
+                })?;
+            }
+            (None, _, Some(checks)) => checks.check_answer(self.outgoing, self.lane, self.message)?,
+            _ => {}
+        }
+        self.round += 1;
+        (self.lane, self.message) =
+            ((self.round % u64::from(self.plan.qps)) as usize, self.round / u64::from(self.plan.qps));
+        self.pulse.beat(self.endpoint, self.round).map(drop)
+    }
+}
+
+/// Round trips in nanoseconds, in constant memory. Percentiles are good to 0.1%; the rest is exact.
+struct Samples {
+    histogram: Histogram<u64>,
+    min: u64,
+    max: u64,
+    sum: u128,
+}
+
+impl Samples {
+    fn new() -> Result<Self, Fault> {
+        let an_hour = 3_600_000_000_000;
+        let histogram = Histogram::new_with_max(an_hour, 3)
+            .map_err(|error| Fault::Unsupported { what: error.to_string() })?;
+        Ok(Self { histogram, min: u64::MAX, max: 0, sum: 0 })
+    }
+
+    fn record(&mut self, round_trip: Duration) {
+        let nanos = round_trip.as_nanos() as u64;
+        self.histogram.saturating_record(nanos);
+        (self.min, self.max, self.sum) =
+            (self.min.min(nanos), self.max.max(nanos), self.sum + u128::from(nanos));
+    }
+
+    fn summary(&self) -> Option<Latency> {
+        let micros = |nanos: u64| nanos as f64 / 1e3;
+        let percentile = |share| micros(self.histogram.value_at_quantile(share).clamp(self.min, self.max));
+        (!self.histogram.is_empty()).then(|| Latency {
+            min_us: micros(self.min),
+            mean_us: self.sum as f64 / self.histogram.len() as f64 / 1e3,
+            p50_us: percentile(0.5),
+            p99_us: percentile(0.99),
+            p999_us: percentile(0.999),
+            max_us: micros(self.max),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_worst_sample_is_not_hidden() {
+        let mut samples = Samples::new().unwrap();
+        assert_eq!(samples.summary(), None);
+        (1..=999).for_each(|nanos| samples.record(Duration::from_nanos(1000 + nanos)));
+        samples.record(Duration::from_nanos(67_123_456));
+        let latency = samples.summary().unwrap();
+        assert_eq!(
+            (latency.min_us, latency.p50_us, latency.p99_us, latency.p999_us),
+            (1.001, 1.5, 1.99, 1.999)
+        );
+        assert_eq!((latency.max_us, latency.mean_us.round()), (67_123.456, 69.0));
+    }
+}

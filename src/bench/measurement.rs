@@ -1,0 +1,80 @@
+//! What a run gives.
+
+use super::Plan;
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+/// Round trips, in microseconds. Every sample counts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Latency {
+    pub min_us: f64,
+    pub mean_us: f64,
+    pub p50_us: f64,
+    pub p99_us: f64,
+    pub p999_us: f64,
+    pub max_us: f64,
+}
+
+/// Messages that completed in a stretch of time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Span {
+    pub messages: u64,
+    pub elapsed: Duration,
+}
+
+impl Span {
+    pub fn per_second(&self) -> f64 {
+        if self.elapsed.is_zero() { 0.0 } else { self.messages as f64 / self.elapsed.as_secs_f64() }
+    }
+}
+
+/// What one initiator counted.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Tally {
+    /// From the first post to the last completion.
+    pub whole: Span,
+    /// The stretch over which the rate held, if the run looked for one and found it.
+    pub steady: Option<Span>,
+    pub latency: Option<Latency>,
+    pub inline: bool,
+}
+
+/// The result of one plan, over both ends.
+#[derive(Clone, Debug)]
+pub struct Measurement {
+    pub plan: Plan,
+    pub span: Span,
+    /// Whether the rate held, if the run went on until it did.
+    pub steady: Option<bool>,
+    pub latency: Option<Latency>,
+    pub inline: bool,
+    /// The user stopped it early.
+    pub partial: bool,
+    /// How many other clients loaded the server's port meanwhile.
+    pub rivals: u32,
+}
+
+impl Measurement {
+    /// From the tally of each end that initiated.
+    pub fn new(plan: Plan, first: Tally, second: Option<Tally>) -> Self {
+        let span = match second {
+            None => first.steady.unwrap_or(first.whole),
+            // Adding two rates would overstate the link wherever the two did not overlap.
+            Some(second) => Span {
+                messages: first.whole.messages.saturating_add(second.whole.messages),
+                elapsed: first.whole.elapsed.max(second.whole.elapsed),
+            },
+        };
+        let steady = plan.limit.steady.map(|_| first.steady.is_some());
+        Self { plan, span, steady, latency: first.latency, inline: first.inline, partial: false, rivals: 0 }
+    }
+
+    /// Payload bits a second, in units of 10^9.
+    pub fn gbps(&self) -> f64 {
+        self.span.per_second() * f64::from(self.plan.size) * 8e-9
+    }
+
+    pub fn mpps(&self) -> f64 {
+        self.span.per_second() * 1e-6
+    }
+}

@@ -1,0 +1,87 @@
+//! Decides when a rate is steady. It is given the time, and reads no clock.
+//!
+//! The run is cut into windows that start and end on a completion. The figure is the rate over the
+//! latest few, once they agree. They are consecutive, so a stall among them is never left out.
+
+use super::measurement::Span;
+use std::collections::VecDeque;
+use std::time::Duration;
+
+const WINDOWS: usize = 5;
+/// How far the windows may differ at first, as a share of their mean.
+const TIGHTEST: f64 = 0.005;
+/// The same, however long it takes. A CPU-bound rate never gets tighter than a few percent.
+const LOOSEST: f64 = 0.05;
+
+pub(super) struct Meter {
+    span: Duration,
+    /// Completions stand for several messages each, so a window must hold enough to drown that out.
+    least_messages: u64,
+    /// The totals at the end of each of the latest windows. The first window of all, in which the
+    /// queues fill, has no start here and so never counts.
+    edges: VecDeque<Span>,
+}
+
+impl Meter {
+    pub(super) fn new(span: Duration, least_messages: u64) -> Self {
+        Self { span, least_messages, edges: VecDeque::with_capacity(WINDOWS + 2) }
+    }
+
+    /// Takes the totals at a completion, and gives the steady stretch once there is one.
+    pub(super) fn sample(&mut self, total: Span) -> Option<Span> {
+        let window = between(self.edges.back().copied().unwrap_or_default(), total);
+        if window.elapsed < self.span / WINDOWS as u32 || window.messages < self.least_messages {
+            return None;
+        }
+        self.edges.push_back(total);
+        if self.edges.len() > WINDOWS + 1 {
+            self.edges.pop_front();
+        }
+        let stretch = between(self.edges[0], *self.edges.get(WINDOWS)?);
+        let rates = (0..WINDOWS).map(|index| between(self.edges[index], self.edges[index + 1]).per_second());
+        let (low, high) = rates.fold((f64::MAX, 0.0), |(low, high), rate| (rate.min(low), rate.max(high)));
+        let patience = total.elapsed.as_secs_f64() / stretch.elapsed.as_secs_f64();
+        (high - low <= stretch.per_second() * (TIGHTEST * patience.powf(1.5)).min(LOOSEST)).then_some(stretch)
+    }
+}
+
+fn between(from: Span, to: Span) -> Span {
+    Span { messages: to.messages - from.messages, elapsed: to.elapsed - from.elapsed }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Feeds a sample each millisecond for 800, and gives when the meter stopped and its rate.
+    fn run(per_millisecond: impl Fn(u64) -> u64) -> Option<(u64, f64)> {
+        let mut meter = Meter::new(Duration::from_millis(100), 10);
+        let mut messages = 0;
+        (1..=800).find_map(|now| {
+            messages += per_millisecond(now);
+            let stretch = meter.sample(Span { messages, elapsed: Duration::from_millis(now) })?;
+            Some((now, stretch.per_second().round()))
+        })
+    }
+
+    #[test]
+    fn the_start_is_left_out() {
+        assert_eq!(run(|now| if now < 15 { 10 } else { 1000 }), Some((120, 1e6)));
+    }
+
+    #[test]
+    fn one_pause_only_delays_the_figure() {
+        assert_eq!(run(|now| if now == 70 { 0 } else { 1000 }), Some((180, 1e6)));
+    }
+
+    #[test]
+    fn stalls_that_keep_coming_are_never_steady() {
+        assert_eq!(run(|now| if now % 90 < 10 { 0 } else { 1000 }), None);
+    }
+
+    #[test]
+    fn mild_noise_is_accepted_after_a_while() {
+        let (when, rate) = run(|now| 1000 + now / 20 % 2 * 30).unwrap();
+        assert!((300..=400).contains(&when) && (1.01e6..1.02e6).contains(&rate), "{when} {rate}");
+    }
+}

@@ -1,0 +1,32 @@
+//! Runs a validated [`Plan`] on connected queue pairs and gives a [`Tally`]. Nothing here prints, or
+//! knows how the two ends found each other.
+
+mod adapter;
+mod buffers;
+mod endpoint;
+mod fault;
+mod latency;
+mod measurement;
+mod meter;
+mod pattern;
+mod plan;
+mod probe;
+mod pulse;
+mod receiver;
+mod rig;
+mod sender;
+mod settings;
+mod stream;
+mod verifier;
+
+pub use adapter::{Adapters, Attachment};
+pub use endpoint::{Address, Destination, Wiring};
+pub use fault::Fault;
+#[cfg(test)]
+pub use measurement::Span;
+pub use measurement::{Latency, Measurement, Tally};
+pub use plan::{Direction, Limit, MAX_QPS, MAX_SIZE, Mode, Op, Plan, Role};
+pub use probe::{Nonce, Probe};
+pub use pulse::{Flow, Watch};
+pub use rig::Rig;
+pub use settings::Settings;

@@ -1,0 +1,125 @@
+//! The smallest test of a path: each end writes a nonce to the other, on a queue pair of its own.
+//!
+//! A write that completed shows that both directions work. One that did not may still have arrived,
+//! which the other end can see, so one probe also tells which direction is at fault.
+
+use super::adapter::Adapter;
+use super::endpoint::{Endpoint, Shape};
+use super::{Address, Fault, Wiring};
+use crate::host::inventory::DeviceKind;
+use rdmakit_verbs::{Access, Completion, MemoryRegion, RemoteAddress, SendRequest};
+use std::time::{Duration, Instant};
+
+/// One packet at the largest MTU.
+const MAX_PROBE_SIZE: u32 = 4096;
+/// An adapter takes longer than this to use up its retries, and is not waited for.
+const PATIENCE: Duration = Duration::from_millis(2500);
+const NONCE_LEN: usize = size_of::<Nonce>();
+
+/// Never all zeros, which stands for nothing seen.
+pub type Nonce = [u64; 2];
+
+pub struct Probe {
+    endpoint: Endpoint,
+    /// What we send, then what the peer sends. Each ends with its nonce.
+    region: MemoryRegion,
+    size: usize,
+    nonce: Nonce,
+    target: Option<RemoteAddress>,
+}
+
+impl Probe {
+    pub fn new(adapter: Adapter, size: u32) -> Result<Self, Fault> {
+        let size = size.clamp(NONCE_LEN as u32, MAX_PROBE_SIZE) as usize;
+        let shape = Shape {
+            qps: 1,
+            send_depth: 1,
+            recv_depth: 1,
+            inline: 0,
+            remote_access: Access::REMOTE_WRITE,
+            events: false,
+        };
+        let pins = adapter.kind != DeviceKind::Soft;
+        let build = || {
+            let mut region = adapter.pd.register(2 * size, Access::REMOTE_WRITE)?;
+            let nonce = [crate::random::word() | 1, crate::random::word()];
+            region.write_at(size - NONCE_LEN, nonce.map(u64::to_be_bytes).as_flattened())?;
+            Ok(Self { endpoint: Endpoint::new(adapter, &shape)?, region, size, nonce, target: None })
+        };
+        build().map_err(
+            |fault: Fault| if pins { fault.or_memlock(shape.memory() + 2 * size as u64) } else { fault },
+        )
+    }
+
+    pub fn address(&self) -> Address {
+        self.endpoint.address(Some(self.region.remote_address().offset(self.size as u64)))
+    }
+
+    /// What this end sends.
+    pub fn nonce(&self) -> Nonce {
+        self.nonce
+    }
+
+    /// What has arrived from the peer.
+    pub fn seen(&self) -> Option<Nonce> {
+        let mut bytes = [[0; 8]; 2];
+        self.region.read_at(2 * self.size - NONCE_LEN, bytes.as_flattened_mut()).ok()?;
+        Some(bytes.map(u64::from_be_bytes)).filter(|nonce| *nonce != [0; 2])
+    }
+
+    /// Connects them side by side, since each can block for seconds on a neighbour that does not answer.
+    pub fn connect_all<'a>(probes: impl Iterator<Item = (&'a mut Result<Self, Fault>, &'a Address, Wiring)>) {
+        std::thread::scope(|scope| {
+            for (slot, peer, wiring) in probes {
+                let connect = move || {
+                    let Ok(probe) = slot else { return };
+                    probe.target = peer.target;
+                    // Short, so that a lossy path gets all its retries within our patience.
+                    let wiring = Wiring { ack_timeout: wiring.ack_timeout.min(16), ..wiring };
+                    if let Err(fault) = probe.endpoint.connect(peer, &wiring) {
+                        *slot = Err(fault);
+                    }
+                };
+                // Without a thread it stays unconnected, and fails when it is sent.
+                let _ = std::thread::Builder::new().spawn_scoped(scope, connect);
+            }
+        });
+    }
+
+    /// Sends them all at once, and gives each one's fate.
+    pub fn send_all(probes: &mut [Result<Self, Fault>]) -> Vec<Result<(), Fault>> {
+        let post = |probe: &mut Result<Self, Fault>| {
+            probe.as_mut().map_err(|fault| fault.clone()).and_then(Self::post).err().map(Err)
+        };
+        let mut fates: Vec<_> = probes.iter_mut().map(post).collect();
+        let deadline = Instant::now() + PATIENCE;
+        while fates.contains(&None) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_micros(200));
+            for (fate, probe) in fates.iter_mut().zip(probes.iter_mut()) {
+                if let (None, Ok(probe)) = (&fate, probe) {
+                    *fate = probe.poll();
+                }
+            }
+        }
+        fates
+            .into_iter()
+            .map(|fate| fate.unwrap_or(Err(Fault::Stalled { seconds: PATIENCE.as_secs() })))
+            .collect()
+    }
+
+    fn post(&mut self) -> Result<(), Fault> {
+        let request =
+            SendRequest::write(self.region.slice(0..self.size)?, self.target.ok_or(Fault::Abandoned)?);
+        Ok(self.endpoint.qps[0].post_send(&request.signalled(0))?)
+    }
+
+    fn poll(&mut self) -> Option<Result<(), Fault>> {
+        let mut found = [Completion::default()];
+        match self.endpoint.cq.poll(&mut found) {
+            Ok(0) => None,
+            Ok(_) if found[0].status().is_success() => Some(Ok(())),
+            Ok(_) => Some(Err(self.endpoint.explain(&found))),
+            Err(error) => Some(Err(error.into())),
+        }
+    }
+}

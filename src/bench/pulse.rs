@@ -1,0 +1,164 @@
+//! Everything that a measuring loop must do now and then, kept off the path of each message: reading
+//! the clock, the deadline, asynchronous events, sleeping, and asking whether to go on.
+
+use super::endpoint::Endpoint;
+use super::{Fault, Plan};
+use crate::host::inventory::DeviceKind;
+use rdmakit_verbs::{Completion, Notify};
+use std::time::{Duration, Instant};
+
+/// The work between two looks at the clock, in empty polls. About 100 us on an adapter.
+const BUDGET: i64 = 4096;
+const EVENT_INTERVAL: Duration = Duration::from_millis(50);
+const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+/// A software device needs a CPU too, and may be waiting for this one.
+const POLLS_BEFORE_YIELD: u32 = 32;
+/// A dead path shows as a failed completion sooner than this. The deadline is for what does not.
+const STALL: Duration = Duration::from_secs(10);
+/// Bytes a second of the slowest link that is still given time to complete a request.
+const SLOWEST_LINK: u64 = 128 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    Continue,
+    /// Finish what is in flight, and give the result so far.
+    Stop,
+    /// Return [`Fault::Abandoned`] at once.
+    Abandon,
+}
+
+/// The world outside a run: the user and the control connection.
+pub trait Watch {
+    /// Called often, with the number of messages completed. It may block for up to `idle`, but
+    /// returns as soon as it has news.
+    fn check(&mut self, messages: u64, idle: Duration) -> Flow;
+}
+
+pub(super) struct Pulse<'a> {
+    watch: &'a mut dyn Watch,
+    pub(super) started: Instant,
+    /// The time of the latest beat.
+    pub(super) now: Instant,
+    /// The watcher has asked for a stop.
+    pub(super) stopping: bool,
+    budget: i64,
+    message_cost: i64,
+    messages: u64,
+    idle_polls: u32,
+    yields: bool,
+    armed: bool,
+    moved_at: (u64, Instant),
+    events_read: Instant,
+    stall: Option<Duration>,
+}
+
+impl<'a> Pulse<'a> {
+    /// Only an end that `expects` progress has a deadline. The other's wait ends with the peer's.
+    pub(super) fn new(plan: &Plan, endpoint: &Endpoint, watch: &'a mut dyn Watch, expects: bool) -> Self {
+        let now = Instant::now();
+        let batch =
+            u64::from(plan.size) * u64::from(plan.signal_every.max(plan.post_list)) * u64::from(plan.qps);
+        Self {
+            watch,
+            started: now,
+            now,
+            stopping: false,
+            budget: BUDGET,
+            message_cost: i64::from(plan.size / 2048),
+            messages: 0,
+            idle_polls: 0,
+            yields: endpoint.adapter.kind != DeviceKind::Adapter,
+            armed: false,
+            moved_at: (0, now),
+            events_read: now,
+            stall: expects.then(|| STALL + Duration::from_secs((batch / SLOWEST_LINK).min(600))),
+        }
+    }
+
+    /// Polls once, and fails if a request did.
+    #[inline]
+    pub(super) fn poll<'c>(
+        &mut self,
+        endpoint: &mut Endpoint,
+        room: &'c mut [Completion],
+    ) -> Result<&'c [Completion], Fault> {
+        let count = endpoint.cq.poll(room)?;
+        let found = &room[..count];
+        if found.iter().any(|completion| !completion.status().is_success()) {
+            return Err(endpoint.explain(found));
+        }
+        if count > 0 {
+            self.idle_polls = 0;
+        } else {
+            self.idle_polls = self.idle_polls.wrapping_add(1);
+        }
+        Ok(found)
+    }
+
+    /// Call after each poll that did not end the wait, with the total of messages completed. Returns
+    /// whether it read the clock.
+    #[inline]
+    pub(super) fn beat(&mut self, endpoint: &mut Endpoint, messages: u64) -> Result<bool, Fault> {
+        let moved = (messages - self.messages) as i64;
+        self.messages = messages;
+        self.budget -= if moved > 0 { 8 + moved * self.message_cost } else { 1 };
+        if moved == 0 && self.idle_polls > 0 && (self.yields || endpoint.channel.is_some()) {
+            self.rest(endpoint)?;
+        }
+        if self.budget > 0 {
+            return Ok(false);
+        }
+        self.look_around(endpoint, Duration::ZERO).map(|()| true)
+    }
+
+    fn rest(&mut self, endpoint: &mut Endpoint) -> Result<(), Fault> {
+        match &endpoint.channel {
+            // A completion from just before the arming raises no event, so one more poll comes first.
+            Some(_) if !self.armed => {
+                endpoint.cq.arm(Notify::All)?;
+                self.armed = true;
+            }
+            Some(channel) => {
+                self.armed = !channel.wait(LONGEST_SLEEP)?;
+                self.budget = 0;
+            }
+            None if self.idle_polls.is_multiple_of(POLLS_BEFORE_YIELD) => {
+                std::thread::yield_now();
+                // On a crowded machine each of these can take a whole time slice.
+                self.budget -= BUDGET / 16;
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// The slow part of a beat. An end with nothing to poll calls it directly, with time to `idle`.
+    #[cold]
+    pub(super) fn look_around(&mut self, endpoint: &Endpoint, idle: Duration) -> Result<(), Fault> {
+        self.budget = BUDGET;
+        match self.watch.check(self.messages, idle) {
+            Flow::Continue => {}
+            Flow::Stop => self.stopping = true,
+            Flow::Abandon => return Err(Fault::Abandoned),
+        }
+        self.now = Instant::now();
+        if self.now - self.events_read >= EVENT_INTERVAL {
+            self.events_read = self.now;
+            endpoint.adapter.check_events()?;
+        }
+        if self.messages != self.moved_at.0 {
+            self.moved_at = (self.messages, self.now);
+        }
+        match self.stall.filter(|&stall| self.now - self.moved_at.1 > stall) {
+            Some(stall) => {
+                endpoint.adapter.check_health().and(Err(Fault::Stalled { seconds: stall.as_secs() }))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the watcher or the clock says that the run should end.
+    pub(super) fn is_over(&self, time: Option<Duration>) -> bool {
+        self.stopping || time.is_some_and(|time| self.now - self.started >= time)
+    }
+}

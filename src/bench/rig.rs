@@ -1,0 +1,169 @@
+//! One end of one plan: its queue pairs and buffers, and the loop that fits.
+
+use super::adapter::Adapter;
+use super::buffers::{self, Outgoing};
+use super::endpoint::{Endpoint, Shape};
+use super::latency::Rally;
+use super::plan::Inline;
+use super::pulse::Pulse;
+use super::receiver::Receiver;
+use super::sender::Sender;
+use super::verifier::{Checks, Verifier};
+use super::{Address, Direction, Fault, Limit, Mode, Plan, Role, Tally, Watch, Wiring, stream};
+use crate::host::inventory::DeviceKind;
+use crate::host::numa;
+use rdmakit_verbs::{Access, RemoteAddress, RemoteKey};
+use std::time::Duration;
+
+pub struct Rig {
+    plan: Plan,
+    role: Role,
+    endpoint: Endpoint,
+    outgoing: Option<Outgoing>,
+    receiver: Option<Receiver>,
+}
+
+fn shape(plan: &Plan, role: Role) -> Shape {
+    let (posts, is_target) = (plan.posts(role), plan.posts(role.peer()));
+    Shape {
+        qps: plan.qps,
+        send_depth: if posts { plan.send_slots() } else { 1 },
+        recv_depth: if is_target && plan.op.is_two_sided() { plan.recv_depth } else { 1 },
+        inline: if posts && plan.inline != Inline::No { plan.size } else { 0 },
+        remote_access: if is_target { buffers::remote_access(plan) } else { Access::NONE },
+        events: plan.events,
+    }
+}
+
+impl Rig {
+    /// About how many bytes `role` takes for a plan that has passed its check.
+    pub fn memory(plan: &Plan, role: Role) -> u64 {
+        buffers::memory(plan, role).saturating_add(shape(plan, role).memory())
+    }
+
+    /// Leaves the calling thread beside the adapter. Receives are posted; nothing is sent.
+    pub fn new(adapter: Adapter, plan: &Plan, role: Role) -> Result<Self, Fault> {
+        numa::move_beside(&adapter.at.device);
+        let pins = adapter.kind != DeviceKind::Soft;
+        Self::build(adapter, plan, role)
+            .map_err(|fault| if pins { fault.or_memlock(Self::memory(plan, role)) } else { fault })
+    }
+
+    fn build(adapter: Adapter, plan: &Plan, role: Role) -> Result<Self, Fault> {
+        let mut endpoint = Endpoint::new(adapter, &shape(plan, role))?;
+        let (mut outgoing, mut receiver) = (None, None);
+        if plan.posts(role) {
+            let granted = endpoint.qps.iter().map(|qp| qp.capacity().max_inline).min().unwrap_or(0);
+            if plan.inline == Inline::Required && granted < plan.size {
+                let what = format!(
+                    "{} grants {granted} bytes of inline data, not {}",
+                    endpoint.adapter.at.device, plan.size
+                );
+                return Err(Fault::Unsupported { what });
+            }
+            outgoing = Some(Outgoing {
+                buffer: buffers::register(&endpoint.adapter.pd, plan, Access::NONE)?,
+                op: plan.op,
+                inline: plan.inline != Inline::No && granted >= plan.size,
+                target: RemoteAddress { address: 0, key: RemoteKey(0) },
+            });
+        }
+        if plan.posts(role.peer()) {
+            let buffer = buffers::register(&endpoint.adapter.pd, plan, buffers::remote_access(plan))?;
+            receiver = Some(Receiver::new(plan, role, buffer, &mut endpoint.qps)?);
+        }
+        Ok(Self { plan: plan.clone(), role, endpoint, outgoing, receiver })
+    }
+
+    pub fn address(&self) -> Address {
+        self.endpoint.address(self.receiver.as_ref().map(|receiver| receiver.buffer.region.remote_address()))
+    }
+
+    pub fn connect(&mut self, peer: &Address, wiring: &Wiring) -> Result<(), Fault> {
+        if let Some(outgoing) = &mut self.outgoing {
+            outgoing.target =
+                peer.target.ok_or_else(|| Fault::Refused { why: "the peer named no buffer".into() })?;
+        }
+        self.endpoint.connect(peer, wiring)
+    }
+
+    /// Starts operations until the plan's limit, if this end is one that does.
+    pub fn initiate(&mut self, watch: &mut dyn Watch) -> Result<Option<Tally>, Fault> {
+        let Self { plan, role, endpoint, outgoing, receiver } = self;
+        let Some(outgoing) = outgoing.as_mut().filter(|_| plan.initiates(*role)) else { return Ok(None) };
+        let (checks, inline) = (plan.verify.map(|seed| Checks { seed, role: *role }), outgoing.inline);
+        // With both ends sending, the client alone judges steadiness, and then stops the server.
+        let follows =
+            plan.direction == Direction::Both && *role == Role::Server && plan.limit.steady.is_some();
+        let limit = if follows { Limit::default() } else { plan.limit };
+        let goal = limit.count.unwrap_or(u64::MAX >> 1);
+        let tally = match (plan.mode, checks) {
+            (Mode::Latency, _) => {
+                let pulse = Pulse::new(plan, endpoint, watch, true);
+                Rally::new((plan, checks), endpoint, (outgoing, receiver.as_mut()), pulse).initiate()
+            }
+            (Mode::Bandwidth, Some(checks)) => {
+                let mut pulse = Pulse::new(plan, endpoint, watch, true);
+                stream::send(
+                    (plan, limit),
+                    &mut Verifier::new(plan, checks, outgoing, goal),
+                    endpoint,
+                    receiver.as_mut(),
+                    &mut pulse,
+                )
+            }
+            (Mode::Bandwidth, None) => {
+                let mut sender = Sender::new(plan, outgoing, &mut endpoint.qps, goal)?;
+                let mut pulse = Pulse::new(plan, endpoint, watch, true);
+                stream::send((plan, limit), &mut sender, endpoint, receiver.as_mut(), &mut pulse)
+            }
+        };
+        tally.map(|tally| Some(Tally { inline, ..tally }))
+    }
+
+    /// Serves the peer's operations until the watcher says stop.
+    pub fn serve(&mut self, watch: &mut dyn Watch) -> Result<(), Fault> {
+        let Self { plan, role, endpoint, outgoing, receiver } = self;
+        let mut pulse = Pulse::new(plan, endpoint, watch, false);
+        let is_target = plan.initiates(role.peer());
+        // Soft runs in whoever polls it. Its own thread would do, but must be woken for each batch.
+        let drives_device = endpoint.adapter.kind == DeviceKind::Soft && !plan.events;
+        match (outgoing, receiver) {
+            (Some(outgoing), receiver) if is_target && plan.mode == Mode::Latency => {
+                let checks = plan.verify.map(|seed| Checks { seed, role: *role });
+                Rally::new((plan, checks), endpoint, (outgoing, receiver.as_mut()), pulse).echo()
+            }
+            (_, Some(receiver)) if is_target && (plan.op.is_two_sided() || drives_device) => {
+                stream::receive(endpoint, receiver, &mut pulse, |_, pulse| pulse.stopping)
+            }
+            _ => {
+                while !pulse.stopping {
+                    pulse.look_around(endpoint, Duration::from_millis(50))?;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// Sees that each of the messages that the peer has `sent` arrived, and no more.
+    pub fn settle(&mut self, sent: u64, watch: &mut dyn Watch) -> Result<(), Fault> {
+        let Self { plan, endpoint, receiver, .. } = self;
+        let Some(receiver) =
+            receiver.as_mut().filter(|_| plan.op.is_two_sided() && plan.mode == Mode::Bandwidth)
+        else {
+            return Ok(());
+        };
+        let mut pulse = Pulse::new(plan, endpoint, watch, true);
+        match stream::receive(endpoint, receiver, &mut pulse, |receiver, _| receiver.total >= sent) {
+            Ok(()) | Err(Fault::Stalled { .. }) if receiver.total != sent => {
+                Err(Fault::WrongCount { sent, received: receiver.total })
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// What ails the port, if anything. Worth asking when the peer's requests have failed.
+    pub fn port_fault(&self) -> Option<Fault> {
+        self.endpoint.adapter.check_health().err()
+    }
+}

@@ -1,0 +1,166 @@
+//! The tuned sender: every request is built once, and posting one changes at most its signal.
+
+use super::buffers::Outgoing;
+use super::endpoint::Tag;
+use super::stream::Source;
+use super::{Fault, Plan};
+use rdmakit_verbs::{QueuePair, SendList};
+
+/// Which of a queue pair's messages ask for a completion. Messages count from 1.
+#[derive(Clone, Copy, Debug)]
+struct Cadence {
+    depth: u64,
+    list: u64,
+    interval: u64,
+}
+
+impl Cadence {
+    fn new(plan: &Plan) -> Self {
+        let (depth, list, asked) =
+            (u64::from(plan.depth), u64::from(plan.post_list), u64::from(plan.signal_every));
+        // Lists go in whole, so a signal must come by the last list that the queue has room for.
+        let interval =
+            if asked < list { asked } else { asked.next_multiple_of(list).min(depth / list * list) };
+        Self { depth, list, interval }
+    }
+
+    /// The next signalled message after `last`. The final one always is, so that the run can end.
+    #[inline]
+    fn after(&self, last: u64, goal: u64) -> u64 {
+        let next = (last + self.interval).min(goal);
+        if self.interval < self.list { next.min((last + 1).next_multiple_of(self.list)) } else { next }
+    }
+}
+
+struct Lane {
+    /// A whole number of lists, which between them visit every slot.
+    ring: SendList,
+    cursor: usize,
+    posted: u64,
+    completed: u64,
+    goal: u64,
+    signalled: u64,
+    next_signal: u64,
+}
+
+pub(super) struct Sender {
+    lanes: Vec<Lane>,
+    cadence: Cadence,
+    ring_len: usize,
+    completed: u64,
+}
+
+impl Sender {
+    pub(super) fn new(
+        plan: &Plan,
+        outgoing: &Outgoing,
+        qps: &mut [QueuePair],
+        goal: u64,
+    ) -> Result<Self, Fault> {
+        let cadence = Cadence::new(plan);
+        let ring_len = outgoing.buffer.layout.slots.next_multiple_of(plan.post_list as usize);
+        let lane = |(lane, qp): (usize, &mut QueuePair)| {
+            let requests = (0..ring_len as u64).map(|slot| outgoing.plain_request(lane, slot));
+            let ring = qp.prepare(&requests.collect::<Result<Vec<_>, _>>()?)?;
+            Ok(Lane {
+                ring,
+                cursor: 0,
+                posted: 0,
+                completed: 0,
+                goal,
+                signalled: 0,
+                next_signal: cadence.after(0, goal),
+            })
+        };
+        Ok(Self {
+            lanes: qps.iter_mut().enumerate().map(lane).collect::<Result<_, Fault>>()?,
+            cadence,
+            ring_len,
+            completed: 0,
+        })
+    }
+}
+
+impl Source for Sender {
+    #[inline]
+    fn refill(&mut self, index: usize, qp: &mut QueuePair) -> Result<(), Fault> {
+        let (lane, cadence) = (&mut self.lanes[index], self.cadence);
+        let (mut posted, mut cursor) = (lane.posted, lane.cursor);
+        let room_ends = lane.completed + cadence.depth;
+        loop {
+            let end = (posted + cadence.list).min(lane.goal);
+            if end == posted || end > room_ends {
+                (lane.posted, lane.cursor) = (posted, cursor);
+                return Ok(());
+            }
+            let range = cursor..cursor + (end - posted) as usize;
+            if end < lane.next_signal {
+                qp.post_list(&mut lane.ring, range)?;
+            } else {
+                let place = |message: u64| cursor + (message - posted - 1) as usize;
+                let first = lane.next_signal;
+                while lane.signalled < lane.next_signal && lane.next_signal <= end {
+                    lane.signalled = lane.next_signal;
+                    lane.ring.set_signal(place(lane.signalled), Some(Tag::send(index, lane.signalled)));
+                    lane.next_signal = cadence.after(lane.signalled, lane.goal);
+                }
+                qp.post_list(&mut lane.ring, range)?;
+                (first..lane.signalled + 1).for_each(|message| lane.ring.set_signal(place(message), None));
+            }
+            posted = end;
+            cursor += cadence.list as usize;
+            if cursor == self.ring_len {
+                cursor = 0;
+            }
+        }
+    }
+
+    #[inline]
+    fn complete(&mut self, tag: Tag) -> Result<(), Fault> {
+        let lane = &mut self.lanes[tag.lane()];
+        self.completed += tag.message() - lane.completed;
+        lane.completed = tag.message();
+        Ok(())
+    }
+
+    #[inline]
+    fn completed(&self) -> u64 {
+        self.completed
+    }
+
+    fn wind_down(&mut self) -> u64 {
+        let goal = |lane: &mut Lane| {
+            // An unsignalled tail needs one more message to report on it.
+            lane.goal = lane.posted + u64::from(lane.signalled < lane.posted);
+            lane.next_signal = lane.goal;
+            lane.goal
+        };
+        self.lanes.iter_mut().map(goal).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::{Limit, Mode, Op, Settings};
+
+    #[test]
+    fn a_queue_with_no_room_for_a_list_always_has_a_signal_on_its_way() {
+        let limits = crate::path::fixtures::roce("a", 1, &[]).limits;
+        for (depth, list, every) in
+            (1..=12).flat_map(|d| (1..=d).flat_map(move |l| (1..=d).map(move |q| (d, l, q))))
+        {
+            let base = Settings::new(Mode::Bandwidth, Op::Write, 8, Limit::count(1));
+            let settings =
+                Settings { depth: Some(depth), post_list: list, signal_every: Some(every), ..base };
+            let cadence = Cadence::new(&settings.plan(limits, false).unwrap());
+            let mut completed = 0;
+            while completed < 100 {
+                // The worst case: everything up to `completed` is known, and as much as fits is posted.
+                let posted = (completed + cadence.depth) / cadence.list * cadence.list;
+                completed = cadence.after(completed, u64::MAX);
+                assert!(completed <= posted, "{cadence:?} stalls");
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! From what the user asked for to a plan. Only what was left open is adapted to the devices.
+
+use super::Fault;
+use super::plan::{Direction, Inline, Limit, Mode, Op, Plan};
+use crate::host::inventory::Limits;
+use crate::units;
+
+const USUAL_DEPTH: u32 = 128;
+const USUAL_RECV_DEPTH: u32 = 512;
+/// With the BlueFlame doorbell of ConnectX adapters, inline data pays up to about here.
+const USUAL_INLINE: u32 = 220;
+/// Bytes between completions. More would only make the count of finished messages coarse.
+const SIGNAL_BYTES: u32 = 256 << 10;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub mode: Mode,
+    pub op: Op,
+    pub size: u32,
+    pub direction: Direction,
+    pub limit: Limit,
+    pub qps: u32,
+    pub depth: Option<u32>,
+    pub post_list: u32,
+    pub signal_every: Option<u32>,
+    /// The largest message to send inline.
+    pub inline: Option<u32>,
+    pub events: bool,
+    pub verify: bool,
+}
+
+impl Settings {
+    pub fn new(mode: Mode, op: Op, size: u32, limit: Limit) -> Self {
+        Self {
+            mode,
+            op,
+            size,
+            direction: Direction::Forward,
+            limit,
+            qps: 1,
+            depth: None,
+            post_list: 1,
+            signal_every: None,
+            inline: None,
+            events: false,
+            verify: false,
+        }
+    }
+
+    /// Finds what no device could do, before any is opened.
+    pub fn check(&self) -> Result<(), String> {
+        let boundless =
+            Limits { queue_depth: u32::MAX, cq_entries: u32::MAX, message_size: u32::MAX, atomics: true };
+        self.draft(boundless, false).check()
+    }
+
+    /// `limits` are what both devices allow, and `software` says that one of them is a CPU.
+    pub fn plan(&self, limits: Limits, software: bool) -> Result<Plan, Fault> {
+        let plan = self.draft(limits, software);
+        let lacks = |what: String| Err(Fault::Unsupported { what });
+        let entries = u64::from(plan.qps)
+            * u64::from(plan.send_slots() + if plan.op.is_two_sided() { plan.recv_depth } else { 1 });
+        if self.op.is_atomic() && !limits.atomics {
+            lacks(format!("{} needs atomics, which not both devices have", self.op))
+        } else if self.size > limits.message_size {
+            lacks(format!(
+                "the devices carry messages of at most {}",
+                units::bytes(limits.message_size.into())
+            ))
+        } else if plan.send_slots() > limits.queue_depth {
+            lacks(format!(
+                "this needs send queues of {}, and the devices allow {}",
+                plan.send_slots(),
+                limits.queue_depth
+            ))
+        } else if entries > limits.cq_entries.into() {
+            lacks(format!(
+                "this needs a completion queue of {entries}, and the devices allow {}",
+                limits.cq_entries
+            ))
+        } else {
+            plan.check().map(|()| plan).or_else(lacks)
+        }
+    }
+
+    fn draft(&self, limits: Limits, software: bool) -> Plan {
+        let (size, qps) = (self.size.max(1), self.qps.max(1));
+        // Half for each queue of a queue pair.
+        let deepest = limits.queue_depth.min(limits.cq_entries / qps / 2).max(1);
+        // Enough in flight to ride out a pause of this thread, but not so much that a slow link takes long to drain.
+        let in_flight: u32 = match (self.verify, software) {
+            (true, _) => 1 << 20,
+            (false, true) => 2 << 20,
+            (false, false) => 64 << 20,
+        };
+        let usual = match (self.mode, self.verify) {
+            (Mode::Latency, true) => 2,
+            (Mode::Latency, false) => 16,
+            (Mode::Bandwidth, _) => (in_flight / qps / size).clamp(2, USUAL_DEPTH),
+        };
+        let implied = self
+            .post_list
+            .saturating_mul(2)
+            .min(deepest)
+            .max(self.post_list)
+            .max(self.signal_every.unwrap_or(1));
+        let depth =
+            self.depth.unwrap_or(usual.min(if self.verify { deepest / 2 } else { deepest }).max(implied));
+        let signal_every = match self.mode {
+            Mode::Latency => depth / 2,
+            Mode::Bandwidth => (SIGNAL_BYTES / size).min(depth / 4).max(self.post_list.min(depth)),
+        };
+        Plan {
+            mode: self.mode,
+            op: self.op,
+            size: self.size,
+            direction: self.direction,
+            limit: self.limit,
+            qps: self.qps,
+            depth,
+            recv_depth: match (self.verify, self.mode) {
+                (true, _) => depth.saturating_mul(2).saturating_sub(1),
+                (false, Mode::Latency) => depth,
+                (false, Mode::Bandwidth) => depth.saturating_mul(2).max(USUAL_RECV_DEPTH),
+            }
+            .min(deepest),
+            post_list: self.post_list,
+            signal_every: self.signal_every.unwrap_or(if self.verify { 1 } else { signal_every.max(1) }),
+            inline: match self.inline {
+                Some(most) if self.size <= most => Inline::Required,
+                None if self.mode == Mode::Latency && !self.op.fetches() && self.size <= USUAL_INLINE => {
+                    Inline::IfGranted
+                }
+                _ => Inline::No,
+            },
+            events: self.events,
+            verify: self.verify.then(crate::random::word),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SMALL: Limits = Limits { queue_depth: 32, cq_entries: 256, message_size: 1 << 20, atomics: false };
+
+    fn bandwidth(op: Op, size: u32) -> Settings {
+        Settings::new(Mode::Bandwidth, op, size, Limit::count(1))
+    }
+
+    #[test]
+    fn defaults_shrink_to_fit_the_devices() {
+        for verify in [false, true] {
+            for op in [Op::Write, Op::Send] {
+                let plan = Settings { qps: 8, verify, ..bandwidth(op, 64) }.plan(SMALL, false).unwrap();
+                assert!(plan.send_slots() <= 16 && plan.recv_depth <= 16, "{plan:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn what_was_asked_for_is_never_adjusted() {
+        let unsupported =
+            |settings: Settings| matches!(settings.plan(SMALL, false), Err(Fault::Unsupported { .. }));
+        assert!(unsupported(Settings { depth: Some(33), ..bandwidth(Op::Write, 64) }));
+        assert!(unsupported(Settings { depth: Some(32), qps: 8, ..bandwidth(Op::Write, 64) }));
+        assert!(unsupported(bandwidth(Op::Write, 2 << 20)));
+        assert!(unsupported(bandwidth(Op::FetchAdd, 8)));
+    }
+
+    #[test]
+    fn the_default_depth_makes_room_for_a_list_or_an_interval() {
+        assert_eq!(Settings { post_list: 32, ..bandwidth(Op::Write, 8 << 20) }.check(), Ok(()));
+        assert_eq!(Settings { signal_every: Some(1000), ..bandwidth(Op::Write, 8) }.check(), Ok(()));
+        assert!(
+            Settings { signal_every: Some(100), depth: Some(8), ..bandwidth(Op::Write, 8) }.check().is_err()
+        );
+        assert!(Settings { post_list: u32::MAX, qps: 0, ..bandwidth(Op::Write, 0) }.check().is_err());
+    }
+}

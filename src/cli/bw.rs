@@ -1,0 +1,53 @@
+use super::Usage;
+use super::options::{Test, positive};
+use super::series::{self, Series};
+use crate::bench::Mode;
+use crate::diagnose::speed;
+use clap::Args;
+use std::process::ExitCode;
+
+/// Measure bandwidth, at one size or over a sweep
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  rdmakit bw node2 --ssh                      64 KiB writes, until the figure is steady
+  rdmakit bw node2 --ssh --op read -a         a curve over all sizes
+  rdmakit bw node2 -q 8 -b -D 60 --verify     a checked load, against `rdmakit serve`")]
+pub struct Bw {
+    #[command(flatten)]
+    series: Series,
+    /// Messages in flight on each queue pair [default: 128, fewer for large messages]
+    #[arg(short = 't', long, value_name = "N", alias = "depth")]
+    tx_depth: Option<u32>,
+    /// Messages posted with one doorbell
+    #[arg(
+        short = 'l',
+        long,
+        value_name = "N",
+        alias = "post_list",
+        default_value_t = 1,
+        conflicts_with = "verify"
+    )]
+    post_list: u32,
+    /// Ask for a completion once in this many messages [default: a quarter of the depth, or less]
+    #[arg(short = 'Q', long, value_name = "N", conflicts_with = "verify")]
+    cq_mod: Option<u32>,
+    /// Fail below this many Gb/s; a sweep's best size counts
+    #[arg(long, value_name = "GBPS", value_parser = positive)]
+    min_gbps: Option<f64>,
+    #[command(flatten)]
+    test: Test,
+}
+
+impl Bw {
+    pub(super) fn run(self) -> Result<ExitCode, Usage> {
+        let runs = self.series.settings(Mode::Bandwidth, |settings| {
+            (settings.depth, settings.post_list, settings.signal_every) =
+                (self.tx_depth, self.post_list, self.cq_mod);
+        })?;
+        self.test.run("bw", |job, report| {
+            let results = series::run(job, report, &runs);
+            report.add(self.min_gbps.and_then(|minimum| speed::below_minimum(results.iter(), minimum)));
+        })
+    }
+}

@@ -1,0 +1,96 @@
+use super::options::{Test, positive};
+use super::{Usage, ping, series};
+use crate::bench::{Limit, Mode, Op, Settings};
+use crate::diagnose::speed::{self, Rated};
+use crate::diagnose::{self, Finding};
+use crate::interrupt;
+use crate::job::{Findings, Job};
+use crate::report::Report;
+use clap::Args;
+use std::process::ExitCode;
+use std::time::Duration;
+
+const SIZE: u32 = 64 << 10;
+/// Long enough for congestion control to settle and for retransmissions to show.
+const STEADY: Duration = Duration::from_millis(400);
+const LONGEST: Duration = Duration::from_millis(1200);
+/// With this many, a bond's hash is all but sure to use every member.
+const SEVERAL_QPS: u32 = 16;
+
+/// Test the whole way to a host: choose the path, ping, measure, judge and explain
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  rdmakit check                              both ends on this machine
+  rdmakit check node2 --ssh --copy           nothing to install or start on node2
+  rdmakit check node2 --tclass 104 --json    in the lossless class, against `rdmakit serve`")]
+pub struct Check {
+    /// Fail if an operation stays below this many Gb/s
+    #[arg(long, value_name = "GBPS", value_parser = positive, help_heading = "Test")]
+    min_gbps: Option<f64>,
+    /// Fail if the median round trip is above this many microseconds
+    #[arg(long, value_name = "US", value_parser = positive, help_heading = "Test")]
+    max_latency_us: Option<f64>,
+    #[command(flatten)]
+    test: Test,
+}
+
+impl Check {
+    pub(super) fn run(self) -> Result<ExitCode, Usage> {
+        self.test.run("check", |job, report| {
+            let Some(ping) = ping::step(job, report, &ping::usual(), self.max_latency_us) else { return };
+            let (mut results, mut several_qps) = (vec![ping], None);
+            for op in [Op::Write, Op::Read, Op::Send] {
+                let outcome = self.bandwidth(job, report, op, &mut several_qps);
+                let Some(rated) = report.outcome(&op.to_string(), outcome) else { return };
+                results.push(rated);
+            }
+            // A figure that was cut short is not one to pass or fail a link on.
+            if interrupt::requested() {
+                return report.add([diagnose::reach::interrupted()]);
+            }
+            if !results.iter().any(Rated::disproves_ceiling) {
+                report.add(diagnose::choice::limits(&job.path, SIZE));
+            }
+            report.add(speed::too_slow(&results));
+            for rated in &results[1..] {
+                report.add(
+                    self.min_gbps.and_then(|minimum| speed::below_minimum([rated].into_iter(), minimum)),
+                );
+            }
+            report.add(speed::caveats(&results).into_iter().chain(several_qps));
+        })
+    }
+
+    /// Shows first that `op` moves the right bytes, then measures it, on several queue pairs if one is slow.
+    fn bandwidth(
+        &self,
+        job: &mut Job,
+        report: &Report,
+        op: Op,
+        several_qps: &mut Option<Finding>,
+    ) -> Result<Rated, Findings> {
+        let checked = Settings {
+            verify: true,
+            depth: Some(2),
+            ..Settings::new(Mode::Bandwidth, op, SIZE, Limit::count(4))
+        };
+        series::measure(job, report, &checked)?;
+        let settings =
+            Settings::new(Mode::Bandwidth, op, SIZE, Limit { time: Some(LONGEST), ..Limit::steady(STEADY) });
+        let one = series::measure(job, report, &settings)?;
+        let wanting = |rated: &Rated| {
+            rated.slowness().is_some()
+                || !job.path.is_software()
+                    && self.min_gbps.is_some_and(|minimum| rated.measurement.gbps() < minimum)
+        };
+        if !wanting(&one) || one.measurement.partial {
+            return Ok(one);
+        }
+        let many = series::measure(job, report, &Settings { qps: SEVERAL_QPS, ..settings })?;
+        if many.slowness().is_none() && one.slowness().is_some() && one.measurement.rivals == 0 {
+            several_qps.get_or_insert_with(|| speed::needs_several_qps(&job.path, &one, &many));
+        }
+        Ok(if many.measurement.gbps() > one.measurement.gbps() { many } else { one })
+    }
+}

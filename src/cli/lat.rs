@@ -1,0 +1,33 @@
+use super::Usage;
+use super::options::{Test, positive};
+use super::series::{self, Series};
+use crate::bench::Mode;
+use crate::diagnose::speed;
+use clap::Args;
+use std::process::ExitCode;
+
+/// Measure full round trips, at one size or over a sweep
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  rdmakit lat node2 --ssh                         8-byte writes, each answered by one
+  rdmakit lat node2 --ssh --op send -e -n 100000  what sleeping on events costs")]
+pub struct Lat {
+    #[command(flatten)]
+    series: Series,
+    /// Fail if the median is above this many microseconds; a sweep's best size counts
+    #[arg(long, value_name = "US", value_parser = positive)]
+    max_latency_us: Option<f64>,
+    #[command(flatten)]
+    test: Test,
+}
+
+impl Lat {
+    pub(super) fn run(self) -> Result<ExitCode, Usage> {
+        let runs = self.series.settings(Mode::Latency, |_| {})?;
+        self.test.run("lat", |job, report| {
+            let results = series::run(job, report, &runs);
+            report.add(self.max_latency_us.and_then(|maximum| speed::above_maximum(results.iter(), maximum)));
+        })
+    }
+}

@@ -1,0 +1,121 @@
+//! The commands: arguments in, a report out.
+
+mod bw;
+mod check;
+mod key;
+mod lat;
+mod options;
+mod ping;
+mod series;
+mod serve;
+
+use crate::diagnose::kinds::BAD_USAGE;
+use crate::diagnose::{Outcome, Side};
+use crate::report::{self, Report, Style};
+use clap::{Parser, Subcommand};
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+/// Tells whether RDMA works between two hosts, how fast it is, and if it is broken or slow, why.
+#[derive(Parser)]
+#[command(name = "rdmakit", version, max_term_width = 110, after_help = AFTER_HELP)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const AFTER_HELP: &str = "\
+Examples:
+  rdmakit check                test this machine, with or without an adapter
+  rdmakit check node2 --ssh    test the way to node2
+
+Exit status: 0 works, 1 RDMA is broken or too slow, 2 bad usage, 3 could not test.";
+
+#[derive(Subcommand)]
+enum Command {
+    Check(check::Check),
+    Ping(ping::Ping),
+    Bw(bw::Bw),
+    Lat(lat::Lat),
+    Serve(serve::Serve),
+    Key(key::Key),
+}
+
+/// Why a command cannot start.
+struct Usage(String);
+
+impl<E: std::error::Error> From<E> for Usage {
+    fn from(error: E) -> Self {
+        Self(error.to_string())
+    }
+}
+
+pub fn run(words: Vec<OsString>) -> ExitCode {
+    // Known before parsing, so that a script gets its JSON even when the arguments are wrong.
+    let json = words.iter().take_while(|word| *word != "--").any(|word| word == "--json");
+    let command = match Arguments::try_parse_from(words) {
+        Ok(arguments) => arguments.command,
+        Err(error) if error.use_stderr() => {
+            let text = error.render().to_string();
+            let reason = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+            return refuse(
+                &reason.split_whitespace().collect::<Vec<_>>().join(" "),
+                &error.render().ansi().to_string(),
+                json,
+            );
+        }
+        Err(help) => {
+            report::print(&help.render().ansi().to_string());
+            return report::done();
+        }
+    };
+    let outcome = match command {
+        Command::Check(command) => command.run(),
+        Command::Ping(command) => command.run(),
+        Command::Bw(command) => command.run(),
+        Command::Lat(command) => command.run(),
+        Command::Serve(command) => command.run(),
+        Command::Key(command) => command.run(),
+    };
+    outcome.unwrap_or_else(|Usage(reason)| {
+        refuse(&reason, &format!("error: {}\n", report::escape(&reason)), json)
+    })
+}
+
+fn refuse(reason: &str, message: &str, json: bool) -> ExitCode {
+    report::print_error(message);
+    if !json {
+        return ExitCode::from(Outcome::Usage as u8);
+    }
+    let mut report = Report::new("usage", Style { json, strict: false });
+    report.add([BAD_USAGE.error(Side::Local, reason).fix("see `rdmakit help`")]);
+    report.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{CommandFactory, Parser};
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        let program = super::Arguments::command();
+        program.clone().debug_assert();
+        for command in program.get_subcommands().chain([&program]) {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let examples: Vec<_> = help.lines().filter_map(|line| line.strip_prefix("  rdmakit ")).collect();
+            assert!(!examples.is_empty(), "{} has no example", command.get_name());
+            for example in examples {
+                let words = example
+                    .split("  ")
+                    .next()
+                    .unwrap()
+                    .split(' ')
+                    .take_while(|word| !["<", ">", "|"].contains(word));
+                assert!(
+                    super::Arguments::try_parse_from(["rdmakit"].into_iter().chain(words)).is_ok(),
+                    "{example}"
+                );
+            }
+        }
+    }
+}

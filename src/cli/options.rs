@@ -1,0 +1,182 @@
+//! The options that several commands share.
+
+use super::Usage;
+use crate::bench::MAX_SIZE;
+use crate::job::{Job, Order};
+use crate::name::Name;
+use crate::path::{Pair, Pick};
+use crate::peer::key::Key;
+use crate::peer::{Auth, DEFAULT_PORT, Reach, Target};
+use crate::report::{Report, Style};
+use crate::units;
+use clap::{Args, value_parser};
+use rdmakit_verbs::Mtu;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+pub fn message_size(text: &str) -> Result<u32, String> {
+    let size = u32::try_from(units::parse_bytes(text)?).ok().filter(|size| (1..=MAX_SIZE).contains(size));
+    size.ok_or_else(|| format!("a message is from 1 byte to {}", units::bytes(MAX_SIZE.into())))
+}
+
+pub fn positive(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|value: &f64| value.is_finite() && *value > 0.0)
+        .ok_or_else(|| "expected a number above 0".into())
+}
+
+fn mtu(text: &str) -> Result<Mtu, String> {
+    Mtu::try_from(u32::try_from(units::parse_bytes(text)?).unwrap_or(0)).map_err(|error| error.to_string())
+}
+
+fn device(text: &str) -> Result<Name, String> {
+    Some(Name::new(text))
+        .filter(|name| name.as_str() == text)
+        .ok_or_else(|| "expected one device's name, such as mlx5_0".into())
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Path (chosen from the route to the peer unless given)")]
+pub struct LocalPort {
+    /// This host's RDMA device, or `soft` for the built-in one
+    #[arg(short, long, alias = "ib-dev", value_parser = device)]
+    device: Option<Name>,
+    /// The device's port
+    #[arg(short, long, value_name = "N", value_parser = value_parser!(u8).range(1..))]
+    ib_port: Option<u8>,
+    /// The port's GID index
+    #[arg(short = 'x', long, value_name = "N")]
+    gid_index: Option<u8>,
+}
+
+impl LocalPort {
+    pub fn pick(&self) -> Pick {
+        Pick { device: self.device.clone(), port: self.ib_port, gid_index: self.gid_index }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Control connection")]
+pub struct Credentials {
+    /// A file with the shared key, from `rdmakit key` [default: the key in RDMAKIT_KEY]
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
+    /// Do without a key; both ends must say so
+    #[arg(long, conflicts_with = "key_file")]
+    open: bool,
+}
+
+impl Credentials {
+    pub fn auth(&self) -> Result<Auth, Usage> {
+        Ok(if self.open {
+            Auth::Open
+        } else {
+            Key::find(self.key_file.as_deref())?.map_or(Auth::Unset, Auth::Key)
+        })
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Report")]
+pub struct Output {
+    /// Print one JSON document, on failure too
+    #[arg(long)]
+    json: bool,
+    /// Fail on warnings
+    #[arg(long)]
+    strict: bool,
+}
+
+impl Output {
+    pub fn report(&self, command: &'static str) -> Report {
+        Report::new(command, Style { json: self.json, strict: self.strict })
+    }
+}
+
+/// What every test of two ends takes.
+#[derive(Args)]
+pub struct Test {
+    /// The other end, as NAME, ADDRESS or NAME:PORT, with USER@ for --ssh [default: both ends run here]
+    #[arg(help_heading = None::<&str>)]
+    host: Option<Target>,
+
+    /// Start the other end through ssh, so that it needs no server and no open port
+    #[arg(long, requires = "host", conflicts_with_all = ["port", "key_file", "open"], help_heading = "Control connection")]
+    ssh: bool,
+    /// With --ssh, bring this program along
+    #[arg(long, requires = "ssh", help_heading = "Control connection")]
+    copy: bool,
+    /// The TCP port of `rdmakit serve` [default: 18520]
+    #[arg(short, long, requires = "host", value_parser = value_parser!(u16).range(1..), help_heading = "Control connection")]
+    port: Option<u16>,
+    #[command(flatten)]
+    credentials: Credentials,
+
+    #[command(flatten)]
+    local: LocalPort,
+    /// The peer's device
+    #[arg(long, value_name = "DEVICE", value_parser = device)]
+    remote_device: Option<Name>,
+    /// The peer's GID index
+    #[arg(long, value_name = "N")]
+    remote_gid_index: Option<u8>,
+    /// The path MTU: 256, 512, 1024, 2048 or 4096
+    #[arg(short, long, value_parser = mtu)]
+    mtu: Option<Mtu>,
+    /// The traffic class, four times the DSCP; the lossless queue is rarely class 0
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    tclass: u8,
+    /// The service level
+    #[arg(short = 'S', long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u8).range(..16))]
+    sl: u8,
+
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Test {
+    fn reach(&self) -> Result<Reach, Usage> {
+        let Some(target) = self.host.clone() else { return Ok(Reach::Here) };
+        if self.ssh {
+            return Ok(Reach::Ssh { target, copy: self.copy });
+        } else if target.user.is_some() {
+            return Err(Usage(format!("{target} names a user, which only --ssh can use")));
+        }
+        let port = match (target.port, self.port) {
+            (Some(named), Some(flag)) if named != flag => {
+                return Err(Usage(format!("the host names port {named}, and -p names {flag}")));
+            }
+            (named, flag) => named.or(flag).unwrap_or(DEFAULT_PORT),
+        };
+        Ok(Reach::Serve { target, port, auth: self.credentials.auth()? })
+    }
+
+    /// Sets the test up, lets `measure` fill the report, and gives the verdict.
+    pub fn run(
+        &self,
+        command: &'static str,
+        measure: impl FnOnce(&mut Job, &mut Report),
+    ) -> Result<ExitCode, Usage> {
+        let remote =
+            Pick { device: self.remote_device.clone(), port: None, gid_index: self.remote_gid_index };
+        let picks = Pair { local: self.local.pick(), remote };
+        let order = Order {
+            reach: self.reach()?,
+            picks,
+            mtu: self.mtu,
+            traffic_class: self.tclass,
+            service_level: self.sl,
+        };
+        let mut report = self.output.report(command);
+        match Job::start(&order) {
+            Ok(mut job) => {
+                report.path(&job.path);
+                measure(&mut job, &mut report);
+                report.add(std::mem::take(&mut job.remarks));
+            }
+            Err(findings) => report.add(findings),
+        }
+        Ok(report.finish())
+    }
+}

@@ -1,0 +1,64 @@
+use super::options::{Test, message_size, positive};
+use super::{Usage, series};
+use crate::bench::{Limit, Mode, Op, Settings};
+use crate::diagnose::speed::{self, Rated};
+use crate::job::Job;
+use crate::report::Report;
+use clap::{Args, value_parser};
+use std::process::ExitCode;
+use std::time::Duration;
+
+/// Small enough to be inline and in one packet on any device, so that it shows whether anything works at all.
+const SIZE: u32 = 32;
+
+/// Make RDMA round trips, with every payload verified
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  rdmakit ping node2 --ssh
+  rdmakit ping node2 --ssh -c 100 -s 8K    messages of several packets")]
+pub struct Ping {
+    /// The number of round trips [default: 1000, or as many as fit in 2 s]
+    #[arg(short, long, short_alias = 'n', value_name = "N", value_parser = value_parser!(u64).range(1..), help_heading = "Test")]
+    count: Option<u64>,
+    /// The message size
+    #[arg(short, long, value_name = "BYTES", default_value_t = SIZE, value_parser = message_size, help_heading = "Test")]
+    size: u32,
+    /// Fail if the median is above this many microseconds
+    #[arg(long, value_name = "US", value_parser = positive, help_heading = "Test")]
+    max_latency_us: Option<f64>,
+    #[command(flatten)]
+    test: Test,
+}
+
+pub(super) fn usual() -> Settings {
+    let limit = Limit { count: Some(1000), ..Limit::time(Duration::from_secs(2)) };
+    Settings { verify: true, ..Settings::new(Mode::Latency, Op::Send, SIZE, limit) }
+}
+
+/// Reports the step, and returns its result unless it failed.
+pub(super) fn step(
+    job: &mut Job,
+    report: &mut Report,
+    settings: &Settings,
+    maximum_us: Option<f64>,
+) -> Option<Rated> {
+    let outcome = series::measure(job, report, settings);
+    let rated = report.outcome("ping", outcome)?;
+    report.add(maximum_us.and_then(|maximum| speed::above_maximum([&rated].into_iter(), maximum)));
+    Some(rated)
+}
+
+impl Ping {
+    pub(super) fn run(self) -> Result<ExitCode, Usage> {
+        let settings =
+            Settings { size: self.size, limit: self.count.map_or(usual().limit, Limit::count), ..usual() };
+        settings.check().map_err(Usage)?;
+        self.test.run("ping", |job, report| {
+            if let Some(rated) = step(job, report, &settings, self.max_latency_us) {
+                report.add(rated.measurement.partial.then(series::stopped_early));
+                report.add(speed::caveats(&[rated]));
+            }
+        })
+    }
+}

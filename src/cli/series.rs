@@ -1,0 +1,150 @@
+//! What `bw` and `lat` share: their options, and running one size or a sweep.
+
+use super::Usage;
+use super::options::message_size;
+use crate::bench::{Direction, Limit, MAX_QPS, Mode, Op, Settings};
+use crate::diagnose::kinds::INTERRUPTED;
+use crate::diagnose::speed::{self, Rated};
+use crate::diagnose::{self, Finding, Side};
+use crate::job::{Findings, Job};
+use crate::report::Report;
+use crate::{interrupt, units};
+use clap::{Args, value_parser};
+use std::time::Duration;
+
+/// How long a rate must hold. A sweep has its neighbouring sizes to vouch for each.
+const STEADY: Duration = Duration::from_millis(150);
+const STEADY_IN_SWEEP: Duration = Duration::from_millis(50);
+
+#[derive(Args)]
+#[command(next_help_heading = "Test")]
+pub struct Series {
+    /// The operation
+    #[arg(long, value_enum, default_value_t = Op::Write)]
+    op: Op,
+    /// The message size, such as 65536 or 64K [default: 64K for bw, 8 for lat and for atomics]
+    #[arg(short, long, value_name = "BYTES", value_parser = message_size)]
+    size: Option<u32>,
+    /// Sweep the sizes from 2 bytes to 8 MiB
+    #[arg(short, long, conflicts_with = "size")]
+    all: bool,
+    /// Run this many messages on each queue pair [default: until the figure is steady]
+    #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    iters: Option<u64>,
+    /// Run for this long, in seconds or as 500ms or 2m
+    #[arg(short = 'D', long, value_name = "TIME", conflicts_with = "iters", value_parser = units::parse_duration)]
+    duration: Option<Duration>,
+    /// The number of queue pairs
+    #[arg(short, long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(MAX_QPS)))]
+    qp: u32,
+    /// Send messages of up to this size inline [default: 0 for bw, 220 for lat where the device allows]
+    #[arg(short = 'I', long, value_name = "BYTES", alias = "inline_size", value_parser = value_parser!(u32).range(..=4096))]
+    inline: Option<u32>,
+    /// Both directions: at once for bw, in turn for lat
+    #[arg(short, long)]
+    bidirectional: bool,
+    /// Have the other end start the operations
+    #[arg(long, alias = "reversed", conflicts_with = "bidirectional")]
+    reverse: bool,
+    /// Sleep on completion events instead of spinning
+    #[arg(short, long)]
+    events: bool,
+    /// Check every byte, with payloads that differ by message and offset; this lowers the figure
+    #[arg(long)]
+    verify: bool,
+}
+
+impl Series {
+    /// The runs in order, each changed by `adjust` and then checked.
+    pub fn settings(&self, mode: Mode, adjust: impl Fn(&mut Settings)) -> Result<Vec<Settings>, Usage> {
+        if self.all && self.op.is_atomic() {
+            return Err(Usage(format!(
+                "{} works on 8 bytes only, so there are no sizes for -a to sweep",
+                self.op
+            )));
+        }
+        let usual = if mode == Mode::Latency || self.op.is_atomic() { 8 } else { 64 << 10 };
+        let sizes = if self.all {
+            (1..=23).map(|power| 1 << power).collect()
+        } else {
+            vec![self.size.unwrap_or(usual)]
+        };
+        let directions: &[_] = match (self.bidirectional, self.reverse, mode) {
+            (true, _, Mode::Latency) => &[Direction::Forward, Direction::Reverse],
+            (true, _, Mode::Bandwidth) => &[Direction::Both],
+            (_, true, _) => &[Direction::Reverse],
+            _ => &[Direction::Forward],
+        };
+        let steady = Limit::steady(if self.all { STEADY_IN_SWEEP } else { STEADY });
+        let limit = self.iters.map(Limit::count).or(self.duration.map(Limit::time)).unwrap_or(steady);
+        let one = |(size, &direction)| {
+            let (qps, inline, events, verify) = (self.qp, self.inline, self.events, self.verify);
+            let mut settings = Settings {
+                direction,
+                qps,
+                inline,
+                events,
+                verify,
+                ..Settings::new(mode, self.op, size, limit)
+            };
+            adjust(&mut settings);
+            settings.check().map(|()| settings).map_err(Usage)
+        };
+        sizes
+            .into_iter()
+            .flat_map(|size| directions.iter().map(move |direction| (size, direction)))
+            .map(one)
+            .collect()
+    }
+}
+
+/// One run, with its progress shown. A run that was stopped before anything completed has no figure.
+pub fn measure(job: &mut Job, report: &Report, settings: &Settings) -> Result<Rated, Findings> {
+    let rated = if interrupt::requested() {
+        None
+    } else {
+        Some(report.while_running(settings, |progress| job.measure(settings, progress))?)
+    };
+    rated
+        .filter(|rated| rated.measurement.span.messages > 0)
+        .ok_or_else(|| vec![diagnose::reach::interrupted()])
+}
+
+/// Figures that were measured stand, although the rest was not.
+pub fn stopped_early() -> Finding {
+    INTERRUPTED
+        .warning(Side::Local, "stopped early; the figures cover what had completed")
+        .fix("let it finish for the whole result")
+}
+
+/// Runs until one fails or the user stops it, and returns what was measured.
+pub fn run(job: &mut Job, report: &mut Report, runs: &[Settings]) -> Vec<Rated> {
+    let mut results = Vec::new();
+    for settings in runs {
+        match measure(job, report, settings) {
+            Ok(rated) => {
+                report.row(&rated);
+                results.push(rated);
+            }
+            Err(findings)
+                if results.is_empty() || findings.iter().any(|finding| *finding.kind != INTERRUPTED) =>
+            {
+                report.add(findings);
+                break;
+            }
+            Err(_) => break,
+        }
+    }
+    if interrupt::requested() && !results.is_empty() {
+        report.add([stopped_early()]);
+    }
+    let first_direction = |rated: &&Rated| {
+        runs.first().is_some_and(|first| first.direction == rated.measurement.plan.direction)
+    };
+    let sweep: Vec<_> = results.iter().filter(first_direction).collect();
+    if sweep.len() > 2 {
+        report.curve(&sweep);
+    }
+    report.add(speed::caveats(&results));
+    results
+}

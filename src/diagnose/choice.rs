@@ -1,0 +1,252 @@
+//! Why no path could be chosen, and what is worth saying about the one that was.
+
+use super::kinds::*;
+use super::{Finding, Severity, Side};
+use crate::host::inventory::{DeviceKind, GidSlot, Port};
+use crate::host::net::is_link_local;
+use crate::path::{self, Ceiling, Host, NoPath, Pair, Path, View};
+use crate::units::figure;
+use rdmakit_verbs::{GidType, LinkLayer, Mtu, PortState};
+
+fn describe(slot: &GidSlot) -> String {
+    let ip = slot.gid.ip();
+    let scope = if is_link_local(ip) && slot.gid_type != GidType::Infiniband { ", link-local" } else { "" };
+    let netdev = slot.netdev.as_ref().map(|netdev| format!(" on {netdev}")).unwrap_or_default();
+    format!("GID {} is {ip}{netdev} ({}{scope})", slot.index, path::protocol(slot.gid_type))
+}
+
+fn gid_flag(host: Host) -> &'static str {
+    if host == Host::Local { "-x" } else { "--remote-gid-index" }
+}
+
+/// The options that ask for this very path.
+#[expect(dead_code)]
+pub(super) fn flags_for(path: &Path) -> String {
+    let Pair { local, remote } = &path.ends;
+    let devices =
+        format!("-d {} -i {} --remote-device {}", local.port.device, local.port.number, remote.port.device);
+    match local.port.link_layer {
+        LinkLayer::Infiniband => devices,
+        _ => format!("{devices} -x {} --remote-gid-index {}", local.gid.index, remote.gid.index),
+    }
+}
+
+fn netdev(port: &Port) -> Option<&crate::name::Name> {
+    port.gids.iter().find_map(|slot| slot.netdev.as_ref())
+}
+
+/// `unforced` is the path that is chosen with no GID index given, and whether a probe passed on it.
+pub fn no_path(why: &NoPath, views: &Pair<View>, unforced: Option<(&Path, bool)>) -> Finding {
+    let name = |host: &Host| &views[*host].inventory.host;
+    let ports = |host: &Host| views[*host].inventory.ports.iter();
+    let listing = |host: &Host| {
+        format!("{} has {}", name(host), ports(host).map(Port::to_string).collect::<Vec<_>>().join(", "))
+    };
+    match why {
+        NoPath::NoDevice(host) => NO_RDMA_DEVICE
+            .error(*host, format!("{} has no RDMA device that it can use", name(host)))
+            .all_evidence(views[*host].inventory.obstacles.clone())
+            .fix("load the adapter's RDMA driver; to test without an adapter, use -d soft"),
+        NoPath::NoSuchDevice(host, device) => NO_SUCH_DEVICE
+            .error(*host, format!("{} has no device {device}", name(host)))
+            .evidence(listing(host))
+            .all_evidence(views[*host].inventory.obstacles.clone())
+            .fix("name one of those, or leave the device to be chosen from the route"),
+        NoPath::NoSuchPort(host, number) => NO_SUCH_DEVICE
+            .error(*host, format!("{} has no such port {number}", name(host)))
+            .evidence(listing(host))
+            .fix("name one of those, or leave out -i"),
+        NoPath::Transport(host, port) => {
+            let (what, tool) = match port.transport {
+                rdmakit_verbs::Transport::Iwarp => ("is iWARP, which connects only through librdmacm", "perftest with -R"),
+                _ => ("has no reliable connections (RC), as EFA has none", "its maker's tools, such as fi_pingpong"),
+            };
+            UNSUPPORTED.error(*host, format!("unsupported: {port} on {} {what}", name(host))).fix(format!("test it with {tool}"))
+        }
+        NoPath::Inactive(host, port) => inactive(*host, name(host), port),
+        NoPath::NoGid(host, port) => NO_IP_ADDRESS
+            .error(*host, format!("{port} on {} has no GID: its interface has no address, or is in another network namespace", name(host)))
+            .fix("give the interface an address; in a container, use the host's network or a macvlan of the interface"),
+        NoPath::GidIndexEmpty(host, port, index) => GID_INDEX_EMPTY
+            .error(*host, format!("slot {index} of the GID table of {port} on {} is empty", name(host)))
+            .all_evidence(port.gids.iter().take(16).map(describe))
+            .fix(match unforced {
+                Some((path, _)) => format!("leave out {0}, or use {0} {1}", gid_flag(*host), path.ends[*host].gid.index),
+                None => format!("leave out {}", gid_flag(*host)),
+            }),
+        NoPath::LinkLayers => LINK_LAYER_MISMATCH
+            .error(Side::Both, "the hosts' active ports are InfiniBand on one side and Ethernet on the other")
+            .all_evidence([Host::Local, Host::Remote].iter().flat_map(|host| {
+                let active = ports(host).filter(|port| port.state == PortState::Active);
+                active.map(move |port| format!("{} {port} is {:?}", name(host), port.link_layer))
+            }))
+            .fix("name ports of one kind with -d and --remote-device, or change a port's type with `mlxconfig set LINK_TYPE_P1=...`"),
+        NoPath::Partitions => PKEY_MISMATCH
+            .error(Side::Both, "the ports share no partition in which one of them is a full member")
+            .all_evidence([Host::Local, Host::Remote].iter().flat_map(|host| {
+                let keys = |port: &Port| port.pkeys.iter().map(|(_, key)| format!("{key:#06x}")).collect::<Vec<_>>().join(", ");
+                let members = ports(host).filter(|port| !port.pkeys.is_empty());
+                members.map(move |port| format!("{} {port} has P_Keys {}", name(host), keys(port)))
+            }))
+            .fix("put both ports in one partition, at least one as `full`, in the subnet manager's partitions.conf"),
+        NoPath::GidKinds(slots) => gid_kinds(slots, views, unforced),
+    }
+}
+
+pub(super) fn inactive(host: Host, name: &crate::name::Name, port: &Port) -> Finding {
+    if port.state == PortState::Init && port.link_layer == LinkLayer::Infiniband {
+        return NO_SUBNET_MANAGER
+            .error(host, format!("{port} on {name} has a link, but no subnet manager has configured it"))
+            .evidence(format!("the port's state is Init, and its subnet manager's LID is {}", port.sm_lid.0))
+            .fix("start one on this fabric: `systemctl start opensm` on a host, or enable the switch's");
+    }
+    let cabling = "check the cable, the switch port, and that both ends agree on speed and FEC";
+    PORT_DOWN
+        .error(host, format!("{port} on {name} is down"))
+        .evidence(format!("the port's state is {:?}", port.state))
+        .fix(match netdev(port) {
+            Some(netdev) => format!("on {name}: `ip link set {netdev} up`; if it is up already, {cabling}"),
+            None => cabling.into(),
+        })
+}
+
+fn gid_kinds(slots: &Pair<GidSlot>, views: &Pair<View>, unforced: Option<(&Path, bool)>) -> Finding {
+    let what = if slots.local.gid_type == slots.remote.gid_type { "address family" } else { "RoCE version" };
+    let astray = |host| {
+        views[host].pick.gid_index.is_some()
+            && unforced.is_none_or(|(path, _)| path.ends[host].gid != slots[host])
+    };
+    let side =
+        Side::of(Pair { local: astray(Host::Local), remote: astray(Host::Remote) }).unwrap_or(Side::Both);
+    let finding = GID_WRONG_KIND
+        .error(side, format!("the two GIDs differ in {what}, so packets between them are dropped or crawl"))
+        .all_evidence(
+            slots.each().map(|(host, slot)| format!("on {}, {}", views[host].inventory.host, describe(slot))),
+        );
+    let Some((path, passed)) = unforced else {
+        return finding.fix("give both RDMA interfaces an address of the same family");
+    };
+    let indexes =
+        format!("-x {} --remote-gid-index {}", path.ends.local.gid.index, path.ends.remote.gid.index);
+    finding
+        .evidence(format!(
+            "a probe {} on {path}",
+            if passed { "passes" } else { "fails too, for another reason," }
+        ))
+        .fix(format!("leave the indexes out, or use {indexes}"))
+}
+
+/// `unforced` is the path that is chosen with no GID index given.
+pub fn remarks(path: &Path, unforced: &Path) -> Vec<Finding> {
+    [second_rate_gid(path, unforced), mtu_mismatch(path)].into_iter().flatten().collect()
+}
+
+fn second_rate_gid(path: &Path, unforced: &Path) -> Option<Finding> {
+    let v1 = |path: &Path| path.ends.local.gid.gid_type == GidType::RoceV1;
+    let link_local = |path: &Path| {
+        path.ends.any(|end| end.port.link_layer == LinkLayer::Ethernet && is_link_local(end.gid.gid.ip()))
+    };
+    let gids = path.ends.each().map(|(_, end)| format!("on {}, {}", end.host, describe(&end.gid)));
+    let better = format!(
+        "leave the indexes out, or use -x {} --remote-gid-index {}",
+        unforced.ends.local.gid.index, unforced.ends.remote.gid.index
+    );
+    if v1(path) && !v1(unforced) {
+        let summary = "the GID that was asked for is RoCE v1, which crosses no router, has no ECN, and uses one member of a bond";
+        Some(GID_WRONG_KIND.warning(Side::Both, summary).all_evidence(gids).fix(better))
+    } else if link_local(path) && !link_local(unforced) {
+        let summary =
+            "the GID that was asked for is link-local, so it works only within one Ethernet segment";
+        Some(GID_WRONG_KIND.note(Side::Both, summary).all_evidence(gids).fix(better))
+    } else if link_local(path) {
+        let bare = path.ends.map(|end| end.port.gids.iter().all(|slot| is_link_local(slot.gid.ip())));
+        let lacking = path.ends.each().into_iter().filter(|(host, _)| bare[*host]).map(|(_, end)| end);
+        let fixes: Vec<_> = lacking
+            .filter_map(|end| {
+                Some(format!(
+                    "on {}: `ip addr add ADDRESS/PREFIX dev {}`",
+                    end.host,
+                    end.gid.netdev.as_ref()?
+                ))
+            })
+            .collect();
+        let summary = "the RDMA interfaces have no routable addresses in common, so the test uses link-local GIDs, which applications do not";
+        let fix = if fixes.is_empty() {
+            "give both interfaces an address of the same family".into()
+        } else {
+            fixes.join("; ")
+        };
+        Some(NO_IP_ADDRESS.warning(Side::of(bare).unwrap_or(Side::Both), summary).all_evidence(gids).fix(fix))
+    } else {
+        None
+    }
+}
+
+fn mtu_mismatch(path: &Path) -> Option<Finding> {
+    let Pair { local, remote } = &path.ends;
+    let (small, large) =
+        if local.port.active_mtu < remote.port.active_mtu { (local, remote) } else { (remote, local) };
+    // Soft's MTU is that of an ordinary interface, which nobody set with RDMA in mind.
+    let severity = if path.ends.any(|end| end.port.kind == DeviceKind::Soft) {
+        Severity::Note
+    } else {
+        Severity::Warning
+    };
+    let (low, high) = (small.port.active_mtu, large.port.active_mtu);
+    (low != high).then(|| {
+        let summary = format!("the ports' MTUs differ, so the test uses {}; a program that assumes {high} will fail", path.mtu);
+        let fix = match &small.gid.netdev {
+            Some(netdev) => format!(
+                "if the switches allow it, on {}: `ip link set {netdev} mtu {}`; otherwise lower the MTU on {}",
+                small.host,
+                interface_mtu(high),
+                large.host
+            ),
+            None => "give both ports the same MTU in the subnet manager and on their switch ports".into(),
+        };
+        MTU_MISMATCH
+            .at(severity, Side::Both, summary)
+            .all_evidence([small, large].map(|end| format!("{} {} has active MTU {}", end.host, end.port, end.port.active_mtu)))
+            .fix(fix)
+    })
+}
+
+/// An Ethernet MTU with room for RoCE's headers around `mtu`.
+pub(super) fn interface_mtu(mtu: Mtu) -> u32 {
+    (mtu.bytes() + 104).max(1500)
+}
+
+/// What keeps the ceiling of a path of adapters below what its ports could do.
+pub fn limits(path: &Path, size: u32) -> Vec<Finding> {
+    let Some(ceiling) = Ceiling::of(path, size) else { return Vec::new() };
+    let narrow = path.ends.each().into_iter().filter_map(|(host, end)| {
+        let link = end.port.pcie.as_ref().filter(|link| link.payload_gbps() < ceiling.link_gbps)?;
+        let summary = format!("PCIe holds {} on {} to {} Gb/s, of the {} that the link could carry", end.port, end.host, figure(link.payload_gbps()), figure(ceiling.link_gbps));
+        Some(PCIE_LINK_LIMITED.warning(host, summary).evidence(format!("{} runs at {link}", link.function)).fix(format!(
+            "compare LnkCap and LnkSta in `lspci -vvs {}`; reseat the card, move it to a wider slot, or correct the slot's BIOS setting",
+            link.function
+        )))
+    });
+    narrow.chain(mtu_small(path, size, ceiling)).collect()
+}
+
+fn mtu_small(path: &Path, size: u32, ceiling: Ceiling) -> Option<Finding> {
+    let Pair { local, remote } = &path.ends;
+    let most = local.port.max_mtu.min(remote.port.max_mtu);
+    let raised =
+        Ceiling::of(&Path { mtu: most, ..path.clone() }, size).filter(|raised| raised.gbps > ceiling.gbps)?;
+    let netdev =
+        local.gid.netdev.as_ref().filter(|_| !path.ends.any(|end| end.port.active_mtu != path.mtu))?;
+    let summary = format!(
+        "RoCE packets carry {} bytes; {most} would raise the ceiling from {} to {} Gb/s",
+        path.mtu,
+        figure(ceiling.gbps),
+        figure(raised.gbps)
+    );
+    let fix = format!(
+        "`ip link set {netdev} mtu {}`, and the same on {} and on every switch between them",
+        interface_mtu(most),
+        remote.host
+    );
+    Some(MTU_SMALL.note(Side::Both, summary).fix(fix))
+}

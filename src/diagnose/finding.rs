@@ -1,0 +1,119 @@
+use crate::path::{Host, Pair};
+use serde::{Serialize, Serializer};
+
+/// What an error means for the question "does RDMA work?", which sets the exit status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Broken = 1,
+    Usage = 2,
+    Untested = 3,
+}
+
+/// One sort of finding. Its id is a released interface.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Kind {
+    pub id: &'static str,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Note,
+    Warning,
+    Error,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Side {
+    Local,
+    Remote,
+    Both,
+    /// Somewhere from one adapter to the other.
+    Path,
+}
+
+impl From<Host> for Side {
+    fn from(host: Host) -> Self {
+        match host {
+            Host::Local => Self::Local,
+            Host::Remote => Self::Remote,
+        }
+    }
+}
+
+impl Side {
+    /// The hosts of which something holds, if any.
+    pub fn of(holds: Pair<bool>) -> Option<Self> {
+        match (holds.local, holds.remote) {
+            (true, true) => Some(Self::Both),
+            (true, false) => Some(Self::Local),
+            (false, true) => Some(Self::Remote),
+            (false, false) => None,
+        }
+    }
+}
+
+/// The summary and evidence may quote a peer, and are escaped when shown. A fix may be pasted into a
+/// shell, so it is built only from our own words, numbers, addresses and `Name`s.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[must_use]
+pub struct Finding {
+    #[serde(rename = "id", serialize_with = "id")]
+    pub kind: &'static Kind,
+    pub severity: Severity,
+    pub side: Side,
+    pub summary: String,
+    pub evidence: Vec<String>,
+    pub fix: String,
+}
+
+fn id<S: Serializer>(kind: &&'static Kind, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(kind.id)
+}
+
+impl Kind {
+    pub fn at(
+        &'static self,
+        severity: Severity,
+        side: impl Into<Side>,
+        summary: impl Into<String>,
+    ) -> Finding {
+        Finding {
+            kind: self,
+            severity,
+            side: side.into(),
+            summary: summary.into(),
+            evidence: Vec::new(),
+            fix: String::new(),
+        }
+    }
+
+    pub fn error(&'static self, side: impl Into<Side>, summary: impl Into<String>) -> Finding {
+        self.at(Severity::Error, side, summary)
+    }
+
+    pub fn warning(&'static self, side: impl Into<Side>, summary: impl Into<String>) -> Finding {
+        self.at(Severity::Warning, side, summary)
+    }
+
+    pub fn note(&'static self, side: impl Into<Side>, summary: impl Into<String>) -> Finding {
+        self.at(Severity::Note, side, summary)
+    }
+}
+
+impl Finding {
+    pub fn evidence(self, line: impl Into<String>) -> Self {
+        self.all_evidence([line.into()])
+    }
+
+    pub fn all_evidence(mut self, lines: impl IntoIterator<Item = String>) -> Self {
+        self.evidence.extend(lines);
+        self
+    }
+
+    pub fn fix(self, fix: impl Into<String>) -> Self {
+        Self { fix: fix.into(), ..self }
+    }
+}

@@ -1,0 +1,32 @@
+//! What concerns the test rather than the network.
+
+kinds! {
+    /// The command line, a key or a file cannot be used.
+    BAD_USAGE = "bad-usage", Usage;
+    /// The host name does not resolve.
+    HOST_UNKNOWN = "host-unknown", Untested;
+    /// The TCP connection to `serve` was dropped or refused, or reached something else.
+    CONTROL_CHANNEL_BLOCKED = "control-channel-blocked", Untested;
+    /// The keys differ, or only one end has one.
+    WRONG_KEY = "wrong-key", Untested;
+    /// ssh did not start the other end.
+    SSH_FAILED = "ssh-failed", Untested;
+    /// The run is beyond what the server gives a client.
+    SERVER_LIMIT = "server-limit", Untested;
+    /// The other end died or fell silent.
+    PEER_LOST = "peer-lost", Untested;
+    /// The device or port that was named does not exist, but others do.
+    NO_SUCH_DEVICE = "no-such-device", Untested;
+    /// The device cannot do what was asked. It is not broken.
+    UNSUPPORTED = "unsupported", Untested;
+    /// The test was stopped early.
+    INTERRUPTED = "interrupted", Untested;
+    /// Another client of the server loaded the same port meanwhile.
+    PORT_SHARED = "port-shared", Untested;
+    /// The figure is above the derived ceiling, so the ceiling was wrong.
+    CEILING_EXCEEDED = "ceiling-exceeded", Untested;
+    /// The bandwidth is below `--min-gbps`.
+    BELOW_MIN_GBPS = "below-min-gbps", Broken;
+    /// The median round trip is above `--max-latency-us`.
+    ABOVE_MAX_LATENCY = "above-max-latency", Broken;
+}

@@ -1,0 +1,12 @@
+//! Rules from evidence to findings. No I/O.
+//!
+//! A wrong diagnosis is worse than none: where the evidence fits several causes, a finding lists them.
+
+pub mod choice;
+mod finding;
+pub mod kinds;
+pub mod reach;
+pub mod run;
+pub mod speed;
+
+pub use finding::{Finding, Kind, Outcome, Severity, Side};

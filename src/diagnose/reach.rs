@@ -1,0 +1,123 @@
+//! Why the other end could not be reached, or was lost.
+
+use super::kinds::*;
+use super::{Finding, Side};
+use crate::peer::{LinkError, ReachError, Rejection, Target};
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+
+pub fn unreached(error: &ReachError) -> Finding {
+    match error {
+        ReachError::Resolve { host, error } => HOST_UNKNOWN
+            .error(Side::Local, format!("the name {host} does not resolve"))
+            .evidence(error.to_string())
+            .fix("check the spelling, or give the host's IP address"),
+        ReachError::Connect { address, error } => not_connected(*address, error),
+        ReachError::Rejected { address, rejection } => rejected(*address, rejection),
+        ReachError::Ssh { target, copy, status, said, rejection } => ssh_failed(target, *copy, *status)
+            .all_evidence(said.iter().cloned().chain(said.is_empty().then(|| rejection.to_string()))),
+        ReachError::Declined(fault) => {
+            SERVER_LIMIT.error(Side::Remote, fault.to_string()).fix("try again once a client has finished")
+        }
+        ReachError::Link(error) => lost(error),
+    }
+}
+
+pub fn lost(error: &LinkError) -> Finding {
+    let finding = |summary: &str| PEER_LOST.error(Side::Remote, summary);
+    match error {
+        LinkError::Interrupted => interrupted(),
+        LinkError::Closed => finding("the other end closed the control connection: it was stopped or it crashed")
+            .fix("look at its output and at the host's log (`dmesg` shows a kill for memory), then start it again"),
+        LinkError::Silent => finding("the other end fell silent: its process is stopped, its host is down, or the control connection's network failed")
+            .fix("see whether the host answers `ping`; if it does, look at the process, and if not, at its link"),
+        LinkError::Io(_) | LinkError::Protocol(_) => {
+            finding("the control connection failed").evidence(error.to_string()).fix("look at the other end's output, then try again")
+        }
+    }
+}
+
+/// For a test that was stopped before it had an answer.
+pub fn interrupted() -> Finding {
+    INTERRUPTED.error(Side::Local, "stopped before the test was complete").fix("run it again")
+}
+
+fn not_connected(address: SocketAddr, error: &io::Error) -> Finding {
+    let (ip, port) = (address.ip(), address.port());
+    let open = format!(
+        "allow TCP port {port} to {ip}, for example with `firewall-cmd --add-port={port}/tcp`; or use --ssh, which needs no open port"
+    );
+    let (side, summary, fix) = match error.kind() {
+        ErrorKind::ConnectionRefused => (
+            Side::Remote,
+            format!(
+                "{address} refused the connection: no `rdmakit serve` listens there, or a firewall rejects the port"
+            ),
+            format!("start `rdmakit serve` there; if `ss -ltn sport = :{port}` shows that it runs, {open}"),
+        ),
+        ErrorKind::TimedOut => (
+            Side::Remote,
+            format!("connecting to {address} timed out: a firewall drops the packets, or the host is down"),
+            format!("if `ping {ip}` works, {open}"),
+        ),
+        ErrorKind::HostUnreachable => (
+            Side::Remote,
+            format!(
+                "{address} is unreachable: a firewall rejects the port as prohibited, or nothing answers at that address"
+            ),
+            format!("if `ping {ip}` works, {open}"),
+        ),
+        ErrorKind::NetworkUnreachable => (
+            Side::Local,
+            format!("this host has no route to {ip}"),
+            format!("see `ip route get {ip}`, and whether the interface is up"),
+        ),
+        _ => (
+            Side::Local,
+            format!("cannot connect to {address}"),
+            format!("see `ip route get {ip}` and this host's firewall"),
+        ),
+    };
+    CONTROL_CHANNEL_BLOCKED.error(side, summary).evidence(format!("connect: {error}")).fix(fix)
+}
+
+fn rejected(address: SocketAddr, rejection: &Rejection) -> Finding {
+    let give_key = "give the server's key in RDMAKIT_KEY or with --key-file; a server that made its own printed it when it started";
+    match rejection {
+        Rejection::WrongKey => {
+            WRONG_KEY.error(Side::Both, format!("the server at {address} has another key")).fix(give_key)
+        }
+        Rejection::KeyNeeded => {
+            WRONG_KEY.error(Side::Local, format!("the server at {address} needs a key")).fix(give_key)
+        }
+        Rejection::ServerIsOpen => WRONG_KEY
+            .error(Side::Both, format!("the server at {address} was started with --open, and has no key"))
+            .fix("give --open here too, or start the server with a key"),
+        Rejection::Stranger | Rejection::Link(_) => CONTROL_CHANNEL_BLOCKED
+            .error(
+                Side::Remote,
+                format!("{address} took the connection, but did not answer as `rdmakit serve` does"),
+            )
+            .evidence(rejection.to_string())
+            .fix(format!(
+                "see what listens there with `ss -ltnp sport = :{}`, or give serve's port with -p",
+                address.port()
+            )),
+    }
+}
+
+fn ssh_failed(target: &Target, copy: bool, status: Option<i32>) -> Finding {
+    let (summary, fix) = match status {
+        Some(127) if !copy => (
+            format!("rdmakit is not on the PATH of {target}, or ssh is not on ours"),
+            "add --copy, which brings this program along".to_owned(),
+        ),
+        Some(255) => (format!("ssh could not log in to {target}"), format!("make `ssh {target} true` work")),
+        Some(_) if copy => (
+            format!("the copy of this program did not run on {target}"),
+            "if that host has another architecture or an older C library, install rdmakit there and leave out --copy".to_owned(),
+        ),
+        _ => (format!("rdmakit did not start on {target}"), format!("make `ssh {target} rdmakit --version` work, or add --copy")),
+    };
+    SSH_FAILED.error(Side::Remote, summary).fix(fix)
+}

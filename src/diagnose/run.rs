@@ -1,0 +1,55 @@
+//! What a fault on one end says by itself.
+
+use super::kinds::*;
+use super::{Finding, Side, choice};
+use crate::bench::Fault;
+use crate::host::inventory::Port;
+use crate::path::{Host, Path};
+use crate::units::bytes;
+use rdmakit_verbs::PortState;
+
+pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
+    let end = &path.ends[host];
+    let (name, port) = (&end.host, &end.port);
+    match fault {
+        Fault::Unsupported { .. } => UNSUPPORTED.error(host, format!("unsupported: {fault}")).fix("ask for less, or use another device"),
+        Fault::Refused { .. } => SERVER_LIMIT.error(host, fault.to_string()).fix("ask for less, or start the server with a higher limit"),
+        Fault::Memlock { needed, allowed } => MEMLOCK_LIMIT
+            .error(host, format!("the test needs about {} of locked memory on {name}, and the process may lock {}", bytes(*needed), bytes(*allowed)))
+            .evidence(format!("{needed} bytes needed, {allowed} bytes allowed (RLIMIT_MEMLOCK)"))
+            .fix("`ulimit -l unlimited`, after `* - memlock unlimited` in /etc/security/limits.conf and a new login; \
+                  for a service `LimitMEMLOCK=infinity`, for a container `--ulimit memlock=-1`"),
+        Fault::Verb { errno: Some(libc::ENOMEM | libc::EAGAIN), .. } => REGISTRATION_RESOURCES
+            .error(host, format!("{name} ran out of memory or of RDMA resources, within its locked-memory limit"))
+            .evidence(fault.to_string())
+            .fix("see what is in use with `rdma resource show`, and the limits in the cgroup's rdma.max and memory.max and in vm.max_map_count"),
+        Fault::Verb { errno: Some(libc::EOPNOTSUPP | libc::ENOSYS), .. } => {
+            UNSUPPORTED.error(host, format!("unsupported by {port}: {fault}")).fix("ask for less, or use another device")
+        }
+        Fault::DeviceGone { .. } | Fault::DeviceFatal => ADAPTER_FAULT
+            .error(host, format!("{} on {name} failed or was removed during the test", port.device))
+            .evidence(fault.to_string())
+            .fix("read the driver's messages in `dmesg`; if nobody unloaded it, power-cycle the host and update the firmware"),
+        Fault::GidGone => GID_INDEX_DRIFT
+            .error(host, format!("{} left the GID table of {port} on {name} during the test", end.gid.gid.ip()))
+            .fix("find what changed the interface's addresses (`journalctl -u NetworkManager -u systemd-networkd`), then run again"),
+        Fault::PortDown => {
+            let down = choice::inactive(host, name, &Port { state: PortState::Down, ..port.clone() });
+            Finding { summary: format!("{port} on {name} went down during the test"), ..down }
+        }
+        Fault::WrongData { .. } | Fault::WrongCount { .. } => DATA_CORRUPTION
+            .error(Side::Path, format!("on {name}, {fault}, and no device reported an error"))
+            .fix("trust no RDMA traffic between these hosts; run `rdmakit bw --verify` on each alone to see whether it is a host's memory or adapter"),
+        _ => TRANSFER_FAILED
+            .error(host, format!("on {name}: {fault}"))
+            .all_evidence(vendor_code(fault))
+            .fix("read the driver's messages in `dmesg` on both hosts"),
+    }
+}
+
+pub(super) fn vendor_code(fault: &Fault) -> Option<String> {
+    match fault {
+        Fault::Completion { vendor: code @ 1.., .. } => Some(format!("the adapter's own code is {code:#x}")),
+        _ => None,
+    }
+}

@@ -1,0 +1,200 @@
+//! Judging a figure.
+
+use super::kinds::*;
+use super::{Finding, Severity, Side};
+use crate::bench::{Direction, Measurement, Mode};
+use crate::path::{Ceiling, Path};
+use crate::units::figure;
+
+const PASS: f64 = 0.85;
+const WARN: f64 = 0.60;
+/// Above this share, a figure is beyond what the error of measurement explains.
+const IMPOSSIBLE: f64 = 1.01;
+
+/// A measurement beside the most that its path could carry.
+#[derive(Clone, Debug)]
+pub struct Rated {
+    pub measurement: Measurement,
+    /// `None` where there is none, or the figure shows that it was wrong.
+    pub ceiling_gbps: Option<f64>,
+    disproved_gbps: Option<f64>,
+}
+
+impl Rated {
+    pub fn new(path: &Path, measurement: Measurement) -> Self {
+        let plan = &measurement.plan;
+        let directions = if plan.direction == Direction::Both { 2.0 } else { 1.0 };
+        let ceiling = Ceiling::of(path, plan.size)
+            .filter(|_| plan.mode == Mode::Bandwidth)
+            .map(|ceiling| directions * ceiling.gbps);
+        let holds = |ceiling: &f64| measurement.gbps() <= IMPOSSIBLE * ceiling;
+        Self {
+            ceiling_gbps: ceiling.filter(holds),
+            disproved_gbps: ceiling.filter(|ceiling| !holds(ceiling)),
+            measurement,
+        }
+    }
+
+    pub fn share(&self) -> Option<f64> {
+        self.ceiling_gbps.map(|ceiling| self.measurement.gbps() / ceiling)
+    }
+
+    pub fn disproves_ceiling(&self) -> bool {
+        self.disproved_gbps.is_some()
+    }
+
+    /// How bad it is, if it is too slow. A link that was shared cannot be failed for it.
+    pub fn slowness(&self) -> Option<Severity> {
+        let share = self.share().filter(|&share| share < PASS)?;
+        Some(if share >= WARN || self.measurement.rivals > 0 { Severity::Warning } else { Severity::Error })
+    }
+
+    fn against_ceiling(&self) -> String {
+        let (share, ceiling) = (self.share().unwrap_or(0.0), self.ceiling_gbps.unwrap_or(0.0));
+        let Measurement { plan, .. } = &self.measurement;
+        let gbps = figure(self.measurement.gbps());
+        format!(
+            "{} reaches {gbps} Gb/s on {} queue pairs, {:.0}% of {}",
+            plan.op,
+            plan.qps,
+            (100.0 * share).floor(),
+            figure(ceiling)
+        )
+    }
+}
+
+/// What a reader must know to read these figures rightly.
+pub fn caveats(results: &[Rated]) -> Vec<Finding> {
+    let rivals = results.iter().map(|rated| rated.measurement.rivals).max().filter(|&rivals| rivals > 0).map(
+        |rivals| {
+            let clients = if rivals == 1 {
+                "another client's load".into()
+            } else {
+                format!("{rivals} loads of other clients")
+            };
+            PORT_SHARED
+                .note(
+                    Side::Remote,
+                    format!("{clients} shared the server's port, so these figures are not the link's best"),
+                )
+                .fix("run it again when the server is idle")
+        },
+    );
+    let exceeded = results.iter().find_map(|rated| {
+        let (gbps, ceiling) = (figure(rated.measurement.gbps()), figure(rated.disproved_gbps?));
+        Some(
+            CEILING_EXCEEDED
+                .note(Side::Both, format!("{gbps} Gb/s is above the derived ceiling of {ceiling}, so that ceiling was wrong and no percentage is given"))
+                .fix("compare the figure with the real link speed yourself; a bond's port may report one member's rate"),
+        )
+    });
+    rivals.into_iter().chain(exceeded).collect()
+}
+
+/// `check`'s verdict on its bandwidth figures.
+pub fn too_slow(results: &[Rated]) -> Option<Finding> {
+    let slow: Vec<_> = results.iter().filter(|rated| rated.slowness().is_some()).collect();
+    let worst = slow.iter().filter_map(|rated| rated.share()).min_by(f64::total_cmp)?;
+    let summary = format!("bandwidth falls to {:.0}% of what this path can carry", (100.0 * worst).floor());
+    let finding =
+        BANDWIDTH_LOW.at(slow.iter().filter_map(|rated| rated.slowness()).max()?, Side::Path, summary);
+    Some(finding.all_evidence(slow.iter().map(|rated| rated.against_ceiling())).fix(
+        "deal with any other finding first; then run `rdmakit check` on each host alone, which tests its adapter and PCIe \
+         without the network, and against a third host, which tells a slow or busy link between these two from a slow host",
+    ))
+}
+
+/// For a link that `many` queue pairs filled and `one` did not.
+pub fn needs_several_qps(path: &Path, one: &Rated, many: &Rated) -> Finding {
+    let bonded = path.ends.map(|end| {
+        [Some(&end.port.device), end.gid.netdev.as_ref()]
+            .iter()
+            .flatten()
+            .any(|name| name.as_str().contains("bond"))
+    });
+    let finding = match Side::of(bonded) {
+        Some(side) => {
+            BOND_SINGLE_FLOW.note(side, "one queue pair rides one member of the bond; several fill it")
+        }
+        None => ONE_QP_LIMITED.note(Side::Path, "one queue pair does not fill this path; several do"),
+    };
+    finding
+        .all_evidence([one, many].map(Rated::against_ceiling))
+        .fix("have applications use several queue pairs, as NCCL_IB_QPS_PER_CONNECTION does")
+}
+
+/// A sweep passes if its best size does.
+pub fn below_minimum<'a>(results: impl Iterator<Item = &'a Rated>, minimum: f64) -> Option<Finding> {
+    let best = results.map(|rated| &rated.measurement).max_by(|a, b| a.gbps().total_cmp(&b.gbps()))?;
+    let summary =
+        format!("{} reaches {} Gb/s, below the {minimum} of --min-gbps", best.plan.op, figure(best.gbps()));
+    (best.gbps() < minimum).then(|| {
+        BELOW_MIN_GBPS
+            .error(Side::Path, summary)
+            .fix("deal with any other finding; `rdmakit check` compares the link with its ceiling")
+    })
+}
+
+/// A sweep passes if its best size does.
+pub fn above_maximum<'a>(results: impl Iterator<Item = &'a Rated>, maximum_us: f64) -> Option<Finding> {
+    let best =
+        results.filter_map(|rated| rated.measurement.latency).min_by(|a, b| a.p50_us.total_cmp(&b.p50_us))?;
+    let summary = format!(
+        "the median round trip is {} us, above the {maximum_us} of --max-latency-us",
+        figure(best.p50_us)
+    );
+    (best.p50_us > maximum_us).then(|| {
+        ABOVE_MAX_LATENCY
+            .error(Side::Path, summary)
+            .evidence(format!("the shortest is {} us", figure(best.min_us)))
+            .fix("if the shortest is too long as well, look at the route and the distance; if not, at queueing and busy CPUs")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::{Limit, Op, Settings, Span, Tally};
+    use crate::path::fixtures::{best, two_roce_hosts};
+    use std::time::Duration;
+
+    /// At 100 Gb/s and MTU 1024, with 64 KiB messages.
+    fn rated(mib_per_second: f64) -> Rated {
+        let path = best(&two_roce_hosts());
+        let plan = Settings::new(Mode::Bandwidth, Op::Write, 65_536, Limit::count(1))
+            .plan(path.ends.local.port.limits, false);
+        let whole = Span { messages: (mib_per_second * 1600.0) as u64, elapsed: Duration::from_secs(100) };
+        Rated::new(&path, Measurement::new(plan.unwrap(), Tally { whole, ..Tally::default() }, None))
+    }
+
+    #[test]
+    fn the_two_field_results_pass() {
+        for (mib, percent) in [(10_829.17, 98.0), (10_313.14, 93.0)] {
+            assert_eq!(
+                ((100.0 * rated(mib).share().unwrap()).round(), rated(mib).slowness()),
+                (percent, None)
+            );
+        }
+    }
+
+    #[test]
+    fn the_verdict_turns_at_85_and_60_percent() {
+        let ceiling = 92.586 / 8.388_608e-3;
+        let verdicts = [0.851, 0.849, 0.601, 0.599]
+            .map(|share| too_slow(&[rated(share * ceiling)]).map(|finding| finding.severity));
+        assert_eq!(verdicts, [None, Some(Severity::Warning), Some(Severity::Warning), Some(Severity::Error)]);
+    }
+
+    #[test]
+    fn a_figure_above_the_ceiling_gets_no_percentage() {
+        let fast = [rated(22_000.0)];
+        assert_eq!((fast[0].share(), caveats(&fast)[0].kind), (None, &CEILING_EXCEEDED));
+    }
+
+    #[test]
+    fn a_shared_port_is_not_failed() {
+        let mut half = rated(5000.0);
+        half.measurement.rivals = 1;
+        assert_eq!((half.slowness(), caveats(&[half])[0].kind), (Some(Severity::Warning), &PORT_SHARED));
+    }
+}

@@ -1,0 +1,14 @@
+//! Reads this machine. Nothing here judges what it finds.
+
+pub mod inventory;
+pub mod net;
+pub mod numa;
+pub mod pcie;
+pub mod process;
+pub mod tree;
+
+use crate::name::Name;
+
+pub fn name() -> Name {
+    Name::new(&nix::unistd::gethostname().unwrap_or_default().to_string_lossy())
+}

@@ -1,0 +1,88 @@
+//! Network interfaces and routes.
+
+use super::tree::Node;
+use crate::name::Name;
+use nix::net::if_::InterfaceFlags;
+use nix::sys::socket::SockaddrStorage;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+
+/// One IP address of an interface that is up.
+#[derive(Clone, Debug)]
+pub struct Address {
+    pub ip: IpAddr,
+    pub prefix_len: u8,
+    pub interface: Name,
+}
+
+fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
+    let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
+    v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+}
+
+pub fn addresses() -> Vec<Address> {
+    let entries = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    let up = entries.filter(|entry| entry.flags.contains(InterfaceFlags::IFF_UP));
+    up.filter_map(|entry| {
+        let prefix_len = match ip_of(entry.netmask.as_ref()?)? {
+            IpAddr::V4(mask) => mask.to_bits().count_ones(),
+            IpAddr::V6(mask) => mask.to_bits().count_ones(),
+        };
+        // An alias such as eth0:1 is an address of eth0.
+        let interface = Name::new(entry.interface_name.split(':').next()?);
+        Some(Address { ip: ip_of(entry.address.as_ref()?)?, prefix_len: prefix_len as u8, interface })
+    })
+    .collect()
+}
+
+pub fn interface_name(index: u32) -> Option<Name> {
+    let name = nix::net::if_::if_indextoname(index).ok().filter(|name| !name.is_empty())?;
+    Some(Name::new(&name.to_string_lossy()))
+}
+
+fn sysfs(interface: &Name) -> Node {
+    Node::this_machine().at("sys/class/net").at(interface.as_str())
+}
+
+pub fn is_vlan(interface: &Name) -> bool {
+    sysfs(interface).at("uevent").text().is_some_and(|text| text.lines().any(|line| line == "DEVTYPE=vlan"))
+}
+
+pub fn speed_gbps(interface: &Name) -> Option<f64> {
+    sysfs(interface)
+        .at("speed")
+        .number::<u32>()
+        .filter(|&mbps| mbps > 0 && mbps != u32::MAX)
+        .map(|mbps| f64::from(mbps) / 1e3)
+}
+
+/// An IPoIB interface's 20-byte hardware address ends with its port's GUID.
+pub fn ipoib_port_guid(interface: &Name) -> Option<[u8; 8]> {
+    let text = sysfs(interface).at("address").text()?;
+    let bytes: Vec<u8> = text.split(':').filter_map(|byte| u8::from_str_radix(byte, 16).ok()).collect();
+    bytes.get(12..)?.try_into().ok()
+}
+
+/// The address that the kernel would send from to reach `destination`. No packet is sent.
+pub fn source_towards(destination: IpAddr) -> Option<IpAddr> {
+    let any: IpAddr =
+        if destination.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect((destination, rdmakit_verbs::ROCE_V2_PORT)).ok()?;
+    Some(socket.local_addr().ok()?.ip())
+}
+
+pub fn is_link_local(ip: IpAddr) -> bool {
+    match ip {
+        IpAddr::V4(v4) => v4.is_link_local(),
+        IpAddr::V6(v6) => v6.is_unicast_link_local(),
+    }
+}
+
+pub fn same_subnet(a: IpAddr, b: IpAddr, prefix_len: u8) -> bool {
+    let common = match (a, b) {
+        (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+        (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+        _ => return false,
+    };
+    common >= prefix_len.into()
+}

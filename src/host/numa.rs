@@ -1,0 +1,69 @@
+//! Keeps a measuring thread and its buffers beside the adapter.
+
+#![allow(unsafe_code)]
+
+use super::tree::Node;
+use crate::name::Name;
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+use std::sync::OnceLock;
+
+const THIS_THREAD: Pid = Pid::from_raw(0);
+const MPOL_DEFAULT: libc::c_int = 0;
+const MPOL_PREFERRED: libc::c_int = 1;
+
+/// Moves the calling thread to the device's NUMA node, within the CPUs that it was allowed at first,
+/// and has its new pages come from there. What the system refuses only costs speed.
+pub fn move_beside(device: &Name) {
+    static AT_FIRST: OnceLock<(Option<CpuSet>, bool)> = OnceLock::new();
+    let (allowed, policy_was_default) =
+        AT_FIRST.get_or_init(|| (sched_getaffinity(THIS_THREAD).ok(), policy_is_default()));
+    let function = Node::this_machine().at("sys/class/infiniband").at(device.as_str()).at("device");
+    // -1 means that the firmware did not say.
+    let Some(node) = function.at("numa_node").number::<u16>() else { return };
+
+    let near = function.at("local_cpulist").text().map(|list| parse_cpu_list(&list)).unwrap_or_default();
+    let mut cpus = CpuSet::new();
+    let usable =
+        near.into_iter().filter(|&cpu| allowed.is_some_and(|allowed| allowed.is_set(cpu) == Ok(true)));
+    if usable.filter(|&cpu| cpus.set(cpu).is_ok()).count() > 0 {
+        let _ = sched_setaffinity(THIS_THREAD, &cpus);
+    }
+    // A policy from numactl is the user's experiment, and stays.
+    if *policy_was_default {
+        prefer_node(node.into());
+    }
+}
+
+fn policy_is_default() -> bool {
+    let mut mode = MPOL_DEFAULT;
+    // SAFETY: with no mask, address or flags, the call writes only `mode`.
+    unsafe { libc::syscall(libc::SYS_get_mempolicy, &raw mut mode, 0usize, 0usize, 0usize, 0usize) };
+    mode == MPOL_DEFAULT
+}
+
+fn prefer_node(node: usize) {
+    const BITS: usize = libc::c_ulong::BITS as usize;
+    let mut mask: Vec<libc::c_ulong> = vec![0; node / BITS + 2];
+    mask[node / BITS] = 1 << (node % BITS);
+    // SAFETY: the kernel reads at most the number of bits that it is told, which the mask has.
+    unsafe { libc::syscall(libc::SYS_set_mempolicy, MPOL_PREFERRED, mask.as_ptr(), mask.len() * BITS) };
+}
+
+/// Reads the kernel's form, such as `0-15,32-47`.
+pub fn parse_cpu_list(list: &str) -> Vec<usize> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        Some(usize::from(first.trim().parse::<u16>().ok()?)..=last.trim().parse::<u16>().ok()?.into())
+    };
+    list.split(',').filter_map(range).flatten().take(1 << 16).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn cpu_lists() {
+        assert_eq!(super::parse_cpu_list("0-2,8,10-11\n"), [0, 1, 2, 8, 10, 11]);
+        assert_eq!(super::parse_cpu_list("x,3-1,"), [0usize; 0]);
+    }
+}

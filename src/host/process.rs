@@ -1,0 +1,40 @@
+//! The limits and state of this process.
+
+use super::tree::Node;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+
+const CAP_IPC_LOCK: u32 = 14;
+
+fn status(field: &str) -> Option<String> {
+    let text = Node::this_machine().at("proc/self/status").text()?;
+    let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
+    value.split_whitespace().next().map(str::to_owned)
+}
+
+pub fn status_mask(field: &str) -> Option<u64> {
+    u64::from_str_radix(&status(field)?, 16).ok()
+}
+
+/// How many bytes adapters may pin for this process, or `None` if there is no limit.
+pub fn memlock_limit() -> Option<u64> {
+    // The capability lifts the limit only in the first user namespace, which maps every user.
+    let uid_map = Node::this_machine().at("proc/self/uid_map").text();
+    let first_namespace = uid_map.is_none_or(|map| map.ends_with("4294967295"));
+    let exempt = first_namespace && status_mask("CapEff").is_some_and(|mask| mask >> CAP_IPC_LOCK & 1 == 1);
+    getrlimit(Resource::RLIMIT_MEMLOCK)
+        .ok()
+        .map(|(soft, _)| soft)
+        .filter(|&limit| limit != RLIM_INFINITY && !exempt)
+}
+
+/// How many bytes adapters have pinned for this process.
+pub fn pinned_bytes() -> u64 {
+    status("VmPin").and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) << 10
+}
+
+/// The usual soft limit of 1024 is there for programs that use `select`, and too low for a busy server.
+pub fn raise_descriptor_limit() {
+    // If this is refused, the server takes fewer clients and logs why.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+}

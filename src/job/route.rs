@@ -1,0 +1,103 @@
+//! From a session to a path that both ends have opened.
+
+use super::{Findings, Job, Order, explain};
+use crate::diagnose::kinds::{NO_RDMA_DEVICE, SERVER_LIMIT, UNSUPPORTED};
+use crate::diagnose::{self, Finding, Side};
+use crate::host::inventory::{self, Inventory, SOFT};
+use crate::host::tree::Node;
+use crate::name::Name;
+use crate::path::{self, Candidates, Pair, Path, Pick, View};
+use crate::peer::{Reach, RunError, Session};
+
+/// Enough for every pair of four rails, and for the likely pairs of more.
+const MOST_TRIED: usize = 16;
+/// A nonce and nothing more, so that no MTU can be in its way.
+const SMALL: u32 = 16;
+
+pub(super) fn settle(mut session: Session, order: &Order) -> Result<Job, Findings> {
+    let (local, picks, fallback) = local_inventory(order);
+    let views = session.survey(local, picks).map_err(|error| match error {
+        RunError::Link(error) => vec![diagnose::reach::lost(&error)],
+        RunError::Fault(host, fault) => {
+            vec![SERVER_LIMIT.error(host, fault.to_string()).fix("look at the server's output")]
+        }
+    })?;
+    let unforced = candidates(&without_gid_picks(&views), order).ok().map(|mut found| found.paths.remove(0));
+    let found = candidates(&views, order).map_err(|why| {
+        let mut passes = |path| {
+            session
+                .probe(&[(path, SMALL)])
+                .is_ok_and(|results| results.iter().any(|result| result.local.fault.is_none()))
+        };
+        let tried =
+            unforced.as_ref().map(|path| (path, matches!(why, path::NoPath::GidKinds(_)) && passes(path)));
+        vec![diagnose::choice::no_path(&why, &views, tried)]
+    })?;
+    let mut path = first_that_works(&mut session, &found)?;
+    session.attach(&mut path).map_err(|error| vec![explain(&path, &error)])?;
+    path.mtu = match order.mtu {
+        Some(mtu) if mtu > path.mtu => return Err(vec![mtu_too_large(&path, mtu)]),
+        asked => asked.unwrap_or(path.mtu),
+    };
+    let remarks = fallback
+        .into_iter()
+        .chain(diagnose::choice::remarks(&path, unforced.as_ref().unwrap_or(&path)))
+        .collect();
+    Ok(Job { session, path, remarks })
+}
+
+/// This host's ports, the picks with their defaults filled in, and a warning if soft stands in unasked.
+fn local_inventory(order: &Order) -> (Inventory, Pair<Pick>, Option<Finding>) {
+    let (mut picks, here) = (order.picks.clone(), matches!(order.reach, Reach::Here));
+    if here && picks.remote.device.is_none() {
+        picks.remote =
+            Pick { gid_index: picks.remote.gid_index.or(picks.local.gid_index), ..picks.local.clone() };
+    }
+    if picks.local.device.as_ref().is_some_and(|device| device.as_str() == SOFT) {
+        return (Inventory::soft(), picks, None);
+    }
+    let system = Inventory::system();
+    let unnamed = picks.local.device.is_none() && picks.remote.device.is_none();
+    if !here || !unnamed || !system.ports.is_empty() || inventory::any_sign_of_rdma(&Node::this_machine()) {
+        return (system, picks, None);
+    }
+    picks.remote.device = Some(Name::new(SOFT));
+    let warning = NO_RDMA_DEVICE
+        .warning(Side::Local, "this machine has no RDMA adapter or device, so the built-in soft device stood in")
+        .all_evidence(system.obstacles)
+        .fix("if it should have an adapter, look for it in `lspci` and `dmesg`; if not, -d soft asks for the built-in device");
+    (Inventory::soft(), picks, Some(warning))
+}
+
+fn without_gid_picks(views: &Pair<View>) -> Pair<View> {
+    views.map(|view| View { pick: Pick { gid_index: None, ..view.pick.clone() }, ..view.clone() })
+}
+
+fn candidates(views: &Pair<View>, order: &Order) -> Result<Candidates, path::NoPath> {
+    let mut found = path::candidates(views)?;
+    for path in &mut found.paths {
+        (path.traffic_class, path.service_level) = (order.traffic_class, order.service_level);
+    }
+    Ok(found)
+}
+
+/// Where the routes leave a choice, only a probe can make it. If none passes, the best is taken, and
+/// the test then fails on it.
+fn first_that_works(session: &mut Session, found: &Candidates) -> Result<Path, Findings> {
+    let best = &found.paths[0];
+    if found.eligible == 1 && !session.needs_proof {
+        return Ok(best.clone());
+    }
+    let tried: Vec<_> =
+        found.paths[..found.eligible.min(MOST_TRIED)].iter().map(|path| (path, SMALL)).collect();
+    let results = session.probe(&tried).map_err(|error| vec![explain(best, &error)])?;
+    let working = tried.iter().zip(&results).find(|(_, result)| !result.any(|fate| fate.fault.is_some()));
+    Ok(working.map_or(best, |((path, _), _)| path).clone())
+}
+
+fn mtu_too_large(path: &Path, asked: rdmakit_verbs::Mtu) -> Finding {
+    let side = Side::of(path.ends.map(|end| end.port.active_mtu < asked)).unwrap_or(Side::Both);
+    UNSUPPORTED
+        .error(side, format!("unsupported: -m {asked} is above the active MTU of {}", path.mtu))
+        .fix(format!("use -m {} or less, or raise the interfaces' MTU", path.mtu))
+}

@@ -1,0 +1,229 @@
+//! Ranks every pair of GIDs that could talk, by what the routes say. No index means anything by itself.
+
+use super::{End, Host, Pair, Path};
+use crate::host::inventory::{GidSlot, Inventory, Port};
+use crate::host::net::{is_link_local, same_subnet};
+use crate::name::Name;
+use rdmakit_verbs::{GidType, LinkLayer, PortState, Transport};
+use serde::{Deserialize, Serialize};
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+/// More paths than this are never tried, so they are not built.
+const MOST: usize = 64;
+
+/// What the user has fixed on one host.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pick {
+    pub device: Option<Name>,
+    pub port: Option<u8>,
+    pub gid_index: Option<u8>,
+}
+
+/// What is known of one host.
+#[derive(Clone, Debug)]
+pub struct View {
+    pub inventory: Inventory,
+    pub pick: Pick,
+    /// Its address on the control connection.
+    pub control: Option<IpAddr>,
+    /// For each of the other host's addresses, the one that this host would send from.
+    pub routes: BTreeMap<IpAddr, IpAddr>,
+}
+
+#[derive(Clone, Debug)]
+pub enum NoPath {
+    NoDevice(Host),
+    NoSuchDevice(Host, Name),
+    NoSuchPort(Host, u8),
+    /// Every port is of a transport that has no reliable connections that we can set up.
+    Transport(Host, Box<Port>),
+    /// The likeliest of the ports, none of which is active.
+    Inactive(Host, Box<Port>),
+    NoGid(Host, Box<Port>),
+    GidIndexEmpty(Host, Box<Port>, u8),
+    LinkLayers,
+    Partitions,
+    /// The GIDs left to choose from differ in type or address family; these are the first of each host.
+    GidKinds(Box<Pair<GidSlot>>),
+}
+
+/// Possible paths, best first.
+#[derive(Debug)]
+pub struct Candidates {
+    pub paths: Vec<Path>,
+    /// How many at the front are of the best kind. Falling back on the rest, which are RoCE v1 or
+    /// link-local or not the address that the user named, would hide a fault.
+    pub eligible: usize,
+}
+
+/// Lower is better, field by field.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    roce_v1: bool,
+    link_local: bool,
+    /// The control connection does not run between these very addresses.
+    unnamed: bool,
+    /// Nothing suggests that the two are on one network.
+    unrelated: bool,
+    mbps: Reverse<u32>,
+    /// In how many directions the route leaves from another address.
+    detours: u8,
+    other_subnet: bool,
+    ipv6: bool,
+    /// Rails usually join ports of the same name.
+    other_name: bool,
+}
+
+type Choice<'a> = (&'a Port, &'a GidSlot);
+
+pub fn candidates(views: &Pair<View>) -> Result<Candidates, NoPath> {
+    let options =
+        Pair { local: options(Host::Local, &views.local)?, remote: options(Host::Remote, &views.remote)? };
+    let mut closest = NoPath::LinkLayers;
+    let mut ranked = Vec::new();
+    for &local in &options.local {
+        for &remote in options.remote.iter().filter(|(port, _)| port.link_layer == local.0.link_layer) {
+            let pair = Pair { local, remote };
+            let kind = pair.map(|(_, slot)| (slot.gid_type, slot.gid.ip().is_ipv4()));
+            // A link-local address can reach a routable one on the same wire, so only type and family must agree.
+            if kind.local != kind.remote {
+                if matches!(closest, NoPath::LinkLayers) {
+                    closest = NoPath::GidKinds(Box::new(pair.map(|(_, slot)| (*slot).clone())));
+                }
+            } else if let Some(pkeys) = shared_partition(local.0, remote.0) {
+                ranked.push((rank(views, &pair), pair, pkeys));
+            } else {
+                closest = NoPath::Partitions;
+            }
+        }
+    }
+    ranked.sort_by_key(|(rank, ..)| *rank);
+    ranked.truncate(MOST);
+    let class = |rank: &Rank| (rank.roce_v1, rank.link_local, rank.unnamed);
+    let best = class(&ranked.first().ok_or(closest)?.0);
+    let of_best_class = ranked.iter().take_while(|(rank, ..)| class(rank) == best).count();
+    Ok(Candidates {
+        eligible: if ranked[0].0.unnamed { of_best_class } else { 1 },
+        paths: ranked.iter().map(|(_, pair, pkeys)| path(views, pair, pkeys)).collect(),
+    })
+}
+
+/// The GIDs of active ports that the user's picks leave, or the first reason why there are none.
+fn options(host: Host, view: &View) -> Result<Vec<Choice<'_>>, NoPath> {
+    let pick = &view.pick;
+    let mut ports: Vec<&Port> = view.inventory.ports.iter().collect();
+    // The likeliest first, so that an error speaks of the port that the user has in mind.
+    ports.sort_by_key(|port| {
+        (!has_address(port, view.control), port.state != PortState::Init, !has_routable_gid(port))
+    });
+    let mut narrow = |keep: &dyn Fn(&Port) -> bool, why: &dyn Fn(Box<Port>) -> NoPath| {
+        let first = *ports.first().ok_or(NoPath::NoDevice(host))?;
+        ports.retain(|port| keep(port));
+        if ports.is_empty() { Err(why(Box::new(first.clone()))) } else { Ok(()) }
+    };
+    if let Some(name) = &pick.device {
+        narrow(&|port| port.device == *name, &|_| NoPath::NoSuchDevice(host, name.clone()))?;
+    }
+    if let Some(number) = pick.port {
+        narrow(&|port| port.number == number, &|_| NoPath::NoSuchPort(host, number))?;
+    }
+    let connectable =
+        |port: &Port| port.transport == Transport::Infiniband && port.link_layer != LinkLayer::Unknown;
+    narrow(&connectable, &|port| NoPath::Transport(host, port))?;
+    narrow(&|port| port.state == PortState::Active, &|port| NoPath::Inactive(host, port))?;
+    narrow(&|port| !port.gids.is_empty(), &|port| NoPath::NoGid(host, port))?;
+    if let Some(index) = pick.gid_index {
+        narrow(&|port| port.gids.iter().any(|slot| slot.index == index), &|port| {
+            NoPath::GidIndexEmpty(host, port, index)
+        })?;
+    }
+    let slots = ports.into_iter().flat_map(|port| port.gids.iter().map(move |slot| (port, slot)));
+    let wanted = |(port, slot): &Choice<'_>| match pick.gid_index {
+        Some(index) => slot.index == index,
+        // An InfiniBand port's further GIDs are aliases of its first.
+        None => port.link_layer == LinkLayer::Ethernet || Some(*slot) == port.gids.first(),
+    };
+    Ok(slots.filter(wanted).take(1024).collect())
+}
+
+fn has_address(port: &Port, ip: Option<IpAddr>) -> bool {
+    ip.is_some_and(|ip| port.ipoib.contains(&ip) || port.gids.iter().any(|slot| slot.gid.ip() == ip))
+}
+
+fn has_routable_gid(port: &Port) -> bool {
+    port.gids.iter().any(|slot| !is_link_local(slot.gid.ip()))
+}
+
+/// The indexes of a partition that both are in, with at least one a full member.
+fn shared_partition(local: &Port, remote: &Port) -> Option<Pair<u16>> {
+    if local.link_layer == LinkLayer::Ethernet {
+        return Some(Pair::default());
+    }
+    local.pkeys.iter().find_map(|&(local, ours)| {
+        let shared = remote
+            .pkeys
+            .iter()
+            .find(|&&(_, theirs)| (ours ^ theirs) & 0x7fff == 0 && (ours | theirs) & 0x8000 != 0);
+        shared.map(|&(remote, _)| Pair { local, remote })
+    })
+}
+
+fn subnet_prefix(slot: &GidSlot) -> u64 {
+    (u128::from_be_bytes(slot.gid.octets()) >> 64) as u64
+}
+
+fn rank(views: &Pair<View>, pair: &Pair<Choice<'_>>) -> Rank {
+    let (ports, slots) = (pair.map(|(port, _)| *port), pair.map(|(_, slot)| *slot));
+    let ips = slots.map(|slot| slot.gid.ip());
+    let roce = ports.local.link_layer == LinkLayer::Ethernet;
+    let named = |host| {
+        if roce {
+            views[host].control == Some(ips[host])
+        } else {
+            has_address(ports[host], views[host].control)
+        }
+    };
+    let routed = |from, to| views[from].routes.get(&ips[to]) == Some(&ips[from]);
+    let detours = u8::from(!routed(Host::Local, Host::Remote)) + u8::from(!routed(Host::Remote, Host::Local));
+    let one_subnet = match roce {
+        true => slots.local.prefix_len.is_some_and(|len| same_subnet(ips.local, ips.remote, len)),
+        // Most fabrics keep the default prefix, so this is a hint and no proof.
+        false => {
+            ports.local.sm_lid == ports.remote.sm_lid
+                && subnet_prefix(slots.local) == subnet_prefix(slots.remote)
+        }
+    };
+    let rate =
+        ports.local.rate_gbps.zip(ports.remote.rate_gbps).map_or(0.0, |(local, remote)| local.min(remote));
+    Rank {
+        roce_v1: slots.local.gid_type == GidType::RoceV1,
+        link_local: roce && ips.any(|&ip| is_link_local(ip)),
+        unnamed: !(named(Host::Local) && named(Host::Remote)),
+        unrelated: !one_subnet && detours > 0,
+        mbps: Reverse((rate * 1e3) as u32),
+        detours,
+        other_subnet: !one_subnet,
+        ipv6: ips.local.is_ipv6(),
+        other_name: (&ports.local.device, ports.local.number) != (&ports.remote.device, ports.remote.number),
+    }
+}
+
+fn path(views: &Pair<View>, pair: &Pair<Choice<'_>>, pkeys: &Pair<u16>) -> Path {
+    let end = |host| End {
+        host: views[host].inventory.host.clone(),
+        port: pair[host].0.clone(),
+        gid: pair[host].1.clone(),
+        pkey_index: pkeys[host],
+    };
+    Path {
+        ends: Pair { local: end(Host::Local), remote: end(Host::Remote) },
+        mtu: pair.local.0.active_mtu.min(pair.remote.0.active_mtu),
+        traffic_class: 0,
+        service_level: 0,
+        global: pair.any(|(port, _)| port.global_route_required)
+            || views.any(|view| view.pick.gid_index.is_some())
+            || subnet_prefix(pair.local.1) != subnet_prefix(pair.remote.1),
+    }
+}

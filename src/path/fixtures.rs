@@ -1,0 +1,80 @@
+//! Hosts for tests, shaped like real ones.
+
+use super::{Pair, Path, Pick, View, candidates};
+use crate::host::inventory::{DeviceKind, GidSlot, Inventory, Limits, Port};
+use crate::name::Name;
+use rdmakit_verbs::{GidType, Lid, LinkLayer, Mtu, PortState, Transport};
+use std::net::IpAddr;
+
+pub fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+fn slot(index: u8, address: &str, gid_type: GidType) -> GidSlot {
+    let prefix_len = Some(if ip(address).is_ipv4() { 24 } else { 64 });
+    GidSlot {
+        index,
+        gid: ip(address).into(),
+        gid_type,
+        netdev: Some(Name::new("bond0")),
+        prefix_len,
+        vlan: false,
+    }
+}
+
+/// A 100 Gb/s ConnectX at MTU 1024: each address as RoCE v1 and then v2, the link-local one first.
+pub fn roce(device: &str, id: u8, addresses: &[&str]) -> Port {
+    let link_local = format!("fe80::{id}");
+    let all = [link_local.as_str()].into_iter().chain(addresses.iter().copied());
+    let slots = all.flat_map(|address| [(address, GidType::RoceV1), (address, GidType::RoceV2)]);
+    Port {
+        device: Name::new(device),
+        number: 1,
+        kind: DeviceKind::Adapter,
+        node_guid: id.into(),
+        transport: Transport::Infiniband,
+        state: PortState::Active,
+        link_layer: LinkLayer::Ethernet,
+        rate_gbps: Some(100.0),
+        active_mtu: Mtu::B1024,
+        max_mtu: Mtu::B4096,
+        lid: Lid(0),
+        sm_lid: Lid(0),
+        global_route_required: true,
+        gids: (0..).zip(slots).map(|(index, (address, gid_type))| slot(index, address, gid_type)).collect(),
+        pkeys: Vec::new(),
+        ipoib: Vec::new(),
+        limits: Limits { queue_depth: 32_768, cq_entries: 1 << 22, message_size: 1 << 30, atomics: true },
+        pcie: None,
+    }
+}
+
+pub fn infiniband(device: &str, lid: u8, sm_lid: u16) -> Port {
+    Port {
+        link_layer: LinkLayer::Infiniband,
+        active_mtu: Mtu::B4096,
+        lid: Lid(lid.into()),
+        sm_lid: Lid(sm_lid),
+        global_route_required: false,
+        gids: vec![slot(0, &format!("fe80::{lid}"), GidType::Infiniband)],
+        pkeys: vec![(0, 0xffff)],
+        ..roce(device, lid, &[])
+    }
+}
+
+pub fn view(host: &str, control: &str, ports: Vec<Port>) -> View {
+    let inventory = Inventory { host: Name::new(host), ports, obstacles: Vec::new() };
+    View { inventory, pick: Pick::default(), control: Some(ip(control)), routes: Default::default() }
+}
+
+/// Two hosts whose control connection runs over their only RoCE ports.
+pub fn two_roce_hosts() -> Pair<View> {
+    Pair {
+        local: view("node1", "10.0.0.1", vec![roce("mlx5_bond_0", 1, &["10.0.0.1"])]),
+        remote: view("node2", "10.0.0.2", vec![roce("mlx5_bond_0", 2, &["10.0.0.2"])]),
+    }
+}
+
+pub fn best(views: &Pair<View>) -> Path {
+    candidates(views).unwrap().paths.remove(0)
+}

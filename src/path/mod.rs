@@ -1,0 +1,131 @@
+//! The way between two hosts: which ports and GIDs could carry RDMA, and how much. No I/O.
+
+mod ceiling;
+mod choose;
+#[cfg(test)]
+pub mod fixtures;
+#[cfg(test)]
+mod tests;
+
+pub use ceiling::Ceiling;
+pub use choose::{Candidates, NoPath, Pick, View, candidates};
+
+use crate::host::inventory::{DeviceKind, GidSlot, Port};
+use crate::name::Name;
+use rdmakit_verbs::{GidType, LinkLayer, Mtu};
+use serde::Serialize;
+use std::fmt;
+
+/// Which of the two hosts, as the client sees them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Host {
+    Local,
+    Remote,
+}
+
+impl Host {
+    pub fn other(self) -> Self {
+        if self == Self::Local { Self::Remote } else { Self::Local }
+    }
+}
+
+/// One of something for each host.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pair<T> {
+    pub local: T,
+    pub remote: T,
+}
+
+impl<T> Pair<T> {
+    pub fn each(&self) -> [(Host, &T); 2] {
+        [(Host::Local, &self.local), (Host::Remote, &self.remote)]
+    }
+
+    pub fn any(&self, holds: impl Fn(&T) -> bool) -> bool {
+        holds(&self.local) || holds(&self.remote)
+    }
+
+    pub fn map<'a, U>(&'a self, mut change: impl FnMut(&'a T) -> U) -> Pair<U> {
+        Pair { local: change(&self.local), remote: change(&self.remote) }
+    }
+}
+
+impl<T> std::ops::Index<Host> for Pair<T> {
+    type Output = T;
+
+    fn index(&self, host: Host) -> &T {
+        match host {
+            Host::Local => &self.local,
+            Host::Remote => &self.remote,
+        }
+    }
+}
+
+/// Where a path starts or ends.
+#[derive(Clone, Debug)]
+pub struct End {
+    pub host: Name,
+    pub port: Port,
+    pub gid: GidSlot,
+    pub pkey_index: u16,
+}
+
+impl fmt::Display for End {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.port.link_layer, self.port.kind) {
+            (LinkLayer::Infiniband, _) => write!(f, "{} {} lid {}", self.host, self.port, self.port.lid.0),
+            (_, DeviceKind::Soft) => write!(f, "{} soft {}", self.host, self.gid.gid.ip()),
+            _ => write!(f, "{} {} gid {} {}", self.host, self.port, self.gid.index, self.gid.gid.ip()),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Path {
+    pub ends: Pair<End>,
+    pub mtu: Mtu,
+    pub traffic_class: u8,
+    pub service_level: u8,
+    /// Whether packets carry a global route header.
+    pub global: bool,
+}
+
+impl Path {
+    pub fn protocol(&self) -> &'static str {
+        protocol(self.ends.local.gid.gid_type)
+    }
+
+    /// Whether a CPU, rather than a link, sets the pace.
+    pub fn is_software(&self) -> bool {
+        self.ends.any(|end| end.port.kind != DeviceKind::Adapter)
+    }
+
+    /// Whether traffic turns round inside one adapter and never meets a cable.
+    pub fn is_one_port(&self) -> bool {
+        let Pair { local, remote } =
+            self.ends.map(|end| (end.port.node_guid, end.port.number, end.port.lid, end.gid.gid));
+        // A virtual function may have no GUID, so the address has to agree as well.
+        (local.0, local.1) == (remote.0, remote.1) && (local.0 != 0 || local == remote)
+    }
+
+    /// The slower port's rate.
+    pub fn rate_gbps(&self) -> Option<f64> {
+        Some(self.ends.local.port.rate_gbps?.min(self.ends.remote.port.rate_gbps?))
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}  ->  {}", self.ends.local, self.ends.remote)
+    }
+}
+
+pub fn protocol(gid_type: GidType) -> &'static str {
+    match gid_type {
+        GidType::Infiniband => "InfiniBand",
+        GidType::RoceV1 => "RoCE v1",
+        GidType::RoceV2 => "RoCE v2",
+        _ => "an unknown protocol",
+    }
+}

@@ -1,0 +1,203 @@
+//! The client's side of a session, up to the runs.
+
+use super::link::Link;
+use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
+use super::pipe::Patience;
+use super::reach::Connection;
+use super::{LinkError, Reach, ReachError, RunError};
+use crate::bench::{Adapters, Attachment, Fault, Probe, Wiring};
+use crate::host::inventory::{DeviceKind, Inventory};
+use crate::host::net;
+use crate::path::{Host, Pair, Path, Pick, View};
+use rdmakit_verbs::LinkLayer;
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::Duration;
+
+/// For a live server to answer. Setting up thousands of queue pairs takes long; a dead server is
+/// noticed much sooner, by its heartbeat.
+pub(super) const ANSWER: Duration = Duration::from_secs(120);
+
+pub struct Session {
+    pub(super) adapters: Adapters,
+    connection: Connection,
+    control: Pair<Option<IpAddr>>,
+    /// The server sends nothing in bulk over a path until a probe has passed on it.
+    pub needs_proof: bool,
+}
+
+/// What became of one end's write in a probe.
+#[derive(Clone, Debug)]
+pub struct ProbeFate {
+    pub fault: Option<Fault>,
+    /// Whether the other end saw it, acknowledged or not.
+    #[expect(dead_code)]
+    pub arrived: bool,
+}
+
+/// By the host that wrote.
+pub type ProbeResult = Pair<ProbeFate>;
+
+pub(super) fn unexpected(reply: Reply) -> RunError {
+    match reply {
+        Reply::Failed { fault } => RunError::Fault(Host::Remote, fault),
+        _ => RunError::Link(LinkError::Protocol("an answer out of turn".into())),
+    }
+}
+
+impl Session {
+    pub fn open(reach: &Reach) -> Result<Self, ReachError> {
+        let connection = reach.connect()?;
+        let mut session =
+            Self { adapters: Adapters::default(), connection, control: Pair::default(), needs_proof: false };
+        match session.ask(&Request::Hello { program: message::program() }).map_err(ReachError::Link)? {
+            Reply::Hello { client_address, server_address, needs_proof, .. } => {
+                session.control = Pair {
+                    local: session.connection.local_address.or(client_address),
+                    remote: server_address,
+                };
+                Ok(Self { needs_proof, ..session })
+            }
+            Reply::Failed { fault } => Err(ReachError::Declined(fault)),
+            _ => Err(ReachError::Link(LinkError::Protocol("no greeting".into()))),
+        }
+    }
+
+    pub(super) fn link(&self) -> &Link {
+        &self.connection.link
+    }
+
+    pub(super) fn ask(&self, request: &Request) -> Result<Reply, LinkError> {
+        self.link().send(request)?;
+        self.link().receive(Patience::of(ANSWER))
+    }
+
+    /// Learns the server's ports, and each host's routes to the other's.
+    pub fn survey(&self, local: Inventory, picks: Pair<Pick>) -> Result<Pair<View>, RunError> {
+        let soft_if_none = local.ports.iter().any(|port| port.kind == DeviceKind::Soft);
+        let (remote, preset) =
+            match self.ask(&Request::Survey { device: picks.remote.device.clone(), soft_if_none })? {
+                Reply::Inventory { inventory, pick } => (inventory, pick),
+                other => return Err(unexpected(other)),
+            };
+        let routes = match self.ask(&Request::Routes { to: routable(&local) })? {
+            Reply::Routes { routes } => routes.into_iter().collect(),
+            other => return Err(unexpected(other)),
+        };
+        // What the server was started with holds only for the device that it named, if any.
+        let preset = Some(preset).filter(|preset| {
+            picks.remote.device.is_none() || [&None, &picks.remote.device].contains(&&preset.device)
+        });
+        let preset = preset.unwrap_or_default();
+        let pick = Pick {
+            device: picks.remote.device.or(preset.device),
+            port: picks.remote.port.or(preset.port),
+            gid_index: picks.remote.gid_index.or(preset.gid_index),
+        };
+        let ours =
+            routable(&remote).into_iter().filter_map(|to| Some((to, net::source_towards(to)?))).collect();
+        Ok(Pair {
+            local: View { inventory: local, pick: picks.local, control: self.control.local, routes: ours },
+            remote: View { inventory: remote, pick, control: self.control.remote, routes },
+        })
+    }
+
+    /// Opens both ends of `path`, and brings its MTUs up to date.
+    pub fn attach(&mut self, path: &mut Path) -> Result<(), RunError> {
+        let local = self.adapters.attach(&Attachment::of(path, Host::Local));
+        path.ends.local.port.active_mtu =
+            local.map_err(|fault| RunError::Fault(Host::Local, fault))?.active_mtu();
+        path.ends.remote.port.active_mtu =
+            match self.ask(&Request::Attach { at: Attachment::of(path, Host::Remote) })? {
+                Reply::Attached { active_mtu } => active_mtu,
+                other => return Err(unexpected(other)),
+            };
+        path.mtu = path.ends.local.port.active_mtu.min(path.ends.remote.port.active_mtu);
+        Ok(())
+    }
+
+    /// Probes each path with a write of the given size each way, side by side. Any beyond the
+    /// protocol's limit are left out.
+    pub fn probe(&mut self, wanted: &[(&Path, u32)]) -> Result<Vec<ProbeResult>, RunError> {
+        let wanted = &wanted[..wanted.len().min(MAX_PROBES)];
+        let create = |&(path, size): &(&Path, u32)| {
+            Probe::new(self.adapters.attach(&Attachment::of(path, Host::Local))?, size)
+        };
+        let created: Vec<_> = wanted.iter().map(create).collect();
+        let failed = |fault| ProbeFate { fault: Some(fault), arrived: false };
+        // Only those that this host could create go further; their results are filled in below.
+        let mut results = Vec::new();
+        let (mut places, mut probes, mut specs) = (Vec::new(), Vec::new(), Vec::new());
+        for (place, (probe, &(path, size))) in created.into_iter().zip(wanted).enumerate() {
+            results.push(Pair {
+                local: failed(probe.as_ref().err().cloned().unwrap_or(Fault::Abandoned)),
+                remote: failed(Fault::Abandoned),
+            });
+            if let Ok(probe) = probe {
+                specs.push(ProbeSpec {
+                    at: Attachment::of(path, Host::Remote),
+                    wiring: Wiring::of(path),
+                    size,
+                    client: probe.address(),
+                });
+                places.push(place);
+                probes.push(Ok(probe));
+            }
+        }
+        for (place, result) in places.into_iter().zip(self.exchange(&mut probes, specs)?) {
+            results[place] = result;
+        }
+        Ok(results)
+    }
+
+    fn exchange(
+        &self,
+        probes: &mut [Result<Probe, Fault>],
+        specs: Vec<ProbeSpec>,
+    ) -> Result<Vec<ProbeResult>, RunError> {
+        let wirings: Vec<_> = specs.iter().map(|spec| spec.wiring).collect();
+        let servers = match self.ask(&Request::Probe { probes: specs })? {
+            Reply::ProbesReady { servers } => servers,
+            other => return Err(unexpected(other)),
+        };
+        let ready = probes.iter_mut().zip(&servers).zip(wirings);
+        Probe::connect_all(
+            ready.filter_map(|((probe, server), wiring)| Some((probe, server.as_ref().ok()?, wiring))),
+        );
+
+        self.link().send(&Request::SendProbes)?;
+        let ours = Probe::send_all(probes);
+        let theirs = match self.link().receive(Patience::of(ANSWER))? {
+            Reply::ProbesSent { fates } => fates,
+            other => return Err(unexpected(other)),
+        };
+        let seen_here: Vec<_> = probes.iter().map(|probe| probe.as_ref().ok()?.seen()).collect();
+        let seen_there = match self.ask(&Request::EndProbes { seen: seen_here.clone() })? {
+            Reply::ProbesEnded { seen } => seen,
+            other => return Err(unexpected(other)),
+        };
+        let result = |(index, fate): (usize, Result<(), Fault>)| Pair {
+            local: ProbeFate {
+                fault: fate.err(),
+                arrived: seen_there.get(index).is_some_and(Option::is_some),
+            },
+            remote: ProbeFate {
+                fault: theirs.get(index).cloned().unwrap_or(Some(Fault::Abandoned)),
+                arrived: seen_here[index].is_some(),
+            },
+        };
+        Ok(ours.into_iter().enumerate().map(result).collect())
+    }
+}
+
+/// The addresses of a host's GIDs that a route could lead to.
+fn routable(inventory: &Inventory) -> Vec<IpAddr> {
+    let slots = inventory
+        .ports
+        .iter()
+        .filter(|port| port.link_layer == LinkLayer::Ethernet)
+        .flat_map(|port| &port.gids);
+    let addresses: BTreeSet<_> =
+        slots.map(|slot| slot.gid.ip()).filter(|&ip| !net::is_link_local(ip)).collect();
+    addresses.into_iter().take(MAX_ROUTES).collect()
+}

@@ -1,0 +1,193 @@
+//! The start of a control connection: versions, then a Noise handshake.
+//!
+//! The server speaks first. Each side sends a preamble: the magic, the highest protocol version that
+//! it knows, and whether it has a key. Both use the lower version. The preambles are Noise's prologue,
+//! so nobody in between can change them. The pattern is `NNpsk0` with a key and `NN` without.
+
+use super::LinkError;
+use super::key::Key;
+use super::link::Link;
+use super::pipe::{Duplex, Patience, Pipe};
+
+const MAGIC: &[u8; 8] = b"rdmakit\0";
+const VERSION: u8 = 1;
+const HANDSHAKE_FRAME: usize = 48;
+
+type Preamble = [u8; MAGIC.len() + 2];
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Rejection {
+    #[error(transparent)]
+    Link(#[from] LinkError),
+    #[error("it does not speak rdmakit's protocol")]
+    Stranger,
+    #[error("the server has a key and the client has none")]
+    KeyNeeded,
+    #[error("the server is open, and the client does not expect that")]
+    ServerIsOpen,
+    #[error("the keys differ")]
+    WrongKey,
+}
+
+impl From<snow::Error> for Rejection {
+    fn from(error: snow::Error) -> Self {
+        Self::Link(error.into())
+    }
+}
+
+fn preamble(key: Option<&Key>) -> Preamble {
+    let mut bytes = [0; _];
+    bytes[..MAGIC.len()].copy_from_slice(MAGIC);
+    bytes[MAGIC.len()..].copy_from_slice(&[VERSION, key.is_some().into()]);
+    bytes
+}
+
+fn is_keyed(preamble: &Preamble) -> bool {
+    preamble[MAGIC.len() + 1] != 0
+}
+
+/// Skips up to `noise` bytes first, which a login shell's start-up files may have printed.
+fn read_preamble(from: &mut Pipe, noise: usize, patience: Patience) -> Result<Preamble, Rejection> {
+    let (mut bytes, mut matched, mut skipped): (Preamble, _, _) = ([0; _], 0, 0);
+    while matched < MAGIC.len() {
+        from.read_exact(&mut bytes[matched..=matched], patience)?;
+        if bytes[matched] == MAGIC[matched] {
+            matched += 1;
+            continue;
+        }
+        skipped += matched + 1;
+        // The magic's first letter occurs in it only once.
+        (bytes[0], matched) = (MAGIC[0], usize::from(bytes[matched] == MAGIC[0]));
+        if skipped > noise {
+            return Err(Rejection::Stranger);
+        }
+    }
+    from.read_exact(&mut bytes[MAGIC.len()..], patience)?;
+    if bytes[MAGIC.len()] == 0 { Err(Rejection::Stranger) } else { Ok(bytes) }
+}
+
+fn start(
+    key: Option<&Key>,
+    [server, client]: [Preamble; 2],
+    initiator: bool,
+) -> Result<snow::HandshakeState, Rejection> {
+    match (is_keyed(&server), is_keyed(&client)) {
+        (true, false) => return Err(Rejection::KeyNeeded),
+        (false, true) => return Err(Rejection::ServerIsOpen),
+        _ => {}
+    }
+    let prologue = [server, client].concat();
+    let builder = match key {
+        Some(key) => {
+            snow::Builder::new("Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s".parse()?).psk(0, key.bytes())?
+        }
+        None => snow::Builder::new("Noise_NN_25519_ChaChaPoly_BLAKE2s".parse()?),
+    };
+    let builder = builder.prologue(&prologue)?;
+    Ok(if initiator { builder.build_initiator() } else { builder.build_responder() }?)
+}
+
+fn speak(noise: &mut snow::HandshakeState, to: &mut Pipe, patience: Patience) -> Result<(), Rejection> {
+    let mut frame = [0; 2 * HANDSHAKE_FRAME];
+    let len = noise.write_message(&[], &mut frame)?;
+    Ok(to.write_frame(&frame[..len], patience)?)
+}
+
+fn listen(noise: &mut snow::HandshakeState, from: &mut Pipe, patience: Patience) -> Result<(), Rejection> {
+    let frame = from.read_frame(patience)?;
+    noise.read_message(&frame, &mut vec![0; frame.len()]).map(drop).map_err(|_| Rejection::WrongKey)
+}
+
+pub(super) fn as_client(
+    Duplex(mut from, mut to): Duplex,
+    key: Option<&Key>,
+    noise: usize,
+    patience: Patience,
+) -> Result<Link, Rejection> {
+    let server = read_preamble(&mut from, noise, patience)?;
+    to.write_all(&preamble(key), patience)?;
+    let mut noise = start(key, [server, preamble(key)], true)?;
+    speak(&mut noise, &mut to, patience)?;
+    listen(&mut noise, &mut from, patience)?;
+    Ok(Link::start(Duplex(from, to), noise.into_stateless_transport_mode()?)?)
+}
+
+/// The first message of a keyed handshake can be replayed, so a client has shown that it holds the
+/// key only once a message has come over the link.
+pub(super) fn as_server(
+    Duplex(mut from, mut to): Duplex,
+    key: Option<&Key>,
+    patience: Patience,
+) -> Result<Link, Rejection> {
+    to.write_all(&preamble(key), patience)?;
+    let client = read_preamble(&mut from, 0, patience)?;
+    let mut noise = start(key, [preamble(key), client], false)?;
+    if let Err(rejection) = listen(&mut noise, &mut from, patience) {
+        // An answer that cannot decrypt tells the client more than a closed connection would.
+        let _ = to.write_frame(&[], patience);
+        return Err(rejection);
+    }
+    speak(&mut noise, &mut to, patience)?;
+    Ok(Link::start(Duplex(from, to), noise.into_stateless_transport_mode()?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::Write;
+    use std::os::unix::net::UnixStream;
+    use std::time::Duration;
+
+    fn meet(
+        server_key: Option<&Key>,
+        client_key: Option<&Key>,
+        banner: &str,
+        noise: usize,
+    ) -> [Result<Link, Rejection>; 2] {
+        let (mut server, client) = UnixStream::pair().unwrap();
+        server.write_all(banner.as_bytes()).unwrap();
+        let patience = Patience::of(Duration::from_secs(20));
+        std::thread::scope(|scope| {
+            let serving = scope.spawn(|| as_server(Duplex::of_socket(server).unwrap(), server_key, patience));
+            let client = as_client(Duplex::of_socket(client).unwrap(), client_key, noise, patience);
+            [serving.join().unwrap(), client]
+        })
+    }
+
+    #[test]
+    fn equal_keys_give_a_link_that_carries_long_messages() {
+        let key = Key::generate().unwrap();
+        let [server, client] = meet(Some(&key), Some(&key), "", 0).map(Result::unwrap);
+        let message = "x".repeat(300_000);
+        client.send(&message).unwrap();
+        assert_eq!(server.receive::<String>(Patience::of(Duration::from_secs(20))).unwrap(), message);
+        drop(client);
+        assert!(matches!(
+            server.receive::<String>(Patience::of(Duration::from_secs(20))),
+            Err(LinkError::Closed)
+        ));
+    }
+
+    #[test]
+    fn both_sides_learn_why_they_do_not_match() {
+        let (a, b) = (Key::generate().unwrap(), Key::generate().unwrap());
+        assert!(matches!(
+            meet(Some(&a), Some(&b), "", 0),
+            [Err(Rejection::WrongKey), Err(Rejection::WrongKey)]
+        ));
+        assert!(matches!(
+            meet(Some(&a), None, "", 0),
+            [Err(Rejection::KeyNeeded), Err(Rejection::KeyNeeded)]
+        ));
+        assert!(matches!(
+            meet(None, Some(&a), "", 0),
+            [Err(Rejection::ServerIsOpen), Err(Rejection::ServerIsOpen)]
+        ));
+    }
+
+    #[test]
+    fn a_login_banner_is_skipped_only_where_one_is_expected() {
+        assert!(matches!(meet(None, None, "welcome to rdmakit's lab, user r", 100), [Ok(_), Ok(_)]));
+        assert!(matches!(meet(None, None, "SSH-2.0-OpenSSH", 0), [Err(_), Err(Rejection::Stranger)]));
+    }
+}

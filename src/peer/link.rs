@@ -1,0 +1,185 @@
+//! An established control connection: encrypted JSON messages, and a heartbeat that finds a dead peer.
+//!
+//! A thread of its own reads and keeps the heartbeat going, so that both go on while the owner spins
+//! in a measuring loop or is blocked in a driver.
+
+use super::pipe::{Duplex, Patience, Pipe};
+use nix::poll::{PollFd, PollFlags, poll};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use snow::StatelessTransportState;
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::AsFd;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+const HEARTBEAT: Duration = Duration::from_millis(400);
+/// A peer that sends nothing for this long is taken for dead.
+const SILENCE: Duration = Duration::from_millis(3800);
+const LONGEST_MESSAGE: usize = 4 << 20;
+/// The protocol never has more than a few messages waiting.
+const MOST_WAITING: usize = 8;
+const TAG_LEN: usize = 16;
+/// A record is one of these bytes and a part of a message, in one Noise frame.
+const RECORD_LEN: usize = u16::MAX as usize - TAG_LEN - 1;
+const MORE: u8 = 0;
+const LAST: u8 = 1;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum LinkError {
+    #[error("the connection was closed")]
+    Closed,
+    #[error("the other side stopped answering")]
+    Silent,
+    #[error("interrupted")]
+    Interrupted,
+    #[error("{0}")]
+    Io(Arc<io::Error>),
+    #[error("protocol error: {0}")]
+    Protocol(String),
+}
+
+impl From<io::Error> for LinkError {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error.into())
+    }
+}
+
+impl From<snow::Error> for LinkError {
+    fn from(error: snow::Error) -> Self {
+        Self::Protocol(error.to_string())
+    }
+}
+
+struct Shared {
+    noise: StatelessTransportState,
+    /// With the number of the next record.
+    to: Mutex<(Pipe, u64)>,
+    /// Why the reader stopped.
+    ended: OnceLock<LinkError>,
+}
+
+pub(super) struct Link {
+    shared: Arc<Shared>,
+    inbox: Receiver<Vec<u8>>,
+    /// Closing the pipe stops the thread.
+    reader: Option<(PipeWriter, JoinHandle<()>)>,
+}
+
+impl Link {
+    pub(super) fn start(Duplex(from, to): Duplex, noise: StatelessTransportState) -> Result<Self, LinkError> {
+        let shared = Arc::new(Shared { noise, to: Mutex::new((to, 0)), ended: OnceLock::new() });
+        let (deliver, inbox) = mpsc::sync_channel(MOST_WAITING);
+        let (stopped, stop) = io::pipe()?;
+        let theirs = Arc::clone(&shared);
+        let thread = std::thread::Builder::new().name("control".into()).spawn(move || {
+            let Err(error) = theirs.read(from, &stopped, &deliver);
+            theirs.ended.get_or_init(|| error);
+        })?;
+        Ok(Self { shared, inbox, reader: Some((stop, thread)) })
+    }
+
+    pub(super) fn send(&self, message: &impl Serialize) -> Result<(), LinkError> {
+        let bytes = serde_json::to_vec(message).map_err(|error| LinkError::Protocol(error.to_string()))?;
+        let (mut to, patience) = (self.shared.to.lock(), Patience::of(SILENCE));
+        let mut parts = bytes.chunks(RECORD_LEN).peekable();
+        while let Some(part) = parts.next() {
+            self.shared.write(&mut to, if parts.peek().is_some() { MORE } else { LAST }, part, patience)?;
+        }
+        Ok(())
+    }
+
+    /// The next message if one comes within `wait`. With no wait this takes no lock and makes no system call.
+    pub(super) fn poll<T: DeserializeOwned>(&self, wait: Duration) -> Result<Option<T>, LinkError> {
+        let next = match wait {
+            Duration::ZERO => self.inbox.try_recv().map_err(|error| error == mpsc::TryRecvError::Empty),
+            _ => self.inbox.recv_timeout(wait).map_err(|error| error == RecvTimeoutError::Timeout),
+        };
+        match next {
+            Ok(bytes) => serde_json::from_slice(&bytes)
+                .map(Some)
+                .map_err(|error| LinkError::Protocol(error.to_string())),
+            Err(true) => Ok(None),
+            Err(false) => Err(self.shared.ended.get().cloned().unwrap_or(LinkError::Closed)),
+        }
+    }
+
+    pub(super) fn receive<T: DeserializeOwned>(&self, patience: Patience) -> Result<T, LinkError> {
+        loop {
+            if let Some(message) = self.poll(patience.slice()?)? {
+                return Ok(message);
+            }
+        }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.reader.take() {
+            drop(stop);
+            // A panic in the thread has been printed already.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Shared {
+    fn write(
+        &self,
+        (pipe, number): &mut (Pipe, u64),
+        kind: u8,
+        part: &[u8],
+        patience: Patience,
+    ) -> Result<(), LinkError> {
+        let mut frame = vec![0; 1 + part.len() + TAG_LEN];
+        self.noise.write_message(*number, &[&[kind], part].concat(), &mut frame)?;
+        *number += 1;
+        pipe.write_frame(&frame, patience)
+    }
+
+    fn read(
+        &self,
+        mut from: Pipe,
+        stopped: &PipeReader,
+        deliver: &SyncSender<Vec<u8>>,
+    ) -> Result<std::convert::Infallible, LinkError> {
+        let (mut unread, mut message, mut chunk) = (Vec::new(), Vec::new(), vec![0; 1 << 16]);
+        let (mut number, mut heard, mut spoke) = (0, Instant::now(), Instant::now());
+        loop {
+            let mut fds = [stopped.as_fd(), from.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            // Whatever the outcome, the steps below tell what it means.
+            let _ = poll(&mut fds, HEARTBEAT.as_millis() as u16 / 2);
+            if fds[0].any().unwrap_or(true) {
+                return Err(LinkError::Closed);
+            }
+            let count = from.read_some(&mut chunk)?;
+            unread.extend_from_slice(&chunk[..count]);
+            while let Some(frame) =
+                unread.split_first_chunk().and_then(|(len, rest)| rest.get(..u16::from_be_bytes(*len).into()))
+            {
+                let len = self.noise.read_message(number, frame, &mut chunk)?;
+                unread.drain(..2 + frame.len());
+                (number, heard) = (number + 1, Instant::now());
+                let Some((&kind, part)) = chunk[..len].split_first() else { continue };
+                message.extend_from_slice(part);
+                if message.len() > LONGEST_MESSAGE
+                    || kind == LAST && deliver.try_send(std::mem::take(&mut message)).is_err()
+                {
+                    return Err(LinkError::Protocol("too much was sent".into()));
+                }
+            }
+            if heard.elapsed() > SILENCE {
+                return Err(LinkError::Silent);
+            }
+            // A heartbeat is an empty part. If the owner holds the lock, it is sending something better.
+            if let Some(mut to) = self.to.try_lock().filter(|_| spoke.elapsed() >= HEARTBEAT) {
+                // After a failure the peer's last words may still be waiting, and reading ends the link.
+                let _ = self.write(&mut to, MORE, &[], Patience::of(HEARTBEAT));
+                spoke = Instant::now();
+            }
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! `serve`'s socket: a thread for each client, and room for honest ones whatever else connects.
+
+use super::LinkError;
+use super::handshake::{self, Rejection};
+use super::key::Key;
+use super::message::Reply;
+use super::pipe::{Duplex, Patience};
+use super::server::{self, Caps, Ends, Policy};
+use crate::bench::Fault;
+use crate::path::Pick;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, sockopt};
+use parking_lot::Mutex;
+use std::collections::VecDeque;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+/// How long a connection has to show that it is a client.
+const GREETING: Duration = Duration::from_secs(5);
+/// Beyond this many that have not, the oldest is dropped. A real client needs only a moment.
+const MOST_STRANGERS: usize = 128;
+
+pub struct Config {
+    /// `None` lets anybody in.
+    pub key: Option<Key>,
+    pub caps: Caps,
+    pub max_clients: usize,
+    pub pick: Pick,
+}
+
+/// Something for the server's log.
+pub enum Event {
+    TurnedAway(SocketAddr, Rejection),
+    Full(SocketAddr),
+    Arrived(SocketAddr),
+    /// With the number of its runs.
+    Left(SocketAddr, Result<u64, LinkError>),
+    /// A connection could not be taken, for want of descriptors or threads.
+    Trouble(io::Error),
+}
+
+/// Listens on `address`, or on every address of both families.
+pub fn bind(address: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
+    let listen = |address: SocketAddr| {
+        let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+        let fd =
+            socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)?;
+        socket::setsockopt(&fd, sockopt::ReuseAddr, &true)?;
+        if address.is_ipv6() {
+            socket::setsockopt(&fd, sockopt::Ipv6V6Only, &false)?;
+        }
+        socket::bind(fd.as_raw_fd(), &SockaddrStorage::from(address))?;
+        socket::listen(&fd, Backlog::MAXCONN)?;
+        Ok(TcpListener::from(fd))
+    };
+    match address {
+        Some(address) => listen((address, port).into()),
+        None => listen((Ipv6Addr::UNSPECIFIED, port).into())
+            .or_else(|_: io::Error| listen((Ipv4Addr::UNSPECIFIED, port).into())),
+    }
+}
+
+struct Server<L> {
+    key: Option<Key>,
+    policy: Policy,
+    max_clients: usize,
+    clients: AtomicUsize,
+    strangers: Mutex<VecDeque<Arc<TcpStream>>>,
+    log: L,
+}
+
+/// Serves until the process is asked to stop. Sessions in progress end with the process.
+pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + Sync + 'static) {
+    let policy = Policy {
+        caps: Some(config.caps),
+        needs_proof: config.key.is_none(),
+        pick: config.pick,
+        ..Policy::default()
+    };
+    let server = Arc::new(Server {
+        key: config.key,
+        policy,
+        max_clients: config.max_clients,
+        clients: AtomicUsize::new(0),
+        strangers: Mutex::default(),
+        log,
+    });
+    while !crate::interrupt::requested() {
+        // Whatever the outcome, accepting tells what it means.
+        let _ = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 200u16);
+        let taken = listener.accept().and_then(|(stream, peer)| {
+            let (server, peer) =
+                (Arc::clone(&server), SocketAddr::new(peer.ip().to_canonical(), peer.port()));
+            std::thread::Builder::new().name("client".into()).spawn(move || server.welcome(stream, peer))
+        });
+        match taken {
+            Err(error)
+                if ![io::ErrorKind::WouldBlock, io::ErrorKind::ConnectionAborted].contains(&error.kind()) =>
+            {
+                (server.log)(Event::Trouble(error));
+                std::thread::sleep(Duration::from_millis(200));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl<L: Fn(Event)> Server<L> {
+    fn welcome(&self, stream: TcpStream, peer: SocketAddr) {
+        let ends = Ends {
+            client: Some(peer.ip()),
+            server: stream.local_addr().ok().map(|local| local.ip().to_canonical()),
+        };
+        let stream = Arc::new(stream);
+        {
+            let mut strangers = self.strangers.lock();
+            strangers.push_back(Arc::clone(&stream));
+            if strangers.len() > MOST_STRANGERS {
+                let _ = strangers.pop_front().map(|oldest| oldest.shutdown(Shutdown::Both));
+            }
+        }
+        let greeted = (|| {
+            let patience = Patience::of(GREETING);
+            let duplex = stream.set_nodelay(true).and_then(|()| Duplex::of_socket(stream.try_clone()?));
+            let link = handshake::as_server(duplex.map_err(LinkError::from)?, self.key.as_ref(), patience)?;
+            Ok((link.receive(patience)?, link))
+        })();
+        self.strangers.lock().retain(|other| !Arc::ptr_eq(other, &stream));
+        drop(stream);
+        let (first, link) = match greeted {
+            Ok(greeted) => greeted,
+            Err(rejection) => return (self.log)(Event::TurnedAway(peer, rejection)),
+        };
+        let _seat = Seat(&self.clients);
+        if self.clients.fetch_add(1, Ordering::Relaxed) >= self.max_clients {
+            let why = format!("the server has {} clients already (its --max-clients)", self.max_clients);
+            let _ = link.send(&Reply::Failed { fault: Fault::Refused { why } });
+            return (self.log)(Event::Full(peer));
+        }
+        (self.log)(Event::Arrived(peer));
+        (self.log)(Event::Left(peer, server::serve(link, first, &self.policy, ends)));
+    }
+}
+
+struct Seat<'a>(&'a AtomicUsize);
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}

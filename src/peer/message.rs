@@ -1,0 +1,123 @@
+//! The control protocol's messages. The client asks and the server answers.
+//!
+//! This is a released interface: later versions may add messages and optional fields, and change
+//! nothing. Unknown fields are ignored, and an unknown request gets `Failed`.
+
+use crate::bench::{Address, Attachment, Fault, Nonce, Plan, Tally, Wiring};
+use crate::host::inventory::Inventory;
+use crate::name::Name;
+use crate::path::Pick;
+use rdmakit_verbs::Mtu;
+use serde::{Deserialize, Serialize};
+use std::net::IpAddr;
+
+/// The most probes in one request.
+pub(super) const MAX_PROBES: usize = 32;
+/// The most addresses in one request for routes.
+pub(super) const MAX_ROUTES: usize = 1024;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "kebab-case")]
+pub(super) enum Request {
+    Hello {
+        program: String,
+    },
+    /// With `soft_if_none`, a server that has no device offers the soft one.
+    Survey {
+        device: Option<Name>,
+        soft_if_none: bool,
+    },
+    Routes {
+        to: Vec<IpAddr>,
+    },
+    Attach {
+        at: Attachment,
+    },
+    /// Answered by `ProbesReady`. `SendProbes` and `EndProbes` follow.
+    Probe {
+        probes: Vec<ProbeSpec>,
+    },
+    SendProbes,
+    /// For each probe, the server's nonce if it arrived.
+    EndProbes {
+        seen: Vec<Option<Nonce>>,
+    },
+    /// Answered by `Ready`. `Start`, perhaps `Stop`, and `Finish` follow.
+    Setup {
+        at: Attachment,
+        wiring: Wiring,
+        plan: Plan,
+        client: Address,
+    },
+    Start,
+    /// The server is to start no more operations. Not answered, except by the `Sent` that is due anyway.
+    Stop,
+    /// With how many messages the client completed, unless the run failed.
+    Finish {
+        sent: Option<u64>,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct ProbeSpec {
+    pub(super) at: Attachment,
+    pub(super) wiring: Wiring,
+    pub(super) size: u32,
+    pub(super) client: Address,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "reply", rename_all = "kebab-case")]
+pub(super) enum Reply {
+    /// The addresses are those of the control connection, as the server sees them.
+    Hello {
+        program: String,
+        client_address: Option<IpAddr>,
+        server_address: Option<IpAddr>,
+        needs_proof: bool,
+    },
+    /// `pick` is what the server was started with.
+    Inventory {
+        inventory: Inventory,
+        pick: Pick,
+    },
+    /// Pairs of destination and source.
+    Routes {
+        routes: Vec<(IpAddr, IpAddr)>,
+    },
+    Attached {
+        active_mtu: Mtu,
+    },
+    ProbesReady {
+        servers: Vec<Result<Address, Fault>>,
+    },
+    ProbesSent {
+        fates: Vec<Option<Fault>>,
+    },
+    ProbesEnded {
+        seen: Vec<Option<Nonce>>,
+    },
+    Ready {
+        server: Address,
+    },
+    Started,
+    /// Unasked, once the server has finished initiating.
+    Sent {
+        tally: Tally,
+    },
+    /// In place of any answer, or unasked during a run. A run still ends with `Finish`.
+    Failed {
+        fault: Fault,
+    },
+    /// `rivals` counts the other clients that loaded the port meanwhile.
+    Finished {
+        fault: Option<Fault>,
+        rivals: u32,
+    },
+}
+
+pub(super) fn program() -> String {
+    format!("rdmakit {}", env!("CARGO_PKG_VERSION"))
+}

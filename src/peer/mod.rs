@@ -1,0 +1,26 @@
+//! The other end: reaching it, the control protocol, and the server that speaks it.
+
+mod client;
+mod handshake;
+pub mod key;
+mod link;
+pub mod listener;
+mod loads;
+mod message;
+mod pipe;
+mod reach;
+mod run;
+mod server;
+mod ssh;
+mod target;
+
+pub use client::Session;
+pub use handshake::Rejection;
+pub use link::LinkError;
+pub use reach::{Auth, Reach, ReachError};
+pub use run::RunError;
+pub use server::{Caps, serve_stdio};
+pub use target::Target;
+
+/// The TCP port of `serve`, beside perftest's 18515.
+pub const DEFAULT_PORT: u16 = 18_520;

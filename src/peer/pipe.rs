@@ -1,0 +1,128 @@
+//! Bytes to and from the peer, over a socket or a pair of pipes, never without a deadline.
+
+use super::LinkError;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, poll};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+/// How soon a wait notices that it is to end.
+const SLICE: Duration = Duration::from_millis(50);
+
+/// One direction.
+pub(super) struct Pipe(File);
+
+/// When to give up.
+#[derive(Clone, Copy)]
+pub(super) struct Patience {
+    deadline: Instant,
+    interruptible: bool,
+}
+
+impl Patience {
+    pub(super) fn of(time: Duration) -> Self {
+        Self { deadline: Instant::now() + time, interruptible: false }
+    }
+
+    /// Ctrl-C ends it too.
+    pub(super) fn interruptible(time: Duration) -> Self {
+        Self { interruptible: true, ..Self::of(time) }
+    }
+
+    /// The next part of the wait, if there is any left.
+    pub(super) fn slice(self) -> Result<Duration, LinkError> {
+        if self.interruptible && crate::interrupt::requested() {
+            return Err(LinkError::Interrupted);
+        }
+        self.deadline
+            .checked_duration_since(Instant::now())
+            .map(|left| left.min(SLICE))
+            .ok_or(LinkError::Silent)
+    }
+}
+
+/// The reading and the writing end.
+pub(super) struct Duplex(pub(super) Pipe, pub(super) Pipe);
+
+impl Duplex {
+    pub(super) fn new(from: impl Into<OwnedFd>, to: impl Into<OwnedFd>) -> io::Result<Self> {
+        Ok(Self(Pipe::new(from.into())?, Pipe::new(to.into())?))
+    }
+
+    pub(super) fn of_socket(socket: impl Into<OwnedFd>) -> io::Result<Self> {
+        let socket = socket.into();
+        Self::new(socket.try_clone()?, socket)
+    }
+}
+
+impl Pipe {
+    fn new(fd: OwnedFd) -> io::Result<Self> {
+        let flags = OFlag::from_bits_retain(fcntl(&fd, FcntlArg::F_GETFL)?);
+        fcntl(&fd, FcntlArg::F_SETFL(flags | OFlag::O_NONBLOCK))?;
+        Ok(Self(fd.into()))
+    }
+
+    fn wait(&self, events: PollFlags, patience: Patience) -> Result<(), LinkError> {
+        let milliseconds = patience.slice()?.as_millis() as u16 + 1;
+        // Whatever the outcome, the next attempt tells what it means.
+        let _ = poll(&mut [PollFd::new(self.0.as_fd(), events)], milliseconds);
+        Ok(())
+    }
+
+    /// Gives 0 when nothing is waiting.
+    pub(super) fn read_some(&mut self, out: &mut [u8]) -> Result<usize, LinkError> {
+        match self.0.read(out) {
+            Ok(0) => Err(LinkError::Closed),
+            outcome => or_nothing(outcome),
+        }
+    }
+
+    pub(super) fn read_exact(&mut self, mut out: &mut [u8], patience: Patience) -> Result<(), LinkError> {
+        while !out.is_empty() {
+            match self.read_some(out)? {
+                0 => self.wait(PollFlags::POLLIN, patience)?,
+                count => out = &mut out[count..],
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn write_all(&mut self, mut data: &[u8], patience: Patience) -> Result<(), LinkError> {
+        while !data.is_empty() {
+            match or_nothing(self.0.write(data))? {
+                0 => self.wait(PollFlags::POLLOUT, patience)?,
+                count => data = &data[count..],
+            }
+        }
+        Ok(())
+    }
+
+    /// A frame is a 16-bit length, big-endian, and that many bytes.
+    pub(super) fn write_frame(&mut self, frame: &[u8], patience: Patience) -> Result<(), LinkError> {
+        self.write_all(&[&(frame.len() as u16).to_be_bytes(), frame].concat(), patience)
+    }
+
+    pub(super) fn read_frame(&mut self, patience: Patience) -> Result<Vec<u8>, LinkError> {
+        let mut len = [0; 2];
+        self.read_exact(&mut len, patience)?;
+        let mut frame = vec![0; u16::from_be_bytes(len).into()];
+        self.read_exact(&mut frame, patience)?;
+        Ok(frame)
+    }
+}
+
+fn or_nothing(outcome: io::Result<usize>) -> Result<usize, LinkError> {
+    match outcome.as_ref().map_err(io::Error::kind) {
+        Err(ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(0),
+        Err(ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => Err(LinkError::Closed),
+        _ => Ok(outcome?),
+    }
+}
+
+impl AsFd for Pipe {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,198 @@
+//! The three ways to the other end, and how each can fail.
+
+use super::handshake::{self, Rejection};
+use super::key::Key;
+use super::link::Link;
+use super::pipe::{Duplex, Patience};
+use super::server::{self, Ends};
+use super::ssh::{self, Ssh};
+use super::{LinkError, Target};
+use crate::bench::Fault;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+const RESOLVE: Duration = Duration::from_secs(10);
+const CONNECT: Duration = Duration::from_secs(4);
+const GREETING: Duration = Duration::from_secs(5);
+const SSH_UNATTENDED: Duration = Duration::from_secs(60);
+const SSH_WITH_PROMPTS: Duration = Duration::from_secs(180);
+/// What a login may print before the program starts.
+const LOGIN_NOISE: usize = 64 << 10;
+
+pub enum Auth {
+    Key(Key),
+    Open,
+    /// The user gave neither, so all that can be learnt is what the server wants.
+    Unset,
+}
+
+pub enum Reach {
+    /// Both ends run in this process.
+    Here,
+    Serve {
+        target: Target,
+        port: u16,
+        auth: Auth,
+    },
+    Ssh {
+        target: Target,
+        copy: bool,
+    },
+}
+
+#[derive(Debug)]
+pub enum ReachError {
+    Resolve {
+        host: String,
+        error: io::Error,
+    },
+    Connect {
+        address: SocketAddr,
+        error: io::Error,
+    },
+    Rejected {
+        address: SocketAddr,
+        rejection: Rejection,
+    },
+    Ssh {
+        target: Target,
+        copy: bool,
+        status: Option<i32>,
+        said: Vec<String>,
+        rejection: Rejection,
+    },
+    /// The server is there, and said no.
+    Declined(Fault),
+    /// This host could not set up its own end, or the link broke at once.
+    Link(LinkError),
+}
+
+/// A link, and what must live as long as it does. Fields are dropped in order.
+pub(super) struct Connection {
+    pub(super) link: Link,
+    /// Our address on it, where we can see that ourselves.
+    pub(super) local_address: Option<IpAddr>,
+    _ssh: Option<Ssh>,
+    _thread: Option<Joined>,
+}
+
+/// The other end's thread gets a moment to free what it holds, so that exit handlers do not race it.
+struct Joined(JoinHandle<()>);
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        let deadline = Instant::now() + Duration::from_secs(2);
+        while !self.0.is_finished() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+}
+
+impl Reach {
+    pub(super) fn connect(&self) -> Result<Connection, ReachError> {
+        match self {
+            Self::Here => here().map_err(|rejection| match rejection {
+                Rejection::Link(error) => ReachError::Link(error),
+                other => ReachError::Link(LinkError::Protocol(other.to_string())),
+            }),
+            Self::Serve { target, port, auth } => to_server(&target.host, *port, auth),
+            Self::Ssh { target, copy } => through_ssh(target, *copy),
+        }
+    }
+}
+
+fn here() -> Result<Connection, Rejection> {
+    let loopback = Some(Ipv4Addr::LOCALHOST.into());
+    let start = || {
+        let (near, far) = UnixStream::pair()?;
+        let far = Duplex::of_socket(far)?;
+        // Whatever ends the other end shows on this one as a closed link.
+        let serve = move || drop(server::serve_trusted(far, Ends { client: loopback, server: loopback }));
+        io::Result::Ok((
+            Duplex::of_socket(near)?,
+            std::thread::Builder::new().name("other-end".into()).spawn(serve)?,
+        ))
+    };
+    let (duplex, thread) = start().map_err(LinkError::from)?;
+    let link = handshake::as_client(duplex, None, 0, Patience::of(SSH_UNATTENDED))?;
+    Ok(Connection { link, local_address: loopback, _ssh: None, _thread: Some(Joined(thread)) })
+}
+
+/// Runs a call that has no deadline of its own, or cannot be interrupted, on a thread that is left behind if need be.
+fn within<T: Send + 'static>(
+    time: Duration,
+    call: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> Result<io::Result<T>, ReachError> {
+    let (done, outcome) = mpsc::channel();
+    std::thread::Builder::new()
+        .spawn(move || done.send(call()).is_ok())
+        .map_err(|error| ReachError::Link(error.into()))?;
+    let patience = Patience::interruptible(time);
+    loop {
+        match patience.slice() {
+            Ok(wait) => match outcome.recv_timeout(wait) {
+                Ok(outcome) => return Ok(outcome),
+                Err(_) => continue,
+            },
+            Err(LinkError::Silent) => return Ok(Err(io::ErrorKind::TimedOut.into())),
+            Err(error) => return Err(ReachError::Link(error)),
+        }
+    }
+}
+
+fn dial(host: &str, port: u16) -> Result<(TcpStream, SocketAddr), ReachError> {
+    let name = host.to_owned();
+    let unresolved = |error| ReachError::Resolve { host: host.into(), error };
+    let addresses = within(RESOLVE, move || (name, port).to_socket_addrs())?.map_err(unresolved)?;
+    let mut failure = None;
+    for address in addresses.take(4) {
+        match within(2 * CONNECT, move || TcpStream::connect_timeout(&address, CONNECT))? {
+            Ok(stream) => return Ok((stream, address)),
+            // A refusal shows that the host is there, which says more than another address's silence.
+            Err(error) if failure.is_none() || error.kind() == io::ErrorKind::ConnectionRefused => {
+                failure = Some(ReachError::Connect { address, error });
+            }
+            Err(_) => {}
+        }
+    }
+    Err(failure.unwrap_or_else(|| unresolved(io::ErrorKind::NotFound.into())))
+}
+
+fn to_server(host: &str, port: u16, auth: &Auth) -> Result<Connection, ReachError> {
+    let (stream, address) = dial(host, port)?;
+    let local_address = stream.local_addr().ok().map(|local| local.ip().to_canonical());
+    let duplex = stream
+        .set_nodelay(true)
+        .and_then(|()| Duplex::of_socket(stream))
+        .map_err(|error| ReachError::Link(error.into()))?;
+    let key = if let Auth::Key(key) = auth { Some(key) } else { None };
+    match handshake::as_client(duplex, key, 0, Patience::interruptible(GREETING)) {
+        Ok(_) if matches!(auth, Auth::Unset) => {
+            Err(ReachError::Rejected { address, rejection: Rejection::ServerIsOpen })
+        }
+        Ok(link) => Ok(Connection { link, local_address, _ssh: None, _thread: None }),
+        Err(Rejection::Link(LinkError::Interrupted)) => Err(ReachError::Link(LinkError::Interrupted)),
+        Err(rejection) => Err(ReachError::Rejected { address, rejection }),
+    }
+}
+
+fn through_ssh(target: &Target, copy: bool) -> Result<Connection, ReachError> {
+    let patience = Patience::interruptible(if ssh::can_prompt() { SSH_WITH_PROMPTS } else { SSH_UNATTENDED });
+    let (mut ssh, duplex) =
+        Ssh::start(target, copy, patience).map_err(|error| ReachError::Link(error.into()))?;
+    match duplex
+        .map_err(Rejection::from)
+        .and_then(|duplex| handshake::as_client(duplex, None, LOGIN_NOISE, patience))
+    {
+        Ok(link) => Ok(Connection { link, local_address: None, _ssh: Some(ssh), _thread: None }),
+        Err(Rejection::Link(LinkError::Interrupted)) => Err(ReachError::Link(LinkError::Interrupted)),
+        Err(rejection) => {
+            let (status, said) = ssh.last_words();
+            Err(ReachError::Ssh { target: target.clone(), copy, status, said, rejection })
+        }
+    }
+}

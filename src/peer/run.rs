@@ -1,0 +1,158 @@
+//! The client's side of one run.
+
+use super::client::{ANSWER, unexpected};
+use super::link::Link;
+use super::message::{Reply, Request};
+use super::pipe::Patience;
+use super::{LinkError, Session};
+use crate::bench::{Attachment, Direction, Fault, Flow, Measurement, Plan, Rig, Role, Tally, Watch, Wiring};
+use crate::interrupt;
+use crate::path::{Host, Path};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub enum RunError {
+    /// The control connection failed.
+    Link(LinkError),
+    Fault(Host, Fault),
+}
+
+impl From<LinkError> for RunError {
+    fn from(error: LinkError) -> Self {
+        Self::Link(error)
+    }
+}
+
+fn ours(fault: Fault) -> RunError {
+    RunError::Fault(Host::Local, fault)
+}
+
+impl Session {
+    /// Runs `plan` on fresh queue pairs. `progress` follows the number of messages that this end has seen complete.
+    pub fn run(&mut self, path: &Path, plan: Plan, progress: &AtomicU64) -> Result<Measurement, RunError> {
+        let adapter = self.adapters.attach(&Attachment::of(path, Host::Local)).map_err(ours)?;
+        let mut rig = Rig::new(adapter, &plan, Role::Client).map_err(ours)?;
+        let wiring = Wiring::of(path);
+        let setup = Request::Setup {
+            at: Attachment::of(path, Host::Remote),
+            wiring,
+            plan: plan.clone(),
+            client: rig.address(),
+        };
+        let server = match self.ask(&setup)? {
+            Reply::Ready { server } => server,
+            other => return Err(unexpected(other)),
+        };
+        let mut watch = News {
+            link: self.link(),
+            progress,
+            initiating: true,
+            stop_sent: false,
+            partial: false,
+            theirs: None,
+            end: None,
+        };
+        let outcome = rig.connect(&server, &wiring).and_then(|()| watch.lead(&mut rig, &plan));
+        let News { theirs, partial, end, .. } = watch;
+        let sent = outcome.as_ref().ok().map(|tally| tally.map_or(0, |tally| tally.whole.messages));
+        let finished = match end {
+            Some(RunError::Link(error)) => Err(error),
+            _ => self.finish(sent),
+        };
+        let local = outcome.clone().err().map(|fault| rig.port_fault().unwrap_or(fault));
+        let (remote, rivals) = match (finished, &local) {
+            // The control connection may have run over the very port that failed.
+            (Err(_), Some(fault)) if fault.distance() == 0 => (None, 0),
+            (finished, _) => finished?,
+        };
+        let faults = [(Host::Local, local), (Host::Remote, remote)];
+        if let Some((host, fault)) = faults
+            .into_iter()
+            .filter_map(|(host, fault)| Some((host, fault?)))
+            .min_by_key(|(_, fault)| fault.distance())
+        {
+            return Err(RunError::Fault(host, fault));
+        }
+        let mut tallies = outcome.ok().flatten().into_iter().chain(theirs);
+        let first =
+            tallies.next().ok_or_else(|| LinkError::Protocol("the server reported no result".into()))?;
+        Ok(Measurement { partial, rivals, ..Measurement::new(plan, first, tallies.next()) })
+    }
+
+    /// Gives the server's fault, if any, and the number of rivals.
+    fn finish(&self, sent: Option<u64>) -> Result<(Option<Fault>, u32), LinkError> {
+        self.link().send(&Request::Finish { sent })?;
+        let patience = Patience::of(ANSWER);
+        loop {
+            if let Reply::Finished { fault, rivals } = self.link().receive(patience)? {
+                return Ok((fault, rivals));
+            }
+        }
+    }
+}
+
+/// What the server and the user say during a run.
+struct News<'a> {
+    link: &'a Link,
+    progress: &'a AtomicU64,
+    initiating: bool,
+    stop_sent: bool,
+    partial: bool,
+    theirs: Option<Tally>,
+    end: Option<RunError>,
+}
+
+impl News<'_> {
+    fn lead(&mut self, rig: &mut Rig, plan: &Plan) -> Result<Option<Tally>, Fault> {
+        let mut started = self.link.send(&Request::Start);
+        // The server must be in its loop before the clock starts. When it initiates, we must be in ours.
+        if plan.initiates(Role::Client) {
+            started = started.and_then(|()| self.link.receive::<Reply>(Patience::of(ANSWER)).map(drop));
+        }
+        if let Err(error) = started {
+            self.end = Some(error.into());
+            return Err(Fault::Abandoned);
+        }
+        let tally = rig.initiate(self)?;
+        self.initiating = false;
+        if plan.initiates(Role::Server) {
+            if plan.direction == Direction::Both && plan.limit.steady.is_some() {
+                self.stop_server();
+            }
+            rig.serve(self)?;
+            rig.settle(self.theirs.map_or(0, |tally| tally.whole.messages), self)?;
+        }
+        Ok(tally)
+    }
+
+    fn stop_server(&mut self) {
+        if !std::mem::replace(&mut self.stop_sent, true) {
+            // If this fails, the next look at the link ends the run.
+            let _ = self.link.send(&Request::Stop);
+        }
+    }
+}
+
+impl Watch for News<'_> {
+    fn check(&mut self, messages: u64, idle: Duration) -> Flow {
+        self.progress.fetch_max(messages, Ordering::Relaxed);
+        match self.link.poll(if self.theirs.is_some() { Duration::ZERO } else { idle }) {
+            Ok(None | Some(Reply::Started)) => {}
+            Ok(Some(Reply::Sent { tally })) => self.theirs = Some(tally),
+            Ok(Some(other)) => self.end = Some(unexpected(other)),
+            Err(error) => self.end = Some(error.into()),
+        }
+        if interrupt::requested() {
+            self.partial = true;
+            self.stop_server();
+        }
+        match self.end {
+            Some(_) => Flow::Abandon,
+            None if self.initiating && self.partial || !self.initiating && self.theirs.is_some() => {
+                Flow::Stop
+            }
+            None => Flow::Continue,
+        }
+    }
+}

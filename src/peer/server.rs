@@ -1,0 +1,314 @@
+//! The server's side of one session. Everything that it holds is freed when the session ends.
+
+use super::LinkError;
+use super::handshake::{self, Rejection};
+use super::link::Link;
+use super::loads::Loads;
+use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
+use super::pipe::{Duplex, Patience};
+use crate::bench::{
+    Adapters, Address, Attachment, Destination, Fault, Flow, Plan, Probe, Rig, Role, Watch, Wiring,
+};
+use crate::host::inventory::{Inventory, SOFT};
+use crate::host::net;
+use crate::name::Name;
+use crate::path::Pick;
+use crate::units;
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+/// The longest that a client may think between two requests, which includes setting up its own queue pairs.
+const IDLE: Duration = Duration::from_secs(120);
+/// A probe is a few packets to an address that nothing has vouched for yet.
+const UNPROVEN_PROBES: usize = 128;
+
+/// What one client may take.
+#[derive(Clone, Copy, Debug)]
+pub struct Caps {
+    pub memory: u64,
+    pub qps: u32,
+    pub time: Duration,
+}
+
+/// What is the same for all of a server's sessions.
+#[derive(Default)]
+pub(super) struct Policy {
+    /// `None` where the client is this very user.
+    pub(super) caps: Option<Caps>,
+    /// Anybody may connect, so a client must show that the RDMA address it names is its own.
+    pub(super) needs_proof: bool,
+    pub(super) pick: Pick,
+    pub(super) loads: Loads,
+}
+
+/// The addresses of a control connection.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Ends {
+    pub(super) client: Option<IpAddr>,
+    pub(super) server: Option<IpAddr>,
+}
+
+/// Serves one client on standard input and output, as started through ssh.
+pub fn serve_stdio() -> Result<(), Rejection> {
+    let ssh = std::env::var("SSH_CONNECTION").unwrap_or_default();
+    let address = |field| {
+        ssh.split(' ').nth(field)?.split('%').next()?.parse().ok().map(|ip: IpAddr| ip.to_canonical())
+    };
+    let duplex =
+        || Duplex::new(io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
+    serve_trusted(duplex().map_err(LinkError::from)?, Ends { client: address(0), server: address(2) })
+}
+
+pub(super) fn serve_trusted(duplex: Duplex, ends: Ends) -> Result<(), Rejection> {
+    let link = handshake::as_server(duplex, None, Patience::of(IDLE))?;
+    let hello = link.receive(Patience::of(IDLE))?;
+    Ok(serve(link, hello, &Policy::default(), ends).map(drop)?)
+}
+
+/// Answers `first` and whatever follows. Returns how many runs the client made before it left.
+pub(super) fn serve(link: Link, first: Request, policy: &Policy, ends: Ends) -> Result<u64, LinkError> {
+    let deadline = policy.caps.map(|caps| Instant::now() + caps.time);
+    let mut session = Session {
+        link,
+        policy,
+        ends,
+        deadline,
+        adapters: Adapters::default(),
+        proven: Vec::new(),
+        unproven_probes: 0,
+        runs: 0,
+    };
+    let mut request = first;
+    loop {
+        let reply = session.answer(request)?.unwrap_or_else(|fault| Reply::Failed { fault });
+        session.link.send(&reply)?;
+        if overtime(policy, deadline).is_some() && matches!(reply, Reply::Failed { .. }) {
+            return Ok(session.runs);
+        }
+        request = match session.next() {
+            Err(LinkError::Closed) => return Ok(session.runs),
+            next => next?,
+        };
+    }
+}
+
+fn overtime(policy: &Policy, deadline: Option<Instant>) -> Option<Fault> {
+    let caps = policy.caps.filter(|_| deadline.is_some_and(|deadline| Instant::now() > deadline))?;
+    Some(Fault::Refused {
+        why: format!("the server gives a client {} s (its --max-time)", caps.time.as_secs_f64()),
+    })
+}
+
+fn out_of_turn() -> LinkError {
+    LinkError::Protocol("a request out of turn".into())
+}
+
+struct Session<'a> {
+    link: Link,
+    policy: &'a Policy,
+    ends: Ends,
+    deadline: Option<Instant>,
+    adapters: Adapters,
+    /// The ways out on which a nonce has reached this client.
+    proven: Vec<(Attachment, Destination)>,
+    unproven_probes: usize,
+    runs: u64,
+}
+
+/// The outer error ends the session; the inner one is told to the client.
+type Answer = Result<Result<Reply, Fault>, LinkError>;
+
+impl Session<'_> {
+    fn next(&self) -> Result<Request, LinkError> {
+        self.link.receive(Patience::of(IDLE))
+    }
+
+    fn answer(&mut self, request: Request) -> Answer {
+        if let Some(fault) = overtime(self.policy, self.deadline) {
+            return Ok(Err(fault));
+        }
+        Ok(match request {
+            Request::Hello { .. } => Ok(Reply::Hello {
+                program: message::program(),
+                client_address: self.ends.client,
+                server_address: self.ends.server,
+                needs_proof: self.policy.needs_proof,
+            }),
+            Request::Survey { device, soft_if_none } => Ok(self.survey(device.as_ref(), soft_if_none)),
+            Request::Routes { to } => {
+                let route = |destination| Some((destination, net::source_towards(destination)?));
+                Ok(Reply::Routes { routes: to.into_iter().take(MAX_ROUTES).filter_map(route).collect() })
+            }
+            Request::Attach { at } => {
+                self.adapters.attach(&at).map(|adapter| Reply::Attached { active_mtu: adapter.active_mtu() })
+            }
+            Request::Probe { probes } => return self.probe(&probes),
+            Request::Setup { at, wiring, plan, client } => match self.set_up(&at, &wiring, &plan, &client) {
+                Ok(rig) => return self.run(rig, &at, &plan),
+                Err(fault) => Err(fault),
+            },
+            Request::Unknown => {
+                Err(Fault::Unsupported { what: format!("{} does not know that request", message::program()) })
+            }
+            _ => return Err(out_of_turn()),
+        })
+    }
+
+    fn survey(&self, device: Option<&Name>, soft_if_none: bool) -> Reply {
+        let device = device.or(self.policy.pick.device.as_ref());
+        let system = (device.map(Name::as_str) != Some(SOFT)).then(Inventory::system);
+        let usable = system.filter(|system| !(soft_if_none && device.is_none() && system.ports.is_empty()));
+        Reply::Inventory { inventory: usable.unwrap_or_else(Inventory::soft), pick: self.policy.pick.clone() }
+    }
+
+    fn is_proven(&self, at: &Attachment, client: &Address) -> bool {
+        !self.policy.needs_proof || self.proven.contains(&(at.clone(), client.destination()))
+    }
+
+    fn probe(&mut self, specs: &[ProbeSpec]) -> Answer {
+        self.unproven_probes += specs.iter().filter(|spec| !self.is_proven(&spec.at, &spec.client)).count();
+        if specs.len() > MAX_PROBES || self.unproven_probes > UNPROVEN_PROBES {
+            return Ok(Err(Fault::Refused { why: "too many probes".into() }));
+        }
+        let mut probes: Vec<_> =
+            specs.iter().map(|spec| Probe::new(self.adapters.attach(&spec.at)?, spec.size)).collect();
+        Probe::connect_all(
+            probes.iter_mut().zip(specs).map(|(probe, spec)| (probe, &spec.client, spec.wiring)),
+        );
+        let servers =
+            probes.iter().map(|probe| probe.as_ref().map(Probe::address).map_err(Clone::clone)).collect();
+        self.link.send(&Reply::ProbesReady { servers })?;
+
+        let Request::SendProbes = self.next()? else { return Err(out_of_turn()) };
+        self.link.send(&Reply::ProbesSent {
+            fates: Probe::send_all(&mut probes).into_iter().map(Result::err).collect(),
+        })?;
+
+        let Request::EndProbes { seen } = self.next()? else { return Err(out_of_turn()) };
+        for ((probe, spec), seen) in probes.iter().zip(specs).zip(seen) {
+            if probe.as_ref().is_ok_and(|probe| Some(probe.nonce()) == seen)
+                && !self.is_proven(&spec.at, &spec.client)
+            {
+                self.proven.push((spec.at.clone(), spec.client.destination()));
+            }
+        }
+        Ok(Ok(Reply::ProbesEnded { seen: probes.iter().map(|probe| probe.as_ref().ok()?.seen()).collect() }))
+    }
+
+    fn set_up(
+        &mut self,
+        at: &Attachment,
+        wiring: &Wiring,
+        plan: &Plan,
+        client: &Address,
+    ) -> Result<Rig, Fault> {
+        let refuse = |why| Err(Fault::Refused { why });
+        plan.check().map_err(|why| Fault::Refused { why })?;
+        if !self.is_proven(at, client) {
+            return refuse(
+                "the server is open, and its nonce has not reached the client over this path".into(),
+            );
+        }
+        if let Some(caps) = self.policy.caps {
+            let memory = Rig::memory(plan, Role::Server);
+            if plan.qps > caps.qps {
+                return refuse(format!("the server gives a client {} queue pairs (its --max-qps)", caps.qps));
+            } else if memory > caps.memory {
+                let (needed, allowed) =
+                    (units::bytes(memory.next_multiple_of(1 << 10)), units::bytes(caps.memory));
+                return refuse(format!(
+                    "the run needs {needed}, and the server gives a client {allowed} (its --max-memory)"
+                ));
+            } else if plan.limit.steady.is_none()
+                && plan.limit.count.is_none()
+                && plan.limit.time > Some(caps.time)
+            {
+                return refuse(format!(
+                    "the server gives a client {} s (its --max-time)",
+                    caps.time.as_secs_f64()
+                ));
+            }
+        }
+        let mut rig = Rig::new(self.adapters.attach(at)?, plan, Role::Server)?;
+        rig.connect(client, wiring)?;
+        Ok(rig)
+    }
+
+    fn run(&mut self, mut rig: Rig, at: &Attachment, plan: &Plan) -> Answer {
+        self.link.send(&Reply::Ready { server: rig.address() })?;
+        match self.next()? {
+            Request::Start => self.runs += 1,
+            Request::Finish { .. } => return Ok(Ok(Reply::Finished { fault: None, rivals: 0 })),
+            _ => return Err(out_of_turn()),
+        }
+        let listing = self.policy.loads.add(at, plan.mode);
+        let mut watch = Orders { session: self, stop: false, initiating: true, finish: None, end: None };
+        self.link.send(&Reply::Started)?;
+        let outcome = watch.follow(&mut rig);
+        let rivals = listing.rivals();
+        drop(listing);
+        let Orders { finish, end, .. } = watch;
+        let fault = match (end, outcome) {
+            (Some(Err(error)), _) => return Err(error),
+            (Some(Ok(fault)), _) => Some(fault),
+            (None, Ok(())) => None,
+            // The client's requests failed, and the reason may lie here.
+            (None, Err(Fault::Abandoned)) => rig.port_fault(),
+            (None, Err(fault)) => Some(fault),
+        };
+        drop(rig);
+        if let (None, Some(fault)) = (finish, fault.clone()) {
+            self.link.send(&Reply::Failed { fault })?;
+            if !matches!(
+                self.next().and_then(|next| if let Request::Stop = next { self.next() } else { Ok(next) })?,
+                Request::Finish { .. }
+            ) {
+                return Err(out_of_turn());
+            }
+        }
+        Ok(Ok(Reply::Finished { fault, rivals }))
+    }
+}
+
+/// What the client says during a run.
+struct Orders<'a> {
+    session: &'a Session<'a>,
+    stop: bool,
+    initiating: bool,
+    finish: Option<Option<u64>>,
+    /// Why the run is being abandoned, unless the client asked for that.
+    end: Option<Result<Fault, LinkError>>,
+}
+
+impl Orders<'_> {
+    fn follow(&mut self, rig: &mut Rig) -> Result<(), Fault> {
+        if let Some(tally) = rig.initiate(self)? {
+            // If this fails, the next look at the link ends the run.
+            let _ = self.session.link.send(&Reply::Sent { tally });
+        }
+        self.initiating = false;
+        rig.serve(self)?;
+        rig.settle(self.finish.flatten().unwrap_or(0), self)
+    }
+}
+
+impl Watch for Orders<'_> {
+    fn check(&mut self, _: u64, idle: Duration) -> Flow {
+        let Session { link, policy, deadline, .. } = self.session;
+        match link.poll(if self.finish.is_some() { Duration::ZERO } else { idle }) {
+            Ok(None) => self.end = overtime(policy, *deadline).map(Ok),
+            Ok(Some(Request::Stop)) => self.stop = true,
+            Ok(Some(Request::Finish { sent })) => self.finish = Some(sent),
+            Ok(Some(_)) => self.end = Some(Err(out_of_turn())),
+            Err(error) => self.end = Some(Err(error)),
+        }
+        match (&self.end, self.finish) {
+            (Some(_), _) | (_, Some(None)) => Flow::Abandon,
+            (_, Some(Some(_))) => Flow::Stop,
+            _ if self.stop && self.initiating => Flow::Stop,
+            _ => Flow::Continue,
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Starting the other end through ssh, and talking over its standard streams.
+
+use super::pipe::{Duplex, Patience};
+use super::{LinkError, Target};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use parking_lot::Mutex;
+use std::fs::File;
+use std::io::{self, Read};
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+const SERVE: &str = "serve --stdio";
+/// How much of ssh's last words is kept.
+const LAST_WORDS: usize = 2048;
+
+pub(super) struct Ssh {
+    child: Child,
+    said: Arc<Mutex<Vec<u8>>>,
+    listener: JoinHandle<()>,
+}
+
+/// Whether ssh can ask for a password or about a host key.
+pub(super) fn can_prompt() -> bool {
+    File::open("/dev/tty").is_ok()
+}
+
+/// Receives `len` bytes of program into a directory that allows running it, and removes them before it
+/// starts, so that nothing is left behind however it ends. It has no single quote, newline or `!`, so
+/// any login shell passes it on to `sh` whole.
+fn install_script(len: usize) -> String {
+    format!(
+        "for p in \"${{TMPDIR:-/tmp}}\" \"$HOME\"; do \
+           d=$(mktemp -d \"$p/.rdmakit.XXXXXX\") || continue; f=\"$d/rdmakit\"; \
+           if touch \"$f\" && chmod 700 \"$f\" && test -x \"$f\"; then \
+             head -c {len} >\"$f\"; s=$?; exec 3<\"$f\"; rm -r \"$d\"; test $s = 0 || exit 125; exec /proc/self/fd/3 {SERVE}; \
+           fi; rm -r \"$d\"; \
+         done; echo no directory to run a copy from >&2; exit 125"
+    )
+}
+
+impl Ssh {
+    pub(super) fn start(
+        target: &Target,
+        copy: bool,
+        patience: Patience,
+    ) -> Result<(Self, Result<Duplex, LinkError>), io::Error> {
+        let program = if copy { std::fs::read("/proc/self/exe")? } else { Vec::new() };
+        // Ctrl-C reaches the whole process group, and ssh must outlive it to carry the partial result.
+        let mut command = Command::new("/bin/sh");
+        command.args(["-c", "trap '' INT; exec ssh \"$@\"", "rdmakit", "-T", "-o", "ConnectTimeout=10"]);
+        if !can_prompt() {
+            command.args(["-o", "BatchMode=yes"]);
+        }
+        if let Some(port) = target.port {
+            command.args(["-p", &port.to_string()]);
+        }
+        command.args(["--", &target.to_string()]);
+        command.arg(if copy {
+            format!("sh -c '{}'", install_script(program.len()))
+        } else {
+            format!("rdmakit {SERVE}")
+        });
+        let ((from, stdout), (stdin, to), (mut errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
+        let said = Arc::new(Mutex::new(Vec::new()));
+        let kept = Arc::clone(&said);
+        let listener = std::thread::Builder::new().name("ssh-stderr".into()).spawn(move || {
+            let mut chunk = [0; 1024];
+            while let Ok(count @ 1..) = errors.read(&mut chunk) {
+                let mut kept = kept.lock();
+                kept.extend_from_slice(&chunk[..count]);
+                let excess = kept.len().saturating_sub(LAST_WORDS);
+                kept.drain(..excess);
+            }
+        })?;
+        let child = command.stdin(Stdio::from(stdin)).stdout(stdout).stderr(stderr).spawn()?;
+        // It holds the child's ends of the pipes.
+        drop(command);
+        let ssh = Self { child, said, listener };
+        let mut duplex = Duplex::new(from, to)?;
+        Ok((ssh, duplex.1.write_all(&program, patience).map(|()| duplex)))
+    }
+
+    /// Waits briefly for ssh to end by itself.
+    fn status(&mut self, wait: Duration) -> Option<std::process::ExitStatus> {
+        let deadline = Instant::now() + wait;
+        loop {
+            match self.child.try_wait() {
+                Ok(None) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(2)),
+                status => return status.ok().flatten(),
+            }
+        }
+    }
+
+    /// Its exit status if it has ended, and the last lines that it or the remote shell printed.
+    pub(super) fn last_words(&mut self) -> (Option<i32>, Vec<String>) {
+        let status = self.status(Duration::from_millis(500));
+        let deadline = Instant::now() + Duration::from_millis(200);
+        while status.is_some() && !self.listener.is_finished() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        let said = String::from_utf8_lossy(&self.said.lock()).into_owned();
+        let lines: Vec<_> =
+            said.lines().map(str::trim).filter(|line| !line.is_empty()).map(String::from).collect();
+        (status.and_then(|status| status.code()), lines[lines.len().saturating_sub(5)..].to_vec())
+    }
+}
+
+impl Drop for Ssh {
+    /// Closing its input ends a healthy ssh. SIGTERM comes before SIGKILL so that it restores the terminal.
+    fn drop(&mut self) {
+        for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+            if self.status(Duration::from_millis(250)).is_some() {
+                return;
+            }
+            let _ = kill(Pid::from_raw(self.child.id() as i32), signal);
+        }
+        let _ = self.child.wait();
+    }
+}

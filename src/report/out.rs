@@ -1,0 +1,54 @@
+//! Standard output and standard error, either of which may be closed or full.
+
+use crate::diagnose::Outcome;
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+use std::sync::OnceLock;
+
+static FAILURE: OnceLock<io::Error> = OnceLock::new();
+
+/// Colours are dropped where there is no terminal. After a failure the test stops, as nobody will read the rest.
+pub fn print(text: &str) {
+    let mut out = anstream::stdout().lock();
+    if let Err(error) = out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        FAILURE.get_or_init(|| error);
+        crate::interrupt::request();
+    }
+}
+
+/// There is nowhere to report a failure of this.
+pub fn print_error(text: &str) {
+    let _ = anstream::stderr().lock().write_all(text.as_bytes());
+}
+
+/// A report that could not be written is no success, unless its reader had seen enough.
+pub(super) fn exit_code(outcome: Option<Outcome>) -> ExitCode {
+    let lost = FAILURE.get().filter(|error| error.kind() != ErrorKind::BrokenPipe);
+    lost.inspect(|error| print_error(&format!("error: cannot write to standard output: {error}\n")));
+    outcome
+        .or(lost.map(|_| Outcome::Untested))
+        .map_or(ExitCode::SUCCESS, |outcome| ExitCode::from(outcome as u8))
+}
+
+/// Makes text from a peer inert: no control sequence, line break or change of writing direction survives.
+pub fn escape(text: &str) -> String {
+    let mut safe = String::new();
+    for c in text.chars().take(2000) {
+        if c.is_control()
+            || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_peer_cannot_draw_on_the_terminal_or_forge_a_line() {
+        assert_eq!(super::escape("é\u{1b}[2J\nPASS\u{202e}"), r"é\u{1b}[2J\nPASS\u{202e}");
+    }
+}

@@ -1,0 +1,182 @@
+//! The report as people read it.
+
+use super::{Verdict, escape};
+use crate::bench::{Direction, Mode};
+use crate::diagnose::speed::Rated;
+use crate::diagnose::{Finding, Outcome, Severity, Side};
+use crate::path::Path;
+use crate::units::{bytes, figure};
+use anstyle::{AnsiColor, Style};
+
+pub(super) const GOOD: Style = AnsiColor::Green.on_default().bold();
+const DOUBTFUL: Style = AnsiColor::Yellow.on_default().bold();
+const BAD: Style = AnsiColor::Red.on_default().bold();
+pub(super) const BOLD: Style = Style::new().bold();
+pub(super) const DIM: Style = Style::new().dimmed();
+
+pub(super) fn path(path: &Path) -> String {
+    let mut facts = vec![path.protocol().to_owned()];
+    facts.extend(path.rate_gbps().map(|rate| format!("{} Gb/s", (rate * 10.0).round() / 10.0)));
+    facts.push(format!("MTU {}", path.mtu));
+    facts.extend((path.traffic_class != 0).then(|| format!("traffic class {}", path.traffic_class)));
+    facts.extend((path.service_level != 0).then(|| format!("service level {}", path.service_level)));
+    let caveat = if path.is_software() {
+        "; a software device, so the figures describe CPUs and not an adapter"
+    } else if path.is_one_port() {
+        "; one port, so the figures describe the adapter and not the network"
+    } else {
+        ""
+    };
+    format!("{BOLD}path{BOLD:#}    {path}\n        {}{caveat}\n", facts.join(", "))
+}
+
+/// Rounded down, so that a figure just under a threshold never reads as on it.
+fn percent(share: f64) -> String {
+    format!("{:.0}%", (100.0 * share).floor())
+}
+
+fn step_line(name: &str, (style, grade): (Style, &str), text: &str) -> String {
+    format!("{BOLD}{name:<8}{BOLD:#}{style}{grade:<6}{style:#}{text}\n")
+}
+
+pub(super) fn step(name: &str, rated: &Rated) -> String {
+    let (measurement, plan) = (&rated.measurement, &rated.measurement.plan);
+    let mut text = match (measurement.latency, rated.share().zip(rated.ceiling_gbps)) {
+        (Some(latency), _) => format!(
+            "{} round trips, payloads verified, p50 {} us, p99 {} us, max {} us",
+            measurement.span.messages,
+            figure(latency.p50_us),
+            figure(latency.p99_us),
+            figure(latency.max_us)
+        ),
+        (None, Some((share, ceiling))) => {
+            format!(
+                "{} Gb/s   {} of the {} that this path can carry",
+                figure(measurement.gbps()),
+                percent(share),
+                figure(ceiling)
+            )
+        }
+        (None, None) => format!("{} Gb/s", figure(measurement.gbps())),
+    };
+    if plan.qps > 1 {
+        text += &format!(", on {} queue pairs", plan.qps);
+    }
+    let grade = match rated.slowness() {
+        _ if measurement.partial => (DOUBTFUL, "part"),
+        None => (GOOD, "ok"),
+        Some(Severity::Error) => (BAD, "SLOW"),
+        Some(_) => (DOUBTFUL, "slow"),
+    };
+    step_line(name, grade, &text)
+}
+
+pub(super) fn failed_step(name: &str, why: Option<&Finding>) -> String {
+    let untested = why.is_some_and(|finding| finding.kind.outcome != Outcome::Broken);
+    step_line(
+        name,
+        if untested { (DOUBTFUL, "--") } else { (BAD, "FAIL") },
+        why.map_or("", |finding| finding.kind.id),
+    )
+}
+
+pub(super) fn heading(rated: &Rated) -> String {
+    let plan = &rated.measurement.plan;
+    let mut facts = vec![plan.op.to_string()];
+    facts.extend((plan.qps > 1).then(|| format!("{} queue pairs", plan.qps)));
+    facts.extend((plan.post_list > 1).then(|| format!("lists of {}", plan.post_list)));
+    facts.extend((plan.direction == Direction::Both).then(|| "the sum of both directions".into()));
+    facts.extend(plan.events.then(|| "sleeping on events".into()));
+    facts.extend(plan.verify.map(|_| "payloads verified, which slows it".into()));
+    let columns = match plan.mode {
+        Mode::Bandwidth => {
+            let share = if rated.ceiling_gbps.is_some() { "  of ceiling" } else { "" };
+            format!(
+                "{:>10}{:>7}{:>12}{:>9}{:>11}{:>11}{share}",
+                "size", "depth", "messages", "seconds", "Gb/s", "Mpps"
+            )
+        }
+        Mode::Latency => {
+            facts.push("full round trips in us".into());
+            format!(
+                "{:>10}{:>12}{}",
+                "size",
+                "messages",
+                ["min", "mean", "p50", "p99", "p99.9", "max"].map(|name| format!("{name:>9}")).concat()
+            )
+        }
+    };
+    format!("{BOLD}test{BOLD:#}    {}\n\n{BOLD}{columns}{BOLD:#}\n", facts.join(", "))
+}
+
+pub(super) fn row(rated: &Rated) -> String {
+    let (measurement, plan) = (&rated.measurement, &rated.measurement.plan);
+    let (size, messages) = (bytes(plan.size.into()), measurement.span.messages);
+    let columns = match measurement.latency {
+        Some(l) => {
+            let times = [l.min_us, l.mean_us, l.p50_us, l.p99_us, l.p999_us, l.max_us];
+            format!("{size:>10} {messages:>11}{}", times.map(|time| format!(" {:>8}", figure(time))).concat())
+        }
+        None => format!(
+            "{size:>10} {:>6} {messages:>11} {:>8.3} {:>10} {:>10}{}",
+            plan.depth,
+            measurement.span.elapsed.as_secs_f64(),
+            figure(measurement.gbps()),
+            figure(measurement.mpps()),
+            rated.share().map(|share| format!(" {:>11}", percent(share))).unwrap_or_default(),
+        ),
+    };
+    let marks = [
+        (plan.direction == Direction::Reverse, "from the server"),
+        (measurement.partial, "stopped early"),
+        (measurement.steady == Some(false) && !measurement.partial, "never steady"),
+    ];
+    let marks: String =
+        marks.iter().filter(|(set, _)| *set).map(|(_, mark)| format!("  {DIM}{mark}{DIM:#}")).collect();
+    format!("{columns}{marks}\n")
+}
+
+fn finding(finding: &Finding) -> String {
+    let (style, severity) = match finding.severity {
+        Severity::Note => (BOLD, "note"),
+        Severity::Warning => (DOUBTFUL, "warning"),
+        Severity::Error => (BAD, "error"),
+    };
+    let side = match finding.side {
+        Side::Local => "local",
+        Side::Remote => "remote",
+        Side::Both => "both",
+        Side::Path => "path",
+    };
+    let mut text =
+        format!("{style}{severity:<8}{}{style:#} ({side})  {}\n", finding.kind.id, escape(&finding.summary));
+    for (index, line) in finding.evidence.iter().enumerate() {
+        text += &format!(
+            "        {DIM}{:<10}{DIM:#}{}\n",
+            if index == 0 { "evidence:" } else { "" },
+            escape(line)
+        );
+    }
+    if !finding.fix.is_empty() {
+        text += &format!("        {BOLD}fix:{BOLD:#} {}\n", escape(&finding.fix));
+    }
+    text
+}
+
+/// `spaced` puts an empty line first.
+pub(super) fn ending(findings: &[Finding], verdict: Verdict, spaced: bool) -> String {
+    let untested = findings
+        .first()
+        .is_some_and(|first| first.severity == Severity::Error && first.kind.outcome == Outcome::Untested);
+    let (style, word) = match verdict {
+        Verdict::Pass => (GOOD, "PASS"),
+        Verdict::Warn => (DOUBTFUL, "WARN"),
+        Verdict::Fail if untested => (BAD, "FAIL (could not test)"),
+        Verdict::Fail => (BAD, "FAIL"),
+    };
+    format!(
+        "{}{}{style}{word}{style:#}\n",
+        if spaced { "\n" } else { "" },
+        findings.iter().map(finding).collect::<String>()
+    )
+}
