@@ -12,7 +12,7 @@ use std::time::Duration;
 /// An adapter has a processor of its own, but this one shares the program's. So a thread that keeps
 /// polling in vain sleeps now and then, until anything happens or the nap is over.
 const POLLS_BEFORE_NAP: u32 = 32;
-const NAP: Duration = Duration::from_micros(500);
+const NAP: Duration = Duration::from_millis(1);
 
 thread_local! {
     static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) };

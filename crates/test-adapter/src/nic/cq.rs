@@ -2,7 +2,7 @@
 
 use super::device::CLOCK_KHZ;
 use super::events::Events;
-use super::{Handle, Nic, Owned};
+use super::{Handle, Nic, Owned, PROGRESS};
 use crate::abi::*;
 use crate::link::Booking;
 use crate::rule::{Rule, Verb};
@@ -145,6 +145,7 @@ impl Nic {
         }
         let urgent = solicited || entry.wc.status != IBV_WC_SUCCESS;
         cq.entries.push_back(entry);
+        PROGRESS.notify_all();
         if cq.armed >= if urgent { Armed::Solicited } else { Armed::All } {
             cq.armed = Armed::No;
             if let Some(channel) = cq.channel {

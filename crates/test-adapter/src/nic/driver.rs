@@ -52,7 +52,22 @@ struct Watch {
     events: PollFlags,
 }
 
+/// Asks that this thread run as soon as it wakes, as an adapter would, on a machine whose processors
+/// are all busy. Anyone may have the short time slice (from Linux 6.12); the priority takes a privilege.
+#[allow(unsafe_code)]
+fn hurry() {
+    for nice in [0, -10] {
+        // SAFETY: the struct is plain integers, and the call only reads it.
+        unsafe {
+            let mut attr: libc::sched_attr = std::mem::zeroed();
+            (attr.size, attr.sched_nice, attr.sched_runtime) = (size_of_val(&attr) as u32, nice, 100_000);
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
+        }
+    }
+}
+
 fn run(alarm: &EventFd) -> Verb {
+    hurry();
     let mut buffer = vec![0; DATAGRAM];
     let mut nic = Nic::lock()?;
     loop {

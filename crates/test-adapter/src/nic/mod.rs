@@ -30,7 +30,7 @@ use std::sync::OnceLock;
 use std::time::Instant;
 use table::Table;
 
-/// Signalled when the driver has moved something, and when an event is acknowledged.
+/// Signalled on whatever a program may be waiting for: a completion, a write, an acknowledged event.
 pub(crate) static PROGRESS: Condvar = Condvar::new();
 
 pub(crate) struct Nic {

@@ -117,6 +117,10 @@ impl Nic {
                 for packet in packets.filter(|packet| envelope.fits(port, packet.len()).is_ok()) {
                     qp.endpoint.handle_packet(&mut self.core, now, packet);
                 }
+                // A program with nothing outstanding may be watching its memory between polls.
+                if qp.queues.finished == qp.queues.sends.len() {
+                    PROGRESS.notify_all();
+                }
             }
         }
         qp.endpoint.handle_timeout(&mut self.core, now);
@@ -143,7 +147,6 @@ impl Nic {
         self.release(handle, now)?;
         let qp = self.qps.get(handle)?;
         self.driver.need(qp.deadline(), qp.queues.congested);
-        PROGRESS.notify_all();
         Ok(())
     }
 
