@@ -2,7 +2,7 @@
 
 use super::{Locked, await_event, call, code, object};
 use crate::abi::*;
-use crate::nic::{Entry, Handle, Nic, PROGRESS};
+use crate::nic::{Entry, Handle, Nic};
 use crate::rule::{Rule, Verb};
 use nix::errno::Errno;
 use std::cell::Cell;
@@ -23,7 +23,7 @@ fn poll_first(nic: &mut Locked, cq: Handle) -> Verb<Option<Entry>> {
     let misses = if entry.is_some() { 0 } else { EMPTY_POLLS.get() + 1 };
     EMPTY_POLLS.set(misses % POLLS_BEFORE_NAP);
     if misses == POLLS_BEFORE_NAP && !nic.has_completions() {
-        PROGRESS.wait_for(nic, NAP);
+        nic.wait(NAP);
     }
     Ok(entry)
 }

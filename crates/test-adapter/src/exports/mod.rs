@@ -18,22 +18,19 @@ pub use device::*;
 pub use memory::*;
 pub use queue_pairs::*;
 
-use crate::nic::Nic;
+use crate::nic::{Locked, Nic};
 use crate::rule::Verb;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::EventFd;
-use parking_lot::MutexGuard;
 use std::ffi::c_int;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-type Locked = MutexGuard<'static, Nic>;
-
 /// Sets `errno` last, when nothing can change it any more.
 fn call<T>(verb: impl FnOnce(&mut Locked) -> Verb<T>) -> Verb<T> {
-    Nic::lock().and_then(|mut nic| verb(&mut nic)).inspect_err(|errno| errno.set())
+    Locked::acquire().and_then(|mut nic| verb(&mut nic)).inspect_err(|errno| errno.set())
 }
 
 /// For the functions that return 0 or an error number.

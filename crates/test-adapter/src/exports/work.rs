@@ -82,7 +82,7 @@ pub(super) unsafe extern "C" fn post_send(
             }
         }
         // The requests before a refused one stay posted.
-        outcome.and(nic.advance(qp, now))
+        outcome.and(nic.ring(qp, now))
     })
 }
 

@@ -2,12 +2,12 @@
 
 use super::device::CLOCK_KHZ;
 use super::events::Events;
-use super::{Handle, Nic, Owned, PROGRESS};
+use super::lock::announce_progress;
+use super::{Handle, Locked, Nic, Owned};
 use crate::abi::*;
 use crate::link::Booking;
 use crate::rule::{Rule, Verb};
 use nix::errno::Errno;
-use parking_lot::MutexGuard;
 use std::collections::VecDeque;
 use std::time::Instant;
 
@@ -111,7 +111,7 @@ impl Nic {
         Ok(self.cqs.insert(pointer, cq))
     }
 
-    pub(crate) fn destroy_cq(nic: &mut MutexGuard<'_, Self>, handle: Handle) -> Verb {
+    pub(crate) fn destroy_cq(nic: &mut Locked, handle: Handle) -> Verb {
         Self::await_acks(nic, |nic| Ok(nic.cqs.get(handle)?.unacknowledged))?;
         nic.qps.require_none(|qp| qp.cqs.contains(&handle))?;
         nic.cqs.remove(handle)?;
@@ -145,7 +145,7 @@ impl Nic {
         }
         let urgent = solicited || entry.wc.status != IBV_WC_SUCCESS;
         cq.entries.push_back(entry);
-        PROGRESS.notify_all();
+        announce_progress();
         if cq.armed >= if urgent { Armed::Solicited } else { Armed::All } {
             cq.armed = Armed::No;
             if let Some(channel) = cq.channel {

@@ -1,12 +1,11 @@
 //! The thread that plays the adapter's own processor: it answers peers whatever the program is doing.
 
-use super::{Handle, Nic};
+use super::{Handle, Locked};
 use crate::rule::Verb;
 use crate::wire::{DATAGRAM, Socket};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, SigmaskHow};
-use parking_lot::MutexGuard;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -69,7 +68,7 @@ fn hurry() {
 fn run(alarm: &EventFd) -> Verb {
     hurry();
     let mut buffer = vec![0; DATAGRAM];
-    let mut nic = Nic::lock()?;
+    let mut nic = Locked::acquire()?;
     loop {
         let until =
             nic.qps.iter().filter_map(|(_, qp)| qp.deadline()).fold(Instant::now() + TICK, Instant::min);
@@ -81,7 +80,9 @@ fn run(alarm: &EventFd) -> Verb {
         };
         let watched: Vec<_> = nic.qps.iter().map(watch).collect();
         nic.driver.asleep_until = Some(until);
-        let ready = MutexGuard::unlocked(&mut nic, || sleep(alarm, &watched, until));
+        drop(nic);
+        let ready = sleep(alarm, &watched, until);
+        nic = Locked::acquire()?;
         nic.driver.asleep_until = None;
 
         let now = Instant::now();

@@ -1,11 +1,11 @@
 //! Asynchronous and completion events: their descriptors, and who has yet to acknowledge one.
 
-use super::{Handle, Nic, PROGRESS};
+use super::lock::announce_progress;
+use super::{Handle, Locked, Nic};
 use crate::abi::*;
 use crate::rule::{Rule, Verb};
 use nix::errno::Errno;
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use parking_lot::MutexGuard;
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
@@ -115,13 +115,13 @@ impl Nic {
     }
 
     /// Waits, with the lock released, until `count` gives 0.
-    pub(super) fn await_acks(nic: &mut MutexGuard<'_, Self>, count: impl Fn(&mut Self) -> Verb<u32>) -> Verb {
+    pub(super) fn await_acks(nic: &mut Locked, count: impl Fn(&mut Self) -> Verb<u32>) -> Verb {
         let deadline = Instant::now() + ACK_PATIENCE;
         while count(nic)? > 0 {
             let detail =
                 format_args!("an event is not acknowledged, so libibverbs would hang in this destroy");
             Rule::EventAck.require_or(Errno::EBUSY, Instant::now() < deadline, detail)?;
-            PROGRESS.wait_until(nic, deadline);
+            nic.wait(deadline.saturating_duration_since(Instant::now()));
         }
         Ok(())
     }
@@ -130,6 +130,6 @@ impl Nic {
 fn acknowledge(count: &mut u32, events: u32) -> Verb {
     Rule::EventAck.require(events <= *count, format_args!("more events acknowledged than were read"))?;
     *count -= events;
-    PROGRESS.notify_all();
+    announce_progress();
     Ok(())
 }

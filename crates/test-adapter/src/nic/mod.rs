@@ -8,6 +8,7 @@ mod cq;
 mod device;
 mod driver;
 mod events;
+mod lock;
 mod memory;
 mod post;
 mod qp;
@@ -15,23 +16,16 @@ mod table;
 mod traffic;
 
 pub(crate) use cq::Entry;
+pub(crate) use lock::Locked;
 pub(crate) use post::{Payload, Request};
 pub(crate) use table::{Handle, Owned};
 
 use crate::abi::ibv_device;
 use crate::port::Port;
-use crate::rule::Verb;
 use crate::settings::{Settings, VARIABLE};
-use nix::errno::Errno;
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use rdmakit_verbs::internal_unstable_engine::Core;
-use std::io::Write;
-use std::sync::OnceLock;
 use std::time::Instant;
 use table::Table;
-
-/// Signalled on whatever a program may be waiting for: a completion, a write, an acknowledged event.
-pub(crate) static PROGRESS: Condvar = Condvar::new();
 
 pub(crate) struct Nic {
     settings: &'static Settings,
@@ -53,16 +47,6 @@ pub(crate) struct Nic {
 }
 
 impl Nic {
-    /// Reads the settings and starts the driver on first use.
-    pub(crate) fn lock() -> Verb<MutexGuard<'static, Self>> {
-        static NIC: OnceLock<Option<Mutex<Nic>>> = OnceLock::new();
-        let nic = NIC.get_or_init(|| {
-            let complain = |error: &String| drop(writeln!(std::io::stderr(), "test-adapter: {error}"));
-            Self::start().inspect_err(complain).ok().map(Mutex::new)
-        });
-        nic.as_ref().map(Mutex::lock).ok_or(Errno::EINVAL)
-    }
-
     fn start() -> Result<Self, String> {
         let words = std::env::var(VARIABLE).map_err(|error| format!("{VARIABLE}: {error}"))?;
         let settings: &Settings = Box::leak(Box::new(words.parse()?));

@@ -138,7 +138,7 @@ impl Nic {
             .require(len <= granted as usize, format_args!("{len} bytes inline; {granted} were granted"))
     }
 
-    /// Queues a request, which leaves at the next [`advance`](Self::advance).
+    /// Queues a request, which leaves at the next [`ring`](Self::ring).
     pub(crate) fn post_send(&mut self, handle: Handle, request: &Request, now: Instant) -> Verb {
         request.check(self.profile())?;
         let qp = self.qps.get(handle)?;
@@ -223,7 +223,19 @@ impl Nic {
         requests.iter().try_for_each(|request| request.check(self.profile()))?;
         self.qps.get(qp)?.require_send_slots(requests.len())?;
         requests.iter().try_for_each(|request| self.post_send(qp, request, now))?;
-        self.advance(qp, now)
+        self.ring(qp, now)
+    }
+
+    /// The doorbell. A lone request leaves at once. More are left to the driver, since a program that
+    /// did that work itself would be held up in the middle of it, with the lock in its hands.
+    pub(crate) fn ring(&mut self, handle: Handle, now: Instant) -> Verb {
+        let queues = &mut self.qps.get(handle)?.queues;
+        if queues.sends.len() <= 1 || queues.attr.qp_state != IBV_QPS_RTS {
+            return self.advance(handle, now);
+        }
+        queues.congested = true;
+        self.driver.wake();
+        Ok(())
     }
 }
 

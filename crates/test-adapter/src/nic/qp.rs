@@ -1,7 +1,7 @@
 //! Making and destroying queue pairs.
 
 use super::post::{Batch, Posted};
-use super::{Handle, Nic, Owned};
+use super::{Handle, Locked, Nic, Owned};
 use crate::abi::*;
 use crate::link::Flow;
 use crate::profile::Fabric;
@@ -9,7 +9,6 @@ use crate::rule::{Rule, Verb};
 use crate::wire::{self, Envelope, Socket};
 use nix::errno::Errno;
 use nix::sys::socket::UnixAddr;
-use parking_lot::MutexGuard;
 use rdmakit_verbs::internal_unstable_engine::{Core, Endpoint};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -39,7 +38,7 @@ pub(super) struct Queues {
     pub(super) send_slots: u32,
     pub(super) recv_slots: u32,
     pub(super) batch: Option<Batch>,
-    /// Packets are waiting for room in the socket.
+    /// The driver has more to send, as soon as the socket has room.
     pub(super) congested: bool,
 }
 
@@ -175,7 +174,7 @@ impl Nic {
         Ok(self.qps.get(qp)?.operations.is_some())
     }
 
-    pub(crate) fn destroy_qp(nic: &mut MutexGuard<'_, Self>, handle: Handle) -> Verb {
+    pub(crate) fn destroy_qp(nic: &mut Locked, handle: Handle) -> Verb {
         Self::await_acks(nic, |nic| Ok(nic.qps.get(handle)?.unacknowledged))?;
         nic.remove_qp(handle)
     }

@@ -1,8 +1,9 @@
 //! Packets between the engine and the fabric, and completions from the engine to the program.
 
 use super::cq::Frees;
+use super::lock::announce_progress;
 use super::qp::{Qp, Queues};
-use super::{Entry, Handle, Nic, PROGRESS};
+use super::{Entry, Handle, Nic};
 use crate::abi::*;
 use crate::port::Port;
 use crate::rule::{Rule, Verb};
@@ -119,7 +120,7 @@ impl Nic {
                 }
                 // A program with nothing outstanding may be watching its memory between polls.
                 if qp.queues.finished == qp.queues.sends.len() {
-                    PROGRESS.notify_all();
+                    announce_progress();
                 }
             }
         }
@@ -128,7 +129,7 @@ impl Nic {
     }
 
     /// Sends what the engine has ready, and shows the program what has completed.
-    pub(crate) fn advance(&mut self, handle: Handle, now: Instant) -> Verb {
+    pub(super) fn advance(&mut self, handle: Handle, now: Instant) -> Verb {
         let qp = self.qps.get(handle)?;
         if let Some(route) = &qp.queues.route {
             let port = &mut self.ports[qp.device];
