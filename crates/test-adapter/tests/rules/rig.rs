@@ -148,11 +148,9 @@ impl Device {
 }
 
 fn await_readable(fd: c_int) {
+    let mut entry = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
     // SAFETY: the one entry is ours.
-    assert_eq!(
-        unsafe { libc::poll(&mut libc::pollfd { fd, events: libc::POLLIN, revents: 0 }, 1, 30_000) },
-        1
-    );
+    assert_eq!(unsafe { libc::poll(&mut entry, 1, 30_000) }, 1);
 }
 
 pub struct End {
