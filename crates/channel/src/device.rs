@@ -66,7 +66,7 @@ impl Wire for DeviceWire {
     #[inline]
     fn post_send(&mut self, post: Post, payload: Option<(Buffer, usize)>) -> Result<()> {
         let mut message = Message::default();
-        (message.payload, message.immediate) = (payload, Some(post.header.encode()));
+        (message.payload, message.immediate) = (payload, post.header.encode());
         (message.signalled, message.solicited) = (post.signalled, post.solicited);
         Ok(self.qp.post_send(message)?)
     }

@@ -215,7 +215,7 @@ fn each_breach_of_the_protocol_is_an_error() {
     let (data, empty) = (Some((Byte([1]), 1)), None);
     let [part, last, end] = [Kind::Part, Kind::Last, Kind::End].map(|kind| forged(kind, 0));
     let breaches = [
-        vec![(None, data)],
+        vec![(Some(u32::MAX), data)],
         vec![(forged(Kind::Last, 1), data)],
         vec![(forged(Kind::Credits, 0), empty)],
         vec![(forged(Kind::Receipt, 0), empty)],

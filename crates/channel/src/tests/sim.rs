@@ -88,7 +88,7 @@ impl Sim {
         let Some(Request { post, payload }) = self.sends.get_mut(self.delivered) else { return false };
         // Taking the byte leaves nothing stale to tell otherwise equal states apart.
         let payload = payload.as_mut().map(|(byte, len)| (std::mem::take(byte), *len));
-        peer.inject(Some(post.header.encode()), payload, post.solicited);
+        peer.inject(post.header.encode(), payload, post.solicited);
         self.delivered += 1;
         true
     }
@@ -134,7 +134,7 @@ impl Sim {
 }
 
 pub(super) fn forged(kind: Kind, credits: u16) -> Option<u32> {
-    Some(Header { kind, credits }.encode())
+    Header { kind, credits }.encode()
 }
 
 impl Wire for Sim {
