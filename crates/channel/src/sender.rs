@@ -85,6 +85,9 @@ impl Sender {
 
     /// Ends this direction, and waits until the peer's application has read everything and has come
     /// back for more, or has finished too. After a time-out it can be called again.
+    ///
+    /// A message that `recv` has lent counts as unread, so two ends that each hold one and finish will
+    /// wait for each other. [`Channel::close`](crate::Channel::close) lets go of it first.
     pub fn finish(&mut self) -> Result<()> {
         self.start_finishing();
         wait(&*self.shared, Want::Receipt, &mut { self.patience }, |engine| engine.receipt())

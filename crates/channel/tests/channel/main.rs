@@ -1,5 +1,6 @@
-//! The public API, on the soft device over loopback.
+//! The public API, over loopback: on the soft device, and on the strict test adapter.
 
+mod adapters;
 mod asynchronous;
 mod closing;
 mod fixture;

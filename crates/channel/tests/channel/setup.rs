@@ -10,7 +10,7 @@ fn soft_is_never_chosen_unasked() {
     let named = adjusted(|config| config.device = DeviceChoice::Named("soft".into()));
     for config in [named, adjusted(|config| config.device = DeviceChoice::Auto)] {
         std::thread::scope(|scope| {
-            // Which error depends on the machine's adapters, but none of them has a loopback address.
+            // Which error depends on the machine's adapters, but none of them can reach this soft peer.
             scope.spawn(|| assert!(listener.accept().is_err()));
             assert!(Channel::connect(listener.local_addr().unwrap(), &config).is_err());
         });
@@ -19,8 +19,7 @@ fn soft_is_never_chosen_unasked() {
 
 #[test]
 fn a_listener_survives_clients_that_are_not_channels() {
-    let listener =
-        Listener::bind("127.0.0.1:0", &adjusted(|config| config.setup_timeout = 5 * QUIET)).unwrap();
+    let listener = Listener::bind("127.0.0.1:0", &config()).unwrap();
     let address = listener.local_addr().unwrap();
     let client = |bytes: &[u8]| {
         let mut stream = TcpStream::connect(address).unwrap();
@@ -37,8 +36,6 @@ fn a_listener_survives_clients_that_are_not_channels() {
         let _client = client(bytes);
         assert_fails!(listener.accept(), Error::Protocol(_));
     }
-    let _silent = client(b"RK");
-    assert_fails!(listener.accept(), Error::TimedOut);
     drop(client(b""));
     assert_fails!(listener.accept(), Error::PeerLost);
 
@@ -46,6 +43,13 @@ fn a_listener_survives_clients_that_are_not_channels() {
         scope.spawn(|| Channel::connect(address, &config()).unwrap().close().unwrap());
         listener.accept().unwrap().0.close().unwrap();
     });
+}
+
+#[test]
+fn a_silent_client_is_given_up() {
+    let listener = Listener::bind("127.0.0.1:0", &adjusted(|config| config.setup_timeout = QUIET)).unwrap();
+    let _silent = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    assert_fails!(listener.accept(), Error::TimedOut);
 }
 
 #[test]
