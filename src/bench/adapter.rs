@@ -2,6 +2,7 @@
 
 use super::Fault;
 use crate::host::inventory::{self, DeviceKind, SOFT};
+use crate::host::{counters::Counters, net, tree::Node};
 use crate::name::Name;
 use crate::path::{Host, Path};
 use rdmakit_verbs::{
@@ -53,6 +54,7 @@ pub struct Adapter {
     pub(super) pd: ProtectionDomain,
     pub(super) kind: DeviceKind,
     pub(super) attr: PortAttr,
+    netdev: Option<Name>,
     /// With the index that the GID has now.
     pub(super) at: Attachment,
 }
@@ -88,7 +90,8 @@ impl Adapters {
         table.retain(|entry| entry.gid == at.gid && entry.gid_type == at.gid_type);
         let entry = table.iter().min_by_key(|entry| entry.index != at.gid_index).ok_or(Fault::GidGone)?;
         let at = Attachment { gid_index: entry.index, ..at.clone() };
-        Ok(Adapter { kind: inventory::kind_of(&context), context, pd, attr, at })
+        let netdev = entry.ifindex.and_then(net::interface_name);
+        Ok(Adapter { kind: inventory::kind_of(&context), context, pd, attr, netdev, at })
     }
 }
 
@@ -110,6 +113,15 @@ fn open(name: &Name, soft: Option<SocketAddr>) -> Result<Context, Fault> {
 impl Adapter {
     pub fn active_mtu(&self) -> rdmakit_verbs::Mtu {
         self.attr.active_mtu
+    }
+
+    pub fn counters(&self) -> Counters {
+        match self.context.soft_counters() {
+            Some(counters) => counters.into_iter().collect(),
+            None => {
+                Counters::read(&Node::this_machine(), &self.at.device, self.at.port, self.netdev.as_ref())
+            }
+        }
     }
 
     /// Reads the asynchronous events, and fails if one of them spoils a run on this port.

@@ -66,6 +66,14 @@ impl Fault {
         }
     }
 
+    /// Whether the peer never answered, as opposed to refusing.
+    pub fn is_silence(&self) -> bool {
+        // Kernel Soft-RoCE flushes a queue pair when its own host drops one of its packets.
+        let unanswered =
+            matches!(self, Self::Completion { status: Status::RETRY_EXCEEDED | Status::FLUSHED, .. });
+        unanswered || matches!(self, Self::Stalled { .. } | Self::Connect { .. })
+    }
+
     /// How close to a cause this is, for choosing between the two ends' faults. Lower is closer.
     pub fn distance(&self) -> u8 {
         match self {

@@ -85,7 +85,7 @@ impl<'a, 'w> Rally<'a, 'w> {
             steady = meter.as_mut().is_some_and(|meter| meter.sample(whole).is_some());
         }
         // Steadiness only says when to stop: the figures are of every sample.
-        Ok(Tally { whole, steady: steady.then_some(whole), latency: samples.summary(), inline: false })
+        Ok(Tally { whole, steady: steady.then_some(whole), latency: samples.summary(), ..Tally::default() })
     }
 
     /// Answers until the watcher says stop.

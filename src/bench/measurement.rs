@@ -37,6 +37,8 @@ pub struct Tally {
     pub steady: Option<Span>,
     pub latency: Option<Latency>,
     pub inline: bool,
+    /// The most that the link can have stood idle because this thread was not running.
+    pub starved: Duration,
 }
 
 /// The result of one plan, over both ends.
@@ -44,6 +46,10 @@ pub struct Tally {
 pub struct Measurement {
     pub plan: Plan,
     pub span: Span,
+    /// All messages, including those outside the span.
+    pub completed: u64,
+    /// The share of the run for which a measuring thread, rather than the link, may have set the pace.
+    pub starved: f64,
     /// Whether the rate held, if the run went on until it did.
     pub steady: Option<bool>,
     pub latency: Option<Latency>,
@@ -66,7 +72,22 @@ impl Measurement {
             },
         };
         let steady = plan.limit.steady.map(|_| first.steady.is_some());
-        Self { plan, span, steady, latency: first.latency, inline: first.inline, partial: false, rivals: 0 }
+        let completed = first.whole.messages.saturating_add(second.map_or(0, |second| second.whole.messages));
+        let starved = |tally: Tally| {
+            (tally.starved.as_secs_f64() / tally.whole.elapsed.as_secs_f64().max(1e-9)).min(1.0)
+        };
+        let starved = starved(first).max(second.map_or(0.0, starved));
+        Self {
+            plan,
+            span,
+            completed,
+            starved,
+            steady,
+            latency: first.latency,
+            inline: first.inline,
+            partial: false,
+            rivals: 0,
+        }
     }
 
     /// Payload bits a second, in units of 10^9.

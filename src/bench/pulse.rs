@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 
 /// The work between two looks at the clock, in empty polls. About 100 us on an adapter.
 const BUDGET: i64 = 4096;
+/// A thread that is running beats more often than this.
+const LONGEST_BEAT: Duration = Duration::from_millis(1);
 const EVENT_INTERVAL: Duration = Duration::from_millis(50);
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 /// A software device needs a CPU too, and may be waiting for this one.
@@ -41,7 +43,12 @@ pub(super) struct Pulse<'a> {
     pub(super) now: Instant,
     /// The watcher has asked for a stop.
     pub(super) stopping: bool,
+    /// How long the pauses between beats have outlasted the work that was queued.
+    pub(super) starved: Duration,
+    /// How long full queues keep the link busy. `None` where a pause is no fault: on software, or asleep.
+    cover: Option<Duration>,
     budget: i64,
+    /// In sixteenths of an empty poll.
     message_cost: i64,
     messages: u64,
     idle_polls: u32,
@@ -58,13 +65,21 @@ impl<'a> Pulse<'a> {
         let now = Instant::now();
         let batch =
             u64::from(plan.size) * u64::from(plan.signal_every.max(plan.post_list)) * u64::from(plan.qps);
+        let queued_bits = 8.0 * f64::from(plan.size) * f64::from(plan.depth) * f64::from(plan.qps);
+        let rate = endpoint
+            .adapter
+            .attr
+            .rate_gbps
+            .filter(|_| endpoint.adapter.kind == DeviceKind::Adapter && !plan.events);
         Self {
+            starved: Duration::ZERO,
+            cover: rate.map(|gbps| Duration::from_secs_f64(queued_bits / gbps / 1e9)),
             watch,
             started: now,
             now,
             stopping: false,
             budget: BUDGET,
-            message_cost: i64::from(plan.size / 2048),
+            message_cost: i64::from(4 + plan.size / 128),
             messages: 0,
             idle_polls: 0,
             yields: endpoint.adapter.kind != DeviceKind::Adapter,
@@ -101,7 +116,7 @@ impl<'a> Pulse<'a> {
     pub(super) fn beat(&mut self, endpoint: &mut Endpoint, messages: u64) -> Result<bool, Fault> {
         let moved = (messages - self.messages) as i64;
         self.messages = messages;
-        self.budget -= if moved > 0 { 8 + moved * self.message_cost } else { 1 };
+        self.budget -= if moved > 0 { 8 + moved * self.message_cost / 16 } else { 1 };
         if moved == 0 && self.idle_polls > 0 && (self.yields || endpoint.channel.is_some()) {
             self.rest(endpoint)?;
         }
@@ -141,7 +156,11 @@ impl<'a> Pulse<'a> {
             Flow::Stop => self.stopping = true,
             Flow::Abandon => return Err(Fault::Abandoned),
         }
-        self.now = Instant::now();
+        let pause = self.now.elapsed();
+        self.now += pause;
+        if let Some(cover) = self.cover.filter(|_| pause > LONGEST_BEAT) {
+            self.starved += pause.saturating_sub(cover);
+        }
         if self.now - self.events_read >= EVENT_INTERVAL {
             self.events_read = self.now;
             endpoint.adapter.check_events()?;

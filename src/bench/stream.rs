@@ -75,6 +75,7 @@ pub(super) fn send(
             return Ok(Tally {
                 whole: Span { messages, elapsed: started.elapsed() },
                 steady,
+                starved: pulse.starved,
                 ..Tally::default()
             });
         }

@@ -47,6 +47,9 @@ impl Bw {
         })?;
         self.test.run("bw", |job, report| {
             let results = series::run(job, report, &runs);
+            if let ([only], [_]) = (&results[..], &runs[..]) {
+                report.add(speed::too_light(only));
+            }
             report.add(self.min_gbps.and_then(|minimum| speed::below_minimum(results.iter(), minimum)));
         })
     }

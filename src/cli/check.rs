@@ -49,6 +49,7 @@ impl Check {
             if interrupt::requested() {
                 return report.add([diagnose::reach::interrupted()]);
             }
+            report.add(job.review(results.iter().any(|rated| rated.slowness().is_some())));
             if !results.iter().any(Rated::disproves_ceiling) {
                 report.add(diagnose::choice::limits(&job.path, SIZE));
             }

@@ -119,7 +119,7 @@ pub fn stopped_early() -> Finding {
 
 /// Runs until one fails or the user stops it, and returns what was measured.
 pub fn run(job: &mut Job, report: &mut Report, runs: &[Settings]) -> Vec<Rated> {
-    let mut results = Vec::new();
+    let (mut results, mut failed) = (Vec::new(), false);
     for settings in runs {
         match measure(job, report, settings) {
             Ok(rated) => {
@@ -130,10 +130,14 @@ pub fn run(job: &mut Job, report: &mut Report, runs: &[Settings]) -> Vec<Rated> 
                 if results.is_empty() || findings.iter().any(|finding| *finding.kind != INTERRUPTED) =>
             {
                 report.add(findings);
+                failed = true;
                 break;
             }
             Err(_) => break,
         }
+    }
+    if !failed {
+        report.add(job.review(results.last().is_some_and(|rated| rated.slowness().is_some())));
     }
     if interrupt::requested() && !results.is_empty() {
         report.add([stopped_early()]);

@@ -6,7 +6,7 @@ use crate::host::inventory::{DeviceKind, GidSlot, Port};
 use crate::host::net::is_link_local;
 use crate::path::{self, Ceiling, Host, NoPath, Pair, Path, View};
 use crate::units::figure;
-use rdmakit_verbs::{GidType, LinkLayer, Mtu, PortState};
+use rdmakit_verbs::{GidType, LinkLayer, Mtu, PortState, Transport};
 
 fn describe(slot: &GidSlot) -> String {
     let ip = slot.gid.ip();
@@ -20,7 +20,6 @@ fn gid_flag(host: Host) -> &'static str {
 }
 
 /// The options that ask for this very path.
-#[expect(dead_code)]
 pub(super) fn flags_for(path: &Path) -> String {
     let Pair { local, remote } = &path.ends;
     let devices =
@@ -35,6 +34,23 @@ fn netdev(port: &Port) -> Option<&crate::name::Name> {
     port.gids.iter().find_map(|slot| slot.netdev.as_ref())
 }
 
+fn is_roce(port: &Port) -> bool {
+    port.transport == Transport::Infiniband && port.link_layer == LinkLayer::Ethernet
+}
+
+/// For a device that was named and is down, while `working` needs no name.
+pub fn another_device_works(host: Host, working: &Path) -> Finding {
+    WRONG_DEVICE_CHOSEN
+        .warning(
+            host,
+            format!("{} on {} is up and reaches the peer", working.ends[host].port, working.ends[host].host),
+        )
+        .fix(format!(
+            "if the other port is meant to be down, leave the choice to the route, or use {}",
+            flags_for(working)
+        ))
+}
+
 /// `unforced` is the path that is chosen with no GID index given, and whether a probe passed on it.
 pub fn no_path(why: &NoPath, views: &Pair<View>, unforced: Option<(&Path, bool)>) -> Finding {
     let name = |host: &Host| &views[*host].inventory.host;
@@ -47,6 +63,10 @@ pub fn no_path(why: &NoPath, views: &Pair<View>, unforced: Option<(&Path, bool)>
             .error(*host, format!("{} has no RDMA device that it can use", name(host)))
             .all_evidence(views[*host].inventory.obstacles.clone())
             .fix("load the adapter's RDMA driver; to test without an adapter, use -d soft"),
+        NoPath::NoSuchDevice(host, device) if ports(&host.other()).any(|port| port.device == *device) => DEVICE_NAMES_DIFFER
+            .error(*host, format!("{device} is a device of {}, but not of {}", name(&host.other()), name(host)))
+            .evidence(listing(host))
+            .fix("leave the device to be chosen from the route; names follow each host's slots and probe order"),
         NoPath::NoSuchDevice(host, device) => NO_SUCH_DEVICE
             .error(*host, format!("{} has no device {device}", name(host)))
             .evidence(listing(host))
@@ -56,9 +76,12 @@ pub fn no_path(why: &NoPath, views: &Pair<View>, unforced: Option<(&Path, bool)>
             .error(*host, format!("{} has no such port {number}", name(host)))
             .evidence(listing(host))
             .fix("name one of those, or leave out -i"),
+        NoPath::Transport(host, port) if port.transport == Transport::Iwarp && ports(&host.other()).all(is_roce) && ports(&host.other()).count() > 0 => IWARP_VS_ROCE
+            .error(Side::Both, format!("{port} on {} is iWARP and {} has only RoCE; the two cannot talk", name(host), name(&host.other())))
+            .fix("use one protocol on both hosts; an Intel E810 changes with `devlink dev param set DEV name enable_roce value true cmode runtime`"),
         NoPath::Transport(host, port) => {
             let (what, tool) = match port.transport {
-                rdmakit_verbs::Transport::Iwarp => ("is iWARP, which connects only through librdmacm", "perftest with -R"),
+                Transport::Iwarp => ("is iWARP, which connects only through librdmacm", "perftest with -R"),
                 _ => ("has no reliable connections (RC), as EFA has none", "its maker's tools, such as fi_pingpong"),
             };
             UNSUPPORTED.error(*host, format!("unsupported: {port} on {} {what}", name(host))).fix(format!("test it with {tool}"))
@@ -118,7 +141,9 @@ fn gid_kinds(slots: &Pair<GidSlot>, views: &Pair<View>, unforced: Option<(&Path,
     };
     let side =
         Side::of(Pair { local: astray(Host::Local), remote: astray(Host::Remote) }).unwrap_or(Side::Both);
-    let finding = GID_WRONG_KIND
+    let one_index =
+        views.local.pick.gid_index.is_some() && views.local.pick.gid_index == views.remote.pick.gid_index;
+    let finding = if one_index { &GID_INDEX_DIFFERS } else { &GID_WRONG_KIND }
         .error(side, format!("the two GIDs differ in {what}, so packets between them are dropped or crawl"))
         .all_evidence(
             slots.each().map(|(host, slot)| format!("on {}, {}", views[host].inventory.host, describe(slot))),
@@ -138,7 +163,26 @@ fn gid_kinds(slots: &Pair<GidSlot>, views: &Pair<View>, unforced: Option<(&Path,
 
 /// `unforced` is the path that is chosen with no GID index given.
 pub fn remarks(path: &Path, unforced: &Path) -> Vec<Finding> {
-    [second_rate_gid(path, unforced), mtu_mismatch(path)].into_iter().flatten().collect()
+    [second_rate_gid(path, unforced), mtu_mismatch(path), unequal_rates(path)].into_iter().flatten().collect()
+}
+
+fn unequal_rates(path: &Path) -> Option<Finding> {
+    let rates = Pair { local: path.ends.local.port.rate_gbps?, remote: path.ends.remote.port.rate_gbps? };
+    let (slow, _) = rates.each().into_iter().find(|(host, rate)| **rate < rates[host.other()])?;
+    let end = &path.ends[slow];
+    let summary = format!(
+        "{} on {} runs at {} Gb/s, and its peer at {}",
+        end.port,
+        end.host,
+        figure(rates[slow]),
+        figure(rates[slow.other()])
+    );
+    // Unequal adapters are common enough, and the port cannot say what it is meant to run at.
+    Some(
+        LINK_RATE_LOW.note(slow, summary).fix(
+            "if the two should be equal, check that port's cable, and its switch port's speed and split",
+        ),
+    )
 }
 
 fn second_rate_gid(path: &Path, unforced: &Path) -> Option<Finding> {

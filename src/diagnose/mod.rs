@@ -3,10 +3,12 @@
 //! A wrong diagnosis is worse than none: where the evidence fits several causes, a finding lists them.
 
 pub mod choice;
+pub mod dead_path;
 mod finding;
 pub mod kinds;
 pub mod reach;
 pub mod run;
 pub mod speed;
+pub mod traffic;
 
 pub use finding::{Finding, Kind, Outcome, Severity, Side};

@@ -4,7 +4,8 @@ use super::kinds::*;
 use super::{Finding, Severity, Side};
 use crate::bench::{Direction, Measurement, Mode};
 use crate::path::{Ceiling, Path};
-use crate::units::figure;
+use crate::units::{bytes, figure};
+use std::time::Duration;
 
 const PASS: f64 = 0.85;
 const WARN: f64 = 0.60;
@@ -43,10 +44,15 @@ impl Rated {
         self.disproved_gbps.is_some()
     }
 
-    /// How bad it is, if it is too slow. A link that was shared cannot be failed for it.
+    /// How bad it is, if it is too slow. A link cannot be failed for other clients' load, or for time in
+    /// which it was given nothing to carry.
     pub fn slowness(&self) -> Option<Severity> {
         let share = self.share().filter(|&share| share < PASS)?;
-        Some(if share >= WARN || self.measurement.rivals > 0 { Severity::Warning } else { Severity::Error })
+        Some(if share >= WARN * (1.0 - self.measurement.starved) || self.measurement.rivals > 0 {
+            Severity::Warning
+        } else {
+            Severity::Error
+        })
     }
 
     fn against_ceiling(&self) -> String {
@@ -88,7 +94,44 @@ pub fn caveats(results: &[Rated]) -> Vec<Finding> {
                 .fix("compare the figure with the real link speed yourself; a bond's port may report one member's rate"),
         )
     });
-    rivals.into_iter().chain(exceeded).collect()
+    rivals.into_iter().chain(exceeded).chain(host_busy(results)).collect()
+}
+
+fn host_busy(results: &[Rated]) -> Option<Finding> {
+    let worst = results.iter().max_by(|a, b| a.measurement.starved.total_cmp(&b.measurement.starved))?;
+    let side = match worst.measurement.plan.direction {
+        Direction::Forward => Side::Local,
+        Direction::Reverse => Side::Remote,
+        Direction::Both => Side::Both,
+    };
+    let percent = 100.0 * worst.measurement.starved;
+    (percent >= 3.0).then(|| {
+        HOST_BUSY
+            .note(side, format!("other work kept the measuring thread off its CPU, so the link may have stood idle for {percent:.0}% of a run"))
+            .fix("give it an idle core, as with `taskset -c CPU`, or keep more in flight with `bw -t`")
+    })
+}
+
+/// For one figure that its own settings, rather than the network, kept low.
+pub fn too_light(rated: &Rated) -> Option<Finding> {
+    const ENOUGH_IN_FLIGHT: u64 = 64 << 10;
+    const ENOUGH_TIME: Duration = Duration::from_millis(1);
+    let Measurement { plan, span, .. } = &rated.measurement;
+    let in_flight = u64::from(plan.size) * u64::from(plan.depth) * u64::from(plan.qps);
+    let why = if in_flight < ENOUGH_IN_FLIGHT && !plan.op.is_atomic() {
+        format!(
+            "at most {} are in flight, so this figure shows the round trip and the CPU, and not the link",
+            bytes(in_flight)
+        )
+    } else if span.elapsed < ENOUGH_TIME && plan.limit.count.is_some() {
+        "the run was over within a millisecond, so this figure shows its start, and not the link".to_owned()
+    } else {
+        return None;
+    };
+    let finding = TEST_TOO_LIGHT
+        .note(Side::Local, why)
+        .fix("run `rdmakit tune` with the same options to see what each change gains");
+    rated.share().is_none_or(|share| share < PASS).then_some(finding)
 }
 
 /// `check`'s verdict on its bandwidth figures.
@@ -156,7 +199,6 @@ mod tests {
     use super::*;
     use crate::bench::{Limit, Op, Settings, Span, Tally};
     use crate::path::fixtures::{best, two_roce_hosts};
-    use std::time::Duration;
 
     /// At 100 Gb/s and MTU 1024, with 64 KiB messages.
     fn rated(mib_per_second: f64) -> Rated {
@@ -189,6 +231,15 @@ mod tests {
     fn a_figure_above_the_ceiling_gets_no_percentage() {
         let fast = [rated(22_000.0)];
         assert_eq!((fast[0].share(), caveats(&fast)[0].kind), (None, &CEILING_EXCEEDED));
+    }
+
+    #[test]
+    fn a_link_is_not_failed_for_a_busy_cpu() {
+        let mut half = rated(5000.0);
+        half.measurement.starved = 0.1;
+        assert_eq!(half.slowness(), Some(Severity::Error));
+        half.measurement.starved = 0.5;
+        assert_eq!((half.slowness(), caveats(&[half])[0].kind), (Some(Severity::Warning), &HOST_BUSY));
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Reads this machine. Nothing here judges what it finds.
 
+pub mod counters;
 pub mod inventory;
 pub mod net;
 pub mod numa;

@@ -1,12 +1,14 @@
 //! What every test of two ends goes through: reach the peer, settle on a path, measure, and turn
 //! whatever goes wrong into findings.
 
+mod inquiry;
 mod route;
 
 use crate::bench::Settings;
 use crate::diagnose::speed::Rated;
 use crate::diagnose::{self, Finding};
-use crate::path::{Host, Pair, Path, Pick};
+use crate::host::counters::Counters;
+use crate::path::{Host, Pair, Path, Pick, View};
 use crate::peer::{Reach, RunError, Session};
 use rdmakit_verbs::Mtu;
 use std::sync::atomic::AtomicU64;
@@ -25,9 +27,17 @@ pub type Findings = Vec<Finding>;
 
 pub struct Job {
     session: Session,
+    views: Pair<View>,
     pub path: Path,
     /// What is worth saying about the path before anything has been measured.
     pub remarks: Findings,
+    /// How the path failed already while it was being chosen.
+    doomed: Option<RunError>,
+    baseline: Pair<Counters>,
+    /// About how many data packets the runs have sent.
+    packets: u64,
+    /// Whether another client's load has overlapped a run.
+    shared: bool,
 }
 
 impl Job {
@@ -43,14 +53,35 @@ impl Job {
         let plan = settings
             .plan(limits, self.path.is_software())
             .map_err(|fault| RunError::Fault(Host::Local, fault));
-        match plan.and_then(|plan| self.session.run(&self.path, plan, progress)) {
-            Ok(measurement) => Ok(Rated::new(&self.path, measurement)),
-            Err(error) => Err(vec![explain(&self.path, &error)]),
+        let plan = self.doomed.take().map_or(plan, Err);
+        let measurement = plan
+            .and_then(|plan| self.session.run(&self.path, plan, progress))
+            .map_err(|error| self.investigate(&error))?;
+        let per_message = measurement.plan.size.div_ceil(self.path.mtu.bytes());
+        self.packets = self.packets.saturating_add(measurement.completed.saturating_mul(per_message.into()));
+        self.shared |= measurement.rivals > 0;
+        Ok(Rated::new(&self.path, measurement))
+    }
+
+    /// What the counters say about runs that all completed. `slow` says that a figure needs explaining.
+    pub fn review(&mut self, slow: bool) -> Findings {
+        match self.growth() {
+            Ok(growth) => {
+                let traffic = self.traffic(growth);
+                let congestion = traffic.congestion().filter(|_| slow);
+                traffic
+                    .upheaval(false)
+                    .into_iter()
+                    .chain(traffic.impairments(false))
+                    .chain(congestion)
+                    .collect()
+            }
+            Err(error) => vec![self.describe(&error)],
         }
     }
 }
 
-fn explain(path: &Path, error: &RunError) -> Finding {
+fn describe(path: &Path, error: &RunError) -> Finding {
     match error {
         RunError::Link(error) => diagnose::reach::lost(error),
         RunError::Fault(host, fault) => diagnose::run::fault(path, *host, fault),

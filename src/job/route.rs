@@ -1,18 +1,18 @@
 //! From a session to a path that both ends have opened.
 
-use super::{Findings, Job, Order, explain};
+use super::{Findings, Job, Order, describe};
 use crate::diagnose::kinds::{NO_RDMA_DEVICE, SERVER_LIMIT, UNSUPPORTED};
 use crate::diagnose::{self, Finding, Side};
 use crate::host::inventory::{self, Inventory, SOFT};
 use crate::host::tree::Node;
 use crate::name::Name;
-use crate::path::{self, Candidates, Pair, Path, Pick, View};
+use crate::path::{self, Candidates, NoPath, Pair, Path, Pick, View};
 use crate::peer::{Reach, RunError, Session};
 
 /// Enough for every pair of four rails, and for the likely pairs of more.
 const MOST_TRIED: usize = 16;
 /// A nonce and nothing more, so that no MTU can be in its way.
-const SMALL: u32 = 16;
+pub(super) const SMALL: u32 = 16;
 
 pub(super) fn settle(mut session: Session, order: &Order) -> Result<Job, Findings> {
     let (local, picks, fallback) = local_inventory(order);
@@ -22,19 +22,12 @@ pub(super) fn settle(mut session: Session, order: &Order) -> Result<Job, Finding
             vec![SERVER_LIMIT.error(host, fault.to_string()).fix("look at the server's output")]
         }
     })?;
-    let unforced = candidates(&without_gid_picks(&views), order).ok().map(|mut found| found.paths.remove(0));
-    let found = candidates(&views, order).map_err(|why| {
-        let mut passes = |path| {
-            session
-                .probe(&[(path, SMALL)])
-                .is_ok_and(|results| results.iter().any(|result| result.local.fault.is_none()))
-        };
-        let tried =
-            unforced.as_ref().map(|path| (path, matches!(why, path::NoPath::GidKinds(_)) && passes(path)));
-        vec![diagnose::choice::no_path(&why, &views, tried)]
-    })?;
-    let mut path = first_that_works(&mut session, &found)?;
-    session.attach(&mut path).map_err(|error| vec![explain(&path, &error)])?;
+    let class = (order.traffic_class, order.service_level);
+    let unforced = candidates(&without_gid_picks(&views), class).ok().map(|mut found| found.paths.remove(0));
+    let found =
+        candidates(&views, class).map_err(|why| no_path(&mut session, &why, &views, unforced.as_ref()))?;
+    let (mut path, doomed) = first_that_works(&mut session, &found)?;
+    session.attach(&mut path).map_err(|error| vec![describe(&path, &error)])?;
     path.mtu = match order.mtu {
         Some(mtu) if mtu > path.mtu => return Err(vec![mtu_too_large(&path, mtu)]),
         asked => asked.unwrap_or(path.mtu),
@@ -43,7 +36,25 @@ pub(super) fn settle(mut session: Session, order: &Order) -> Result<Job, Finding
         .into_iter()
         .chain(diagnose::choice::remarks(&path, unforced.as_ref().unwrap_or(&path)))
         .collect();
-    Ok(Job { session, path, remarks })
+    let baseline = session.counters(&path).map_err(|error| vec![describe(&path, &error)])?;
+    Ok(Job { session, views, path, remarks, doomed, baseline, packets: 0, shared: false })
+}
+
+/// Where the user's picks are in the way, a probe shows whether it would work without them.
+fn no_path(session: &mut Session, why: &NoPath, views: &Pair<View>, unforced: Option<&Path>) -> Findings {
+    let mut passes = |path: &Path| {
+        session
+            .probe(&[(path, SMALL)])
+            .is_ok_and(|results| results.iter().any(|result| result.local.fault.is_none()))
+    };
+    let tried = unforced.map(|path| (path, matches!(why, NoPath::GidKinds(_)) && passes(path)));
+    let mut findings = vec![diagnose::choice::no_path(why, views, tried)];
+    if let NoPath::Inactive(host, _) = why {
+        let other = candidates(&without_picks(views), (0, 0)).ok().map(|mut found| found.paths.remove(0));
+        findings
+            .extend(other.filter(passes).map(|path| diagnose::choice::another_device_works(*host, &path)));
+    }
+    findings
 }
 
 /// This host's ports, the picks with their defaults filled in, and a warning if soft stands in unasked.
@@ -69,30 +80,38 @@ fn local_inventory(order: &Order) -> (Inventory, Pair<Pick>, Option<Finding>) {
     (Inventory::soft(), picks, Some(warning))
 }
 
+pub(super) fn without_picks(views: &Pair<View>) -> Pair<View> {
+    views.map(|view| View { pick: Pick::default(), ..view.clone() })
+}
+
 fn without_gid_picks(views: &Pair<View>) -> Pair<View> {
     views.map(|view| View { pick: Pick { gid_index: None, ..view.pick.clone() }, ..view.clone() })
 }
 
-fn candidates(views: &Pair<View>, order: &Order) -> Result<Candidates, path::NoPath> {
+/// With this traffic class and service level.
+pub(super) fn candidates(views: &Pair<View>, class: (u8, u8)) -> Result<Candidates, NoPath> {
     let mut found = path::candidates(views)?;
     for path in &mut found.paths {
-        (path.traffic_class, path.service_level) = (order.traffic_class, order.service_level);
+        (path.traffic_class, path.service_level) = class;
     }
     Ok(found)
 }
 
-/// Where the routes leave a choice, only a probe can make it. If none passes, the best is taken, and
-/// the test then fails on it.
-fn first_that_works(session: &mut Session, found: &Candidates) -> Result<Path, Findings> {
+/// Where the routes leave a choice, only a probe can make it. If none passes, gives the best with its failure.
+fn first_that_works(session: &mut Session, found: &Candidates) -> Result<(Path, Option<RunError>), Findings> {
     let best = &found.paths[0];
     if found.eligible == 1 && !session.needs_proof {
-        return Ok(best.clone());
+        return Ok((best.clone(), None));
     }
     let tried: Vec<_> =
         found.paths[..found.eligible.min(MOST_TRIED)].iter().map(|path| (path, SMALL)).collect();
-    let results = session.probe(&tried).map_err(|error| vec![explain(best, &error)])?;
-    let working = tried.iter().zip(&results).find(|(_, result)| !result.any(|fate| fate.fault.is_some()));
-    Ok(working.map_or(best, |((path, _), _)| path).clone())
+    let results = session.probe(&tried).map_err(|error| vec![describe(best, &error)])?;
+    let failures: Vec<_> =
+        results.iter().map(|result| RunError::closest(result.map(|fate| fate.fault.clone()))).collect();
+    Ok(match failures.iter().position(Option::is_none) {
+        Some(working) => (tried[working].0.clone(), None),
+        None => (best.clone(), failures.into_iter().next().flatten()),
+    })
 }
 
 fn mtu_too_large(path: &Path, asked: rdmakit_verbs::Mtu) -> Finding {

@@ -6,6 +6,7 @@ use super::pipe::Patience;
 use super::reach::Connection;
 use super::{LinkError, Reach, ReachError, RunError};
 use crate::bench::{Adapters, Attachment, Fault, Probe, Wiring};
+use crate::host::counters::Counters;
 use crate::host::inventory::{DeviceKind, Inventory};
 use crate::host::net;
 use crate::path::{Host, Pair, Path, Pick, View};
@@ -31,7 +32,6 @@ pub struct Session {
 pub struct ProbeFate {
     pub fault: Option<Fault>,
     /// Whether the other end saw it, acknowledged or not.
-    #[expect(dead_code)]
     pub arrived: bool,
 }
 
@@ -114,6 +114,15 @@ impl Session {
             };
         path.mtu = path.ends.local.port.active_mtu.min(path.ends.remote.port.active_mtu);
         Ok(())
+    }
+
+    pub fn counters(&mut self, path: &Path) -> Result<Pair<Counters>, RunError> {
+        let local = self.adapters.attach(&Attachment::of(path, Host::Local));
+        let local = local.map_err(|fault| RunError::Fault(Host::Local, fault))?.counters();
+        match self.ask(&Request::Counters { at: Attachment::of(path, Host::Remote) })? {
+            Reply::Counters { counters } => Ok(Pair { local, remote: counters }),
+            other => Err(unexpected(other)),
+        }
     }
 
     /// Probes each path with a write of the given size each way, side by side. Any beyond the

@@ -4,6 +4,7 @@
 //! nothing. Unknown fields are ignored, and an unknown request gets `Failed`.
 
 use crate::bench::{Address, Attachment, Fault, Nonce, Plan, Tally, Wiring};
+use crate::host::counters::Counters;
 use crate::host::inventory::Inventory;
 use crate::name::Name;
 use crate::path::Pick;
@@ -31,6 +32,9 @@ pub(super) enum Request {
         to: Vec<IpAddr>,
     },
     Attach {
+        at: Attachment,
+    },
+    Counters {
         at: Attachment,
     },
     /// Answered by `ProbesReady`. `SendProbes` and `EndProbes` follow.
@@ -89,6 +93,9 @@ pub(super) enum Reply {
     },
     Attached {
         active_mtu: Mtu,
+    },
+    Counters {
+        counters: Counters,
     },
     ProbesReady {
         servers: Vec<Result<Address, Fault>>,

@@ -14,7 +14,7 @@ mod server;
 mod ssh;
 mod target;
 
-pub use client::Session;
+pub use client::{ProbeFate, ProbeResult, Session};
 pub use handshake::Rejection;
 pub use link::LinkError;
 pub use reach::{Auth, Reach, ReachError};

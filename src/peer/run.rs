@@ -7,7 +7,7 @@ use super::pipe::Patience;
 use super::{LinkError, Session};
 use crate::bench::{Attachment, Direction, Fault, Flow, Measurement, Plan, Rig, Role, Tally, Watch, Wiring};
 use crate::interrupt;
-use crate::path::{Host, Path};
+use crate::path::{Host, Pair, Path};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -21,6 +21,14 @@ pub enum RunError {
 impl From<LinkError> for RunError {
     fn from(error: LinkError) -> Self {
         Self::Link(error)
+    }
+}
+
+impl RunError {
+    /// Of the two ends' faults, the one that is closer to the cause.
+    pub fn closest(faults: Pair<Option<Fault>>) -> Option<Self> {
+        let present = faults.each().into_iter().filter_map(|(host, fault)| Some((host, fault.clone()?)));
+        present.min_by_key(|(_, fault)| fault.distance()).map(|(host, fault)| Self::Fault(host, fault))
     }
 }
 
@@ -66,13 +74,8 @@ impl Session {
             (Err(_), Some(fault)) if fault.distance() == 0 => (None, 0),
             (finished, _) => finished?,
         };
-        let faults = [(Host::Local, local), (Host::Remote, remote)];
-        if let Some((host, fault)) = faults
-            .into_iter()
-            .filter_map(|(host, fault)| Some((host, fault?)))
-            .min_by_key(|(_, fault)| fault.distance())
-        {
-            return Err(RunError::Fault(host, fault));
+        if let Some(error) = RunError::closest(Pair { local, remote }) {
+            return Err(error);
         }
         let mut tallies = outcome.ok().flatten().into_iter().chain(theirs);
         let first =

@@ -144,6 +144,9 @@ impl Session<'_> {
             Request::Attach { at } => {
                 self.adapters.attach(&at).map(|adapter| Reply::Attached { active_mtu: adapter.active_mtu() })
             }
+            Request::Counters { at } => {
+                self.adapters.attach(&at).map(|adapter| Reply::Counters { counters: adapter.counters() })
+            }
             Request::Probe { probes } => return self.probe(&probes),
             Request::Setup { at, wiring, plan, client } => match self.set_up(&at, &wiring, &plan, &client) {
                 Ok(rig) => return self.run(rig, &at, &plan),

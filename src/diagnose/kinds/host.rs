@@ -15,6 +15,10 @@ kinds! {
     REGISTRATION_RESOURCES = "registration-resources", Broken;
     /// The adapter has failed, vanished or logged PCIe errors.
     ADAPTER_FAULT = "adapter-fault", Broken;
+    /// The link goes down and up, or receives damaged bits.
+    LINK_FLAP_ERRORS = "link-flap-errors", Broken;
+    /// The port runs at a lower rate than its peer or its siblings.
+    LINK_RATE_LOW = "link-rate-low", Broken;
     /// A PCIe link carries less than the port.
     PCIE_LINK_LIMITED = "pcie-link-limited", Broken;
     /// The interface's MTU keeps RoCE packets smaller than the adapter allows.

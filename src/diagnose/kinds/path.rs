@@ -13,6 +13,32 @@ kinds! {
     PKEY_MISMATCH = "pkey-mismatch", Broken;
     /// The ports' active MTUs differ, so the smaller is used.
     MTU_MISMATCH = "mtu-mismatch", Broken;
+    /// One GID index was given for both hosts, and means a different kind of GID on each.
+    GID_INDEX_DIFFERS = "gid-index-differs", Broken;
+    /// The device that was named is down or does not reach the peer, and another does.
+    WRONG_DEVICE_CHOSEN = "wrong-device-chosen", Broken;
+    /// One host has only iWARP and the other only RoCE.
+    IWARP_VS_ROCE = "iwarp-vs-roce", Broken;
+    /// No packet passes between the ports, and nothing shows that a wire joins them.
+    RAILS_NOT_CONNECTED = "rails-not-connected", Broken;
+    /// No route to the peer leaves by the RDMA interface.
+    ROUTE_MISSING = "route-missing", Broken;
+    /// The peer or its gateway does not answer ARP or neighbour discovery.
+    NEIGHBOUR_UNRESOLVED = "neighbour-unresolved", Broken;
+    /// The hosts can reach each other, but RoCE packets are dropped in one direction or both.
+    DATA_PATH_FILTERED = "data-path-filtered", Broken;
+    /// Packets above some size never arrive, although both ports allow them.
+    PATH_MTU_BLACKHOLE = "path-mtu-blackhole", Broken;
+    /// One traffic class or service level is dropped, and another passes.
+    TRAFFIC_CLASS_MISMATCH = "traffic-class-mismatch", Broken;
+    /// Packets are lost or reordered on the way.
+    LOSSY_FABRIC = "lossy-fabric", Broken;
+    /// Packets arrive, fail their checksum, and are sent again.
+    PACKET_CORRUPTION = "packet-corruption", Broken;
+    /// The test was slow, and the fabric signalled congestion.
+    FABRIC_PATH_COLLISION = "fabric-path-collision", Broken;
+    /// A bond changed its active member, or lost one, during the test.
+    BOND_FAILOVER = "bond-failover", Broken;
     /// Requests failed, and the evidence fits several causes. The finding lists them.
     TRANSFER_FAILED = "transfer-failed", Broken;
     /// A payload arrived with wrong bytes, or a message was lost or doubled, with no error from the device.

@@ -17,12 +17,20 @@ kinds! {
     PEER_LOST = "peer-lost", Untested;
     /// The device or port that was named does not exist, but others do.
     NO_SUCH_DEVICE = "no-such-device", Untested;
+    /// The device that was named exists on one host, and goes by another name on the other.
+    DEVICE_NAMES_DIFFER = "device-names-differ", Untested;
     /// The device cannot do what was asked. It is not broken.
     UNSUPPORTED = "unsupported", Untested;
     /// The test was stopped early.
     INTERRUPTED = "interrupted", Untested;
     /// Another client of the server loaded the same port meanwhile.
     PORT_SHARED = "port-shared", Untested;
+    /// Other work kept the measuring thread from feeding the link.
+    HOST_BUSY = "host-busy", Untested;
+    /// The settings put too little in flight, or for too short a time, to show what the link can do.
+    TEST_TOO_LIGHT = "test-too-light", Untested;
+    /// The soft device's socket overflowed. That loss is this host's, not the network's.
+    SOFT_OVERRUN = "soft-overrun", Untested;
     /// The figure is above the derived ceiling, so the ceiling was wrong.
     CEILING_EXCEEDED = "ceiling-exceeded", Untested;
     /// The bandwidth is below `--min-gbps`.

@@ -1,0 +1,300 @@
+//! Why requests got no answer. A dozen faults give the same "status 12"; probes tell them apart.
+
+use super::choice::{flags_for, interface_mtu};
+use super::kinds::*;
+use super::traffic::Traffic;
+use super::{Finding, Side};
+use crate::bench::Fault;
+use crate::host::inventory::DeviceKind;
+use crate::host::net::{is_link_local, same_subnet};
+use crate::path::{Host, Pair, Path, View};
+use crate::peer::ProbeResult;
+use rdmakit_verbs::{GidType, LinkLayer, Mtu};
+
+/// A probe, and the path that it took.
+pub struct Tried {
+    pub path: Path,
+    pub result: ProbeResult,
+}
+
+impl Tried {
+    pub fn passed(&self) -> bool {
+        !self.result.any(|fate| fate.fault.is_some())
+    }
+
+    /// The end that could not even be given its peer's address, and the error number.
+    fn unconnected(&self) -> Option<(Host, i32, &Fault)> {
+        self.result.each().into_iter().find_map(|(host, fate)| match &fate.fault {
+            Some(fault @ Fault::Connect { errno, .. }) => Some((host, errno.unwrap_or(0), fault)),
+            _ => None,
+        })
+    }
+
+    fn direction(&self) -> String {
+        let Pair { local, remote } = self.path.ends.map(|end| &end.host);
+        match (self.result.local.arrived, self.result.remote.arrived) {
+            (false, true) => format!("from {local} to {remote}"),
+            (true, false) => format!("from {remote} to {local}"),
+            _ => format!("in both directions between {local} and {remote}"),
+        }
+    }
+
+    fn arrivals(&self) -> String {
+        let fate = |(host, fate): (Host, &crate::peer::ProbeFate)| {
+            format!(
+                "a probe from {} {}",
+                self.path.ends[host].host,
+                if fate.arrived { "arrived" } else { "did not arrive" }
+            )
+        };
+        self.result.each().map(fate).join("; ")
+    }
+}
+
+pub struct Inquiry<'a> {
+    pub views: &'a Pair<View>,
+    pub traffic: &'a Traffic<'a>,
+    /// What ended the run.
+    pub fault: (Host, &'a Fault),
+    /// The failed path itself, with a few bytes.
+    pub small: Tried,
+    /// The same with one full packet of each MTU, smallest first.
+    pub sizes: Vec<Tried>,
+    /// The same in other traffic classes and service levels.
+    pub classes: Vec<Tried>,
+    /// Other ports and GIDs, best first, whatever the user has picked.
+    pub others: Vec<Tried>,
+}
+
+impl Inquiry<'_> {
+    fn path(&self) -> &Path {
+        &self.small.path
+    }
+
+    pub fn explain(&self) -> Vec<Finding> {
+        let causes = match self.small.passed() {
+            true => self.blackhole().map_or_else(|| self.traffic.impairments(true), |finding| vec![finding]),
+            false => vec![
+                self.wrong_class()
+                    .or_else(|| self.wrong_choice())
+                    .or_else(|| self.unconnected())
+                    .unwrap_or_else(|| self.blocked()),
+            ],
+        };
+        let causes = if causes.is_empty() { vec![self.passing_fault()] } else { causes };
+        let (host, fault) = self.fault;
+        let observed = [format!("on {}: {fault}", self.path().ends[host].host)]
+            .into_iter()
+            .chain(super::run::vendor_code(fault));
+        let mut causes = causes.into_iter();
+        causes.next().map(|first| first.all_evidence(observed)).into_iter().chain(causes).collect()
+    }
+
+    /// Only a clean threshold counts: scattered failures are loss.
+    fn blackhole(&self) -> Option<Finding> {
+        let passing = self.sizes.iter().take_while(|tried| tried.passed()).count();
+        let (pass, fail) = self.sizes.split_at(passing);
+        let first_bad = fail.first().filter(|_| !fail.iter().any(Tried::passed))?;
+        let list = |tried: &[Tried]| {
+            tried.iter().map(|tried| tried.path.mtu.to_string()).collect::<Vec<_>>().join(", ")
+        };
+        let largest = pass.last().map(|tried| tried.path.mtu);
+        let (wanted, over) = (self.path().mtu, largest.map_or(16, Mtu::bytes));
+        let summary = format!(
+            "the path uses MTU {wanted}, but packets with over {over} bytes of payload never arrive {}",
+            first_bad.direction()
+        );
+        let raise = match self.path().ends.local.port.link_layer {
+            LinkLayer::Infiniband => {
+                format!("raise the MTU of the switch ports between the hosts to {wanted}")
+            }
+            _ => format!(
+                "raise the MTU of the switch ports between the hosts to {} or more",
+                interface_mtu(wanted)
+            ),
+        };
+        let finding = PATH_MTU_BLACKHOLE.error(Side::Path, summary);
+        Some(match largest {
+            Some(mtu) => finding
+                .evidence(format!("MTU {} pass; {} fail", list(pass), list(fail)))
+                .fix(format!("{raise}; until then, use -m {mtu}")),
+            None => finding.evidence(format!("16 bytes pass; MTU {} fail", list(fail))).fix(raise),
+        })
+    }
+
+    fn wrong_class(&self) -> Option<Finding> {
+        let (path, working) = (self.path(), &self.classes.iter().find(|tried| tried.passed())?.path);
+        let (what, flag) = match working.traffic_class == path.traffic_class {
+            true => {
+                (format!("service level {}", path.service_level), format!("--sl {}", working.service_level))
+            }
+            false => (
+                format!("traffic class {} (DSCP {})", path.traffic_class, path.traffic_class >> 2),
+                format!("--tclass {}", working.traffic_class),
+            ),
+        };
+        let finding = TRAFFIC_CLASS_MISMATCH.error(
+            Side::Path,
+            format!("packets in {what} are dropped {}, but pass with {flag}", self.small.direction()),
+        );
+        Some(
+            finding
+                .evidence(self.small.arrivals())
+                .fix(format!("use {flag}, or have every switch and filter on the path carry {what}")),
+        )
+    }
+
+    /// Another path works, and this one was the user's pick or the only kind that was left.
+    fn wrong_choice(&self) -> Option<Finding> {
+        let (path, working) = (self.path(), &self.others.iter().find(|tried| tried.passed())?.path);
+        let differs = |host: Host| {
+            (&path.ends[host].port.device, path.ends[host].port.number)
+                != (&working.ends[host].port.device, working.ends[host].port.number)
+        };
+        let picked =
+            |host: Host| self.views[host].pick.device.is_some() || self.views[host].pick.port.is_some();
+        let of = |holds: &dyn Fn(Host) -> bool| {
+            Side::of(Pair { local: holds(Host::Local), remote: holds(Host::Remote) })
+        };
+        let evidence = [format!("a probe fails on {path}"), format!("a probe passes on {working}")];
+        let finding = if let Some(side) = of(&|host| differs(host) && picked(host)) {
+            WRONG_DEVICE_CHOSEN
+                .error(side, "the device that was named does not reach the peer, and another does")
+        } else {
+            let side = of(&|host| {
+                self.views[host].pick.gid_index.is_some() && path.ends[host].gid != working.ends[host].gid
+            })?;
+            let gid = &path.ends.local.gid;
+            let why = match (gid.gid_type, path.ends.any(|end| is_link_local(end.gid.gid.ip()))) {
+                (GidType::RoceV1, _) => "is RoCE v1, which crosses no router",
+                (_, true) => "is link-local, which crosses no router",
+                _ => "is on a network where RoCE does not reach the peer",
+            };
+            GID_WRONG_KIND.error(side, format!("the GID that was asked for {why}"))
+        };
+        Some(
+            finding
+                .all_evidence(evidence)
+                .fix(format!("leave the choice to the route, or use {}", flags_for(working))),
+        )
+    }
+
+    fn unconnected(&self) -> Option<Finding> {
+        let (host, errno, fault) = self.small.unconnected()?;
+        let (end, peer) = (&self.path().ends[host], self.path().ends[host.other()].gid.gid.ip());
+        let (name, interface) = (&end.host, end.gid.netdev.as_ref().unwrap_or(&end.port.device));
+        let routed = self.views[host].routes.contains_key(&peer) || is_link_local(peer);
+        let finding = match errno {
+            libc::ENETUNREACH => self.no_route(host),
+            libc::ETIMEDOUT | libc::EHOSTUNREACH if !routed => self.no_route(host),
+            libc::ETIMEDOUT | libc::EHOSTUNREACH => NEIGHBOUR_UNRESOLVED
+                .error(Side::Path, format!("{name} gets no ARP or neighbour reply on {interface} for {peer} or its gateway: the ports are on different networks or VLANs, or the route leads elsewhere"))
+                .fix(format!("on {name}, see `ip route get {peer} oif {interface}` and `ip neigh show dev {interface}`; then compare the two switch ports' VLANs")),
+            libc::ENODATA => super::run::fault(self.path(), host, &Fault::GidGone),
+            _ => super::run::fault(self.path(), host, fault),
+        };
+        Some(
+            finding
+                .all_evidence((self.fault.1 != fault).then(|| format!("on {name}: {fault}")))
+                .all_evidence(self.alternative()),
+        )
+    }
+
+    fn no_route(&self, host: Host) -> Finding {
+        let (end, peer) = (&self.path().ends[host], self.path().ends[host.other()].gid.gid.ip());
+        let interface = end.gid.netdev.as_ref().unwrap_or(&end.port.device);
+        ROUTE_MISSING
+            .error(host, format!("{} has no route to {peer} that leaves by {interface}", end.host))
+            .fix(format!("on {}: `ip route add {peer} via GATEWAY dev {interface}`", end.host))
+    }
+
+    fn alternative(&self) -> Option<String> {
+        let working = &self.others.iter().find(|tried| tried.passed())?.path;
+        Some(format!("a probe passes on {working} ({})", flags_for(working)))
+    }
+
+    /// Nothing gets through, although both ends are set up.
+    fn blocked(&self) -> Finding {
+        let (path, result) = (self.path(), &self.small.result);
+        let ips = path.ends.map(|end| end.gid.gid.ip());
+        let tcp_passes = ips.each().iter().all(|(host, ip)| self.views[*host].control == Some(**ip));
+        // Connecting has resolved the peer's MAC address, which shows a common wire. Soft leaves that to the kernel.
+        let neighbours = !path.ends.local.port.kind.eq(&DeviceKind::Soft)
+            && path.ends.local.gid.prefix_len.is_some_and(|len| same_subnet(ips.local, ips.remote, len));
+        let finding = if result.local.arrived && result.remote.arrived {
+            return self.passing_fault();
+        } else if path.ends.local.port.link_layer == LinkLayer::Infiniband {
+            RAILS_NOT_CONNECTED
+                .error(Side::Path, "no packet passes between these InfiniBand ports: they are on separate fabrics, or the subnet manager has no route or enforces another partition")
+                .all_evidence(path.ends.each().map(|(_, end)| format!("{end} has its subnet manager at LID {}", end.port.sm_lid.0)))
+                .fix(format!("to tell: run `sminfo` on both hosts, whose GUIDs differ on separate fabrics, then `ibtracert {} {}`", path.ends.local.port.lid.0, path.ends.remote.port.lid.0))
+        } else if tcp_passes || neighbours || result.any(|fate| fate.arrived) {
+            self.filtered().all_evidence(tcp_passes.then(|| "TCP passes between the same addresses".into()))
+        } else if let Some((host, _)) = ips
+            .each()
+            .into_iter()
+            .find(|(host, _)| !self.views[*host].routes.contains_key(&ips[host.other()]))
+        {
+            self.no_route(host)
+        } else {
+            RAILS_NOT_CONNECTED
+                .error(Side::Path, format!("no RoCE packet passes between {} and {}: their networks are not connected, or a filter drops RoCE", ips.local, ips.remote))
+                .fix(format!("to tell: if `ping -I {} {}` works, allow UDP port 4791 on the path; if not, route between the networks", ips.local, ips.remote))
+        };
+        let tallies = [Host::Local, Host::Remote]
+            .into_iter()
+            .filter(|&host| self.traffic.tally(host).is_some_and(|(sent, _)| sent > 0));
+        finding
+            .evidence(self.small.arrivals())
+            .all_evidence(tallies.filter_map(|host| self.traffic.describe_tally(host)))
+            .all_evidence(self.alternative())
+    }
+
+    fn filtered(&self) -> Finding {
+        let (path, result) = (self.path(), &self.small.result);
+        let summary = format!("RoCE packets are dropped {}", self.small.direction());
+        if path.ends.local.gid.gid_type == GidType::RoceV1 {
+            return DATA_PATH_FILTERED
+                .error(Side::Path, summary)
+                .fix("allow Ethertype 0x8915 on the switches, or use RoCE v2");
+        }
+        let blocked = result
+            .each()
+            .into_iter()
+            .filter(|(_, fate)| !fate.arrived)
+            .map(|(from, _)| (&path.ends[from], &path.ends[from.other()]));
+        let (flows, firewalls): (Vec<_>, Vec<_>) = blocked
+            .map(|(from, to)| {
+                (
+                    format!("from {} to {}", from.gid.gid.ip(), to.gid.gid.ip()),
+                    (to.port.kind != DeviceKind::Adapter).then(|| to.host.to_string()),
+                )
+            })
+            .unzip();
+        let both_soft = !path.ends.any(|end| end.port.kind != DeviceKind::Soft);
+        let port = if both_soft { "UDP (two soft devices use free ports)" } else { "UDP port 4791" };
+        // An adapter's packets never meet its host's firewall.
+        let places = match firewalls.into_iter().flatten().collect::<Vec<_>>().join(" and ") {
+            hosts if hosts.is_empty() => "in the switches' ACLs or the cloud's security group".to_owned(),
+            hosts => format!("in the firewall of {hosts}, and in any filter on the way"),
+        };
+        DATA_PATH_FILTERED
+            .error(Side::Path, summary)
+            .fix(format!("allow {port} {}, {places}", flows.join(" and ")))
+    }
+
+    /// The path works now, or nearly.
+    fn passing_fault(&self) -> Finding {
+        let state = if self.small.passed() {
+            "probes of every size pass now"
+        } else {
+            "probes arrive, but their acknowledgements do not"
+        };
+        TRANSFER_FAILED
+            .error(Side::Path, format!("requests failed, but {state}: the path loses packets under load, or a link or switch was briefly out"))
+            .fix("to tell: run it again; loss under load fails each time and shows as drops on a switch port, and an outage shows in the switches' logs")
+    }
+}
+
+#[cfg(test)]
+mod tests;

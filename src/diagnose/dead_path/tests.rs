@@ -1,0 +1,162 @@
+use super::*;
+use crate::name::Name;
+use crate::path::fixtures::*;
+use crate::peer::ProbeFate;
+use rdmakit_verbs::Status;
+
+const TWELVE: Fault = Fault::Completion { status: Status::RETRY_EXCEEDED, vendor: 0x81 };
+
+/// The first finding on a network that `carries` a packet of some size from a host.
+fn diagnose(
+    views: &Pair<View>,
+    class: u8,
+    connect: Option<i32>,
+    carries: impl Fn(&Path, u32, Host) -> bool,
+) -> Finding {
+    let path = Path { traffic_class: class, ..best(views) };
+    let probe = |probed: Path, size: u32| {
+        let refused = connect.filter(|_| probed.ends.local.gid == path.ends.local.gid);
+        let fate = |from: Host| {
+            let arrived = refused.is_none() && carries(&probed, size, from);
+            let fault = refused.map(|errno| Fault::Connect { text: "RTR failed".into(), errno: Some(errno) });
+            ProbeFate {
+                arrived,
+                fault: fault.or((!arrived || !carries(&probed, 0, from.other())).then_some(TWELVE)),
+            }
+        };
+        Tried { result: Pair { local: fate(Host::Local), remote: fate(Host::Remote) }, path: probed }
+    };
+    let unpicked = views.map(|view| View { pick: Default::default(), ..view.clone() });
+    let inquiry = Inquiry {
+        views,
+        traffic: &Traffic { path: &path, growth: Pair::default(), packets: 0, shared: false },
+        fault: (Host::Local, &TWELVE),
+        small: probe(path.clone(), 16),
+        sizes: Mtu::ALL
+            .iter()
+            .filter(|&&mtu| mtu <= path.mtu)
+            .map(|&mtu| probe(Path { mtu, ..path.clone() }, mtu.bytes()))
+            .collect(),
+        classes: vec![probe(Path { traffic_class: 0, ..path.clone() }, 16)],
+        others: crate::path::candidates(&unpicked)
+            .unwrap()
+            .paths
+            .into_iter()
+            .map(|other| probe(other, 16))
+            .collect(),
+    };
+    inquiry.explain().remove(0)
+}
+
+#[track_caller]
+fn assert_says(finding: Finding, id: &str, words: &[&str]) {
+    let text = format!("{} {:?} {}", finding.summary, finding.evidence, finding.fix);
+    assert!(
+        finding.kind.id == id && words.iter().all(|word| text.contains(word)),
+        "{}: {text}",
+        finding.kind.id
+    );
+}
+
+fn routed_hosts() -> Pair<View> {
+    let mut views = Pair {
+        local: view("node1", "192.168.0.1", vec![roce("mlx5_0", 1, &["10.1.0.1"])]),
+        remote: view("node2", "192.168.0.2", vec![roce("mlx5_0", 2, &["10.2.0.2"])]),
+    };
+    views.local.routes.insert(ip("10.2.0.2"), ip("10.1.0.1"));
+    views.remote.routes.insert(ip("10.1.0.1"), ip("10.2.0.2"));
+    views
+}
+
+#[test]
+fn a_filter_is_named_with_its_direction_and_no_host_firewall_on_adapters() {
+    let views = two_roce_hosts();
+    let forward = diagnose(&views, 0, None, |_, _, from| from == Host::Remote);
+    assert!(!forward.fix.contains("firewall"));
+    assert_says(
+        forward,
+        "data-path-filtered",
+        &["dropped from node1 to node2", "4791 from 10.0.0.1 to 10.0.0.2,", "0x81"],
+    );
+    assert_says(
+        diagnose(&views, 0, None, |_, _, from| from == Host::Local),
+        "data-path-filtered",
+        &["dropped from node2 to node1"],
+    );
+    assert_says(diagnose(&views, 0, None, |_, _, _| false), "data-path-filtered", &["both directions"]);
+}
+
+#[test]
+fn a_threshold_is_a_black_hole_and_scatter_is_not() {
+    let views = two_roce_hosts();
+    assert_says(
+        diagnose(&views, 0, None, |_, size, _| size <= 512),
+        "path-mtu-blackhole",
+        &["256, 512 pass; 1024 fail", "-m 512"],
+    );
+    assert_says(diagnose(&views, 0, None, |_, size, _| size != 512), "transfer-failed", &["to tell"]);
+}
+
+#[test]
+fn a_dropped_class_comes_with_one_that_passes() {
+    let finding = diagnose(&two_roce_hosts(), 104, None, |path, _, _| path.traffic_class != 104);
+    assert_says(finding, "traffic-class-mismatch", &["DSCP 26", "--tclass 0"]);
+}
+
+#[test]
+fn a_forced_gid_that_crosses_no_router_is_to_blame() {
+    let crosses = |path: &Path, _, _| path.ends.local.gid.index == 3;
+    for (index, why) in [(1, "link-local"), (2, "RoCE v1")] {
+        let mut views = routed_hosts();
+        views.local.pick.gid_index = Some(index);
+        assert_says(
+            diagnose(&views, 0, None, crosses),
+            "gid-wrong-kind",
+            &[why, "-x 3 --remote-gid-index 3"],
+        );
+    }
+}
+
+#[test]
+fn a_named_device_is_to_blame_if_another_works() {
+    let mut views = two_roce_hosts();
+    views.local.inventory.ports.push(roce("mlx5_7", 7, &["10.7.0.1"]));
+    views.local.pick.device = Some(Name::new("mlx5_7"));
+    let finding = diagnose(&views, 0, None, |path, _, _| path.ends.local.port.node_guid == 1);
+    assert_eq!(finding.side, Side::Local);
+    assert_says(finding, "wrong-device-chosen", &["-d mlx5_bond_0"]);
+}
+
+#[test]
+fn a_failure_to_connect_goes_by_its_error_number() {
+    let dead = |_: &Path, _, _| false;
+    assert_says(
+        diagnose(&routed_hosts(), 0, Some(libc::ETIMEDOUT), dead),
+        "neighbour-unresolved",
+        &["10.2.0.2"],
+    );
+    assert_says(
+        diagnose(&routed_hosts(), 0, Some(libc::ENETUNREACH), dead),
+        "route-missing",
+        &["ip route add 10.2.0.2"],
+    );
+    assert_says(diagnose(&routed_hosts(), 0, Some(libc::ENODATA), dead), "gid-index-drift", &[]);
+}
+
+#[test]
+fn where_nothing_shows_that_a_wire_exists_no_filter_is_claimed() {
+    assert_says(
+        diagnose(&routed_hosts(), 0, None, |_, _, _| false),
+        "rails-not-connected",
+        &["or a filter", "to tell"],
+    );
+    let fabrics = Pair {
+        local: view("a", "::1", vec![infiniband("a", 1, 7)]),
+        remote: view("b", "::2", vec![infiniband("b", 2, 8)]),
+    };
+    assert_says(
+        diagnose(&fabrics, 0, None, |_, _, _| false),
+        "rails-not-connected",
+        &["LID 7", "LID 8", "ibtracert 1 2"],
+    );
+}

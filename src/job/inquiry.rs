@@ -1,0 +1,155 @@
+//! Gathering the evidence for a diagnosis: counters over the test, and probes after a failure.
+
+use super::route::{SMALL, candidates, without_picks};
+use super::{Findings, Job};
+use crate::bench::Fault;
+use crate::diagnose::dead_path::{Inquiry, Tried};
+use crate::diagnose::traffic::Traffic;
+use crate::diagnose::{self, Finding};
+use crate::host::counters::Counters;
+use crate::host::inventory::DeviceKind;
+use crate::path::{Host, Pair, Path, View};
+use crate::peer::RunError;
+use rdmakit_verbs::{LinkLayer, Mtu};
+use std::time::Duration;
+
+/// Drivers answer from a cache that is up to 10 ms old.
+const COUNTER_AGE: Duration = Duration::from_millis(12);
+const QUEUE_DRAIN: Duration = Duration::from_millis(150);
+const MOST_OTHER_PATHS: usize = 12;
+/// Best effort, and the DSCPs that fabrics most often keep for RoCE: 26, 24 and 40.
+const USUAL_CLASSES: [u8; 4] = [0, 104, 96, 160];
+
+impl Job {
+    /// How the counters have grown since the path was chosen.
+    pub(super) fn growth(&mut self) -> Result<Pair<Counters>, RunError> {
+        if !self.baseline.any(|counters| !counters.is_empty()) {
+            return Ok(Pair::default());
+        }
+        let (mut growth, mut pause) = (Pair::default(), COUNTER_AGE);
+        // Packets that still wait in a slow link's queue would be taken for lost.
+        for _ in 0..10 {
+            std::thread::sleep(pause);
+            let now = self.session.counters(&self.path)?;
+            let before = self.in_transit(&growth);
+            growth = Pair {
+                local: now.local.since(&self.baseline.local),
+                remote: now.remote.since(&self.baseline.remote),
+            };
+            if [0, before].contains(&self.in_transit(&growth)) || self.shared {
+                break;
+            }
+            pause = QUEUE_DRAIN;
+        }
+        Ok(growth)
+    }
+
+    fn in_transit(&self, growth: &Pair<Counters>) -> u64 {
+        let traffic = self.traffic(growth.clone());
+        [Host::Local, Host::Remote]
+            .into_iter()
+            .filter_map(|from| traffic.tally(from))
+            .map(|(sent, received)| sent.saturating_sub(received))
+            .fold(0, u64::saturating_add)
+    }
+
+    pub(super) fn traffic(&self, growth: Pair<Counters>) -> Traffic<'_> {
+        Traffic { path: &self.path, growth, packets: self.packets, shared: self.shared }
+    }
+
+    /// Why a run failed, root cause first.
+    pub(super) fn investigate(&mut self, error: &RunError) -> Findings {
+        match error {
+            RunError::Fault(
+                host,
+                fault @ (Fault::Completion { .. } | Fault::Stalled { .. } | Fault::Connect { .. }),
+            ) => self.probe_around(*host, fault).unwrap_or_else(|error| vec![self.describe(&error)]),
+            _ => vec![self.describe(error)],
+        }
+    }
+
+    pub(super) fn describe(&self, error: &RunError) -> Finding {
+        super::describe(&self.path, error)
+    }
+
+    fn probe_around(&mut self, host: Host, fault: &Fault) -> Result<Findings, RunError> {
+        let growth = self.growth()?;
+        if let Some(upheaval) = self.traffic(growth.clone()).upheaval(true) {
+            return Ok(vec![upheaval.evidence(format!("on {}: {fault}", self.path.ends[host].host))]);
+        }
+        // Any other status is an answer from the peer, so the path is not in question.
+        if !fault.is_silence() {
+            return Ok(vec![diagnose::run::fault(&self.path, host, fault)]);
+        }
+        let path = &self.path;
+        let sizes: Vec<_> = Mtu::ALL
+            .iter()
+            .filter(|&&mtu| mtu <= path.mtu)
+            .map(|&mtu| (Path { mtu, ..path.clone() }, mtu.bytes()))
+            .collect();
+        let small = |paths: Vec<Path>| paths.into_iter().map(|path| (path, SMALL)).collect::<Vec<_>>();
+        let groups = [
+            small(vec![path.clone()]),
+            sizes,
+            small(other_classes(path)),
+            small(other_paths(&self.views, path)),
+        ];
+        let wanted: Vec<_> = groups.iter().flatten().map(|(path, size)| (path, *size)).collect();
+        let mut results = self.session.probe(&wanted)?.into_iter();
+        let [mut small, sizes, classes, others] = groups.map(|group| {
+            group
+                .into_iter()
+                .zip(&mut results)
+                .map(|((path, _), result)| Tried { path, result })
+                .collect::<Vec<_>>()
+        });
+        let small = small.pop().ok_or_else(|| RunError::Fault(host, fault.clone()))?;
+        if let Some(error) =
+            small.result.each().into_iter().find_map(|(host, fate)| local_trouble(host, fate.fault.as_ref()?))
+        {
+            return Err(error);
+        }
+        Ok(Inquiry {
+            views: &self.views,
+            traffic: &self.traffic(growth),
+            fault: (host, fault),
+            small,
+            sizes,
+            classes,
+            others,
+        }
+        .explain())
+    }
+}
+
+/// A probe that failed for a reason within one host says nothing about the path.
+fn local_trouble(host: Host, fault: &Fault) -> Option<RunError> {
+    let about_the_path = matches!(fault, Fault::Completion { .. } | Fault::Abandoned) || fault.is_silence();
+    (!about_the_path).then(|| RunError::Fault(host, fault.clone()))
+}
+
+fn other_classes(path: &Path) -> Vec<Path> {
+    let ethernet = path.ends.local.port.link_layer == LinkLayer::Ethernet;
+    let classes =
+        USUAL_CLASSES.into_iter().filter(|&class| ethernet && class >> 2 != path.traffic_class >> 2);
+    let level = (path.service_level != 0).then(|| Path { service_level: 0, ..path.clone() });
+    classes.map(|traffic_class| Path { traffic_class, ..path.clone() }).chain(level).collect()
+}
+
+fn other_paths(views: &Pair<View>, path: &Path) -> Vec<Path> {
+    // Soft lists every address of its host, and most are none of this test's business.
+    if path.ends.any(|end| end.port.kind == DeviceKind::Soft)
+        && !views.any(|view| view.pick.gid_index.is_some())
+    {
+        return Vec::new();
+    }
+    let same = |other: &Path| {
+        [Host::Local, Host::Remote]
+            .into_iter()
+            .all(|host| other.ends[host].to_string() == path.ends[host].to_string())
+    };
+    let found = candidates(&without_picks(views), (path.traffic_class, path.service_level))
+        .map(|found| found.paths)
+        .unwrap_or_default();
+    found.into_iter().filter(|other| !same(other)).take(MOST_OTHER_PATHS).collect()
+}
