@@ -1,19 +1,13 @@
 //! Why no path could be chosen, and what is worth saying about the one that was.
 
 use super::kinds::*;
+use super::wording::{self, describe, interface_mtu};
 use super::{Finding, Severity, Side};
 use crate::host::inventory::{DeviceKind, GidSlot, Port};
 use crate::host::net::is_link_local;
-use crate::path::{self, Ceiling, Host, NoPath, Pair, Path, View};
+use crate::path::{Ceiling, Host, NoPath, Pair, Path, View};
 use crate::units::figure;
-use rdmakit_verbs::{GidType, LinkLayer, Mtu, PortState, Transport};
-
-fn describe(slot: &GidSlot) -> String {
-    let ip = slot.gid.ip();
-    let scope = if is_link_local(ip) && slot.gid_type != GidType::Infiniband { ", link-local" } else { "" };
-    let netdev = slot.netdev.as_ref().map(|netdev| format!(" on {netdev}")).unwrap_or_default();
-    format!("GID {} is {ip}{netdev} ({}{scope})", slot.index, path::protocol(slot.gid_type))
-}
+use rdmakit_verbs::{GidType, LinkLayer, PortState, Transport};
 
 fn gid_flag(host: Host) -> &'static str {
     if host == Host::Local { "-x" } else { "--remote-gid-index" }
@@ -118,19 +112,9 @@ pub fn no_path(why: &NoPath, views: &Pair<View>, unforced: Option<(&Path, bool)>
 
 pub(super) fn inactive(host: Host, name: &crate::name::Name, port: &Port) -> Finding {
     if port.state == PortState::Init && port.link_layer == LinkLayer::Infiniband {
-        return NO_SUBNET_MANAGER
-            .error(host, format!("{port} on {name} has a link, but no subnet manager has configured it"))
-            .evidence(format!("the port's state is Init, and its subnet manager's LID is {}", port.sm_lid.0))
-            .fix("start one on this fabric: `systemctl start opensm` on a host, or enable the switch's");
+        return wording::no_subnet_manager(host, name, port, Some(port.sm_lid.0));
     }
-    let cabling = "check the cable, the switch port, and that both ends agree on speed and FEC";
-    PORT_DOWN
-        .error(host, format!("{port} on {name} is down"))
-        .evidence(format!("the port's state is {:?}", port.state))
-        .fix(match netdev(port) {
-            Some(netdev) => format!("on {name}: `ip link set {netdev} up`; if it is up already, {cabling}"),
-            None => cabling.into(),
-        })
+    wording::port_down(host, name, port, port.state, netdev(port))
 }
 
 fn gid_kinds(slots: &Pair<GidSlot>, views: &Pair<View>, unforced: Option<(&Path, bool)>) -> Finding {
@@ -255,21 +239,12 @@ fn mtu_mismatch(path: &Path) -> Option<Finding> {
     })
 }
 
-/// An Ethernet MTU with room for RoCE's headers around `mtu`.
-pub(super) fn interface_mtu(mtu: Mtu) -> u32 {
-    (mtu.bytes() + 104).max(1500)
-}
-
 /// What keeps the ceiling of a path of adapters below what its ports could do.
 pub fn limits(path: &Path, size: u32) -> Vec<Finding> {
     let Some(ceiling) = Ceiling::of(path, size) else { return Vec::new() };
     let narrow = path.ends.each().into_iter().filter_map(|(host, end)| {
         let link = end.port.pcie.as_ref().filter(|link| link.payload_gbps() < ceiling.link_gbps)?;
-        let summary = format!("PCIe holds {} on {} to {} Gb/s, of the {} that the link could carry", end.port, end.host, figure(link.payload_gbps()), figure(ceiling.link_gbps));
-        Some(PCIE_LINK_LIMITED.warning(host, summary).evidence(format!("{} runs at {link}", link.function)).fix(format!(
-            "compare LnkCap and LnkSta in `lspci -vvs {}`; reseat the card, move it to a wider slot, or correct the slot's BIOS setting",
-            link.function
-        )))
+        Some(wording::pcie_limited(host, &end.host, &end.port, link, ceiling.link_gbps))
     });
     narrow.chain(mtu_small(path, size, ceiling)).collect()
 }
@@ -287,10 +262,5 @@ fn mtu_small(path: &Path, size: u32, ceiling: Ceiling) -> Option<Finding> {
         figure(ceiling.gbps),
         figure(raised.gbps)
     );
-    let fix = format!(
-        "`ip link set {netdev} mtu {}`, and the same on {} and on every switch between them",
-        interface_mtu(most),
-        remote.host
-    );
-    Some(MTU_SMALL.note(Side::Both, summary).fix(fix))
+    Some(MTU_SMALL.note(Side::Both, summary).fix(wording::raise_mtu(netdev, most, &remote.host)))
 }

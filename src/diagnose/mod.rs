@@ -2,6 +2,8 @@
 //!
 //! A wrong diagnosis is worse than none: where the evidence fits several causes, a finding lists them.
 
+#[allow(dead_code, unused_imports, reason = "no command audits yet")]
+pub mod audit;
 pub mod choice;
 pub mod dead_path;
 mod finding;
@@ -10,5 +12,6 @@ pub mod reach;
 pub mod run;
 pub mod speed;
 pub mod traffic;
+mod wording;
 
 pub use finding::{Finding, Kind, Outcome, Severity, Side};

@@ -17,8 +17,7 @@ pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
         Fault::Memlock { needed, allowed } => MEMLOCK_LIMIT
             .error(host, format!("the test needs about {} of locked memory on {name}, and the process may lock {}", bytes(*needed), bytes(*allowed)))
             .evidence(format!("{needed} bytes needed, {allowed} bytes allowed (RLIMIT_MEMLOCK)"))
-            .fix("`ulimit -l unlimited`, after `* - memlock unlimited` in /etc/security/limits.conf and a new login; \
-                  for a service `LimitMEMLOCK=infinity`, for a container `--ulimit memlock=-1`"),
+            .fix(super::wording::RAISE_MEMLOCK),
         Fault::Verb { errno: Some(libc::ENOMEM | libc::EAGAIN), .. } => REGISTRATION_RESOURCES
             .error(host, format!("{name} ran out of memory or of RDMA resources, within its locked-memory limit"))
             .evidence(fault.to_string())

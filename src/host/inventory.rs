@@ -167,7 +167,7 @@ pub fn kind_of(context: &Context) -> DeviceKind {
     }
 }
 
-fn ports(context: &Context, addresses: &[net::Address]) -> rdmakit_verbs::Result<Vec<Port>> {
+pub(super) fn ports(context: &Context, addresses: &[net::Address]) -> rdmakit_verbs::Result<Vec<Port>> {
     let (device, kind, attr) = (Name::new(context.name()), kind_of(context), context.attr());
     let describe = |number| {
         let port = context.query_port(number)?;

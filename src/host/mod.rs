@@ -1,12 +1,16 @@
 //! Reads this machine. Nothing here judges what it finds.
 
 pub mod counters;
+pub mod governor;
 pub mod inventory;
 pub mod net;
 pub mod numa;
 pub mod pcie;
 pub mod process;
+#[allow(dead_code, reason = "no command takes a snapshot yet")]
+pub mod snapshot;
 pub mod tree;
+mod whole_file;
 
 use crate::name::Name;
 

@@ -37,12 +37,16 @@ pub fn narrowest(root: &Node, device: &Name) -> Option<Link> {
     let function = root.at("sys/class/infiniband").at(device.as_str()).at("device");
     // A virtual function has no link of its own.
     let function = Some(function.at("physfn")).filter(Node::exists).unwrap_or(function);
-    let links = function.ancestry().into_iter().filter_map(|hop| {
-        let lanes = hop.at("current_link_width").number().filter(|lanes| (1..=32).contains(lanes))?;
-        let speed = hop.at("current_link_speed").number().filter(|speed| (2.5..=256.0).contains(speed))?;
-        Some(Link { function: Name::new(hop.name()), lanes, speed })
-    });
+    let links = function.ancestry().into_iter().filter_map(|hop| link(&hop, "current"));
     links.min_by(|a, b| a.payload_gbps().total_cmp(&b.payload_gbps())).filter(|_| !is_virtual_machine(root))
+}
+
+/// A function's `current` or `max` link.
+pub fn link(hop: &Node, which: &str) -> Option<Link> {
+    let lanes = hop.at(format!("{which}_link_width")).number().filter(|lanes| (1..=32).contains(lanes))?;
+    let speed =
+        hop.at(format!("{which}_link_speed")).number().filter(|speed| (2.5..=256.0).contains(speed))?;
+    Some(Link { function: Name::new(hop.name()), lanes, speed })
 }
 
 pub fn is_virtual_machine(root: &Node) -> bool {

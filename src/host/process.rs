@@ -6,7 +6,11 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 const CAP_IPC_LOCK: u32 = 14;
 
 fn status(field: &str) -> Option<String> {
-    let text = Node::this_machine().at("proc/self/status").text()?;
+    status_in(&Node::this_machine(), field)
+}
+
+pub fn status_in(root: &Node, field: &str) -> Option<String> {
+    let text = root.at("proc/self/status").text()?;
     let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
     value.split_whitespace().next().map(str::to_owned)
 }
@@ -15,12 +19,16 @@ pub fn status_mask(field: &str) -> Option<u64> {
     u64::from_str_radix(&status(field)?, 16).ok()
 }
 
+/// The capability lifts the limit only in the first user namespace, which maps every user.
+pub fn may_lock_any(root: &Node) -> bool {
+    let first_namespace = root.at("proc/self/uid_map").text().is_none_or(|map| map.ends_with("4294967295"));
+    let capabilities = status_in(root, "CapEff").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+    first_namespace && capabilities.is_some_and(|mask| mask >> CAP_IPC_LOCK & 1 == 1)
+}
+
 /// How many bytes adapters may pin for this process, or `None` if there is no limit.
 pub fn memlock_limit() -> Option<u64> {
-    // The capability lifts the limit only in the first user namespace, which maps every user.
-    let uid_map = Node::this_machine().at("proc/self/uid_map").text();
-    let first_namespace = uid_map.is_none_or(|map| map.ends_with("4294967295"));
-    let exempt = first_namespace && status_mask("CapEff").is_some_and(|mask| mask >> CAP_IPC_LOCK & 1 == 1);
+    let exempt = may_lock_any(&Node::this_machine());
     getrlimit(Resource::RLIMIT_MEMLOCK)
         .ok()
         .map(|(soft, _)| soft)

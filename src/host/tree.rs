@@ -1,43 +1,82 @@
 //! Reading sysfs and procfs, where any attribute may be missing, empty or unreadable.
 
 use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 
 /// No attribute is longer, but a recorded tree could hold anything.
 const LONGEST: u64 = 1 << 20;
+const MOST_ENTRIES: usize = 1 << 16;
 
 /// A place in a tree that holds `sys` and `proc`: this machine's, or a recorded one.
 #[derive(Clone, Debug)]
-pub struct Node(PathBuf);
+pub struct Node {
+    path: PathBuf,
+    /// A recorded tree's top. A link that leads out of it would show this machine, so it leads nowhere.
+    top: Option<Arc<Path>>,
+}
 
 impl Node {
     pub fn this_machine() -> Self {
-        Self::root("/")
+        Self { path: "/".into(), top: None }
     }
 
+    #[allow(dead_code, reason = "no command reads a recorded tree yet")]
     pub fn root(directory: impl Into<PathBuf>) -> Self {
-        Self(directory.into())
+        let directory = directory.into();
+        let path = directory.canonicalize().unwrap_or(directory);
+        Self { top: Some(path.as_path().into()), path }
     }
 
     /// `path` is relative.
     pub fn at(&self, path: impl AsRef<Path>) -> Self {
-        Self(self.0.join(path))
+        self.with(self.path.join(path))
+    }
+
+    fn with(&self, path: PathBuf) -> Self {
+        Self { path, top: self.top.clone() }
+    }
+
+    fn is_inside(&self) -> bool {
+        self.top.as_ref().is_none_or(|top| self.path.canonicalize().is_ok_and(|path| path.starts_with(top)))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     pub fn exists(&self) -> bool {
-        self.0.exists()
+        self.is_inside() && self.path.exists()
     }
 
     pub fn name(&self) -> &str {
-        self.0.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+        self.path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    }
+
+    /// The last part of a link's target, which need not exist.
+    pub fn link_name(&self) -> Option<String> {
+        let parent = self.with(self.path.parent()?.into());
+        let target = self.path.read_link().ok().filter(|_| parent.is_inside())?;
+        Some(target.file_name()?.to_string_lossy().into_owned())
+    }
+
+    /// The first bytes of an ordinary file. A pipe or a device in its place could block for ever.
+    pub fn bytes(&self, most: u64) -> Option<Vec<u8>> {
+        if !self.is_inside() || !self.path.is_file() {
+            return None;
+        }
+        let file =
+            std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&self.path).ok()?;
+        let mut bytes = Vec::new();
+        file.take(most).read_to_end(&mut bytes).ok()?;
+        Some(bytes)
     }
 
     /// The contents without the white space around them, unless that leaves nothing.
     pub fn text(&self) -> Option<String> {
-        let mut bytes = Vec::new();
-        std::fs::File::open(&self.0).ok()?.take(LONGEST).read_to_end(&mut bytes).ok()?;
-        Some(String::from_utf8_lossy(&bytes).trim().to_owned()).filter(|text| !text.is_empty())
+        Some(String::from_utf8_lossy(&self.bytes(LONGEST)?).trim().to_owned()).filter(|text| !text.is_empty())
     }
 
     /// The first word, as in `8.0 GT/s PCIe` and `4: ACTIVE`.
@@ -45,16 +84,25 @@ impl Node {
         self.text()?.split([' ', ':', '\n']).next()?.parse().ok()
     }
 
+    /// A number written as `0x15b3`, or else in decimal.
+    pub fn hex<T: TryFrom<u64>>(&self) -> Option<T> {
+        let text = self.text()?;
+        let value = text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u64::from_str_radix(hex, 16));
+        value.ok()?.try_into().ok()
+    }
+
     /// The entries of this directory, in order of name.
     pub fn children(&self) -> Vec<Self> {
-        let mut paths: Vec<_> =
-            self.0.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+        let entries = self.is_inside().then(|| self.path.read_dir().ok()).flatten().into_iter().flatten();
+        let mut paths: Vec<_> = entries.take(MOST_ENTRIES).flatten().map(|entry| entry.path()).collect();
         paths.sort();
-        paths.into_iter().map(Self).collect()
+        paths.into_iter().map(|path| self.with(path)).collect()
     }
 
     /// The directory that this leads to once links are followed, and each one above it.
     pub fn ancestry(&self) -> Vec<Self> {
-        self.0.canonicalize().iter().flat_map(|path| path.ancestors()).map(Self::root).collect()
+        let real = self.path.canonicalize().ok().filter(|_| self.is_inside());
+        let all = real.iter().flat_map(|path| path.ancestors()).map(|path| self.with(path.into()));
+        all.take_while(Self::is_inside).collect()
     }
 }

@@ -1,8 +1,9 @@
 //! Why requests got no answer. A dozen faults give the same "status 12"; probes tell them apart.
 
-use super::choice::{flags_for, interface_mtu};
+use super::choice::flags_for;
 use super::kinds::*;
 use super::traffic::Traffic;
+use super::wording::interface_mtu;
 use super::{Finding, Side};
 use crate::bench::Fault;
 use crate::host::inventory::DeviceKind;

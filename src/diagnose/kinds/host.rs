@@ -3,24 +3,70 @@
 kinds! {
     /// The host has no RDMA device.
     NO_RDMA_DEVICE = "no-rdma-device", Broken;
+    /// An adapter is on the PCI bus, but no driver has made an RDMA device of it.
+    RDMA_DRIVER_NOT_LOADED = "rdma-driver-not-loaded", Broken;
+    /// A vendor's RDMA modules are mixed with the kernel's, or were built for another kernel.
+    VENDOR_STACK_KERNEL_MISMATCH = "vendor-stack-kernel-mismatch", Broken;
+    /// RDMA devices are exclusive to network namespaces, and this one has none.
+    NETNS_MODE = "netns-mode", Broken;
+    /// `ib_uverbs` (an error) or `rdma_ucm` (a note) is not loaded.
+    ACCESS_MODULES_MISSING = "access-modules-missing", Broken;
+    /// The kernel has the device, but `/dev/infiniband` has no node for it.
+    UVERBS_NODE_MISSING = "uverbs-node-missing", Broken;
+    /// This process may not open the device's node.
+    UVERBS_PERMISSION = "uverbs-permission", Broken;
+    /// libibverbs does not load.
+    LIBIBVERBS_MISSING = "libibverbs-missing", Broken;
+    /// libibverbs has no provider for the device.
+    PROVIDER_MISSING = "provider-missing", Broken;
+    /// The provider is installed, but does not fit the driver or the library.
+    PROVIDER_ABI_MISMATCH = "provider-abi-mismatch", Broken;
+    /// libibverbs cannot open the device, and the evidence fits several causes.
+    DEVICE_OPEN_FAILED = "device-open-failed", Broken;
+    /// A virtual function has no GUID.
+    VF_NOT_PROVISIONED = "vf-not-provisioned", Broken;
     /// The port has no link, or lost it during the run.
     PORT_DOWN = "port-down", Broken;
     /// The InfiniBand port has a link, but no subnet manager has configured it.
     NO_SUBNET_MANAGER = "no-subnet-manager", Broken;
     /// The RoCE port's interface has no routable address, so it has link-local GIDs at best.
     NO_IP_ADDRESS = "no-ip-address", Broken;
+    /// The RoCE port's interface is in another network namespace, so the port has no GID here.
+    CONTAINER_NO_ROCE_NETDEV = "container-no-roce-netdev", Broken;
+    /// An address is reached through no RDMA port, or no InfiniBand port has an IP address.
+    CM_ADDRESS_NOT_RDMA = "cm-address-not-rdma", Broken;
+    /// Interfaces share a subnet and answer ARP for one another.
+    SAME_SUBNET_ARP = "same-subnet-arp", Broken;
     /// The locked-memory limit of this process is too small.
     MEMLOCK_LIMIT = "memlock-limit", Broken;
     /// Registering memory or creating a queue failed, although the locked-memory limit allows it.
     REGISTRATION_RESOURCES = "registration-resources", Broken;
     /// The adapter has failed, vanished or logged PCIe errors.
     ADAPTER_FAULT = "adapter-fault", Broken;
-    /// The link goes down and up, or receives damaged bits.
-    LINK_FLAP_ERRORS = "link-flap-errors", Broken;
-    /// The port runs at a lower rate than its peer or its siblings.
-    LINK_RATE_LOW = "link-rate-low", Broken;
     /// A PCIe link carries less than the port.
     PCIE_LINK_LIMITED = "pcie-link-limited", Broken;
     /// The interface's MTU keeps RoCE packets smaller than the adapter allows.
     MTU_SMALL = "mtu-small", Broken;
+    /// The link's error counters grew during the run, or are saturated.
+    LINK_FLAP_ERRORS = "link-flap-errors", Broken;
+    /// The port is slower than its peer, than ports of the same model, or than the rest of its bond.
+    LINK_RATE_LOW = "link-rate-low", Broken;
+    /// A member of the bond under the port has no link.
+    BOND_DEGRADED = "bond-degraded", Broken;
+    /// The interface has neither PFC nor ECN on any priority, as far as they can be read.
+    FLOW_CONTROL_OFF = "flow-control-off", Broken;
+    /// Several ports share a PCIe link that cannot carry them all, or one port is split over several links.
+    PCIE_SHARED_OR_SPLIT = "pcie-shared-or-split", Broken;
+    /// The adapter may not relax the order of its PCIe writes.
+    RELAXED_ORDERING_OFF = "relaxed-ordering-off", Broken;
+    /// The process may not run on the adapter's NUMA node.
+    NUMA_REMOTE = "numa-remote", Broken;
+    /// CPUs have a governor other than `performance`.
+    CPU_POWER_STATE = "cpu-power-state", Broken;
+    /// The GPU driver has no peer-memory module, and dma-buf is not known to work.
+    GPU_MEMORY_UNREGISTRABLE = "gpu-memory-unregistrable", Broken;
+    /// PCIe ACS redirects traffic between a GPU and an adapter under one switch.
+    ACS_IOMMU = "acs-iommu", Broken;
+    /// A GPU shares no PCIe switch with an active adapter.
+    GPU_NIC_DISTANCE = "gpu-nic-distance", Broken;
 }

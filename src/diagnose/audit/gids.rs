@@ -1,0 +1,120 @@
+//! A port's addresses: whether it has any, which is best, and what is wrong with another.
+
+use super::{Audit, Gap, Place, list};
+use crate::diagnose::kinds::*;
+use crate::diagnose::wording::{V1_DRAWBACKS, describe};
+use crate::diagnose::{Finding, Severity};
+use crate::host::inventory::GidSlot;
+use crate::host::net::is_link_local;
+use crate::host::snapshot::Port;
+use rdmakit_verbs::GidType;
+
+/// The order in which a test ranks GIDs before it knows the peer. Lower is better.
+pub(super) fn rank(slot: &GidSlot) -> impl Ord + use<> {
+    let ip = slot.gid.ip();
+    (slot.gid_type == GidType::RoceV1, is_link_local(ip), ip.is_ipv6(), slot.index)
+}
+
+/// The GID that a test takes unless the route to its peer asks for another.
+pub fn preferred(port: &Port) -> Option<&GidSlot> {
+    if port.is_ethernet() { port.gids.iter().min_by_key(|slot| rank(slot)) } else { port.gids.first() }
+}
+
+fn is_routable(port: &Port) -> bool {
+    port.gids.iter().any(|slot| !is_link_local(slot.gid.ip()))
+}
+
+fn add_address(audit: &Audit, port: &Port) -> String {
+    let interface = audit.snapshot.interface_of(port);
+    match (&port.netdev, interface.and_then(|interface| interface.master.as_ref())) {
+        (Some(netdev), Some(master)) => format!("{netdev} is part of {master}: give {master} an address, and if no GID appears, take {netdev} out of it"),
+        (Some(netdev), None) => format!("on {}: `ip addr add ADDRESS/PREFIX dev {netdev}`", audit.host),
+        (None, _) => "give its interface an address; in a container, use the host's network or a macvlan of the interface".into(),
+    }
+}
+
+pub(super) fn gap(audit: &Audit, place: Place) -> Option<Gap> {
+    let (host, port, interfaces) = (audit.host, place.port, &audit.snapshot.interfaces);
+    if !place.is_roce() || !port.gids_read || !port.gids.is_empty() {
+        return None;
+    }
+    let elsewhere =
+        place.device.in_sysfs && !interfaces.is_empty() && audit.snapshot.interface_of(port).is_none();
+    let finding = if elsewhere {
+        CONTAINER_NO_ROCE_NETDEV
+            .error(audit.side, format!("{place} on {host} has no GID, because its interface is not in this network namespace"))
+            .evidence(format!("the interfaces here are {}", list(interfaces.iter().map(|interface| &interface.name))))
+            .fix("use the host's network (`--network host`, `hostNetwork: true`), or give the container a macvlan, ipvlan or virtual function of that interface, with an address")
+    } else {
+        NO_IP_ADDRESS
+            .error(audit.side, format!("{place} on {host} has no GID at all"))
+            .fix(add_address(audit, port))
+    };
+    Some(Gap { finding, otherwise: None })
+}
+
+pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
+    let (host, snapshot) = (audit.host, audit.snapshot);
+    let bare = |place: &&Place| place.is_roce() && place.port.gids_read && !is_routable(place.port);
+    // Beside a port that is set up, one that is only cabled is probably a spare.
+    let severity =
+        if audit.usable.iter().all(|place| bare(&place)) { Severity::Warning } else { Severity::Note };
+    let unaddressed = audit.usable.iter().filter(bare).map(|place| {
+        NO_IP_ADDRESS
+            .at(
+                severity,
+                audit.side,
+                format!("{place} on {host} has only link-local GIDs, which applications do not use"),
+            )
+            .all_evidence(place.port.gids.iter().take(4).map(describe))
+            .fix(add_address(audit, place.port))
+    });
+
+    let infiniband = || audit.adapters().filter(|place| place.port.lid.is_some() && place.device.in_sysfs);
+    // The address may be on a partition of the interface, or on a bond above it.
+    let addressed = |place: Place| {
+        let Some(own) = snapshot.interface_of(place.port) else { return false };
+        let family =
+            snapshot.interfaces.iter().filter(|other| other.name.as_str().starts_with(own.name.as_str()));
+        own.master.is_some() || family.flat_map(|other| &other.addresses).any(|(ip, _)| !is_link_local(*ip))
+    };
+    let no_ipoib = infiniband().next().filter(|_| snapshot.live && !audit.for_test && !infiniband().any(addressed)).map(|place| {
+        CM_ADDRESS_NOT_RDMA
+            .note(audit.side, format!("no InfiniBand port of {host} has an IP address, and programs that connect through librdmacm need one"))
+            .fix(match &place.port.netdev {
+                Some(netdev) => format!("if you run such programs: `ip addr add ADDRESS/PREFIX dev {netdev}; ip link set {netdev} up`"),
+                None => "if you run such programs: `modprobe ib_ipoib`, and give the new interface an address".into(),
+            })
+    });
+    unaddressed.chain(no_ipoib).collect()
+}
+
+/// What comes of `-x index`.
+pub(super) fn forced(audit: &Audit, index: u8) -> Vec<Finding> {
+    let explain = |place: &Place| {
+        let (host, port) = (audit.host, place.port);
+        let best = preferred(port)?;
+        let fix = format!("leave out -x, or use -x {}", best.index);
+        let Some(slot) = port.gids.iter().find(|slot| slot.index == index) else {
+            let finding = GID_INDEX_EMPTY
+                .error(audit.side, format!("slot {index} of the GID table of {place} on {host} is empty"));
+            return port
+                .gids_read
+                .then(|| finding.all_evidence(port.gids.iter().take(16).map(describe)).fix(fix));
+        };
+        let v1 = slot.gid_type == GidType::RoceV1 && best.gid_type == GidType::RoceV2;
+        let local = place.is_roce() && is_link_local(slot.gid.ip()) && !is_link_local(best.gid.ip());
+        let what = match (v1, local) {
+            (true, true) => format!("link-local and RoCE v1, which {V1_DRAWBACKS}"),
+            (true, false) => format!("RoCE v1, which {V1_DRAWBACKS}"),
+            (false, true) => "link-local, so it works only within one Ethernet segment".into(),
+            (false, false) => return None,
+        };
+        let finding = GID_WRONG_KIND
+            .warning(audit.side, format!("GID {index} of {place} on {host} is {what}"))
+            .all_evidence([describe(slot), describe(best)])
+            .evidence(format!("packets to a peer that uses a GID like {} are dropped or crawl", best.index));
+        Some(finding.fix(fix))
+    };
+    audit.usable.iter().filter_map(explain).collect()
+}

@@ -1,0 +1,174 @@
+//! From a PCI function to an RDMA device: drivers, modules and namespaces.
+
+use super::{Audit, Gap, list};
+use crate::diagnose::kinds::*;
+use crate::diagnose::{Finding, Severity};
+use crate::host::snapshot::{Family, Function, System};
+
+/// Drivers that hold a function for a virtual machine or for DPDK.
+const PASS_THROUGH: [&str; 4] = ["vfio-pci", "mlx5_vfio_pci", "pci-stub", "uio_pci_generic"];
+
+/// Why adapters have no RDMA device.
+pub(super) fn gaps(audit: &Audit) -> Vec<Gap> {
+    let working = || audit.snapshot.devices.iter().filter_map(|device| device.function.as_ref());
+    let gap = |function: &Function| {
+        let driver = function.driver.as_ref().map(|driver| driver.as_str());
+        // Bonded functions share one device, spare virtual functions have none, and exclusive mode hides them.
+        let expected = function.parent.is_some()
+            || driver.is_some_and(|driver| PASS_THROUGH.contains(&driver))
+            || working().any(|other| other.driver.is_some() && other.driver == function.driver);
+        let otherwise = match function.off_the_bus {
+            true => Some(Severity::Warning),
+            false => (!expected).then_some(Severity::Note),
+        };
+        (!expected || working().next().is_none() || function.off_the_bus)
+            .then(|| Gap { finding: bare(audit, function), otherwise })
+    };
+    audit.snapshot.bare_adapters.iter().filter_map(gap).collect()
+}
+
+fn bare(audit: &Audit, function: &Function) -> Finding {
+    let (host, address, system) = (audit.host, &function.address, &audit.snapshot.system);
+    if function.off_the_bus {
+        return super::adapter::off_the_bus(audit, function);
+    }
+    let missing = |why: String| {
+        RDMA_DRIVER_NOT_LOADED
+            .error(audit.side, format!("the adapter at {address} on {host} has no RDMA device: {why}"))
+    };
+    let Some(driver) = &function.driver else {
+        let why = if audit.snapshot.live {
+            "no driver is bound to it"
+        } else {
+            "the tree shows no driver bound to it"
+        };
+        return missing(why.into()).all_evidence(built_for_others(system)).fix(format!(
+            "look for a failed probe in `dmesg | grep {address}`; otherwise `modprobe $(cat /sys/bus/pci/devices/{address}/modalias)`"
+        ));
+    };
+    if PASS_THROUGH.contains(&driver.as_str()) {
+        return missing(format!("{driver} holds it for a virtual machine or a user-space driver")).fix(
+            format!(
+                "test from inside that machine; if nothing uses it, `driverctl unset-override {address}`"
+            ),
+        );
+    }
+    let Some(module) = Family::of_driver(driver.as_str()).map(|family| family.module) else {
+        return missing(format!("its driver {driver} has made none"))
+            .fix(format!("read `dmesg | grep {address}`, and load the maker's RDMA module"));
+    };
+    if system.module(module).is_none() {
+        if let Some(mix) = mixed_stacks(system, driver.as_str()) {
+            return VENDOR_STACK_KERNEL_MISMATCH
+                .error(audit.side, format!("{module} is not loaded on {host}, whose RDMA modules come from two stacks that do not fit together"))
+                .evidence(mix)
+                .all_evidence(built_for_others(system))
+                .fix(format!("if `modprobe {module}` fails and `dmesg` speaks of symbols, {REBUILD}"));
+        }
+        let state = if system.all_modules_seen { "is not loaded" } else { "is not in the tree" };
+        return missing(format!("{driver} drives it, but {module} {state}")).all_evidence(built_for_others(system)).fix(format!(
+            "`modprobe {module}`; if that finds none, install this kernel's extra modules (linux-modules-extra on Ubuntu)"
+        ));
+    }
+    if system.exclusive_netns == Some(true) {
+        return NETNS_MODE
+            .error(audit.side, format!("{host} shows each RDMA device in one network namespace only, and this one has none"))
+            .evidence(format!("ib_core's netns_mode is exclusive; {module} is loaded for the adapter at {address}"))
+            .fix("where `rdma dev` lists the device: `rdma dev set DEVICE netns NAMESPACE`; or boot with ib_core.netns_mode=1 to share them all");
+    }
+    missing(format!("{module} is loaded, so RDMA is switched off on the adapter or failed to start")).fix(format!(
+        "see whether `devlink dev param show pci/{address}` has enable_roce or enable_rdma off, and read `dmesg | grep {address}`"
+    ))
+}
+
+const REBUILD: &str =
+    "rebuild the vendor stack for this kernel (`dkms autoinstall`) or remove it, and reboot";
+
+/// NVIDIA's stack replaces ib_core, after which no driver of the kernel's fits it, and the reverse. Other
+/// makers' drivers are built to fit the kernel's.
+fn mixed_stacks(system: &System, driver: &str) -> Option<String> {
+    let foreign = |name| system.module(name)?.out_of_tree;
+    let origin = |foreign| if foreign { "from outside the kernel" } else { "the kernel's own" };
+    let (core, own) = (foreign("ib_core")?, foreign(driver)?);
+    (core != own && (core || driver.starts_with("mlx")))
+        .then(|| format!("ib_core is {}, and {driver} is {}", origin(core), origin(own)))
+}
+
+fn built_for_others(system: &System) -> Option<String> {
+    let (running, built) = (system.kernel.as_ref()?, &system.vendor_stack_kernels);
+    (!built.is_empty() && !built.contains(&crate::name::Name::new(running)))
+        .then(|| format!("a vendor stack is built for {}, but the kernel is {running}", list(built)))
+}
+
+pub(super) fn no_device(audit: &Audit) -> Finding {
+    let snapshot = audit.snapshot;
+    let system = &snapshot.system;
+    let rxe = system.module("rdma_rxe").is_some();
+    let portless = || snapshot.devices.iter().filter(|device| !device.management).map(|device| &device.name);
+    let managers = || snapshot.devices.iter().filter(|device| device.management).map(|device| &device.name);
+    // These also drive cards that have no RDMA, so they prove nothing.
+    let maybe = ["ice", "i40e", "bnxt_en", "qede", "cxgb4"]
+        .into_iter()
+        .filter(|driver| system.module(driver).is_some());
+    let maybe = maybe.filter_map(|driver| Some((driver, Family::of_driver(driver)?.module)));
+    let evidence = [
+        Some(
+            if snapshot.live {
+                "no RDMA adapter was recognised on the PCI bus"
+            } else {
+                "the tree holds no RDMA port and no adapter"
+            }
+            .into(),
+        ),
+        portless().next().map(|_| format!("no port could be read of {}", list(portless()))),
+        managers().next().map(|_| format!("only for management: {}", list(managers()))),
+        rxe.then(|| "rdma_rxe is loaded, but has no link".into()),
+        (system.all_modules_seen && system.module("ib_core").is_none())
+            .then(|| "ib_core is not loaded".into()),
+        (system.exclusive_netns == Some(true))
+            .then(|| "netns_mode is exclusive, so another network namespace may hold a device".into()),
+    ];
+    let load = if rxe { "" } else { "modprobe rdma_rxe; " };
+    NO_RDMA_DEVICE
+        .error(audit.side, format!("{} has no RDMA device", audit.host))
+        .all_evidence(evidence.into_iter().flatten())
+        .all_evidence(maybe.map(|(driver, module)| format!("{driver} is loaded; if its card can do RDMA, that needs {module}")))
+        .fix(format!(
+            "if it should have an adapter, look for it in `lspci` and `dmesg`; for Soft-RoCE, `{load}rdma link add rxe0 type rxe netdev INTERFACE`"
+        ))
+}
+
+pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
+    let (host, system) = (audit.host, &audit.snapshot.system);
+    if audit.for_test || !audit.usable.iter().any(|place| place.device.in_sysfs) {
+        return Vec::new();
+    }
+    let cm = (system.rdma_cm == Some(false)).then(|| {
+        ACCESS_MODULES_MISSING
+            .note(
+                audit.side,
+                format!(
+                    "rdma_ucm is not loaded on {host}, and programs that connect through librdmacm need it"
+                ),
+            )
+            .fix("`modprobe rdma_ucm`, and name it in a file in /etc/modules-load.d")
+    });
+    let in_use = |driver: &&str| {
+        audit
+            .adapters()
+            .any(|place| Family::of(place.device).is_some_and(|family| family.pci_drivers.contains(driver)))
+    };
+    let mix =
+        ["mlx5_core", "mlx4_core"].into_iter().filter(in_use).find_map(|driver| mixed_stacks(system, driver));
+    let unbuilt = built_for_others(system).filter(|_| system.module("mlx_compat").is_none());
+    let stack = mix.or(unbuilt).map(|evidence| {
+        VENDOR_STACK_KERNEL_MISMATCH
+            .note(
+                audit.side,
+                format!("{host} runs RDMA modules that are not, or not all, those of its vendor stack"),
+            )
+            .evidence(evidence)
+            .fix(format!("if a module or a feature is missing, {REBUILD}"))
+    });
+    cm.into_iter().chain(stack).collect()
+}

@@ -1,0 +1,143 @@
+//! A port's link: its state, its rate and its errors.
+
+use super::{Audit, Gap, Place, list};
+use crate::diagnose::kinds::*;
+use crate::diagnose::wording::{self, CHECK_CABLING};
+use crate::diagnose::{Finding, Severity};
+use crate::host::net::is_link_local;
+use rdmakit_verbs::{LinkLayer, PortState};
+
+const DISABLED: u8 = 3;
+const LINK_UP: u8 = 5;
+
+pub(super) fn gap(audit: &Audit, place: Place) -> Option<Gap> {
+    let (host, port) = (audit.host, place.port);
+    let state = port.state.filter(|state| ![PortState::Active, PortState::Unknown].contains(state))?;
+    let interface = audit.snapshot.interface_of(port);
+    // An address shows that somebody means to use the port.
+    let of_gids = port.gids.iter().filter(|_| port.is_ethernet()).map(|slot| slot.gid.ip());
+    let mut addresses =
+        interface.iter().flat_map(|interface| &interface.addresses).map(|(ip, _)| *ip).chain(of_gids);
+    let otherwise = addresses.any(|ip| !is_link_local(ip)).then_some(Severity::Warning);
+    let infiniband = port.link_layer == Some(LinkLayer::Infiniband);
+    let switched_off = interface.filter(|interface| !infiniband && interface.up == Some(false));
+
+    if let Some(finding) = unprovisioned(audit, place).filter(|_| infiniband) {
+        return Some(Gap { finding, otherwise });
+    } else if infiniband && state == PortState::Init {
+        let finding = wording::no_subnet_manager(audit.side, host, place, port.sm_lid);
+        return Some(Gap { finding, otherwise: Some(Severity::Warning) });
+    }
+    let mut finding =
+        wording::port_down(audit.side, host, place, state, port.netdev.as_ref().filter(|_| !infiniband))
+            .all_evidence(port.physical_state_name().map(|name| format!("its physical state is {name}")));
+    if let Some(interface) = switched_off {
+        let name = &interface.name;
+        finding = finding
+            .evidence(format!("{name} is switched off"))
+            .fix(format!("on {host}: `ip link set {name} up`"));
+    } else if infiniband && port.physical_state == Some(LINK_UP) {
+        finding = finding
+            .fix("the cable works; read the subnet manager's log for why it has not made the port active");
+    } else if infiniband && port.physical_state == Some(DISABLED) {
+        let (device, number) = (&place.device.name, port.number);
+        finding = finding
+            .fix(format!("if it has a cable: `ibportstate -C {device} -P {number} -D 0 {number} enable`"));
+    } else if let Some(interface) = interface
+        .filter(|interface| !infiniband && interface.up == Some(true) && interface.carrier == Some(false))
+    {
+        finding = finding
+            .evidence(format!("{} is switched on, and has no carrier", interface.name))
+            .fix(CHECK_CABLING);
+    }
+    Some(Gap { finding, otherwise })
+}
+
+fn unprovisioned(audit: &Audit, place: Place) -> Option<Finding> {
+    let function = place.function().filter(|_| place.device.node_guid == Some(0))?;
+    let parent = function.parent.as_ref()?;
+    let is_parent = |other: &Place| other.function().is_some_and(|function| function.address == *parent);
+    let physical = Place::all(audit.snapshot).find(is_parent);
+    // Then the cable is the cause, and GUIDs would not help.
+    if physical.is_some_and(|physical| physical.port.state == Some(PortState::Down)) {
+        return None;
+    }
+    let netdev =
+        physical.and_then(|physical| physical.port.netdev.as_ref()).map_or("INTERFACE", |name| name.as_str());
+    let assign = match place.port.is_ethernet() {
+        true => format!("`ip link set {netdev} vf N mac ADDRESS`"),
+        false => format!(
+            "enable virtualization in the subnet manager; `ip link set {netdev} vf N node_guid GUID` and the same with port_guid"
+        ),
+    };
+    let finding = VF_NOT_PROVISIONED
+        .error(audit.side, format!("{place} on {} is a virtual function that was given no GUID", audit.host))
+        .evidence(format!("{} is a function of {parent}, and its node GUID is 0", function.address))
+        .fix(format!("{assign}; then unbind {} from its driver and bind it again", function.address));
+    Some(finding)
+}
+
+pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
+    let no_guid = |place| {
+        let finding = unprovisioned(audit, place)?
+            .evidence("the port is active, but connections through librdmacm may fail");
+        Some(Finding { severity: Severity::Note, ..finding })
+    };
+    audit
+        .adapters()
+        .flat_map(|place| [slower_than_siblings(audit, place), saturated(audit, place), no_guid(place)])
+        .flatten()
+        .collect()
+}
+
+/// Nothing on a host says what rate was ordered, but like cards on one fabric are usually cabled alike.
+fn slower_than_siblings(audit: &Audit, place: Place) -> Option<Finding> {
+    let bonded = |place: Place| {
+        place.device.name.as_str().contains("bond")
+            || audit.snapshot.interface_of(place.port).is_some_and(|netdev| netdev.bond.is_some())
+    };
+    let rate = place.port.rate_gbps.filter(|_| place.device.board.is_some() && !bonded(place))?;
+    let alike = |other: &Place| {
+        other.is_active()
+            && other.function().is_none_or(|function| function.parent.is_none())
+            && (&other.device.board, other.port.link_layer, other.port.sm_lid)
+                == (&place.device.board, place.port.link_layer, place.port.sm_lid)
+    };
+    let rates: Vec<_> = Place::all(audit.snapshot)
+        .filter(alike)
+        .filter_map(|other| Some((other, other.port.rate_gbps?)))
+        .collect();
+    let best = rates
+        .iter()
+        .filter(|(other, _)| !bonded(*other))
+        .map(|(_, rate)| *rate)
+        .max_by(f64::total_cmp)
+        .filter(|&best| best > rate)?;
+    let faster: Vec<_> = rates.iter().filter(|(_, rate)| *rate == best).map(|(other, _)| other).collect();
+    // One of a pair may well lead to a slower network. The odd one out of many rarely does.
+    let odd = faster.len() >= 3 * (rates.len() - faster.len()).max(1);
+    let lanes = place.port.lanes.as_ref().map(|lanes| format!(" ({lanes})")).unwrap_or_default();
+    let summary = format!(
+        "{place} on {} runs at {rate} Gb/s{lanes}, and ports of the same model at {best}",
+        audit.host
+    );
+    let finding = LINK_RATE_LOW
+        .at(if odd { Severity::Warning } else { Severity::Note }, audit.side, summary)
+        .evidence(format!("at {best} Gb/s: {}", list(faster)))
+        .fix("unless it is meant to be slower, reseat or replace its cable, and check the switch port's speed and split");
+    Some(finding)
+}
+
+/// A count says nothing about when it grew, so only one that can grow no further is worth a word.
+fn saturated(audit: &Audit, place: Place) -> Option<Finding> {
+    let top = |name: &str| if name.starts_with("link_") { 255 } else { 65_535 };
+    let full: Vec<_> =
+        place.port.errors.iter().filter(|(name, count)| **count == top(name.as_str())).collect();
+    let (device, number) = (&place.device.name, place.port.number);
+    (!full.is_empty() && !place.port.is_ethernet()).then(|| {
+        LINK_FLAP_ERRORS
+            .note(audit.side, format!("an error counter of {place} on {} is saturated: the link has had trouble, and more would not show", audit.host))
+            .evidence(list(full.iter().map(|(name, count)| format!("{name} is {count}"))))
+            .fix(format!("reset the counters with `perfquery -R -C {device} -P {number}`; if they grow again, clean, reseat or replace the cable"))
+    })
+}

@@ -1,0 +1,122 @@
+//! The interfaces under the ports: ARP, bonds, MTU and flow control.
+
+use super::{Audit, Place, list};
+use crate::diagnose::kinds::*;
+use crate::diagnose::{Finding, wording};
+use crate::host::net::{is_link_local, same_subnet};
+use crate::host::snapshot::Interface;
+use rdmakit_verbs::Mtu;
+
+pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for &place in &audit.usable {
+        let interface = audit.snapshot.interface_of(place.port);
+        findings.extend(interface.and_then(|interface| arp(audit, place, interface)));
+        findings.extend(interface.and_then(|interface| bond(audit, place, interface)));
+        if place.device.is_adapter() && place.is_roce() {
+            findings.extend(mtu(audit, place, interface));
+            findings.extend(interface.and_then(|interface| flow_control(audit, interface)));
+        }
+    }
+    findings
+}
+
+fn members<'a>(audit: &Audit<'a>, interface: &'a Interface) -> Vec<&'a Interface> {
+    interface
+        .bond
+        .iter()
+        .flat_map(|bond| &bond.members)
+        .filter_map(|name| audit.snapshot.interface(name))
+        .collect()
+}
+
+/// By default Linux answers ARP for any of its addresses on every interface, so a peer may learn the wrong port.
+fn arp(audit: &Audit, place: Place, own: &Interface) -> Option<Finding> {
+    let &(ip, len) =
+        own.addresses.iter().find(|(ip, len)| ip.is_ipv4() && *len < 32 && !is_link_local(*ip))?;
+    let rival = |other: &&Interface| {
+        // One that has GIDs on this port leads to the same adapter, and another master is another VRF.
+        other.answers_any_arp == Some(true)
+            && (other.physical || other.bond.is_some())
+            && other.name != own.name
+            && other.master == own.master
+            && other.carrier != Some(false)
+            && other.addresses.iter().any(|(theirs, _)| same_subnet(ip, *theirs, len))
+            && !place.port.gids.iter().any(|slot| slot.netdev.as_ref() == Some(&other.name))
+    };
+    let mut names: Vec<_> = audit.snapshot.interfaces.iter().filter(rival).map(|other| &other.name).collect();
+    names.first()?;
+    names.push(&own.name);
+    names.sort();
+    let finding = SAME_SUBNET_ARP
+        .warning(audit.side, format!("{} on {} share a subnet and answer ARP for one another, so RDMA packets can reach the wrong port", list(names), audit.host))
+        .evidence(format!("{} has {ip}/{len}; arp_ignore and arp_filter are 0", own.name))
+        .fix("give each its own subnet; or `sysctl -w net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2`, with a routing rule for each source address");
+    Some(finding)
+}
+
+fn bond(audit: &Audit, place: Place, interface: &Interface) -> Option<Finding> {
+    let (host, name, members) = (audit.host, &interface.name, members(audit, interface));
+    if let Some(lost) =
+        members.iter().find(|member| member.carrier == Some(false) || member.up == Some(false))
+    {
+        let finding = BOND_DEGRADED
+            .warning(audit.side, format!("{name} under {place} on {host} has lost its member {}", lost.name))
+            .evidence(format!("its members are {}", list(members.iter().map(|member| &member.name))))
+            .fix(format!("`ip link set {} up`; if it is up already, {}", lost.name, wording::CHECK_CABLING));
+        return Some(finding);
+    }
+    let speeds = || members.iter().filter_map(|member| Some((&member.name, member.speed_gbps?)));
+    let (slow, fast) =
+        (speeds().min_by(|a, b| a.1.total_cmp(&b.1))?, speeds().max_by(|a, b| a.1.total_cmp(&b.1))?);
+    (place.device.is_adapter() && slow.1 < fast.1).then(|| {
+        LINK_RATE_LOW
+            .warning(
+                audit.side,
+                format!(
+                    "in {name} on {host}, {} runs at {} Gb/s and {} at {}",
+                    slow.0, slow.1, fast.0, fast.1
+                ),
+            )
+            .fix(format!(
+                "compare `ethtool {}` with its switch port, and reseat or replace its cable",
+                slow.0
+            ))
+    })
+}
+
+fn mtu(audit: &Audit, place: Place, interface: Option<&Interface>) -> Option<Finding> {
+    let (active, most) = (place.port.active_mtu?, place.port.max_mtu.unwrap_or(Mtu::B4096));
+    let netdev = place.port.netdev.as_ref().filter(|_| active < most)?;
+    let finding = MTU_SMALL
+        .note(
+            audit.side,
+            format!("RoCE packets of {place} on {} carry {active} bytes, and could carry {most}", audit.host),
+        )
+        .all_evidence(
+            interface.and_then(|interface| interface.mtu).map(|mtu| format!("{netdev} has MTU {mtu}")),
+        )
+        .fix(wording::raise_mtu(netdev, most, "every peer"));
+    Some(finding)
+}
+
+/// Many fabrics run well with ECN alone or with pause frames, so this is never more than a note.
+fn flow_control(audit: &Audit, interface: &Interface) -> Option<Finding> {
+    let mut wires = members(audit, interface);
+    wires.push(interface);
+    let unprotected = |wire: &&Interface| wire.pfc.max(wire.ecn) == Some(0);
+    let wire = wires.into_iter().find(unprotected)?;
+    let off =
+        [(wire.pfc, "PFC"), (wire.ecn, "ECN")].into_iter().filter_map(|(mask, what)| mask.map(|_| what));
+    let summary = format!(
+        "{} on {} has no priority with {}, so congestion may cost packets",
+        wire.name,
+        audit.host,
+        off.collect::<Vec<_>>().join(" or ")
+    );
+    let fix = format!(
+        "only if the switches keep a lossless priority N: `dcb pfc set dev {} prio-pfc N:on`, with ECN on the same priority",
+        wire.name
+    );
+    Some(FLOW_CONTROL_OFF.note(audit.side, summary).fix(fix))
+}

@@ -1,0 +1,81 @@
+//! What the process is allowed, and the CPUs that it runs on.
+
+use super::{Audit, Place, list};
+use crate::diagnose::kinds::*;
+use crate::diagnose::{Finding, Severity, wording};
+use crate::host::numa::parse_cpu_list;
+use crate::host::snapshot::{Device, Memlock, Quota};
+use crate::units::bytes;
+use std::collections::BTreeSet;
+
+/// Distributions' defaults are below this, and so is what most RDMA programs register at their start.
+const CRAMPED: u64 = 64 << 20;
+const AMPLE: u64 = 1 << 30;
+
+pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
+    let quota = |place: &Place| {
+        Some(exhausted(audit, place.device, place.device.exhausted.as_ref()?, Severity::Warning))
+    };
+    let quotas = audit.usable.iter().filter_map(quota);
+    quotas.chain([memlock(audit), numa(audit), governor(audit)].into_iter().flatten()).collect()
+}
+
+pub(super) fn exhausted(audit: &Audit, device: &Device, quota: &Quota, severity: Severity) -> Finding {
+    let (name, resource) = (&device.name, &quota.resource);
+    REGISTRATION_RESOURCES
+        .at(severity, audit.side, format!("this process's cgroup on {} has used all that it may of {name}", audit.host))
+        .evidence(format!("rdma.max of {} allows {resource}={}", quota.cgroup, quota.limit))
+        .fix(format!("find what holds them with `rdma resource show`, or write `{name} {resource}=max` to that cgroup's rdma.max"))
+}
+
+fn memlock(audit: &Audit) -> Option<Finding> {
+    let Memlock::Bytes(limit @ ..AMPLE) = audit.snapshot.system.memlock? else { return None };
+    // A test that the limit stops says so itself.
+    let severity = if limit < CRAMPED && !audit.for_test { Severity::Warning } else { Severity::Note };
+    let summary = format!(
+        "this process may lock {} on {}, so registering more memory than that fails",
+        bytes(limit),
+        audit.host
+    );
+    let finding = MEMLOCK_LIMIT
+        .at(severity, audit.side, summary)
+        .evidence(format!("{limit} bytes allowed (RLIMIT_MEMLOCK); services, jobs and containers each have a limit of their own"))
+        .fix(wording::RAISE_MEMLOCK);
+    Some(finding)
+}
+
+/// With adapters on several nodes, a process that is near any of them is where it should be.
+fn numa(audit: &Audit) -> Option<Finding> {
+    let allowed_list = audit.snapshot.system.allowed_cpus.as_ref()?;
+    let allowed: BTreeSet<_> = parse_cpu_list(allowed_list).into_iter().collect();
+    let far = |place: Place<'_>| {
+        let function = place.function()?;
+        let near = parse_cpu_list(function.local_cpus.as_ref()?);
+        function.numa_node.filter(|_| {
+            !near.is_empty() && !allowed.is_empty() && !near.iter().any(|cpu| allowed.contains(cpu))
+        })
+    };
+    let place = audit.adapters().next().filter(|_| audit.adapters().all(|place| far(place).is_some()))?;
+    let node = far(place)?;
+    let finding = NUMA_REMOTE
+        .note(
+            audit.side,
+            format!("{place} on {} is on NUMA node {node}, where this process may not run", audit.host),
+        )
+        .evidence(format!("it may use CPUs {allowed_list}"))
+        .fix(format!(
+            "run under `numactl --cpunodebind={node} --membind={node}`, or give the job CPUs of that node"
+        ));
+    Some(finding)
+}
+
+fn governor(audit: &Audit) -> Option<Finding> {
+    let saving: Vec<_> =
+        audit.snapshot.system.governors.iter().filter(|(name, _)| name.as_str() != "performance").collect();
+    (!saving.is_empty() && audit.adapters().any(|place| place.device.in_sysfs)).then(|| {
+        CPU_POWER_STATE
+            .note(audit.side, format!("CPUs of {} change their clock with the load, which can blur latency figures", audit.host))
+            .evidence(list(saving.iter().map(|(name, count)| format!("{count} with the governor {name}"))))
+            .fix("for one measurement, `--governor performance` on that host; for good, `cpupower frequency-set -g performance`")
+    })
+}

@@ -1,0 +1,199 @@
+//! RDMA devices and their ports, as sysfs shows them.
+
+use super::{Device, MOST_DEVICES, NodeAccess, PATIENCE, Port, Uverbs, gather, label, pci, system};
+use crate::host::inventory::{DeviceKind, GidSlot};
+use crate::host::tree::Node;
+use crate::name::Name;
+use rdmakit_verbs::{Gid, GidType, LinkLayer, PortState};
+use std::collections::BTreeMap;
+use std::net::Ipv6Addr;
+use std::os::unix::fs::MetadataExt;
+
+/// Each costs a command to the firmware, so only those that speak of the cable are read.
+const ERROR_COUNTERS: [&str; 4] = ["link_downed", "link_error_recovery", "symbol_error", "port_rcv_errors"];
+
+/// `bridges` asks for the bridges' settings too, which are slow to read and matter only to GPUs.
+pub(super) fn read(root: &Node, live: bool, bridges: bool) -> Vec<Device> {
+    let mut entries = root.at("sys/class/infiniband").children();
+    entries.retain(|entry| entry.exists() && !entry.path().is_file());
+    // So that mlx5_2 comes before mlx5_10.
+    entries.sort_by_key(|entry| {
+        (entry.name().trim_end_matches(|c: char| c.is_ascii_digit()).to_owned(), entry.name().len())
+    });
+    entries.truncate(MOST_DEVICES);
+    let jobs = entries.iter().cloned().map(|entry| move || device(&entry, bridges)).collect();
+    let uverbs = root.at("sys/class/infiniband_verbs").children();
+    let uverbs: BTreeMap<_, _> =
+        uverbs.iter().filter_map(|entry| Some((entry.at("ibdev").text()?, entry))).collect();
+    let complete = |(entry, device): (&Node, Option<Device>)| {
+        let name = Name::new(entry.name());
+        let silent =
+            || Device { in_sysfs: true, silent: true, ..Device::named(name.clone(), DeviceKind::Adapter) };
+        let beside = entry.at("device/infiniband_verbs").children();
+        Device {
+            uverbs: uverbs.get(entry.name()).copied().or(beside.first()).map(|entry| Uverbs {
+                name: Name::new(entry.name()),
+                abi: entry.at("abi_version").number(),
+                node: node_access(root, entry.name(), live),
+            }),
+            exhausted: system::exhausted_quota(root, &name),
+            ..device.unwrap_or_else(silent)
+        }
+    };
+    entries.iter().zip(gather(jobs, PATIENCE)).map(complete).collect()
+}
+
+fn node_access(root: &Node, name: &str, live: bool) -> Option<NodeAccess> {
+    let directory = root.at("dev/infiniband");
+    let node = directory.at(name);
+    if !live {
+        return (directory.exists() && !node.exists()).then_some(NodeAccess::Missing);
+    }
+    // Only opening it shows what a device cgroup or a security module allows.
+    Some(match std::fs::File::options().read(true).write(true).open(node.path()) {
+        Ok(_) => NodeAccess::Opens,
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => NodeAccess::Missing,
+        Err(error) => {
+            let (mode, owner) =
+                node.path().metadata().map_or((0, 0), |file| (file.mode() & 0o777, file.uid()));
+            NodeAccess::Refused { errno: error.raw_os_error()?, mode, owner }
+        }
+    })
+}
+
+fn device(entry: &Node, bridges: bool) -> Device {
+    const SWITCH: u8 = 2;
+    const RNIC: u8 = 4;
+    let name = entry.name();
+    let description = label(&entry.at("node_desc")).unwrap_or_default();
+    let software =
+        entry.at("parent").exists() || description == "rxe" || description.starts_with("Software iWARP");
+    let kind = if software { DeviceKind::Kernel } else { DeviceKind::Adapter };
+    let node_type = entry.at("node_type").number::<u8>();
+    let guid = |file| u64::from_str_radix(&entry.at(file).text()?.replace(':', ""), 16).ok();
+    let ports = entry.at("ports").children();
+    Device {
+        in_sysfs: true,
+        management: name.starts_with("smi") || node_type == Some(SWITCH) || manages_gpu_switch(entry),
+        iwarp: node_type == Some(RNIC),
+        model: label(&entry.at("hca_type")),
+        board: label(&entry.at("board_id")),
+        firmware: label(&entry.at("fw_ver")).filter(|_| !software),
+        node_guid: guid("node_guid"),
+        card_guid: guid("sys_image_guid").filter(|&guid| guid != 0),
+        function: (!software).then(|| pci::function(&entry.at("device"), bridges)).flatten(),
+        ports: ports.iter().filter_map(|node| port(entry, node, software)).take(8).collect(),
+        ..Device::named(Name::new(name), kind)
+    }
+}
+
+/// The bridges to NVLink switches are ConnectX functions that say so only in their product data, which
+/// takes root and time to read. They come four to a card, which no InfiniBand adapter does.
+fn manages_gpu_switch(entry: &Node) -> bool {
+    let Some(function) = entry.at("device").ancestry().into_iter().next() else { return false };
+    let Some((slot, _)) = function.name().rsplit_once('.') else { return false };
+    let says_so = |data: Vec<u8>| data.windows(6).any(|word| word == b"SW_MNG");
+    !function.at("physfn").exists()
+        && function.at(format!("../{slot}.3/infiniband")).exists()
+        && function.at("vpd").bytes(1024).is_some_and(says_so)
+}
+
+fn port(device: &Node, node: &Node, software: bool) -> Option<Port> {
+    let number = node.name().parse().ok()?;
+    let link_layer = label(&node.at("link_layer")).map(|text| match text.as_str() {
+        "InfiniBand" => LinkLayer::Infiniband,
+        "Ethernet" => LinkLayer::Ethernet,
+        _ => LinkLayer::Unknown,
+    });
+    let infiniband = link_layer == Some(LinkLayer::Infiniband);
+    // The number counts: some drivers print a label that does not match it.
+    let state = node.at("state").number::<u8>().map(|state| match state {
+        1 => PortState::Down,
+        2 => PortState::Init,
+        3 => PortState::Armed,
+        4 | 5 => PortState::Active,
+        _ => PortState::Unknown,
+    });
+    // A port with no link, like a software device, prints a rate that means nothing.
+    let rate = label(&node.at("rate")).filter(|_| !software && state != Some(PortState::Down));
+    let rate_gbps = rate.as_ref().and_then(|text| text.split(' ').next()?.parse().ok());
+    let rate_gbps = rate_gbps.filter(|rate| (1.0..1e5).contains(rate));
+    let lanes = rate.and_then(|text| Some(text.split_once('(')?.1.trim_end_matches(')').to_owned()));
+    let coding = match lanes.as_deref().filter(|_| infiniband).map(|lanes| lanes.split(' ').nth(1)) {
+        Some(None | Some("SDR" | "DDR" | "QDR")) => 0.8,
+        Some(Some("FDR")) => 14.0625 / 14.0 * 64.0 / 66.0,
+        _ => 1.0,
+    };
+    let (gids, gids_read) = gid_table(node, infiniband);
+    let counter =
+        |name| Some((Name::new(name), node.at("counters").at(name).number().filter(|&count| count > 0)?));
+    let parent = device.at("parent").text().map(|name| Name::new(&name));
+    Some(Port {
+        number,
+        state,
+        physical_state: node.at("phys_state").number(),
+        link_layer,
+        rate_gbps,
+        data_gbps: rate_gbps.map(|rate| rate * coding),
+        lanes: lanes.filter(|_| infiniband),
+        active_mtu: None,
+        max_mtu: None,
+        lid: node.at("lid").hex().filter(|_| infiniband),
+        sm_lid: node.at("sm_lid").hex().filter(|_| infiniband),
+        netdev: gids
+            .iter()
+            .find_map(|slot| slot.netdev.clone())
+            .or(parent)
+            .or_else(|| own_netdev(device, number)),
+        gids_read,
+        gids,
+        errors: ERROR_COUNTERS.into_iter().filter_map(counter).collect(),
+    })
+}
+
+/// The interface of the same PCI function and port, for a port whose GIDs name none.
+fn own_netdev(device: &Node, port: u8) -> Option<Name> {
+    let all = device.at("device/net").children();
+    let one_port = device.at("ports").children().len() == 1;
+    let index = |netdev: &Node| netdev.at("dev_port").number::<u8>().max(netdev.at("dev_id").hex());
+    let own = all.iter().filter(|netdev| one_port || index(netdev) == port.checked_sub(1));
+    // Partitions and representors have longer names than the interface that they come from.
+    own.min_by_key(|netdev| netdev.name().len()).map(|netdev| Name::new(netdev.name()))
+}
+
+/// The slots in use, and whether every slot could be read.
+fn gid_table(port: &Node, infiniband: bool) -> (Vec<GidSlot>, bool) {
+    let files = port.at("gids").children();
+    let (mut slots, mut whole) = (Vec::new(), !files.is_empty());
+    for file in &files {
+        let Ok(index) = file.name().parse::<u8>() else { continue };
+        let Some(address) = file.text().and_then(|text| text.parse::<Ipv6Addr>().ok()) else {
+            whole = false;
+            continue;
+        };
+        // Older kernels leave the prefix in a slot that is not in use.
+        if address.is_unspecified()
+            || address.to_bits() as u64 == 0 && (infiniband || address.segments()[0] == 0xfe80)
+        {
+            continue;
+        }
+        let attribute = |name| port.at("gid_attrs").at(name).at(file.name()).text();
+        let gid_type = match attribute("types").as_deref() {
+            _ if infiniband => GidType::Infiniband,
+            Some("RoCE v2") => GidType::RoceV2,
+            Some("IB/RoCE v1") => GidType::RoceV1,
+            _ => GidType::Unknown,
+        };
+        let netdev = attribute("ndevs").map(|name| Name::new(&name));
+        slots.push(GidSlot {
+            index,
+            gid: Gid::from(address.octets()),
+            gid_type,
+            netdev,
+            prefix_len: None,
+            vlan: false,
+        });
+    }
+    slots.sort_by_key(|slot| slot.index);
+    (slots, whole)
+}

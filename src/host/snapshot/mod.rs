@@ -1,0 +1,144 @@
+//! Everything about one host that bears on RDMA, read without root and without changing anything.
+
+mod dcb;
+mod devices;
+mod drivers;
+mod file;
+mod model;
+mod network;
+mod pci;
+mod system;
+mod verbs;
+
+pub use drivers::Family;
+pub use model::*;
+
+use super::tree::Node;
+use crate::name::Name;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+const VERSION: u32 = 1;
+/// A healthy adapter answers in milliseconds. Stuck firmware holds a reader for a minute or for ever.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+impl Snapshot {
+    /// Of this machine, as this process sees it.
+    pub fn take() -> Self {
+        let mut snapshot = Self::read(&Node::this_machine(), true);
+        verbs::add(&mut snapshot);
+        snapshot.finish()
+    }
+
+    /// Of a recorded tree, with nothing of this machine.
+    pub fn of_tree(root: &Node) -> Self {
+        Self::read(root, false).finish()
+    }
+
+    fn read(root: &Node, live: bool) -> Self {
+        let recorded =
+            || root.at("proc/sys/kernel/hostname").text().unwrap_or_else(|| "recorded-host".into());
+        let (bare_adapters, gpus) = pci::survey(root);
+        let mut snapshot = Self {
+            version: VERSION,
+            host: if live { super::name() } else { Name::new(&recorded()) },
+            live,
+            system: system::read(root, live),
+            devices: devices::read(root, live, !gpus.is_empty()),
+            bare_adapters,
+            gpus,
+            interfaces: Vec::new(),
+            routes: network::routes(root),
+            library: None,
+            unread: Vec::new(),
+        };
+        // A tree may lack the links from functions to their devices.
+        let unplaced = snapshot.devices.iter().any(|device| device.is_adapter() && device.function.is_none());
+        snapshot.bare_adapters.retain(|bare| {
+            let mut taken = snapshot.devices.iter().filter_map(|device| device.function.as_ref());
+            !unplaced && !taken.any(|function| function.address == bare.address)
+        });
+        network::add(&mut snapshot, root);
+        snapshot
+    }
+
+    fn finish(mut self) -> Self {
+        let adapters = || self.devices.iter().filter(|device| device.is_adapter() && !device.management);
+        let functions = || adapters().filter_map(|device| device.function.as_ref());
+        let ports = || self.devices.iter().flat_map(|device| &device.ports);
+        let roce = || adapters().flat_map(|device| &device.ports).filter(|port| port.is_ethernet());
+        let (system, any) = (&self.system, adapters().next().is_some());
+        let gaps = [
+            (self.library.is_none(), "libibverbs and its providers"),
+            (
+                self.devices
+                    .iter()
+                    .any(|d| d.verbs.is_none() && d.uverbs.as_ref().is_none_or(|u| u.node.is_none())),
+                "device nodes",
+            ),
+            (!system.all_modules_seen, "the list of kernel modules"),
+            (ports().any(|port| port.state.is_none()), "port states"),
+            (ports().any(|port| !port.gids_read), "GID tables"),
+            (ports().any(|port| port.active_mtu.is_none()), "MTUs"),
+            (any && system.virtual_machine, "PCIe links (a virtual machine makes them up)"),
+            (
+                !system.virtual_machine
+                    && adapters().any(|d| d.function.as_ref().and_then(Function::narrowest).is_none()),
+                "PCIe links",
+            ),
+            (
+                functions().any(|function| function.parent.is_none() && function.relaxed_ordering.is_none()),
+                "PCI configuration space (only root may)",
+            ),
+            (roce().next().is_some() && self.interfaces.iter().all(|i| i.pfc.is_none()), "PFC settings"),
+            (roce().next().is_some() && self.interfaces.iter().all(|i| i.ecn.is_none()), "ECN settings"),
+            (system.memlock.is_none(), "the locked-memory limit"),
+            (any && system.governors.is_empty(), "CPU governors"),
+        ];
+        self.unread.extend(gaps.into_iter().filter(|(unread, _)| *unread).map(|(_, what)| what.to_owned()));
+        self
+    }
+}
+
+/// Runs the jobs side by side, and gives `None` for each that outlasts `patience`. Such a one is left behind.
+fn gather<T: Send + 'static, F: FnOnce() -> T + Send + 'static>(
+    jobs: Vec<F>,
+    patience: Duration,
+) -> Vec<Option<T>> {
+    let deadline = Instant::now() + patience;
+    let start = |job: F| {
+        let (give, take) = mpsc::channel();
+        let slot = std::sync::Arc::new(parking_lot::Mutex::new(Some(job)));
+        let run = move || {
+            let job = slot.lock().take();
+            let _ = job.map(|job| give.send(job()));
+        };
+        // At the limit on threads, a late answer is better than blaming the device.
+        if std::thread::Builder::new().spawn(run.clone()).is_err() {
+            run();
+        }
+        take
+    };
+    let answers: Vec<_> = jobs.into_iter().map(start).collect();
+    answers
+        .iter()
+        .map(|answer| answer.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok())
+        .collect()
+}
+
+/// A short attribute's first line.
+fn label(node: &Node) -> Option<String> {
+    Some(node.text()?.lines().next()?.chars().take(200).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reader_that_never_returns_is_left_behind() {
+        let (_held, never) = mpsc::channel::<()>();
+        assert_eq!(gather(vec![move || never.recv().is_ok()], Duration::from_millis(10)), [None]);
+        assert_eq!(gather((1..3).map(|n| move || n).collect(), Duration::from_secs(60)), [Some(1), Some(2)]);
+    }
+}

@@ -1,0 +1,169 @@
+//! Interfaces and routes, and what they tell about the ports above them.
+
+use super::{
+    Bond, FEW, Family, Interface, MOST_INTERFACES, PATIENCE, Port, Route, Snapshot, dcb, gather, label,
+};
+use crate::host::net::{self, same_subnet};
+use crate::host::tree::Node;
+use crate::name::Name;
+use rdmakit_verbs::Mtu;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+/// What the kernel keeps of an interface's MTU for RoCE's longest headers.
+const ROCE_HEADERS: u32 = 96;
+
+pub(super) fn add(snapshot: &mut Snapshot, root: &Node) {
+    let ports = || snapshot.devices.iter().flat_map(|device| &device.ports);
+    let of_gids = ports().flat_map(|port| &port.gids).filter_map(|slot| slot.netdev.clone());
+    let rdma: BTreeSet<_> = ports().filter_map(|port| port.netdev.clone()).chain(of_gids).collect();
+    let mut nodes = root.at("sys/class/net").children();
+    nodes.retain(|node| node.exists() && !node.path().is_file());
+    // A host of containers has thousands, of which these matter.
+    nodes.sort_by_cached_key(|node| (!rdma.contains(&Name::new(node.name())), !node.at("device").exists()));
+    nodes.truncate(MOST_INTERFACES);
+
+    let (root, live) = (root.clone(), snapshot.live);
+    // Addresses and speeds are read under a lock that a stuck driver may hold.
+    let read = move || {
+        let addresses = if live { net::addresses() } else { Vec::new() };
+        nodes.iter().map(|node| interface(&root, node, &addresses, live)).collect::<Vec<_>>()
+    };
+    match gather(vec![read], PATIENCE).pop().flatten() {
+        Some(interfaces) => snapshot.interfaces = interfaces,
+        None => snapshot.unread.push("network interfaces (the kernel did not answer)".into()),
+    }
+
+    let mut devices = std::mem::take(&mut snapshot.devices);
+    for device in &mut devices {
+        let mellanox = Family::of(device).is_some_and(|family| family.provider.starts_with("mlx"));
+        for port in device.ports.iter_mut().filter(|port| port.is_ethernet()) {
+            port.max_mtu = mellanox.then_some(Mtu::B4096);
+            complete(snapshot, port);
+        }
+    }
+    snapshot.devices = devices;
+}
+
+/// sysfs has no file for a port's MTU or a GID's prefix, but both follow from the interface.
+fn complete(snapshot: &mut Snapshot, port: &mut Port) {
+    if let Some(interface) = snapshot.interface_of(port) {
+        let fits = |mtu: &Mtu| interface.mtu.is_some_and(|room| mtu.bytes() + ROCE_HEADERS <= room);
+        port.active_mtu = Mtu::ALL.iter().copied().rfind(fits);
+        // Some drivers round the rate up to the next that verbs can express.
+        if let Some((rate, speed)) = port.rate_gbps.zip(interface.speed_gbps) {
+            (port.rate_gbps, port.data_gbps) = (Some(rate.min(speed)), Some(rate.min(speed)));
+        }
+    }
+    for slot in &mut port.gids {
+        let (ip, netdev) = (slot.gid.ip(), slot.netdev.as_ref());
+        let on_link = snapshot
+            .routes
+            .iter()
+            .filter(|route| Some(&route.interface) == netdev && route.gateway.is_none());
+        let covering =
+            on_link.filter(|route| route.prefix_len > 0 && same_subnet(route.network, ip, route.prefix_len));
+        slot.prefix_len = covering.map(|route| route.prefix_len).max();
+        // A tree holds no addresses but these.
+        let interface = snapshot.interfaces.iter_mut().find(|interface| Some(&interface.name) == netdev);
+        if let Some((interface, len)) = interface.zip(slot.prefix_len).filter(|_| !snapshot.live)
+            && !interface.addresses.contains(&(ip, len))
+            && interface.addresses.len() < FEW
+        {
+            interface.addresses.push((ip, len));
+        }
+    }
+}
+
+fn interface(root: &Node, node: &Node, addresses: &[net::Address], live: bool) -> Interface {
+    const IFF_UP: u32 = 1;
+    let name = Name::new(node.name());
+    let (physical, bonding) = (node.at("device").exists(), node.at("bonding"));
+    let first_word = |file| Some(label(&bonding.at(file))?.split(' ').next()?.to_owned());
+    let bond = bonding.exists().then(|| Bond {
+        mode: first_word("mode").map(Name::from),
+        hash_policy: first_word("xmit_hash_policy"),
+        members: bonding
+            .at("slaves")
+            .text()
+            .unwrap_or_default()
+            .split_whitespace()
+            .take(16)
+            .map(Name::new)
+            .collect(),
+    });
+    // For both of these, the larger of the interface's value and that of `all` applies.
+    let setting = |key| {
+        ["all", node.name()]
+            .map(|scope| root.at("proc/sys/net/ipv4/conf").at(scope).at(key).number::<u8>())
+            .into_iter()
+            .max()?
+    };
+    let operating =
+        label(&node.at("operstate")).filter(|state| state != "unknown").map(|state| state == "up");
+    let own = addresses.iter().filter(|address| address.interface == name);
+    Interface {
+        up: node.at("flags").hex::<u32>().map(|flags| flags & IFF_UP != 0),
+        carrier: node.at("carrier").number::<u8>().map(|carrier| carrier == 1).or(operating),
+        mtu: node.at("mtu").number(),
+        speed_gbps: node
+            .at("speed")
+            .number::<u32>()
+            .filter(|mbps| (1..1 << 24).contains(mbps))
+            .map(|mbps| f64::from(mbps) / 1e3),
+        physical,
+        master: node.at("master").link_name().map(Name::from),
+        bond,
+        addresses: own.map(|address| (address.ip, address.prefix_len)).take(FEW).collect(),
+        answers_any_arp: setting("arp_ignore")
+            .map(|ignore| ignore == 0 && setting("arp_filter").unwrap_or(0) == 0),
+        pfc: (live && physical).then(|| dcb::pfc(node.name())).flatten(),
+        ecn: ecn(&node.at("ecn")),
+        name,
+    }
+}
+
+/// Only NVIDIA's own driver shows this outside debugfs.
+fn ecn(node: &Node) -> Option<u8> {
+    let on = |role: &str, priority: u8| {
+        node.at(format!("{role}/enable/{priority}")).number::<u8>().map(|on| on & 1)
+    };
+    (0..8).map(|priority| Some((on("roce_np", priority)? & on("roce_rp", priority)?) << priority)).sum()
+}
+
+pub(super) fn routes(root: &Node) -> Vec<Route> {
+    const REJECT: u32 = 0x200;
+    let number = |hex: &str| u32::from_str_radix(hex, 16).ok();
+    // The kernel prints an IPv4 address as the number that its bytes make in the host's order.
+    let v4 = |hex: &str| Some(IpAddr::from(Ipv4Addr::from(number(hex)?.to_ne_bytes())));
+    let v6 = |hex: &str| Some(IpAddr::from(Ipv6Addr::from_bits(u128::from_str_radix(hex, 16).ok()?)));
+    let parse = |line: &str| {
+        let (interface, network, prefix_len, gateway, metric, flags) =
+            match line.split_whitespace().collect::<Vec<_>>()[..] {
+                [interface, network, gateway, flags, _, _, metric, mask, _, _, _] => (
+                    interface,
+                    v4(network)?,
+                    number(mask)?.count_ones(),
+                    v4(gateway)?,
+                    metric.parse().ok()?,
+                    flags,
+                ),
+                [network, len, _, _, gateway, metric, _, _, flags, interface] => {
+                    (interface, v6(network)?, number(len)?, v6(gateway)?, number(metric)?, flags)
+                }
+                _ => return None,
+            };
+        let gateway = Some(gateway).filter(|gateway| !gateway.is_unspecified());
+        let route = Route {
+            network,
+            prefix_len: prefix_len.try_into().ok()?,
+            gateway,
+            metric,
+            interface: Name::new(interface),
+        };
+        (number(flags)? & REJECT == 0).then_some(route)
+    };
+    let tables =
+        ["proc/net/route", "proc/net/ipv6_route"].map(|file| root.at(file).text().unwrap_or_default());
+    tables.iter().flat_map(|table| table.lines().filter_map(parse).take(MOST_INTERFACES / 2)).collect()
+}
