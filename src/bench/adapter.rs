@@ -2,7 +2,7 @@
 
 use super::Fault;
 use crate::host::inventory::{self, DeviceKind, SOFT};
-use crate::host::{counters::Counters, net, tree::Node};
+use crate::host::{counters::Counters, net, process, tree::Node};
 use crate::name::Name;
 use crate::path::{Host, Path};
 use rdmakit_verbs::{
@@ -113,6 +113,28 @@ fn open(name: &Name, soft: Option<SocketAddr>) -> Result<Context, Fault> {
 impl Adapter {
     pub fn active_mtu(&self) -> rdmakit_verbs::Mtu {
         self.attr.active_mtu
+    }
+
+    pub fn deepest_queue(&self) -> u32 {
+        self.context.attr().max_queue_depth
+    }
+
+    /// What ails the port, if anything. Worth asking when requests have failed at either end.
+    pub fn fault(&self) -> Option<Fault> {
+        self.check_health().err()
+    }
+
+    /// For a call that failed while a run that pins `wanted` bytes in all was being set up.
+    pub(super) fn or_memlock(&self, fault: Fault, wanted: u64) -> Fault {
+        let needed = (process::pinned_bytes() + wanted).next_multiple_of(1 << 10);
+        match (&fault, process::memlock_limit().filter(|_| self.kind != DeviceKind::Soft)) {
+            (Fault::Verb { errno: Some(libc::ENOMEM | libc::EPERM), .. }, Some(allowed))
+                if needed > allowed =>
+            {
+                Fault::Memlock { needed, allowed }
+            }
+            _ => fault,
+        }
     }
 
     pub fn counters(&self) -> Counters {

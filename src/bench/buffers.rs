@@ -125,7 +125,7 @@ impl Outgoing {
         let request = match self.op {
             Op::Write => SendRequest::write(local, remote),
             Op::WriteImm => SendRequest::write(local, remote).immediate(message as u32),
-            Op::Send => SendRequest::send(local),
+            Op::Send | Op::Channel => SendRequest::send(local),
             Op::Read => SendRequest::read(local, remote),
             Op::FetchAdd => SendRequest::fetch_add(local, remote, 1),
             Op::CompareSwap => SendRequest::compare_swap(local, remote, message, message + 1),
@@ -146,7 +146,7 @@ pub(super) fn remote_access(plan: &Plan) -> Access {
         Op::Write if plan.reads_back() => Access::REMOTE_WRITE | Access::REMOTE_READ,
         Op::Write | Op::WriteImm => Access::REMOTE_WRITE,
         Op::Read => Access::REMOTE_READ,
-        Op::Send => Access::LOCAL_WRITE,
+        Op::Send | Op::Channel => Access::LOCAL_WRITE,
         Op::FetchAdd | Op::CompareSwap => Access::REMOTE_ATOMIC,
     }
 }

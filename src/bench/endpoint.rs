@@ -49,12 +49,33 @@ pub struct Address {
     pub qps: Vec<(QpNumber, Psn)>,
     /// The memory that the peer's operations aim at.
     pub target: Option<RemoteAddress>,
+    /// Those of the threads after the first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub threads: Vec<Address>,
+    /// A message channel's, in place of the queue pairs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hello: Option<Vec<u8>>,
 }
 
 /// All that decides where packets go: LID, GID and a soft device's UDP port.
 pub type Destination = (Lid, Gid, Option<u16>);
 
 impl Address {
+    /// The port's part, with nothing to connect to yet.
+    pub(super) fn of(adapter: &Adapter) -> Self {
+        Self {
+            lid: adapter.attr.lid,
+            gid: adapter.at.gid,
+            soft: adapter.context.soft_endpoint(),
+            active_mtu: adapter.attr.active_mtu,
+            responder_resources: adapter.context.attr().max_responder_resources.min(MAX_READS),
+            qps: Vec::new(),
+            target: None,
+            threads: Vec::new(),
+            hello: None,
+        }
+    }
+
     pub fn destination(&self) -> Destination {
         (self.lid, self.gid, self.soft.map(|soft| soft.udp_port))
     }
@@ -140,20 +161,9 @@ impl Endpoint {
         Ok(Self { qps, cq, channel, adapter, first_psns })
     }
 
-    fn responder_resources(&self) -> u8 {
-        self.adapter.context.attr().max_responder_resources.min(MAX_READS)
-    }
-
     pub(super) fn address(&self, target: Option<RemoteAddress>) -> Address {
-        Address {
-            lid: self.adapter.attr.lid,
-            gid: self.adapter.at.gid,
-            soft: self.adapter.context.soft_endpoint(),
-            active_mtu: self.adapter.attr.active_mtu,
-            responder_resources: self.responder_resources(),
-            qps: self.qps.iter().map(QueuePair::number).zip(self.first_psns.iter().copied()).collect(),
-            target,
-        }
+        let qps = self.qps.iter().map(QueuePair::number).zip(self.first_psns.iter().copied()).collect();
+        Address { qps, target, ..Address::of(&self.adapter) }
     }
 
     pub(super) fn connect(&mut self, peer: &Address, wiring: &Wiring) -> Result<(), Fault> {
@@ -163,7 +173,7 @@ impl Endpoint {
         let mtu = wiring.mtu.min(peer.active_mtu).min(self.adapter.attr.active_mtu);
         let initiator_depth =
             self.adapter.context.attr().max_initiator_depth.min(peer.responder_resources).min(MAX_READS);
-        let responder_resources = self.responder_resources();
+        let responder_resources = Address::of(&self.adapter).responder_resources;
         for (lane, (qp, &(remote_qp, remote_psn))) in self.qps.iter_mut().zip(&peer.qps).enumerate() {
             let mut route = GlobalRoute::new(self.adapter.at.gid_index, peer.gid);
             route.traffic_class = wiring.traffic_class;
@@ -183,10 +193,22 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Polls once, and fails if a request did.
+    #[inline]
+    pub(super) fn poll<'c>(&mut self, room: &'c mut [Completion]) -> Result<&'c [Completion], Fault> {
+        let count = self.cq.poll(room)?;
+        let found = &room[..count];
+        if found.iter().all(|completion| completion.status().is_success()) {
+            Ok(found)
+        } else {
+            Err(self.explain(found))
+        }
+    }
+
     /// The fault behind `found`, of which at least one failed. A flush only follows from something
     /// else, which may be further down the queue or have come as an event.
     #[cold]
-    pub(super) fn explain(&mut self, found: &[Completion]) -> Fault {
+    fn explain(&mut self, found: &[Completion]) -> Fault {
         let is_cause =
             |completion: &Completion| ![Status::SUCCESS, Status::FLUSHED].contains(&completion.status());
         let mut cause = found.iter().copied().find(is_cause);

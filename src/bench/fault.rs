@@ -1,6 +1,5 @@
 //! What went wrong on one end, as observed. Finding the cause is `diagnose`'s job.
 
-use crate::host::process;
 use crate::name::Name;
 use crate::units::bytes;
 use rdmakit_verbs::Status;
@@ -37,6 +36,9 @@ pub enum Fault {
     WrongData { message: u64, offset: u64 },
     #[error("{sent} messages were acknowledged, but {received} arrived")]
     WrongCount { sent: u64, received: u64 },
+    /// `pipe` cannot read or write its own end of the stream.
+    #[error("{text}")]
+    Stream { text: String },
     /// The watcher ended the run, and knows why.
     #[error("the run was abandoned")]
     Abandoned,
@@ -53,19 +55,6 @@ impl From<rdmakit_verbs::Error> for Fault {
 }
 
 impl Fault {
-    /// For a call that failed while a run that pins `wanted` bytes in all was being set up.
-    pub(super) fn or_memlock(self, wanted: u64) -> Self {
-        let needed = (process::pinned_bytes() + wanted).next_multiple_of(1 << 10);
-        match (&self, process::memlock_limit()) {
-            (Self::Verb { errno: Some(libc::ENOMEM | libc::EPERM), .. }, Some(allowed))
-                if needed > allowed =>
-            {
-                Self::Memlock { needed, allowed }
-            }
-            _ => self,
-        }
-    }
-
     /// Whether the peer never answered, as opposed to refusing.
     pub fn is_silence(&self) -> bool {
         // Kernel Soft-RoCE flushes a queue pair when its own host drops one of its packets.

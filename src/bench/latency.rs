@@ -199,7 +199,7 @@ impl<'a, 'w> Rally<'a, 'w> {
 }
 
 /// Round trips in nanoseconds, in constant memory. Percentiles are good to 0.1%; the rest is exact.
-struct Samples {
+pub(super) struct Samples {
     histogram: Histogram<u64>,
     min: u64,
     max: u64,
@@ -207,21 +207,21 @@ struct Samples {
 }
 
 impl Samples {
-    fn new() -> Result<Self, Fault> {
+    pub(super) fn new() -> Result<Self, Fault> {
         let an_hour = 3_600_000_000_000;
         let histogram = Histogram::new_with_max(an_hour, 3)
             .map_err(|error| Fault::Unsupported { what: error.to_string() })?;
         Ok(Self { histogram, min: u64::MAX, max: 0, sum: 0 })
     }
 
-    fn record(&mut self, round_trip: Duration) {
+    pub(super) fn record(&mut self, round_trip: Duration) {
         let nanos = round_trip.as_nanos() as u64;
         self.histogram.saturating_record(nanos);
         (self.min, self.max, self.sum) =
             (self.min.min(nanos), self.max.max(nanos), self.sum + u128::from(nanos));
     }
 
-    fn summary(&self) -> Option<Latency> {
+    pub(super) fn summary(&self) -> Option<Latency> {
         let micros = |nanos: u64| nanos as f64 / 1e3;
         let percentile = |share| micros(self.histogram.value_at_quantile(share).clamp(self.min, self.max));
         (!self.histogram.is_empty()).then(|| Latency {

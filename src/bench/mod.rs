@@ -3,8 +3,11 @@
 
 mod adapter;
 mod buffers;
+mod channel;
+mod conduit;
 mod endpoint;
 mod fault;
+mod harness;
 mod latency;
 mod measurement;
 mod meter;
@@ -17,11 +20,14 @@ mod rig;
 mod sender;
 mod settings;
 mod stream;
+mod team;
 mod verifier;
 
-pub use adapter::{Adapters, Attachment};
+pub use adapter::{Adapter, Adapters, Attachment};
+pub use conduit::Conduit;
 pub use endpoint::{Address, Destination, Wiring};
 pub use fault::Fault;
+pub use harness::{Harness, harness, memory};
 #[cfg(test)]
 pub use measurement::Span;
 pub use measurement::{Latency, Measurement, Tally};

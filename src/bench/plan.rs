@@ -6,6 +6,7 @@ use std::time::Duration;
 
 pub const MAX_SIZE: u32 = 1 << 30;
 pub const MAX_QPS: u32 = 16_384;
+const MAX_THREADS: u32 = 256;
 const MAX_DEPTH: u32 = 1 << 16;
 /// Message numbers share a request's 64-bit id with its queue pair's.
 const MAX_COUNT: u64 = 1 << 44;
@@ -20,6 +21,8 @@ pub enum Op {
     WriteImm,
     FetchAdd,
     CompareSwap,
+    /// Messages through the flow-controlled channel
+    Channel,
 }
 
 impl Op {
@@ -109,6 +112,8 @@ pub struct Plan {
     pub direction: Direction,
     pub limit: Limit,
     pub qps: u32,
+    /// Each takes an equal share of the queue pairs.
+    pub threads: u32,
     /// Messages in flight on each queue pair.
     pub depth: u32,
     /// Receives kept posted on each queue pair, for the operations that use them.
@@ -137,6 +142,13 @@ impl Plan {
     /// Whether `role` starts operations, and so has a figure to report.
     pub fn initiates(&self, role: Role) -> bool {
         self.direction == Direction::Both || (self.direction == Direction::Forward) == (role == Role::Client)
+    }
+
+    /// With both ends sending, the client alone judges steadiness, and then stops the server.
+    pub(super) fn limit_for(&self, role: Role) -> Limit {
+        let follows =
+            self.direction == Direction::Both && role == Role::Server && self.limit.steady.is_some();
+        if follows { Limit::default() } else { self.limit }
     }
 
     /// Whether `role` posts to its send queue, if only to answer.
@@ -181,7 +193,18 @@ impl Plan {
             self.verify.is_none() || self.recv_depth < 2 * self.depth,
             "checked receives need a slot each".into(),
         )?;
+        within("the number of threads", self.threads.into(), MAX_THREADS.into())?;
+        rule(
+            self.qps.is_multiple_of(self.threads),
+            "the queue pairs must divide evenly among the threads".into(),
+        )?;
+        let plain = self.qps == 1 && self.post_list == 1 && self.inline != Inline::Required;
+        rule(
+            self.op != Op::Channel || plain,
+            "the channel is one queue pair, and chooses its own lists and inline data".into(),
+        )?;
         if self.mode == Mode::Latency {
+            rule(self.threads == 1, "latency is measured by one thread".into())?;
             rule(self.direction != Direction::Both, "latency is measured one direction at a time".into())?;
             let wakeless =
                 "a plain write raises no event at its target; use --op write-imm or --op send with --events";

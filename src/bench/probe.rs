@@ -6,7 +6,6 @@
 use super::adapter::Adapter;
 use super::endpoint::{Endpoint, Shape};
 use super::{Address, Fault, Wiring};
-use crate::host::inventory::DeviceKind;
 use rdmakit_verbs::{Access, Completion, MemoryRegion, RemoteAddress, SendRequest};
 use std::time::{Duration, Instant};
 
@@ -39,16 +38,13 @@ impl Probe {
             remote_access: Access::REMOTE_WRITE,
             events: false,
         };
-        let pins = adapter.kind != DeviceKind::Soft;
         let build = || {
             let mut region = adapter.pd.register(2 * size, Access::REMOTE_WRITE)?;
             let nonce = [crate::random::word() | 1, crate::random::word()];
             region.write_at(size - NONCE_LEN, nonce.map(u64::to_be_bytes).as_flattened())?;
-            Ok(Self { endpoint: Endpoint::new(adapter, &shape)?, region, size, nonce, target: None })
+            Ok(Self { endpoint: Endpoint::new(adapter.clone(), &shape)?, region, size, nonce, target: None })
         };
-        build().map_err(
-            |fault: Fault| if pins { fault.or_memlock(shape.memory() + 2 * size as u64) } else { fault },
-        )
+        build().map_err(|fault| adapter.or_memlock(fault, shape.memory() + 2 * size as u64))
     }
 
     pub fn address(&self) -> Address {
@@ -114,12 +110,6 @@ impl Probe {
     }
 
     fn poll(&mut self) -> Option<Result<(), Fault>> {
-        let mut found = [Completion::default()];
-        match self.endpoint.cq.poll(&mut found) {
-            Ok(0) => None,
-            Ok(_) if found[0].status().is_success() => Some(Ok(())),
-            Ok(_) => Some(Err(self.endpoint.explain(&found))),
-            Err(error) => Some(Err(error.into())),
-        }
+        self.endpoint.poll(&mut [Completion::default()]).map(|found| found.first().map(drop)).transpose()
     }
 }

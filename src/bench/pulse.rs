@@ -90,23 +90,14 @@ impl<'a> Pulse<'a> {
         }
     }
 
-    /// Polls once, and fails if a request did.
     #[inline]
     pub(super) fn poll<'c>(
         &mut self,
         endpoint: &mut Endpoint,
         room: &'c mut [Completion],
     ) -> Result<&'c [Completion], Fault> {
-        let count = endpoint.cq.poll(room)?;
-        let found = &room[..count];
-        if found.iter().any(|completion| !completion.status().is_success()) {
-            return Err(endpoint.explain(found));
-        }
-        if count > 0 {
-            self.idle_polls = 0;
-        } else {
-            self.idle_polls = self.idle_polls.wrapping_add(1);
-        }
+        let found = endpoint.poll(room)?;
+        self.idle_polls = if found.is_empty() { self.idle_polls.wrapping_add(1) } else { 0 };
         Ok(found)
     }
 

@@ -9,10 +9,10 @@ use super::pulse::Pulse;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::verifier::{Checks, Verifier};
-use super::{Address, Direction, Fault, Limit, Mode, Plan, Role, Tally, Watch, Wiring, stream};
+use super::{Address, Fault, Harness, Mode, Plan, Role, Tally, Watch, Wiring, stream};
 use crate::host::inventory::DeviceKind;
 use crate::host::numa;
-use rdmakit_verbs::{Access, RemoteAddress, RemoteKey};
+use rdmakit_verbs::{Access, Completion, RemoteAddress, RemoteKey};
 use std::time::Duration;
 
 pub struct Rig {
@@ -44,9 +44,8 @@ impl Rig {
     /// Leaves the calling thread beside the adapter. Receives are posted; nothing is sent.
     pub fn new(adapter: Adapter, plan: &Plan, role: Role) -> Result<Self, Fault> {
         numa::move_beside(&adapter.at.device);
-        let pins = adapter.kind != DeviceKind::Soft;
-        Self::build(adapter, plan, role)
-            .map_err(|fault| if pins { fault.or_memlock(Self::memory(plan, role)) } else { fault })
+        Self::build(adapter.clone(), plan, role)
+            .map_err(|fault| adapter.or_memlock(fault, Self::memory(plan, role)))
     }
 
     fn build(adapter: Adapter, plan: &Plan, role: Role) -> Result<Self, Fault> {
@@ -75,11 +74,28 @@ impl Rig {
         Ok(Self { plan: plan.clone(), role, endpoint, outgoing, receiver })
     }
 
-    pub fn address(&self) -> Address {
+    /// Whether the peer's messages complete here, and are counted apart from the peer's own count.
+    fn counts_receives(&self) -> bool {
+        self.plan.op.is_two_sided() && self.plan.mode == Mode::Bandwidth
+    }
+
+    /// Takes in what has arrived without waiting, and gives the total, if this end keeps one.
+    pub(super) fn collect_receives(&mut self) -> Result<Option<u64>, Fault> {
+        let counts = self.counts_receives();
+        let Some(receiver) = self.receiver.as_mut().filter(|_| counts) else { return Ok(None) };
+        let mut room = [Completion::default(); 32];
+        let found = self.endpoint.poll(&mut room)?;
+        found.iter().try_for_each(|completion| receiver.complete(completion, &mut self.endpoint.qps))?;
+        Ok(Some(receiver.total))
+    }
+}
+
+impl Harness for Rig {
+    fn address(&self) -> Address {
         self.endpoint.address(self.receiver.as_ref().map(|receiver| receiver.buffer.region.remote_address()))
     }
 
-    pub fn connect(&mut self, peer: &Address, wiring: &Wiring) -> Result<(), Fault> {
+    fn connect(&mut self, peer: &Address, wiring: &Wiring) -> Result<(), Fault> {
         if let Some(outgoing) = &mut self.outgoing {
             outgoing.target =
                 peer.target.ok_or_else(|| Fault::Refused { why: "the peer named no buffer".into() })?;
@@ -87,15 +103,11 @@ impl Rig {
         self.endpoint.connect(peer, wiring)
     }
 
-    /// Starts operations until the plan's limit, if this end is one that does.
-    pub fn initiate(&mut self, watch: &mut dyn Watch) -> Result<Option<Tally>, Fault> {
+    fn initiate(&mut self, watch: &mut dyn Watch) -> Result<Option<Tally>, Fault> {
         let Self { plan, role, endpoint, outgoing, receiver } = self;
         let Some(outgoing) = outgoing.as_mut().filter(|_| plan.initiates(*role)) else { return Ok(None) };
         let (checks, inline) = (plan.verify.map(|seed| Checks { seed, role: *role }), outgoing.inline);
-        // With both ends sending, the client alone judges steadiness, and then stops the server.
-        let follows =
-            plan.direction == Direction::Both && *role == Role::Server && plan.limit.steady.is_some();
-        let limit = if follows { Limit::default() } else { plan.limit };
+        let limit = plan.limit_for(*role);
         let goal = limit.count.unwrap_or(u64::MAX >> 1);
         let tally = match (plan.mode, checks) {
             (Mode::Latency, _) => {
@@ -121,8 +133,7 @@ impl Rig {
         tally.map(|tally| Some(Tally { inline, ..tally }))
     }
 
-    /// Serves the peer's operations until the watcher says stop.
-    pub fn serve(&mut self, watch: &mut dyn Watch) -> Result<(), Fault> {
+    fn serve(&mut self, watch: &mut dyn Watch) -> Result<(), Fault> {
         let Self { plan, role, endpoint, outgoing, receiver } = self;
         let mut pulse = Pulse::new(plan, endpoint, watch, false);
         let is_target = plan.initiates(role.peer());
@@ -145,12 +156,10 @@ impl Rig {
         }
     }
 
-    /// Sees that each of the messages that the peer has `sent` arrived, and no more.
-    pub fn settle(&mut self, sent: u64, watch: &mut dyn Watch) -> Result<(), Fault> {
+    fn settle(&mut self, sent: u64, watch: &mut dyn Watch) -> Result<(), Fault> {
+        let counts = self.counts_receives();
         let Self { plan, endpoint, receiver, .. } = self;
-        let Some(receiver) =
-            receiver.as_mut().filter(|_| plan.op.is_two_sided() && plan.mode == Mode::Bandwidth)
-        else {
+        let Some(receiver) = receiver.as_mut().filter(|_| counts) else {
             return Ok(());
         };
         let mut pulse = Pulse::new(plan, endpoint, watch, true);
@@ -160,10 +169,5 @@ impl Rig {
             }
             outcome => outcome,
         }
-    }
-
-    /// What ails the port, if anything. Worth asking when the peer's requests have failed.
-    pub fn port_fault(&self) -> Option<Fault> {
-        self.endpoint.adapter.check_health().err()
     }
 }

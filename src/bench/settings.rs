@@ -20,6 +20,7 @@ pub struct Settings {
     pub direction: Direction,
     pub limit: Limit,
     pub qps: u32,
+    pub threads: u32,
     pub depth: Option<u32>,
     pub post_list: u32,
     pub signal_every: Option<u32>,
@@ -38,6 +39,7 @@ impl Settings {
             direction: Direction::Forward,
             limit,
             qps: 1,
+            threads: 1,
             depth: None,
             post_list: 1,
             signal_every: None,
@@ -51,6 +53,9 @@ impl Settings {
     pub fn check(&self) -> Result<(), String> {
         let boundless =
             Limits { queue_depth: u32::MAX, cq_entries: u32::MAX, message_size: u32::MAX, atomics: true };
+        if self.op == Op::Channel && self.signal_every.is_some() {
+            return Err("the channel chooses for itself which messages are signalled".into());
+        }
         self.draft(boundless, false).check()
     }
 
@@ -117,6 +122,7 @@ impl Settings {
             direction: self.direction,
             limit: self.limit,
             qps: self.qps,
+            threads: self.threads,
             depth,
             recv_depth: match (self.verify, self.mode) {
                 (true, _) => depth.saturating_mul(2).saturating_sub(1),

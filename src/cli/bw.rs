@@ -32,6 +32,9 @@ pub struct Bw {
     /// Ask for a completion once in this many messages [default: a quarter of the depth, or less]
     #[arg(short = 'Q', long, value_name = "N", conflicts_with = "verify")]
     cq_mod: Option<u32>,
+    /// Threads at each end, for an adapter that one core cannot fill; each takes a share of the queue pairs, and at least one
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    threads: u32,
     /// Fail below this many Gb/s; a sweep's best size counts
     #[arg(long, value_name = "GBPS", value_parser = positive)]
     min_gbps: Option<f64>,
@@ -44,6 +47,8 @@ impl Bw {
         let runs = self.series.settings(Mode::Bandwidth, |settings| {
             (settings.depth, settings.post_list, settings.signal_every) =
                 (self.tx_depth, self.post_list, self.cq_mod);
+            (settings.threads, settings.qps) =
+                (self.threads, if settings.qps == 1 { self.threads.max(1) } else { settings.qps });
         })?;
         self.test.run("bw", |job, report| {
             let results = series::run(job, report, &runs);

@@ -6,6 +6,7 @@ mod key;
 mod lat;
 mod options;
 mod ping;
+mod pipe;
 mod series;
 mod serve;
 
@@ -39,6 +40,7 @@ enum Command {
     Lat(lat::Lat),
     Serve(serve::Serve),
     Key(key::Key),
+    Pipe(pipe::Pipe),
 }
 
 /// Why a command cannot start.
@@ -76,6 +78,7 @@ pub fn run(words: Vec<OsString>) -> ExitCode {
         Command::Lat(command) => command.run(),
         Command::Serve(command) => command.run(),
         Command::Key(command) => command.run(),
+        Command::Pipe(command) => command.run(),
     };
     outcome.unwrap_or_else(|Usage(reason)| {
         refuse(&reason, &format!("error: {}\n", report::escape(&reason)), json)

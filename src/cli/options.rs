@@ -103,18 +103,18 @@ pub struct Test {
 
     /// Start the other end through ssh, so that it needs no server and no open port
     #[arg(long, requires = "host", conflicts_with_all = ["port", "key_file", "open"], help_heading = "Control connection")]
-    ssh: bool,
+    pub ssh: bool,
     /// With --ssh, bring this program along
     #[arg(long, requires = "ssh", help_heading = "Control connection")]
     copy: bool,
     /// The TCP port of `rdmakit serve` [default: 18520]
-    #[arg(short, long, requires = "host", value_parser = value_parser!(u16).range(1..), help_heading = "Control connection")]
-    port: Option<u16>,
+    #[arg(short, long, help_heading = "Control connection")]
+    pub port: Option<u16>,
     #[command(flatten)]
-    credentials: Credentials,
+    pub credentials: Credentials,
 
     #[command(flatten)]
-    local: LocalPort,
+    pub local: LocalPort,
     /// The peer's device
     #[arg(long, value_name = "DEVICE", value_parser = device)]
     remote_device: Option<Name>,
@@ -137,7 +137,11 @@ pub struct Test {
 
 impl Test {
     fn reach(&self) -> Result<Reach, Usage> {
-        let Some(target) = self.host.clone() else { return Ok(Reach::Here) };
+        let Some(target) = self.host.clone() else {
+            return self
+                .port
+                .map_or(Ok(Reach::Here), |_| Err(Usage("-p is a server's port, so it needs a HOST".into())));
+        };
         if self.ssh {
             return Ok(Reach::Ssh { target, copy: self.copy });
         } else if target.user.is_some() {
@@ -147,6 +151,7 @@ impl Test {
             (Some(named), Some(flag)) if named != flag => {
                 return Err(Usage(format!("the host names port {named}, and -p names {flag}")));
             }
+            (_, Some(0)) => return Err(Usage("a server cannot be at port 0".into())),
             (named, flag) => named.or(flag).unwrap_or(DEFAULT_PORT),
         };
         Ok(Reach::Serve { target, port, auth: self.credentials.auth()? })

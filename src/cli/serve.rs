@@ -7,7 +7,7 @@ use crate::peer::{self, Auth, Caps, DEFAULT_PORT};
 use crate::report::{self, escape, print, print_error};
 use crate::{host, units};
 use clap::{Args, value_parser};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -50,14 +50,14 @@ pub struct Serve {
     stdio: bool,
 }
 
-fn address(text: &str) -> Result<IpAddr, String> {
+pub(super) fn address(text: &str) -> Result<IpAddr, String> {
     text.trim_start_matches('[')
         .trim_end_matches(']')
         .parse()
         .map_err(|_| "expected an IP address; the port goes in -p".into())
 }
 
-fn fail(why: &str) -> Result<ExitCode, Usage> {
+pub(super) fn fail(why: &str) -> Result<ExitCode, Usage> {
     print_error(&format!("error: {}\n", escape(why)));
     Ok(ExitCode::from(Outcome::Untested as u8))
 }
@@ -68,57 +68,74 @@ impl Serve {
             return peer::serve_stdio()
                 .map_or_else(|error| fail(&error.to_string()), |()| Ok(ExitCode::SUCCESS));
         }
-        let (key, made_here) = match self.credentials.auth()? {
+        let door = match Door::open(&self.credentials, self.bind, self.port)? {
+            Ok(door) => door,
+            Err(why) if self.json => return Err(Usage(why)),
+            Err(why) => return fail(&why),
+        };
+        let json = serde_json::json!({ "schema": 1, "address": door.address.ip(), "port": door.address.port(), "key": door.new_key() });
+        print(&if self.json { format!("{json}\n") } else { door.announcement("check") });
+        host::process::raise_descriptor_limit();
+        let caps = Some(Caps { memory: self.max_memory, qps: self.max_qps, time: self.max_time });
+        let config = Config {
+            key: door.key,
+            caps,
+            max_clients: self.max_clients.into(),
+            pick: self.local.pick(),
+            sink: None,
+        };
+        listener::run(&door.socket, config, log);
+        Ok(report::done())
+    }
+}
+
+/// A listening socket, and the key to it.
+pub(super) struct Door {
+    pub(super) socket: TcpListener,
+    pub(super) key: Option<Key>,
+    address: SocketAddr,
+    key_is_new: bool,
+}
+
+impl Door {
+    /// The inner error says why the port cannot be had.
+    pub(super) fn open(
+        credentials: &Credentials,
+        bind: Option<IpAddr>,
+        port: u16,
+    ) -> Result<Result<Self, String>, Usage> {
+        let (key, key_is_new) = match credentials.auth()? {
             Auth::Key(key) => (Some(key), false),
             Auth::Open => (None, false),
             Auth::Unset => (Some(Key::generate()?), true),
         };
-        let (socket, address) = match listener::bind(self.bind, self.port)
-            .and_then(|socket| Ok((socket.local_addr()?, socket)))
-        {
-            Ok((address, socket)) => (socket, address),
-            Err(error) if self.json => {
-                return Err(Usage(format!("cannot listen on TCP port {}: {error}", self.port)));
-            }
-            Err(error) => return fail(&format!("cannot listen on TCP port {}: {error}", self.port)),
-        };
-        print(&self.announcement(address, key.as_ref(), made_here));
-        host::process::raise_descriptor_limit();
-        let caps = Caps { memory: self.max_memory, qps: self.max_qps, time: self.max_time };
-        listener::run(
-            &socket,
-            Config { key, caps, max_clients: self.max_clients.into(), pick: self.local.pick() },
-            log,
-        );
-        Ok(report::done())
+        let door = listener::bind(bind, port)
+            .and_then(|socket| Ok(Self { address: socket.local_addr()?, socket, key, key_is_new }));
+        Ok(door.map_err(|error| format!("cannot listen on TCP port {port}: {error}")))
     }
 
     /// A key is shown only if nobody else has it yet.
-    fn announcement(&self, address: SocketAddr, key: Option<&Key>, made_here: bool) -> String {
-        let new_key = key.filter(|_| made_here).map(Key::reveal);
-        if self.json {
-            return format!(
-                "{}\n",
-                serde_json::json!({ "schema": 1, "address": address.ip(), "port": address.port(), "key": new_key })
-            );
-        }
-        let target = self
-            .bind
-            .filter(|ip| !ip.is_unspecified())
-            .map_or_else(|| host::name().to_string(), |ip| ip.to_string());
+    fn new_key(&self) -> Option<String> {
+        self.key.as_ref().filter(|_| self.key_is_new).map(Key::reveal)
+    }
+
+    pub(super) fn announcement(&self, command: &str) -> String {
+        let address = self.address;
+        let target =
+            if address.ip().is_unspecified() { host::name().to_string() } else { address.ip().to_string() };
         let port =
             if address.port() == DEFAULT_PORT { String::new() } else { format!(" -p {}", address.port()) };
-        let command = match (key, new_key) {
-            (_, Some(key)) => format!("{}={key} rdmakit check {target}{port}", key::VARIABLE),
-            (Some(_), _) => format!("rdmakit check {target}{port} --key-file FILE"),
-            (None, _) => format!("rdmakit check {target}{port} --open"),
+        let command = match (&self.key, self.new_key()) {
+            (_, Some(key)) => format!("{}={key} rdmakit {command} {target}{port}", key::VARIABLE),
+            (Some(_), _) => format!("rdmakit {command} {target}{port} --key-file FILE"),
+            (None, _) => format!("rdmakit {command} {target}{port} --open"),
         };
-        let who = if key.is_some() { "" } else { ", open to anybody who can reach it" };
+        let who = if self.key.is_some() { "" } else { ", open to anybody who can reach it" };
         format!("listening on {address}{who}\non the client, run:\n  {command}\n")
     }
 }
 
-fn log(event: Event) {
+pub(super) fn log(event: Event) {
     let line = match event {
         Event::TurnedAway(peer, why) => format!("{peer} turned away: {why}"),
         Event::Full(peer) => format!("{peer} turned away: too many clients"),

@@ -63,6 +63,14 @@ impl Job {
         Ok(Rated::new(&self.path, measurement))
     }
 
+    /// Sends all of `input` to a listener, and returns how many bytes that was.
+    pub fn pipe(&mut self, input: &mut std::fs::File) -> Result<u64, Findings> {
+        self.doomed
+            .take()
+            .map_or_else(|| self.session.pipe(&self.path, input), Err)
+            .map_err(|error| self.investigate(&error))
+    }
+
     /// What the counters say about runs that all completed. `slow` says that a figure needs explaining.
     pub fn review(&mut self, slow: bool) -> Findings {
         match self.growth() {

@@ -1,11 +1,11 @@
 //! `serve`'s socket: a thread for each client, and room for honest ones whatever else connects.
 
-use super::LinkError;
 use super::handshake::{self, Rejection};
 use super::key::Key;
 use super::message::Reply;
 use super::pipe::{Duplex, Patience};
 use super::server::{self, Caps, Ends, Policy};
+use super::{LinkError, Sink};
 use crate::bench::Fault;
 use crate::path::Pick;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -27,9 +27,11 @@ const MOST_STRANGERS: usize = 128;
 pub struct Config {
     /// `None` lets anybody in.
     pub key: Option<Key>,
-    pub caps: Caps,
+    pub caps: Option<Caps>,
     pub max_clients: usize,
     pub pick: Pick,
+    /// Take one stream into this, and no tests.
+    pub sink: Option<Arc<Sink>>,
 }
 
 /// Something for the server's log.
@@ -73,10 +75,11 @@ struct Server<L> {
     log: L,
 }
 
-/// Serves until the process is asked to stop. Sessions in progress end with the process.
+/// Serves until the process is asked to stop, or the sink has had its stream. Sessions in progress end with the process.
 pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + Sync + 'static) {
     let policy = Policy {
-        caps: Some(config.caps),
+        caps: config.caps,
+        sink: config.sink,
         needs_proof: config.key.is_none(),
         pick: config.pick,
         ..Policy::default()
@@ -89,9 +92,14 @@ pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + 
         strangers: Mutex::default(),
         log,
     });
-    while !crate::interrupt::requested() {
+    // The sender of a stream may still have questions about why it failed.
+    let has_its_stream = || {
+        server.policy.sink.as_ref().is_some_and(|sink| sink.ended.get().is_some())
+            && server.clients.load(Ordering::Relaxed) == 0
+    };
+    while !crate::interrupt::requested() && !has_its_stream() {
         // Whatever the outcome, accepting tells what it means.
-        let _ = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 200u16);
+        let _ = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 100u16);
         let taken = listener.accept().and_then(|(stream, peer)| {
             let (server, peer) =
                 (Arc::clone(&server), SocketAddr::new(peer.ip().to_canonical(), peer.port()));

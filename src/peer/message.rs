@@ -53,6 +53,12 @@ pub(super) enum Request {
         plan: Plan,
         client: Address,
     },
+    /// Answered by `Ready`. The stream follows at once, and then `Finish` with its length.
+    Pipe {
+        at: Attachment,
+        wiring: Wiring,
+        client: Address,
+    },
     Start,
     /// The server is to start no more operations. Not answered, except by the `Sent` that is due anyway.
     Stop,

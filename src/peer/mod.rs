@@ -12,6 +12,7 @@ mod reach;
 mod run;
 mod server;
 mod ssh;
+mod stream;
 mod target;
 
 pub use client::{ProbeFate, ProbeResult, Session};
@@ -20,6 +21,7 @@ pub use link::LinkError;
 pub use reach::{Auth, Reach, ReachError};
 pub use run::RunError;
 pub use server::{Caps, serve_stdio};
+pub use stream::Sink;
 pub use target::Target;
 
 /// The TCP port of `serve`, beside perftest's 18515.

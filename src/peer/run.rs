@@ -5,7 +5,9 @@ use super::link::Link;
 use super::message::{Reply, Request};
 use super::pipe::Patience;
 use super::{LinkError, Session};
-use crate::bench::{Attachment, Direction, Fault, Flow, Measurement, Plan, Rig, Role, Tally, Watch, Wiring};
+use crate::bench::{
+    Attachment, Direction, Fault, Flow, Harness, Measurement, Plan, Role, Tally, Watch, Wiring, harness,
+};
 use crate::interrupt;
 use crate::path::{Host, Pair, Path};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -40,8 +42,8 @@ impl Session {
     /// Runs `plan` on fresh queue pairs. `progress` follows the number of messages that this end has seen complete.
     pub fn run(&mut self, path: &Path, plan: Plan, progress: &AtomicU64) -> Result<Measurement, RunError> {
         let adapter = self.adapters.attach(&Attachment::of(path, Host::Local)).map_err(ours)?;
-        let mut rig = Rig::new(adapter, &plan, Role::Client).map_err(ours)?;
         let wiring = Wiring::of(path);
+        let mut rig = harness(adapter.clone(), &plan, &wiring, None).map_err(ours)?;
         let setup = Request::Setup {
             at: Attachment::of(path, Host::Remote),
             wiring,
@@ -61,14 +63,14 @@ impl Session {
             theirs: None,
             end: None,
         };
-        let outcome = rig.connect(&server, &wiring).and_then(|()| watch.lead(&mut rig, &plan));
+        let outcome = rig.connect(&server, &wiring).and_then(|()| watch.lead(&mut *rig, &plan));
         let News { theirs, partial, end, .. } = watch;
         let sent = outcome.as_ref().ok().map(|tally| tally.map_or(0, |tally| tally.whole.messages));
         let finished = match end {
             Some(RunError::Link(error)) => Err(error),
             _ => self.finish(sent),
         };
-        let local = outcome.clone().err().map(|fault| rig.port_fault().unwrap_or(fault));
+        let local = outcome.clone().err().map(|fault| adapter.fault().unwrap_or(fault));
         let (remote, rivals) = match (finished, &local) {
             // The control connection may have run over the very port that failed.
             (Err(_), Some(fault)) if fault.distance() == 0 => (None, 0),
@@ -84,7 +86,7 @@ impl Session {
     }
 
     /// Gives the server's fault, if any, and the number of rivals.
-    fn finish(&self, sent: Option<u64>) -> Result<(Option<Fault>, u32), LinkError> {
+    pub(super) fn finish(&self, sent: Option<u64>) -> Result<(Option<Fault>, u32), LinkError> {
         self.link().send(&Request::Finish { sent })?;
         let patience = Patience::of(ANSWER);
         loop {
@@ -107,7 +109,7 @@ struct News<'a> {
 }
 
 impl News<'_> {
-    fn lead(&mut self, rig: &mut Rig, plan: &Plan) -> Result<Option<Tally>, Fault> {
+    fn lead(&mut self, rig: &mut dyn Harness, plan: &Plan) -> Result<Option<Tally>, Fault> {
         let mut started = self.link.send(&Request::Start);
         // The server must be in its loop before the clock starts. When it initiates, we must be in ours.
         if plan.initiates(Role::Client) {

@@ -6,8 +6,10 @@ use super::link::Link;
 use super::loads::Loads;
 use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
 use super::pipe::{Duplex, Patience};
+use super::stream::{self, Sink};
 use crate::bench::{
-    Adapters, Address, Attachment, Destination, Fault, Flow, Plan, Probe, Rig, Role, Watch, Wiring,
+    self, Adapter, Adapters, Address, Attachment, Destination, Fault, Flow, Harness, Plan, Probe, Role,
+    Watch, Wiring,
 };
 use crate::host::inventory::{Inventory, SOFT};
 use crate::host::net;
@@ -17,6 +19,7 @@ use crate::units;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// The longest that a client may think between two requests, which includes setting up its own queue pairs.
@@ -35,12 +38,14 @@ pub struct Caps {
 /// What is the same for all of a server's sessions.
 #[derive(Default)]
 pub(super) struct Policy {
-    /// `None` where the client is this very user.
+    /// `None` where the client is this very user, or can only send a stream.
     pub(super) caps: Option<Caps>,
     /// Anybody may connect, so a client must show that the RDMA address it names is its own.
     pub(super) needs_proof: bool,
     pub(super) pick: Pick,
     pub(super) loads: Loads,
+    /// Set in `pipe --listen`, which takes a stream and no tests.
+    pub(super) sink: Option<Arc<Sink>>,
 }
 
 /// The addresses of a control connection.
@@ -149,8 +154,18 @@ impl Session<'_> {
             }
             Request::Probe { probes } => return self.probe(&probes),
             Request::Setup { at, wiring, plan, client } => match self.set_up(&at, &wiring, &plan, &client) {
-                Ok(rig) => return self.run(rig, &at, &plan),
+                Ok((rig, adapter)) => return self.run(rig, &adapter, &at, &plan),
                 Err(fault) => Err(fault),
+            },
+            Request::Pipe { at, wiring, client } => match (&self.policy.sink, self.vouched_for(&at, &client))
+            {
+                (None, _) => Err(Fault::Refused {
+                    why: "this is `rdmakit serve`; a stream needs `rdmakit pipe --listen`".into(),
+                }),
+                (Some(sink), Ok(adapter)) => {
+                    return stream::receive(&self.link, sink, adapter, &wiring, &client);
+                }
+                (_, Err(fault)) => Err(fault),
             },
             Request::Unknown => {
                 Err(Fault::Unsupported { what: format!("{} does not know that request", message::program()) })
@@ -200,22 +215,30 @@ impl Session<'_> {
         Ok(Ok(Reply::ProbesEnded { seen: probes.iter().map(|probe| probe.as_ref().ok()?.seen()).collect() }))
     }
 
+    /// The way out to `client`, if bulk traffic may take it.
+    fn vouched_for(&mut self, at: &Attachment, client: &Address) -> Result<Adapter, Fault> {
+        if !self.is_proven(at, client) {
+            return Err(Fault::Refused {
+                why: "the server is open, and its nonce has not reached the client over this path".into(),
+            });
+        }
+        self.adapters.attach(at)
+    }
+
     fn set_up(
         &mut self,
         at: &Attachment,
         wiring: &Wiring,
         plan: &Plan,
         client: &Address,
-    ) -> Result<Rig, Fault> {
+    ) -> Result<(Box<dyn Harness>, Adapter), Fault> {
         let refuse = |why| Err(Fault::Refused { why });
         plan.check().map_err(|why| Fault::Refused { why })?;
-        if !self.is_proven(at, client) {
-            return refuse(
-                "the server is open, and its nonce has not reached the client over this path".into(),
-            );
+        if self.policy.sink.is_some() {
+            return refuse("this is `rdmakit pipe --listen`; tests need `rdmakit serve`".into());
         }
         if let Some(caps) = self.policy.caps {
-            let memory = Rig::memory(plan, Role::Server);
+            let memory = bench::memory(plan, Role::Server);
             if plan.qps > caps.qps {
                 return refuse(format!("the server gives a client {} queue pairs (its --max-qps)", caps.qps));
             } else if memory > caps.memory {
@@ -234,12 +257,13 @@ impl Session<'_> {
                 ));
             }
         }
-        let mut rig = Rig::new(self.adapters.attach(at)?, plan, Role::Server)?;
+        let adapter = self.vouched_for(at, client)?;
+        let mut rig = bench::harness(adapter.clone(), plan, wiring, Some(client))?;
         rig.connect(client, wiring)?;
-        Ok(rig)
+        Ok((rig, adapter))
     }
 
-    fn run(&mut self, mut rig: Rig, at: &Attachment, plan: &Plan) -> Answer {
+    fn run(&mut self, mut rig: Box<dyn Harness>, adapter: &Adapter, at: &Attachment, plan: &Plan) -> Answer {
         self.link.send(&Reply::Ready { server: rig.address() })?;
         match self.next()? {
             Request::Start => self.runs += 1,
@@ -249,7 +273,7 @@ impl Session<'_> {
         let listing = self.policy.loads.add(at, plan.mode);
         let mut watch = Orders { session: self, stop: false, initiating: true, finish: None, end: None };
         self.link.send(&Reply::Started)?;
-        let outcome = watch.follow(&mut rig);
+        let outcome = watch.follow(&mut *rig);
         let rivals = listing.rivals();
         drop(listing);
         let Orders { finish, end, .. } = watch;
@@ -258,7 +282,7 @@ impl Session<'_> {
             (Some(Ok(fault)), _) => Some(fault),
             (None, Ok(())) => None,
             // The client's requests failed, and the reason may lie here.
-            (None, Err(Fault::Abandoned)) => rig.port_fault(),
+            (None, Err(Fault::Abandoned)) => adapter.fault(),
             (None, Err(fault)) => Some(fault),
         };
         drop(rig);
@@ -286,7 +310,7 @@ struct Orders<'a> {
 }
 
 impl Orders<'_> {
-    fn follow(&mut self, rig: &mut Rig) -> Result<(), Fault> {
+    fn follow(&mut self, rig: &mut dyn Harness) -> Result<(), Fault> {
         if let Some(tally) = rig.initiate(self)? {
             // If this fails, the next look at the link ends the run.
             let _ = self.session.link.send(&Reply::Sent { tally });

@@ -21,6 +21,8 @@ kinds! {
     DEVICE_NAMES_DIFFER = "device-names-differ", Untested;
     /// The device cannot do what was asked. It is not broken.
     UNSUPPORTED = "unsupported", Untested;
+    /// `pipe` could not read its input, or its listener could not write its output.
+    STREAM_FAILED = "stream-failed", Untested;
     /// The test was stopped early.
     INTERRUPTED = "interrupted", Untested;
     /// Another client of the server loaded the same port meanwhile.

@@ -8,7 +8,7 @@ use crate::flow::{CONTROL_SLOTS, Flow};
 use crate::wait::Patience;
 use crate::{Channel, Config, Error, Mode, Receiver, Result, Sender};
 use rdmakit_verbs::{
-    Buffer, CompletionChannel, Connection, Context, Gid, GidType, GlobalRoute, MessageQpConfig,
+    Buffer, CompletionChannel, Connection, Context, Gid, GidType, GlobalRoute, Lid, MessageQpConfig,
     MessageQueuePair, Mtu, Path, PortState, Psn, Transport,
 };
 use std::fmt;
@@ -42,12 +42,14 @@ pub struct Route {
     pub mtu: Option<Mtu>,
     /// Refuse a hello with any other GID, so that the peer cannot aim our traffic at a third host.
     pub peer_gid: Option<Gid>,
+    /// The same for the LID, which is what InfiniBand delivers by.
+    pub peer_lid: Option<Lid>,
 }
 
 impl Route {
     /// The port's first partition, its full MTU and any peer.
     pub fn new(port: u8, gid_index: u8) -> Self {
-        Self { port, gid_index, pkey_index: 0, mtu: None, peer_gid: None }
+        Self { port, gid_index, pkey_index: 0, mtu: None, peer_gid: None, peer_lid: None }
     }
 }
 
@@ -167,9 +169,9 @@ pub(super) fn partitions_meet(ours: u16, theirs: u16) -> bool {
 
 /// A device would accept most of these mismatches, and then lose every packet in silence.
 fn path(ours: &Hello, peer: &Hello, route: &Route) -> Result<Path> {
-    require(route.peer_gid.is_none_or(|expected| expected == peer.gid), || {
-        Error::Protocol("its hello names an address that is not its own")
-    })?;
+    let expected =
+        route.peer_gid.is_none_or(|gid| gid == peer.gid) && route.peer_lid.is_none_or(|lid| lid == peer.lid);
+    require(expected, || Error::Protocol("its hello names an address that is not its own"))?;
     require(ours.framing == peer.framing, || {
         Error::Unsupported("the two ends do not use the same one of InfiniBand, RoCE v1 and RoCE v2")
     })?;

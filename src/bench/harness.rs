@@ -1,0 +1,42 @@
+//! One end of a run, as the control protocol drives it.
+
+use super::adapter::Adapter;
+use super::channel::ChannelRig;
+use super::team::Team;
+use super::{Address, Fault, Op, Plan, Rig, Role, Tally, Watch, Wiring};
+
+/// The calls come in this order.
+pub trait Harness {
+    fn address(&self) -> Address;
+    fn connect(&mut self, peer: &Address, wiring: &Wiring) -> Result<(), Fault>;
+    /// Starts operations until the plan's limit, if this end is one that does.
+    fn initiate(&mut self, watch: &mut dyn Watch) -> Result<Option<Tally>, Fault>;
+    /// Serves the peer's operations until the watcher says stop.
+    fn serve(&mut self, watch: &mut dyn Watch) -> Result<(), Fault>;
+    /// Sees that each of the messages that the peer has `sent` arrived, and no more.
+    fn settle(&mut self, sent: u64, watch: &mut dyn Watch) -> Result<(), Fault>;
+}
+
+/// Leaves the calling thread beside the adapter. Receives are posted; nothing is sent. A server gives
+/// the `client`'s address, and then sends to no other.
+pub fn harness(
+    adapter: Adapter,
+    plan: &Plan,
+    wiring: &Wiring,
+    client: Option<&Address>,
+) -> Result<Box<dyn Harness>, Fault> {
+    let role = if client.is_some() { Role::Server } else { Role::Client };
+    Ok(match (plan.op, plan.threads) {
+        (Op::Channel, _) => Box::new(ChannelRig::new(adapter, plan, role, wiring, client)?),
+        (_, 1) => Box::new(Rig::new(adapter, plan, role)?),
+        _ => Box::new(Team::new(&adapter, plan, role)?),
+    })
+}
+
+/// About how many bytes `role` takes for a plan that has passed its check.
+pub fn memory(plan: &Plan, role: Role) -> u64 {
+    match plan.op {
+        Op::Channel => ChannelRig::memory(plan),
+        _ => Rig::memory(&Team::share(plan), role).saturating_mul(plan.threads.into()),
+    }
+}

@@ -1,0 +1,94 @@
+use super::options::Test;
+use super::{Usage, serve};
+use crate::peer::listener::{self, Config, Event};
+use crate::peer::{DEFAULT_PORT, Sink};
+use crate::report::{self, print_error};
+use crate::units::figure;
+use clap::Args;
+use std::fs::File;
+use std::net::IpAddr;
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Instant;
+
+/// Carry standard input to a listener's standard output over RDMA, unencrypted
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  rdmakit pipe --listen --key-file rdmakit.key > image.raw
+  rdmakit pipe node2 --key-file rdmakit.key < image.raw
+
+Both ends exit with 0 only once the listener has written every byte.")]
+pub struct Pipe {
+    /// Wait for one stream, and write it to standard output
+    #[arg(short, long, required_unless_present = "host", help_heading = "Control connection")]
+    #[arg(conflicts_with_all = ["host", "json", "remote_device", "remote_gid_index", "mtu", "tclass", "sl"])]
+    listen: bool,
+    /// With --listen, the address to listen on [default: all]
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "host", value_parser = serve::address, help_heading = "Control connection")]
+    bind: Option<IpAddr>,
+    #[command(flatten)]
+    test: Test,
+}
+
+impl Pipe {
+    pub(super) fn run(self) -> Result<ExitCode, Usage> {
+        if self.test.ssh {
+            return Err(Usage(
+                "pipe needs `rdmakit pipe --listen` at the other end, and cannot start that through --ssh"
+                    .into(),
+            ));
+        } else if self.listen {
+            return self.listen();
+        }
+        let mut input = File::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+        self.test.run("pipe", |job, report| {
+            let started = Instant::now();
+            match job.pipe(&mut input) {
+                Ok(bytes) => {
+                    let seconds = started.elapsed().as_secs_f64();
+                    let gbps = figure(8e-9 * bytes as f64 / seconds);
+                    print_error(&format!(
+                        "the listener has all {bytes} bytes, after {} s ({gbps} Gb/s)\n",
+                        figure(seconds)
+                    ));
+                }
+                Err(findings) => report.add(findings),
+            }
+        })
+    }
+
+    /// Standard output is the stream, so everything else goes to standard error.
+    fn listen(&self) -> Result<ExitCode, Usage> {
+        let sink = Arc::new(Sink::new(std::io::stdout().as_fd().try_clone_to_owned()?.into()));
+        let door = match serve::Door::open(
+            &self.test.credentials,
+            self.bind,
+            self.test.port.unwrap_or(DEFAULT_PORT),
+        )? {
+            Ok(door) => door,
+            Err(why) => return serve::fail(&why),
+        };
+        print_error(&door.announcement("pipe"));
+        let config = Config {
+            key: door.key,
+            caps: None,
+            max_clients: 16,
+            pick: self.test.local.pick(),
+            sink: Some(Arc::clone(&sink)),
+        };
+        listener::run(&door.socket, config, |event| {
+            if matches!(event, Event::TurnedAway(..) | Event::Trouble(_)) {
+                serve::log(event);
+            }
+        });
+        match sink.ended.get() {
+            Some((_, None)) => Ok(report::done()),
+            Some((bytes, Some(why))) => {
+                serve::fail(&format!("the stream is incomplete after {bytes} bytes: {why}"))
+            }
+            None => serve::fail("stopped before a whole stream had come"),
+        }
+    }
+}
