@@ -49,17 +49,14 @@ impl Check {
             if interrupt::requested() {
                 return report.add([diagnose::reach::interrupted()]);
             }
-            report.add(job.review(results.iter().any(|rated| rated.slowness().is_some())));
-            if !results.iter().any(Rated::disproves_ceiling) {
-                report.add(diagnose::choice::limits(&job.path, SIZE));
-            }
+            report.add(job.review(&results, true));
             report.add(speed::too_slow(&results));
             for rated in &results[1..] {
                 report.add(
                     self.min_gbps.and_then(|minimum| speed::below_minimum([rated].into_iter(), minimum)),
                 );
             }
-            report.add(speed::caveats(&results).into_iter().chain(several_qps));
+            report.add(several_qps);
         })
     }
 

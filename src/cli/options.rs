@@ -177,8 +177,8 @@ impl Test {
         match Job::start(&order) {
             Ok(mut job) => {
                 report.path(&job.path);
+                report.add(job.remarks.clone());
                 measure(&mut job, &mut report);
-                report.add(std::mem::take(&mut job.remarks));
             }
             Err(findings) => report.add(findings),
         }

@@ -56,9 +56,8 @@ impl Ping {
         settings.check().map_err(Usage)?;
         self.test.run("ping", |job, report| {
             if let Some(rated) = step(job, report, &settings, self.max_latency_us) {
-                report.add(job.review(false));
                 report.add(rated.measurement.partial.then(series::stopped_early));
-                report.add(speed::caveats(&[rated]));
+                report.add(job.review(&[rated], false));
             }
         })
     }

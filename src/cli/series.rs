@@ -4,7 +4,7 @@ use super::Usage;
 use super::options::message_size;
 use crate::bench::{Direction, Limit, MAX_QPS, Mode, Op, Settings};
 use crate::diagnose::kinds::INTERRUPTED;
-use crate::diagnose::speed::{self, Rated};
+use crate::diagnose::speed::Rated;
 use crate::diagnose::{self, Finding, Side};
 use crate::job::{Findings, Job};
 use crate::report::Report;
@@ -137,7 +137,7 @@ pub fn run(job: &mut Job, report: &mut Report, runs: &[Settings]) -> Vec<Rated> 
         }
     }
     if !failed {
-        report.add(job.review(results.last().is_some_and(|rated| rated.slowness().is_some())));
+        report.add(job.review(&results, false));
     }
     if interrupt::requested() && !results.is_empty() {
         report.add([stopped_early()]);
@@ -149,6 +149,5 @@ pub fn run(job: &mut Job, report: &mut Report, runs: &[Settings]) -> Vec<Rated> 
     if sweep.len() > 2 {
         report.curve(&sweep);
     }
-    report.add(speed::caveats(&results));
     results
 }

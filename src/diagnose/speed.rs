@@ -40,6 +40,12 @@ impl Rated {
         self.ceiling_gbps.map(|ceiling| self.measurement.gbps() / ceiling)
     }
 
+    /// Whether its settings are ones with which a healthy link is filled.
+    pub fn shows_the_link(&self) -> bool {
+        let plan = &self.measurement.plan;
+        plan.mode == Mode::Bandwidth && plan.size >= 4096 && plan.depth > 1 && plan.verify.is_none()
+    }
+
     pub fn disproves_ceiling(&self) -> bool {
         self.disproved_gbps.is_some()
     }

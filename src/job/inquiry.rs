@@ -4,8 +4,9 @@ use super::route::{SMALL, candidates, without_picks};
 use super::{Findings, Job};
 use crate::bench::Fault;
 use crate::diagnose::dead_path::{Inquiry, Tried};
+use crate::diagnose::kinds::{MTU_SMALL, PCIE_LINK_LIMITED};
 use crate::diagnose::traffic::Traffic;
-use crate::diagnose::{self, Finding};
+use crate::diagnose::{self, Finding, Severity};
 use crate::host::counters::Counters;
 use crate::host::inventory::DeviceKind;
 use crate::path::{Host, Pair, Path, View};
@@ -59,12 +60,36 @@ impl Job {
 
     /// Why a run failed, root cause first.
     pub(super) fn investigate(&mut self, error: &RunError) -> Findings {
-        match error {
-            RunError::Fault(
-                host,
-                fault @ (Fault::Completion { .. } | Fault::Stalled { .. } | Fault::Connect { .. }),
-            ) => self.probe_around(*host, fault).unwrap_or_else(|error| vec![self.describe(&error)]),
-            _ => vec![self.describe(error)],
+        let RunError::Fault(
+            host,
+            fault @ (Fault::Completion { .. } | Fault::Stalled { .. } | Fault::Connect { .. }),
+        ) = error
+        else {
+            return vec![self.describe(error)];
+        };
+        let mut findings =
+            self.probe_around(*host, fault).unwrap_or_else(|error| vec![self.describe(&error)]);
+        self.add_audits(&mut findings);
+        findings
+    }
+
+    /// Adds what each host's audit says about the path's port, unless it has been said already.
+    pub(super) fn add_audits(&self, findings: &mut Findings) {
+        // Whatever keeps the snapshots from us shows in the test itself.
+        let Ok(snapshots) = self.session.snapshots() else { return };
+        let hosts = if self.path.is_one_port() { &[Host::Local][..] } else { &[Host::Local, Host::Remote] };
+        let said: Vec<_> = findings.iter().chain(&self.remarks).map(|finding| finding.kind).collect();
+        for &host in hosts {
+            let port = &self.path.ends[host].port;
+            let found = diagnose::audit::audit(&snapshots[host], host, Some((&port.device, port.number)));
+            // The ceiling's limits are `limits`' to tell, which knows both ends. And the port has been
+            // used, so nothing that the audit calls an error has stopped it.
+            let new = found.into_iter().filter(|finding| {
+                !said.contains(&finding.kind) && ![&MTU_SMALL, &PCIE_LINK_LIMITED].contains(&finding.kind)
+            });
+            findings.extend(
+                new.map(|finding| Finding { severity: finding.severity.min(Severity::Warning), ..finding }),
+            );
         }
     }
 

@@ -5,8 +5,8 @@ mod inquiry;
 mod route;
 
 use crate::bench::Settings;
-use crate::diagnose::speed::Rated;
-use crate::diagnose::{self, Finding};
+use crate::diagnose::speed::{self, Rated};
+use crate::diagnose::{self, Finding, Severity};
 use crate::host::counters::Counters;
 use crate::path::{Host, Pair, Path, Pick, View};
 use crate::peer::{Reach, RunError, Session};
@@ -71,21 +71,42 @@ impl Job {
             .map_err(|error| self.investigate(&error))
     }
 
-    /// What the counters say about runs that all completed. `slow` says that a figure needs explaining.
-    pub fn review(&mut self, slow: bool) -> Findings {
-        match self.growth() {
-            Ok(growth) => {
-                let traffic = self.traffic(growth);
-                let congestion = traffic.congestion().filter(|_| slow);
-                traffic
-                    .upheaval(false)
-                    .into_iter()
-                    .chain(traffic.impairments(false))
-                    .chain(congestion)
-                    .collect()
-            }
-            Err(error) => vec![self.describe(&error)],
+    /// What there is to say about runs that all completed, root cause first. The hosts are audited if a
+    /// figure needs explaining, or to be `thorough`.
+    pub fn review(&mut self, results: &[Rated], thorough: bool) -> Findings {
+        let growth = match self.growth() {
+            Ok(growth) => growth,
+            Err(error) => return vec![self.describe(&error)],
+        };
+        let telling = || results.iter().filter(|rated| rated.shows_the_link());
+        // Of a sweep, only the best size says what the link can do.
+        let slowness = if thorough {
+            telling().map(Rated::slowness).max()
+        } else {
+            telling().map(Rated::slowness).min()
         }
+        .flatten();
+        let traffic = self.traffic(growth);
+        let congestion = traffic.congestion().filter(|_| slowness.is_some());
+        let mut findings: Findings =
+            traffic.upheaval(false).into_iter().chain(traffic.impairments(false)).chain(congestion).collect();
+        // A cause must not sort behind the failed figure that it explains.
+        if let Some(cause) =
+            findings.iter_mut().find(|finding| finding.severity == Severity::Warning).filter(|_| thorough)
+        {
+            cause.severity = cause.severity.max(slowness.unwrap_or(Severity::Note));
+        }
+        if thorough || slowness.is_some() {
+            let size = telling().map(|rated| rated.measurement.plan.size).max();
+            let ceiling_holds = !results.iter().any(Rated::disproves_ceiling);
+            findings.extend(
+                size.filter(|_| ceiling_holds)
+                    .map(|size| diagnose::choice::limits(&self.path, size))
+                    .unwrap_or_default(),
+            );
+            self.add_audits(&mut findings);
+        }
+        findings.into_iter().chain(speed::caveats(results)).collect()
     }
 }
 

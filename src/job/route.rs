@@ -2,7 +2,7 @@
 
 use super::{Findings, Job, Order, describe};
 use crate::diagnose::kinds::{NO_RDMA_DEVICE, SERVER_LIMIT, UNSUPPORTED};
-use crate::diagnose::{self, Finding, Side};
+use crate::diagnose::{self, Finding, Severity, Side};
 use crate::host::inventory::{self, Inventory, SOFT};
 use crate::host::tree::Node;
 use crate::name::Name;
@@ -42,6 +42,16 @@ pub(super) fn settle(mut session: Session, order: &Order) -> Result<Job, Finding
 
 /// Where the user's picks are in the way, a probe shows whether it would work without them.
 fn no_path(session: &mut Session, why: &NoPath, views: &Pair<View>, unforced: Option<&Path>) -> Findings {
+    if let NoPath::NoDevice(host) | NoPath::NoGid(host, _) | NoPath::NoSuchDevice(host, _) = why {
+        // Verbs say only that nothing is there. The host's audit finds the first thing that is missing.
+        let gaps = session
+            .snapshots()
+            .map(|snapshots| diagnose::audit::audit(&snapshots[*host], *host, None))
+            .unwrap_or_default();
+        if gaps.first().is_some_and(|first| first.severity == Severity::Error) {
+            return gaps;
+        }
+    }
     let mut passes = |path: &Path| {
         session
             .probe(&[(path, SMALL)])

@@ -9,6 +9,7 @@ use crate::bench::{Adapters, Attachment, Fault, Probe, Wiring};
 use crate::host::counters::Counters;
 use crate::host::inventory::{DeviceKind, Inventory};
 use crate::host::net;
+use crate::host::snapshot::Snapshot;
 use crate::path::{Host, Pair, Path, Pick, View};
 use rdmakit_verbs::LinkLayer;
 use std::collections::BTreeSet;
@@ -100,6 +101,15 @@ impl Session {
             local: View { inventory: local, pick: picks.local, control: self.control.local, routes: ours },
             remote: View { inventory: remote, pick, control: self.control.remote, routes },
         })
+    }
+
+    pub fn snapshots(&self) -> Result<Pair<Snapshot>, RunError> {
+        self.link().send(&Request::Snapshot)?;
+        let local = Snapshot::take();
+        match self.link().receive(Patience::of(ANSWER))? {
+            Reply::Snapshot { snapshot } => Ok(Pair { local, remote: *snapshot }),
+            other => Err(unexpected(other)),
+        }
     }
 
     /// Opens both ends of `path`, and brings its MTUs up to date.

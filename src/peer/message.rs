@@ -6,6 +6,7 @@
 use crate::bench::{Address, Attachment, Fault, Nonce, Plan, Tally, Wiring};
 use crate::host::counters::Counters;
 use crate::host::inventory::Inventory;
+use crate::host::snapshot::Snapshot;
 use crate::name::Name;
 use crate::path::Pick;
 use rdmakit_verbs::Mtu;
@@ -31,6 +32,7 @@ pub(super) enum Request {
     Routes {
         to: Vec<IpAddr>,
     },
+    Snapshot,
     Attach {
         at: Attachment,
     },
@@ -96,6 +98,9 @@ pub(super) enum Reply {
     /// Pairs of destination and source.
     Routes {
         routes: Vec<(IpAddr, IpAddr)>,
+    },
+    Snapshot {
+        snapshot: Box<Snapshot>,
     },
     Attached {
         active_mtu: Mtu,

@@ -13,6 +13,7 @@ use crate::bench::{
 };
 use crate::host::inventory::{Inventory, SOFT};
 use crate::host::net;
+use crate::host::snapshot::Snapshot;
 use crate::name::Name;
 use crate::path::Pick;
 use crate::units;
@@ -146,6 +147,7 @@ impl Session<'_> {
                 let route = |destination| Some((destination, net::source_towards(destination)?));
                 Ok(Reply::Routes { routes: to.into_iter().take(MAX_ROUTES).filter_map(route).collect() })
             }
+            Request::Snapshot => Ok(Reply::Snapshot { snapshot: Box::new(Snapshot::take()) }),
             Request::Attach { at } => {
                 self.adapters.attach(&at).map(|adapter| Reply::Attached { active_mtu: adapter.active_mtu() })
             }

@@ -111,7 +111,7 @@ impl Profile {
     pub const MINIMAL: Self = Self {
         name: "minimal",
         devices: &[Device { name: "minimal0", cabled: true }],
-        vendor: 0xff_ffff,
+        vendor: 0x02_0000,
         part: 1,
         gids: &[(0, Framing::RoceV2, Origin::Guid), (1, Framing::RoceV2, Origin::Ipv4)],
         gid_slots: 8,

@@ -245,6 +245,8 @@ mod tests {
         ] {
             assert!(matches!(path(&ours, &unfit, &route), Err(Error::Unsupported(_))), "{unfit:?}");
         }
+        let elsewhere = Route { peer_lid: Some(Lid(9)), ..route };
+        assert!(matches!(path(&ours, &peer, &elsewhere), Err(Error::Protocol(_))));
         route.peer_gid = Some(ours.gid);
         assert!(matches!(path(&ours, &peer, &route), Err(Error::Protocol(_))));
     }

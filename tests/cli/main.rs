@@ -1,0 +1,9 @@
+//! The program as its users run it: on the soft device, and on the test adapter's profiles.
+
+mod adapter;
+mod harness;
+mod measuring;
+mod pipe;
+mod serving;
+mod ssh;
+mod verdicts;

@@ -1,0 +1,72 @@
+//! `check`'s verdict on links of a known speed, which the test adapter models. Nothing here says how
+//! fast the program is.
+
+use crate::harness::*;
+use rdmakit_test_adapter::{Adapter, Profile};
+use serde_json::Value;
+
+/// Checks a link that delivers `percent`, and compares every figure with that.
+///
+/// The adapter moves real data, so on a busy machine it delivers less than it was asked to. Such a
+/// run shows nothing and is repeated. A figure that is too high is never excused.
+#[track_caller]
+fn check(link: &Adapter, percent: u32) -> Ended {
+    let link = link.clone().delivers(percent);
+    let share = |result: &Value| {
+        100.0 * result["gbps"].as_f64().unwrap() / result["ceiling_gbps"].as_f64().unwrap_or(f64::NAN)
+    };
+    let mut seen = Vec::new();
+    for _ in 0..6 {
+        let ended = between(&link, &link, "check --json");
+        let shares: Vec<_> = results(&ended.json()).iter().skip(1).map(share).collect();
+        assert!(
+            shares.len() == 3 && shares.iter().all(|&share| share < f64::from(percent) + 4.0),
+            "{}",
+            ended.stdout
+        );
+        if shares.iter().all(|&share| share > f64::from(percent) - 6.0) {
+            return ended;
+        }
+        seen.push(shares);
+    }
+    panic!("a link of {percent}% measured {seen:.0?}");
+}
+
+#[test]
+fn a_healthy_link_passes_on_every_profile_that_has_reliable_connections() {
+    let _machine = alone();
+    for (profile, ceiling) in
+        [(&Profile::CONNECTX_ROCE, 2.451), (&Profile::CONNECTX_IB, 1.987), (&Profile::MINIMAL, 2.315)]
+    {
+        let report = check(&Adapter::new(profile), 95).passes();
+        assert!((report["results"][1]["ceiling_gbps"].as_f64().unwrap() - ceiling).abs() < 0.001, "{report}");
+    }
+}
+
+#[test]
+fn seventy_percent_warns_and_forty_fails() {
+    let _machine = alone();
+    let roce = Adapter::new(&Profile::CONNECTX_ROCE);
+    assert_eq!(check(&roce, 70).reports(0, Some("bandwidth-low"))["verdict"], "warn");
+    assert_eq!(check(&roce, 40).reports(1, Some("bandwidth-low"))["verdict"], "fail");
+}
+
+#[test]
+fn a_bond_is_not_called_slow_for_what_one_queue_pair_gets() {
+    let _machine = alone();
+    let report = check(&Adapter::new(&Profile::CONNECTX_ROCE).bond(2), 95).passes();
+    assert!(
+        has_finding(&report, "bond-single-flow") && report["results"][1]["qps"].as_u64() > Some(1),
+        "{report}"
+    );
+}
+
+#[test]
+fn both_ends_on_one_port_get_no_percentage() {
+    let _machine = together();
+    let report = run(&mut on(&Adapter::new(&Profile::CONNECTX_ROCE).delivers(40), "check --json")).passes();
+    assert!(
+        results(&report).len() == 4 && results(&report).iter().all(|result| result["ceiling_gbps"].is_null()),
+        "{report}"
+    );
+}
