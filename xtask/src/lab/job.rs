@@ -44,7 +44,6 @@ impl Output {
     }
 
     /// Standard output as one JSON document, whatever the status.
-    #[expect(dead_code, reason = "no scenario uses it yet")]
     pub fn json(&self) -> Result<Value> {
         serde_json::from_str(&self.stdout).with_context(|| format!("expected JSON from {self}"))
     }

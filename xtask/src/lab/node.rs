@@ -99,7 +99,6 @@ impl Node {
     }
 
     /// Builds `cargo test --package PACKAGE --test TEST` on this machine and runs it on the node.
-    #[expect(dead_code, reason = "no scenario uses it yet")]
     pub fn cargo_test(
         &self,
         package: &str,

@@ -16,9 +16,19 @@ macro_rules! scenarios {
 }
 
 mod channel;
+mod check;
+mod expect;
+mod host_faults;
+mod path_faults;
 mod stock;
 
-const THEMES: &[(&str, Table)] = &[("stock", stock::SCENARIOS), ("channel", channel::SCENARIOS)];
+const THEMES: &[(&str, Table)] = &[
+    ("stock", stock::SCENARIOS),
+    ("check", check::SCENARIOS),
+    ("host_faults", host_faults::SCENARIOS),
+    ("path_faults", path_faults::SCENARIOS),
+    ("channel", channel::SCENARIOS),
+];
 
 type Body = fn(&Lab) -> Result<()>;
 type Table = &'static [(&'static str, Body)];
