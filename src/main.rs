@@ -14,6 +14,7 @@ mod path;
 mod peer;
 mod random;
 mod report;
+mod tune;
 mod units;
 
 fn main() -> std::process::ExitCode {

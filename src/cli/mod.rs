@@ -9,6 +9,7 @@ mod ping;
 mod pipe;
 mod series;
 mod serve;
+mod tune;
 
 use crate::diagnose::kinds::BAD_USAGE;
 use crate::diagnose::{Outcome, Side};
@@ -38,6 +39,7 @@ enum Command {
     Ping(ping::Ping),
     Bw(bw::Bw),
     Lat(lat::Lat),
+    Tune(tune::Tune),
     Serve(serve::Serve),
     Key(key::Key),
     Pipe(pipe::Pipe),
@@ -76,6 +78,7 @@ pub fn run(words: Vec<OsString>) -> ExitCode {
         Command::Ping(command) => command.run(),
         Command::Bw(command) => command.run(),
         Command::Lat(command) => command.run(),
+        Command::Tune(command) => command.run(),
         Command::Serve(command) => command.run(),
         Command::Key(command) => command.run(),
         Command::Pipe(command) => command.run(),

@@ -157,6 +157,40 @@ impl Test {
         Ok(Reach::Serve { target, port, auth: self.credentials.auth()? })
     }
 
+    /// The arguments that reach the same peer by the same way, each after a space. The MTU is left out.
+    pub fn words(&self) -> String {
+        let option = |flag: &str, value: Option<String>| {
+            value.map(|value| format!(" {flag} {value}")).unwrap_or_default()
+        };
+        let number = |flag, value: Option<u8>| option(flag, value.map(|value| value.to_string()));
+        let target = self.host.as_ref().map(|target| match (target.port, &target.user) {
+            (Some(port), Some(user)) => format!(" '{user}@[{}]:{port}'", target.host),
+            (Some(port), None) if target.host.contains(':') => format!(" '[{}]:{port}'", target.host),
+            (Some(port), None) => format!(" {target}:{port}"),
+            (None, _) => format!(" {target}"),
+        });
+        let switches = [(self.ssh, " --ssh"), (self.copy, " --copy"), (self.credentials.open, " --open")];
+        let key_file = self
+            .credentials
+            .key_file
+            .as_ref()
+            .map(|file| format!("'{}'", file.display().to_string().replace('\'', r"'\''")));
+        [
+            target.unwrap_or_default(),
+            switches.iter().filter(|(set, _)| *set).map(|(_, word)| *word).collect(),
+            option("-p", self.port.map(|port| port.to_string())),
+            option("--key-file", key_file),
+            option("-d", self.local.device.as_ref().map(Name::to_string)),
+            number("-i", self.local.ib_port),
+            number("-x", self.local.gid_index),
+            option("--remote-device", self.remote_device.as_ref().map(Name::to_string)),
+            number("--remote-gid-index", self.remote_gid_index),
+            number("--tclass", Some(self.tclass).filter(|&class| class != 0)),
+            number("--sl", Some(self.sl).filter(|&level| level != 0)),
+        ]
+        .concat()
+    }
+
     /// Sets the test up, lets `measure` fill the report, and gives the verdict.
     pub fn run(
         &self,

@@ -17,6 +17,8 @@ pub(super) struct Document {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) path: Option<PathRecord>,
     pub(super) results: Vec<Row>,
+    #[serde(flatten)]
+    pub(super) tuning: super::tuning::Tuning,
     pub(super) findings: Vec<Finding>,
 }
 
@@ -28,6 +30,7 @@ impl Document {
             verdict: Verdict::Fail,
             path: None,
             results: Vec::new(),
+            tuning: Default::default(),
             findings: Vec::new(),
         }
     }

@@ -5,8 +5,10 @@ mod json;
 mod out;
 mod progress;
 mod terminal;
+mod tuning;
 
 pub use out::{escape, print, print_error};
+pub use tuning::Best;
 
 use crate::diagnose::speed::Rated;
 use crate::diagnose::{Finding, Outcome, Severity};

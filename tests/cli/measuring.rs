@@ -186,3 +186,19 @@ fn a_closed_pipe_or_a_full_disk_ends_cleanly() {
     let ended = start_with_output(&mut rdmakit("ping -c 1 -d soft --json"), Some(full.into())).wait();
     assert!(ended.status == Some(3) && ended.stderr.contains("No space left"), "{ended:?}");
 }
+
+#[test]
+fn tune_climbs_from_a_naive_program_and_its_command_runs() {
+    let _machine = together();
+    let report = soft("tune -s 16 -t 1 -Q 1 --keep qps,post-list,signalling,inline,depth");
+    let best = &report["best"];
+    assert!(
+        report["steps"][0]["change"] == "size" && best["size"].as_u64() > Some(16) && best["depth"] == 1,
+        "{report}"
+    );
+    let words = best["bw_command"].as_str().unwrap().strip_prefix("rdmakit ").unwrap();
+    assert_eq!(
+        run(&mut rdmakit(&format!("{words} -n 9 --json"))).passes()["results"][0]["size"],
+        best["size"]
+    );
+}

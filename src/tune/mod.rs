@@ -1,0 +1,179 @@
+//! The search from given settings to the best ones, one change at a time. It measures through a
+//! [`Bench`], and does no I/O of its own.
+
+mod knobs;
+#[cfg(test)]
+mod tests;
+
+pub use knobs::{Knob, Point, Room};
+
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+/// A smaller gain is not worth a user's change, even if it is real.
+const LEAST_GAIN: f64 = 1.02;
+/// Figures this close count as equal, and the smaller or simpler change is taken.
+const TIE: f64 = 0.99;
+/// Three runs that all beat the other settings' best by this much need no more.
+const OBVIOUS: f64 = 1.3;
+const SEARCH_TIME: Duration = Duration::from_secs(18);
+const TOTAL_TIME: Duration = Duration::from_secs(24);
+/// If a trial takes longer than this, only one value of each knob is tried.
+const SLOW_TRIAL: Duration = Duration::from_millis(120);
+
+pub trait Bench {
+    type Error;
+
+    /// A short run's Gb/s, or `None` if a device or the server does not allow these settings.
+    fn trial(&mut self, point: &Point) -> Result<Option<f64>, Self::Error>;
+    /// Since the search began.
+    fn elapsed(&self) -> Duration;
+}
+
+/// One rung of the ladder. Both figures are medians of runs that took turns.
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub knob: Knob,
+    pub from: Point,
+    pub to: Point,
+    pub before_gbps: f64,
+    pub gbps: f64,
+}
+
+/// What holds the best result back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Bottleneck {
+    Link,
+    Pcie,
+    OneQueuePair,
+    MessageRate,
+    LatencyTimesWindow,
+    Cpu,
+    /// No setting helps, and the figure is short of what the port could carry.
+    Unknown,
+}
+
+pub struct Search<'a, B> {
+    bench: &'a mut B,
+    room: Room,
+    kept: &'a [Knob],
+    pub point: Point,
+    /// A typical figure at `point`.
+    gbps: f64,
+    trials: u32,
+    /// The search ended for lack of time, and not of gains.
+    pub out_of_time: bool,
+}
+
+fn median(values: &[f64]) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted.get(sorted.len() / 2).copied().unwrap_or(0.0)
+}
+
+impl<'a, B: Bench> Search<'a, B> {
+    pub fn new(bench: &'a mut B, room: Room, kept: &'a [Knob], point: Point, gbps: f64) -> Self {
+        Self { bench, room, kept, point, gbps, trials: 0, out_of_time: false }
+    }
+
+    fn trial(&mut self, point: &Point, until: Duration) -> Result<Option<f64>, B::Error> {
+        if self.bench.elapsed() > until {
+            self.out_of_time |= until == SEARCH_TIME;
+            return Ok(None);
+        }
+        self.trials += 1;
+        self.bench.trial(point)
+    }
+
+    /// Takes the change that gains most, if any gains at all.
+    pub fn step(&mut self) -> Result<Option<Step>, B::Error> {
+        let mut leads = Vec::new();
+        for knob in Knob::ALL.into_iter().filter(|knob| !self.kept.contains(knob)) {
+            let coarse = self.trials > 0 && self.bench.elapsed() > SLOW_TRIAL * (self.trials + 4);
+            let mut tried = Vec::new();
+            for point in knob.candidates(&self.point, &self.room, self.kept, coarse) {
+                tried.extend(self.trial(&point, SEARCH_TIME)?.map(|gbps| (knob, point, gbps)));
+            }
+            leads.extend(take_first_of_the_best(&mut tried));
+        }
+        // A lead may be one lucky run, and the next may still be real.
+        while let Some((knob, to, _)) =
+            take_first_of_the_best(&mut leads).filter(|lead| lead.2 > LEAST_GAIN * self.gbps)
+        {
+            if let Some((before_gbps, gbps)) = self.confirm(&to, TOTAL_TIME)? {
+                let from = std::mem::replace(&mut self.point, to);
+                self.gbps = gbps;
+                return Ok(Some(Step { knob, from, to, before_gbps, gbps }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Runs the present settings and `other` in turn, and gives both medians if `other` is better
+    /// beyond doubt: seven runs of seven, or eight of nine, clear all of ours by a margin. Chance alone
+    /// does either less than once in 2000 times, even with no margin.
+    fn confirm(&mut self, other: &Point, until: Duration) -> Result<Option<(f64, f64)>, B::Error> {
+        let (mut ours, mut theirs, present) = (Vec::new(), Vec::new(), self.point);
+        for round in 1..=9 {
+            let (Some(a), Some(b)) = (self.trial(&present, until)?, self.trial(other, until)?) else {
+                return Ok(None);
+            };
+            ours.push(a);
+            theirs.push(b);
+            let our_best = ours.iter().copied().fold(0.0, f64::max);
+            let short_of = |margin: f64| theirs.iter().filter(|&&gbps| gbps <= margin * our_best).count();
+            if short_of(LEAST_GAIN) > 1 {
+                return Ok(None);
+            } else if round >= 3 && short_of(OBVIOUS) == 0 || round >= 7 && short_of(LEAST_GAIN) == 0 {
+                break;
+            }
+        }
+        Ok(Some((median(&ours), median(&theirs))))
+    }
+
+    /// Which relief would still raise the figure, kept knobs included. `otherwise` is the answer if none does.
+    pub fn bottleneck(&mut self, otherwise: Bottleneck) -> Result<Bottleneck, B::Error> {
+        // More queue pairs and larger messages put more in flight too, so depth must be ruled out first.
+        let reliefs = [
+            (Knob::Depth, Bottleneck::LatencyTimesWindow),
+            (Knob::Qps, Bottleneck::OneQueuePair),
+            (Knob::Size, Bottleneck::MessageRate),
+        ];
+        for (knob, bottleneck) in reliefs {
+            let Some(relieved) = knob.relieve(&self.point, &self.room) else { continue };
+            if self.confirm(&relieved, TOTAL_TIME)?.is_some_and(|(before, after)| after > 1.1 * before) {
+                return Ok(bottleneck);
+            }
+        }
+        Ok(if self.bench.elapsed() > TOTAL_TIME { Bottleneck::Unknown } else { otherwise })
+    }
+
+    /// The smallest power of two that reaches 90% of `best_gbps`, with the depth raised to keep as much in flight.
+    pub fn smallest_good_size(&mut self, best_gbps: f64) -> Result<Option<Point>, B::Error> {
+        if !self.room.sizes {
+            return Ok(None);
+        }
+        let (mut low, mut high, mut found) = (0, self.point.size.next_power_of_two().ilog2(), self.point);
+        while low < high {
+            let middle = (low + high) / 2;
+            let point = self.point.shrunk(1 << middle, &self.room, self.kept);
+            // Noise only ever lowers a figure, so one good run is proof and one bad run is not.
+            let mut reaches = false;
+            for _ in 0..2 {
+                reaches =
+                    reaches || self.trial(&point, TOTAL_TIME)?.is_some_and(|gbps| gbps >= 0.9 * best_gbps);
+            }
+            (low, high, found) = if reaches { (low, middle, point) } else { (middle + 1, high, found) };
+        }
+        Ok(Some(found).filter(|_| self.bench.elapsed() <= TOTAL_TIME))
+    }
+}
+
+/// Removes the earliest entry that ties with the best.
+fn take_first_of_the_best(tried: &mut Vec<(Knob, Point, f64)>) -> Option<(Knob, Point, f64)> {
+    let best = tried.iter().map(|entry| entry.2).fold(0.0, f64::max);
+    // Between knobs the tie is wider, or a run's noise would credit queue pairs with what depth does.
+    let tie = if tried.iter().all(|entry| entry.0 == tried[0].0) { TIE } else { 0.9 };
+    Some(tried.remove(tried.iter().position(|entry| entry.2 >= tie * best)?))
+}
