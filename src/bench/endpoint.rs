@@ -32,7 +32,7 @@ impl Wiring {
             global: path.global,
             // The usual 67 ms is shorter than a busy CPU's pauses and a slow link's queue, and each
             // needless time-out sends a whole window again.
-            ack_timeout: if path.is_software() { 17 } else { 14 },
+            ack_timeout: if path.is_software() { 16 } else { 14 },
         }
     }
 }
@@ -186,7 +186,9 @@ impl Endpoint {
             let mut connection = Connection::new(path, mtu, remote_qp, self.first_psns[lane], remote_psn);
             (connection.initiator_depth, connection.responder_resources) =
                 (initiator_depth, responder_resources);
-            connection.ack_timeout = wiring.ack_timeout;
+            // Kernel Soft-RoCE takes 7 for no limit, which our own deadline then sets. With less, a few
+            // percent of loss ends a run, since it counts a long message's NAKs although each shows progress.
+            (connection.ack_timeout, connection.retries) = (wiring.ack_timeout, 7);
             qp.connect(&connection)
                 .map_err(|error| Fault::Connect { errno: error.raw_os_error(), text: error.to_string() })?;
         }

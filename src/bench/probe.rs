@@ -70,8 +70,6 @@ impl Probe {
                 let connect = move || {
                     let Ok(probe) = slot else { return };
                     probe.target = peer.target;
-                    // Short, so that a lossy path gets all its retries within our patience.
-                    let wiring = Wiring { ack_timeout: wiring.ack_timeout.min(16), ..wiring };
                     if let Err(fault) = probe.endpoint.connect(peer, &wiring) {
                         *slot = Err(fault);
                     }

@@ -15,8 +15,8 @@ const EVENT_INTERVAL: Duration = Duration::from_millis(50);
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 /// A software device needs a CPU too, and may be waiting for this one.
 const POLLS_BEFORE_YIELD: u32 = 32;
-/// A dead path shows as a failed completion sooner than this. The deadline is for what does not.
-const STALL: Duration = Duration::from_secs(10);
+/// An adapter uses up its retries in about 4 s. The deadline is for devices that never do.
+const STALL: Duration = Duration::from_secs(6);
 /// Bytes a second of the slowest link that is still given time to complete a request.
 const SLOWEST_LINK: u64 = 128 << 10;
 

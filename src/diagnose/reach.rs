@@ -30,7 +30,7 @@ pub fn lost(error: &LinkError) -> Finding {
         LinkError::Closed => finding("the other end closed the control connection: it was stopped or it crashed")
             .fix("look at its output and at the host's log (`dmesg` shows a kill for memory), then start it again"),
         LinkError::Silent => finding("the other end fell silent: its process is stopped, its host is down, or the control connection's network failed")
-            .fix("see whether the host answers `ping`; if it does, look at the process, and if not, at its link"),
+            .fix("see whether the host answers `ping`; if not, look at its link; if so, at the process, and try `ping -M do -s 4000` for an MTU black hole"),
         LinkError::Io(_) | LinkError::Protocol(_) => {
             finding("the control connection failed").evidence(error.to_string()).fix("look at the other end's output, then try again")
         }

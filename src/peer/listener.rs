@@ -24,6 +24,10 @@ const GREETING: Duration = Duration::from_secs(5);
 /// Beyond this many that have not, the oldest is dropped. A real client needs only a moment.
 const MOST_STRANGERS: usize = 128;
 
+/// The control connection must survive the MTU black hole that it is there to find. What a listener
+/// sets is announced to the client, so it holds in both directions.
+const SMALL_SEGMENT: u32 = 536;
+
 pub struct Config {
     /// `None` lets anybody in.
     pub key: Option<Key>,
@@ -55,6 +59,7 @@ pub fn bind(address: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
         if address.is_ipv6() {
             socket::setsockopt(&fd, sockopt::Ipv6V6Only, &false)?;
         }
+        socket::setsockopt(&fd, sockopt::TcpMaxSeg, &SMALL_SEGMENT)?;
         socket::bind(fd.as_raw_fd(), &SockaddrStorage::from(address))?;
         socket::listen(&fd, Backlog::MAXCONN)?;
         Ok(TcpListener::from(fd))
