@@ -2,6 +2,9 @@
 
 mod bw;
 mod check;
+mod devices;
+mod doctor;
+mod governor;
 mod key;
 mod lat;
 mod options;
@@ -40,6 +43,8 @@ enum Command {
     Bw(bw::Bw),
     Lat(lat::Lat),
     Tune(tune::Tune),
+    Doctor(doctor::Doctor),
+    Devices(devices::Devices),
     Serve(serve::Serve),
     Key(key::Key),
     Pipe(pipe::Pipe),
@@ -79,6 +84,8 @@ pub fn run(words: Vec<OsString>) -> ExitCode {
         Command::Bw(command) => command.run(),
         Command::Lat(command) => command.run(),
         Command::Tune(command) => command.run(),
+        Command::Doctor(command) => command.run(),
+        Command::Devices(command) => command.run(),
         Command::Serve(command) => command.run(),
         Command::Key(command) => command.run(),
         Command::Pipe(command) => command.run(),

@@ -132,6 +132,8 @@ pub struct Test {
     sl: u8,
 
     #[command(flatten)]
+    governor: super::governor::Governor,
+    #[command(flatten)]
     output: Output,
 }
 
@@ -207,6 +209,7 @@ impl Test {
             traffic_class: self.tclass,
             service_level: self.sl,
         };
+        let _boost = self.governor.apply()?;
         let mut report = self.output.report(command);
         match Job::start(&order) {
             Ok(mut job) => {

@@ -31,6 +31,8 @@ pub struct Serve {
     credentials: Credentials,
     #[command(flatten)]
     local: LocalPort,
+    #[command(flatten)]
+    governor: super::governor::Governor,
 
     /// Clients at once
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = value_parser!(u16).range(1..), help_heading = "Limits")]
@@ -73,6 +75,7 @@ impl Serve {
             Err(why) if self.json => return Err(Usage(why)),
             Err(why) => return fail(&why),
         };
+        let _boost = self.governor.apply()?;
         let json = serde_json::json!({ "schema": 1, "address": door.address.ip(), "port": door.address.port(), "key": door.new_key() });
         print(&if self.json { format!("{json}\n") } else { door.announcement("check") });
         host::process::raise_descriptor_limit();

@@ -2,7 +2,6 @@
 //!
 //! A wrong diagnosis is worse than none: where the evidence fits several causes, a finding lists them.
 
-#[allow(dead_code, unused_imports, reason = "no command audits yet")]
 pub mod audit;
 pub mod choice;
 pub mod dead_path;

@@ -1,10 +1,171 @@
-//! The CPUs' frequency governors.
+//! `--governor performance`: the only setting that rdmakit changes, and always changes back.
+//!
+//! The old governors are written to a record before any is touched. Every run that wants the change holds
+//! a shared lock, which the kernel drops however the run ends. Whoever finds the record with nobody
+//! holding that lock restores from it: the last run to leave, or the next after a `kill -9`.
+
+#[cfg(test)]
+mod tests;
 
 use super::tree::Node;
+use super::whole_file;
+use crate::name::Name;
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-/// The file that names each CPU's governor.
-pub fn files(root: &Node) -> Vec<Node> {
-    let is_cpu = |node: &Node| node.name().strip_prefix("cpu").is_some_and(|n| n.parse::<u32>().is_ok());
-    let cpus = root.at("sys/devices/system/cpu").children().into_iter().filter(is_cpu);
-    cpus.map(|cpu| cpu.at("cpufreq/scaling_governor")).filter(Node::exists).collect()
+const PERFORMANCE: &str = "performance";
+/// Only root can write here, and a reboot clears it along with the governors.
+const STATE: &str = "run/rdmakit";
+const RECORD: &str = "run/rdmakit/governors.json";
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Each CPU's governor before the change.
+type Record = BTreeMap<u32, Name>;
+
+fn cpus(root: &Node) -> impl Iterator<Item = u32> {
+    let entries = root.at("sys/devices/system/cpu").children().into_iter();
+    entries.filter_map(|entry| entry.name().strip_prefix("cpu")?.parse().ok())
+}
+
+fn file(root: &Node, cpu: u32) -> Node {
+    root.at(format!("sys/devices/system/cpu/cpu{cpu}/cpufreq/scaling_governor"))
+}
+
+/// The governor of each CPU that has one.
+pub fn current(root: &Node) -> Record {
+    cpus(root).filter_map(|cpu| Some((cpu, Name::from(file(root, cpu).text()?)))).collect()
+}
+
+fn set(root: &Node, cpu: u32, governor: &str) -> io::Result<()> {
+    let opened = File::options().write(true).truncate(true).open(file(root, cpu).path());
+    opened
+        .and_then(|mut file| file.write_all(format!("{governor}\n").as_bytes()))
+        .map_err(|error| io::Error::new(error.kind(), format!("setting CPU {cpu} to {governor}: {error}")))
+}
+
+/// Nobody else may open it, since whoever can lock it could keep the governors from being restored.
+fn lock_file(root: &Node, name: &str) -> io::Result<File> {
+    File::options().append(true).create(true).mode(0o600).open(root.at(STATE).at(name).path())
+}
+
+/// Held while a run arrives or leaves, so that one does not restore what another is setting.
+fn turn(root: &Node) -> io::Result<File> {
+    let (file, deadline) = (lock_file(root, "governors.turn")?, Instant::now() + PATIENCE);
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::Error(error)) => return Err(error),
+            Err(_) if Instant::now() > deadline => {
+                return Err(io::Error::other("another rdmakit is stuck changing them"));
+            }
+            Err(_) => std::thread::sleep(Duration::from_millis(5)),
+        }
+    }
+}
+
+fn recorded(root: &Node) -> io::Result<Record> {
+    let damaged = |error| {
+        io::Error::other(format!("/{RECORD} is damaged ({error}); set the governors by hand and remove it"))
+    };
+    root.at(RECORD).text().map_or(Ok(Record::new()), |text| serde_json::from_str(&text).map_err(damaged))
+}
+
+/// Needs the turn. Returns whether there was anything to restore.
+fn restore_if_unused(root: &Node) -> io::Result<bool> {
+    let users = lock_file(root, "governors.users")?;
+    match users.try_lock() {
+        Err(TryLockError::WouldBlock) => return Ok(false),
+        other => other?,
+    }
+    let _ = users.unlock();
+    if !root.at(RECORD).exists() {
+        return Ok(false);
+    }
+    // A governor that somebody has chosen since is theirs.
+    let ours = |(cpu, _): &(u32, Name)| file(root, *cpu).text().as_deref() == Some(PERFORMANCE);
+    let outcomes: Vec<_> =
+        recorded(root)?.into_iter().filter(ours).map(|(cpu, old)| set(root, cpu, old.as_str())).collect();
+    // After a failure the record stays, for the next run to try again.
+    outcomes.into_iter().collect::<io::Result<()>>()?;
+    fs::remove_file(root.at(RECORD).path()).map(|()| true)
+}
+
+/// Restores what a killed run left behind, and returns whether there was any such thing.
+pub fn recover(root: &Node) -> io::Result<bool> {
+    if !root.at(RECORD).exists() {
+        return Ok(false);
+    }
+    match turn(root) {
+        // Another user cannot even tell whether that run is still going.
+        Err(error) if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem) => {
+            Ok(false)
+        }
+        turn => turn.and_then(|_turn| restore_if_unused(root)),
+    }
+}
+
+/// Keeps every CPU at `performance` until it is dropped, or a signal ends the process.
+pub struct Boost(Arc<Hold>);
+
+struct Hold {
+    root: Node,
+    users: Mutex<Option<File>>,
+    complain: fn(&io::Error),
+}
+
+impl Hold {
+    fn release(&self) {
+        let mut users = self.users.lock();
+        let Some(lock) = users.take() else { return };
+        // A child that is between fork and exec shares the lock, so closing would not be enough.
+        let _ = lock.unlock();
+        if let Err(error) = turn(&self.root).and_then(|_turn| restore_if_unused(&self.root)) {
+            (self.complain)(&error);
+        }
+    }
+}
+
+impl Boost {
+    /// `complain` is told if the governors cannot be restored.
+    pub fn start(root: &Node, complain: fn(&io::Error)) -> io::Result<Self> {
+        let boost = Self(Arc::new(Hold { root: root.clone(), users: Mutex::new(None), complain }));
+        let hold = Arc::clone(&boost.0);
+        crate::interrupt::before_dying(move || hold.release())?;
+        match boost.raise() {
+            // Without root there is no lock to be had, but there may be nothing to do.
+            Err(error)
+                if error.kind() == ErrorKind::PermissionDenied
+                    && current(root).values().all(|name| name.as_str() == PERFORMANCE) =>
+            {
+                Ok(boost)
+            }
+            raised => raised.map(|()| boost),
+        }
+    }
+
+    fn raise(&self) -> io::Result<()> {
+        let root = &self.0.root;
+        // Held throughout, so that a signal's restoring waits for the last CPU to be set.
+        let mut users = self.0.users.lock();
+        fs::DirBuilder::new().recursive(true).mode(0o755).create(root.at(STATE).path())?;
+        let _turn = turn(root)?;
+        let mut record = recorded(root)?;
+        users.insert(lock_file(root, "governors.users")?).try_lock_shared()?;
+        let mut slow = current(root);
+        slow.retain(|_, name| name.as_str() != PERFORMANCE);
+        record.extend(slow.clone());
+        whole_file::write(root.at(RECORD).path(), &serde_json::to_vec(&record)?)?;
+        slow.into_keys().try_for_each(|cpu| set(root, cpu, PERFORMANCE))
+    }
+}
+
+impl Drop for Boost {
+    fn drop(&mut self) {
+        self.0.release();
+    }
 }

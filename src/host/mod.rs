@@ -7,7 +7,6 @@ pub mod net;
 pub mod numa;
 pub mod pcie;
 pub mod process;
-#[allow(dead_code, reason = "no command takes a snapshot yet")]
 pub mod snapshot;
 pub mod tree;
 mod whole_file;

@@ -23,7 +23,6 @@ impl Node {
         Self { path: "/".into(), top: None }
     }
 
-    #[allow(dead_code, reason = "no command reads a recorded tree yet")]
     pub fn root(directory: impl Into<PathBuf>) -> Self {
         let directory = directory.into();
         let path = directory.canonicalize().unwrap_or(directory);

@@ -16,6 +16,8 @@ pub(super) struct Document {
     pub(super) verdict: Verdict,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) path: Option<PathRecord>,
+    #[serde(flatten)]
+    pub(super) host: Option<super::host::HostRecord>,
     pub(super) results: Vec<Row>,
     #[serde(flatten)]
     pub(super) tuning: super::tuning::Tuning,
@@ -29,6 +31,7 @@ impl Document {
             command,
             verdict: Verdict::Fail,
             path: None,
+            host: None,
             results: Vec::new(),
             tuning: Default::default(),
             findings: Vec::new(),

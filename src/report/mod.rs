@@ -1,6 +1,7 @@
 //! Shows a test's results as they come, and its verdict at the end: in the terminal, or as one JSON document.
 
 mod curve;
+mod host;
 mod json;
 mod out;
 mod progress;

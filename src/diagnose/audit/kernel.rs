@@ -8,6 +8,9 @@ use crate::host::snapshot::{Family, Function, System};
 /// Drivers that hold a function for a virtual machine or for DPDK.
 const PASS_THROUGH: [&str; 4] = ["vfio-pci", "mlx5_vfio_pci", "pci-stub", "uio_pci_generic"];
 
+/// Drivers whose cards often serve as plain Ethernet, and of which some have no RDMA.
+const OFTEN_PLAIN: [&str; 5] = ["ice", "i40e", "bnxt_en", "qede", "cxgb4"];
+
 /// Why adapters have no RDMA device.
 pub(super) fn gaps(audit: &Audit) -> Vec<Gap> {
     let working = || audit.snapshot.devices.iter().filter_map(|device| device.function.as_ref());
@@ -15,6 +18,7 @@ pub(super) fn gaps(audit: &Audit) -> Vec<Gap> {
         let driver = function.driver.as_ref().map(|driver| driver.as_str());
         // Bonded functions share one device, spare virtual functions have none, and exclusive mode hides them.
         let expected = function.parent.is_some()
+            || driver.is_some_and(|driver| OFTEN_PLAIN.contains(&driver))
             || driver.is_some_and(|driver| PASS_THROUGH.contains(&driver))
             || working().any(|other| other.driver.is_some() && other.driver == function.driver);
         let otherwise = match function.off_the_bus {
@@ -106,10 +110,7 @@ pub(super) fn no_device(audit: &Audit) -> Finding {
     let rxe = system.module("rdma_rxe").is_some();
     let portless = || snapshot.devices.iter().filter(|device| !device.management).map(|device| &device.name);
     let managers = || snapshot.devices.iter().filter(|device| device.management).map(|device| &device.name);
-    // These also drive cards that have no RDMA, so they prove nothing.
-    let maybe = ["ice", "i40e", "bnxt_en", "qede", "cxgb4"]
-        .into_iter()
-        .filter(|driver| system.module(driver).is_some());
+    let maybe = OFTEN_PLAIN.into_iter().filter(|driver| system.module(driver).is_some());
     let maybe = maybe.filter_map(|driver| Some((driver, Family::of_driver(driver)?.module)));
     let evidence = [
         Some(

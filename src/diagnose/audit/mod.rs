@@ -9,8 +9,10 @@ mod kernel;
 mod link;
 mod network;
 mod process;
+mod way;
 
 pub use gids::preferred;
+pub use way::{Way, way_to};
 
 use super::kinds::*;
 use super::{Finding, Severity};

@@ -30,8 +30,8 @@ pub(super) fn read(root: &Node, live: bool) -> System {
             .then_some(there)
     };
     let mut governors = BTreeMap::new();
-    for governor in crate::host::governor::files(root).iter().filter_map(label) {
-        *governors.entry(Name::from(governor)).or_default() += 1;
+    for governor in crate::host::governor::current(root).into_values() {
+        *governors.entry(governor).or_default() += 1;
     }
     System {
         kernel: label(&root.at("proc/sys/kernel/osrelease")),

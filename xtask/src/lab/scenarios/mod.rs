@@ -17,6 +17,7 @@ macro_rules! scenarios {
 
 mod channel;
 mod check;
+mod doctor;
 mod expect;
 mod host_faults;
 mod path_faults;
@@ -24,6 +25,7 @@ mod stock;
 
 const THEMES: &[(&str, Table)] = &[
     ("stock", stock::SCENARIOS),
+    ("doctor", doctor::SCENARIOS),
     ("check", check::SCENARIOS),
     ("host_faults", host_faults::SCENARIOS),
     ("path_faults", path_faults::SCENARIOS),

@@ -1,0 +1,69 @@
+use super::Usage;
+use super::doctor::Source;
+use crate::diagnose::Severity;
+use crate::diagnose::audit::{self, audit_pick};
+use crate::host::net;
+use crate::path::Pick;
+use crate::report::{Report, Style};
+use clap::Args;
+use std::net::IpAddr;
+use std::process::ExitCode;
+
+/// List devices, ports, interfaces and GIDs
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  rdmakit devices                   all of them, with the GID that a test would choose
+  rdmakit devices --for 10.0.0.2    the device, port and GID index that reach this address")]
+pub struct Devices {
+    /// Only the port and GID that reach this IP address
+    #[arg(long = "for", value_name = "ADDRESS", value_parser = address)]
+    towards: Option<IpAddr>,
+    /// Print one JSON document, on failure too
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    source: Source,
+}
+
+fn address(text: &str) -> Result<IpAddr, &'static str> {
+    let address = text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>();
+    address.map(|address| address.to_canonical()).map_err(|_| "expected an IP address")
+}
+
+impl Devices {
+    pub(super) fn run(self) -> Result<ExitCode, Usage> {
+        let snapshot = self.source.snapshot()?;
+        let mut report = Report::new("devices", Style { json: self.json, strict: false });
+        let errors = |pick| {
+            audit_pick(&snapshot, &pick).into_iter().filter(|finding| finding.severity == Severity::Error)
+        };
+        match self.towards {
+            None => {
+                report.devices(&snapshot);
+                // A listing judges nothing, but an empty one needs a reason.
+                if snapshot.devices.is_empty() {
+                    report.add(errors(Pick::default()));
+                }
+            }
+            Some(address) => {
+                let asked = self.source.is_this_machine().then(|| net::source_towards(address));
+                match audit::way_to(&snapshot, address, asked) {
+                    Ok(way) => {
+                        report.way(&snapshot, address, &way);
+                        report.add(errors(Pick {
+                            device: Some(way.device.name.clone()),
+                            port: Some(way.port.number),
+                            gid_index: None,
+                        }));
+                    }
+                    Err(finding) => {
+                        report.devices(&snapshot);
+                        report.add(errors(Pick::default()).chain([*finding]));
+                    }
+                }
+            }
+        }
+        Ok(report.finish_listing())
+    }
+}

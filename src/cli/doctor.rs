@@ -1,0 +1,85 @@
+use super::Usage;
+use super::options::{LocalPort, Output};
+use crate::diagnose::audit::audit_pick;
+use crate::host::inventory::SOFT;
+use crate::host::snapshot::Snapshot;
+use crate::host::tree::Node;
+use clap::Args;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+/// Audit this host, from the PCI bus to the GID table; it needs no root and changes nothing
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  rdmakit doctor                        the first gap, or what limits speed
+  rdmakit doctor -d mlx5_0 -x 2         is this the right GID index?
+  rdmakit doctor --record node1.json    to send to somebody
+  rdmakit doctor --replay node1.json    the same findings, on their machine")]
+pub struct Doctor {
+    #[command(flatten)]
+    source: Source,
+    /// Also save what was read
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
+    #[command(flatten)]
+    only: LocalPort,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// Which host to look at.
+#[derive(Args)]
+#[command(next_help_heading = "Another host")]
+pub struct Source {
+    /// Read a recorded tree (DIR/sys, DIR/proc), and nothing of this machine
+    #[arg(long, value_name = "DIR")]
+    sysroot: Option<PathBuf>,
+    /// Read a file from `doctor --record`, and nothing of this machine
+    #[arg(long, value_name = "FILE", conflicts_with = "sysroot")]
+    replay: Option<PathBuf>,
+}
+
+impl Source {
+    pub fn is_this_machine(&self) -> bool {
+        self.sysroot.is_none() && self.replay.is_none()
+    }
+
+    pub fn snapshot(&self) -> Result<Snapshot, Usage> {
+        if let Some(file) = &self.replay {
+            return Snapshot::load(file)
+                .map_err(|error| Usage(format!("cannot replay {}: {error}", file.display())));
+        }
+        let Some(directory) = &self.sysroot else { return Ok(Snapshot::take()) };
+        let root = Node::root(directory);
+        // A mistyped path must not be diagnosed as a host with no device.
+        if !root.at("sys").exists() || root.at("sys").path().read_dir().is_err() {
+            return Err(Usage(format!(
+                "{} holds no readable directory sys, so it is not a recorded tree",
+                directory.display()
+            )));
+        }
+        Ok(Snapshot::of_tree(&root))
+    }
+}
+
+impl Doctor {
+    pub(super) fn run(self) -> Result<ExitCode, Usage> {
+        let pick = self.only.pick();
+        if pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT) {
+            return Err(Usage(
+                "the soft device needs nothing that doctor audits; try `rdmakit check -d soft`".into(),
+            ));
+        }
+        let snapshot = self.source.snapshot()?;
+        if let Some(file) = &self.record {
+            snapshot
+                .save(file)
+                .map_err(|error| Usage(format!("cannot record to {}: {error}", file.display())))?;
+        }
+        let mut report = self.output.report("doctor");
+        report.host(&snapshot);
+        report.add(audit_pick(&snapshot, &pick));
+        Ok(report.finish())
+    }
+}

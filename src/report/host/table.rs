@@ -1,0 +1,213 @@
+//! A host as people read it. Every cell is escaped, since a snapshot may come from anywhere.
+
+use crate::diagnose::audit::{Way, preferred};
+use crate::host::pcie::Link;
+use crate::host::snapshot::{Device, Family, Interface, Memlock, Port, Snapshot};
+use crate::report::escape;
+use crate::report::terminal::BOLD;
+use crate::{path, units};
+use rdmakit_verbs::{GidType, LinkLayer, PortState};
+use std::fmt::Display;
+use std::net::IpAddr;
+
+pub(super) fn sections<const N: usize>(parts: [String; N]) -> String {
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+fn cell(value: Option<impl Display>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+/// A column in which nothing is known is left out.
+fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = rows.map(|row| row.map(|cell| escape(&cell))).collect();
+    let widest =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().filter(|&width| width > 0);
+    let columns: Vec<_> =
+        (0..N).filter_map(|column| Some((column, widest(column)?.max(headings[column].len())))).collect();
+    let line = |row: [&str; N]| {
+        let cells: Vec<_> =
+            columns.iter().map(|&(column, width)| format!("{:width$}", row[column])).collect();
+        cells.join("  ").trim_end().to_owned()
+    };
+    let body: String = rows.iter().map(|row| line(row.each_ref().map(String::as_str)) + "\n").collect();
+    if body.is_empty() { body } else { format!("{BOLD}{}{BOLD:#}\n{body}", line(headings)) }
+}
+
+pub(super) fn vendor_stack(snapshot: &Snapshot) -> Option<String> {
+    let system = &snapshot.system;
+    system.module("mlx_compat")?;
+    let version =
+        ["mlx5_core", "mlx4_core"].into_iter().find_map(|name| system.module(name)?.version.as_ref());
+    Some(format!("NVIDIA OFED {}", cell(version)).trim_end().into())
+}
+
+pub(super) fn driver(snapshot: &Snapshot, device: &Device) -> Option<String> {
+    let bound = device.function.as_ref().and_then(|function| function.driver.as_ref());
+    let software = || Some(Family::of(device).filter(|_| !device.is_adapter())?.module);
+    let name = bound.map(|name| name.as_str()).or_else(software)?;
+    let version = snapshot.system.module(name).and_then(|module| module.version.as_ref());
+    Some(format!("{name} {}", cell(version)).trim_end().into())
+}
+
+pub(super) fn pcie<'a>(snapshot: &Snapshot, device: &'a Device) -> Option<&'a Link> {
+    device.function.as_ref()?.narrowest().filter(|_| !snapshot.system.virtual_machine)
+}
+
+fn state(device: &Device, port: &Port) -> String {
+    let word = match port.state {
+        Some(PortState::Active) => "active",
+        Some(PortState::Armed) => "armed",
+        Some(PortState::Init) => "init",
+        Some(PortState::Down) => "down",
+        _ if device.silent => "no answer",
+        _ => "unknown",
+    };
+    let physical = port.physical_state_name().filter(|_| port.state != Some(PortState::Active));
+    let remark = device.management.then_some("management").or(physical);
+    format!("{word}{}", cell(remark.map(|remark| format!(" ({remark})"))))
+}
+
+pub(super) fn ports(snapshot: &Snapshot) -> String {
+    let row = |device: &Device, port: &Port| {
+        let function = device.function.as_ref();
+        let link = port.link_layer.and_then(|layer| match layer {
+            LinkLayer::Infiniband => Some("InfiniBand"),
+            LinkLayer::Ethernet => Some(if device.iwarp { "iWARP" } else { "RoCE" }),
+            _ => None,
+        });
+        let gid = preferred(port).filter(|_| port.is_ethernet() && !device.iwarp);
+        let lid = port.lid.filter(|lid| (1..0xffff).contains(lid)).map(|lid| format!("lid {lid}"));
+        let most =
+            port.max_mtu.filter(|&most| Some(most) != port.active_mtu).map(|most| format!(" of {most}"));
+        [
+            if port.number == 0 {
+                device.name.to_string()
+            } else {
+                format!("{}/{}", device.name, port.number)
+            },
+            state(device, port),
+            cell(link),
+            cell(port.rate_gbps.map(|rate| (rate * 10.0).round() / 10.0)),
+            cell(port.active_mtu.map(|mtu| format!("{mtu}{}", cell(most)))),
+            cell(port.netdev.as_ref()),
+            cell(gid.map(|slot| format!("gid {} {}", slot.index, slot.gid.ip())).or(lid)),
+            cell(device.model.as_ref()),
+            cell(driver(snapshot, device)),
+            cell(device.firmware.as_ref()),
+            cell(function.map(|function| &function.address)),
+            cell(pcie(snapshot, device)),
+            cell(function.and_then(|function| function.numa_node)),
+        ]
+    };
+    let rows = snapshot.devices.iter().flat_map(|device| {
+        let portless = device.ports.is_empty().then(|| row(device, &Port::default()));
+        device.ports.iter().map(move |port| row(device, port)).chain(portless)
+    });
+    table(
+        [
+            "port", "state", "link", "Gb/s", "MTU", "netdev", "address", "model", "driver", "firmware",
+            "PCI", "PCIe", "NUMA",
+        ],
+        rows,
+    )
+}
+
+fn each_port(snapshot: &Snapshot) -> impl Iterator<Item = (String, &Port)> {
+    snapshot.devices.iter().flat_map(|device| {
+        device.ports.iter().map(move |port| (format!("{}/{}", device.name, port.number), port))
+    })
+}
+
+pub(super) fn gids(snapshot: &Snapshot) -> String {
+    let rows = each_port(snapshot).flat_map(|(name, port)| {
+        let chosen = preferred(port).map(|slot| slot.index);
+        port.gids.iter().map(move |slot| {
+            [
+                name.clone(),
+                slot.index.to_string(),
+                slot.gid.ip().to_string(),
+                cell((slot.gid_type != GidType::Unknown).then(|| path::protocol(slot.gid_type))),
+                cell(slot.netdev.as_ref()),
+                cell((chosen == Some(slot.index)).then_some("<- chosen")),
+            ]
+        })
+    });
+    table(["port", "index", "GID", "type", "netdev", ""], rows)
+}
+
+fn fact(label: &str, text: &str) -> String {
+    format!("{BOLD}{label:<10}{BOLD:#}{}\n", escape(text))
+}
+
+fn join(items: impl IntoIterator<Item = impl Display>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+fn priorities(what: &str, mask: u8) -> String {
+    match mask {
+        0 => format!("no {what}"),
+        _ => format!("{what} on priority {}", join((0..8).filter(|priority| mask >> priority & 1 == 1))),
+    }
+}
+
+fn interface(interface: &Interface) -> Option<String> {
+    let bond = interface.bond.as_ref().map(|bond| {
+        let policy = bond.hash_policy.as_ref().map(|policy| format!(", hashing {policy}"));
+        format!("{} bond of {}{}", cell(bond.mode.as_ref()), join(&bond.members), cell(policy))
+            .trim_start()
+            .into()
+    });
+    let facts = [
+        bond,
+        interface.pfc.map(|mask| priorities("PFC", mask)),
+        interface.ecn.map(|mask| priorities("ECN", mask)),
+    ];
+    let facts: Vec<_> = facts.into_iter().flatten().collect();
+    (!facts.is_empty()).then(|| fact("netdev", &format!("{}: {}", interface.name, facts.join("; "))))
+}
+
+pub(super) fn settings(snapshot: &Snapshot) -> String {
+    let system = &snapshot.system;
+    let about = [
+        Some(snapshot.host.to_string()),
+        system.kernel.as_ref().map(|kernel| format!("Linux {kernel}")),
+        system.virtual_machine.then(|| "a virtual machine".into()),
+        vendor_stack(snapshot),
+    ];
+    let mut lines = vec![fact("host", &join(about.into_iter().flatten()))];
+    lines.extend(snapshot.library.iter().filter_map(|library| Some(fact("library", library.path.as_ref()?))));
+    lines.extend(system.memlock.map(|limit| match limit {
+        Memlock::Unlimited => fact("memlock", "unlimited"),
+        Memlock::Bytes(bytes) => fact("memlock", &units::bytes(bytes)),
+    }));
+    let governors = join(system.governors.iter().map(|(name, count)| format!("{name} on {count} CPUs")));
+    lines.extend((!governors.is_empty()).then(|| fact("governor", &governors)));
+
+    let mut under: Vec<_> = each_port(snapshot).filter_map(|(_, port)| snapshot.interface_of(port)).collect();
+    let members = under.iter().flat_map(|interface| &interface.bond).flat_map(|bond| &bond.members);
+    under.extend(members.filter_map(|name| snapshot.interface(name)).collect::<Vec<_>>());
+    lines.extend(under.into_iter().filter_map(interface));
+    lines.extend(each_port(snapshot).filter(|(_, port)| !port.errors.is_empty()).map(|(name, port)| {
+        let counts = join(port.errors.iter().map(|(name, count)| format!("{name} {count}")));
+        fact("counters", &format!("{name}, since their last reset: {counts}"))
+    }));
+    lines.extend((!snapshot.unread.is_empty()).then(|| fact("not read", &snapshot.unread.join("; "))));
+    lines.concat()
+}
+
+pub(super) fn way(address: IpAddr, &Way { device, port, gid, netdev, assumed }: &Way) -> String {
+    let through = cell(netdev.map(|netdev| format!("{netdev}, ")));
+    let (name, number, index) = (&device.name, port.number, gid.index);
+    let way =
+        format!("{through}{name}/{number}, GID {index} ({}, {})", gid.gid.ip(), path::protocol(gid.gid_type));
+    let index = cell(port.is_ethernet().then(|| format!(" -x {index}")));
+    let caveat = assumed.then(|| fact("assumed", "no route is known, but no other address could serve"));
+    [
+        fact("to", &address.to_string()),
+        fact("from", &way),
+        fact("options", &format!("-d {name} -i {number}{index}")),
+        cell(caveat),
+    ]
+    .concat()
+}

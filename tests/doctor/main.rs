@@ -1,0 +1,7 @@
+//! `doctor` and `devices`, on trees that the tests build and on the test adapter.
+
+mod chain;
+mod devices;
+mod files;
+mod limits;
+mod tree;
