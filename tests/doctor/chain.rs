@@ -175,6 +175,21 @@ fn addresses() {
 }
 
 #[test]
+fn gids_of_another_namespace() {
+    let tree = Tree::roce();
+    let seen_with = |address: &str, prefix_len: Value| {
+        tree.with(|host| {
+            host["interfaces"][0]["addresses"] = json!([[address, 24]]);
+            host["devices"][0]["verbs"] = "opens".into();
+            let gids = host["devices"][0]["ports"][0]["gids"].as_array_mut().unwrap();
+            gids.iter_mut().for_each(|gid| gid["prefix_len"] = prefix_len.clone());
+        })
+    };
+    seen_with("10.0.0.1", json!(24)).finds(&[]);
+    seen_with("172.17.0.2", Value::Null).finds(&["warning container-no-roce-netdev"]).saying("10.0.0.1");
+}
+
+#[test]
 fn infiniband_without_ipoib() {
     let tree = Tree::infiniband(1);
     tree.with(|host| host["live"] = true.into()).finds(&["note cm-address-not-rdma"]).saying("ib_ipoib");

@@ -6,8 +6,10 @@ use crate::diagnose::wording::{V1_DRAWBACKS, describe};
 use crate::diagnose::{Finding, Severity};
 use crate::host::inventory::GidSlot;
 use crate::host::net::is_link_local;
-use crate::host::snapshot::Port;
+use crate::host::snapshot::{Port, Verbs};
 use rdmakit_verbs::GidType;
+
+const JOIN_NETWORK: &str = "use the host's network (`--network host`, `hostNetwork: true`), or give the container a macvlan, ipvlan or virtual function of that interface, with an address";
 
 /// The order in which a test ranks GIDs before it knows the peer. Lower is better.
 pub(super) fn rank(slot: &GidSlot) -> impl Ord + use<> {
@@ -42,9 +44,17 @@ pub(super) fn gap(audit: &Audit, place: Place) -> Option<Gap> {
         place.device.in_sysfs && !interfaces.is_empty() && audit.snapshot.interface_of(port).is_none();
     let finding = if elsewhere {
         CONTAINER_NO_ROCE_NETDEV
-            .error(audit.side, format!("{place} on {host} has no GID, because its interface is not in this network namespace"))
-            .evidence(format!("the interfaces here are {}", list(interfaces.iter().map(|interface| &interface.name))))
-            .fix("use the host's network (`--network host`, `hostNetwork: true`), or give the container a macvlan, ipvlan or virtual function of that interface, with an address")
+            .error(
+                audit.side,
+                format!(
+                    "{place} on {host} has no GID, because its interface is not in this network namespace"
+                ),
+            )
+            .evidence(format!(
+                "the interfaces here are {}",
+                list(interfaces.iter().map(|interface| &interface.name))
+            ))
+            .fix(JOIN_NETWORK)
     } else {
         NO_IP_ADDRESS
             .error(audit.side, format!("{place} on {host} has no GID at all"))
@@ -86,7 +96,25 @@ pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
                 None => "if you run such programs: `modprobe ib_ipoib`, and give the new interface an address".into(),
             })
     });
-    unaddressed.chain(no_ipoib).collect()
+    let foreign = audit.usable.iter().filter_map(|&place| foreign_gids(audit, place));
+    foreign.chain(unaddressed).chain(no_ipoib).collect()
+}
+
+/// Some kernels show a container the host's GIDs. Names and indexes of interfaces repeat between
+/// namespaces, so it is the addresses that tell: a GID from verbs has a prefix only if its address is here.
+fn foreign_gids(audit: &Audit, place: Place) -> Option<Finding> {
+    let (snapshot, device) = (audit.snapshot, place.device);
+    let best = preferred(place.port).filter(|_| place.is_roce() && is_routable(place.port))?;
+    let listed = snapshot.interfaces.iter().any(|interface| !interface.addresses.is_empty());
+    let unnamed = place.port.gids.iter().all(|slot| slot.netdev.is_none());
+    let foreign = (listed || unnamed) && place.port.gids.iter().all(|slot| slot.prefix_len.is_none());
+    (foreign && device.in_sysfs && device.verbs == Some(Verbs::Opens)).then(|| {
+        let summary = format!("the GIDs of {place} on {} belong to another network namespace, so librdmacm cannot use them, and other programs may not", audit.host);
+        CONTAINER_NO_ROCE_NETDEV
+            .warning(audit.side, summary)
+            .evidence(format!("GID {} is {}, which no interface here has", best.index, best.gid.ip()))
+            .fix(JOIN_NETWORK)
+    })
 }
 
 /// What comes of `-x index`.

@@ -31,7 +31,7 @@ kinds! {
     NO_SUBNET_MANAGER = "no-subnet-manager", Broken;
     /// The RoCE port's interface has no routable address, so it has link-local GIDs at best.
     NO_IP_ADDRESS = "no-ip-address", Broken;
-    /// The RoCE port's interface is in another network namespace, so the port has no GID here.
+    /// The RoCE port's interface is in another network namespace, so the port has no GID here, or none of this namespace.
     CONTAINER_NO_ROCE_NETDEV = "container-no-roce-netdev", Broken;
     /// An address is reached through no RDMA port, or no InfiniBand port has an IP address.
     CM_ADDRESS_NOT_RDMA = "cm-address-not-rdma", Broken;

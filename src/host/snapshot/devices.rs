@@ -124,7 +124,6 @@ fn port(device: &Node, node: &Node, software: bool) -> Option<Port> {
         Some(Some("FDR")) => 14.0625 / 14.0 * 64.0 / 66.0,
         _ => 1.0,
     };
-    let (gids, gids_read) = gid_table(node, infiniband);
     let counter =
         |name| Some((Name::new(name), node.at("counters").at(name).number().filter(|&count| count > 0)?));
     let parent = device.at("parent").text().map(|name| Name::new(&name));
@@ -140,13 +139,9 @@ fn port(device: &Node, node: &Node, software: bool) -> Option<Port> {
         max_mtu: None,
         lid: node.at("lid").hex().filter(|_| infiniband),
         sm_lid: node.at("sm_lid").hex().filter(|_| infiniband),
-        netdev: gids
-            .iter()
-            .find_map(|slot| slot.netdev.clone())
-            .or(parent)
-            .or_else(|| own_netdev(device, number)),
-        gids_read,
-        gids,
+        netdev: parent.or_else(|| own_netdev(device, number)),
+        gids_read: false,
+        gids: Vec::new(),
         errors: ERROR_COUNTERS.into_iter().filter_map(counter).collect(),
     })
 }
@@ -159,6 +154,15 @@ fn own_netdev(device: &Node, port: u8) -> Option<Name> {
     let own = all.iter().filter(|netdev| one_port || index(netdev) == port.checked_sub(1));
     // Partitions and representors have longer names than the interface that they come from.
     own.min_by_key(|netdev| netdev.name().len()).map(|netdev| Name::new(netdev.name()))
+}
+
+pub(super) fn add_gids(root: &Node, device: &mut Device) {
+    let ports = root.at("sys/class/infiniband").at(device.name.as_str()).at("ports");
+    for port in &mut device.ports {
+        let infiniband = port.link_layer == Some(LinkLayer::Infiniband);
+        (port.gids, port.gids_read) = gid_table(&ports.at(port.number.to_string()), infiniband);
+        port.netdev = port.gids.iter().find_map(|slot| slot.netdev.clone()).or(port.netdev.take());
+    }
 }
 
 /// The slots in use, and whether every slot could be read.

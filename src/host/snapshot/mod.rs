@@ -25,14 +25,12 @@ const PATIENCE: Duration = Duration::from_secs(5);
 impl Snapshot {
     /// Of this machine, as this process sees it.
     pub fn take() -> Self {
-        let mut snapshot = Self::read(&Node::this_machine(), true);
-        verbs::add(&mut snapshot);
-        snapshot.finish()
+        Self::read(&Node::this_machine(), true)
     }
 
     /// Of a recorded tree, with nothing of this machine.
     pub fn of_tree(root: &Node) -> Self {
-        Self::read(root, false).finish()
+        Self::read(root, false)
     }
 
     fn read(root: &Node, live: bool) -> Self {
@@ -58,8 +56,14 @@ impl Snapshot {
             let mut taken = snapshot.devices.iter().filter_map(|device| device.function.as_ref());
             !unplaced && !taken.any(|function| function.address == bare.address)
         });
+        if live {
+            verbs::add(&mut snapshot);
+        }
+        // A table is hundreds of files, so it is read only where verbs gave none.
+        let unopened = snapshot.devices.iter_mut().filter(|device| device.verbs != Some(Verbs::Opens));
+        unopened.for_each(|device| devices::add_gids(root, device));
         network::add(&mut snapshot, root);
-        snapshot
+        snapshot.finish()
     }
 
     fn finish(mut self) -> Self {

@@ -101,7 +101,7 @@ pub struct Library {
     pub load_error: Option<String>,
     pub list_error: Option<String>,
     pub path: Option<String>,
-    /// The providers that its configuration names.
+    /// The providers that its configuration names. Both lists are filled only if it leaves a device out.
     pub configured: Vec<Name>,
     /// The providers whose files lie beside it.
     pub installed: Vec<Name>,

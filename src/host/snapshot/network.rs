@@ -1,7 +1,7 @@
 //! Interfaces and routes, and what they tell about the ports above them.
 
 use super::{
-    Bond, FEW, Family, Interface, MOST_INTERFACES, PATIENCE, Port, Route, Snapshot, dcb, gather, label,
+    Bond, FEW, Family, Interface, MOST_INTERFACES, PATIENCE, Port, Route, Snapshot, Verbs, dcb, gather, label,
 };
 use crate::host::net::{self, same_subnet};
 use crate::host::tree::Node;
@@ -35,7 +35,7 @@ pub(super) fn add(snapshot: &mut Snapshot, root: &Node) {
     }
 
     let mut devices = std::mem::take(&mut snapshot.devices);
-    for device in &mut devices {
+    for device in devices.iter_mut().filter(|device| device.verbs != Some(Verbs::Opens)) {
         let mellanox = Family::of(device).is_some_and(|family| family.provider.starts_with("mlx"));
         for port in device.ports.iter_mut().filter(|port| port.is_ethernet()) {
             port.max_mtu = mellanox.then_some(Mtu::B4096);

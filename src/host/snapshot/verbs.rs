@@ -10,7 +10,9 @@ use std::path::Path;
 
 pub(super) fn add(snapshot: &mut Snapshot) {
     let Some(listed) = gather(vec![rdmakit_verbs::Device::list], PATIENCE).pop().flatten() else { return };
-    let mut library = files(&Node::this_machine());
+    let is_listed =
+        |device: &Device| listed.iter().flatten().any(|entry| entry.name() == device.name.as_str());
+    let mut library = files(&Node::this_machine(), !snapshot.devices.iter().all(is_listed));
     match &listed {
         Err(Error::Load(why)) => library.load_error = Some(why.clone()),
         Err(error) => library.list_error = Some(error.to_string()),
@@ -66,7 +68,7 @@ fn opened(device: &mut Device, attr: &DeviceAttr, ports: Vec<inventory::Port>) {
             number: port.number,
             state: Some(port.state),
             link_layer: Some(port.link_layer),
-            rate_gbps: data_gbps.and(known.rate_gbps.or(data_gbps)),
+            rate_gbps: data_gbps.and(known.rate_gbps.filter(|_| infiniband).or(data_gbps)),
             data_gbps,
             active_mtu: Some(port.active_mtu),
             max_mtu: Some(port.max_mtu),
@@ -81,13 +83,16 @@ fn opened(device: &mut Device, attr: &DeviceAttr, ports: Vec<inventory::Port>) {
     device.ports = ports.into_iter().take(8).map(merge).collect();
 }
 
-/// Where the loaded library lies, and which providers it could find.
-fn files(root: &Node) -> Library {
+/// Where the loaded library lies, and if one is `wanting`, which providers it could find.
+fn files(root: &Node, wanting: bool) -> Library {
     let maps = root.at("proc/self/maps").text().unwrap_or_default();
     let path = maps
         .lines()
         .filter_map(|line| Some(&line[line.find('/')?..]))
         .find(|path| path.contains("/libibverbs.so"));
+    if !wanting {
+        return Library { path: path.map(str::to_owned), ..Library::default() };
+    }
     let beside = path.and_then(|path| Path::new(path).parent()).map(|directory| root.at(directory));
     let libraries = beside
         .iter()

@@ -56,8 +56,9 @@ fn healthy(lab: &Lab) -> Result<()> {
         times.push(output.elapsed);
     }
     times.sort();
+    let idle = lab.a.run("rdmakit --version")?.ok()?.elapsed;
     println!(
-        "      doctor took {:.2?} in the median of 20 runs and {:.2?} at most, with its shell",
+        "      doctor took {:.2?} in the median of 20 runs and {:.2?} at most; --version took {idle:.2?}",
         times[10], times[19]
     );
 
@@ -159,7 +160,9 @@ fn library_broken(lab: &Lab) -> Result<()> {
 }
 
 fn no_netdev_in_the_namespace(lab: &Lab) -> Result<()> {
-    let container = format!("unshare -n {}", isolated(&format!("mount -t sysfs none /sys; {DOCTOR}")));
+    let container =
+        format!("unshare -n {}", isolated(&format!("mount -t sysfs none /sys; {DOCTOR} --strict")));
+    // Whether the host's GIDs show there depends on the kernel, and with it the severity.
     finds(lab, &container, 1, "container-no-roce-netdev").map(drop)
 }
 
