@@ -99,7 +99,7 @@ fn files(root: &Node, wanting: bool) -> Library {
         .flat_map(|directory| [directory.at("libibverbs"), directory.clone()])
         .flat_map(|place| place.children());
     let installed = libraries.filter_map(|file| {
-        let (provider, _) = file.name().strip_prefix("lib")?.split_once("-rdmav")?;
+        let (provider, _) = file.name().strip_prefix("lib")?.strip_suffix(".so")?.split_once("-rdmav")?;
         file.exists().then(|| Name::new(provider))
     });
     let settings = ["etc/libibverbs.d", "usr/local/etc/libibverbs.d"]
