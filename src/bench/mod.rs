@@ -28,9 +28,7 @@ pub use conduit::Conduit;
 pub use endpoint::{Address, Destination, Wiring};
 pub use fault::Fault;
 pub use harness::{Harness, harness, memory};
-#[cfg(test)]
-pub use measurement::Span;
-pub use measurement::{Latency, Measurement, Tally};
+pub use measurement::{Latency, Measurement, Span, Tally};
 pub use plan::{Direction, Limit, MAX_QPS, MAX_SIZE, Mode, Op, Plan, Role};
 pub use probe::{Nonce, Probe};
 pub use pulse::{Flow, Watch};

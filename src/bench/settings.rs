@@ -22,6 +22,8 @@ pub struct Settings {
     pub qps: u32,
     pub threads: u32,
     pub depth: Option<u32>,
+    /// The most bytes in flight that the default depth may come to, for a link that is known to crawl.
+    pub in_flight: u32,
     pub post_list: u32,
     pub signal_every: Option<u32>,
     /// The largest message to send inline.
@@ -41,6 +43,7 @@ impl Settings {
             qps: 1,
             threads: 1,
             depth: None,
+            in_flight: u32::MAX,
             post_list: 1,
             signal_every: None,
             inline: None,
@@ -101,7 +104,7 @@ impl Settings {
         let usual = match (self.mode, self.verify) {
             (Mode::Latency, true) => 2,
             (Mode::Latency, false) => 16,
-            (Mode::Bandwidth, _) => (in_flight / qps / size).clamp(2, USUAL_DEPTH),
+            (Mode::Bandwidth, _) => (in_flight.min(self.in_flight) / qps / size).clamp(2, USUAL_DEPTH),
         };
         let implied = self
             .post_list

@@ -1,6 +1,6 @@
 use super::options::{Test, positive};
 use super::{Usage, ping, series};
-use crate::bench::{Limit, Mode, Op, Settings};
+use crate::bench::{Limit, Mode, Op, Settings, Span};
 use crate::diagnose::speed::{self, Rated};
 use crate::diagnose::{self, Finding};
 use crate::interrupt;
@@ -14,6 +14,7 @@ const SIZE: u32 = 64 << 10;
 /// Long enough for congestion control to settle and for retransmissions to show.
 const STEADY: Duration = Duration::from_millis(400);
 const LONGEST: Duration = Duration::from_millis(1200);
+const DRAIN: Duration = Duration::from_millis(500);
 /// With this many, a bond's hash is all but sure to use every member.
 const SEVERAL_QPS: u32 = 16;
 
@@ -39,9 +40,10 @@ impl Check {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         self.test.run("check", |job, report| {
             let Some(ping) = ping::step(job, report, &ping::usual(), self.max_latency_us) else { return };
+            let round_trip = ping.measurement.latency.map_or(0.0, |latency| latency.p50_us * 1e-6);
             let (mut results, mut several_qps) = (vec![ping], None);
             for op in [Op::Write, Op::Read, Op::Send] {
-                let outcome = self.bandwidth(job, report, op, &mut several_qps);
+                let outcome = self.bandwidth(job, report, (op, round_trip), &mut several_qps);
                 let Some(rated) = report.outcome(&op.to_string(), outcome) else { return };
                 results.push(rated);
             }
@@ -65,24 +67,26 @@ impl Check {
         &self,
         job: &mut Job,
         report: &Report,
-        op: Op,
+        (op, round_trip): (Op, f64),
         several_qps: &mut Option<Finding>,
     ) -> Result<Rated, Findings> {
-        let checked = Settings {
-            verify: true,
-            depth: Some(2),
-            ..Settings::new(Mode::Bandwidth, op, SIZE, Limit::count(4))
-        };
-        series::measure(job, report, &checked)?;
-        let settings =
-            Settings::new(Mode::Bandwidth, op, SIZE, Limit { time: Some(LONGEST), ..Limit::steady(STEADY) });
+        let few = Limit { count: Some(4), ..Limit::time(DRAIN) };
+        let checked =
+            Settings { verify: true, depth: Some(2), ..Settings::new(Mode::Bandwidth, op, SIZE, few) };
+        let Span { messages, elapsed } = series::measure(job, report, &checked)?.measurement.span;
+        // A run ends only when its queues have drained, which on a link that crawls could take minutes.
+        // The round trip is left out, since a long link needs more in flight and not less.
+        let each = (elapsed.as_secs_f64() / messages as f64 - round_trip).max(1e-9);
+        let in_flight = (f64::from(SIZE) * DRAIN.as_secs_f64() / each) as u32;
+        let limit = Limit { time: Some(LONGEST), ..Limit::steady(STEADY) };
+        let settings = Settings { in_flight, ..Settings::new(Mode::Bandwidth, op, SIZE, limit) };
         let one = series::measure(job, report, &settings)?;
         let wanting = |rated: &Rated| {
             rated.slowness().is_some()
                 || !job.path.is_software()
                     && self.min_gbps.is_some_and(|minimum| rated.measurement.gbps() < minimum)
         };
-        if !wanting(&one) || one.measurement.partial {
+        if !wanting(&one) || one.measurement.partial || in_flight < SEVERAL_QPS * SIZE {
             return Ok(one);
         }
         let many = series::measure(job, report, &Settings { qps: SEVERAL_QPS, ..settings })?;

@@ -173,13 +173,11 @@ fn second_address(lab: &Lab) -> Result<()> {
 
 fn separate_networks(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
-    {
-        let _unplugged = lab.host.plant("ip link set b0 nomaster", "ip link set b0 master br0")?;
-        [&lab.a, &lab.b]
-            .into_iter()
-            .try_for_each(|guest| guest.run("ip neigh flush dev eth0")?.ok().map(drop))?;
-        fails(&lab.a, "check 198.19.0.2", 1, "neighbour-unresolved")?;
-    }
+    let _unplugged = lab.host.plant("ip link set b0 nomaster", "ip link set b0 master br0")?;
+    [&lab.a, &lab.b]
+        .into_iter()
+        .try_for_each(|guest| guest.run("ip neigh flush dev eth0")?.ok().map(drop))?;
+    fails(&lab.a, "check 198.19.0.2", 1, "neighbour-unresolved")?;
     let own = "198.18.0.2/24 dev eth0";
     let _moved = lab.b.plant(
         format!("ip addr del {own} && ip addr add 198.18.9.2/24 dev eth0"),
