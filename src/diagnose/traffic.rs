@@ -26,6 +26,9 @@ const SEVERAL: u64 = 3;
 /// Loss below this share costs no bandwidth that can be measured.
 const HARMLESS: f64 = 1e-6;
 
+/// Software devices' packets pass through the kernel's queues for each CPU, which swap up to this share of them.
+const CPU_REORDERING: f64 = 5e-3;
+
 pub struct Traffic<'a> {
     pub path: &'a Path,
     pub growth: Pair<Counters>,
@@ -135,12 +138,13 @@ impl Traffic<'_> {
             .map(|(sent, received)| (sent.saturating_sub(received), sent));
         let finding = match missing.filter(|&(missing, _)| missing <= retries.saturating_mul(1024)) {
             Some((missing @ SEVERAL.., sent)) if gaps >= SEVERAL || retries >= SEVERAL => self.vanished(to, (missing, sent), &way, severity),
-            Some(_) if gaps >= SEVERAL => LOSSY_FABRIC
+            Some((_, sent)) if gaps >= SEVERAL && gaps as f64 > CPU_REORDERING * sent as f64 => LOSSY_FABRIC
                 .at(severity, Side::Path, format!("packets {way} arrive out of order, and RoCE sends everything after each such one again"))
                 .fix("have the switches and bonds balance by flow rather than by packet"),
             None if gaps >= SEVERAL => {
                 let share = gaps as f64 / self.packets.max(gaps) as f64;
-                let severity = if share < HARMLESS && severity != Severity::Error { Severity::Note } else { severity };
+                let harmless = if self.path.is_software() { CPU_REORDERING } else { HARMLESS };
+let severity = if share < harmless && severity != Severity::Error { Severity::Note } else { severity };
                 let summary = format!("packets {way} are lost or reordered: {gaps} gaps, or about {}% of the test's packets", figure(100.0 * share));
                 LOSSY_FABRIC.at(severity, Side::Path, summary).fix(self.loss_fix()).evidence("the counters include other programs' traffic on these devices")
             }
@@ -281,6 +285,10 @@ mod tests {
                 .starts_with("Note soft-overrun")
         );
         assert!(impairments(LOSING, &[("rcvd_pkts", 5102)])[0].contains("out of order"));
+        assert_eq!(
+            impairments(&[("sent_pkts", 11_666), ("rcvd_seq_err", 18)], &[("rcvd_pkts", 11_666)]),
+            [""; 0]
+        );
     }
 
     #[test]

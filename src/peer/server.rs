@@ -20,7 +20,7 @@ use crate::units;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 /// The longest that a client may think between two requests, which includes setting up its own queue pairs.
@@ -64,7 +64,19 @@ pub fn serve_stdio() -> Result<(), Rejection> {
     };
     let duplex =
         || Duplex::new(io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
-    serve_trusted(duplex().map_err(LinkError::from)?, Ends { client: address(0), server: address(2) })
+    let (duplex, ends) =
+        (duplex().map_err(LinkError::from)?, Ends { client: address(0), server: address(2) });
+    // On a thread, so that a signal ends the process wherever the session is.
+    let (done, outcome) = mpsc::channel();
+    std::thread::Builder::new()
+        .spawn(move || done.send(serve_trusted(duplex, ends)).is_ok())
+        .map_err(LinkError::from)?;
+    loop {
+        match outcome.recv_timeout(Duration::from_millis(200)) {
+            Err(mpsc::RecvTimeoutError::Timeout) if !crate::interrupt::requested() => {}
+            outcome => return outcome.unwrap_or(Err(LinkError::Interrupted.into())),
+        }
+    }
 }
 
 pub(super) fn serve_trusted(duplex: Duplex, ends: Ends) -> Result<(), Rejection> {
