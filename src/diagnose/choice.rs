@@ -264,3 +264,59 @@ fn mtu_small(path: &Path, size: u32, ceiling: Ceiling) -> Option<Finding> {
     );
     Some(MTU_SMALL.note(Side::Both, summary).fix(wording::raise_mtu(netdev, most, &remote.host)))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::pcie;
+    use crate::name::Name;
+    use crate::path::fixtures::{best, two_roce_hosts};
+
+    fn refusal(views: &Pair<View>) -> (&'static str, Side) {
+        let finding = no_path(&crate::path::candidates(views).unwrap_err(), views, None);
+        (finding.kind.id, finding.side)
+    }
+
+    fn ids(findings: &[Finding]) -> Vec<(&'static str, Severity, Side)> {
+        findings.iter().map(|finding| (finding.kind.id, finding.severity, finding.side)).collect()
+    }
+
+    #[test]
+    fn one_hosts_name_for_a_device_is_not_the_others() {
+        let mut views = two_roce_hosts();
+        views.remote.inventory.ports[0].device = Name::new("rocep1s0");
+        views.remote.pick.device = Some(Name::new("mlx5_bond_0"));
+        assert_eq!(refusal(&views), ("device-names-differ", Side::Remote));
+    }
+
+    #[test]
+    fn iwarp_is_broken_only_against_roce() {
+        let mut views = two_roce_hosts();
+        views.remote.inventory.ports[0].transport = Transport::Iwarp;
+        assert_eq!(refusal(&views), ("iwarp-vs-roce", Side::Both));
+        views.local.inventory.ports[0].transport = Transport::Iwarp;
+        assert_eq!(refusal(&views), ("unsupported", Side::Local));
+    }
+
+    #[test]
+    fn the_slower_port_is_pointed_out() {
+        let mut path = best(&two_roce_hosts());
+        assert_eq!(ids(&remarks(&path, &path)), []);
+        path.ends.remote.port.rate_gbps = Some(50.0);
+        assert_eq!(ids(&remarks(&path, &path)), [("link-rate-low", Severity::Note, Side::Remote)]);
+    }
+
+    #[test]
+    fn a_narrow_slot_warns_and_a_small_mtu_is_noted_only_where_it_is_the_limit() {
+        let mut path = best(&two_roce_hosts());
+        let noted = limits(&path, 65_536);
+        assert_eq!(ids(&noted), [("mtu-small", Severity::Note, Side::Both)]);
+        assert!(
+            noted[0].summary.contains("98.0") && noted[0].fix.contains("ip link set bond0 mtu 4200"),
+            "{noted:?}"
+        );
+        path.ends.local.port.pcie =
+            Some(pcie::Link { function: Name::new("0000:01:00.0"), lanes: 8, speed: 8.0 });
+        assert_eq!(ids(&limits(&path, 65_536)), [("pcie-link-limited", Severity::Warning, Side::Local)]);
+    }
+}
