@@ -3,6 +3,7 @@
 mod adapter;
 mod harness;
 mod measuring;
+mod modelled;
 mod pipe;
 mod serving;
 mod ssh;

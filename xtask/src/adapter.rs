@@ -10,7 +10,7 @@ use crate::cargo;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// connectx-roce, connectx-ib, minimal or efa
+    /// connectx-roce, connectx-ib, minimal, efa or no-data
     profile: String,
     /// Overrides such as host=2 or delivers=70; docs/test-adapter.md lists them
     #[arg(value_name = "KEY=VALUE")]

@@ -21,6 +21,10 @@ pub fn build_test_adapter() -> Result<PathBuf> {
     build(&["build", "--package", "rdmakit-test-adapter"], "bin", "test-adapter")
 }
 
+pub fn build_fast_test_adapter() -> Result<PathBuf> {
+    build(&["build", "--release", "--package", "rdmakit-test-adapter"], "bin", "test-adapter")
+}
+
 pub fn build_test(package: &str, test: &str) -> Result<PathBuf> {
     build(&["test", "--no-run", "--package", package], "test", test)
 }

@@ -1,9 +1,11 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
 mod adapter;
+mod bench;
 mod cargo;
 mod lab;
 mod tool;
+mod udp_limit;
 mod wait;
 
 use std::process::ExitCode;
@@ -16,15 +18,21 @@ use clap::Parser;
 enum Task {
     /// Run a verbs program on the strict test adapter
     Adapter(adapter::Args),
+    /// Measure rdmakit beside its peers, and print a Markdown table
+    Bench(bench::Args),
     /// Run scenarios on two virtual machines with kernel Soft-RoCE
     Lab(lab::Args),
+    /// Measure bare UDP between two processes on loopback, the most that soft could reach
+    UdpLimit(udp_limit::Args),
 }
 
 fn main() -> ExitCode {
     let task = Task::parse();
     let outcome = wait::catch_interrupts().and_then(|()| match task {
         Task::Adapter(args) => adapter::main(args),
+        Task::Bench(args) => bench::main(args),
         Task::Lab(args) => lab::main(args),
+        Task::UdpLimit(args) => udp_limit::main(args),
     });
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

@@ -17,12 +17,14 @@
 //!
 //! Layers, from the bottom: `profile` and `settings` describe a host; `port`, `wire` and `link` model
 //! its ports and the fabric; `nic` holds the verbs objects and their rules; `exports` is the C face.
+//! `no_data` replaces post and poll on the profile of that name.
 
 pub mod abi;
 pub mod exports;
 mod launch;
 mod link;
 mod nic;
+mod no_data;
 mod port;
 mod process;
 mod profile;

@@ -32,8 +32,8 @@ pub(crate) struct Device {
     pub(crate) cabled: bool,
 }
 
-/// A kind of adapter. Every port is 1X SDR, the slowest that verbs can express, so that a busy machine
-/// still carries it.
+/// A kind of adapter. Every port that moves data is 1X SDR, the slowest that verbs can express, so that
+/// a busy machine still carries it.
 #[derive(Debug)]
 pub struct Profile {
     /// Its name on the command line.
@@ -52,6 +52,7 @@ pub struct Profile {
     /// `ibv_wr_*`, extended completion queues with timestamps, on-demand paging and device memory.
     pub(crate) extended: bool,
     pub(crate) atomics: bool,
+    pub(crate) moves_data: bool,
     /// Whether queues are granted in powers of two, rather than exactly as asked.
     pub(crate) rounds_up: bool,
     pub(crate) max_qps: u32,
@@ -64,7 +65,8 @@ pub struct Profile {
 }
 
 impl Profile {
-    pub const ALL: [&Self; 4] = [&Self::CONNECTX_ROCE, &Self::CONNECTX_IB, &Self::MINIMAL, &Self::EFA];
+    pub const ALL: [&Self; 5] =
+        [&Self::CONNECTX_ROCE, &Self::CONNECTX_IB, &Self::MINIMAL, &Self::EFA, &Self::NO_DATA];
 
     /// A ConnectX bond on Ethernet, whose GID table has holes where an earlier address was.
     pub const CONNECTX_ROCE: Self = Self {
@@ -86,6 +88,7 @@ impl Profile {
         delivers: 97.0,
         extended: true,
         atomics: true,
+        moves_data: true,
         rounds_up: true,
         max_qps: 512,
         max_depth: 1 << 15,
@@ -145,6 +148,18 @@ impl Profile {
         initiator_depth: 0,
         responder_resources: 0,
         ..Self::MINIMAL
+    };
+
+    /// A 100 Gb/s RoCE port that moves no data, for measuring a program's own cost.
+    pub const NO_DATA: Self = Self {
+        name: "no-data",
+        devices: &[Device { name: "model0", cabled: true }],
+        vendor: 0x02_0000,
+        part: 2,
+        extended: false,
+        moves_data: false,
+        rounds_up: false,
+        ..Self::CONNECTX_ROCE
     };
 
     /// The profile called `name`.

@@ -1,5 +1,6 @@
 //! One host: a profile and what overrides it, as read from the environment.
 
+use crate::no_data::{Model, NANOSECOND};
 use crate::profile::{Framing, Profile};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -35,6 +36,7 @@ pub(crate) struct Settings {
     pub(crate) routers: u8,
     pub(crate) subnet: u8,
     pub(crate) grh_required: bool,
+    pub(crate) model: Model,
 }
 
 impl FromStr for Settings {
@@ -63,6 +65,7 @@ impl FromStr for Settings {
             routers: 0,
             subnet: 0,
             grh_required: false,
+            model: Model::default(),
         };
         for word in words {
             let known = word.split_once('=').and_then(|(key, value)| settings.set(key, value));
@@ -76,6 +79,16 @@ impl Settings {
     fn set(&mut self, key: &str, value: &str) -> Option<()> {
         let profile = self.profile;
         match (key, value) {
+            // Each would be ignored, and a figure taken for what it is not.
+            ("gbps" | "qp-gbps" | "latency-ns" | "doorbell-ns", _) if profile.moves_data => return None,
+            (
+                "delivers" | "bond" | "down-after-bytes" | "down-after-ms" | "black-hole-above" | "routers",
+                _,
+            ) if !profile.moves_data => return None,
+            ("gbps", _) => self.model.link_per_byte = Model::per_byte(within(value, 0.01..=10_000.0)?),
+            ("qp-gbps", _) => self.model.qp_per_byte = Model::per_byte(within(value, 0.01..=10_000.0)?),
+            ("latency-ns", _) => self.model.latency = within(value, 0..=1_000_000_000)? * NANOSECOND,
+            ("doorbell-ns", _) => self.model.doorbell = within(value, 0..=1_000_000)? * NANOSECOND,
             // It becomes part of a socket's name, which is short.
             ("fabric", _) if value.len() <= 48 => self.fabric = value.into(),
             ("host", _) => self.host = within(value, 1..=254)?,
@@ -123,8 +136,13 @@ mod tests {
 
     #[test]
     fn mistakes_are_named() {
-        for word in ["host=0", "delivers=NaN", "mtu=1500", "pkeys=1,2", "gid-shift=7", "speed=1", "bond"] {
+        for word in
+            ["host=0", "delivers=NaN", "mtu=1500", "pkeys=1,2", "gid-shift=7", "speed=1", "gbps=1", "bond"]
+        {
             assert!(format!("minimal {word}").parse::<Settings>().unwrap_err().contains(word));
+        }
+        for word in ["gbps=0", "latency-ns=-1", "delivers=50"] {
+            assert!(format!("no-data {word}").parse::<Settings>().unwrap_err().contains(word));
         }
         assert!("".parse::<Settings>().unwrap_err().contains("connectx-roce"));
     }

@@ -30,11 +30,18 @@ const PACKAGES: &[&str] = &[
     "xz-utils",
 ];
 
-pub fn install(arch: &Arch) -> Result<()> {
-    let mut missing = [PACKAGES, &[arch.qemu_package]].concat();
+pub(super) fn install(arch: &Arch) -> Result<()> {
+    install_packages([PACKAGES, &[arch.qemu_package]].concat(), &[arch.qemu])
+}
+
+/// On a system without `apt-get`, it is enough that `programs` are there.
+pub fn install_packages(mut missing: Vec<&str>, programs: &[&str]) -> Result<()> {
     if !on_path("apt-get") {
         let names = missing.join(" ");
-        ensure!(on_path(arch.qemu), "install what this system calls these Debian packages: {names}");
+        ensure!(
+            programs.iter().all(|program| on_path(program)),
+            "install what this system calls these Debian packages: {names}"
+        );
         return Ok(());
     }
     let known = Command::new("dpkg-query").args(["-W", "-f", "${db:Status-Status} ${Package}\n"]).quick()?;
@@ -51,7 +58,7 @@ pub fn install(arch: &Arch) -> Result<()> {
 }
 
 /// Unpacks this release's kernel as `kernel`, unless that exists. The package is never installed.
-pub fn fetch_kernel(arch: &Arch, kernel: &Path) -> Result<()> {
+pub(super) fn fetch_kernel(arch: &Arch, kernel: &Path) -> Result<()> {
     if kernel.exists() {
         return Ok(());
     }

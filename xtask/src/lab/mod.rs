@@ -3,7 +3,7 @@
 mod agent;
 mod config;
 mod daemon;
-mod debian;
+pub mod debian;
 mod image;
 mod instance;
 mod job;
@@ -14,6 +14,7 @@ mod ssh;
 mod wire;
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -21,8 +22,9 @@ use anyhow::{Result, ensure};
 use clap::{Subcommand, ValueEnum};
 
 use self::config::{Config, Role};
-use self::instance::Instance;
-use self::node::{Lab, Node};
+pub use self::instance::Instance;
+pub use self::node::Lab;
+use self::node::Node;
 use crate::cargo;
 
 #[derive(clap::Args)]
@@ -61,7 +63,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let Some(action) = args.action else { return run_scenarios(&args.name, &args.filter) };
     ensure!(args.filter.is_empty(), "a filter does not go with a subcommand");
     match action {
-        Action::Up => start(&args.name)?.0.keep(),
+        Action::Up => start(&args.name, cargo::build_rdmakit)?.0.keep(),
         Action::Down => Instance::claim(Config::new(&args.name)?)?.down()?,
         Action::Exec { timeout, node, command } => {
             let config = Config::new(&args.name)?;
@@ -77,15 +79,16 @@ pub fn main(args: Args) -> Result<ExitCode> {
 
 fn run_scenarios(name: &str, filters: &[String]) -> Result<ExitCode> {
     let selected = scenarios::select(filters)?;
-    let (_instance, lab) = start(name)?;
+    let (_instance, lab) = start(name, cargo::build_rdmakit)?;
     Ok(if scenarios::run(&lab, &selected) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn start(name: &str) -> Result<(Instance, Lab)> {
+/// Boots the lab unless it is up, and installs the program that `rdmakit` gives.
+pub fn start(name: &str, rdmakit: impl FnOnce() -> Result<PathBuf>) -> Result<(Instance, Lab)> {
     let config = Config::new(name)?;
     let lab = Lab::new(&config);
     let mut instance = Instance::claim(config.clone())?;
-    let rdmakit = cargo::build_rdmakit()?;
+    let rdmakit = rdmakit()?;
     if instance::is_up(&config) {
         eprintln!("lab {name} is already up, and will stay up");
     } else {

@@ -2,6 +2,7 @@
 
 use super::{await_event, call, code, completions, fill, memory, object, queue_pairs, status, work};
 use crate::abi::*;
+use crate::no_data;
 use crate::profile::Framing;
 use nix::errno::Errno;
 use std::ffi::{c_char, c_int, c_void};
@@ -70,6 +71,12 @@ pub extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
         ..Default::default()
     };
     object(|nic| {
+        let mut context = context;
+        if !nic.profile().moves_data {
+            context.ops__post_send = Some(no_data::post_send);
+            context.ops__poll_cq = Some(no_data::poll_cq);
+            context.ops__req_notify_cq = Some(no_data::req_notify_cq);
+        }
         let classic = verbs_context { context, ..Default::default() };
         let functions = if nic.profile().extended { extended } else { classic };
         nic.open(device.into(), functions)

@@ -138,7 +138,7 @@ impl Qp {
     /// Like libibverbs, only a modify and a query bring the program's copy of the state up to date.
     fn show_state(&self) {
         // SAFETY: the struct is ours, and a program does not read the member during those calls.
-        unsafe { (*self.raw.get()).qp_base.state = self.queues.attr.qp_state };
+        unsafe { (*self.raw.get()).verbs.qp_base.state = self.queues.attr.qp_state };
     }
 }
 

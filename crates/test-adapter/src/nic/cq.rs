@@ -6,6 +6,7 @@ use super::lock::announce_progress;
 use super::{Handle, Locked, Nic, Owned};
 use crate::abi::*;
 use crate::link::Booking;
+use crate::no_data::RawCq;
 use crate::rule::{Rule, Verb};
 use nix::errno::Errno;
 use std::collections::VecDeque;
@@ -42,7 +43,7 @@ enum Armed {
 }
 
 pub(super) struct Cq {
-    _raw: Owned<ibv_cq_ex>,
+    _raw: Owned<RawCq>,
     pub(super) context: Handle,
     channel: Option<Handle>,
     user: Handle,
@@ -94,8 +95,8 @@ impl Nic {
         let (cq_context, user) = (attr.cq_context, attr.cq_context.into());
         raw._base =
             ibv_cq { context: context.pointer(), channel: attr.channel, cq_context, cqe, ..raw._base };
-        let raw = Owned::new(raw);
-        let pointer = raw.get();
+        let raw = Owned::new(RawCq::new(raw));
+        let pointer = raw.get().cast();
         let cq = Cq {
             _raw: raw,
             context,

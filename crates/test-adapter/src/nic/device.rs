@@ -152,8 +152,9 @@ impl Nic {
             // Host 255 is the manager's.
             sm_lid: if port.lid() == 0 { 0 } else { port.lid() | 0xff },
             max_vl_num: 1,
-            active_width: 1,
-            active_speed: 1,
+            // 1X SDR, or 4X EDR.
+            active_width: if profile.moves_data { 1 } else { 2 },
+            active_speed: if profile.moves_data { 1 } else { 32 },
             link_layer: match profile.fabric {
                 Fabric::Roce => IBV_LINK_LAYER_ETHERNET,
                 Fabric::Infiniband => IBV_LINK_LAYER_INFINIBAND,

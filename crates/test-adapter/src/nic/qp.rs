@@ -4,6 +4,7 @@ use super::post::{Batch, Posted};
 use super::{Handle, Locked, Nic, Owned};
 use crate::abi::*;
 use crate::link::Flow;
+use crate::no_data::RawQp;
 use crate::profile::Fabric;
 use crate::rule::{Rule, Verb};
 use crate::wire::{self, Envelope, Socket};
@@ -43,7 +44,7 @@ pub(super) struct Queues {
 }
 
 pub(super) struct Qp {
-    pub(super) raw: Owned<ibv_qp_ex>,
+    pub(super) raw: Owned<RawQp>,
     pub(super) number: u32,
     pub(super) context: Handle,
     pub(super) device: usize,
@@ -94,7 +95,7 @@ impl Nic {
             ..Default::default()
         };
         let qp = Qp {
-            raw: Owned::new(raw),
+            raw: Owned::new(RawQp::new(raw, self.settings.model, cap.max_send_wr, attr.sq_sig_all != 0)),
             number,
             context,
             device,
@@ -180,8 +181,8 @@ impl Nic {
     }
 
     pub(super) fn remove_qp(&mut self, handle: Handle) -> Verb {
+        self.forget_completions(handle)?;
         self.qps.remove(handle)?.endpoint.destroy(&mut self.core);
-        self.forget_completions(handle);
         self.contexts
             .values_mut()
             .for_each(|context| context.events.forget(|event| event.element == handle.0));
@@ -194,11 +195,17 @@ impl Nic {
         let fresh = endpoint(&mut self.core, qp.domain, &qp.cap)?;
         std::mem::replace(&mut qp.endpoint, fresh).destroy(&mut self.core);
         qp.queues = Queues::default();
-        self.forget_completions(handle);
-        Ok(())
+        self.forget_completions(handle)
     }
 
-    fn forget_completions(&mut self, qp: Handle) {
+    #[allow(unsafe_code)]
+    fn forget_completions(&mut self, qp: Handle) -> Verb {
+        if !self.profile().moves_data {
+            // SAFETY: it is in the table, a completion queue in use cannot be destroyed, and on this
+            // profile the program keeps both to one thread at a time.
+            unsafe { RawQp::clear(self.qps.get(qp)?.raw.get()) };
+        }
         self.cqs.values_mut().for_each(|cq| cq.entries.retain(|entry| entry.qp != qp));
+        Ok(())
     }
 }
