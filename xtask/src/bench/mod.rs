@@ -7,7 +7,7 @@ mod rows;
 mod table;
 
 use std::path::{self, PathBuf};
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -16,6 +16,7 @@ pub use self::child::Child;
 use self::rig::{Link, Nic, Rig};
 use self::rows::{Place, Row};
 use self::table::Sample;
+use crate::tool::Tool;
 use crate::{cargo, lab, wait};
 
 const USUAL_RUNS: u32 = 7;
@@ -70,7 +71,9 @@ fn prepare(args: &Args, rows: &[Row]) -> Result<Rig> {
     }
     let rdmakit = path::absolute(args.program.clone().map_or_else(cargo::build_rdmakit, Ok)?)?;
     ensure!(rdmakit.is_file(), "there is no program {}", rdmakit.display());
-    let rig = Rig { rdmakit, nic, udp_limit: args.udp_limit.clone(), lab: None, udp_output: None.into() };
+    let key = Command::new(&rdmakit).arg("key").quick()?.trim().to_owned();
+    let rig =
+        Rig { rdmakit, key, nic, udp_limit: args.udp_limit.clone(), lab: None, udp_output: None.into() };
     if rig.nic.is_some() {
         // Whatever a wrapper sets up on first use must not be timed.
         Child::start(&mut rig.on_model(Link::Infinite, "true")?)?.wait()?;

@@ -38,6 +38,8 @@ pub enum Link {
 /// The parts that no chosen row needs are `None`.
 pub struct Rig {
     pub rdmakit: PathBuf,
+    /// Made for this run. An open server needs data to arrive, which a modelled adapter never moves.
+    pub key: String,
     pub nic: Option<Nic>,
     pub udp_limit: Option<PathBuf>,
     pub lab: Option<Lab>,
@@ -57,12 +59,17 @@ fn pair(command: impl Fn() -> Result<Command>, server: &str, client: &str) -> Re
     Ok((server, Child::start(with(client)?.arg("127.0.0.1"))?.wait()?))
 }
 
-fn rdmakit(command: impl Fn() -> Result<Command>, device: &str, words: &str) -> Result<Ended> {
-    let server = format!("serve --open --bind 127.0.0.1 -d {device}");
-    Ok(pair(command, &server, &format!("{words} --open --json -d {device}"))?.1)
-}
-
 impl Rig {
+    fn with_server(&self, command: impl Fn() -> Result<Command>, device: &str, words: &str) -> Result<Ended> {
+        let keyed = || {
+            let mut command = command()?;
+            command.env("RDMAKIT_KEY", &self.key);
+            Ok(command)
+        };
+        let server = format!("serve --bind 127.0.0.1 -d {device}");
+        Ok(pair(keyed, &server, &format!("{words} --json -d {device}"))?.1)
+    }
+
     pub fn on_model(&self, link: Link, program: impl AsRef<OsStr>) -> Result<Command> {
         let nic = self.nic.as_ref().context("no modelled adapter")?;
         let (Nic::Adapter(path) | Nic::Wrapper(path)) = nic;
@@ -88,7 +95,7 @@ impl Rig {
     }
 
     pub fn model(&self, link: Link, words: &str) -> Result<Ended> {
-        rdmakit(|| self.on_model(link, &self.rdmakit), "model0", words)
+        self.with_server(|| self.on_model(link, &self.rdmakit), "model0", words)
     }
 
     pub fn model_perftest(&self, link: Link, words: &str) -> Result<Ended> {
@@ -98,7 +105,7 @@ impl Rig {
     }
 
     pub fn soft(&self, words: &str) -> Result<String> {
-        Ok(rdmakit(|| Ok(Command::new(&self.rdmakit)), "soft", &format!("{words} -m 4096"))?.stdout)
+        Ok(self.with_server(|| Ok(Command::new(&self.rdmakit)), "soft", &format!("{words} -m 4096"))?.stdout)
     }
 
     /// The peak resident MiB of one process that is both ends. A child's count starts from its parent's

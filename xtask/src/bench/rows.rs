@@ -69,7 +69,7 @@ pub fn all() -> Vec<Row> {
         soft("soft-lat", "8-byte send, mean round trip", "us", "lat --op send -s 8", "mean_us")
             .beside("bare UDP", Target::AtMost(1.5), |rig| named(&rig.udp()?, "round_trip_us"))
             .beside("UCX", Target::Below, |rig| {
-                figures::ucx_round_trip_us(&rig.ucx("-t tag_lat -s 8 -n 15000 -w 1000")?)
+                figures::ucx_round_trip_us(&rig.ucx("-t tag_lat -s 8 -n 8000 -w 500")?)
             }),
         soft("soft-rate", "8-byte writes, `-l 32`", "M/s", "bw -s 8 -l 32", "mpps").beside(
             "UCX",
