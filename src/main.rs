@@ -6,6 +6,7 @@
 mod bench;
 mod cli;
 mod diagnose;
+mod fleet;
 mod host;
 mod interrupt;
 mod job;

@@ -7,16 +7,18 @@ mod doctor;
 mod governor;
 mod key;
 mod lat;
+mod mesh;
 mod options;
 mod ping;
 mod pipe;
+mod report;
 mod series;
 mod serve;
 mod tune;
 
 use crate::diagnose::kinds::BAD_USAGE;
 use crate::diagnose::{Outcome, Side};
-use crate::report::{self, Report, Style};
+use crate::report::{Report, Style, done, escape, print, print_error};
 use clap::{Parser, Subcommand};
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -45,6 +47,8 @@ enum Command {
     Tune(tune::Tune),
     Doctor(doctor::Doctor),
     Devices(devices::Devices),
+    Mesh(mesh::Mesh),
+    Report(report::Report),
     Serve(serve::Serve),
     Key(key::Key),
     Pipe(pipe::Pipe),
@@ -74,8 +78,8 @@ pub fn run(words: Vec<OsString>) -> ExitCode {
             );
         }
         Err(help) => {
-            report::print(&help.render().ansi().to_string());
-            return report::done();
+            print(&help.render().ansi().to_string());
+            return done();
         }
     };
     let outcome = match command {
@@ -86,17 +90,17 @@ pub fn run(words: Vec<OsString>) -> ExitCode {
         Command::Tune(command) => command.run(),
         Command::Doctor(command) => command.run(),
         Command::Devices(command) => command.run(),
+        Command::Mesh(command) => command.run(),
+        Command::Report(command) => command.run(),
         Command::Serve(command) => command.run(),
         Command::Key(command) => command.run(),
         Command::Pipe(command) => command.run(),
     };
-    outcome.unwrap_or_else(|Usage(reason)| {
-        refuse(&reason, &format!("error: {}\n", report::escape(&reason)), json)
-    })
+    outcome.unwrap_or_else(|Usage(reason)| refuse(&reason, &format!("error: {}\n", escape(&reason)), json))
 }
 
 fn refuse(reason: &str, message: &str, json: bool) -> ExitCode {
-    report::print_error(message);
+    print_error(message);
     if !json {
         return ExitCode::from(Outcome::Usage as u8);
     }

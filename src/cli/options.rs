@@ -26,7 +26,7 @@ pub fn positive(text: &str) -> Result<f64, String> {
         .ok_or_else(|| "expected a number above 0".into())
 }
 
-fn mtu(text: &str) -> Result<Mtu, String> {
+pub fn mtu(text: &str) -> Result<Mtu, String> {
     Mtu::try_from(u32::try_from(units::parse_bytes(text)?).unwrap_or(0)).map_err(|error| error.to_string())
 }
 
@@ -86,11 +86,13 @@ pub struct Output {
     /// Fail on warnings
     #[arg(long)]
     strict: bool,
+    #[command(flatten)]
+    formats: super::report::Formats,
 }
 
 impl Output {
     pub fn report(&self, command: &'static str) -> Report {
-        Report::new(command, Style { json: self.json, strict: self.strict })
+        Report::new(command, Style { json: self.json, strict: self.strict }).writing(self.formats.files())
     }
 }
 
@@ -211,6 +213,7 @@ impl Test {
         };
         let _boost = self.governor.apply()?;
         let mut report = self.output.report(command);
+        report.target(self.host.as_ref());
         match Job::start(&order) {
             Ok(mut job) => {
                 report.path(&job.path);

@@ -10,7 +10,9 @@ pub mod kinds;
 pub mod reach;
 pub mod run;
 pub mod speed;
+mod told;
 pub mod traffic;
 mod wording;
 
 pub use finding::{Finding, Kind, Outcome, Severity, Side};
+pub use told::Told;

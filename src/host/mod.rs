@@ -9,7 +9,7 @@ pub mod pcie;
 pub mod process;
 pub mod snapshot;
 pub mod tree;
-mod whole_file;
+pub mod whole_file;
 
 use crate::name::Name;
 

@@ -1,6 +1,7 @@
 //! What every test of two ends goes through: reach the peer, settle on a path, measure, and turn
 //! whatever goes wrong into findings.
 
+mod fleet;
 mod inquiry;
 mod route;
 

@@ -11,8 +11,8 @@ use serde::de::DeserializeOwned;
 use snow::StatelessTransportState;
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::AsFd;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
-use std::sync::{Arc, OnceLock};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -20,7 +20,7 @@ const HEARTBEAT: Duration = Duration::from_millis(400);
 /// A peer that sends nothing for this long is taken for dead.
 const SILENCE: Duration = Duration::from_millis(3800);
 const LONGEST_MESSAGE: usize = 4 << 20;
-/// The protocol never has more than a few messages waiting.
+/// Beyond this many, reading pauses until the owner has caught up.
 const MOST_WAITING: usize = 8;
 const TAG_LEN: usize = 16;
 /// A record is one of these bytes and a part of a message, in one Noise frame.
@@ -83,13 +83,11 @@ impl Link {
     }
 
     pub(super) fn send(&self, message: &impl Serialize) -> Result<(), LinkError> {
-        let bytes = serde_json::to_vec(message).map_err(|error| LinkError::Protocol(error.to_string()))?;
-        let (mut to, patience) = (self.shared.to.lock(), Patience::of(SILENCE));
-        let mut parts = bytes.chunks(RECORD_LEN).peekable();
-        while let Some(part) = parts.next() {
-            self.shared.write(&mut to, if parts.peek().is_some() { MORE } else { LAST }, part, patience)?;
-        }
-        Ok(())
+        self.shared.send(message)
+    }
+
+    pub(super) fn outlet(&self) -> Outlet {
+        Outlet(Arc::downgrade(&self.shared))
     }
 
     /// The next message if one comes within `wait`. With no wait this takes no lock and makes no system call.
@@ -126,7 +124,39 @@ impl Drop for Link {
     }
 }
 
+/// Sends on a link from other threads, without keeping it open.
+#[derive(Clone)]
+pub struct Outlet(Weak<Shared>);
+
+impl Outlet {
+    pub fn send(&self, message: &impl Serialize) -> Result<(), LinkError> {
+        self.0.upgrade().ok_or(LinkError::Closed)?.send(message)
+    }
+}
+
+/// Returns whether the owner made room in time.
+fn hand_over(deliver: &SyncSender<Vec<u8>>, mut message: Vec<u8>) -> bool {
+    let deadline = Instant::now() + SILENCE;
+    loop {
+        match deliver.try_send(message) {
+            Err(TrySendError::Full(back)) if Instant::now() < deadline => message = back,
+            outcome => return outcome.is_ok(),
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 impl Shared {
+    fn send(&self, message: &impl Serialize) -> Result<(), LinkError> {
+        let bytes = serde_json::to_vec(message).map_err(|error| LinkError::Protocol(error.to_string()))?;
+        let (mut to, patience) = (self.to.lock(), Patience::of(SILENCE));
+        let mut parts = bytes.chunks(RECORD_LEN).peekable();
+        while let Some(part) = parts.next() {
+            self.write(&mut to, if parts.peek().is_some() { MORE } else { LAST }, part, patience)?;
+        }
+        Ok(())
+    }
+
     fn write(
         &self,
         (pipe, number): &mut (Pipe, u64),
@@ -166,7 +196,7 @@ impl Shared {
                 let Some((&kind, part)) = chunk[..len].split_first() else { continue };
                 message.extend_from_slice(part);
                 if message.len() > LONGEST_MESSAGE
-                    || kind == LAST && deliver.try_send(std::mem::take(&mut message)).is_err()
+                    || kind == LAST && !hand_over(deliver, std::mem::take(&mut message))
                 {
                     return Err(LinkError::Protocol("too much was sent".into()));
                 }

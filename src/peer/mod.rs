@@ -14,15 +14,17 @@ mod server;
 mod ssh;
 mod stream;
 mod target;
+mod trunk;
 
 pub use client::{ProbeFate, ProbeResult, Session};
 pub use handshake::Rejection;
-pub use link::LinkError;
+pub use link::{LinkError, Outlet};
 pub use reach::{Auth, Reach, ReachError};
 pub use run::RunError;
 pub use server::{Caps, serve_stdio};
 pub use stream::Sink;
 pub use target::Target;
+pub use trunk::{Trunk, serve_relayed};
 
 /// The TCP port of `serve`, beside perftest's 18515.
 pub const DEFAULT_PORT: u16 = 18_520;

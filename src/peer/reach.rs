@@ -5,7 +5,7 @@ use super::key::Key;
 use super::link::Link;
 use super::pipe::{Duplex, Patience};
 use super::server::{self, Ends};
-use super::ssh::{self, Ssh};
+use super::ssh::{self, Errand, Ssh};
 use super::{LinkError, Target};
 use crate::bench::Fault;
 use std::io;
@@ -42,6 +42,8 @@ pub enum Reach {
         target: Target,
         copy: bool,
     },
+    /// Something that is trusted carries this socket's bytes to the other end.
+    Relayed(UnixStream),
 }
 
 #[derive(Debug)]
@@ -80,6 +82,12 @@ pub(super) struct Connection {
     _thread: Option<Joined>,
 }
 
+impl Connection {
+    pub(super) fn plain(link: Link, local_address: Option<IpAddr>) -> Self {
+        Self { link, local_address, _ssh: None, _thread: None }
+    }
+}
+
 /// The other end's thread gets a moment to free what it holds, so that exit handlers do not race it.
 struct Joined(JoinHandle<()>);
 
@@ -101,6 +109,7 @@ impl Reach {
             }),
             Self::Serve { target, port, auth } => to_server(&target.host, *port, auth),
             Self::Ssh { target, copy } => through_ssh(target, *copy),
+            Self::Relayed(stream) => relayed(stream),
         }
     }
 }
@@ -162,7 +171,17 @@ fn dial(host: &str, port: u16) -> Result<(TcpStream, SocketAddr), ReachError> {
     Err(failure.unwrap_or_else(|| unresolved(io::ErrorKind::NotFound.into())))
 }
 
-fn to_server(host: &str, port: u16, auth: &Auth) -> Result<Connection, ReachError> {
+pub(super) fn relayed(stream: &UnixStream) -> Result<Connection, ReachError> {
+    let duplex =
+        stream.try_clone().and_then(Duplex::of_socket).map_err(|error| ReachError::Link(error.into()))?;
+    match handshake::as_client(duplex, None, 0, Patience::interruptible(SSH_UNATTENDED)) {
+        Ok(link) => Ok(Connection::plain(link, None)),
+        Err(Rejection::Link(error)) => Err(ReachError::Link(error)),
+        Err(other) => Err(ReachError::Link(LinkError::Protocol(other.to_string()))),
+    }
+}
+
+pub(super) fn to_server(host: &str, port: u16, auth: &Auth) -> Result<Connection, ReachError> {
     let (stream, address) = dial(host, port)?;
     let local_address = stream.local_addr().ok().map(|local| local.ip().to_canonical());
     let duplex = stream
@@ -174,16 +193,26 @@ fn to_server(host: &str, port: u16, auth: &Auth) -> Result<Connection, ReachErro
         Ok(_) if matches!(auth, Auth::Unset) => {
             Err(ReachError::Rejected { address, rejection: Rejection::ServerIsOpen })
         }
-        Ok(link) => Ok(Connection { link, local_address, _ssh: None, _thread: None }),
+        Ok(link) => Ok(Connection::plain(link, local_address)),
         Err(Rejection::Link(LinkError::Interrupted)) => Err(ReachError::Link(LinkError::Interrupted)),
         Err(rejection) => Err(ReachError::Rejected { address, rejection }),
     }
 }
 
 fn through_ssh(target: &Target, copy: bool) -> Result<Connection, ReachError> {
-    let patience = Patience::interruptible(if ssh::can_prompt() { SSH_WITH_PROMPTS } else { SSH_UNATTENDED });
+    let errand = Errand { arguments: "serve --stdio", prompts: ssh::can_prompt() };
+    let time = if errand.prompts { SSH_WITH_PROMPTS } else { SSH_UNATTENDED };
+    ssh_with(target, copy, errand, Patience::interruptible(time))
+}
+
+pub(super) fn ssh_with(
+    target: &Target,
+    copy: bool,
+    errand: Errand,
+    patience: Patience,
+) -> Result<Connection, ReachError> {
     let (mut ssh, duplex) =
-        Ssh::start(target, copy, patience).map_err(|error| ReachError::Link(error.into()))?;
+        Ssh::start(target, copy, errand, patience).map_err(|error| ReachError::Link(error.into()))?;
     match duplex
         .map_err(Rejection::from)
         .and_then(|duplex| handshake::as_client(duplex, None, LOGIN_NOISE, patience))

@@ -12,9 +12,15 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-const SERVE: &str = "serve --stdio";
 /// How much of ssh's last words is kept.
 const LAST_WORDS: usize = 2048;
+
+/// What to start there, and whether ssh may ask the user anything first.
+#[derive(Clone, Copy)]
+pub(super) struct Errand {
+    pub(super) arguments: &'static str,
+    pub(super) prompts: bool,
+}
 
 pub(super) struct Ssh {
     child: Child,
@@ -30,12 +36,12 @@ pub(super) fn can_prompt() -> bool {
 /// Receives `len` bytes of program into a directory that allows running it, and removes them before it
 /// starts, so that nothing is left behind however it ends. It has no single quote, newline or `!`, so
 /// any login shell passes it on to `sh` whole.
-fn install_script(len: usize) -> String {
+fn install_script(len: usize, arguments: &str) -> String {
     format!(
         "for p in \"${{TMPDIR:-/tmp}}\" \"$HOME\"; do \
            d=$(mktemp -d \"$p/.rdmakit.XXXXXX\") || continue; f=\"$d/rdmakit\"; \
            if touch \"$f\" && chmod 700 \"$f\" && test -x \"$f\"; then \
-             head -c {len} >\"$f\"; s=$?; exec 3<\"$f\"; rm -r \"$d\"; test $s = 0 || exit 125; exec /proc/self/fd/3 {SERVE}; \
+             head -c {len} >\"$f\"; s=$?; exec 3<\"$f\"; rm -r \"$d\"; test $s = 0 || exit 125; exec /proc/self/fd/3 {arguments}; \
            fi; rm -r \"$d\"; \
          done; echo no directory to run a copy from >&2; exit 125"
     )
@@ -45,13 +51,14 @@ impl Ssh {
     pub(super) fn start(
         target: &Target,
         copy: bool,
+        errand: Errand,
         patience: Patience,
     ) -> Result<(Self, Result<Duplex, LinkError>), io::Error> {
         let program = if copy { std::fs::read("/proc/self/exe")? } else { Vec::new() };
         // Ctrl-C reaches the whole process group, and ssh must outlive it to carry the partial result.
         let mut command = Command::new("/bin/sh");
         command.args(["-c", "trap '' INT; exec ssh \"$@\"", "rdmakit", "-T", "-o", "ConnectTimeout=10"]);
-        if !can_prompt() {
+        if !errand.prompts {
             command.args(["-o", "BatchMode=yes"]);
         }
         if let Some(port) = target.port {
@@ -59,9 +66,9 @@ impl Ssh {
         }
         command.args(["--", &target.to_string()]);
         command.arg(if copy {
-            format!("sh -c '{}'", install_script(program.len()))
+            format!("sh -c '{}'", install_script(program.len(), errand.arguments))
         } else {
-            format!("rdmakit {SERVE}")
+            format!("rdmakit {}", errand.arguments)
         });
         let ((from, stdout), (stdin, to), (mut errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
         let said = Arc::new(Mutex::new(Vec::new()));

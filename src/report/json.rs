@@ -13,6 +13,11 @@ use serde::Serialize;
 pub(super) struct Document {
     schema: u32,
     command: &'static str,
+    /// When the run ended, in seconds since 1970.
+    pub(super) time: Option<u32>,
+    /// The HOST argument.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) target: Option<String>,
     pub(super) verdict: Verdict,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) path: Option<PathRecord>,
@@ -22,6 +27,8 @@ pub(super) struct Document {
     #[serde(flatten)]
     pub(super) tuning: super::tuning::Tuning,
     pub(super) findings: Vec<Finding>,
+    #[serde(flatten)]
+    pub(super) fleet: Option<super::saved::record::Fleet>,
 }
 
 impl Document {
@@ -29,12 +36,15 @@ impl Document {
         Self {
             schema: 1,
             command,
+            time: None,
+            target: None,
             verdict: Verdict::Fail,
             path: None,
             host: None,
             results: Vec::new(),
             tuning: Default::default(),
             findings: Vec::new(),
+            fleet: None,
         }
     }
 

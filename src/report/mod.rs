@@ -5,20 +5,24 @@ mod host;
 mod json;
 mod out;
 mod progress;
+pub mod saved;
+mod steps;
 mod terminal;
 mod tuning;
 
 pub use out::{escape, print, print_error};
+pub use steps::Steps;
 pub use tuning::Best;
 
 use crate::diagnose::speed::Rated;
 use crate::diagnose::{Finding, Outcome, Severity};
 use crate::path::Path;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::process::ExitCode;
 use std::sync::atomic::AtomicU64;
+use std::time::UNIX_EPOCH;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Pass,
@@ -35,6 +39,7 @@ pub struct Style {
 
 pub struct Report {
     style: Style,
+    files: saved::Files,
     document: json::Document,
     table_started: bool,
     /// Whether the terminal has had anything yet.
@@ -43,11 +48,30 @@ pub struct Report {
 
 impl Report {
     pub fn new(command: &'static str, style: Style) -> Self {
-        Self { style, document: json::Document::new(command), table_started: false, started: false }
+        Self {
+            style,
+            files: saved::Files::default(),
+            document: json::Document::new(command),
+            table_started: false,
+            started: false,
+        }
+    }
+
+    pub fn writing(self, files: saved::Files) -> Self {
+        Self { files, ..self }
+    }
+
+    pub fn target(&mut self, target: Option<&crate::peer::Target>) {
+        self.document.target = target.map(|target| target.host.clone());
+    }
+
+    pub fn fleet(&mut self, fleet: saved::record::Fleet) {
+        self.show(|| saved::heat_map(&fleet));
+        self.document.fleet = Some(fleet);
     }
 
     fn show(&mut self, text: impl FnOnce() -> String) {
-        if !self.style.json {
+        if !self.style.json && !self.files.takes_stdout() {
             self.started = true;
             print(&text());
         }
@@ -107,12 +131,16 @@ impl Report {
             _ => (Verdict::Pass, None),
         };
         self.document.verdict = verdict;
-        print(&if self.style.json {
-            self.document.to_text()
+        self.document.time = UNIX_EPOCH.elapsed().ok().and_then(|time| time.as_secs().try_into().ok());
+        if self.style.json {
+            print(&self.document.to_text());
+        } else if self.files.takes_stdout() {
+            print_error(&terminal::ending(&self.document.findings, verdict, false));
         } else {
-            terminal::ending(&self.document.findings, verdict, self.started)
-        });
-        out::exit_code(outcome)
+            print(&terminal::ending(&self.document.findings, verdict, self.started));
+        }
+        let written = !self.files.any() || saved::write(self.document, &self.files);
+        out::exit_code(outcome.or((!written).then_some(Outcome::Untested)))
     }
 }
 

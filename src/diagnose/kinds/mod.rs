@@ -11,10 +11,12 @@ macro_rules! kinds {
     };
 }
 
+mod fleet;
 mod host;
 mod path;
 mod session;
 
+pub use fleet::*;
 pub use host::*;
 pub use path::*;
 pub use session::*;
@@ -32,6 +34,7 @@ mod tests {
         for (heading, kinds) in [
             ("On one host", super::host::ALL),
             ("Between two hosts", super::path::ALL),
+            ("Across a fleet", super::fleet::ALL),
             ("About the test", super::session::ALL),
         ] {
             let mut table = format!("## {heading}\n\n| Id | Status as an error | Meaning |\n|---|---|---|\n");

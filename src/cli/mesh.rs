@@ -1,0 +1,201 @@
+use super::Usage;
+use super::options::{Credentials, LocalPort, Output, message_size, mtu, positive};
+use crate::diagnose::{Finding, Outcome};
+use crate::fleet::launcher::{self, Place};
+use crate::fleet::muster::{self, Meeting};
+use crate::fleet::{self, Crew, Load, Plan, Wanted, agent, hostlist};
+use crate::name::Name;
+use crate::peer::{Auth, Target, Trunk};
+use crate::report::{Steps, escape, print_error};
+use crate::units;
+use clap::{ArgGroup, Args, value_parser};
+use rdmakit_verbs::Mtu;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+/// Test every pair of a fleet, under Slurm, MPI or ssh, and name the culprits
+#[derive(Args)]
+#[command(group(ArgGroup::new("list").requires("ssh")), after_help = "\
+Examples:
+  rdmakit mesh --hosts 'node[01-64]' --ssh --copy    nothing to install or start on the hosts
+  rdmakit mesh --hostfile rack7 --ssh --quick --html rack7.html
+  rdmakit mesh --key-file rdmakit.key                after `srun -N 64` or `mpirun`")]
+pub struct Mesh {
+    /// The hosts, such as 'node[01-64],login1'
+    #[arg(long, value_name = "LIST", group = "list", help_heading = "Hosts over ssh")]
+    hosts: Option<String>,
+    /// A file of such lists
+    #[arg(long, value_name = "FILE", group = "list", help_heading = "Hosts over ssh")]
+    hostfile: Option<PathBuf>,
+    /// Start each host's part through ssh, which needs no key and no open port
+    #[arg(long, requires = "list", conflicts_with_all = ["coordinator", "port", "bind", "key_file", "open"], help_heading = "Hosts over ssh")]
+    ssh: bool,
+    /// With --ssh, bring this program along
+    #[arg(long, requires = "ssh", help_heading = "Hosts over ssh")]
+    copy: bool,
+
+    /// Where rank 0 is [default: as the launcher says]
+    #[arg(long, value_name = "ADDRESS[:PORT]", help_heading = "Control connection")]
+    coordinator: Option<Target>,
+    /// The TCP port of rank 0 [default: MASTER_PORT, or 18521]
+    #[arg(short, long, value_parser = value_parser!(u16).range(1..), help_heading = "Control connection")]
+    port: Option<u16>,
+    /// The address that rank 0 listens on [default: all]
+    #[arg(long, value_name = "ADDRESS", help_heading = "Control connection")]
+    bind: Option<IpAddr>,
+    /// How long a host has to join
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = units::parse_duration, help_heading = "Control connection")]
+    timeout: Duration,
+    #[command(flatten)]
+    credentials: Credentials,
+
+    /// Four rounds, and more only for hosts in doubt; this can miss a single bad pair
+    #[arg(long, help_heading = "Test")]
+    quick: bool,
+    /// After a quick test, have all other hosts send to this one at once
+    #[arg(long, value_name = "HOST", help_heading = "Test")]
+    many_to_one: Option<String>,
+    /// The message size
+    #[arg(short, long, value_name = "BYTES", default_value = "64K", value_parser = message_size, help_heading = "Test")]
+    size: u32,
+    /// How long to measure each direction of a pair
+    #[arg(short = 'D', long, value_name = "TIME", default_value = "250ms", value_parser = units::parse_duration, help_heading = "Test")]
+    duration: Duration,
+    /// Run at most this many pairs at once [default: a whole round]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..), help_heading = "Test")]
+    parallel: Option<u16>,
+    /// Test at most this many suspect pairs alone, on each rail
+    #[arg(long, value_name = "N", default_value_t = 200, help_heading = "Test")]
+    retests: u16,
+    /// Also fail a pair below this many Gb/s
+    #[arg(long, value_name = "GBPS", value_parser = positive, help_heading = "Test")]
+    min_gbps: Option<f64>,
+
+    #[command(flatten)]
+    local: LocalPort,
+    /// Test the ports with an address in this network, such as 10.1.0.0/16; once for each rail [default: every rail, by device name]
+    #[arg(long, value_name = "SUBNET", value_parser = subnet, conflicts_with = "gid_index")]
+    rail: Vec<(IpAddr, u8)>,
+    /// The path MTU: 256, 512, 1024, 2048 or 4096
+    #[arg(short, long, value_parser = mtu)]
+    mtu: Option<Mtu>,
+    /// The traffic class, four times the DSCP; the lossless queue is rarely class 0
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    tclass: u8,
+    /// The service level
+    #[arg(short = 'S', long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u8).range(..16))]
+    sl: u8,
+
+    #[command(flatten)]
+    output: Output,
+    /// Be one host of a fleet on standard input and output, as --ssh does
+    #[arg(long, hide = true, exclusive = true)]
+    stdio: bool,
+}
+
+fn subnet(text: &str) -> Result<(IpAddr, u8), String> {
+    let parsed =
+        text.split_once('/').and_then(|(address, len)| address.parse::<IpAddr>().ok().zip(len.parse().ok()));
+    parsed
+        .filter(|(address, len)| *len <= if address.is_ipv4() { 32 } else { 128 })
+        .ok_or_else(|| "expected a network such as 10.1.0.0/16".into())
+}
+
+/// Only rank 0 prints a report, so that the launcher's output is one document.
+fn member_ends(who: &str, outcome: Result<(), String>) -> ExitCode {
+    let Err(why) = outcome else { return ExitCode::SUCCESS };
+    print_error(&format!("error: {who}: {}\n", escape(&why)));
+    ExitCode::from(Outcome::Untested as u8)
+}
+
+impl Mesh {
+    pub(super) fn run(self) -> Result<ExitCode, Usage> {
+        if self.stdio {
+            let served = Trunk::stdio().and_then(|trunk| Ok(agent::serve(&trunk, None)?));
+            return Ok(member_ends("mesh", served.map_err(|error| error.to_string())));
+        }
+        let crew = match self.targets()? {
+            Some(targets) => Ok(muster::over_ssh(&targets, self.copy, self.timeout)),
+            None => {
+                let (place, meeting) = self.meeting()?;
+                if place.rank > 0 {
+                    let told =
+                        |why: Finding| [vec![why.summary], why.evidence, vec![why.fix]].concat().join("; ");
+                    return Ok(member_ends(
+                        &format!("rank {}", place.rank),
+                        muster::follow(&place, &meeting).map_err(told),
+                    ));
+                }
+                muster::lead(place, &meeting)
+            }
+        };
+        Ok(self.coordinate(crew))
+    }
+
+    fn targets(&self) -> Result<Option<Vec<Target>>, Usage> {
+        let targets = match (&self.hosts, &self.hostfile) {
+            (Some(list), _) => hostlist::parse(list).map_err(|why| Usage(format!("--hosts: {why}")))?,
+            (_, Some(file)) => hostlist::read(file).map_err(Usage)?,
+            _ => return Ok(None),
+        };
+        if let [only] = &targets[..] {
+            return Err(Usage(format!(
+                "a fleet has two hosts or more; for one, use `rdmakit check {only} --ssh`"
+            )));
+        }
+        Ok(Some(targets))
+    }
+
+    fn meeting(&self) -> Result<(Place, Meeting), Usage> {
+        let place = launcher::place(|name| std::env::var(name).ok()).map_err(Usage)?;
+        let place =
+            place.ok_or_else(|| Usage("start it under srun or mpirun, or give --hosts LIST --ssh".into()))?;
+        if place.size < 2 {
+            return Err(Usage(
+                "the launcher started one rank, and a fleet has two or more; try `srun -N COUNT`".into(),
+            ));
+        }
+        let Some(Target { host, port, .. }) = self.coordinator.clone().or(place.coordinator.clone()) else {
+            return Err(Usage(
+                "this launcher does not say where rank 0 is; name its host with --coordinator".into(),
+            ));
+        };
+        let auth = self.credentials.auth()?;
+        if matches!(auth, Auth::Unset) {
+            return Err(Usage(
+                "the ranks need a key: `export RDMAKIT_KEY=$(rdmakit key)` before the launcher, with `-x RDMAKIT_KEY` for mpirun; or give --key-file".into(),
+            ));
+        }
+        // Ranks that meet on loopback need no port that others can see.
+        let bind = self.bind.or(host.parse().ok().filter(IpAddr::is_loopback));
+        let port = self.port.or(port).unwrap_or(muster::DEFAULT_PORT);
+        Ok((place, Meeting { host, port, bind, auth, timeout: self.timeout }))
+    }
+
+    fn coordinate(&self, crew: Result<Crew, Finding>) -> ExitCode {
+        let plan = Plan {
+            rails: Wanted { pick: self.local.pick(), subnets: self.rail.clone() },
+            load: Load {
+                size: self.size,
+                time: self.duration,
+                mtu: self.mtu,
+                traffic_class: self.tclass,
+                service_level: self.sl,
+            },
+            quick: self.quick,
+            many_to_one: self.many_to_one.as_deref().map(Name::new),
+            parallel: self.parallel.map(Into::into),
+            retests: self.retests.into(),
+            min_gbps: self.min_gbps.map(|minimum| minimum as f32),
+        };
+        let (mut report, steps) = (self.output.report("mesh"), Steps::default());
+        let outcome = crew.and_then(|crew| fleet::run(crew, &plan, &|step| steps.show(step)));
+        drop(steps);
+        let (fleet, findings) = outcome.unwrap_or_else(|finding| (Default::default(), vec![finding]));
+        report.fleet(fleet);
+        report.add(findings);
+        report.finish()
+    }
+}

@@ -1,0 +1,20 @@
+//! What shows only across a fleet.
+
+kinds! {
+    /// A rank did not join in time, or a member could not reach rank 0.
+    HOST_MISSING = "host-missing", Untested;
+    /// A host lacks the port for a rail that most hosts have.
+    RAIL_MISSING = "rail-missing", Broken;
+    /// An active port is on no rail that most hosts have, and was not tested.
+    PORT_UNTESTED = "port-untested", Untested;
+    /// A host, a pair or the way between groups is well below the fleet's median.
+    SLOWER_THAN_FLEET = "slower-than-fleet", Broken;
+    /// Some hosts' firmware, MTU, rate or PCIe link differs from the rest.
+    HOSTS_DIFFER = "hosts-differ", Broken;
+    /// Pairs were slow or failed while others ran, and passed alone.
+    PASSES_ALONE = "passes-alone", Broken;
+    /// Pairs were slow or failed, and the run ended before they were tested alone.
+    SUSPECTS_UNCONFIRMED = "suspects-unconfirmed", Broken;
+    /// With many senders at once, one fails or starves, or together they deliver less than one alone.
+    INCAST_COLLAPSE = "incast-collapse", Broken;
+}

@@ -1,0 +1,210 @@
+//! A proven suspect as a culprit and its finding.
+
+use super::culprits::{Suspect, Trouble, Way, Who};
+use super::matrix::{Sheet, Trial};
+use super::message::{Load, Outcome};
+use super::{Member, folded, median};
+use crate::diagnose::kinds::{BANDWIDTH_LOW, BELOW_MIN_GBPS, SLOWER_THAN_FLEET, TRANSFER_FAILED};
+use crate::diagnose::{Finding, Severity, Side, Told};
+use crate::report::saved::record::Culprit;
+use crate::units::figure;
+
+pub(super) struct Case<'a> {
+    pub(super) members: &'a [Member],
+    pub(super) sheet: &'a Sheet,
+    pub(super) suspect: &'a Suspect,
+    /// Named only where there are several, and this is not the same on all.
+    pub(super) rail: Option<&'a str>,
+}
+
+impl Case<'_> {
+    fn name(&self, member: u32) -> &str {
+        self.members[member as usize].name.as_str()
+    }
+
+    fn trials(&self) -> impl Iterator<Item = &Trial> {
+        self.suspect.trials.iter().map(|&index| &self.sheet.trials[index])
+    }
+
+    fn diagnosis(&self) -> Option<(&Trial, &Outcome)> {
+        self.suspect
+            .trials
+            .iter()
+            .find_map(|&index| Some((&self.sheet.trials[index], self.sheet.diagnoses.get(&index)?)))
+    }
+
+    /// The diagnosis's root cause, with the host that it lies in, if it lies in one. A cause in a host's
+    /// healthy partner is not why that host is bad with everybody.
+    fn cause(&self) -> Option<(&Told, Option<u32>)> {
+        let (trial, outcome) = self.diagnosis()?;
+        let seat = |cause: &Told| {
+            [Side::Local, Side::Remote].iter().position(|&side| side == cause.side).map(|end| trial.ends[end])
+        };
+        let mut causes = outcome.causes.iter().map(|cause| (cause, seat(cause)));
+        causes.find(
+            |&(_, seat)| !matches!((&self.suspect.who, seat), (Who::Host(host), Some(seat)) if *host != seat),
+        )
+    }
+
+    /// Nobody, where the whole fleet is at fault.
+    pub(super) fn culprit(&self, finding: &Finding) -> Option<Culprit> {
+        let one_host = if self.rail.is_some() { "port" } else { "host" };
+        let mut way = self.suspect.way(self.sheet);
+        let (host, peer, scope) = match &self.suspect.who {
+            Who::Everyone => return None,
+            Who::Host(host) => (self.name(*host).into(), None, one_host),
+            Who::Groups(groups) => (
+                folded(self.members, groups[0].clone()),
+                Some(folded(self.members, groups[1..].concat())),
+                "groups",
+            ),
+            // Two hosts have no third to tell them apart, but the diagnosis may.
+            &Who::Pair([a, b]) => {
+                match self.cause().and_then(|(_, seat)| seat).filter(|_| self.sheet.trials.len() == 1) {
+                    Some(host) => {
+                        way = None;
+                        (self.name(host).into(), None, one_host)
+                    }
+                    None => (self.name(a).into(), Some(self.name(b).into()), "pair"),
+                }
+            }
+        };
+        let direction = way.map(|way| ["out", "in", "both"][way as usize].into());
+        Some(Culprit {
+            host,
+            peer,
+            scope: scope.into(),
+            direction,
+            rail: self.rail.map(Into::into),
+            finding: finding.kind.id.into(),
+        })
+    }
+
+    /// What is wrong, up to the verb: "traffic from a to its partners".
+    fn subject(&self) -> String {
+        let (ours, theirs) = match &self.suspect.who {
+            Who::Everyone => return "RDMA between all of the hosts".into(),
+            Who::Host(host) => {
+                (self.name(*host).into(), format!("{} other hosts", self.suspect.trials.len()))
+            }
+            Who::Pair([a, b]) => (self.name(*a).into(), self.name(*b).into()),
+            Who::Groups(groups) => {
+                let others: Vec<_> =
+                    groups[1..].iter().map(|group| folded(self.members, group.clone())).collect();
+                (folded(self.members, groups[0].clone()), others.join(" and "))
+            }
+        };
+        match self.suspect.way(self.sheet) {
+            Some(Way::Out) => format!("RDMA from {ours} to {theirs}"),
+            Some(Way::In) => format!("RDMA from {theirs} to {ours}"),
+            _ => format!("RDMA between {ours} and {theirs}"),
+        }
+    }
+
+    pub(super) fn finding(&self) -> Finding {
+        let side = if matches!(self.suspect.who, Who::Host(_)) { Side::Remote } else { Side::Path };
+        let subject = self.subject() + &self.rail.map(|rail| format!(" on rail {rail}")).unwrap_or_default();
+        let mut finding = match self.suspect.trouble {
+            Trouble::Broken => TRANSFER_FAILED.error(side, format!("{subject} fails")),
+            Trouble::Slow => self.slowness(side, &subject),
+        };
+        let alone: usize = self.trials().map(|trial| usize::from(trial.alone)).sum();
+        finding.evidence.push(format!("{alone} more tests with nothing else running gave the same"));
+        if let Some((cause, _)) = self.cause() {
+            finding.kind = cause.kind();
+        }
+        finding.all_evidence(self.testimony()).fix(self.fix())
+    }
+
+    fn slowness(&self, side: Side, subject: &str) -> Finding {
+        let yardstick = &self.sheet.yardstick;
+        let low = |leg: &&_| {
+            self.suspect.who == Who::Everyone && yardstick.grade(leg).is_some() || yardstick.stands_out(leg)
+        };
+        let mut legs: Vec<_> = self.trials().flat_map(|trial| &trial.legs).filter(low).collect();
+        let gbps = median(&mut legs.iter().map(|leg| leg.gbps).collect::<Vec<_>>()).unwrap_or(0.0);
+        legs.retain(|leg| leg.gbps == gbps);
+        let leg = legs.first().map(|leg| **leg).unwrap_or_default();
+        let share = |what: &str, of: f32| {
+            format!("{:.0}% of {what} of {}", (100.0 * gbps / of).floor(), figure(of.into()))
+        };
+        let measures = [
+            yardstick
+                .median
+                .filter(|_| yardstick.relative(&leg).is_some())
+                .map(|median| share("the fleet's median", median)),
+            leg.ceiling_gbps.map(|ceiling| share("the ceiling", ceiling)),
+            yardstick
+                .minimum
+                .filter(|&minimum| gbps < minimum)
+                .map(|minimum| format!("below the {minimum} of --min-gbps")),
+        ];
+        let kind = match (leg.slowness, yardstick.relative(&leg)) {
+            (Some(_), _) => &BANDWIDTH_LOW,
+            (_, Some(_)) => &SLOWER_THAN_FLEET,
+            _ => &BELOW_MIN_GBPS,
+        };
+        let measures = measures.into_iter().flatten().collect::<Vec<_>>().join(", ");
+        let summary = format!("{subject} reaches {} Gb/s, {measures}", figure(gbps.into()));
+        kind.at(yardstick.grade(&leg).unwrap_or(Severity::Warning), side, summary)
+    }
+
+    /// What the pair's client made of it. Its advice is another host's text, so it is quoted and is not the fix.
+    fn testimony(&self) -> Vec<String> {
+        let Some((trial, outcome)) = self.diagnosis() else { return Vec::new() };
+        let ([client, server], cause) =
+            (trial.ends.map(|end| self.name(end)), self.cause().map(|(cause, _)| cause));
+        let mut lines = Vec::new();
+        if let Some(cause) = cause {
+            lines.push(format!("{client} with {server}: {}", cause.summary));
+            lines.extend(cause.evidence.iter().take(8).cloned());
+            lines.extend((!cause.fix.is_empty()).then(|| format!("{client} advises: {}", cause.fix)));
+        }
+        let others = outcome
+            .causes
+            .iter()
+            .chain(&outcome.remarks)
+            .filter(|other| cause.is_none_or(|cause| cause.id != other.id));
+        let others = others.filter(|other| other.severity > Severity::Note).take(4);
+        lines.extend(
+            others.map(|other| format!("{client} with {server} also shows {}: {}", other.id, other.summary)),
+        );
+        lines
+    }
+
+    fn fix(&self) -> String {
+        let first = match &self.suspect.who {
+            Who::Host(host) => format!(
+                "take {} out of service, and look at its port, cable, switch port and filters",
+                self.name(*host)
+            ),
+            Who::Groups(_) => "look at the links, routes and filters between the groups' switches".into(),
+            Who::Pair(_) => "look at the route and the filters between these two".into(),
+            Who::Everyone => {
+                "look at what all the hosts share: these options, their settings, and the switches".into()
+            }
+        };
+        let example = self.diagnosis().map(|(trial, _)| trial).or(self.trials().next());
+        let again = example.map(|trial| {
+            let [ours, theirs] =
+                trial.ends.map(|end| self.sheet.rail.picks[end as usize].clone().unwrap_or_default());
+            let Load { mtu, traffic_class, service_level, .. } = self.sheet.load;
+            let flags = [
+                ours.device.map(|device| format!(" -d {device}")),
+                ours.port.filter(|&port| port != 1).map(|port| format!(" -i {port}")),
+                ours.gid_index.map(|index| format!(" -x {index}")),
+                theirs.device.map(|device| format!(" --remote-device {device}")),
+                theirs.gid_index.map(|index| format!(" --remote-gid-index {index}")),
+                mtu.map(|mtu| format!(" -m {mtu}")),
+                (traffic_class != 0).then(|| format!(" --tclass {traffic_class}")),
+                (service_level != 0).then(|| format!(" --sl {service_level}")),
+            ];
+            let [client, server] = trial.ends.map(|end| self.name(end));
+            format!(
+                "; to test one pair again, on {client}: `rdmakit check {server} --ssh{}`",
+                flags.into_iter().flatten().collect::<String>()
+            )
+        });
+        first + &again.unwrap_or_default()
+    }
+}

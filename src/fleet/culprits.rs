@@ -1,0 +1,208 @@
+//! From a matrix to the fewest causes that explain it.
+//!
+//! Good pairs join hosts into groups. A host that stands alone, and is bad with two hosts that work with
+//! others, is the culprit. Bad pairs between groups are a split. What remains is blamed pair by pair.
+//! This is done first for what is broken, and then among the rest for what is slow.
+
+use super::matrix::{Sheet, Trial};
+use super::message::Leg;
+use crate::report::saved::record::State;
+
+/// A suspect is a culprit once its pairs have been bad this often with nothing else running.
+const PROOFS: usize = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Trouble {
+    Broken,
+    Slow,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Who {
+    Host(u32),
+    /// Smallest first.
+    Groups(Vec<Vec<u32>>),
+    Pair([u32; 2]),
+    Everyone,
+}
+
+/// As the host, the first group or the first of the pair sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Way {
+    Out,
+    In,
+    Both,
+}
+
+pub(super) struct Suspect {
+    pub(super) who: Who,
+    pub(super) trouble: Trouble,
+    /// The bad trials that speak against it.
+    pub(super) trials: Vec<usize>,
+}
+
+impl Trouble {
+    fn in_trial(self, sheet: &Sheet, trial: &Trial) -> bool {
+        match self {
+            Self::Broken => trial.is_broken(),
+            Self::Slow => trial.legs.iter().any(|leg| sheet.yardstick.stands_out(leg)),
+        }
+    }
+
+    /// By sender. A test that failed outright does not tell which direction is at fault.
+    pub(super) fn in_legs(self, sheet: &Sheet, trial: &Trial) -> [bool; 2] {
+        let vague = trial.legs.iter().all(|leg| leg.state == State::Failed);
+        trial.legs.map(|leg: Leg| match self {
+            Self::Broken => !vague && matches!(leg.state, State::Blocked | State::Failed),
+            Self::Slow => sheet.yardstick.stands_out(&leg),
+        })
+    }
+}
+
+impl Suspect {
+    pub(super) fn is_proven(&self, sheet: &Sheet) -> bool {
+        self.trials.iter().map(|&index| usize::from(sheet.trials[index].alone)).sum::<usize>() >= PROOFS
+    }
+
+    /// Which end of `trial` it is, if either.
+    pub(super) fn end_in(&self, trial: &Trial) -> Option<usize> {
+        trial.ends.iter().position(|end| match &self.who {
+            Who::Host(host) | Who::Pair([host, _]) => end == host,
+            Who::Groups(groups) => groups[0].binary_search(end).is_ok(),
+            Who::Everyone => false,
+        })
+    }
+
+    pub(super) fn way(&self, sheet: &Sheet) -> Option<Way> {
+        let (mut out, mut back, mut both) = (0, 0, 0);
+        for trial in self.trials.iter().map(|&index| &sheet.trials[index]) {
+            if let Some(end) = self.end_in(trial) {
+                let bad = self.trouble.in_legs(sheet, trial);
+                (out, back) = (out + usize::from(bad[end]), back + usize::from(bad[1 - end]));
+                both += usize::from(bad == [true; 2]);
+            }
+        }
+        // If a host's packets reach anybody, that direction works, and a split explains the rest.
+        if self.trouble == Trouble::Broken && matches!(self.who, Who::Host(_)) && out.max(back) > both {
+            (out, back) = (out - both, back - both);
+        }
+        // A stray bad figure the other way does not change the picture.
+        match (out, back) {
+            (0, 0) => None,
+            _ if out > 2 * back => Some(Way::Out),
+            _ if back > 2 * out => Some(Way::In),
+            _ => Some(Way::Both),
+        }
+    }
+}
+
+/// The hosts that count, as good pairs connect them: largest group first, each in order.
+pub(super) fn groups(sheet: &Sheet, counts: &[bool], trouble: Trouble) -> Vec<Vec<u32>> {
+    let mut leader: Vec<u32> = (0..counts.len() as u32).collect();
+    let root = |leader: &mut [u32], mut host: u32| {
+        while leader[host as usize] != host {
+            leader[host as usize] = leader[leader[host as usize] as usize];
+            host = leader[host as usize];
+        }
+        host
+    };
+    for trial in sheet.trials.iter().filter(|trial| trial.ends.iter().all(|&end| counts[end as usize])) {
+        if !trial.is_broken() && !trouble.in_trial(sheet, trial) {
+            let [a, b] = trial.ends.map(|end| root(&mut leader, end));
+            leader[a.max(b) as usize] = a.min(b);
+        }
+    }
+    let mut groups = vec![Vec::new(); counts.len()];
+    for host in (0..counts.len() as u32).filter(|&host| counts[host as usize]) {
+        groups[root(&mut leader, host) as usize].push(host);
+    }
+    groups.retain(|group| !group.is_empty());
+    groups.sort_by_key(|group| std::cmp::Reverse(group.len()));
+    groups
+}
+
+/// `present` is by member. The pairs of a host that is gone say nothing of their other ends.
+pub(super) fn find(sheet: &Sheet, present: &[bool]) -> Vec<Suspect> {
+    let mut counts = present.to_vec();
+    [Trouble::Broken, Trouble::Slow]
+        .into_iter()
+        .flat_map(|trouble| explain(sheet, &mut counts, trouble))
+        .collect()
+}
+
+/// A host that is blamed counts no longer.
+fn explain(sheet: &Sheet, counts: &mut [bool], trouble: Trouble) -> Vec<Suspect> {
+    let ends = |index: usize| sheet.trials[index].ends.map(|end| end as usize);
+    let (mut bad, mut good) = (Vec::new(), vec![0; counts.len()]);
+    for (index, trial) in sheet.trials.iter().enumerate() {
+        if ends(index).iter().any(|&end| !counts[end]) || trouble == Trouble::Slow && trial.is_broken() {
+            continue;
+        }
+        match trouble.in_trial(sheet, trial) {
+            true => bad.push(index),
+            false => ends(index).into_iter().for_each(|end| good[end] += 1),
+        }
+    }
+    let suspect = |who, trials| Suspect { who, trouble, trials };
+    if bad.len() >= 3 && good.iter().all(|&count| count == 0) {
+        return vec![suspect(Who::Everyone, bad)];
+    }
+
+    let mut against = vec![Vec::new(); counts.len()];
+    for &index in &bad {
+        let [a, b] = ends(index);
+        for (host, _) in [(a, b), (b, a)].into_iter().filter(|&(_, witness)| good[witness] > 0) {
+            against[host].push(index);
+        }
+    }
+    let mut suspects = Vec::new();
+    let mut blame = |counts: &mut [bool], host: usize, trials| {
+        counts[host] = false;
+        suspects.push(suspect(Who::Host(host as u32), trials));
+    };
+    for host in (0..counts.len()).filter(|&host| good[host] == 0 && against[host].len() >= 2) {
+        blame(counts, host, against[host].clone());
+    }
+
+    let mut groups = groups(sheet, counts, trouble);
+    groups.retain(|group| group.len() > 1);
+    let mut group_of = vec![None; counts.len()];
+    for (index, group) in groups.iter().enumerate() {
+        group.iter().for_each(|&host| group_of[host as usize] = Some(index));
+    }
+    let is_across =
+        |index: usize| matches!(ends(index).map(|end| group_of[end]), [Some(a), Some(b)] if a != b);
+
+    // A host that is bad with most of its own group is a culprit too, although a few pairs got by.
+    for (host, mut trials) in against.into_iter().enumerate() {
+        trials.retain(|&index| !is_across(index) && ends(index).iter().all(|&end| counts[end]));
+        if trials.len() >= 3 && trials.len() >= 4 * good[host] {
+            blame(counts, host, trials);
+        }
+    }
+    bad.retain(|&index| ends(index).iter().all(|&end| counts[end]));
+    let (across, mut rest): (Vec<_>, Vec<_>) = bad.into_iter().partition(|&index| is_across(index));
+    if across.len() >= 2 {
+        let mut involved = vec![false; groups.len()];
+        across
+            .iter()
+            .flat_map(|&index| ends(index))
+            .filter_map(|end| group_of[end])
+            .for_each(|group| involved[group] = true);
+        let sides =
+            groups.into_iter().zip(involved).filter_map(|(group, involved)| involved.then_some(group));
+        suspects.push(suspect(Who::Groups(sides.rev().collect()), across));
+    } else {
+        rest.extend(across);
+    }
+    suspects.extend(rest.into_iter().map(|index| {
+        let (trial, [a, b]) = (&sheet.trials[index], sheet.trials[index].ends);
+        let pair = match trouble.in_legs(sheet, trial) {
+            [true, false] => [a, b],
+            [false, true] => [b, a],
+            _ => [a.min(b), a.max(b)],
+        };
+        suspect(Who::Pair(pair), vec![index])
+    }));
+    suspects
+}

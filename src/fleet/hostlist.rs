@@ -1,0 +1,249 @@
+//! Host lists as people write them, and as `scontrol` reads them.
+
+use crate::peer::Target;
+use std::collections::{BTreeMap, HashSet};
+use std::io::Read;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::path::Path;
+
+pub const MOST_HOSTS: usize = 16_384;
+const LONGEST_FILE: u64 = 4 << 20;
+const LONGEST_NAME: usize = 253;
+const SLOT_KEYS: [&str; 3] = ["slots", "max_slots", "max-slots"];
+
+/// The error names the file, and the line if one is to blame.
+pub fn read(path: &Path) -> Result<Vec<Target>, String> {
+    let mut bytes = Vec::new();
+    let text = match std::fs::File::open(path).and_then(|f| f.take(LONGEST_FILE + 1).read_to_end(&mut bytes))
+    {
+        Err(error) => Err(error.to_string()),
+        Ok(len) if len as u64 > LONGEST_FILE => Err("a host file has at most 4 MiB".into()),
+        Ok(_) => Ok(decode(&bytes)),
+    };
+    text.and_then(|text| parse(&text)).map_err(|why| format!("{}: {why}", path.display()))
+}
+
+/// What is not text can only be in a comment, or else fails as a name.
+fn decode(bytes: &[u8]) -> String {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>())
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    }
+}
+
+/// Each host once, in the order of its first mention.
+pub fn parse(text: &str) -> Result<Vec<Target>, String> {
+    let (mut hosts, mut seen, mut mentions) = (Vec::new(), HashSet::new(), 0);
+    // Joining two files leaves a byte-order mark in the middle.
+    let text = text.replace("\r\n", "\n").replace('\u{feff}', "");
+    for (index, line) in text.split(['\n', '\r']).enumerate() {
+        let at = |why: String| format!("line {}: {why}", index + 1);
+        let mut named = false;
+        for word in words(line.split('#').next().unwrap_or_default()) {
+            if let Some((key, count)) = word.split_once('=') {
+                if named && SLOT_KEYS.contains(&key) && count.parse::<u32>().is_ok() {
+                    continue;
+                }
+                return Err(at(format!("`{word}` is not a host, nor `slots=N` after one")));
+            }
+            named = true;
+            for name in expand(&word).map_err(at)? {
+                let target = target(&name).map_err(at)?;
+                if seen.insert(target.host.to_ascii_lowercase()) {
+                    hosts.push(target);
+                }
+                mentions += 1;
+            }
+            // Some schedulers list a host once for each of its cores.
+            if hosts.len() > MOST_HOSTS || mentions > 256 * MOST_HOSTS {
+                return Err(at(format!("a list names at most {MOST_HOSTS} hosts")));
+            }
+        }
+    }
+    if hosts.is_empty() { Err("the list names no host".into()) } else { Ok(hosts) }
+}
+
+/// Commas and spaces part words, except in brackets and around `=`.
+fn words(line: &str) -> Vec<String> {
+    let line = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
+    let mut inside = false;
+    let parts = line.split(|c: char| {
+        inside = c == '[' || inside && c != ']';
+        !inside && (c == ',' || c.is_whitespace())
+    });
+    parts.filter(|word| !word.is_empty()).map(String::from).collect()
+}
+
+fn target(name: &str) -> Result<Target, String> {
+    let target: Target = name.parse()?;
+    if target.port.is_some() {
+        return Err(format!(
+            "in `{name}` the number may be a port or a count of slots; leave it out, and set ports in ~/.ssh/config"
+        ));
+    }
+    // The resolver would read `4` as 0.0.0.4, and `010` as octal.
+    let numeric = target.host.chars().all(|c| c.is_ascii_digit() || c == '.');
+    if numeric && target.host.parse::<Ipv4Addr>().is_err() {
+        return Err(format!("`{name}` is neither a name nor an IP address"));
+    }
+    Ok(target)
+}
+
+fn expand(word: &str) -> Result<Vec<String>, String> {
+    let (mut names, mut rest) = (vec![String::new()], word);
+    let too_long = || format!("a name has at most {LONGEST_NAME} characters");
+    while let Some((before, after)) = rest.split_once('[') {
+        let (inside, after) = after.split_once(']').ok_or(format!("a bracket in `{word}` is not closed"))?;
+        if inside.parse::<Ipv6Addr>().is_ok() {
+            break;
+        }
+        let numbers = numbers(inside, MOST_HOSTS / names.len()).map_err(|why| format!("`{word}`: {why}"))?;
+        if names[0].len() + before.len() > LONGEST_NAME {
+            return Err(too_long());
+        }
+        names =
+            names.iter().flat_map(|name| numbers.iter().map(move |n| format!("{name}{before}{n}"))).collect();
+        rest = after;
+    }
+    if names[0].len() + rest.len() > LONGEST_NAME {
+        return Err(too_long());
+    }
+    Ok(names.into_iter().map(|name| name + rest).collect())
+}
+
+/// The first number of a range sets the width.
+fn numbers(ranges: &str, most: usize) -> Result<Vec<String>, String> {
+    let mut numbers = Vec::new();
+    for range in ranges.split(',').map(str::trim) {
+        let (first, last) = range.split_once('-').map_or((range, range), |(a, b)| (a.trim(), b.trim()));
+        let number =
+            |text: &str| text.parse::<u64>().ok().filter(|_| text.len() < 20 && !text.starts_with('+'));
+        let (low, high) = number(first)
+            .zip(number(last))
+            .filter(|(low, high)| low <= high)
+            .ok_or(format!("`{range}` is not a number or a rising range such as 01-16"))?;
+        if high - low >= (most - numbers.len()) as u64 {
+            return Err(format!("a list names at most {MOST_HOSTS} hosts"));
+        }
+        let width = first.len();
+        if last != format!("{high:0width$}") {
+            return Err(format!("the ends of `{range}` are padded differently"));
+        }
+        numbers.extend((low..=high).map(|number| format!("{number:0width$}")));
+    }
+    Ok(numbers)
+}
+
+/// `login,node[01-03,07]`. Only a number at the end is folded, since Slurm 22 takes nothing after a bracket.
+pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    // By prefix, and whether a number follows it: each number with its width.
+    let mut families: BTreeMap<(&str, bool), Vec<(usize, u64)>> = BTreeMap::new();
+    for name in names {
+        let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
+        match name[prefix.len()..].parse() {
+            Ok(number) => {
+                families.entry((prefix, true)).or_default().push((name.len() - prefix.len(), number))
+            }
+            Err(_) => drop(families.entry((name, false)).or_default()),
+        }
+    }
+    let family = |((prefix, _), mut numbers): ((&str, bool), Vec<(usize, u64)>)| {
+        numbers.sort_unstable();
+        numbers.dedup();
+        // 9 and 10 are one run, but 9 and 010 are not.
+        let follows = |a: &(usize, u64), b: &(usize, u64)| {
+            a.1.checked_add(1) == Some(b.1) && b.0 == a.0.max(b.1.to_string().len())
+        };
+        let text = |&(width, number): &(usize, u64)| format!("{number:0width$}");
+        let run = |run: &[_]| match run {
+            [first, .., last] => format!("{}-{}", text(first), text(last)),
+            _ => text(&run[0]),
+        };
+        let runs = numbers.chunk_by(follows).map(run).collect::<Vec<_>>().join(",");
+        if numbers.len() > 1 { format!("{prefix}[{runs}]") } else { format!("{prefix}{runs}") }
+    };
+    families.into_iter().map(family).collect::<Vec<_>>().join(",")
+}
+
+/// A key that puts `node2` before `node10`.
+pub fn natural(name: &str) -> Vec<(usize, Vec<u8>)> {
+    let parts = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    parts.map(|part| (if part[0].is_ascii_digit() { part.len() } else { 0 }, part.to_vec())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(text: &str) -> String {
+        parse(text).unwrap().iter().map(Target::to_string).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn lists_as_people_write_them() {
+        for (text, expected) in [
+            ("node[08-10]", "node08 node09 node10"),
+            ("n[9-10, 12],m1 m2", "n9 n10 n12 m1 m2"),
+            ("r[1-2]n[1,3]-ib", "r1n1-ib r1n3-ib r2n1-ib r2n3-ib"),
+            ("\u{feff}# rack 7\r\n\r\na slots=8 # new\r\nb slots = 4 max_slots=8\rA\n", "a b"),
+            ("root@n[1-2] n1", "root@n1 root@n2"),
+            ("10.0.0.[1-2] fd00::1 [fd00::2]", "10.0.0.1 10.0.0.2 fd00::1 fd00::2"),
+        ] {
+            assert_eq!(names(text), expected);
+        }
+        let utf16: Vec<_> = "\u{feff}a\r\nb".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(names(&decode(&utf16)), "a b");
+    }
+
+    #[test]
+    fn anything_else_is_refused_with_its_line() {
+        let wrong = [
+            "n[1-",
+            "n1]",
+            "n[]",
+            "n[3-1]",
+            "n[a-c]",
+            "n[1-003]",
+            "n[[1]]",
+            "a;b",
+            "-oProxyCommand=x",
+            "slots=4",
+            "a slots=x",
+            "a 4",
+            "a:4",
+            "10.0.0.[01-02]",
+            "$(id)",
+            "n[0-99999999999]",
+            "a[1-200]b[1-200]",
+            "n[0-18446744073709551615]",
+            "é",
+        ];
+        for text in wrong {
+            let error = parse(&format!("ok\r\n{text}\n")).unwrap_err();
+            assert!(error.starts_with("line 2: "), "{text}: {error}");
+        }
+        assert!(parse("# nothing\n").is_err());
+        assert_eq!(parse("n[1-16384]").unwrap().len(), MOST_HOSTS);
+        assert!(parse("n[1-16384] m").is_err());
+    }
+
+    #[test]
+    fn folding_undoes_expanding() {
+        for text in [
+            "login,node[01-03,07]",
+            "n[8-11]",
+            "n[9,010]",
+            "n[098-101]",
+            "r1n[1-2],r2n1.lan,r2n2.lan",
+            "n,n1",
+        ] {
+            let hosts = parse(text).unwrap();
+            assert_eq!(fold(hosts.iter().rev().map(|target| target.host.as_str())), text);
+        }
+        assert!(natural("node2") < natural("node10"));
+    }
+}

@@ -1,0 +1,118 @@
+//! This process's place in a job, from the variables that its launcher sets.
+
+use super::hostlist::{self, MOST_HOSTS};
+use crate::peer::Target;
+
+/// The variables for rank and size, innermost launcher first: mpirun and torchrun inherit Slurm's.
+const LAUNCHERS: [(&str, &str); 5] = [
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("RANK", "WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+];
+
+#[derive(Debug)]
+pub struct Place {
+    pub rank: u32,
+    pub size: u32,
+    /// Keeps two jobs that share a key and a port apart. It is no secret, and proves nothing.
+    pub job: String,
+    /// What the scheduler calls this host.
+    pub node: Option<String>,
+    /// The hosts that the launcher started ranks on, if it says.
+    pub nodes: Vec<String>,
+    /// Rank 0, if the launcher names it.
+    pub coordinator: Option<Target>,
+}
+
+/// `None` if no launcher started this process.
+pub fn place(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Place>, String> {
+    let get = |name: &str| variable(name).filter(|value| !value.is_empty());
+    let Some((rank_name, size_name)) =
+        LAUNCHERS.into_iter().find(|(rank, size)| get(rank).and(get(size)).is_some())
+    else {
+        return Ok(None);
+    };
+    let number = |name: &str, end: usize| {
+        let text = get(name).unwrap_or_default();
+        let number = text.trim().parse::<u32>().ok().filter(|&number| (number as usize) < end);
+        number.ok_or(format!("{name} is `{text}`, and not a number below {end}"))
+    };
+    let size = number(size_name, MOST_HOSTS + 1)?;
+    let rank = number(rank_name, size as usize)?;
+    let list = |name| get(name).and_then(|text| hostlist::parse(&text).ok());
+    // mpirun starts its daemons in a step of their own, which leaves out the host that it runs on.
+    let step_is_ours = get("SLURM_PROCID") == get(rank_name)
+        && !rank_name.starts_with("OMPI")
+        && get("SLURM_STEP_NUM_TASKS").or(get("SLURM_NTASKS")) == get(size_name);
+    let step = list("SLURM_STEP_NODELIST").filter(|_| step_is_ours).unwrap_or_default();
+    let all_here =
+        ["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"].iter().any(|name| get(name) == get(size_name));
+    let coordinator = match get("MASTER_ADDR") {
+        Some(address) => {
+            let target: Target = address.parse().map_err(|why| format!("MASTER_ADDR: {why}"))?;
+            // torchrun's own store listens on MASTER_PORT.
+            let port = get("MASTER_PORT").filter(|_| get("TORCHELASTIC_RUN_ID").is_none());
+            let port = port.map(|_| number("MASTER_PORT", 1 << 16)).transpose()?;
+            Some(Target { port: target.port.or(port.map(|port| port as u16)), ..target })
+        }
+        None if all_here => Some(Target { user: None, host: "127.0.0.1".into(), port: None }),
+        None => step
+            .first()
+            .cloned()
+            .or_else(|| list("SLURM_JOB_NODELIST").or(list("SLURM_NODELIST"))?.into_iter().next()),
+    };
+    Ok(Some(Place {
+        rank,
+        size,
+        job: get("SLURM_JOB_ID").or(get("PMIX_NAMESPACE")).unwrap_or_default(),
+        node: get("SLURMD_NODENAME").filter(|_| step_is_ours),
+        nodes: step.into_iter().map(|target| target.host).collect(),
+        coordinator,
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    fn place(variables: &str) -> Result<Option<String>, String> {
+        let value =
+            |name: &str| variables.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+        Ok(super::place(|name| value(name).map(String::from))?.map(|place| {
+            let coordinator = place.coordinator.map(|target| (target.host, target.port));
+            format!("{}/{} {coordinator:?}", place.rank, place.size)
+        }))
+    }
+
+    #[test]
+    fn the_innermost_launcher_counts() {
+        let slurm = "SLURM_PROCID=1 SLURM_NTASKS=3 SLURM_STEP_NODELIST=n[02-04] SLURM_JOB_NODELIST=n[01-04]";
+        let mpi = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4";
+        for (variables, expected) in [
+            (slurm.into(), r#"1/3 Some(("n02", None))"#),
+            (format!("{slurm} {mpi}"), r#"2/4 Some(("n01", None))"#),
+            (mpi.into(), "2/4 None"),
+            (format!("{mpi} OMPI_COMM_WORLD_LOCAL_SIZE=4"), r#"2/4 Some(("127.0.0.1", None))"#),
+            ("PMI_RANK=0 PMI_SIZE=2".into(), "0/2 None"),
+            (
+                "RANK=1 WORLD_SIZE=2 MASTER_ADDR=job-0 MASTER_PORT=29500".into(),
+                r#"1/2 Some(("job-0", Some(29500)))"#,
+            ),
+        ] {
+            assert_eq!(place(&variables).unwrap().unwrap(), expected, "{variables}");
+        }
+        assert_eq!(place("RANK=1"), Ok(None));
+    }
+
+    #[test]
+    fn nonsense_is_refused() {
+        for variables in [
+            "RANK=2 WORLD_SIZE=2",
+            "RANK=x WORLD_SIZE=2",
+            "RANK=0 WORLD_SIZE=99999999",
+            "RANK=0 WORLD_SIZE=2 MASTER_ADDR=-x",
+        ] {
+            assert!(place(variables).is_err(), "{variables}");
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! What a coordinator and its agents tell each other.
+//!
+//! This is a released interface: later versions may add messages and optional fields, and change nothing.
+
+use crate::diagnose::{Severity, Told};
+use crate::host::inventory::Inventory;
+use crate::name::Name;
+use crate::path::Pick;
+use crate::report::saved::record::State;
+use rdmakit_verbs::Mtu;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+/// A `tunnel` is one test's control session, and `peer` is the member at its other end.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Message {
+    /// An agent's first.
+    Join(Join),
+    TakeCensus {
+        soft: bool,
+    },
+    Census(Census),
+    /// Be the client of a test.
+    Test {
+        tunnel: u64,
+        peer: u32,
+        task: Task,
+    },
+    /// Be its server. The addresses are those by which the client and the server are known.
+    Answer {
+        tunnel: u64,
+        peer: u32,
+        addresses: [Option<IpAddr>; 2],
+    },
+    /// Bytes in hexadecimal; none closes the tunnel.
+    Relay {
+        tunnel: u64,
+        peer: u32,
+        hex: String,
+    },
+    /// One of many senders waits for `Go`.
+    Ready {
+        tunnel: u64,
+    },
+    Go,
+    Done {
+        tunnel: u64,
+        outcome: Outcome,
+    },
+    /// A signal has told the agent to stop.
+    Leaving,
+    Finish,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Join {
+    pub(super) rank: u32,
+    pub(super) size: u32,
+    pub(super) job: String,
+    pub(super) name: Name,
+    /// Equal for ranks that see the same ports.
+    pub(super) machine: String,
+    pub(super) address: Option<IpAddr>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Census {
+    pub(super) inventory: Inventory,
+    /// By device.
+    pub(super) firmware: BTreeMap<Name, String>,
+}
+
+/// What is the same for every pair.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Load {
+    pub size: u32,
+    /// For each direction.
+    pub time: Duration,
+    pub mtu: Option<Mtu>,
+    pub traffic_class: u8,
+    pub service_level: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Purpose {
+    Measure,
+    /// The same, and find out why if it is broken or slow, which takes longer.
+    Explain,
+    /// Only towards the server, and together with others.
+    Converge,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Task {
+    pub(super) purpose: Purpose,
+    pub(super) picks: [Pick; 2],
+    pub(super) load: Load,
+}
+
+/// One direction of a pair.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Leg {
+    pub(super) state: State,
+    pub(super) gbps: f32,
+    pub(super) ceiling_gbps: Option<f32>,
+    /// Against that ceiling.
+    pub(super) slowness: Option<Severity>,
+}
+
+impl Leg {
+    pub(super) fn figure(&self) -> Option<f32> {
+        (self.state == State::Measured).then_some(self.gbps)
+    }
+}
+
+/// Each array has the client's first.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Outcome {
+    /// By sender.
+    pub(super) legs: [Leg; 2],
+    pub(super) mtus: Option<[Mtu; 2]>,
+    /// What the client delivered.
+    pub(super) bytes: u64,
+    /// Why it failed or was slow, root cause first.
+    pub(super) causes: Vec<Told>,
+    /// What else is amiss, with nothing to show that it is the cause.
+    pub(super) remarks: Vec<Told>,
+}
+
+pub(super) fn to_hex(bytes: &[u8]) -> String {
+    bytes
+        .iter()
+        .flat_map(|byte| [byte >> 4, byte & 15])
+        .filter_map(|digit| char::from_digit(digit.into(), 16))
+        .collect()
+}
+
+pub(super) fn from_hex(hex: &str) -> Option<Vec<u8>> {
+    let digit = |byte: u8| char::from(byte).to_digit(16).map(|digit| digit as u8);
+    hex.as_bytes().chunks(2).map(|pair| Some(digit(pair[0])? << 4 | digit(*pair.get(1)?)?)).collect()
+}

@@ -1,0 +1,84 @@
+//! Every pair of a fleet, down to the culprits.
+//!
+//! One coordinator holds a link to an agent on each host. It tells agents which pairs to test, and relays
+//! the control sessions of those tests, so that hosts need no way to each other but the one under test.
+//!
+//! - Who takes part: `hostlist`, `launcher`, `muster`, `rails`.
+//! - Collecting: `crew` on the coordinator; `agent` and `trial` on each host.
+//! - Choosing what to test: `schedule`, `campaign`.
+//! - Judging, with no I/O: `matrix`, `culprits`, `blame`, `survey`, `summary`.
+
+pub mod agent;
+mod blame;
+mod campaign;
+mod crew;
+mod culprits;
+pub mod hostlist;
+pub mod launcher;
+mod matrix;
+mod message;
+pub mod muster;
+mod rails;
+mod schedule;
+mod summary;
+mod survey;
+#[cfg(test)]
+mod tests;
+mod trial;
+
+pub use crew::Crew;
+pub use message::Load;
+pub use rails::Wanted;
+
+use crate::diagnose::kinds::BAD_USAGE;
+use crate::diagnose::{Finding, Side};
+use crate::name::Name;
+use crate::report::saved::record::Fleet;
+
+/// What the user asked for.
+pub struct Plan {
+    pub rails: Wanted,
+    pub load: Load,
+    /// A few rounds, and not all pairs.
+    pub quick: bool,
+    pub many_to_one: Option<Name>,
+    /// The most pairs at once.
+    pub parallel: Option<usize>,
+    pub retests: usize,
+    pub min_gbps: Option<f32>,
+}
+
+/// A host as the fleet knows it.
+struct Member {
+    name: Name,
+    census: Option<message::Census>,
+    /// Why it is not taking part, or no longer.
+    gone: Option<Finding>,
+}
+
+/// `progress` gets a line for each step.
+pub fn run(mut crew: Crew, plan: &Plan, progress: &dyn Fn(&str)) -> Result<(Fleet, Vec<Finding>), Finding> {
+    let target = plan.many_to_one.as_ref().map(|name| {
+        crew.members.iter().position(|member| member.name == *name).ok_or_else(|| {
+            let names = hostlist::fold(crew.members.iter().map(|member| member.name.as_str()));
+            BAD_USAGE
+                .error(Side::Local, format!("{name} is not in the fleet"))
+                .fix(format!("name one of {names}"))
+        })
+    });
+    let target = target.transpose()?.map(|index| index as u32);
+    crew.take_census(plan);
+    let rails = rails::find(&crew.members, &plan.rails);
+    let sheets: Vec<_> =
+        rails.into_iter().map(|rail| campaign::run(&mut crew, rail, plan, target, progress)).collect();
+    Ok(summary::of(&crew.dismiss(), &sheets, plan, crate::interrupt::requested()))
+}
+
+/// The upper one, of an even number.
+pub fn median(values: &mut [f32]) -> Option<f32> {
+    (!values.is_empty()).then(|| *values.select_nth_unstable_by(values.len() / 2, f32::total_cmp).1)
+}
+
+fn folded(members: &[Member], which: impl IntoIterator<Item = u32>) -> String {
+    hostlist::fold(which.into_iter().map(|index| members[index as usize].name.as_str()))
+}

@@ -1,0 +1,179 @@
+//! Which port of each host is tested against which port of the others.
+
+use super::Member;
+use super::hostlist::natural;
+use crate::host::inventory::{DeviceKind, Port, SOFT};
+use crate::host::net::{is_link_local, same_subnet};
+use crate::name::Name;
+use crate::path::Pick;
+use rdmakit_verbs::{GidType, LinkLayer, PortState};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+/// The record numbers rails with a byte.
+const MOST_RAILS: usize = 255;
+
+/// What the user has fixed, on every host alike.
+#[derive(Default)]
+pub struct Wanted {
+    pub pick: Pick,
+    /// A rail for each of these networks, as an address and a prefix length.
+    pub subnets: Vec<(IpAddr, u8)>,
+}
+
+impl Wanted {
+    pub(super) fn is_soft(&self) -> bool {
+        self.pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT)
+    }
+
+    fn allows(&self, port: &Port) -> bool {
+        self.pick.device.as_ref().is_none_or(|device| *device == port.device)
+            && self.pick.port.is_none_or(|number| number == port.number)
+    }
+}
+
+pub(super) struct Rail {
+    pub(super) name: String,
+    /// By member. One that has no port on this rail has none.
+    pub(super) picks: Vec<Option<Pick>>,
+    /// The built-in device.
+    pub(super) soft: bool,
+    /// CPUs set the pace, rather than links.
+    pub(super) software: bool,
+}
+
+impl Rail {
+    pub(super) fn port<'a>(&self, members: &'a [Member], member: usize) -> Option<&'a Port> {
+        let pick = self.picks[member].as_ref()?;
+        ports(&members[member])
+            .iter()
+            .find(|port| pick.device.as_ref() == Some(&port.device) && pick.port == Some(port.number))
+    }
+}
+
+pub(super) fn ports(member: &Member) -> &[Port] {
+    member.census.as_ref().map_or(&[], |census| &census.inventory.ports)
+}
+
+/// Its active ports in the order of their names, less the RoCE ports that nobody gave an address, unless those are all.
+pub(super) fn in_use<'a>(member: &'a Member, wanted: &Wanted) -> Vec<&'a Port> {
+    let mut active: Vec<_> =
+        ports(member).iter().filter(|port| port.state == PortState::Active && wanted.allows(port)).collect();
+    let addressed = |port: &&Port| {
+        port.link_layer != LinkLayer::Ethernet || port.gids.iter().any(|slot| !is_link_local(slot.gid.ip()))
+    };
+    if active.iter().any(addressed) {
+        active.retain(addressed);
+    }
+    active.sort_by_cached_key(|port| natural(&port.to_string()));
+    active
+}
+
+fn pick(port: &Port, gid_index: Option<u8>) -> Pick {
+    Pick { device: Some(port.device.clone()), port: Some(port.number), gid_index }
+}
+
+pub(super) fn find(members: &[Member], wanted: &Wanted) -> Vec<Rail> {
+    let mut found = match &wanted.subnets[..] {
+        [] => by_name(members, wanted),
+        subnets => subnets.iter().map(|&subnet| by_subnet(members, wanted, subnet)).collect(),
+    };
+    // With no port in use, a test of the user's picks lets the diagnosis say why.
+    if found.is_empty() {
+        found.push((
+            wanted.pick.device.as_ref().map_or("any".into(), Name::to_string),
+            vec![Some(wanted.pick.clone()); members.len()],
+        ));
+    }
+    let rail = |(name, picks)| {
+        let rail = Rail { name, picks, soft: wanted.is_soft(), software: false };
+        let software = (0..members.len())
+            .filter_map(|member| rail.port(members, member))
+            .any(|port| port.kind != DeviceKind::Adapter);
+        Rail { software, ..rail }
+    };
+    found.into_iter().take(MOST_RAILS).map(rail).collect()
+}
+
+fn by_subnet(
+    members: &[Member],
+    wanted: &Wanted,
+    (network, len): (IpAddr, u8),
+) -> (String, Vec<Option<Pick>>) {
+    let inside = |ip| same_subnet(ip, network, len);
+    let on_rail = |port: &Port| {
+        let slot = port.gids.iter().find(|slot| slot.gid_type == GidType::RoceV2 && inside(slot.gid.ip()));
+        (slot.is_some() || port.ipoib.iter().copied().any(inside))
+            .then(|| pick(port, slot.map(|slot| slot.index)))
+    };
+    let picks = members
+        .iter()
+        .map(|member| ports(member).iter().filter(|port| wanted.allows(port)).find_map(on_rail));
+    (format!("{network}/{len}"), picks.collect())
+}
+
+/// A name that most hosts use is a rail, so a host that has lost an adapter does not shift its others.
+/// Hosts that name their ports otherwise fill the rails in order.
+fn by_name(members: &[Member], wanted: &Wanted) -> Vec<(String, Vec<Option<Pick>>)> {
+    let mut spare: Vec<_> = members.iter().map(|member| in_use(member, wanted)).collect();
+    let mut counts: Vec<_> = spare.iter().map(Vec::len).filter(|&count| count > 0).collect();
+    counts.sort_unstable();
+    let mut uses: BTreeMap<String, usize> = BTreeMap::new();
+    spare.iter().flatten().for_each(|port| *uses.entry(port.to_string()).or_default() += 1);
+    let named = |member, name: &str| ports(member).iter().find(|port| port.to_string() == name);
+    let is_rail = |name: &str, uses: usize| {
+        let known = members.iter().filter(|member| named(member, name).is_some()).count();
+        2 * uses > counts.len() || 2 * uses == counts.len() && known > uses
+    };
+    let mut names: Vec<_> =
+        uses.into_iter().filter(|(name, uses)| is_rail(name, *uses)).map(|(name, _)| name).collect();
+    names.sort_by_cached_key(|name| natural(name));
+    spare.iter_mut().for_each(|ports| ports.retain(|port| !names.contains(&port.to_string())));
+    let usual = counts.get(counts.len().saturating_sub(1) / 2).copied().unwrap_or(0);
+    names.extend((names.len()..usual).map(|index| format!("#{}", index + 1)));
+    let rail = |name: String| {
+        let picks = members.iter().zip(&mut spare).map(|(member, spare)| {
+            let port = named(member, &name).or_else(|| (!spare.is_empty()).then(|| spare.remove(0)));
+            // A host with no port at all is tested as it is, so that the diagnosis says what it lacks.
+            let bare = member.census.is_some() && ports(member).is_empty();
+            port.map(|port| pick(port, wanted.pick.gid_index)).or(bare.then(|| wanted.pick.clone()))
+        });
+        let picks = picks.collect();
+        (if wanted.is_soft() { SOFT.into() } else { name }, picks)
+    };
+    names.into_iter().map(rail).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fleet::tests::member;
+
+    /// Each host is its devices, with `!` before one that is down.
+    fn rails(hosts: &[&str], wanted: &Wanted) -> Vec<String> {
+        let members: Vec<_> = (0..).zip(hosts).map(|(index, devices)| member(index, devices)).collect();
+        let device = |pick: &Option<Pick>| {
+            pick.as_ref().and_then(|pick| pick.device.as_ref()).map_or("-".into(), Name::to_string)
+        };
+        find(&members, wanted)
+            .iter()
+            .map(|rail| rail.picks.iter().map(device).collect::<Vec<_>>().join(" "))
+            .collect()
+    }
+
+    #[test]
+    fn rails_follow_names_and_then_order() {
+        let any = Wanted::default();
+        assert_eq!(rails(&["a b", "a b", "b", "!a b"], &any), ["a a - a", "b b b b"]);
+        assert_eq!(rails(&["a b", "a b", "x2 x10"], &any), ["a a x2", "b b x10"]);
+        assert_eq!(rails(&["a", "x"], &any), ["a x"]);
+        assert_eq!(rails(&["a b", "a !b"], &any), ["a a", "b b"]);
+        assert_eq!(rails(&["a !b", "a !b", "a b"], &any), ["a a a"]);
+    }
+
+    #[test]
+    fn a_subnet_is_a_rail_of_the_ports_that_are_in_it() {
+        let wanted = Wanted { subnets: vec![("10.1.0.0".parse().unwrap(), 16)], ..Wanted::default() };
+        assert_eq!(rails(&["a b", "b", "a"], &wanted), ["b b -"]);
+    }
+}

@@ -1,0 +1,304 @@
+//! From the sheets of all rails to the record and the findings, root cause first.
+
+use super::blame::Case;
+use super::culprits::{self, Suspect, Trouble, Who};
+use super::matrix::{Convergence, Sheet};
+use super::{Member, Plan, folded, survey};
+use crate::diagnose::kinds::*;
+use crate::diagnose::{self, Finding, Severity, Side};
+use crate::report::Verdict;
+use crate::report::saved::record::{Cell, Culprit, Fleet, Host, ManyToOne, Rail};
+use crate::units::figure;
+use std::collections::BTreeMap;
+
+/// Of what one sender delivers alone, the least that many must deliver together.
+const LEAST_TOTAL: f32 = 0.6;
+/// Of an equal share, the least that each of them must get.
+const LEAST_SHARE: f32 = 0.1;
+
+struct Summary<'a> {
+    members: &'a [Member],
+    sheets: &'a [Sheet],
+    present: Vec<bool>,
+    fleet: Fleet,
+    findings: Vec<Finding>,
+}
+
+pub(super) fn of(members: &[Member], sheets: &[Sheet], plan: &Plan, stopped: bool) -> (Fleet, Vec<Finding>) {
+    let present = members.iter().map(|member| member.gone.is_none()).collect();
+    let mut summary = Summary { members, sheets, present, fleet: Fleet::default(), findings: Vec::new() };
+    summary.record();
+    summary.suspects();
+    for sheet in sheets {
+        summary.missing_ports(sheet);
+        summary.whole_fleet(sheet);
+        summary.cleared(sheet);
+        sheet.convergence.iter().for_each(|convergence| summary.convergence(sheet, convergence));
+        summary.findings.extend(survey::differences(members, sheet));
+    }
+    summary.absent();
+    let Summary { fleet, mut findings, .. } = summary;
+    findings.extend(survey::untested_ports(members, sheets, &plan.rails));
+    if stopped {
+        findings.push(diagnose::reach::interrupted());
+    } else if plan.many_to_one.is_some() && fleet.many_to_one.len() < sheets.len() {
+        let summary =
+            "the many-to-one load was left out where its receiver, or every sender, was missing or at fault";
+        findings.push(
+            HOST_MISSING
+                .warning(Side::Remote, summary)
+                .fix("deal with the other findings, or name another receiver"),
+        );
+    }
+    (fleet, findings)
+}
+
+impl<'a> Summary<'a> {
+    fn name(&self, member: u32) -> String {
+        self.members[member as usize].name.to_string()
+    }
+
+    fn rail_name(&self, sheet: &'a Sheet) -> Option<&'a str> {
+        (self.sheets.len() > 1).then_some(&sheet.rail.name)
+    }
+
+    fn record(&mut self) {
+        let (members, sheets, fleet) = (self.members, self.sheets, &mut self.fleet);
+        for (index, member) in members.iter().enumerate() {
+            let ports = sheets
+                .iter()
+                .filter_map(|sheet| Some((sheet.rail.name.clone(), survey::facts(members, sheet, index)?)));
+            fleet.hosts.push(Host {
+                name: member.name.to_string(),
+                lost: member.gone.is_some(),
+                ports: ports.collect(),
+            });
+            fleet.pairs.hosts.push(member.name.to_string());
+        }
+        for (rail, sheet) in (0..=u8::MAX).zip(sheets) {
+            let name = sheet.rail.name.clone();
+            fleet.pairs.rails.push(name.clone());
+            fleet.rails.push(Rail {
+                name,
+                median_gbps: sheet.yardstick.median,
+                software: sheet.rail.software,
+            });
+            fleet.pairs.cells.reserve_exact(2 * sheet.trials.len());
+            for trial in &sheet.trials {
+                // A test that broke as its host was dying says nothing about the path.
+                if trial.is_broken()
+                    && trial.alone == 0
+                    && trial.ends.iter().any(|&end| !self.present[end as usize])
+                {
+                    continue;
+                }
+                fleet.pairs.cells.extend(trial.legs.iter().enumerate().map(|(sender, leg)| Cell {
+                    from: trial.ends[sender],
+                    to: trial.ends[1 - sender],
+                    rail,
+                    state: leg.state,
+                    verdict: match sheet.yardstick.grade(leg) {
+                        None => Verdict::Pass,
+                        Some(Severity::Error) => Verdict::Fail,
+                        Some(_) => Verdict::Warn,
+                    },
+                    alone: trial.alone > 0,
+                    gbps: leg.figure(),
+                    ceiling_gbps: leg.ceiling_gbps,
+                }));
+            }
+        }
+    }
+
+    fn accuse(&mut self, case: &Case<'_>) {
+        let finding = case.finding();
+        self.fleet.culprits.extend(case.culprit(&finding));
+        self.findings.push(finding);
+    }
+
+    /// The same suspect on every rail is one culprit, and not one for each port.
+    fn suspects(&mut self) {
+        let mut proven = Vec::new();
+        let mut doubts = Vec::new();
+        for sheet in self.sheets {
+            let (sure, unsure): (Vec<_>, Vec<_>) = culprits::find(sheet, &self.present)
+                .into_iter()
+                .partition(|suspect| suspect.is_proven(sheet));
+            proven.extend(sure.into_iter().map(|suspect| (sheet, suspect.way(sheet), suspect)));
+            doubts.extend(self.unproven(sheet, &unsure));
+        }
+        for (index, (sheet, way, suspect)) in proven.iter().enumerate() {
+            let same = |(_, other_way, other): &(_, _, Suspect)| {
+                (&other.who, other.trouble, other_way) == (&suspect.who, suspect.trouble, way)
+            };
+            let everywhere = proven.iter().filter(|other| same(other)).count() == self.sheets.len();
+            if !everywhere || proven.iter().position(same) == Some(index) {
+                self.accuse(&Case {
+                    members: self.members,
+                    sheet,
+                    suspect,
+                    rail: self.rail_name(sheet).filter(|_| !everywhere),
+                });
+            }
+        }
+        self.findings.extend(doubts);
+    }
+
+    fn examples(&self, sheet: &Sheet, trials: impl Iterator<Item = usize>) -> String {
+        let pair = |index: usize| sheet.trials[index].ends.map(|end| self.name(end)).join(" with ");
+        format!("such as {}", trials.take(5).map(pair).collect::<Vec<_>>().join(", "))
+    }
+
+    /// A pair that does not work at all fails the run, proven or not; it only names nobody.
+    fn unproven(&self, sheet: &Sheet, suspects: &[Suspect]) -> Option<Finding> {
+        let broken = suspects.iter().any(|suspect| suspect.trouble == Trouble::Broken);
+        let trials = || suspects.iter().flat_map(|suspect| suspect.trials.iter().copied());
+        let summary = format!(
+            "{} pairs on rail {} were slow or failed, and were not tested alone often enough to blame anybody",
+            trials().count(),
+            sheet.rail.name
+        );
+        let finding = SUSPECTS_UNCONFIRMED.at(
+            if broken { Severity::Error } else { Severity::Warning },
+            Side::Path,
+            summary,
+        );
+        (!suspects.is_empty()).then(|| {
+            finding.evidence(self.examples(sheet, trials())).fix("let it finish, or raise --retests")
+        })
+    }
+
+    fn cleared(&mut self, sheet: &Sheet) {
+        if sheet.cleared.is_empty() {
+            return;
+        }
+        let broken = sheet.cleared.iter().any(|&(_, broken)| broken);
+        let (severity, what) = match (broken, sheet.yardstick.all_low) {
+            (true, _) => (Severity::Warning, "failed or were slow"),
+            (_, true) => (Severity::Warning, "were slow, like most,"),
+            _ => (Severity::Note, "were slow"),
+        };
+        let summary = format!(
+            "{} pairs on rail {} {what} in their round, and passed alone",
+            sheet.cleared.len(),
+            sheet.rail.name
+        );
+        self.findings.push(
+            PASSES_ALONE
+                .at(severity, Side::Path, summary)
+                .evidence(self.examples(sheet, sheet.cleared.iter().map(|&(index, _)| index)))
+                .fix("pairs may share a link between switches, or processors, or the fault may come and go; --parallel 1 runs one at a time"),
+        );
+    }
+
+    /// Where nearly all figures are low, and stayed so alone, no host is to blame.
+    fn whole_fleet(&mut self, sheet: &'a Sheet) {
+        let yardstick = &sheet.yardstick;
+        let low = |&index: &usize| {
+            let trial = &sheet.trials[index];
+            !trial.is_broken()
+                && !trial.legs.iter().any(|leg| yardstick.stands_out(leg))
+                && trial.legs.iter().any(|leg| yardstick.grade(leg).is_some())
+        };
+        let trials = (0..sheet.trials.len()).filter(|index| yardstick.all_low && low(index)).collect();
+        let suspect = Suspect { who: Who::Everyone, trouble: Trouble::Slow, trials };
+        if suspect.trials.iter().any(|&index| sheet.trials[index].alone > 0) {
+            self.accuse(&Case {
+                members: self.members,
+                sheet,
+                suspect: &suspect,
+                rail: self.rail_name(sheet),
+            });
+        }
+    }
+
+    fn blame_hosts(&mut self, hosts: &[u32], rail: Option<&str>, finding: Finding) {
+        for &host in hosts {
+            let (scope, rail) = (if rail.is_some() { "port" } else { "host" }.into(), rail.map(Into::into));
+            self.fleet.culprits.push(Culprit {
+                host: self.name(host),
+                finding: finding.kind.id.into(),
+                scope,
+                rail,
+                ..Culprit::default()
+            });
+        }
+        self.findings.push(finding);
+    }
+
+    fn missing_ports(&mut self, sheet: &'a Sheet) {
+        let counted = |&member: &u32| self.members[member as usize].census.is_some();
+        let (without, with): (Vec<_>, Vec<_>) = (0..self.members.len() as u32)
+            .filter(counted)
+            .partition(|&member| sheet.rail.picks[member as usize].is_none());
+        let rail = &sheet.rail.name;
+        if with.is_empty() && !without.is_empty() {
+            let finding = NO_SUCH_DEVICE.error(Side::Both, format!("no host has an RDMA port on {rail}"));
+            self.findings.push(finding.fix("`rdmakit devices` lists a host's ports and their addresses"));
+        } else if !without.is_empty() {
+            let finding = RAIL_MISSING.error(
+                Side::Remote,
+                format!("no port for rail {rail} on {}", folded(self.members, without.clone())),
+            );
+            self.blame_hosts(&without, self.rail_name(sheet), finding.fix("run `rdmakit doctor` there"));
+        }
+    }
+
+    /// Hosts that are gone for the same reason share a finding.
+    fn absent(&mut self) {
+        let mut alike: BTreeMap<(&str, String), (&Finding, Vec<u32>)> = BTreeMap::new();
+        for (index, member) in (0..).zip(self.members) {
+            if let Some(why) = member.gone.as_ref().filter(|why| *why.kind != INTERRUPTED) {
+                let reason = why.summary.replace(member.name.as_str(), "");
+                alike.entry((why.kind.id, reason)).or_insert((why, Vec::new())).1.push(index);
+            }
+        }
+        for (why, hosts) in alike.into_values() {
+            let summary = format!("{}: {}", folded(self.members, hosts.clone()), why.summary);
+            self.blame_hosts(&hosts, None, Finding { summary, ..why.clone() });
+        }
+    }
+
+    fn convergence(&mut self, sheet: &Sheet, Convergence { target, senders, elapsed }: &Convergence) {
+        let bits: f64 = senders.iter().map(|(_, outcome)| 8.0 * outcome.bytes as f64).sum();
+        let (to, rail) = (self.name(*target), sheet.rail.name.clone());
+        let total = (bits / 1e9 / elapsed.as_secs_f64().max(1e-3)) as f32;
+        let starves =
+            |figure: Option<f32>| figure.is_none_or(|gbps| gbps < LEAST_SHARE * total / senders.len() as f32);
+        let victims: Vec<_> =
+            senders.iter().filter(|(_, outcome)| starves(outcome.legs[0].figure())).collect();
+        let alone = sheet.yardstick.median.filter(|&median| total < LEAST_TOTAL * median);
+        let symptoms = [
+            alone.map(|median| {
+                format!(
+                    "together they deliver {} Gb/s, where one pair alone reaches {}",
+                    figure(total.into()),
+                    figure(median.into())
+                )
+            }),
+            (!victims.is_empty()).then(|| {
+                format!(
+                    "failed, or got under a tenth of an equal share: {}",
+                    folded(self.members, victims.iter().map(|(sender, _)| *sender))
+                )
+            }),
+            victims
+                .iter()
+                .find_map(|(_, outcome)| outcome.causes.first())
+                .map(|cause| format!("{}: {}", cause.id, cause.summary)),
+        ];
+        if symptoms.iter().any(Option::is_some) {
+            let failed = victims.iter().any(|(_, outcome)| outcome.legs[0].figure().is_none());
+            let summary = format!("{} senders at once do badly towards {to} on rail {rail}", senders.len());
+            self.findings.push(
+                INCAST_COLLAPSE
+                    .at(if failed { Severity::Error } else { Severity::Warning }, Side::Path, summary)
+                    .all_evidence(symptoms.into_iter().flatten())
+                    .fix(format!("look for drops on the switch port of {to}, and at flow and congestion control for this traffic class")),
+            );
+        }
+        let senders =
+            senders.iter().map(|(sender, outcome)| (self.name(*sender), outcome.legs[0].figure())).collect();
+        self.fleet.many_to_one.push(ManyToOne { to, rail, total_gbps: total, senders });
+    }
+}

@@ -1,0 +1,297 @@
+//! Whole campaigns on simulated fleets.
+
+use super::campaign::{self, Field};
+use super::message::{Census, Leg, Outcome, Purpose};
+use super::rails::Rail;
+use super::*;
+use crate::diagnose::Severity;
+use crate::host::inventory::Inventory;
+use crate::path::fixtures::roce;
+use crate::report::saved::record::State;
+use crate::report::saved::{Run, page};
+use rdmakit_verbs::{Mtu, PortState};
+use std::collections::HashSet;
+use std::time::Duration;
+
+const CEILING: f32 = 92.6;
+
+/// `devices` are names, with `!` before one that is down. Device `b` is on 10.1/16 and the others are not.
+pub(super) fn member(index: u32, devices: &str) -> Member {
+    let port = |word: &str| {
+        let name = word.trim_start_matches('!');
+        let mut port = roce(name, 1, &[if name == "b" { "10.1.0.1" } else { "10.0.0.1" }]);
+        port.state = if name == word { PortState::Active } else { PortState::Down };
+        port
+    };
+    let name = Name::new(&format!("n{index}"));
+    let inventory = Inventory {
+        host: name.clone(),
+        ports: devices.split(' ').map(port).collect(),
+        obstacles: Vec::new(),
+    };
+    Member { name, census: Some(Census { inventory, firmware: Default::default() }), gone: None }
+}
+
+/// A direction of a pair, in the circumstances of one test.
+struct Flow<'a> {
+    from: u32,
+    to: u32,
+    rail: &'a str,
+    /// How many pairs run at once.
+    company: usize,
+}
+
+/// The share of the healthy figure that a flow gets; with none, nothing arrives.
+type Fabric<'a> = &'a dyn Fn(&Flow<'_>) -> f32;
+
+struct Simulation<'a> {
+    fabric: Fabric<'a>,
+    /// A host, and after how many rounds it dies.
+    dies: Option<(u32, usize)>,
+    rounds: usize,
+}
+
+impl Field for Simulation<'_> {
+    fn is_present(&self, member: u32) -> bool {
+        self.dies.is_none_or(|(host, after)| host != member || self.rounds <= after)
+    }
+
+    fn is_stopped(&self) -> bool {
+        false
+    }
+
+    fn is_one_machine(&self) -> bool {
+        false
+    }
+
+    fn test(
+        &mut self,
+        rail: &Rail,
+        pairs: &[[u32; 2]],
+        purpose: Purpose,
+        _: Load,
+    ) -> (Vec<Option<Outcome>>, Duration) {
+        self.rounds += 1;
+        let mut busy = HashSet::new();
+        assert!(purpose == Purpose::Converge || pairs.as_flattened().iter().all(|&host| busy.insert(host)));
+        let outcome = |&[a, b]: &[u32; 2]| {
+            let shares = [(a, b), (b, a)]
+                .map(|(from, to)| (self.fabric)(&Flow { from, to, rail: &rail.name, company: pairs.len() }));
+            let legs = shares.map(|share| Leg {
+                state: match share {
+                    0.0 => State::Blocked,
+                    _ if shares.contains(&0.0) => State::Unanswered,
+                    _ => State::Measured,
+                },
+                gbps: share * (90.0 - ((a + b) % 5) as f32 * 0.3),
+                ceiling_gbps: Some(CEILING),
+                slowness: (share < 0.85).then_some(if share < 0.6 {
+                    Severity::Error
+                } else {
+                    Severity::Warning
+                }),
+            });
+            let bytes = (legs[0].gbps * 1e9 / 8.0) as u64;
+            (self.is_present(a) && self.is_present(b)).then(|| Outcome { legs, bytes, ..Outcome::default() })
+        };
+        (pairs.iter().map(outcome).collect(), Duration::from_secs(1))
+    }
+}
+
+struct Setup {
+    members: Vec<Member>,
+    plan: Plan,
+    dies: Option<(u32, usize)>,
+}
+
+fn fleet(hosts: u32, devices: &str) -> Setup {
+    let load = Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: 0, service_level: 0 };
+    let plan = Plan {
+        rails: Wanted::default(),
+        load,
+        quick: false,
+        many_to_one: None,
+        parallel: None,
+        retests: 200,
+        min_gbps: None,
+    };
+    Setup { members: (0..hosts).map(|index| member(index, devices)).collect(), plan, dies: None }
+}
+
+impl Setup {
+    fn quick(mut self, quick: bool) -> Self {
+        self.plan.quick = quick;
+        self
+    }
+
+    fn run(mut self, fabric: Fabric<'_>) -> (Fleet, Vec<Finding>) {
+        let mut field = Simulation { fabric, dies: self.dies, rounds: 0 };
+        let target = self.plan.many_to_one.as_ref().map(|_| 0);
+        let rails = rails::find(&self.members, &self.plan.rails);
+        let sheets: Vec<_> = rails
+            .into_iter()
+            .map(|rail| campaign::run(&mut field, rail, &self.plan, target, &|_| {}))
+            .collect();
+        if let Some((host, _)) = self.dies {
+            self.members[host as usize].gone =
+                Some(crate::diagnose::reach::lost(&crate::peer::LinkError::Silent));
+        }
+        summary::of(&self.members, &sheets, &self.plan, false)
+    }
+
+    /// The culprits in order, and then the ids of all findings.
+    fn verdict(self, fabric: Fabric<'_>) -> (Vec<String>, Vec<&'static str>) {
+        let (fleet, findings) = self.run(fabric);
+        let mut culprits: Vec<_> = fleet.culprits.iter().map(|culprit| culprit.describe()).collect();
+        culprits.sort();
+        (culprits, findings.iter().map(|finding| finding.kind.id).collect())
+    }
+}
+
+fn share(hit: bool, share: f32) -> f32 {
+    if hit { share } else { 1.0 }
+}
+
+type Fault = fn(&Flow<'_>) -> f32;
+
+/// For twelve hosts or more, with the culprit that each should yield.
+const FAULTS: [(Fault, &str); 6] = [
+    (|flow| share(flow.from == 4 || flow.to == 4, 0.3), "n4"),
+    (|flow| share(flow.to == 5, 0.7), "n5, receiving"),
+    (|flow| share(flow.from == 6, 0.0), "n6, sending"),
+    (|flow| share((flow.from, flow.to) == (8, 7), 0.0), "n8 -> n7"),
+    (|flow| share(flow.from.min(flow.to) == 9 && flow.from.max(flow.to) == 10, 0.4), "n9 <-> n10"),
+    (|flow| share((flow.from < 3) != (flow.to < 3), 0.0), "n[0-2] <-> "),
+];
+
+fn names_exactly(found: &[String], expected: &[&str]) -> bool {
+    let is = |found: &String, expected: &str| {
+        found == expected || expected.ends_with(' ') && found.starts_with(expected)
+    };
+    found.len() == expected.len()
+        && expected.iter().all(|expected| found.iter().any(|found| is(found, expected)))
+}
+
+#[test]
+fn faults_alone_and_in_twos_yield_exactly_their_culprits() {
+    for (hosts, dies) in [(12, None), (13, None), (33, None), (12, Some((11, 10)))] {
+        for (index, (first, one)) in FAULTS.iter().enumerate() {
+            for (second, other) in &FAULTS[index..] {
+                let (found, _) =
+                    Setup { dies, ..fleet(hosts, "a") }.verdict(&|flow| first(flow).min(second(flow)));
+                let mut expected = vec![*one, *other];
+                expected.dedup();
+                expected.extend(dies.map(|_| "n11"));
+                assert!(names_exactly(&found, &expected), "{hosts} hosts: {found:?}, not {expected:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_quick_run_finds_hosts_and_splits_and_blames_nobody_else() {
+    for hosts in (12..70).chain([500]) {
+        for faults in [&[0, 1][..], &[2, 5], &[0, 5], &[]] {
+            let fabric =
+                |flow: &Flow<'_>| faults.iter().map(|&index| FAULTS[index].0(flow)).fold(1.0, f32::min);
+            let (found, _) = fleet(hosts, "a").quick(true).verdict(&fabric);
+            let expected: Vec<_> = faults.iter().map(|&index| FAULTS[index].1).collect();
+            assert!(names_exactly(&found, &expected), "{hosts} hosts: {found:?}, not {expected:?}");
+        }
+        let (found, _) =
+            fleet(hosts, "a").quick(true).verdict(&|flow| share(flow.from % 2 != flow.to % 2, 0.0));
+        assert!(
+            matches!(&found[..], [split] if split.matches(',').count() == hosts as usize - 2),
+            "{hosts} hosts: {found:?}"
+        );
+    }
+}
+
+#[test]
+fn a_small_fleet_blames_no_more_than_it_can_know() {
+    let slow = |flow: &Flow<'_>| share(flow.from == 1, 0.3);
+    assert_eq!(fleet(2, "a").verdict(&slow).0, ["n1 -> n0"]);
+    assert_eq!(fleet(3, "a").verdict(&slow).0, ["n1, sending"]);
+    assert_eq!(fleet(3, "a").verdict(&|flow| share(flow.from == 1 || flow.to == 1, 0.3)).0, ["n1"]);
+}
+
+#[test]
+fn what_all_hosts_share_is_blamed_on_none() {
+    assert_eq!(fleet(8, "a").verdict(&|_| 1.0), (vec![], vec![]));
+    assert_eq!(fleet(8, "a").verdict(&|_| 0.0), (vec![], vec!["transfer-failed"]));
+    assert_eq!(fleet(8, "a").verdict(&|_| 0.7), (vec![], vec!["bandwidth-low"]));
+    assert_eq!(fleet(8, "a").verdict(&|flow| share(flow.company > 1, 0.5)), (vec![], vec!["passes-alone"]));
+    assert_eq!(fleet(8, "a").verdict(&|flow| 0.7 * share(flow.from == 2, 0.3)).0, ["n2, sending"]);
+}
+
+#[test]
+fn a_host_that_is_bad_only_in_company_is_cleared() {
+    for bad in [0.0, 0.3] {
+        let fabric = |flow: &Flow<'_>| share(flow.from == 2 && flow.company > 1, bad);
+        assert_eq!(fleet(8, "a").verdict(&fabric), (vec![], vec!["passes-alone"]));
+        let mut hurried = fleet(8, "a");
+        hurried.plan.retests = 0;
+        assert_eq!(hurried.verdict(&fabric), (vec![], vec!["suspects-unconfirmed"]));
+    }
+}
+
+#[test]
+fn one_rail_is_a_port_and_all_rails_are_the_host() {
+    let mut setup = fleet(8, "a b");
+    setup.members[7] = member(7, "b");
+    let (found, _) = setup.verdict(&|flow| share(flow.from == 1 || flow.to == 2 && flow.rail == "b/1", 0.0));
+    assert_eq!(found, ["n1, sending", "n2, receiving, on rail b/1", "n7, on rail a/1"]);
+}
+
+#[test]
+fn hosts_that_differ_are_reported_and_not_blamed() {
+    let mut setup = fleet(8, "a");
+    for (index, member) in setup.members.iter_mut().enumerate() {
+        let Census { inventory, firmware } = member.census.as_mut().unwrap();
+        firmware.insert(Name::new("a"), if index < 2 { "22.31" } else { "22.39" }.into());
+        let port = &mut inventory.ports[0];
+        port.active_mtu = if index == 3 { Mtu::B512 } else { Mtu::B1024 };
+        port.rate_gbps = Some(if index == 4 { 200.0 } else { 100.0 });
+        port.pcie = Some(crate::host::pcie::Link {
+            function: Name::new("f"),
+            lanes: if index == 5 { 8 } else { 16 },
+            speed: 16.0,
+        });
+    }
+    let (fleet, findings) = setup.run(&|_| 1.0);
+    let summaries: Vec<_> =
+        findings.iter().map(|finding| finding.summary.split(" on rail").next().unwrap()).collect();
+    assert_eq!(
+        summaries,
+        ["the rate of n4", "the PCIe link of n5", "the MTU of n3", "the firmware of n[0-1]"]
+    );
+    assert!(fleet.culprits.is_empty());
+}
+
+#[test]
+fn many_senders_are_judged_by_their_sum() {
+    let converge = |each: f32| {
+        let mut setup = fleet(9, "a");
+        setup.plan.many_to_one = Some(Name::new("n0"));
+        setup.verdict(&|flow| share(flow.company == 8, each)).1
+    };
+    assert_eq!((converge(0.12), converge(0.04)), (vec![], vec!["incast-collapse"]));
+}
+
+/// `cargo xtask mesh scale` runs this alone, and takes its time and memory.
+#[test]
+fn all_pairs_of_2048_hosts() {
+    let (fleet, _) = fleet(2048, "a").run(&|flow| {
+        let split = share((flow.from < 1024) != (flow.to < 1024), 0.0);
+        FAULTS[..5].iter().map(|(fault, _)| fault(flow)).fold(split, f32::min)
+    });
+    let found: Vec<_> = fleet.culprits.iter().map(|culprit| culprit.describe()).collect();
+    let mut expected = FAULTS.map(|(_, culprit)| culprit);
+    expected[5] = "n[0-5,7-1023] <-> n[1024-2047]";
+    assert!(names_exactly(&found, &expected), "{found:?}");
+    assert_eq!(fleet.pairs.cells.len(), 2048 * 2047);
+    let mut run = Run::read(&br#"{"schema": 1, "verdict": "fail"}"#[..]).unwrap();
+    run.fleet = Some(fleet);
+    let page = page(&run);
+    assert!(page.contains("n[4-6]") && page.len() < 1 << 20, "{} bytes", page.len());
+}

@@ -1,0 +1,131 @@
+//! One pair's test, as its client runs it.
+
+use super::message::{Leg, Load, Outcome, Purpose, Task};
+use crate::bench::{Direction, Limit, Mode, Op, Settings};
+use crate::diagnose::kinds::*;
+use crate::diagnose::speed::Rated;
+use crate::diagnose::{self, Finding, Severity, Told};
+use crate::job::{Findings, Job, Order};
+use crate::path::Pair;
+use crate::peer::{ProbeResult, Reach};
+use crate::report::saved::record::State;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::AtomicU64;
+
+/// With this many, a bond's hash is all but sure to use every member.
+const SEVERAL_QPS: u32 = 16;
+/// A software device is no faster with more, and a slow link would take seconds to drain them.
+const SOFTWARE_DEPTH: u32 = 4;
+
+/// `await_others` returns once all of many senders are ready.
+pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) -> Outcome {
+    let ([local, remote], load) = (task.picks.clone(), task.load);
+    let order = Order {
+        reach: Reach::Relayed(stream),
+        picks: Pair { local, remote },
+        mtu: load.mtu,
+        traffic_class: load.traffic_class,
+        service_level: load.service_level,
+    };
+    let mut outcome = Outcome::default();
+    let tested = Job::start(&order).and_then(|mut job| {
+        job.join_fleet();
+        outcome.mtus = Some(job.path.ends.each().map(|(_, end)| end.port.active_mtu));
+        match task.purpose {
+            Purpose::Converge => converge(&mut job, load, &mut outcome, await_others),
+            purpose => both_ways(&mut job, load, &mut outcome, purpose == Purpose::Explain),
+        }
+    });
+    outcome.causes.extend(tested.err().into_iter().flatten().map(Told::from));
+    outcome
+}
+
+fn settings(job: &Job, load: Load, direction: Direction) -> Settings {
+    // Hosts with software devices often share their processors, so these must not spin.
+    let software = job.path.is_software();
+    Settings {
+        direction,
+        events: software,
+        depth: software.then_some(SOFTWARE_DEPTH),
+        ..Settings::new(Mode::Bandwidth, Op::Write, load.size, Limit::time(load.time))
+    }
+}
+
+fn measure(job: &mut Job, settings: &Settings) -> Result<Rated, Findings> {
+    job.measure(settings, &AtomicU64::new(0))
+}
+
+fn leg(rated: &Rated) -> Leg {
+    Leg {
+        state: State::Measured,
+        gbps: rated.measurement.gbps() as f32,
+        ceiling_gbps: rated.ceiling_gbps.map(|ceiling| ceiling as f32),
+        slowness: rated.slowness(),
+    }
+}
+
+/// The two directions, if the probe shows that at least one is dead.
+fn dead_legs(probe: &ProbeResult) -> Option<[Leg; 2]> {
+    let fates = probe.each().map(|(_, fate)| fate);
+    let silent = fates.iter().all(|fate| fate.fault.as_ref().is_some_and(|fault| fault.is_silence()));
+    let state = |arrived| if arrived { State::Unanswered } else { State::Blocked };
+    (silent && probe.any(|fate| !fate.arrived))
+        .then(|| fates.map(|fate| Leg { state: state(fate.arrived), ..Leg::default() }))
+}
+
+fn both_ways(job: &mut Job, load: Load, outcome: &mut Outcome, explain: bool) -> Result<(), Findings> {
+    if let Some(legs) = job.probe()?.as_ref().and_then(dead_legs) {
+        outcome.legs = legs;
+        if !explain {
+            return Ok(());
+        }
+    }
+    let mut results = Vec::new();
+    for (index, direction) in [Direction::Forward, Direction::Reverse].into_iter().enumerate() {
+        let usual = settings(job, load, direction);
+        measure(job, &Settings { verify: true, depth: Some(2), limit: Limit::count(2), ..usual.clone() })?;
+        let mut rated = measure(job, &usual)?;
+        if rated.slowness().is_some() {
+            let many = measure(job, &Settings { qps: SEVERAL_QPS, ..usual })?;
+            if many.measurement.gbps() > rated.measurement.gbps() {
+                rated = many;
+            }
+        }
+        outcome.legs[index] = leg(&rated);
+        results.push(rated);
+    }
+    if explain {
+        explain_figures(job, load, &results, outcome);
+    }
+    Ok(())
+}
+
+fn explain_figures(job: &mut Job, load: Load, results: &[Rated], outcome: &mut Outcome) {
+    // A lowered ceiling explains a figure only if the figure reaches it.
+    let at_ceiling = results.iter().all(|rated| rated.slowness().is_none());
+    let limits = if at_ceiling { diagnose::choice::limits(&job.path, load.size) } else { Vec::new() };
+    let is_cause = |finding: &Finding| {
+        let seen =
+            [&LOSSY_FABRIC, &PACKET_CORRUPTION, &FABRIC_PATH_COLLISION, &BOND_FAILOVER, &LINK_FLAP_ERRORS];
+        seen.contains(&finding.kind) && finding.severity > Severity::Note
+            || at_ceiling && [&PCIE_LINK_LIMITED, &LINK_RATE_LOW].contains(&finding.kind)
+    };
+    for finding in job.review(results, false).into_iter().chain(limits).chain(job.remarks.clone()) {
+        if is_cause(&finding) { &mut outcome.causes } else { &mut outcome.remarks }.push(finding.into());
+    }
+}
+
+fn converge(
+    job: &mut Job,
+    load: Load,
+    outcome: &mut Outcome,
+    await_others: impl FnOnce(),
+) -> Result<(), Findings> {
+    // The receiver has a thread for each sender, and cannot spin in them all.
+    let settings = Settings { events: true, ..settings(job, load, Direction::Forward) };
+    await_others();
+    let rated = measure(job, &settings)?;
+    outcome.legs[0] = leg(&rated);
+    outcome.bytes = rated.measurement.completed.saturating_mul(load.size.into());
+    Ok(())
+}

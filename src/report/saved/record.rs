@@ -1,0 +1,204 @@
+//! What `mesh` adds to the JSON document. Its fields are a released interface: add, but never rename or remove.
+
+use crate::report::Verdict;
+use serde::de::{Error, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
+
+/// Text in here may come from a file, so whoever shows it escapes it.
+#[derive(Default, Serialize)]
+pub struct Fleet {
+    pub hosts: Vec<Host>,
+    pub rails: Vec<Rail>,
+    pub culprits: Vec<Culprit>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub many_to_one: Vec<ManyToOne>,
+    pub pairs: Pairs,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Host {
+    pub name: String,
+    /// It never joined, or it left before the end.
+    pub lost: bool,
+    /// By rail: the device, and what is compared across the fleet.
+    pub ports: BTreeMap<String, BTreeMap<String, String>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rail {
+    pub name: String,
+    pub median_gbps: Option<f32>,
+    /// The figures then describe CPUs, and not an adapter.
+    pub software: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Culprit {
+    /// Folded, for a group.
+    pub host: String,
+    /// The id of its finding.
+    pub finding: String,
+    /// `host`, `port`, `pair` or `groups`.
+    pub scope: String,
+    /// The other side of a pair, or the other groups.
+    pub peer: Option<String>,
+    /// `out`, `in` or `both`, as `host` sees it.
+    pub direction: Option<String>,
+    pub rail: Option<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ManyToOne {
+    pub to: String,
+    pub rail: String,
+    /// All bytes over the time from the start signal to the last report, so a lower bound.
+    pub total_gbps: f32,
+    /// No figure means that the sender failed.
+    pub senders: BTreeMap<String, Option<f32>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum State {
+    /// There is a figure.
+    Measured,
+    /// Nothing arrives in this direction.
+    Blocked,
+    /// Packets arrive, but the way back is blocked, so none is acknowledged.
+    Unanswered,
+    #[default]
+    #[serde(other)]
+    Failed,
+}
+
+impl State {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Measured => "measured",
+            Self::Blocked => "blocked",
+            Self::Unanswered => "unanswered",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+/// One direction of one pair on one rail. There can be millions, so it names them by index.
+#[derive(Clone, Copy)]
+pub struct Cell {
+    pub from: u32,
+    pub to: u32,
+    pub rail: u8,
+    pub state: State,
+    pub verdict: Verdict,
+    pub alone: bool,
+    pub gbps: Option<f32>,
+    pub ceiling_gbps: Option<f32>,
+}
+
+#[derive(Default)]
+pub struct Pairs {
+    pub hosts: Vec<String>,
+    pub rails: Vec<String>,
+    pub cells: Vec<Cell>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Written<'a> {
+    from: Cow<'a, str>,
+    to: Cow<'a, str>,
+    #[serde(default)]
+    rail: Cow<'a, str>,
+    verdict: Verdict,
+    state: Option<State>,
+    gbps: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ceiling_gbps: Option<f32>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    alone: bool,
+}
+
+impl Pairs {
+    /// The sender, the receiver and the rail.
+    pub fn names(&self, cell: &Cell) -> [&str; 3] {
+        [&self.hosts[cell.from as usize], &self.hosts[cell.to as usize], &self.rails[usize::from(cell.rail)]]
+    }
+}
+
+impl Serialize for Pairs {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.cells.iter().map(|cell| {
+            let [from, to, rail] = self.names(cell).map(Cow::from);
+            let &Cell { verdict, state, gbps, ceiling_gbps, alone, .. } = cell;
+            Written { from, to, rail, verdict, state: Some(state), gbps, ceiling_gbps, alone }
+        }))
+    }
+}
+
+impl<'de> Deserialize<'de> for Pairs {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Pairs {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a list of pairs")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
+        let (mut hosts, mut rails) = (HashMap::new(), HashMap::new());
+        let index = |known: &mut HashMap<String, u32>, names: &mut Vec<String>, name: Cow<'_, str>| {
+            *known.entry(name.into_owned()).or_insert_with_key(|name| {
+                names.push(name.clone());
+                names.len() as u32 - 1
+            })
+        };
+        while let Some(pair) = list.next_element::<Written<'_>>()? {
+            let rail = index(&mut rails, &mut self.rails, pair.rail);
+            self.cells.push(Cell {
+                from: index(&mut hosts, &mut self.hosts, pair.from),
+                to: index(&mut hosts, &mut self.hosts, pair.to),
+                rail: rail.try_into().map_err(|_| A::Error::custom("more than 256 rails"))?,
+                state: pair.state.or(pair.gbps.map(|_| State::Measured)).unwrap_or_default(),
+                verdict: pair.verdict,
+                alone: pair.alone,
+                gbps: pair.gbps,
+                ceiling_gbps: pair.ceiling_gbps,
+            });
+        }
+        Ok(self)
+    }
+}
+
+impl Culprit {
+    /// Who is to blame, in a few words.
+    pub fn describe(&self) -> String {
+        let (host, direction) = (&self.host, self.direction.as_deref());
+        let who = match (&self.peer, direction) {
+            (Some(peer), Some("out")) => format!("{host} -> {peer}"),
+            (Some(peer), Some("in")) => format!("{peer} -> {host}"),
+            (Some(peer), _) => format!("{host} <-> {peer}"),
+            (None, Some("out")) => format!("{host}, sending"),
+            (None, Some("in")) => format!("{host}, receiving"),
+            (None, _) => host.clone(),
+        };
+        self.rail.iter().fold(who, |who, rail| format!("{who}, on rail {rail}"))
+    }
+}
+
+impl Fleet {
+    /// The hosts to take out of service, folded. A pair or a split blames no host.
+    pub fn hosts_to_pull(&self) -> String {
+        let blamed = self.culprits.iter().filter(|culprit| culprit.peer.is_none());
+        let names: Vec<_> = blamed.map(|culprit| crate::name::Name::new(&culprit.host)).collect();
+        crate::fleet::hostlist::fold(names.iter().map(|name| name.as_str()))
+    }
+}
