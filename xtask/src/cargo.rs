@@ -29,6 +29,10 @@ pub fn build_test(package: &str, test: &str) -> Result<PathBuf> {
     build(&["test", "--no-run", "--package", package], "test", test)
 }
 
+pub fn build_unit_tests() -> Result<PathBuf> {
+    build(&["test", "--no-run", "--package", "rdmakit"], "bin", "rdmakit")
+}
+
 pub fn build_example(package: &str, example: &str) -> Result<PathBuf> {
     build(&["build", "--package", package], "example", example)
 }

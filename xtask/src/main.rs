@@ -4,6 +4,7 @@ mod adapter;
 mod bench;
 mod cargo;
 mod lab;
+mod mesh;
 mod tool;
 mod udp_limit;
 mod wait;
@@ -24,6 +25,8 @@ enum Task {
     Lab(lab::Args),
     /// Measure bare UDP between two processes on loopback, the most that soft could reach
     UdpLimit(udp_limit::Args),
+    /// Run `rdmakit mesh` under Slurm, Open MPI and sshd, on hosts made of network namespaces
+    Mesh(mesh::Args),
 }
 
 fn main() -> ExitCode {
@@ -33,6 +36,7 @@ fn main() -> ExitCode {
         Task::Bench(args) => bench::main(args),
         Task::Lab(args) => lab::main(args),
         Task::UdpLimit(args) => udp_limit::main(args),
+        Task::Mesh(args) => mesh::main(args),
     });
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

@@ -1,6 +1,7 @@
 //! Gets the lab's tools and its kernel from Debian's packages.
 
-use std::os::unix::fs::symlink;
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::Path;
 use std::process::{self, Command};
 use std::{env, fs};
@@ -34,7 +35,7 @@ pub(super) fn install(arch: &Arch) -> Result<()> {
     install_packages([PACKAGES, &[arch.qemu_package]].concat(), &[arch.qemu])
 }
 
-/// On a system without `apt-get`, it is enough that `programs` are there.
+/// Their services are not started. On a system without `apt-get`, it is enough that `programs` are there.
 pub fn install_packages(mut missing: Vec<&str>, programs: &[&str]) -> Result<()> {
     if !on_path("apt-get") {
         let names = missing.join(" ");
@@ -53,8 +54,32 @@ pub fn install_packages(mut missing: Vec<&str>, programs: &[&str]) -> Result<()>
     ensure!(geteuid().is_root(), "packages are missing; as root, run: apt-get install {names}");
     eprintln!("installing {names}");
     apt_get().arg("update").slow()?;
+    let _quiet = NoServices::hold()?;
     apt_get().args(["install", "--no-install-recommends"]).args(missing).slow()?;
     Ok(())
+}
+
+/// Debian asks this program before it starts a service. A machine that has one keeps its own.
+struct NoServices;
+
+impl NoServices {
+    const POLICY: &str = "/usr/sbin/policy-rc.d";
+
+    fn hold() -> Result<Option<Self>> {
+        let mut file = match fs::File::options().write(true).create_new(true).mode(0o755).open(Self::POLICY) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
+            file => file?,
+        };
+        let held = Self;
+        file.write_all(b"#!/bin/sh\nexit 101\n")?;
+        Ok(Some(held))
+    }
+}
+
+impl Drop for NoServices {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(Self::POLICY);
+    }
 }
 
 /// Unpacks this release's kernel as `kernel`, unless that exists. The package is never installed.

@@ -20,6 +20,7 @@ mod check;
 mod doctor;
 mod expect;
 mod host_faults;
+mod mesh;
 mod path_faults;
 mod stock;
 
@@ -29,6 +30,7 @@ const THEMES: &[(&str, Table)] = &[
     ("check", check::SCENARIOS),
     ("host_faults", host_faults::SCENARIOS),
     ("path_faults", path_faults::SCENARIOS),
+    ("mesh", mesh::SCENARIOS),
     ("channel", channel::SCENARIOS),
 ];
 

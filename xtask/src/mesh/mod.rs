@@ -1,0 +1,118 @@
+//! `rdmakit mesh` under real launchers, on hosts made of network namespaces. See docs/fleets.md.
+
+mod cluster;
+mod scenarios;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::geteuid;
+
+use self::cluster::Cluster;
+use crate::lab::debian;
+use crate::{cargo, wait::Limit};
+
+/// `prometheus` brings promtool.
+const PACKAGES: &[&str] = &[
+    "iproute2",
+    "munge",
+    "nftables",
+    "openmpi-bin",
+    "openssh-client",
+    "openssh-server",
+    "prometheus",
+    "slurm-client",
+    "slurmctld",
+    "slurmd",
+];
+const WHOLE_RUN: Limit = Limit::new(Duration::from_secs(3600));
+const SCALE: &str = "scale";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only the scenarios whose names contain one of these
+    filter: Vec<String>,
+    /// Run the few that cover each launcher and each fault once
+    #[arg(long, conflicts_with = "filter")]
+    compact: bool,
+    /// Test this rdmakit, and build none
+    #[arg(long, value_name = "FILE")]
+    program: Option<PathBuf>,
+    /// Keep each scenario's reports in this folder
+    #[arg(long, value_name = "DIR")]
+    keep: Option<PathBuf>,
+    #[arg(long, hide = true, requires = "program")]
+    inside: bool,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    let wanted =
+        |name: &str| args.filter.is_empty() || args.filter.iter().any(|filter| name.contains(filter));
+    let mut selected = scenarios::all();
+    let names: Vec<_> = selected.iter().map(|scenario| scenario.name.as_str()).chain([SCALE]).collect();
+    for filter in &args.filter {
+        ensure!(
+            names.iter().any(|name| name.contains(filter)),
+            "no scenario matches {filter:?}; there are:\n  {}",
+            names.join("\n  ")
+        );
+    }
+    selected.retain(|scenario| wanted(&scenario.name) && (scenario.compact || !args.compact));
+    if let Some(program) = args.program.as_deref().filter(|_| args.inside) {
+        let passed = scenarios::run(&Cluster::start(program)?, &selected, args.keep.as_deref());
+        return Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+    }
+    if wanted(SCALE) {
+        scale()?;
+    }
+    if selected.is_empty() { Ok(ExitCode::SUCCESS) } else { enter(&args) }
+}
+
+/// Runs this task again as the first process of new namespaces. When it ends, however that happens,
+/// the kernel ends every daemon and drops every mount and link.
+fn enter(args: &Args) -> Result<ExitCode> {
+    ensure!(geteuid().is_root(), "namespaces need root");
+    debian::install_packages(PACKAGES.into(), &["munged", "slurmd", "mpirun", "sshd", "nft", "promtool"])?;
+    let program = args.program.clone().map_or_else(cargo::build_rdmakit, Ok)?;
+    let mut command = Command::new("unshare");
+    command.args(["--net", "--mount", "--uts", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc"]);
+    command.arg(env::current_exe()?).args(["mesh", "--inside", "--program"]).arg(fs::canonicalize(program)?);
+    if let Some(folder) = &args.keep {
+        fs::create_dir_all(folder)?;
+        command.arg("--keep").arg(fs::canonicalize(folder)?);
+    }
+    let mut child =
+        command.args(args.compact.then_some("--compact")).args(&args.filter).stdin(Stdio::null()).spawn()?;
+    let status =
+        WHOLE_RUN.poll(|| Ok(child.try_wait()?)).inspect_err(|_| drop((child.kill(), child.wait())))?;
+    Ok(if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Schedules, judges and renders a simulated fleet of 2,048 hosts. The time depends on the machine, so it is only shown.
+fn scale() -> Result<()> {
+    const TEST: &str = "fleet::tests::all_pairs_of_2048_hosts";
+    let program = cargo::build_unit_tests()?;
+    let began = Instant::now();
+    let mut child = Command::new(program).args(["--exact", TEST]).stdout(Stdio::piped()).spawn()?;
+    let (status, mut peak_kib) = (Path::new("/proc").join(child.id().to_string()).join("status"), 0);
+    let watched = Limit::new(Duration::from_secs(120)).poll(|| {
+        let text = fs::read_to_string(&status).unwrap_or_default();
+        let peak = text
+            .lines()
+            .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok());
+        peak_kib = peak.unwrap_or(peak_kib);
+        Ok(child.try_wait()?)
+    });
+    watched.inspect_err(|_| drop((child.kill(), child.wait())))?;
+    let said = std::io::read_to_string(child.stdout.take().context("no standard output")?)?;
+    ensure!(said.contains("ok. 1 passed") && (1..1 << 20).contains(&peak_kib), "{peak_kib} KiB\n{said}");
+    println!(
+        "ok    {SCALE}: 2,048 hosts in {:.1} s and {} MiB",
+        began.elapsed().as_secs_f64(),
+        peak_kib >> 10
+    );
+    Ok(())
+}
