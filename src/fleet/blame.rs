@@ -40,7 +40,10 @@ impl Case<'_> {
         let seat = |cause: &Told| {
             [Side::Local, Side::Remote].iter().position(|&side| side == cause.side).map(|end| trial.ends[end])
         };
-        let mut causes = outcome.causes.iter().map(|cause| (cause, seat(cause)));
+        // A failure comes with the hosts' audits, whose warnings did not stop anything.
+        let counts =
+            |cause: &&Told| self.suspect.trouble == Trouble::Slow || cause.severity == Severity::Error;
+        let mut causes = outcome.causes.iter().filter(counts).map(|cause| (cause, seat(cause)));
         causes.find(
             |&(_, seat)| !matches!((&self.suspect.who, seat), (Who::Host(host), Some(seat)) if *host != seat),
         )
