@@ -202,7 +202,10 @@ impl Case<'_> {
                 (traffic_class != 0).then(|| format!(" --tclass {traffic_class}")),
                 (service_level != 0).then(|| format!(" --sl {service_level}")),
             ];
-            let [client, server] = trial.ends.map(|end| self.name(end));
+            // To `check`, the rank in HOST:RANK would be a port.
+            let [client, server] = trial.ends.map(|end| self.name(end)).map(|name| {
+                name.split_once(':').filter(|(_, rank)| !rank.contains(':')).map_or(name, |(host, _)| host)
+            });
             format!(
                 "; to test one pair again, on {client}: `rdmakit check {server} --ssh{}`",
                 flags.into_iter().flatten().collect::<String>()
