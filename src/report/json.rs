@@ -14,6 +14,7 @@ pub(super) struct Document {
     schema: u32,
     command: &'static str,
     /// When the run ended, in seconds since 1970.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) time: Option<u32>,
     /// The HOST argument.
     #[serde(skip_serializing_if = "Option::is_none")]

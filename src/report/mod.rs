@@ -131,7 +131,9 @@ impl Report {
             _ => (Verdict::Pass, None),
         };
         self.document.verdict = verdict;
-        self.document.time = UNIX_EPOCH.elapsed().ok().and_then(|time| time.as_secs().try_into().ok());
+        // An audit may be of a recording, and must come out the same each time.
+        let now = UNIX_EPOCH.elapsed().ok().filter(|_| self.document.host.is_none());
+        self.document.time = now.and_then(|time| time.as_secs().try_into().ok());
         if self.style.json {
             print(&self.document.to_text());
         } else if self.files.takes_stdout() {
