@@ -92,7 +92,7 @@ fn culprits(fleet: &Fleet) -> String {
     let mut body = table(under(&["culprit", "scope", "finding"], rows));
     // Built from `Name`s, and not to be cut short.
     match fleet.hosts_to_pull() {
-        _ if body.is_empty() => body += "<p>None.</p>\n",
+        _ if body.is_empty() => body += "<p>No host or pair is singled out.</p>\n",
         hosts if !hosts.is_empty() => {
             body += &format!("<p>Hosts: <code class=\"paste\">{hosts}</code></p>\n")
         }
