@@ -79,6 +79,12 @@ impl Config {
         })
     }
 
+    /// With guests that run a Debian release of their own, which is cached beside the labs.
+    pub fn on(self, release: &str) -> Self {
+        let cached = |what: &str| self.state.with_file_name(format!("{release}.{what}"));
+        Self { root: cached("root"), kernel: cached("kernel"), ..self }
+    }
+
     /// Where programs for the lab's host go, so that nothing is installed on this machine.
     pub fn host_bin(&self) -> PathBuf {
         self.state.join("bin")

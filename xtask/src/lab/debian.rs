@@ -15,12 +15,14 @@ use crate::tool::Tool;
 
 const PACKAGES: &[&str] = &[
     "busybox-static",
+    "debootstrap",
     "ethtool",
     "ibverbs-providers",
     "ibverbs-utils",
     "iproute2",
     "kmod",
     "libibverbs-dev",
+    "librdmacm-dev",
     "nftables",
     "openssh-client",
     "openssh-server",
@@ -30,6 +32,11 @@ const PACKAGES: &[&str] = &[
     "tshark",
     "xz-utils",
 ];
+
+pub(super) const TRIXIE: &str = "trixie";
+/// What a guest needs to boot and to run the stock tools.
+const GUEST_PACKAGES: &str =
+    "ca-certificates,ibverbs-providers,ibverbs-utils,iproute2,kmod,nftables,perftest,procps";
 
 pub(super) fn install(arch: &Arch) -> Result<()> {
     install_packages([PACKAGES, &[arch.qemu_package]].concat(), &[arch.qemu])
@@ -82,8 +89,38 @@ impl Drop for NoServices {
     }
 }
 
-/// Unpacks this release's kernel as `kernel`, unless that exists. The package is never installed.
-pub(super) fn fetch_kernel(arch: &Arch, kernel: &Path) -> Result<()> {
+/// Installs a minimal `release` as `root`, unless that exists, from the mirror that this machine's apt uses.
+pub(super) fn bootstrap(release: &str, root: &Path) -> Result<()> {
+    if root.exists() {
+        return Ok(());
+    }
+    apt_get().arg("update").slow()?;
+    let mirrors =
+        Command::new("apt-get").args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"]).quick()?;
+    let mirror = mirrors.lines().next().context("apt knows no Debian mirror")?;
+    eprintln!("installing Debian {release} as {}", root.display());
+    let staging = root.with_extension(format!("partial{}", process::id()));
+    // In a mount namespace of its own, so that nothing it mounts is left behind after a failure.
+    let installed = Command::new("unshare")
+        .args([
+            "--mount",
+            "debootstrap",
+            "--variant=minbase",
+            &format!("--include={GUEST_PACKAGES}"),
+            release,
+        ])
+        .arg(&staging)
+        .arg(mirror)
+        .slow()
+        .and_then(|_| Ok(fs::rename(&staging, root)?));
+    if installed.is_err() {
+        let _ = fs::remove_dir_all(&staging);
+    }
+    installed
+}
+
+/// Unpacks the kernel of the system in `root` as `kernel`, unless that exists. The package is never installed.
+pub(super) fn fetch_kernel(arch: &Arch, root: &Path, kernel: &Path) -> Result<()> {
     if kernel.exists() {
         return Ok(());
     }
@@ -95,7 +132,7 @@ pub(super) fn fetch_kernel(arch: &Arch, kernel: &Path) -> Result<()> {
     );
     let staging = kernel.with_extension(format!("partial{}", process::id()));
     fs::create_dir_all(&staging)?;
-    let fetched = unpack_kernel(arch, &staging).and_then(|()| {
+    let fetched = unpack_kernel(arch, root, &staging).and_then(|()| {
         // Another lab may have finished the same download meanwhile.
         fs::rename(staging.join("tree"), kernel)
             .or_else(|e| if kernel.exists() { Ok(()) } else { Err(e.into()) })
@@ -104,10 +141,15 @@ pub(super) fn fetch_kernel(arch: &Arch, kernel: &Path) -> Result<()> {
     fetched
 }
 
-fn unpack_kernel(arch: &Arch, staging: &Path) -> Result<()> {
-    apt_get().arg("update").slow()?;
-    let depends =
-        Command::new("apt-cache").env("LC_ALL", "C").args(["depends", arch.kernel_package]).quick()?;
+fn unpack_kernel(arch: &Arch, root: &Path, staging: &Path) -> Result<()> {
+    // This machine's apt and its settings, with that system's sources.
+    let within = [format!("-oDir={}", root.display())];
+    apt_get().args(&within).arg("update").slow()?;
+    let depends = Command::new("apt-cache")
+        .env("LC_ALL", "C")
+        .args(&within)
+        .args(["depends", arch.kernel_package])
+        .quick()?;
     let package = depends
         .lines()
         .filter_map(|line| line.trim().strip_prefix("Depends: "))
@@ -116,7 +158,7 @@ fn unpack_kernel(arch: &Arch, staging: &Path) -> Result<()> {
     eprintln!("downloading {package}");
     // apt downloads as its own user.
     let _ = Command::new("chown").arg("_apt").arg(staging).quick();
-    apt_get().current_dir(staging).args(["download", package]).slow()?;
+    apt_get().args(&within).current_dir(staging).args(["download", package]).slow()?;
     let archive = fs::read_dir(staging)?.next().context("apt-get downloaded nothing")??.path();
     let tree = staging.join("tree");
     Command::new("dpkg-deb").arg("--extract").arg(archive).arg(&tree).slow()?;

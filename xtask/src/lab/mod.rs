@@ -32,10 +32,26 @@ pub struct Args {
     /// The lab and its network namespace; labs with different names run side by side
     #[arg(long, global = true, default_value = "rdmakit-lab")]
     name: String,
+    #[command(flatten)]
+    software: Software,
+    /// Also run the scenarios that are too slow for every change
+    #[arg(long)]
+    full: bool,
     /// Run only the scenarios whose names contain one of these
     filter: Vec<String>,
     #[command(subcommand)]
     action: Option<Action>,
+}
+
+/// What the guests run.
+#[derive(clap::Args)]
+struct Software {
+    /// Boot the guests into Debian 13, with its kernel and its stock tools, rather than this machine's system
+    #[arg(long, global = true)]
+    debian_13: bool,
+    /// Use this rdmakit rather than building one
+    #[arg(long, global = true, value_name = "FILE")]
+    program: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -60,10 +76,10 @@ enum Action {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    let Some(action) = args.action else { return run_scenarios(&args.name, &args.filter) };
+    let Some(action) = args.action else { return run_scenarios(&args) };
     ensure!(args.filter.is_empty(), "a filter does not go with a subcommand");
     match action {
-        Action::Up => start(&args.name, cargo::build_rdmakit)?.0.keep(),
+        Action::Up => args.software.start(&args.name)?.0.keep(),
         Action::Down => Instance::claim(Config::new(&args.name)?)?.down()?,
         Action::Exec { timeout, node, command } => {
             let config = Config::new(&args.name)?;
@@ -77,23 +93,42 @@ pub fn main(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn run_scenarios(name: &str, filters: &[String]) -> Result<ExitCode> {
-    let selected = scenarios::select(filters)?;
-    let (_instance, lab) = start(name, cargo::build_rdmakit)?;
+fn run_scenarios(args: &Args) -> Result<ExitCode> {
+    let selected = scenarios::select(&args.filter, args.full)?;
+    let (_instance, lab) = args.software.start(&args.name)?;
     Ok(if scenarios::run(&lab, &selected) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+impl Software {
+    fn start(&self, name: &str) -> Result<(Instance, Lab)> {
+        start_on(name, self.debian_13, || self.program.clone().map_or_else(cargo::build_rdmakit, Ok))
+    }
 }
 
 /// Boots the lab unless it is up, and installs the program that `rdmakit` gives.
 pub fn start(name: &str, rdmakit: impl FnOnce() -> Result<PathBuf>) -> Result<(Instance, Lab)> {
-    let config = Config::new(name)?;
+    start_on(name, false, rdmakit)
+}
+
+fn start_on(
+    name: &str,
+    debian_13: bool,
+    rdmakit: impl FnOnce() -> Result<PathBuf>,
+) -> Result<(Instance, Lab)> {
+    let config = if debian_13 { Config::new(name)?.on(debian::TRIXIE) } else { Config::new(name)? };
     let lab = Lab::new(&config);
     let mut instance = Instance::claim(config.clone())?;
     let rdmakit = rdmakit()?;
     if instance::is_up(&config) {
+        let is_trixie = lab.a.run(format!("grep -q {} /etc/os-release", debian::TRIXIE))?.status == 0;
+        ensure!(is_trixie || !debian_13, "lab {name} is up with another system; take it down first");
         eprintln!("lab {name} is already up, and will stay up");
     } else {
         debian::install(config.arch)?;
-        debian::fetch_kernel(config.arch, &config.kernel)?;
+        if debian_13 {
+            debian::bootstrap(debian::TRIXIE, &config.root)?;
+        }
+        debian::fetch_kernel(config.arch, &config.root, &config.kernel)?;
         let began = Instant::now();
         instance.boot()?;
         eprintln!("lab {name} booted in {:.1} s", began.elapsed().as_secs_f64());

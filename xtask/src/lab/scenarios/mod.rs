@@ -34,6 +34,9 @@ const THEMES: &[(&str, Table)] = &[
     ("channel", channel::SCENARIOS),
 ];
 
+/// A scenario whose name starts with `full_` runs only with `--full`.
+const ONLY_IN_FULL: &str = "::full_";
+
 type Body = fn(&Lab) -> Result<()>;
 type Table = &'static [(&'static str, Body)];
 
@@ -43,11 +46,12 @@ pub struct Scenario {
 }
 
 /// Every filter must match, so that a renamed scenario cannot drop out of a run unnoticed.
-pub fn select(filters: &[String]) -> Result<Vec<Scenario>> {
+pub fn select(filters: &[String], full: bool) -> Result<Vec<Scenario>> {
     let mut all = Vec::new();
     for (theme, table) in THEMES {
         all.extend(table.iter().map(|&(name, body)| Scenario { name: format!("{theme}::{name}"), body }));
     }
+    all.retain(|scenario| full || !scenario.name.contains(ONLY_IN_FULL));
     for filter in filters {
         let names: Vec<_> = all.iter().map(|scenario| scenario.name.as_str()).collect();
         ensure!(
