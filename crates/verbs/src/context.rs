@@ -2,8 +2,8 @@
 
 use crate::provider::{Provider, either};
 use crate::{
-    Access, AsyncEvent, CompletionChannel, CompletionQueue, DeviceAttr, GidEntry, MemoryRegion, PortAttr,
-    QpConfig, QueuePair, Result, SoftConfig, SoftEndpoint, soft, system,
+    Access, AsyncEvent, Backing, CompletionChannel, CompletionQueue, DeviceAttr, GidEntry, MemoryRegion,
+    PortAttr, QpConfig, QueuePair, Result, SharedReceiveQueue, SoftConfig, SoftEndpoint, soft, system,
 };
 use std::sync::Arc;
 
@@ -89,7 +89,17 @@ impl Context {
     /// Size it for the full depth of every work queue that uses it: when a queue pair fails, all
     /// its requests complete, signalled or not.
     pub fn create_cq(&self, entries: u32, channel: Option<&CompletionChannel>) -> Result<CompletionQueue> {
-        CompletionQueue::new(self, entries, channel)
+        CompletionQueue::new(self, entries, channel, false)
+    }
+
+    /// As [`create_cq`](Self::create_cq), for [`CompletionQueue::poll_timestamped`]. A device without a
+    /// clock refuses with `EOPNOTSUPP`.
+    pub fn create_timestamped_cq(
+        &self,
+        entries: u32,
+        channel: Option<&CompletionChannel>,
+    ) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, entries, channel, true)
     }
 
     /// If this is the soft device, what another soft device needs for its [`Path`](crate::Path).
@@ -129,10 +139,21 @@ impl ProtectionDomain {
     /// The pages are placed by the calling thread's NUMA policy. On an adapter they count against the
     /// locked-memory limit, beyond which this fails with `ENOMEM`.
     pub fn register(&self, len: usize, access: Access) -> Result<MemoryRegion> {
-        MemoryRegion::new(self, len, access)
+        MemoryRegion::new(self, len, access, Backing::Pinned)
     }
 
-    /// Makes a reliable-connection queue pair, ready to have receives posted.
+    /// As [`register`](Self::register), with another kind of memory. A device that lacks it refuses,
+    /// usually with `EOPNOTSUPP`.
+    pub fn register_backed(&self, len: usize, access: Access, backing: Backing) -> Result<MemoryRegion> {
+        MemoryRegion::new(self, len, access, backing)
+    }
+
+    /// Makes a receive queue of at least `depth` for several of this domain's queue pairs.
+    pub fn create_srq(&self, depth: u32) -> Result<SharedReceiveQueue> {
+        SharedReceiveQueue::new(self, depth)
+    }
+
+    /// Makes a queue pair, ready to have receives posted.
     pub fn create_qp(&self, config: &QpConfig<'_>) -> Result<QueuePair> {
         QueuePair::new(self, config)
     }

@@ -25,7 +25,12 @@ pub struct CompletionQueue {
 }
 
 impl CompletionQueue {
-    pub(crate) fn new(context: &Context, entries: u32, channel: Option<&CompletionChannel>) -> Result<Self> {
+    pub(crate) fn new(
+        context: &Context,
+        entries: u32,
+        channel: Option<&CompletionChannel>,
+        timestamps: bool,
+    ) -> Result<Self> {
         require(entries > 0, "a completion queue needs at least one entry")?;
         require(
             entries <= context.attr().max_cq_entries,
@@ -33,10 +38,11 @@ impl CompletionQueue {
         )?;
         use Provider::{Soft, System};
         let handle = match (&context.0, channel.map(|channel| &channel.0)) {
-            (System(context), None) => System(system::Cq::new(context, entries, None)?),
+            (System(context), None) => System(system::Cq::new(context, entries, None, timestamps)?),
             (System(context), Some(System(channel))) => {
-                System(system::Cq::new(context, entries, Some(channel))?)
+                System(system::Cq::new(context, entries, Some(channel), timestamps)?)
             }
+            (Soft(_), _) if timestamps => return Err(Error::unsupported("timestamps on soft")),
             (Soft(device), None) => Soft(soft::Cq::new(device, entries, None)?),
             (Soft(device), Some(Soft(channel))) => Soft(soft::Cq::new(device, entries, Some(channel))?),
             _ => return Err(OTHER_CONTEXT),
@@ -51,6 +57,16 @@ impl CompletionQueue {
     #[inline]
     pub fn poll(&mut self, out: &mut [Completion]) -> Result<usize> {
         either!(&self.handle, cq => cq.poll(out))
+    }
+
+    /// Takes one completion of a queue from [`Context::create_timestamped_cq`], with the device's clock
+    /// at that moment, in its own ticks. A failed completion has no time, and gives 0.
+    pub fn poll_timestamped(&mut self) -> Result<Option<(Completion, u64)>> {
+        let polled = match &self.handle {
+            Provider::System(cq) => cq.poll_timestamped(),
+            Provider::Soft(_) => None,
+        };
+        polled.unwrap_or(Err(Error::Invalid("the completion queue records no timestamps")))
     }
 
     /// Asks for one event on the queue's channel, for the next completion to be added.

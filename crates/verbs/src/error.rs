@@ -11,6 +11,9 @@ pub enum Error {
     /// libibverbs is missing or unusable. Holds the dynamic loader's own words.
     #[error("cannot load libibverbs: {0}")]
     Load(String),
+    /// librdmacm is missing or unusable. Holds the dynamic loader's own words.
+    #[error("cannot load librdmacm: {0}")]
+    LoadCm(String),
     /// The device, its driver or the operating system refused.
     #[error("{verb} failed: {source}")]
     #[non_exhaustive]
@@ -39,6 +42,10 @@ impl Error {
 
     pub(crate) fn errno(verb: &'static str, errno: i32) -> Self {
         Self::os(verb, io::Error::from_raw_os_error(errno))
+    }
+
+    pub(crate) fn unsupported(what: &'static str) -> Self {
+        Self::errno(what, libc::EOPNOTSUPP)
     }
 
     pub(crate) fn last(verb: &'static str) -> Self {

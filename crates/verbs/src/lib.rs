@@ -5,7 +5,9 @@
 //! - **soft** is a built-in device that speaks RoCEv2 from an ordinary UDP socket, with no root and
 //!   no kernel module. Start from [`Context::open_soft`].
 //!
-//! Everything past opening is the same on both.
+//! Reliable connections are the same on both. UC, UD, shared receive queues, librdmacm, timestamps and
+//! memory that is paged on demand or lies on the device are the system provider's alone; soft refuses
+//! them with `EOPNOTSUPP`.
 //!
 //! # Memory
 //!
@@ -58,6 +60,7 @@
 
 mod attr;
 mod buffer;
+mod cm;
 mod completion;
 mod connection;
 mod context;
@@ -71,21 +74,24 @@ mod provider;
 mod qp;
 mod request;
 mod soft;
+mod srq;
 mod system;
 
 pub use attr::{AsyncEvent, DeviceAttr, GidEntry, GidType, LinkLayer, PortAttr, PortState, Transport};
 pub use buffer::Buffer;
+pub use cm::{CmConnection, CmListener};
 pub use completion::{Completion, CompletionKind, Status};
 pub use connection::{Connection, GlobalRoute, Path, SoftEndpoint};
 pub use context::{Context, Device, ProtectionDomain};
 pub use cq::{CompletionChannel, CompletionQueue, Notify};
 pub use error::{Error, Result};
 pub use ids::{Gid, Lid, Mtu, Psn, QpNumber, RemoteKey};
-pub use memory::{Access, MemoryRegion, RemoteAddress, Slice};
+pub use memory::{Access, Backing, MemoryRegion, RemoteAddress, Slice};
 pub use message_qp::{Message, MessageQpConfig, MessageQueuePair};
-pub use qp::{QpCapacity, QpConfig, QueuePair};
+pub use qp::{QpCapacity, QpConfig, QpType, QueuePair};
 pub use request::{SendList, SendRequest};
 pub use soft::{ROCE_V2_PORT, SoftConfig};
+pub use srq::SharedReceiveQueue;
 
 #[cfg(feature = "internal-unstable-engine")]
 #[doc(hidden)]

@@ -63,11 +63,42 @@ impl RemoteAddress {
     }
 }
 
-/// Pages and their registration, shared by a [`MemoryRegion`] and the queue pairs that have used it.
+/// What lies behind a memory region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backing {
+    /// Ordinary pages, which an adapter pins.
+    Pinned,
+    /// Pinned pages of 2 MiB, from the pool that the administrator has reserved.
+    HugePages,
+    /// Pages that the adapter faults in as it needs them.
+    OnDemand,
+    /// The same under a key for the whole address space, which is why it allows no remote access.
+    ImplicitOnDemand,
+    /// The adapter's own memory. It cannot be sent inline, and adapters may demand that copies in and
+    /// out are aligned to 4 bytes.
+    Device,
+}
+
+enum Store {
+    Host(Pages),
+    Device(system::DeviceMemory),
+}
+
+/// Memory and its registration, shared by a [`MemoryRegion`] and the queues that have used it.
 pub(crate) struct Registration {
     handle: Provider<system::Mr, soft::Mr>,
-    pages: ManuallyDrop<Pages>,
+    store: ManuallyDrop<Store>,
+    /// As requests name it. On the device it is 0.
+    address: u64,
+    len: usize,
     pub(crate) pd: ProtectionDomain,
+}
+
+impl Registration {
+    pub(crate) fn is_on_device(&self) -> bool {
+        matches!(*self.store, Store::Device(_))
+    }
 }
 
 impl Drop for Registration {
@@ -75,9 +106,37 @@ impl Drop for Registration {
         // SAFETY: the handle is not used again.
         let released = unsafe { either!(&self.handle, mr => mr.deregister()) };
         if released {
-            // SAFETY: no device can reach the pages now, and they are not used again.
-            unsafe { ManuallyDrop::drop(&mut self.pages) };
+            // SAFETY: no device can reach the memory now, and it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.store) };
         }
+    }
+}
+
+fn register_pages(
+    pd: &ProtectionDomain,
+    pages: &Pages,
+    access: Access,
+    backing: Backing,
+) -> Result<Provider<system::Mr, soft::Mr>> {
+    let (start, len, paged) = (pages.start(), pages.len(), Access(access.0 | abi::IBV_ACCESS_ON_DEMAND));
+    // SAFETY: `Registration` unmaps the pages only after deregistering them. They are touched under
+    // the soft device's lock, or through a `Buffer` that no request names. The key to the whole address
+    // space is of no use to a peer, and our own requests name only slices of the pages.
+    unsafe {
+        Ok(match (&*pd.0, backing) {
+            (Provider::System(pd), Backing::OnDemand) => {
+                Provider::System(system::Mr::new(pd, start.as_ptr(), len, paged)?)
+            }
+            (Provider::System(pd), Backing::ImplicitOnDemand) => {
+                require(Access::LOCAL_WRITE.allows(access), "an implicit region allows only local access")?;
+                Provider::System(system::Mr::new(pd, std::ptr::null_mut(), usize::MAX, paged)?)
+            }
+            (Provider::System(pd), _) => Provider::System(system::Mr::new(pd, start.as_ptr(), len, access)?),
+            (Provider::Soft(pd), Backing::Pinned | Backing::HugePages) => {
+                Provider::Soft(soft::Mr::new(pd, start, len, access)?)
+            }
+            (Provider::Soft(_), _) => return Err(Error::unsupported("on-demand or device memory on soft")),
+        })
     }
 }
 
@@ -88,23 +147,39 @@ impl Drop for Registration {
 pub struct MemoryRegion(Arc<Registration>);
 
 impl MemoryRegion {
-    pub(crate) fn new(pd: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
+    pub(crate) fn new(pd: &ProtectionDomain, len: usize, access: Access, backing: Backing) -> Result<Self> {
         require(len > 0, "a memory region cannot be empty")?;
-        let pages = Pages::new(len)?;
-        // SAFETY: `Registration` unmaps the pages only after deregistering them. They are touched
-        // under the soft device's lock, or through a `Buffer` that no request names.
-        let handle = unsafe {
-            match &*pd.0 {
-                Provider::System(pd) => Provider::System(system::Mr::new(pd, pages.start(), len, access)?),
-                Provider::Soft(pd) => Provider::Soft(soft::Mr::new(pd, pages.start(), len, access)?),
-            }
+        let (handle, address, store) = if let (Provider::System(pd), Backing::Device) = (&*pd.0, backing) {
+            let memory = system::DeviceMemory::zeroed(pd, len)?;
+            // SAFETY: `Registration` frees the memory only after deregistering it.
+            (Provider::System(unsafe { memory.register(len, access)? }), 0, Store::Device(memory))
+        } else {
+            let pages = if backing == Backing::HugePages { Pages::huge(len)? } else { Pages::new(len)? };
+            let address = pages.start().as_ptr().expose_provenance() as u64;
+            (register_pages(pd, &pages, access, backing)?, address, Store::Host(pages))
         };
-        Ok(Self(Arc::new(Registration { handle, pages: ManuallyDrop::new(pages), pd: pd.clone() })))
+        Ok(Self(Arc::new(Registration {
+            handle,
+            store: ManuallyDrop::new(store),
+            address,
+            len,
+            pd: pd.clone(),
+        })))
+    }
+
+    /// Has the adapter fault in the pages of an on-demand region now, and waits for that.
+    pub fn prefetch(&self) -> Result<()> {
+        const STEP: usize = 1 << 30;
+        let Provider::System(mr) = &self.0.handle else {
+            return Err(Error::unsupported("prefetching on soft"));
+        };
+        let len = self.size();
+        (0..len).step_by(STEP).try_for_each(|at| mr.prefetch(self.slice(at..len.min(at + STEP))?.sge))
     }
 
     /// Its length in bytes.
     pub fn size(&self) -> usize {
-        self.0.pages.len()
+        self.0.len
     }
 
     /// What a peer needs to reach its first byte.
@@ -127,8 +202,11 @@ impl MemoryRegion {
     pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         self.check(offset, out.len())?;
         let _paused = self.pause_soft();
-        // SAFETY: in bounds; writers need `&mut self`, and soft's thread is held off.
-        unsafe { self.0.pages.read(offset, out) };
+        match &*self.0.store {
+            // SAFETY: in bounds; writers need `&mut self`, and soft's thread is held off.
+            Store::Host(pages) => unsafe { pages.read(offset, out) },
+            Store::Device(memory) => memory.read(offset, out)?,
+        }
         Ok(())
     }
 
@@ -136,17 +214,24 @@ impl MemoryRegion {
     pub fn write_at(&mut self, offset: usize, data: &[u8]) -> Result<()> {
         self.check(offset, data.len())?;
         let _paused = self.pause_soft();
-        // SAFETY: in bounds; `&mut self` keeps other callers out, and soft's thread is held off.
-        unsafe { self.0.pages.write(offset, data) };
+        match &*self.0.store {
+            // SAFETY: in bounds; `&mut self` keeps other callers out, and soft's thread is held off.
+            Store::Host(pages) => unsafe { pages.write(offset, data) },
+            Store::Device(memory) => memory.write(offset, data)?,
+        }
         Ok(())
     }
 
+    /// Only for a region in this host's memory.
     pub(crate) fn start(&self) -> NonNull<u8> {
-        self.0.pages.start()
+        match &*self.0.store {
+            Store::Host(pages) => pages.start(),
+            Store::Device(_) => unreachable!("buffers are never on the device"),
+        }
     }
 
     fn address(&self) -> u64 {
-        self.0.pages.start().as_ptr().expose_provenance() as u64
+        self.0.address
     }
 
     fn check(&self, offset: usize, len: usize) -> Result<()> {

@@ -12,6 +12,8 @@ const WORD: usize = size_of::<u64>();
 pub(crate) struct Pages {
     start: NonNull<u8>,
     len: usize,
+    /// `len`, rounded up for huge pages, which are unmapped only whole.
+    mapped: usize,
 }
 
 // SAFETY: the mapping belongs to no thread, and every access is an `unsafe fn` that states its rule.
@@ -21,19 +23,29 @@ unsafe impl Sync for Pages {}
 
 impl Pages {
     pub(crate) fn new(len: usize) -> Result<Self> {
+        Self::map("mmap", len, len, 0)
+    }
+
+    pub(crate) fn huge(len: usize) -> Result<Self> {
+        const VERB: &str = "mmap of 2 MiB huge pages";
+        let mapped = len.checked_next_multiple_of(2 << 20).ok_or(Error::errno(VERB, libc::ENOMEM))?;
+        Self::map(VERB, len, mapped, libc::MAP_HUGETLB | libc::MAP_HUGE_2MB)
+    }
+
+    fn map(verb: &'static str, len: usize, mapped: usize, kind: libc::c_int) -> Result<Self> {
         let (protection, flags) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | kind);
         // SAFETY: a new anonymous mapping, at an address of the kernel's choosing, aliases nothing.
-        let start = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, -1, 0) };
+        let start = unsafe { libc::mmap(ptr::null_mut(), mapped, protection, flags, -1, 0) };
         if start == libc::MAP_FAILED {
-            return Err(Error::last("mmap"));
+            return Err(Error::last(verb));
         }
         // After a fork, copy-on-write could leave the device with the child's copy of a pinned page.
         // Only older kernels do that, so a refusal is no reason to stop.
         // SAFETY: the range is the mapping just made.
-        unsafe { libc::madvise(start, len, libc::MADV_DONTFORK) };
+        unsafe { libc::madvise(start, mapped, libc::MADV_DONTFORK) };
         let start = NonNull::new(start.cast()).ok_or(Error::errno("mmap", libc::ENOMEM))?;
-        Ok(Self { start, len })
+        Ok(Self { start, len, mapped })
     }
 
     pub(crate) fn start(&self) -> NonNull<u8> {
@@ -105,6 +117,6 @@ fn bytes_before_word(offset: usize, len: usize) -> usize {
 impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: this is the whole mapping, and its owner drops it only once no device can reach it.
-        unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
+        unsafe { libc::munmap(self.start.as_ptr().cast(), self.mapped) };
     }
 }

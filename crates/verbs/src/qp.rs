@@ -1,13 +1,15 @@
-//! Reliable-connection queue pairs.
+//! Queue pairs.
 
 #![allow(unsafe_code)]
 
 use crate::error::require;
 use crate::memory::Registration;
 use crate::provider::{OTHER_CONTEXT, Provider, either};
+use crate::request::Operation;
+use crate::srq::Shared;
 use crate::{
     Access, CompletionQueue, Connection, Error, ProtectionDomain, QpNumber, Result, SendList, SendRequest,
-    Slice, soft, system,
+    SharedReceiveQueue, Slice, soft, system,
 };
 use std::collections::HashMap;
 use std::ops::Range;
@@ -24,6 +26,24 @@ pub struct QpCapacity {
     pub recv_depth: u32,
     /// Bytes in an inline request.
     pub max_inline: u32,
+}
+
+/// A queue pair's transport service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum QpType {
+    /// A reliable connection.
+    Rc,
+    /// An unreliable connection: sends and writes, which complete once they have left.
+    Uc,
+    /// Unreliable datagrams: sends of at most one packet, which complete once they have left.
+    ///
+    /// They go to the peer that [`QueuePair::connect`] names, but arrive from anyone who has the key.
+    /// The first 40 bytes of each receive, and of its reported length, are kept for a routing header.
+    Ud {
+        /// The same on both ends.
+        qkey: u32,
+    },
 }
 
 /// What to make a queue pair with.
@@ -43,10 +63,14 @@ pub struct QpConfig<'a> {
     pub remote_access: Access,
     /// Post with `ibv_post_send` even where the device offers the `ibv_wr_*` calls.
     pub classic_post: bool,
+    /// The transport service.
+    pub kind: QpType,
+    /// Where its receives come from, in place of a queue of its own.
+    pub shared_receives: Option<&'a SharedReceiveQueue>,
 }
 
 impl<'a> QpConfig<'a> {
-    /// Port 1 and its first partition, depths of 1, nothing inline and no remote access.
+    /// RC on port 1 and its first partition, with depths of 1, nothing inline and no remote access.
     pub fn new(send_cq: &'a CompletionQueue, recv_cq: &'a CompletionQueue) -> Self {
         Self {
             send_cq,
@@ -56,15 +80,19 @@ impl<'a> QpConfig<'a> {
             capacity: QpCapacity { send_depth: 1, recv_depth: 1, max_inline: 0 },
             remote_access: Access::NONE,
             classic_post: false,
+            kind: QpType::Rc,
+            shared_receives: None,
         }
     }
 }
 
-/// One end of a reliable connection.
+/// One end of a connection.
 ///
 /// Both ends must be connected, with their receives posted, before either sends.
 pub struct QueuePair {
-    handle: Provider<system::Qp, soft::Qp>,
+    pub(crate) handle: Provider<system::Qp, soft::Qp>,
+    kind: QpType,
+    shared_receives: Option<Arc<Shared>>,
     pd: ProtectionDomain,
     capacity: QpCapacity,
     /// Ties a `SendList` to this queue pair. Numbers and addresses get reused; this does not.
@@ -79,14 +107,20 @@ impl QueuePair {
     pub(crate) fn new(pd: &ProtectionDomain, config: &QpConfig<'_>) -> Result<Self> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         use Provider::{Soft, System};
+        let shared_receives = config.shared_receives.map(|queue| Arc::clone(&queue.shared));
+        let same_domain = shared_receives.as_ref().is_none_or(|shared| shared.pd.is(pd));
+        require(same_domain, "the shared receive queue belongs to another protection domain")?;
         let handle = match (&*pd.0, &config.send_cq.handle, &config.recv_cq.handle) {
             (System(pd), System(send), System(recv)) => System(system::Qp::new(pd, send, recv, config)?),
+            (Soft(_), ..) if config.kind != QpType::Rc => return Err(Error::unsupported("UC or UD on soft")),
             (Soft(pd), Soft(send), Soft(recv)) => Soft(soft::Qp::new(pd, send, recv, config)?),
             _ => return Err(OTHER_CONTEXT),
         };
         Ok(Self {
             capacity: either!(&handle, qp => qp.capacity()),
             handle,
+            kind: config.kind,
+            shared_receives,
             pd: pd.clone(),
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             regions: HashMap::new(),
@@ -104,6 +138,11 @@ impl QueuePair {
         self.capacity
     }
 
+    /// Whether it posts with the `ibv_wr_*` calls.
+    pub fn posts_extended(&self) -> bool {
+        matches!(&self.handle, Provider::System(qp) if qp.is_extended())
+    }
+
     /// Moves it to ready-to-send. On RoCE this resolves the peer's address, which can block for seconds.
     pub fn connect(&mut self, connection: &Connection) -> Result<()> {
         connection.check_ranges()?;
@@ -118,6 +157,7 @@ impl QueuePair {
     /// Posts a buffer for the next message that arrives.
     #[inline]
     pub fn post_recv(&mut self, id: u64, buffer: Slice<'_>) -> Result<()> {
+        require(self.shared_receives.is_none(), "its receives are posted to the shared queue")?;
         self.keep(buffer)?;
         match &mut self.handle {
             // SAFETY: the buffer lies in a region that is kept until the queue pair is destroyed.
@@ -174,6 +214,15 @@ impl QueuePair {
     #[inline]
     fn admit(&mut self, request: &SendRequest<'_>) -> Result<()> {
         request.work.check(self.capacity.max_inline)?;
+        let carried = match self.kind {
+            QpType::Rc => true,
+            QpType::Uc => !request.work.operation.fetches(),
+            QpType::Ud { .. } => matches!(request.work.operation, Operation::Send),
+        };
+        require(carried, "this type of queue pair does not carry that operation")?;
+        // Inline data is read by the processor, to which an address on the device means nothing.
+        let on_device = || request.local.region.is_some_and(|region| region.is_on_device());
+        require(!(request.work.inline && on_device()), "device memory cannot be sent inline")?;
         self.keep(request.local)
     }
 

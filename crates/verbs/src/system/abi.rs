@@ -64,9 +64,19 @@ constants! {
     IBV_ACCESS_REMOTE_WRITE: u32 = 1 << 1;
     IBV_ACCESS_REMOTE_READ: u32 = 1 << 2;
     IBV_ACCESS_REMOTE_ATOMIC: u32 = 1 << 3;
+    IBV_ACCESS_ZERO_BASED: u32 = 1 << 5;
+    IBV_ACCESS_ON_DEMAND: u32 = 1 << 6;
     IBV_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
     IBV_WC_WITH_IMM: u32 = 1 << 1;
+    IBV_WC_EX_WITH_BYTE_LEN: u64 = 1;
+    IBV_WC_EX_WITH_IMM: u64 = 1 << 1;
+    IBV_WC_EX_WITH_QP_NUM: u64 = 1 << 2;
+    IBV_WC_EX_WITH_COMPLETION_TIMESTAMP: u64 = 1 << 7;
+    IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE: u32 = 1;
+    IBV_ADVISE_MR_FLAG_FLUSH: u32 = 1;
     IBV_QPT_RC: u32 = 2;
+    IBV_QPT_UC: u32 = 3;
+    IBV_QPT_UD: u32 = 4;
     IBV_QPS_INIT: u32 = 1;
     IBV_QPS_RTR: u32 = 2;
     IBV_QPS_RTS: u32 = 3;
@@ -75,6 +85,7 @@ constants! {
     IBV_QP_ACCESS_FLAGS: c_int = 1 << 3;
     IBV_QP_PKEY_INDEX: c_int = 1 << 4;
     IBV_QP_PORT: c_int = 1 << 5;
+    IBV_QP_QKEY: c_int = 1 << 6;
     IBV_QP_AV: c_int = 1 << 7;
     IBV_QP_PATH_MTU: c_int = 1 << 8;
     IBV_QP_TIMEOUT: c_int = 1 << 9;
@@ -105,9 +116,22 @@ constants! {
     IBV_SEND_SIGNALED: u32 = 1 << 1;
     IBV_SEND_SOLICITED: u32 = 1 << 2;
     IBV_SEND_INLINE: u32 = 1 << 3;
+    RDMA_PS_TCP: c_int = 0x106;
+    RDMA_OPTION_ID: c_int = 0;
+    RDMA_OPTION_ID_TOS: c_int = 0;
+    RDMA_CM_EVENT_ADDR_RESOLVED: u32 = 0;
+    RDMA_CM_EVENT_ROUTE_RESOLVED: u32 = 2;
+    RDMA_CM_EVENT_CONNECT_REQUEST: u32 = 4;
+    RDMA_CM_EVENT_CONNECT_RESPONSE: u32 = 5;
+    RDMA_CM_EVENT_REJECTED: u32 = 8;
+    RDMA_CM_EVENT_ESTABLISHED: u32 = 9;
+    RDMA_CM_EVENT_DISCONNECTED: u32 = 10;
+    RDMA_CM_EVENT_DEVICE_REMOVAL: u32 = 11;
 }
 
 pub(crate) enum ibv_pd {}
+pub(crate) enum ibv_ah {}
+pub(crate) enum ibv_srq {}
 
 type Unused = *const c_void;
 pub(crate) type PollCq = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
@@ -118,6 +142,14 @@ pub(crate) type PostRecv =
     unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
 pub(crate) type QueryPort = unsafe extern "C" fn(*mut ibv_context, u8, *mut ibv_port_attr, usize) -> c_int;
 pub(crate) type CreateQpEx = unsafe extern "C" fn(*mut ibv_context, *mut ibv_qp_init_attr_ex) -> *mut ibv_qp;
+pub(crate) type PostSrqRecv =
+    unsafe extern "C" fn(*mut ibv_srq, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
+pub(crate) type CreateCqEx =
+    unsafe extern "C" fn(*mut ibv_context, *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex;
+pub(crate) type AllocDm = unsafe extern "C" fn(*mut ibv_context, *mut ibv_alloc_dm_attr) -> *mut ibv_dm;
+pub(crate) type FreeDm = unsafe extern "C" fn(*mut ibv_dm) -> c_int;
+pub(crate) type RegDmMr = unsafe extern "C" fn(*mut ibv_pd, *mut ibv_dm, u64, usize, u32) -> *mut ibv_mr;
+pub(crate) type AdviseMr = unsafe extern "C" fn(*mut ibv_pd, u32, u32, *mut ibv_sge, u32) -> c_int;
 
 /// `abi_compat` holds this when a `verbs_context` lies just before the `ibv_context`.
 pub(crate) const EXTENDED: usize = usize::MAX;
@@ -128,6 +160,11 @@ pub(crate) mod before_context {
     const POINTER: usize = size_of::<usize>();
     pub(crate) const SZ: usize = POINTER;
     pub(crate) const CREATE_QP_EX: usize = 8 + 6 * POINTER;
+    pub(crate) const CREATE_CQ_EX: usize = 8 + 14 * POINTER;
+    pub(crate) const FREE_DM: usize = 8 + 30 * POINTER;
+    pub(crate) const ALLOC_DM: usize = 8 + 31 * POINTER;
+    pub(crate) const REG_DM_MR: usize = 8 + 32 * POINTER;
+    pub(crate) const ADVISE_MR: usize = 8 + 38 * POINTER;
     pub(crate) const QUERY_PORT: usize = 8 + 39 * POINTER;
 }
 
@@ -137,6 +174,15 @@ pub(crate) mod before_context {
 pub(crate) union ibv_send_target {
     pub(crate) rdma: rdma_operands,
     pub(crate) atomic: atomic_operands,
+    pub(crate) ud: ud_operands,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct ud_operands {
+    pub(crate) ah: *mut ibv_ah,
+    pub(crate) remote_qpn: u32,
+    pub(crate) remote_qkey: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -171,7 +217,9 @@ structs! {
         _before_poll: [Unused; 11],
         poll_cq as "ops.poll_cq": Option<PollCq>,
         req_notify_cq as "ops.req_notify_cq": Option<ReqNotifyCq>,
-        _before_post: [Unused; 12],
+        _before_srq: [Unused; 7],
+        post_srq_recv as "ops.post_srq_recv": Option<PostSrqRecv>,
+        _before_post: [Unused; 4],
         post_send as "ops.post_send": Option<PostSend>,
         post_recv as "ops.post_recv": Option<PostRecv>,
         _after_post: [Unused; 5],
@@ -313,7 +361,7 @@ structs! {
         qp_context: *mut c_void,
         send_cq: *mut ibv_cq,
         recv_cq: *mut ibv_cq,
-        srq: *mut c_void,
+        srq: *mut ibv_srq,
         cap: ibv_qp_cap,
         qp_type: u32,
         sq_sig_all: c_int,
@@ -442,6 +490,100 @@ structs! {
         next: *mut ibv_recv_wr,
         sg_list: *mut ibv_sge,
         num_sge: c_int,
+    }
+
+    #[derive(Default)]
+    struct ibv_srq_init_attr {
+        srq_context: *mut c_void,
+        max_wr as "attr.max_wr": u32,
+        max_sge as "attr.max_sge": u32,
+        srq_limit as "attr.srq_limit": u32,
+    }
+
+    #[derive(Default)]
+    struct ibv_cq_init_attr_ex {
+        cqe: u32,
+        cq_context: *mut c_void,
+        channel: *mut ibv_comp_channel,
+        comp_vector: u32,
+        wc_flags: u64,
+        comp_mask: u32,
+        flags: u32,
+        parent_domain: *mut ibv_pd,
+    }
+
+    /// Like `ibv_qp_ex`, only read through a pointer, a field at a time.
+    struct ibv_cq_ex {
+        _cq: ibv_cq,
+        comp_mask: u32,
+        status: u32,
+        wr_id: u64,
+        start_poll: unsafe extern "C" fn(*mut ibv_cq_ex, *mut ibv_poll_cq_attr) -> c_int,
+        _next_poll: Unused,
+        end_poll: unsafe extern "C" fn(*mut ibv_cq_ex),
+        read_opcode: unsafe extern "C" fn(*mut ibv_cq_ex) -> u32,
+        read_vendor_err: unsafe extern "C" fn(*mut ibv_cq_ex) -> u32,
+        read_byte_len: unsafe extern "C" fn(*mut ibv_cq_ex) -> u32,
+        read_imm_data: unsafe extern "C" fn(*mut ibv_cq_ex) -> u32,
+        read_qp_num: unsafe extern "C" fn(*mut ibv_cq_ex) -> u32,
+        _read_src_qp: Unused,
+        read_wc_flags: unsafe extern "C" fn(*mut ibv_cq_ex) -> u32,
+        _read_lids: [Unused; 3],
+        read_completion_ts: unsafe extern "C" fn(*mut ibv_cq_ex) -> u64,
+    }
+
+    struct ibv_poll_cq_attr {
+        comp_mask: u32,
+    }
+
+    struct ibv_alloc_dm_attr {
+        length: usize,
+        log_align_req: u32,
+        comp_mask: u32,
+    }
+
+    struct ibv_dm {
+        context: *mut ibv_context,
+        memcpy_to_dm: unsafe extern "C" fn(*mut ibv_dm, u64, *const c_void, usize) -> c_int,
+        memcpy_from_dm: unsafe extern "C" fn(*mut c_void, *mut ibv_dm, u64, usize) -> c_int,
+    }
+
+    struct rdma_event_channel {
+        fd: c_int,
+    }
+
+    struct rdma_cm_id {
+        verbs: *mut ibv_context,
+        channel: *mut rdma_event_channel,
+        _context_and_qp: [Unused; 2],
+        source as "route.addr.src_storage": libc::sockaddr_storage,
+        destination as "route.addr.dst_storage": libc::sockaddr_storage,
+        sgid as "route.addr.addr.ibaddr.sgid": [u64; 2],
+        _dgid_and_pkey: [u64; 3],
+        _paths: [Unused; 2],
+        ps: c_int,
+        port_num: u8,
+    }
+
+    #[derive(Default)]
+    struct rdma_conn_param {
+        private_data: *const c_void,
+        private_data_len: u8,
+        responder_resources: u8,
+        initiator_depth: u8,
+        flow_control: u8,
+        retry_count: u8,
+        rnr_retry_count: u8,
+        srq: u8,
+        qp_num: u32,
+    }
+
+    struct rdma_cm_event {
+        id: *mut rdma_cm_id,
+        listen_id: *mut rdma_cm_id,
+        event: u32,
+        status: c_int,
+        conn as "param.conn": rdma_conn_param,
     }
 }
 

@@ -21,14 +21,17 @@ pub(super) struct Field {
 }
 
 const HEADER: &str = "/usr/include/infiniband/verbs.h";
+const CM_HEADER: &str = "/usr/include/rdma/rdma_cma.h";
 
 /// Pairs of a C expression and the value that it must have.
 fn claims(header: &str) -> Vec<(String, i64)> {
     let mut claims: Vec<_> = abi::CONSTANTS.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
     let mut claim = |expression: String, value: usize| claims.push((expression, value as i64));
     for Layout { name, size, fields } in abi::STRUCTS {
-        // The library is told the size of the first, and allocates the second itself.
-        if !["ibv_port_attr", "ibv_qp_ex"].contains(name) {
+        // The library is told the size of the first, and allocates the others itself.
+        if !["ibv_port_attr", "ibv_qp_ex", "ibv_cq_ex", "ibv_dm", "rdma_cm_id", "rdma_cm_event"]
+            .contains(name)
+        {
             claim(format!("sizeof(struct {name})"), *size);
         }
         for field in *fields {
@@ -42,6 +45,8 @@ fn claims(header: &str) -> Vec<(String, i64)> {
     for (member, offset) in [
         ("rdma.rkey", offset_of!(abi::rdma_operands, rkey)),
         ("atomic.compare_add", offset_of!(abi::atomic_operands, compare_add)),
+        ("ud.remote_qpn", offset_of!(abi::ud_operands, remote_qpn)),
+        ("ud.remote_qkey", offset_of!(abi::ud_operands, remote_qkey)),
         ("atomic.swap", offset_of!(abi::atomic_operands, swap)),
         ("atomic.rkey", offset_of!(abi::atomic_operands, rkey)),
     ] {
@@ -53,6 +58,11 @@ fn claims(header: &str) -> Vec<(String, i64)> {
     for (member, distance) in [
         ("sz", abi::before_context::SZ),
         ("create_qp_ex", abi::before_context::CREATE_QP_EX),
+        ("create_cq_ex", abi::before_context::CREATE_CQ_EX),
+        ("free_dm", abi::before_context::FREE_DM),
+        ("alloc_dm", abi::before_context::ALLOC_DM),
+        ("reg_dm_mr", abi::before_context::REG_DM_MR),
+        ("advise_mr", abi::before_context::ADVISE_MR),
         ("query_port", abi::before_context::QUERY_PORT),
     ] {
         let context = "offsetof(struct verbs_context, context)";
@@ -94,14 +104,15 @@ fn claims(header: &str) -> Vec<(String, i64)> {
 
 #[test]
 fn layouts_and_constants_match_the_real_headers() {
-    let (Ok(header), Ok(_)) = (std::fs::read_to_string(HEADER), Command::new("cc").arg("--version").output())
-    else {
-        assert!(std::env::var_os("RDMAKIT_NO_SKIP").is_none(), "needs cc and {HEADER}");
+    let header = std::fs::metadata(CM_HEADER).and_then(|_| std::fs::read_to_string(HEADER));
+    let (Ok(header), Ok(_)) = (header, Command::new("cc").arg("--version").output()) else {
+        assert!(std::env::var_os("RDMAKIT_NO_SKIP").is_none(), "needs cc, {HEADER} and {CM_HEADER}");
         // Straight to the descriptor, since the harness hides what a passing test prints.
-        writeln!(std::io::stderr(), "SKIPPED: the ABI check needs cc and {HEADER}").unwrap();
+        writeln!(std::io::stderr(), "SKIPPED: the ABI check needs cc, {HEADER} and {CM_HEADER}").unwrap();
         return;
     };
-    let mut source = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
+    let mut source =
+        String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n");
     for (expression, value) in claims(&header) {
         writeln!(source, "_Static_assert(({expression}) == {value}, \"{expression} is not {value}\");")
             .unwrap();

@@ -60,6 +60,8 @@ pub(crate) struct Cq {
     raw: Raw<ibv_cq>,
     poll: abi::PollCq,
     notify: Option<abi::ReqNotifyCq>,
+    /// Whether it is the start of an `ibv_cq_ex` that records timestamps.
+    timestamps: bool,
     _channel: Option<Arc<Channel>>,
     pub(super) context: Arc<Context>,
 }
@@ -69,6 +71,7 @@ impl Cq {
         context: &Arc<Context>,
         entries: u32,
         channel: Option<&Arc<Channel>>,
+        timestamps: bool,
     ) -> Result<Arc<Self>> {
         if channel.is_some_and(|channel| !Arc::ptr_eq(&channel.context, context)) {
             return Err(OTHER_CONTEXT);
@@ -78,11 +81,25 @@ impl Cq {
         // SAFETY: the context and the channel are open, and the queue holds on to both.
         unsafe {
             let poll = (*context.raw()).poll_cq.ok_or(Error::errno("ibv_poll_cq", libc::EOPNOTSUPP))?;
-            let raw =
-                (context.library().ibv_create_cq)(context.raw(), entries, ptr::null_mut(), raw_channel, 0);
+            let raw = if timestamps {
+                let create = context.extended::<abi::CreateCqEx>(abi::before_context::CREATE_CQ_EX);
+                let mut attr = abi::ibv_cq_init_attr_ex {
+                    cqe: entries.cast_unsigned(),
+                    channel: raw_channel,
+                    wc_flags: abi::IBV_WC_EX_WITH_BYTE_LEN
+                        | abi::IBV_WC_EX_WITH_IMM
+                        | abi::IBV_WC_EX_WITH_QP_NUM
+                        | abi::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
+                    ..Default::default()
+                };
+                create.ok_or(Error::unsupported("ibv_create_cq_ex"))?(context.raw(), &mut attr).cast()
+            } else {
+                (context.library().ibv_create_cq)(context.raw(), entries, ptr::null_mut(), raw_channel, 0)
+            };
             Ok(Arc::new(Self {
                 raw: Raw::new("ibv_create_cq", raw)?,
                 poll,
+                timestamps,
                 notify: (*context.raw()).req_notify_cq,
                 _channel: channel.cloned(),
                 context: Arc::clone(context),
@@ -100,6 +117,31 @@ impl Cq {
         // SAFETY: `Completion` is a transparent `ibv_wc`, and the call fills at most `room` of them.
         let count = unsafe { (self.poll)(self.raw(), room, out.as_mut_ptr().cast()) };
         usize::try_from(count).map_err(|_| Error::errno("ibv_poll_cq", libc::EIO))
+    }
+
+    pub(crate) fn poll_timestamped(&self) -> Option<Result<Option<(Completion, u64)>>> {
+        let cq = self.timestamps.then(|| self.raw().cast::<abi::ibv_cq_ex>())?;
+        // SAFETY: the queue was made with each member that is read, and they are read between the
+        // start and the end of a poll. Of a failed completion, only those that are defined are.
+        Some(unsafe {
+            match ((*cq).start_poll)(cq, &mut abi::ibv_poll_cq_attr { comp_mask: 0 }) {
+                0 => {
+                    let mut wc =
+                        abi::ibv_wc { wr_id: (*cq).wr_id, status: (*cq).status, ..Default::default() };
+                    (wc.qp_num, wc.vendor_err) = (((*cq).read_qp_num)(cq), ((*cq).read_vendor_err)(cq));
+                    let mut ticks = 0;
+                    if wc.status == 0 {
+                        (wc.opcode, wc.wc_flags) = (((*cq).read_opcode)(cq), ((*cq).read_wc_flags)(cq));
+                        (wc.byte_len, wc.imm_data) = (((*cq).read_byte_len)(cq), ((*cq).read_imm_data)(cq));
+                        ticks = ((*cq).read_completion_ts)(cq);
+                    }
+                    ((*cq).end_poll)(cq);
+                    Ok(Some((Completion(wc), ticks)))
+                }
+                libc::ENOENT => Ok(None),
+                code => Err(Error::errno("ibv_start_poll", code.saturating_abs())),
+            }
+        })
     }
 
     pub(crate) fn arm(&self, notify: Notify) -> Result<()> {

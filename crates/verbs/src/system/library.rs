@@ -1,4 +1,4 @@
-//! Loads libibverbs and finds its functions.
+//! Loads libibverbs and librdmacm, and finds their functions.
 
 use super::abi::*;
 use crate::{Error, Result};
@@ -7,15 +7,30 @@ use std::sync::OnceLock;
 
 macro_rules! functions {
     (
+        $name:ident from $file:literal, failing as $error:path;
         required { $(fn $required:ident($($r_argument:ty),*) $(-> $r_result:ty)?;)* }
         optional { $(fn $optional:ident($($o_argument:ty),*) -> $o_result:ty;)* }
     ) => {
-        pub(super) struct Library {
+        pub(super) struct $name {
             $(pub(super) $required: unsafe extern "C" fn($($r_argument),*) $(-> $r_result)?,)*
             $(pub(super) $optional: Option<unsafe extern "C" fn($($o_argument),*) -> $o_result>,)*
         }
 
-        impl Library {
+        impl $name {
+            /// Loads it on first use. A failure is not remembered, so a server picks up a library installed later.
+            pub(super) fn get() -> Result<&'static Self> {
+                static LOADED: OnceLock<$name> = OnceLock::new();
+                if let Some(library) = LOADED.get() {
+                    return Ok(library);
+                }
+                let failed = |error| $error(loader_text(error));
+                // SAFETY: its initialisers have no preconditions.
+                let library = unsafe { libloading::Library::new($file) }.map_err(failed)?;
+                // Providers hold pointers into it and register exit handlers, so it must stay.
+                let functions = Self::resolve(Box::leak(Box::new(library))).map_err(failed)?;
+                Ok(LOADED.get_or_init(|| functions))
+            }
+
             fn resolve(library: &'static libloading::Library) -> std::result::Result<Self, libloading::Error> {
                 // SAFETY: the signatures are those of each symbol's default version, which is what
                 // `dlsym` finds, and the library is never unloaded.
@@ -31,6 +46,7 @@ macro_rules! functions {
 }
 
 functions! {
+    Library from "libibverbs.so.1", failing as Error::Load;
     required {
         fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
         fn ibv_free_device_list(*mut *mut ibv_device);
@@ -55,6 +71,10 @@ functions! {
         fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr_ex) -> *mut ibv_qp;
         fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
         fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
+        fn ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
+        fn ibv_destroy_ah(*mut ibv_ah) -> c_int;
+        fn ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
+        fn ibv_destroy_srq(*mut ibv_srq) -> c_int;
     }
     optional {
         fn ibv_qp_to_qp_ex(*mut ibv_qp) -> *mut ibv_qp_ex;
@@ -63,22 +83,32 @@ functions! {
     }
 }
 
-impl Library {
-    /// Loads it on first use. A failure is not remembered, so a server picks up a library installed later.
-    pub(super) fn get() -> Result<&'static Self> {
-        static LOADED: OnceLock<Library> = OnceLock::new();
-        if let Some(library) = LOADED.get() {
-            return Ok(library);
-        }
-        // SAFETY: libibverbs' initialisers have no preconditions.
-        let library = unsafe { libloading::Library::new("libibverbs.so.1") }.map_err(load_error)?;
-        // Its providers hold pointers into it and register exit handlers, so it must stay.
-        let functions = Self::resolve(Box::leak(Box::new(library))).map_err(load_error)?;
-        Ok(LOADED.get_or_init(|| functions))
+functions! {
+    CmLibrary from "librdmacm.so.1", failing as Error::LoadCm;
+    required {
+        fn rdma_create_event_channel() -> *mut rdma_event_channel;
+        fn rdma_destroy_event_channel(*mut rdma_event_channel);
+        fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, c_int) -> c_int;
+        fn rdma_destroy_id(*mut rdma_cm_id) -> c_int;
+        fn rdma_set_option(*mut rdma_cm_id, c_int, c_int, *mut c_void, usize) -> c_int;
+        fn rdma_bind_addr(*mut rdma_cm_id, *const libc::sockaddr) -> c_int;
+        fn rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
+        fn rdma_resolve_addr(*mut rdma_cm_id, *const libc::sockaddr, *const libc::sockaddr, c_int) -> c_int;
+        fn rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
+        fn rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+        fn rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+        fn rdma_disconnect(*mut rdma_cm_id) -> c_int;
+        fn rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
+        fn rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
+    }
+    optional {
+        fn rdma_migrate_id(*mut rdma_cm_id, *mut rdma_event_channel) -> c_int;
+        fn rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
+        fn rdma_establish(*mut rdma_cm_id) -> c_int;
     }
 }
 
 /// The loader's own text tells a missing library from a broken one and from a missing symbol.
-fn load_error(error: libloading::Error) -> Error {
-    Error::Load(std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string))
+fn loader_text(error: libloading::Error) -> String {
+    std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string)
 }

@@ -1,9 +1,9 @@
 //! Protection domains and memory registration.
 
-use super::abi::{IBV_ACCESS_RELAXED_ORDERING, ibv_mr, ibv_pd};
-use super::{Context, Raw};
-use crate::{Access, RemoteKey, Result};
-use std::ptr::NonNull;
+use super::abi::{self, IBV_ACCESS_RELAXED_ORDERING, ibv_mr, ibv_pd};
+use super::{Context, Raw, check};
+use crate::request::Sge;
+use crate::{Access, Error, RemoteKey, Result};
 use std::sync::Arc;
 
 pub(crate) struct Pd {
@@ -40,24 +40,45 @@ pub(crate) struct Mr {
 impl Mr {
     /// # Safety
     /// The memory stays mapped, with no Rust reference to it, until [`Mr::deregister`] succeeds.
-    pub(crate) unsafe fn new(pd: &Arc<Pd>, start: NonNull<u8>, len: usize, access: Access) -> Result<Self> {
-        let (library, address) = (pd.context.library(), start.as_ptr().cast());
-        // SAFETY: the caller vouches for the memory, and a new region's keys do not change.
+    pub(crate) unsafe fn new(pd: &Arc<Pd>, start: *mut u8, len: usize, access: Access) -> Result<Self> {
+        let (library, address) = (pd.context.library(), start.cast());
+        // SAFETY: the caller vouches for the memory.
         unsafe {
             // Only the newer entry point knows optional flags. A device that refuses one is asked again without.
             let mut raw = match library.ibv_reg_mr_iova2 {
                 Some(register) if access.allows(Access::RELAXED_ORDERING) => {
-                    register(pd.raw(), address, len, start.addr().get() as u64, access.0)
+                    register(pd.raw(), address, len, start.addr() as u64, access.0)
                 }
                 _ => std::ptr::null_mut(),
             };
             if raw.is_null() {
                 raw = (library.ibv_reg_mr)(pd.raw(), address, len, access.0 & !IBV_ACCESS_RELAXED_ORDERING);
             }
-            let raw = Raw::new("ibv_reg_mr", raw)?;
-            let (local_key, remote_key) = ((*raw.get()).lkey, RemoteKey((*raw.get()).rkey));
-            Ok(Self { raw, local_key, remote_key, pd: Arc::clone(pd) })
+            Ok(Self::adopt(pd, Raw::new("ibv_reg_mr", raw)?))
         }
+    }
+
+    /// # Safety
+    /// `raw` has just been registered in `pd`.
+    pub(super) unsafe fn adopt(pd: &Arc<Pd>, raw: Raw<ibv_mr>) -> Self {
+        // SAFETY: the region is alive, and its keys do not change.
+        let (local_key, remote_key) = unsafe { ((*raw.get()).lkey, RemoteKey((*raw.get()).rkey)) };
+        Self { raw, local_key, remote_key, pd: Arc::clone(pd) }
+    }
+
+    pub(crate) fn prefetch(&self, range: Sge) -> Result<()> {
+        let (advice, flags) = (abi::IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE, abi::IBV_ADVISE_MR_FLAG_FLUSH);
+        // SAFETY: the type is that member's, and the call only reads the one entry.
+        check("ibv_advise_mr", unsafe {
+            let advise = self.pd.context.extended::<abi::AdviseMr>(abi::before_context::ADVISE_MR);
+            advise.ok_or(Error::unsupported("ibv_advise_mr"))?(
+                self.pd.raw(),
+                advice,
+                flags,
+                &mut super::post::sge(range),
+                1,
+            )
+        })
     }
 
     #[inline]

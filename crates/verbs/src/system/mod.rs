@@ -8,21 +8,27 @@
 pub(crate) mod abi;
 #[cfg(test)]
 mod abi_check;
+mod cm;
 mod context;
 mod cq;
 mod device;
+mod device_memory;
 mod library;
 mod memory;
 mod port;
 mod post;
 mod qp;
+mod srq;
 
+pub(crate) use cm::Id as CmId;
 pub(crate) use context::Context;
 pub(crate) use cq::{Channel, Cq};
 pub(crate) use device::Device;
+pub(crate) use device_memory::DeviceMemory;
 pub(crate) use memory::{Mr, Pd};
 pub(crate) use post::Chain;
 pub(crate) use qp::Qp;
+pub(crate) use srq::Srq;
 
 use crate::{Error, Result};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};

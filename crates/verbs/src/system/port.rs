@@ -120,7 +120,7 @@ impl Context {
     }
 }
 
-fn gid(raw: [u64; 2]) -> Gid {
+pub(super) fn gid(raw: [u64; 2]) -> Gid {
     let octets: [u8; 16] = transmute!(raw);
     octets.into()
 }

@@ -4,7 +4,7 @@ use super::abi::*;
 use super::{Qp, check};
 use crate::error::require;
 use crate::request::{Atomic, Operation, Sge, Work};
-use crate::{Error, Result};
+use crate::{Error, QpType, Result};
 use std::ffi::c_int;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
@@ -60,11 +60,11 @@ impl Link {
 }
 
 /// An empty message has no scatter entry: to mlx5 a length of 0 means 2 GiB.
-fn entries(local: Sge) -> c_int {
+pub(super) fn entries(local: Sge) -> c_int {
     (local.len > 0).into()
 }
 
-fn sge(local: Sge) -> ibv_sge {
+pub(super) fn sge(local: Sge) -> ibv_sge {
     ibv_sge { addr: local.address, length: local.len, lkey: local.key }
 }
 
@@ -160,6 +160,14 @@ impl Qp {
             if let Some(extended) = &self.extended {
                 return self.post_extended(extended.get(), run);
             }
+            if let QpType::Ud { qkey } = self.kind {
+                let (ah, qp) =
+                    self.destination.as_ref().ok_or(Error::Invalid("the queue pair is not connected"))?;
+                for index in 0..=run.last.offset_from_unsigned(run.first) {
+                    (*run.first.add(index)).wr.wr.ud =
+                        ud_operands { ah: ah.get(), remote_qpn: qp.get(), remote_qkey: qkey };
+                }
+            }
             let mut refused = run.first.cast();
             let next = ptr::replace(&raw mut (*run.last).wr.next, ptr::null_mut());
             let code = (self.post_send)(self.raw.get(), run.first.cast(), &mut refused);
@@ -226,7 +234,7 @@ impl Qp {
 }
 
 #[cold]
-fn refusal(verb: &'static str, code: c_int, posted: usize) -> Result<()> {
+pub(super) fn refusal(verb: &'static str, code: c_int, posted: usize) -> Result<()> {
     check(verb, code).map_err(|error| match error.raw_os_error() {
         Some(libc::ENOMEM | libc::ENOSPC) => Error::QueueFull { posted },
         _ => error,

@@ -4,7 +4,7 @@ use super::abi::{self, *};
 use super::{Cq, Pd, Raw, check};
 use crate::error::require;
 use crate::provider::OTHER_CONTEXT;
-use crate::{Connection, Error, QpCapacity, QpConfig, QpNumber, Result};
+use crate::{Connection, Error, QpCapacity, QpConfig, QpNumber, QpType, Result};
 use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -20,10 +20,13 @@ pub(crate) struct Qp {
     pub(super) post_send: abi::PostSend,
     pub(super) post_recv: abi::PostRecv,
     pub(super) atomics: bool,
+    pub(super) kind: QpType,
+    /// Where a UD queue pair's datagrams go, once it is connected.
+    pub(super) destination: Option<(Raw<ibv_ah>, QpNumber)>,
     capacity: QpCapacity,
     port: u8,
     _cqs: [Arc<Cq>; 2],
-    pd: Arc<Pd>,
+    pub(super) pd: Arc<Pd>,
 }
 
 impl Qp {
@@ -58,10 +61,16 @@ impl Qp {
                 send_cq: send_cq.raw(),
                 recv_cq: recv_cq.raw(),
                 cap,
-                qp_type: IBV_QPT_RC,
+                srq: config.shared_receives.map_or(std::ptr::null_mut(), |queue| queue.shared.handle.raw()),
+                qp_type: match config.kind {
+                    QpType::Rc => IBV_QPT_RC,
+                    QpType::Uc => IBV_QPT_UC,
+                    QpType::Ud { .. } => IBV_QPT_UD,
+                },
                 ..Default::default()
             };
-            let extended = if config.classic_post { None } else { create_extended(pd, attr()) };
+            let classic = config.classic_post || config.kind != QpType::Rc;
+            let extended = if classic { None } else { create_extended(pd, attr()) };
             extended.map_or_else(|| create_classic(pd, attr()), Ok)
         };
         let mut created = attempt(wanted.max_inline);
@@ -75,6 +84,8 @@ impl Qp {
             post_send,
             post_recv,
             atomics: context.attr().atomics,
+            kind: config.kind,
+            destination: None,
             capacity: QpCapacity {
                 send_depth: cap.max_send_wr,
                 recv_depth: cap.max_recv_wr,
@@ -101,18 +112,27 @@ impl Qp {
         self.capacity
     }
 
-    // Each transition below passes exactly the attributes that RC requires: one more or less is EINVAL.
+    pub(crate) fn is_extended(&self) -> bool {
+        self.extended.is_some()
+    }
+
+    // Each transition below passes exactly the attributes that its type requires: one more or less is EINVAL.
 
     fn init(&mut self, config: &QpConfig<'_>) -> Result<()> {
         let remote = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+        let (qkey, rights) = match self.kind {
+            QpType::Ud { qkey } => (qkey, IBV_QP_QKEY),
+            _ => (0, IBV_QP_ACCESS_FLAGS),
+        };
         let attr = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
+            qkey,
             pkey_index: config.pkey_index,
             port_num: config.port,
             qp_access_flags: config.remote_access.0 & remote,
             ..Default::default()
         };
-        self.modify("ibv_modify_qp to INIT", attr, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)
+        self.modify("ibv_modify_qp to INIT", attr, IBV_QP_PKEY_INDEX | IBV_QP_PORT | rights)
     }
 
     pub(crate) fn connect(&mut self, connection: &Connection) -> Result<()> {
@@ -131,7 +151,7 @@ impl Qp {
             port_num: self.port,
             ..Default::default()
         };
-        let receive = ibv_qp_attr {
+        let mut receive = ibv_qp_attr {
             qp_state: IBV_QPS_RTR,
             ah_attr,
             path_mtu: connection.mtu as u32,
@@ -142,11 +162,22 @@ impl Qp {
             ..Default::default()
         };
         let peer = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
-        self.modify(
-            "ibv_modify_qp to RTR",
-            receive,
-            peer | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
-        )?;
+        let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+        let (to_receive, to_send) = match self.kind {
+            QpType::Rc => {
+                (peer | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER, retries | IBV_QP_MAX_QP_RD_ATOMIC)
+            }
+            QpType::Uc => (peer, 0),
+            QpType::Ud { .. } => {
+                require(self.destination.is_none(), "the queue pair is connected already")?;
+                // SAFETY: the domain is alive, and the attributes hold no pointers.
+                let ah =
+                    unsafe { (self.pd.context.library().ibv_create_ah)(self.pd.raw(), &mut receive.ah_attr) };
+                self.destination = Some((Raw::new("ibv_create_ah", ah)?, connection.remote_qp));
+                (0, 0)
+            }
+        };
+        self.modify("ibv_modify_qp to RTR", receive, to_receive)?;
         let send = ibv_qp_attr {
             qp_state: IBV_QPS_RTS,
             sq_psn: connection.local_psn.get(),
@@ -156,18 +187,21 @@ impl Qp {
             max_rd_atomic: connection.initiator_depth,
             ..Default::default()
         };
-        let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
-        self.modify("ibv_modify_qp to RTS", send, IBV_QP_SQ_PSN | retries | IBV_QP_MAX_QP_RD_ATOMIC)
+        self.modify("ibv_modify_qp to RTS", send, IBV_QP_SQ_PSN | to_send)
     }
 
     pub(crate) fn flush(&mut self) -> Result<()> {
         self.modify("ibv_modify_qp to ERR", ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, 0)
     }
 
-    fn modify(&mut self, verb: &'static str, mut attr: ibv_qp_attr, mask: c_int) -> Result<()> {
+    fn modify(&mut self, verb: &'static str, attr: ibv_qp_attr, mask: c_int) -> Result<()> {
+        self.set(verb, attr, IBV_QP_STATE | mask)
+    }
+
+    pub(super) fn set(&mut self, verb: &'static str, mut attr: ibv_qp_attr, mask: c_int) -> Result<()> {
         let modify = self.pd.context.library().ibv_modify_qp;
         // SAFETY: the queue pair is alive, and the attributes hold no pointers.
-        check(verb, unsafe { modify(self.raw.get(), &mut attr, IBV_QP_STATE | mask) })
+        check(verb, unsafe { modify(self.raw.get(), &mut attr, mask) })
     }
 
     /// Returns whether the device has let go of its requests.
@@ -175,8 +209,15 @@ impl Qp {
     /// # Safety
     /// The handle is not used again.
     pub(crate) unsafe fn destroy(&mut self) -> bool {
-        // SAFETY: the queue pair has not been destroyed yet.
-        unsafe { (self.pd.context.library().ibv_destroy_qp)(self.raw.get()) == 0 }
+        let library = self.pd.context.library();
+        // SAFETY: the queue pair has not been destroyed yet, and once it is, no request names the address.
+        unsafe {
+            let destroyed = (library.ibv_destroy_qp)(self.raw.get()) == 0;
+            if let Some((ah, _)) = self.destination.take().filter(|_| destroyed) {
+                (library.ibv_destroy_ah)(ah.get());
+            }
+            destroyed
+        }
     }
 }
 

@@ -1,0 +1,80 @@
+//! Connecting by IP address through librdmacm, which is loaded on first use.
+
+use crate::provider::Provider;
+use crate::{Error, Gid, QueuePair, Result, system};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+/// Takes requests for reliable connections on a port of librdmacm's own, which is not a TCP port.
+pub struct CmListener(system::CmId);
+
+impl CmListener {
+    /// Listens on `address`; port 0 picks a free one. `tos` is the IP type of service of its connections.
+    pub fn bind(address: SocketAddr, tos: Option<u8>) -> Result<Self> {
+        system::CmId::listen(address, tos).map(Self)
+    }
+
+    /// The port that it listens on.
+    pub fn port(&self) -> u16 {
+        self.0.bound_port()
+    }
+
+    /// The next request, or `None` if none came within `timeout`. Dropping a request refuses it.
+    pub fn next_request(&mut self, timeout: Duration) -> Result<Option<CmConnection>> {
+        Ok(self.0.next_request(timeout)?.map(CmConnection::new))
+    }
+}
+
+/// The way to one peer, for one queue pair. Dropping it tells the peer that the connection has ended.
+pub struct CmConnection {
+    id: system::CmId,
+    device: String,
+    port: u8,
+    gid: Gid,
+    ended: bool,
+}
+
+impl CmConnection {
+    fn new(id: system::CmId) -> Self {
+        let (device, port, gid) = id.local_end();
+        Self { id, device, port, gid, ended: false }
+    }
+
+    /// Finds the way to a listener at `to`. Each of the two steps may take `timeout`.
+    pub fn resolve(from: Option<IpAddr>, to: SocketAddr, tos: Option<u8>, timeout: Duration) -> Result<Self> {
+        system::CmId::resolve(from, to, tos, timeout).map(Self::new)
+    }
+
+    /// The name of the device that the queue pair must be made on.
+    pub fn device(&self) -> &str {
+        &self.device
+    }
+
+    /// That device's port.
+    pub fn port(&self) -> u8 {
+        self.port
+    }
+
+    /// This end's GID.
+    pub fn gid(&self) -> Gid {
+        self.gid
+    }
+
+    /// Makes or accepts the connection, in place of [`QueuePair::connect`]. `reads` is the most reads and
+    /// atomics outstanding each way, and is lowered to what both ends allow.
+    ///
+    /// # Errors
+    /// `ECONNREFUSED` if nobody listens there, after which the queue pair can be tried on a new route.
+    pub fn connect(&mut self, qp: &mut QueuePair, reads: u8, timeout: Duration) -> Result<()> {
+        match &mut qp.handle {
+            Provider::System(qp) => self.id.connect(qp, reads, timeout),
+            Provider::Soft(_) => Err(Error::unsupported("librdmacm on soft")),
+        }
+    }
+
+    /// Whether the peer has disconnected, or the device has gone. Never blocks.
+    pub fn has_ended(&mut self) -> Result<bool> {
+        self.ended = self.ended || self.id.saw_disconnect()?;
+        Ok(self.ended)
+    }
+}

@@ -1,0 +1,263 @@
+//! librdmacm's identifiers. Queue pairs stay ours: it only says which attributes to give them.
+
+use super::abi::*;
+use super::library::CmLibrary;
+use super::{Qp, Raw, check, set_nonblocking, text};
+use crate::error::require;
+use crate::{Error, Gid, QpType, Result};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use std::ffi::c_int;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::time::{Duration, Instant};
+
+/// 0.64 ms, where librdmacm's own choice is 655.
+const MIN_RNR_TIMER: u8 = 12;
+
+struct Channel {
+    raw: Raw<rdma_event_channel>,
+    library: &'static CmLibrary,
+}
+
+impl Channel {
+    fn new() -> Result<Self> {
+        let library = CmLibrary::get()?;
+        // SAFETY: the call has no preconditions.
+        let raw = Raw::new("rdma_create_event_channel", unsafe { (library.rdma_create_event_channel)() })?;
+        let channel = Self { raw, library };
+        set_nonblocking(channel.fd())?;
+        Ok(channel)
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor stays open for as long as the channel.
+        unsafe { BorrowedFd::borrow_raw((*self.raw.get()).fd) }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: its one identifier has been destroyed.
+        unsafe { (self.library.rdma_destroy_event_channel)(self.raw.get()) };
+    }
+}
+
+/// Already acknowledged.
+struct Event {
+    kind: u32,
+    status: c_int,
+    id: *mut rdma_cm_id,
+    /// The initiator depth and the responder resources that the peer can match.
+    reads: (u8, u8),
+}
+
+/// Each has a channel of its own, so that no event waits behind another's.
+pub(crate) struct Id {
+    raw: Raw<rdma_cm_id>,
+    channel: Channel,
+    /// The reads of the request, if the peer made this connection.
+    requested: Option<(u8, u8)>,
+}
+
+impl Id {
+    fn new() -> Result<Self> {
+        let (channel, mut raw) = (Channel::new()?, ptr::null_mut());
+        // SAFETY: the channel is open, and the call writes only the pointer.
+        let code = unsafe {
+            (channel.library.rdma_create_id)(channel.raw.get(), &mut raw, ptr::null_mut(), RDMA_PS_TCP)
+        };
+        check("rdma_create_id", code)?;
+        Ok(Self { raw: Raw::new("rdma_create_id", raw)?, channel, requested: None })
+    }
+
+    fn set_tos(&mut self, tos: Option<u8>) -> Result<()> {
+        let Some(mut tos) = tos else { return Ok(()) };
+        let (set, value) = (self.channel.library.rdma_set_option, (&raw mut tos).cast());
+        // SAFETY: the call reads the one byte.
+        check("rdma_set_option", unsafe { set(self.raw.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, value, 1) })
+    }
+
+    pub(crate) fn listen(address: SocketAddr, tos: Option<u8>) -> Result<Self> {
+        let mut id = Self::new()?;
+        id.set_tos(tos)?;
+        let (library, address) = (id.channel.library, SockaddrStorage::from(address));
+        // SAFETY: the identifier is alive, and the address is whole.
+        unsafe {
+            check("rdma_bind_addr", (library.rdma_bind_addr)(id.raw.get(), address.as_ptr()))?;
+            check("rdma_listen", (library.rdma_listen)(id.raw.get(), 1024))?;
+        }
+        Ok(id)
+    }
+
+    pub(crate) fn next_request(&mut self, timeout: Duration) -> Result<Option<Self>> {
+        let channel = Channel::new()?;
+        let migrate = channel.library.rdma_migrate_id.ok_or(Error::unsupported("rdma_migrate_id"))?;
+        let Some(event) =
+            self.next_event(timeout)?.filter(|event| event.kind == RDMA_CM_EVENT_CONNECT_REQUEST)
+        else {
+            return Ok(None);
+        };
+        let id =
+            Self { raw: Raw::new("rdma_get_cm_event", event.id)?, channel, requested: Some(event.reads) };
+        // SAFETY: a request brings a new identifier, which is ours, and whose one event is acknowledged.
+        check("rdma_migrate_id", unsafe { migrate(id.raw.get(), id.channel.raw.get()) })?;
+        Ok(Some(id))
+    }
+
+    pub(crate) fn resolve(
+        from: Option<IpAddr>,
+        to: SocketAddr,
+        tos: Option<u8>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let mut id = Self::new()?;
+        id.set_tos(tos)?;
+        let (from, to) =
+            (from.map(|ip| SockaddrStorage::from(SocketAddr::new(ip, 0))), SockaddrStorage::from(to));
+        let from = from.as_ref().map_or(ptr::null(), SockaddrLike::as_ptr);
+        let (library, millis) =
+            (id.channel.library, c_int::try_from(timeout.as_millis()).unwrap_or(c_int::MAX));
+        // SAFETY: the identifier is alive, and the addresses are whole.
+        check("rdma_resolve_addr", unsafe {
+            (library.rdma_resolve_addr)(id.raw.get(), from, to.as_ptr(), millis)
+        })?;
+        id.expect("rdma_resolve_addr", &[RDMA_CM_EVENT_ADDR_RESOLVED], timeout)?;
+        // SAFETY: the identifier is alive.
+        check("rdma_resolve_route", unsafe { (library.rdma_resolve_route)(id.raw.get(), millis) })?;
+        id.expect("rdma_resolve_route", &[RDMA_CM_EVENT_ROUTE_RESOLVED], timeout)?;
+        Ok(id)
+    }
+
+    /// The device's name, its port and our GID.
+    pub(crate) fn local_end(&self) -> (String, u8, Gid) {
+        // SAFETY: the identifier is alive, and librdmacm keeps its device open.
+        unsafe {
+            let id = self.raw.get();
+            let name = (*id).verbs.as_ref().map(|context| text(&(*context.device).name));
+            (name.unwrap_or_default(), (*id).port_num, super::port::gid((*id).sgid))
+        }
+    }
+
+    pub(crate) fn bound_port(&self) -> u16 {
+        // SAFETY: the identifier is alive, and both address families keep the port in the same place.
+        u16::from_be(unsafe { (*(&raw const (*self.raw.get()).source).cast::<libc::sockaddr_in>()).sin_port })
+    }
+
+    pub(crate) fn connect(&mut self, qp: &mut Qp, reads: u8, timeout: Duration) -> Result<()> {
+        require(qp.kind == QpType::Rc, "librdmacm connects only RC queue pairs here")?;
+        require(
+            qp.pd.context.name() == self.local_end().0,
+            "the queue pair is on another device than the route",
+        )?;
+        let (library, attr) = (self.channel.library, qp.pd.context.attr());
+        let most = self.requested.unwrap_or((u8::MAX, u8::MAX));
+        let mut wish = rdma_conn_param {
+            initiator_depth: reads.min(attr.max_initiator_depth).min(most.0),
+            responder_resources: reads.min(attr.max_responder_resources).min(most.1),
+            retry_count: 7,
+            rnr_retry_count: 7,
+            // SAFETY: the queue pair is alive.
+            srq: unsafe { !(*qp.raw.get()).srq.is_null() }.into(),
+            qp_num: qp.number().get(),
+            ..Default::default()
+        };
+        self.move_to(IBV_QPS_INIT, qp, &wish)?;
+        if self.requested.is_some() {
+            [IBV_QPS_RTR, IBV_QPS_RTS].into_iter().try_for_each(|state| self.move_to(state, qp, &wish))?;
+            // SAFETY: the identifier is alive, and the parameters hold no pointer.
+            check("rdma_accept", unsafe { (library.rdma_accept)(self.raw.get(), &mut wish) })?;
+            return self.expect("rdma_accept", &[RDMA_CM_EVENT_ESTABLISHED], timeout).map(drop);
+        }
+        let establish = library.rdma_establish.ok_or(Error::unsupported("rdma_establish"))?;
+        // SAFETY: as above.
+        check("rdma_connect", unsafe { (library.rdma_connect)(self.raw.get(), &mut wish) })?;
+        let answer = self.expect(
+            "rdma_connect",
+            &[RDMA_CM_EVENT_CONNECT_RESPONSE, RDMA_CM_EVENT_ESTABLISHED],
+            timeout,
+        )?;
+        // On iWARP the kernel has moved the queue pair itself.
+        if answer.kind == RDMA_CM_EVENT_ESTABLISHED {
+            return Ok(());
+        }
+        wish.initiator_depth = wish.initiator_depth.min(answer.reads.0);
+        [IBV_QPS_RTR, IBV_QPS_RTS].into_iter().try_for_each(|state| self.move_to(state, qp, &wish))?;
+        // SAFETY: the identifier is alive.
+        check("rdma_establish", unsafe { establish(self.raw.get()) })
+    }
+
+    fn move_to(&mut self, qp_state: u32, qp: &mut Qp, wish: &rdma_conn_param) -> Result<()> {
+        let ask = self.channel.library.rdma_init_qp_attr.ok_or(Error::unsupported("rdma_init_qp_attr"))?;
+        let (mut attr, mut mask) = (ibv_qp_attr { qp_state, ..Default::default() }, 0);
+        // SAFETY: the identifier is alive, and the call writes only the attributes and their mask.
+        check("rdma_init_qp_attr", unsafe { ask(self.raw.get(), &mut attr, &mut mask) })?;
+        (attr.max_rd_atomic, attr.max_dest_rd_atomic) = (wish.initiator_depth, wish.responder_resources);
+        attr.min_rnr_timer = MIN_RNR_TIMER;
+        // The peer keeps the rights that the queue pair was made with.
+        qp.set("ibv_modify_qp for librdmacm", attr, mask & !IBV_QP_ACCESS_FLAGS)
+    }
+
+    pub(crate) fn saw_disconnect(&mut self) -> Result<bool> {
+        let ends =
+            |event: Event| [RDMA_CM_EVENT_DISCONNECTED, RDMA_CM_EVENT_DEVICE_REMOVAL].contains(&event.kind);
+        Ok(self.next_event(Duration::ZERO)?.is_some_and(ends))
+    }
+
+    fn expect(&mut self, verb: &'static str, kinds: &[u32], timeout: Duration) -> Result<Event> {
+        let errno = match self.next_event(timeout)? {
+            Some(event) if kinds.contains(&event.kind) => return Ok(event),
+            Some(Event { kind: RDMA_CM_EVENT_REJECTED, .. }) => libc::ECONNREFUSED,
+            Some(Event { status: status @ ..0, .. }) => status.saturating_abs(),
+            Some(_) => libc::ECONNABORTED,
+            None => libc::ETIMEDOUT,
+        };
+        Err(Error::errno(verb, errno))
+    }
+
+    fn next_event(&mut self, timeout: Duration) -> Result<Option<Event>> {
+        let (library, started) = (self.channel.library, Instant::now());
+        loop {
+            let mut raw = ptr::null_mut();
+            // SAFETY: the channel is open. The event is valid until it is acknowledged, which is done last.
+            unsafe {
+                match check(
+                    "rdma_get_cm_event",
+                    (library.rdma_get_cm_event)(self.channel.raw.get(), &mut raw),
+                ) {
+                    Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => {}
+                    Err(error) => return Err(error),
+                    Ok(()) => {
+                        let reads = ((*raw).conn.initiator_depth, (*raw).conn.responder_resources);
+                        let event = Event { kind: (*raw).event, status: (*raw).status, id: (*raw).id, reads };
+                        (library.rdma_ack_cm_event)(raw);
+                        return Ok(Some(event));
+                    }
+                }
+            }
+            let left = timeout.saturating_sub(started.elapsed()).min(Duration::from_secs(3600));
+            if left.is_zero() {
+                return Ok(None);
+            }
+            match ppoll(&mut [PollFd::new(self.channel.fd(), PollFlags::POLLIN)], Some(left.into()), None) {
+                Ok(_) | Err(Errno::EINTR) => {}
+                Err(errno) => return Err(Error::os("ppoll", errno)),
+            }
+        }
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        // SAFETY: the identifier is alive, with every event acknowledged. One that is not connected
+        // refuses to disconnect, which does no harm.
+        unsafe {
+            if !(*self.raw.get()).verbs.is_null() {
+                (self.channel.library.rdma_disconnect)(self.raw.get());
+            }
+            (self.channel.library.rdma_destroy_id)(self.raw.get());
+        }
+    }
+}
