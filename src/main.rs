@@ -5,6 +5,7 @@
 
 mod bench;
 mod cli;
+mod compat;
 mod diagnose;
 mod fleet;
 mod host;
@@ -20,5 +21,6 @@ mod units;
 
 fn main() -> std::process::ExitCode {
     interrupt::install();
-    cli::run(std::env::args_os().collect())
+    let words: Vec<_> = std::env::args_os().collect();
+    compat::run(&words).unwrap_or_else(|| cli::run(words))
 }

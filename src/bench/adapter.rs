@@ -115,6 +115,10 @@ impl Adapter {
         self.attr.active_mtu
     }
 
+    pub fn most_reads(&self) -> u8 {
+        self.context.attr().max_responder_resources
+    }
+
     pub fn deepest_queue(&self) -> u32 {
         self.context.attr().max_queue_depth
     }

@@ -1,7 +1,7 @@
 //! Where each message lies in registered memory, and the request that moves it.
 
 use super::pattern::Pattern;
-use super::{Fault, Mode, Op, Plan, Role};
+use super::{Fault, Grid, Memory, Mode, Op, Plan, Role};
 use rdmakit_verbs::{Access, MemoryRegion, ProtectionDomain, RemoteAddress, SendRequest, Slice};
 
 /// The widest that cache lines come.
@@ -21,12 +21,17 @@ pub(super) struct Layout {
     /// For each queue pair.
     pub(super) slots: usize,
     areas: usize,
+    /// From one queue pair's first slot to the next one's.
+    pitch: usize,
+    /// What a receive takes beyond `size`.
+    header: usize,
 }
 
 impl Layout {
     pub(super) fn of(plan: &Plan) -> Self {
         let (size, qps) = (plan.size as usize, plan.qps as usize);
-        let stride = size.next_multiple_of(CACHE_LINE);
+        let header = plan.features.service.receive_header();
+        let stride = (size + header).next_multiple_of(CACHE_LINE);
         // A checked message keeps its slot until it has been checked.
         let slots = if plan.verify.is_some() {
             2 * plan.depth as usize
@@ -39,20 +44,33 @@ impl Layout {
             stride,
             slots,
             areas: if unread { qps.min(SHARE_ABOVE / (slots * stride)).max(1) } else { qps },
+            pitch: slots * stride,
+            header,
         }
+    }
+
+    /// For messages of `size` in buffers made for `largest`. Each queue pair has at least a page, across
+    /// which the small messages of a bandwidth test move.
+    pub(super) fn on_grid(largest: &Plan, size: u32, grid: Grid) -> Self {
+        let (size, header) = (size as usize, largest.features.service.receive_header());
+        let stride = (size + header).next_multiple_of(grid.line);
+        let pitch = (largest.size as usize + header).max(grid.page).next_multiple_of(grid.line);
+        let slots = if largest.mode == Mode::Bandwidth { (grid.page / stride).max(1) } else { 1 };
+        let areas = (largest.qps as usize).min(SHARE_ABOVE / pitch).max(1);
+        Self { size, stride, slots, areas, pitch, header }
     }
 
     pub(super) fn area_len(&self) -> usize {
         self.slots * self.stride
     }
 
-    fn len(&self) -> u64 {
-        (self.areas as u64).saturating_mul(self.area_len() as u64)
+    pub(super) fn len(&self) -> u64 {
+        (self.areas as u64).saturating_mul(self.pitch as u64)
     }
 
     #[inline]
     pub(super) fn offset(&self, lane: usize, slot: u64) -> usize {
-        (lane % self.areas * self.slots + (slot % self.slots as u64) as usize) * self.stride
+        lane % self.areas * self.pitch + (slot % self.slots as u64) as usize * self.stride
     }
 }
 
@@ -67,6 +85,13 @@ impl Buffer {
     pub(super) fn slot(&self, lane: usize, slot: u64) -> Result<Slice<'_>, Fault> {
         let offset = self.layout.offset(lane, slot);
         Ok(self.region.slice(offset..offset + self.layout.size)?)
+    }
+
+    /// The slot as a receive needs it.
+    #[inline]
+    pub(super) fn landing(&self, lane: usize, slot: u64) -> Result<Slice<'_>, Fault> {
+        let offset = self.layout.offset(lane, slot);
+        Ok(self.region.slice(offset..offset + self.layout.size + self.layout.header)?)
     }
 
     pub(super) fn fill(&mut self, offset: usize, len: usize, pattern: Pattern) -> Result<(), Fault> {
@@ -109,6 +134,8 @@ pub(super) struct Outgoing {
     pub(super) inline: bool,
     /// The peer's buffer, once connected.
     pub(super) target: RemoteAddress,
+    /// In its place, from a peer that names a buffer for each queue pair.
+    pub(super) lane_targets: Vec<RemoteAddress>,
 }
 
 impl Outgoing {
@@ -121,7 +148,11 @@ impl Outgoing {
         remote_offset: usize,
         message: u64,
     ) -> SendRequest<'a> {
-        let remote = self.target.offset(remote_offset as u64);
+        self.request_at(local, self.target.offset(remote_offset as u64), message)
+    }
+
+    #[inline]
+    fn request_at<'a>(&self, local: Slice<'a>, remote: RemoteAddress, message: u64) -> SendRequest<'a> {
         let request = match self.op {
             Op::Write => SendRequest::write(local, remote),
             Op::WriteImm => SendRequest::write(local, remote).immediate(message as u32),
@@ -136,7 +167,9 @@ impl Outgoing {
     /// Message `message` from and to its own slot.
     #[inline]
     pub(super) fn plain_request(&self, lane: usize, message: u64) -> Result<SendRequest<'_>, Fault> {
-        Ok(self.request(self.buffer.slot(lane, message)?, self.buffer.layout.offset(lane, message), message))
+        let (target, area) = self.lane_targets.get(lane).map_or((self.target, lane), |&target| (target, 0));
+        let remote = target.offset(self.buffer.layout.offset(area, message) as u64);
+        Ok(self.request_at(self.buffer.slot(lane, message)?, remote, message))
     }
 }
 
@@ -156,13 +189,36 @@ pub(super) fn memory(plan: &Plan, role: Role) -> u64 {
 }
 
 pub(super) fn register(pd: &ProtectionDomain, plan: &Plan, access: Access) -> Result<Buffer, Fault> {
-    let layout = Layout::of(plan);
+    register_as(pd, plan, Layout::of(plan), access)
+}
+
+pub(super) fn register_as(
+    pd: &ProtectionDomain,
+    plan: &Plan,
+    layout: Layout,
+    access: Access,
+) -> Result<Buffer, Fault> {
     // Relaxed ordering would let a last byte overtake the rest, and a read overtake the write before it.
     let unordered = plan.mode == Mode::Bandwidth && plan.verify.is_none();
     let access = if unordered { access | Access::RELAXED_ORDERING } else { access };
+    let (len, memory) = (usize::try_from(layout.len()).unwrap_or(usize::MAX), plan.features.memory);
+    let refused = |error: rdmakit_verbs::Error| {
+        let what = match (memory, error.raw_os_error()) {
+            (Memory::HugePages, Some(libc::ENOMEM)) if error.to_string().starts_with("mmap") => {
+                format!("too few huge pages are free; raise vm.nr_hugepages by {}", 2 * len.div_ceil(2 << 20))
+            }
+            (Memory::Pinned | Memory::HugePages, _) => return error.into(),
+            (Memory::OnDemand, _) => format!("the device refuses on-demand paging: {error}"),
+            (Memory::ImplicitOnDemand, _) => format!("the device refuses implicit on-demand paging: {error}"),
+            (Memory::Device, _) => format!("the device gives no {len} bytes of device memory: {error}"),
+        };
+        Fault::Unsupported { what }
+    };
     let mut region =
-        pd.register(usize::try_from(layout.len()).unwrap_or(usize::MAX), access | Access::LOCAL_WRITE)?;
+        pd.register_backed(len, access | Access::LOCAL_WRITE, memory.backing()).map_err(refused)?;
     // A software device pins nothing, and would read untouched pages from the one shared page of zeros.
-    (0..region.size()).step_by(4096).try_for_each(|offset| region.write_at(offset, &[0]))?;
+    if memory != Memory::Device {
+        (0..region.size()).step_by(4096).try_for_each(|offset| region.write_at(offset, &[0]))?;
+    }
     Ok(Buffer { region, layout })
 }

@@ -1,11 +1,11 @@
 //! One end's queue pairs and their completion queue.
 
-use super::Fault;
 use super::adapter::Adapter;
+use super::{Fault, Features};
 use crate::path::Path;
 use rdmakit_verbs::{
-    Access, Completion, CompletionChannel, CompletionQueue, Connection, Gid, GlobalRoute, Lid, Mtu, Psn,
-    QpConfig, QpNumber, QueuePair, RemoteAddress, SoftEndpoint, Status,
+    Access, Completion, CompletionChannel, CompletionQueue, Connection, Context, Gid, GlobalRoute, Lid, Mtu,
+    Psn, QpConfig, QpNumber, QueuePair, RemoteAddress, SharedReceiveQueue, SoftEndpoint, Status,
 };
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +21,8 @@ pub struct Wiring {
     pub service_level: u8,
     pub global: bool,
     pub ack_timeout: u8,
+    /// For every queue pair, in place of one of its own for each.
+    pub flow_label: Option<u32>,
 }
 
 impl Wiring {
@@ -33,6 +35,7 @@ impl Wiring {
             // The usual 67 ms is shorter than a busy CPU's pauses and a slow link's queue, and each
             // needless time-out sends a whole window again.
             ack_timeout: if path.is_software() { 16 } else { 14 },
+            flow_label: path.flow_label,
         }
     }
 }
@@ -88,6 +91,7 @@ pub(super) struct Shape {
     pub(super) inline: u32,
     pub(super) remote_access: Access,
     pub(super) events: bool,
+    pub(super) features: Features,
 }
 
 impl Shape {
@@ -138,11 +142,35 @@ impl Tag {
     }
 }
 
+/// The gaps between one receive and the next, by the device's own clock.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ticks {
+    pub gaps: u64,
+    pub min: u64,
+    pub max: u64,
+    pub sum: u128,
+    latest: Option<u64>,
+}
+
+impl Ticks {
+    fn record(&mut self, now: u64) {
+        // The clock's width is the device's own, so a gap in which it wrapped is left out.
+        if let Some(gap) = self.latest.replace(now).and_then(|latest| now.checked_sub(latest)) {
+            self.min = if self.gaps == 0 { gap } else { self.min.min(gap) };
+            (self.gaps, self.max, self.sum) = (self.gaps + 1, self.max.max(gap), self.sum + u128::from(gap));
+        }
+    }
+}
+
 pub(super) struct Endpoint {
     pub(super) qps: Vec<QueuePair>,
     pub(super) cq: CompletionQueue,
     pub(super) channel: Option<CompletionChannel>,
     pub(super) adapter: Adapter,
+    /// Until the receiver takes it.
+    pub(super) shared_receives: Option<SharedReceiveQueue>,
+    pub(super) ticks: Option<Ticks>,
+    most_reads: u8,
     first_psns: Vec<Psn>,
 }
 
@@ -151,19 +179,31 @@ impl Endpoint {
         let channel = shape.events.then(|| adapter.context.create_completion_channel()).transpose()?;
         // When a queue pair fails, every request on both its queues completes.
         let entries = shape.qps.saturating_mul(shape.send_depth + shape.recv_depth);
-        let cq = adapter.context.create_cq(entries, channel.as_ref())?;
+        let features = shape.features;
+        let create_cq = if features.timestamps { Context::create_timestamped_cq } else { Context::create_cq };
+        let cq = create_cq(&adapter.context, entries, channel.as_ref())?;
+        let shared_receives =
+            features.shared_receives.then(|| adapter.pd.create_srq(shape.recv_depth)).transpose()?;
         let mut config = QpConfig::new(&cq, &cq);
+        (config.kind, config.classic_post) = (features.service.qp_type(), features.classic_post);
+        config.shared_receives = shared_receives.as_ref();
         (config.port, config.pkey_index) = (adapter.at.port, adapter.at.pkey_index);
         (config.capacity.send_depth, config.capacity.recv_depth) = (shape.send_depth, shape.recv_depth);
         (config.capacity.max_inline, config.remote_access) = (shape.inline, shape.remote_access);
         let qps = (0..shape.qps).map(|_| adapter.pd.create_qp(&config)).collect::<Result<_, _>>()?;
         let first_psns = (0..shape.qps).map(|_| Psn::new(crate::random::word() as u32)).collect();
-        Ok(Self { qps, cq, channel, adapter, first_psns })
+        let most_reads = features.reads.unwrap_or(MAX_READS);
+        let ticks = features.timestamps.then(Ticks::default);
+        Ok(Self { qps, cq, channel, adapter, shared_receives, ticks, most_reads, first_psns })
+    }
+
+    fn responder_resources(&self) -> u8 {
+        self.adapter.context.attr().max_responder_resources.min(self.most_reads)
     }
 
     pub(super) fn address(&self, target: Option<RemoteAddress>) -> Address {
         let qps = self.qps.iter().map(QueuePair::number).zip(self.first_psns.iter().copied()).collect();
-        Address { qps, target, ..Address::of(&self.adapter) }
+        Address { qps, target, responder_resources: self.responder_resources(), ..Address::of(&self.adapter) }
     }
 
     pub(super) fn connect(&mut self, peer: &Address, wiring: &Wiring) -> Result<(), Fault> {
@@ -171,15 +211,21 @@ impl Endpoint {
             return Err(Fault::Refused { why: "the two ends have different numbers of queue pairs".into() });
         }
         let mtu = wiring.mtu.min(peer.active_mtu).min(self.adapter.attr.active_mtu);
-        let initiator_depth =
-            self.adapter.context.attr().max_initiator_depth.min(peer.responder_resources).min(MAX_READS);
-        let responder_resources = Address::of(&self.adapter).responder_resources;
+        let initiator_depth = self
+            .adapter
+            .context
+            .attr()
+            .max_initiator_depth
+            .min(peer.responder_resources)
+            .min(self.most_reads);
+        let responder_resources = self.responder_resources();
         for (lane, (qp, &(remote_qp, remote_psn))) in self.qps.iter_mut().zip(&peer.qps).enumerate() {
             let mut route = GlobalRoute::new(self.adapter.at.gid_index, peer.gid);
             route.traffic_class = wiring.traffic_class;
             // Bonds and equal-cost routes hash on this. The lane makes neighbours differ; the rest
             // keeps one run from always taking the same way.
-            route.flow_label = (self.first_psns[0].get() & 0x3_ffff) + 1 + lane as u32;
+            route.flow_label =
+                wiring.flow_label.unwrap_or((self.first_psns[0].get() & 0x3_ffff) + 1 + lane as u32);
             let mut path = rdmakit_verbs::Path::lid(peer.lid);
             (path.global, path.service_level, path.soft_peer) =
                 (wiring.global.then_some(route), wiring.service_level, peer.soft);
@@ -205,6 +251,22 @@ impl Endpoint {
         } else {
             Err(self.explain(found))
         }
+    }
+
+    /// As `poll`, for an endpoint that has `ticks`.
+    pub(super) fn poll_timestamped<'c>(
+        &mut self,
+        room: &'c mut [Completion],
+    ) -> Result<&'c [Completion], Fault> {
+        let Some((completion, now)) = self.cq.poll_timestamped()? else { return Ok(&[]) };
+        if !completion.status().is_success() {
+            return Err(self.explain(&[completion]));
+        }
+        if let Some(ticks) = self.ticks.as_mut().filter(|_| Tag::of(&completion).is_receive()) {
+            ticks.record(now);
+        }
+        room[0] = completion;
+        Ok(&room[..1])
     }
 
     /// The fault behind `found`, of which at least one failed. A flush only follows from something

@@ -36,6 +36,9 @@ pub enum Fault {
     WrongData { message: u64, offset: u64 },
     #[error("{sent} messages were acknowledged, but {received} arrived")]
     WrongCount { sent: u64, received: u64 },
+    /// On UC or UD, which promise no delivery.
+    #[error("{} of {sent} messages were lost", sent.saturating_sub(*received))]
+    Lost { sent: u64, received: u64 },
     /// `pipe` cannot read or write its own end of the stream.
     #[error("{text}")]
     Stream { text: String },

@@ -35,6 +35,8 @@ pub(super) struct Rally<'a, 'w> {
     completed: Vec<u64>,
     /// This round's receive, dealt with only once the clock has stopped or the answer has left.
     arrival: Option<Completion>,
+    /// A write is marked with the low byte of its round, as perftest does.
+    counts_rounds: bool,
 }
 
 impl<'a, 'w> Rally<'a, 'w> {
@@ -57,6 +59,7 @@ impl<'a, 'w> Rally<'a, 'w> {
             message: 0,
             completed,
             arrival: None,
+            counts_rounds: false,
         }
     }
 
@@ -77,7 +80,7 @@ impl<'a, 'w> Rally<'a, 'w> {
             self.wait(false, Self::has_room)?;
             let sent = Instant::now();
             self.post()?;
-            self.wait(false, Self::has_arrived)?;
+            self.wait(false, Self::has_arrived).map_err(|fault| self.or_loss(fault))?;
             let answered = Instant::now();
             samples.record(answered - sent);
             self.finish_round()?;
@@ -101,15 +104,49 @@ impl<'a, 'w> Rally<'a, 'w> {
         }
     }
 
+    /// Either end of perftest's exchange, in which each times itself from one post to the next.
+    /// Every request is signalled, and the last is waited for.
+    pub(super) fn volley(mut self, first: bool, posts: &mut Vec<Instant>) -> Result<(), Fault> {
+        self.counts_rounds = true;
+        for _ in 0..self.plan.limit.count.unwrap_or(u64::MAX) {
+            if !first {
+                self.wait(false, Self::has_arrived).map_err(|fault| self.or_loss(fault))?;
+            }
+            self.wait(false, Self::has_room)?;
+            self.mark()?;
+            if posts.len() < posts.capacity() {
+                posts.push(Instant::now());
+            }
+            self.post()?;
+            if first {
+                self.wait(false, Self::has_arrived).map_err(|fault| self.or_loss(fault))?;
+            }
+            self.finish_round()?;
+        }
+        self.wait(false, |rally| Ok(rally.completed[0] == rally.round)).map(drop)
+    }
+
+    #[cold]
+    fn or_loss(&self, fault: Fault) -> Fault {
+        match fault {
+            Fault::Stalled { .. } if self.plan.features.service.can_lose() && self.round > 0 => {
+                Fault::Lost { sent: self.round + 1, received: self.round }
+            }
+            other => other,
+        }
+    }
+
     fn prepare(&mut self) -> Result<(), Fault> {
         self.checks.map_or(Ok(()), |checks| checks.prepare(self.outgoing, self.lane, self.message))
     }
 
-    /// The last byte of this round's slot, and a value for it. That is never 0, and never what the slot
+    /// The last byte of this round's slot, and a value for it. Our own is never 0, and never what the slot
     /// held before, since the number of slots is no multiple of 251.
     fn marker(&self) -> (usize, u8) {
         let layout = self.outgoing.buffer.layout;
-        (layout.offset(self.lane, self.message) + layout.size - 1, (self.message % 251) as u8 + 1)
+        let value =
+            if self.counts_rounds { (self.message + 1) as u8 } else { (self.message % 251) as u8 + 1 };
+        (layout.offset(self.lane, self.message) + layout.size - 1, value)
     }
 
     fn mark(&mut self) -> Result<(), Fault> {
@@ -158,7 +195,11 @@ impl<'a, 'w> Rally<'a, 'w> {
             if stoppable && self.pulse.stopping {
                 return Ok(false);
             }
-            for completion in self.pulse.poll(self.endpoint, &mut room)? {
+            let found = match self.endpoint.ticks {
+                None => self.endpoint.poll(&mut room),
+                Some(_) => self.endpoint.poll_timestamped(&mut room),
+            };
+            for completion in self.pulse.note(found?) {
                 match Tag::of(completion) {
                     tag if tag.is_receive() => self.arrival = Some(*completion),
                     tag => self.completed[tag.lane()] = tag.message(),

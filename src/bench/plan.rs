@@ -1,5 +1,6 @@
 //! One measurement, fully decided. Both ends work from the same plan, so they cannot disagree.
 
+use super::Features;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::time::Duration;
@@ -127,6 +128,8 @@ pub struct Plan {
     pub events: bool,
     /// The seed of the payloads, if they are to be checked.
     pub verify: Option<u64>,
+    #[serde(default)]
+    pub features: Features,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -203,6 +206,7 @@ impl Plan {
             self.op != Op::Channel || plain,
             "the channel is one queue pair, and chooses its own lists and inline data".into(),
         )?;
+        self.features.check(self)?;
         if self.mode == Mode::Latency {
             rule(self.threads == 1, "latency is measured by one thread".into())?;
             rule(self.direction != Direction::Both, "latency is measured one direction at a time".into())?;

@@ -5,7 +5,7 @@
 
 use super::adapter::Adapter;
 use super::endpoint::{Endpoint, Shape};
-use super::{Address, Fault, Wiring};
+use super::{Address, Fault, Features, Wiring};
 use rdmakit_verbs::{Access, Completion, MemoryRegion, RemoteAddress, SendRequest};
 use std::time::{Duration, Instant};
 
@@ -37,6 +37,7 @@ impl Probe {
             inline: 0,
             remote_access: Access::REMOTE_WRITE,
             events: false,
+            features: Features::default(),
         };
         let build = || {
             let mut region = adapter.pd.register(2 * size, Access::REMOTE_WRITE)?;

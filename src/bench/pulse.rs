@@ -65,12 +65,11 @@ impl<'a> Pulse<'a> {
         let now = Instant::now();
         let batch =
             u64::from(plan.size) * u64::from(plan.signal_every.max(plan.post_list)) * u64::from(plan.qps);
+        let paced = plan.features.rate.map_or(0.0, |rate| batch as f64 / f64::from(plan.size) / rate);
         let queued_bits = 8.0 * f64::from(plan.size) * f64::from(plan.depth) * f64::from(plan.qps);
-        let rate = endpoint
-            .adapter
-            .attr
-            .rate_gbps
-            .filter(|_| endpoint.adapter.kind == DeviceKind::Adapter && !plan.events);
+        let rate = endpoint.adapter.attr.rate_gbps.filter(|_| {
+            endpoint.adapter.kind == DeviceKind::Adapter && !plan.events && plan.features.rate.is_none()
+        });
         Self {
             starved: Duration::ZERO,
             cover: rate.map(|gbps| Duration::from_secs_f64(queued_bits / gbps / 1e9)),
@@ -86,7 +85,8 @@ impl<'a> Pulse<'a> {
             armed: false,
             moved_at: (0, now),
             events_read: now,
-            stall: expects.then(|| STALL + Duration::from_secs((batch / SLOWEST_LINK).min(600))),
+            stall: expects
+                .then(|| STALL + Duration::from_secs((batch / SLOWEST_LINK).min(600) + paced as u64)),
         }
     }
 
@@ -96,9 +96,14 @@ impl<'a> Pulse<'a> {
         endpoint: &mut Endpoint,
         room: &'c mut [Completion],
     ) -> Result<&'c [Completion], Fault> {
-        let found = endpoint.poll(room)?;
+        Ok(self.note(endpoint.poll(room)?))
+    }
+
+    /// Takes the result of a poll.
+    #[inline]
+    pub(super) fn note<'c>(&mut self, found: &'c [Completion]) -> &'c [Completion] {
         self.idle_polls = if found.is_empty() { self.idle_polls.wrapping_add(1) } else { 0 };
-        Ok(found)
+        found
     }
 
     /// Call after each poll that did not end the wait, with the total of messages completed. Returns
@@ -165,6 +170,11 @@ impl<'a> Pulse<'a> {
             }
             None => Ok(()),
         }
+    }
+
+    /// How long nothing has completed, as of the latest beat.
+    pub(super) fn quiet(&self) -> Duration {
+        self.now - self.moved_at.1
     }
 
     /// Whether the watcher or the clock says that the run should end.

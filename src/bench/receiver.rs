@@ -1,10 +1,10 @@
 //! The end that the peer's operations aim at: keeps receives posted, and checks what arrives.
 
 use super::buffers::Buffer;
-use super::endpoint::Tag;
+use super::endpoint::{Endpoint, Tag};
 use super::pattern::Pattern;
 use super::{Fault, Op, Plan, Role};
-use rdmakit_verbs::{Completion, QueuePair, Slice};
+use rdmakit_verbs::{Completion, QueuePair, SharedReceiveQueue, Slice};
 
 pub(super) struct Receiver {
     pub(super) buffer: Buffer,
@@ -15,6 +15,7 @@ pub(super) struct Receiver {
     depth: u64,
     verify: Option<u64>,
     peer: Role,
+    shared: Option<SharedReceiveQueue>,
 }
 
 impl Receiver {
@@ -22,8 +23,10 @@ impl Receiver {
         plan: &Plan,
         role: Role,
         mut buffer: Buffer,
-        qps: &mut [QueuePair],
+        endpoint: &mut Endpoint,
     ) -> Result<Self, Fault> {
+        let (qps, shared) = (&mut endpoint.qps, endpoint.shared_receives.take());
+        let queues = if shared.is_some() { 1 } else { qps.len() };
         if let (Op::Read, Some(seed)) = (plan.op, plan.verify) {
             let layout = buffer.layout;
             for lane in 0..qps.len() {
@@ -31,7 +34,7 @@ impl Receiver {
             }
         }
         let depth = if plan.op.is_two_sided() { plan.recv_depth.into() } else { 0 };
-        let receiver = Self {
+        let mut receiver = Self {
             buffer,
             total: 0,
             received: vec![0; qps.len()],
@@ -39,17 +42,21 @@ impl Receiver {
             depth,
             verify: plan.verify,
             peer: role.peer(),
+            shared,
         };
-        for (lane, qp) in qps.iter_mut().enumerate() {
+        for (lane, qp) in qps.iter_mut().enumerate().take(queues) {
             (0..depth).try_for_each(|message| receiver.post(qp, lane, message))?;
         }
         Ok(receiver)
     }
 
     #[inline]
-    fn post(&self, qp: &mut QueuePair, lane: usize, message: u64) -> Result<(), Fault> {
-        let buffer = if self.op == Op::Send { self.buffer.slot(lane, message)? } else { Slice::EMPTY };
-        Ok(qp.post_recv(Tag::receive(lane), buffer)?)
+    fn post(&mut self, qp: &mut QueuePair, lane: usize, message: u64) -> Result<(), Fault> {
+        let buffer = if self.op == Op::Send { self.buffer.landing(lane, message)? } else { Slice::EMPTY };
+        Ok(match &mut self.shared {
+            Some(shared) => shared.post_recv(Tag::receive(lane), buffer),
+            None => qp.post_recv(Tag::receive(lane), buffer),
+        }?)
     }
 
     /// A checked run has fewer receives than slots, so not even a write, which needs a receive only

@@ -4,16 +4,20 @@ use super::adapter::Adapter;
 use super::buffers::{self, Outgoing};
 use super::endpoint::{Endpoint, Shape};
 use super::latency::Rally;
+use super::pacer::Pacer;
 use super::plan::Inline;
 use super::pulse::Pulse;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::verifier::{Checks, Verifier};
-use super::{Address, Fault, Harness, Mode, Plan, Role, Tally, Watch, Wiring, stream};
+use super::{Address, Fault, Harness, Limit, Mode, Plan, Role, Tally, Watch, Wiring, stream};
 use crate::host::inventory::DeviceKind;
 use crate::host::numa;
 use rdmakit_verbs::{Access, Completion, RemoteAddress, RemoteKey};
 use std::time::Duration;
+
+/// On UC and UD, what has not come after so long a silence is lost.
+const STRAGGLERS: Duration = Duration::from_millis(500);
 
 pub struct Rig {
     plan: Plan,
@@ -23,7 +27,7 @@ pub struct Rig {
     receiver: Option<Receiver>,
 }
 
-fn shape(plan: &Plan, role: Role) -> Shape {
+pub(super) fn shape(plan: &Plan, role: Role) -> Shape {
     let (posts, is_target) = (plan.posts(role), plan.posts(role.peer()));
     Shape {
         qps: plan.qps,
@@ -32,7 +36,44 @@ fn shape(plan: &Plan, role: Role) -> Shape {
         inline: if posts && plan.inline != Inline::No { plan.size } else { 0 },
         remote_access: if is_target { buffers::remote_access(plan) } else { Access::NONE },
         events: plan.events,
+        features: plan.features,
     }
+}
+
+/// The unchecked bandwidth loop.
+pub(super) fn send(
+    (plan, limit): (&Plan, Limit),
+    outgoing: &Outgoing,
+    endpoint: &mut Endpoint,
+    receiver: Option<&mut Receiver>,
+    watch: &mut dyn Watch,
+) -> Result<Tally, Fault> {
+    let mut sender = Sender::new(plan, outgoing, &mut endpoint.qps, limit.count.unwrap_or(u64::MAX >> 1))?;
+    let mut pulse = Pulse::new(plan, endpoint, watch, true);
+    match plan.features.rate {
+        None => stream::send((plan, limit), &mut sender, endpoint, receiver, &mut pulse),
+        Some(rate) => {
+            stream::send((plan, limit), &mut Pacer::new(sender, plan, rate), endpoint, receiver, &mut pulse)
+        }
+    }
+}
+
+/// Keeps receives posted, if there are any, until the watcher says stop.
+pub(super) fn stand_by(
+    plan: &Plan,
+    endpoint: &mut Endpoint,
+    receiver: Option<&mut Receiver>,
+    mut pulse: Pulse<'_>,
+) -> Result<(), Fault> {
+    // Soft runs in whoever polls it. Its own thread would do, but must be woken for each batch.
+    let drives_device = endpoint.adapter.kind == DeviceKind::Soft && !plan.events;
+    if let Some(receiver) = receiver.filter(|_| plan.op.is_two_sided() || drives_device) {
+        return stream::receive(endpoint, receiver, &mut pulse, |_, pulse| pulse.stopping);
+    }
+    while !pulse.stopping {
+        pulse.look_around(endpoint, Duration::from_millis(50))?;
+    }
+    Ok(())
 }
 
 impl Rig {
@@ -65,11 +106,12 @@ impl Rig {
                 op: plan.op,
                 inline: plan.inline != Inline::No && granted >= plan.size,
                 target: RemoteAddress { address: 0, key: RemoteKey(0) },
+                lane_targets: Vec::new(),
             });
         }
         if plan.posts(role.peer()) {
             let buffer = buffers::register(&endpoint.adapter.pd, plan, buffers::remote_access(plan))?;
-            receiver = Some(Receiver::new(plan, role, buffer, &mut endpoint.qps)?);
+            receiver = Some(Receiver::new(plan, role, buffer, &mut endpoint)?);
         }
         Ok(Self { plan: plan.clone(), role, endpoint, outgoing, receiver })
     }
@@ -124,35 +166,21 @@ impl Harness for Rig {
                     &mut pulse,
                 )
             }
-            (Mode::Bandwidth, None) => {
-                let mut sender = Sender::new(plan, outgoing, &mut endpoint.qps, goal)?;
-                let mut pulse = Pulse::new(plan, endpoint, watch, true);
-                stream::send((plan, limit), &mut sender, endpoint, receiver.as_mut(), &mut pulse)
-            }
+            (Mode::Bandwidth, None) => send((plan, limit), outgoing, endpoint, receiver.as_mut(), watch),
         };
         tally.map(|tally| Some(Tally { inline, ..tally }))
     }
 
     fn serve(&mut self, watch: &mut dyn Watch) -> Result<(), Fault> {
         let Self { plan, role, endpoint, outgoing, receiver } = self;
-        let mut pulse = Pulse::new(plan, endpoint, watch, false);
+        let pulse = Pulse::new(plan, endpoint, watch, false);
         let is_target = plan.initiates(role.peer());
-        // Soft runs in whoever polls it. Its own thread would do, but must be woken for each batch.
-        let drives_device = endpoint.adapter.kind == DeviceKind::Soft && !plan.events;
         match (outgoing, receiver) {
             (Some(outgoing), receiver) if is_target && plan.mode == Mode::Latency => {
                 let checks = plan.verify.map(|seed| Checks { seed, role: *role });
                 Rally::new((plan, checks), endpoint, (outgoing, receiver.as_mut()), pulse).echo()
             }
-            (_, Some(receiver)) if is_target && (plan.op.is_two_sided() || drives_device) => {
-                stream::receive(endpoint, receiver, &mut pulse, |_, pulse| pulse.stopping)
-            }
-            _ => {
-                while !pulse.stopping {
-                    pulse.look_around(endpoint, Duration::from_millis(50))?;
-                }
-                Ok(())
-            }
+            (_, receiver) => stand_by(plan, endpoint, receiver.as_mut().filter(|_| is_target), pulse),
         }
     }
 
@@ -163,7 +191,14 @@ impl Harness for Rig {
             return Ok(());
         };
         let mut pulse = Pulse::new(plan, endpoint, watch, true);
-        match stream::receive(endpoint, receiver, &mut pulse, |receiver, _| receiver.total >= sent) {
+        let can_lose = plan.features.service.can_lose();
+        let done = |receiver: &Receiver, pulse: &Pulse<'_>| {
+            receiver.total >= sent || can_lose && pulse.quiet() > STRAGGLERS
+        };
+        match stream::receive(endpoint, receiver, &mut pulse, done) {
+            Ok(()) if can_lose && receiver.total < sent => {
+                Err(Fault::Lost { sent, received: receiver.total })
+            }
             Ok(()) | Err(Fault::Stalled { .. }) if receiver.total != sent => {
                 Err(Fault::WrongCount { sent, received: receiver.total })
             }

@@ -79,14 +79,18 @@ impl Sender {
             completed: 0,
         })
     }
-}
 
-impl Source for Sender {
-    #[inline]
-    fn refill(&mut self, index: usize, qp: &mut QueuePair) -> Result<(), Fault> {
+    /// Posts as much as there is room for, up to `allowed` messages since the start.
+    #[inline(always)]
+    pub(super) fn refill_within(
+        &mut self,
+        index: usize,
+        qp: &mut QueuePair,
+        allowed: u64,
+    ) -> Result<(), Fault> {
         let (lane, cadence) = (&mut self.lanes[index], self.cadence);
         let (mut posted, mut cursor) = (lane.posted, lane.cursor);
-        let room_ends = lane.completed + cadence.depth;
+        let room_ends = (lane.completed + cadence.depth).min(allowed);
         loop {
             let end = (posted + cadence.list).min(lane.goal);
             if end == posted || end > room_ends {
@@ -113,6 +117,13 @@ impl Source for Sender {
                 cursor = 0;
             }
         }
+    }
+}
+
+impl Source for Sender {
+    #[inline]
+    fn refill(&mut self, index: usize, qp: &mut QueuePair) -> Result<(), Fault> {
+        self.refill_within(index, qp, u64::MAX)
     }
 
     #[inline]

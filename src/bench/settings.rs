@@ -1,12 +1,13 @@
 //! From what the user asked for to a plan. Only what was left open is adapted to the devices.
 
-use super::Fault;
 use super::plan::{Direction, Inline, Limit, Mode, Op, Plan};
+use super::{Fault, Features};
 use crate::host::inventory::Limits;
 use crate::units;
 
 const USUAL_DEPTH: u32 = 128;
 const USUAL_RECV_DEPTH: u32 = 512;
+const LOSSY_RECV_DEPTH: u32 = 16_000;
 /// With the BlueFlame doorbell of ConnectX adapters, inline data pays up to about here.
 const USUAL_INLINE: u32 = 220;
 /// Bytes between completions. More would only make the count of finished messages coarse.
@@ -30,6 +31,7 @@ pub struct Settings {
     pub inline: Option<u32>,
     pub events: bool,
     pub verify: bool,
+    pub features: Features,
 }
 
 impl Settings {
@@ -49,6 +51,7 @@ impl Settings {
             inline: None,
             events: false,
             verify: false,
+            features: Features::default(),
         }
     }
 
@@ -58,6 +61,9 @@ impl Settings {
             Limits { queue_depth: u32::MAX, cq_entries: u32::MAX, message_size: u32::MAX, atomics: true };
         if self.op == Op::Channel && self.signal_every.is_some() {
             return Err("the channel chooses for itself which messages are signalled".into());
+        }
+        if self.features.service.can_lose() && self.op == Op::Write && self.mode == Mode::Bandwidth {
+            return Err("nobody sees a plain write get lost on UC; use --op write-imm or --op send".into());
         }
         self.draft(boundless, false).check()
     }
@@ -116,6 +122,8 @@ impl Settings {
             self.depth.unwrap_or(usual.min(if self.verify { deepest / 2 } else { deepest }).max(implied));
         let signal_every = match self.mode {
             Mode::Latency => depth / 2,
+            // At a limited rate, a run would otherwise end long after its time.
+            Mode::Bandwidth if self.features.rate.is_some_and(|rate| rate < 1e4) => self.post_list.min(depth),
             Mode::Bandwidth => (SIGNAL_BYTES / size).min(depth / 4).max(self.post_list.min(depth)),
         };
         Plan {
@@ -130,6 +138,10 @@ impl Settings {
             recv_depth: match (self.verify, self.mode) {
                 (true, _) => depth.saturating_mul(2).saturating_sub(1),
                 (false, Mode::Latency) => depth,
+                // Nothing holds such a sender back, so the receiver's pauses must fit in its queue.
+                (false, Mode::Bandwidth) if self.features.service.can_lose() => {
+                    (LOSSY_RECV_DEPTH / qps).max(depth)
+                }
                 (false, Mode::Bandwidth) => depth.saturating_mul(2).max(USUAL_RECV_DEPTH),
             }
             .min(deepest),
@@ -144,6 +156,7 @@ impl Settings {
             },
             events: self.events,
             verify: self.verify.then(crate::random::word),
+            features: self.features,
         }
     }
 }

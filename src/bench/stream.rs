@@ -9,12 +9,17 @@ use super::{Fault, Limit, Plan, Tally};
 use rdmakit_verbs::{Completion, QueuePair};
 use std::time::Instant;
 
-const POLL_BATCH: usize = 32;
+pub(super) const POLL_BATCH: usize = 32;
 
 /// Whatever keeps the send queues full.
 pub(super) trait Source {
     /// Posts as much as queue pair `lane` has room for.
     fn refill(&mut self, lane: usize, qp: &mut QueuePair) -> Result<(), Fault>;
+    /// Called before each poll, for a source that posts by the clock.
+    #[inline]
+    fn tick(&mut self, _: &mut [QueuePair]) -> Result<(), Fault> {
+        Ok(())
+    }
     fn complete(&mut self, tag: Tag) -> Result<(), Fault>;
     /// Over all queue pairs.
     fn completed(&self) -> u64;
@@ -43,6 +48,7 @@ pub(super) fn send(
     let started = Instant::now();
     refill_all(source, &mut endpoint.qps)?;
     loop {
+        source.tick(&mut endpoint.qps)?;
         let found = pulse.poll(endpoint, &mut room)?;
         // A window must end on a completion, or a long message would count in the wrong one.
         let arrived = (sample_due && !found.is_empty()).then(|| (source.completed(), started.elapsed()));

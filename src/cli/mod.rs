@@ -8,6 +8,7 @@ mod governor;
 mod key;
 mod lat;
 mod mesh;
+mod link;
 mod options;
 mod ping;
 mod pipe;
@@ -36,6 +37,9 @@ Examples:
   rdmakit check                test this machine, with or without an adapter
   rdmakit check node2 --ssh    test the way to node2
 
+Also ib_write_bw, ib_read_bw, ib_send_bw, ib_atomic_bw, the four ib_*_lat and ibv_rc_pingpong, which take
+their originals' flags and talk to them.
+
 Exit status: 0 works, 1 RDMA is broken or too slow, 2 bad usage, 3 could not test.";
 
 #[derive(Subcommand)]
@@ -51,6 +55,7 @@ enum Command {
     Report(report::Report),
     Serve(serve::Serve),
     Key(key::Key),
+    Link(link::Link),
     Pipe(pipe::Pipe),
 }
 
@@ -94,6 +99,7 @@ pub fn run(words: Vec<OsString>) -> ExitCode {
         Command::Report(command) => command.run(),
         Command::Serve(command) => command.run(),
         Command::Key(command) => command.run(),
+        Command::Link(command) => command.run(),
         Command::Pipe(command) => command.run(),
     };
     outcome.unwrap_or_else(|Usage(reason)| refuse(&reason, &format!("error: {}\n", escape(&reason)), json))

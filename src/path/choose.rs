@@ -222,6 +222,7 @@ fn path(views: &Pair<View>, pair: &Pair<Choice<'_>>, pkeys: &Pair<u16>) -> Path 
         mtu: pair.local.0.active_mtu.min(pair.remote.0.active_mtu),
         traffic_class: 0,
         service_level: 0,
+        flow_label: None,
         global: pair.any(|(port, _)| port.global_route_required)
             || views.any(|view| view.pick.gid_index.is_some())
             || subnet_prefix(pair.local.1) != subnet_prefix(pair.remote.1),

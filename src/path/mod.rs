@@ -87,6 +87,8 @@ pub struct Path {
     pub mtu: Mtu,
     pub traffic_class: u8,
     pub service_level: u8,
+    /// For every queue pair, if the user has fixed it.
+    pub flow_label: Option<u32>,
     /// Whether packets carry a global route header.
     pub global: bool,
 }

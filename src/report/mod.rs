@@ -150,3 +150,8 @@ impl Report {
 pub fn done() -> ExitCode {
     out::exit_code(None)
 }
+
+/// For a command whose standard output is not ours to add to.
+pub fn print_finding_as_error(finding: &Finding) {
+    print_error(&terminal::finding(finding));
+}

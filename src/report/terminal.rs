@@ -136,7 +136,7 @@ pub(super) fn row(rated: &Rated) -> String {
     format!("{columns}{marks}\n")
 }
 
-fn finding(finding: &Finding) -> String {
+pub(super) fn finding(finding: &Finding) -> String {
     let (style, severity) = match finding.severity {
         Severity::Note => (BOLD, "note"),
         Severity::Warning => (DOUBTFUL, "warning"),

@@ -1,0 +1,37 @@
+use super::Usage;
+use crate::{compat, report};
+use clap::Args;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+/// Make links to this program named as perftest's commands and ibv_rc_pingpong
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  rdmakit link /usr/local/bin    scripts that call ib_write_bw then run rdmakit")]
+pub struct Link {
+    /// Where the links go; it is made if it is missing. No file in it is ever replaced
+    dir: PathBuf,
+}
+
+impl Link {
+    pub(super) fn run(self) -> Result<ExitCode, Usage> {
+        let program = std::env::current_exe()?.canonicalize()?;
+        let is_ours = |link: &PathBuf| link.canonicalize().is_ok_and(|target| target == program);
+        let links = compat::names().map(|name| self.dir.join(name));
+        let missing: Vec<_> = links.filter(|link| !is_ours(link)).collect();
+        if let Some(taken) = missing.iter().find(|link| link.symlink_metadata().is_ok()) {
+            return Err(Usage(format!(
+                "{} exists and is not this program, so no link was made",
+                taken.display()
+            )));
+        }
+        for link in missing {
+            std::fs::create_dir_all(&self.dir)
+                .and_then(|()| std::os::unix::fs::symlink(&program, &link))
+                .map_err(|error| Usage(format!("cannot make {}: {error}", link.display())))?;
+            report::print(&format!("{} -> {}\n", link.display(), program.display()));
+        }
+        Ok(report::done())
+    }
+}

@@ -1,0 +1,161 @@
+//! perftest's use of librdmacm: a side channel of sends, and with `-R` the queue pairs under test too.
+
+use super::control::{self, Rendezvous, SLICE, go_on, patience};
+use super::failure::{Failure, Result};
+use rdmakit_verbs::{
+    Access, CmConnection, CmListener, Completion, CompletionChannel, CompletionQueue, Device, MemoryRegion,
+    Notify, QpConfig, QueuePair, SendRequest,
+};
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+/// More than the longest message.
+const SLOT: usize = 512;
+const RECEIVES: usize = 4;
+const SEND_ID: u64 = u64::MAX;
+const RESOLVING: Duration = Duration::from_secs(10);
+/// The server listens for the queue pairs under test only after it has answered, so a request may come too early.
+const ATTEMPTS: u32 = 50;
+
+/// Gives the way to the peer for one queue pair after another.
+pub(super) struct Switchboard {
+    rendezvous: Rendezvous,
+    tos: Option<u8>,
+    listener: Option<CmListener>,
+}
+
+impl Switchboard {
+    pub(super) fn new(rendezvous: &Rendezvous, tos: Option<u8>) -> Result<Self> {
+        let listen = || CmListener::bind(rendezvous.listening_address(), tos);
+        Ok(Self {
+            rendezvous: rendezvous.clone(),
+            tos,
+            listener: rendezvous.host.is_none().then(listen).transpose()?,
+        })
+    }
+
+    /// A server waits up to `limit`, or until it is stopped.
+    pub(super) fn route(&mut self, limit: Option<Duration>) -> Result<CmConnection> {
+        let started = Instant::now();
+        while let Some(listener) = &mut self.listener {
+            if let Some(request) = listener.next_request(SLICE)? {
+                return Ok(request);
+            } else if limit.is_some_and(|limit| started.elapsed() > limit) {
+                return Err(Failure::Peer(
+                    "the peer connected too few queue pairs; both sides need -R, and the same -q".into(),
+                ));
+            }
+            go_on()?;
+        }
+        let host = self.rendezvous.host.as_deref().unwrap_or_default();
+        let address = self.rendezvous.addresses(host)?.into_iter().next().ok_or_else(control::left)?;
+        CmConnection::resolve(self.rendezvous.source, address, self.tos, RESOLVING).map_err(|error| match error.raw_os_error() {
+            Some(libc::ENODEV | libc::EHOSTUNREACH | libc::ETIMEDOUT | libc::ENETUNREACH | libc::EADDRNOTAVAIL) => {
+                Failure::Peer(format!("no RDMA device reaches {host} ({error}); -R and -z need the address of the peer's RDMA interface"))
+            }
+            _ => error.into(),
+        })
+    }
+
+    pub(super) fn connect(&mut self, qp: &mut QueuePair, reads: u8) -> Result<CmConnection> {
+        let mut attempts = 1;
+        loop {
+            let mut route = self.route(Some(patience()))?;
+            match route.connect(qp, reads, patience()) {
+                Err(error) if error.raw_os_error() == Some(libc::ECONNREFUSED) && attempts < ATTEMPTS => {
+                    attempts += 1
+                }
+                outcome => return outcome.map(|()| route).map_err(refused),
+            }
+            go_on()?;
+            std::thread::sleep(SLICE);
+        }
+    }
+}
+
+fn refused(error: rdmakit_verbs::Error) -> Failure {
+    Failure::Peer(format!("{error}; is the server running, with the same -R or -z and -q?"))
+}
+
+/// The side channel. Each message is one send.
+pub(super) struct CmLink {
+    pub(super) route: CmConnection,
+    qp: QueuePair,
+    cq: CompletionQueue,
+    channel: CompletionChannel,
+    /// The receives' slots, and then the one for sends.
+    region: MemoryRegion,
+    sending: bool,
+    failed: bool,
+}
+
+impl CmLink {
+    pub(super) fn open(mut route: CmConnection) -> Result<Self> {
+        let device = Device::list()?.into_iter().find(|device| device.name() == route.device());
+        let gone = || crate::bench::Fault::DeviceGone { device: crate::name::Name::new(route.device()) };
+        let context = device.ok_or_else(gone)?.open()?;
+        let (pd, channel) = (context.alloc_pd()?, context.create_completion_channel()?);
+        let cq = context.create_cq(2 * RECEIVES as u32, Some(&channel))?;
+        let mut config = QpConfig::new(&cq, &cq);
+        (config.port, config.capacity.recv_depth, config.classic_post) =
+            (route.port(), RECEIVES as u32, true);
+        let mut qp = pd.create_qp(&config)?;
+        let region = pd.register((RECEIVES + 1) * SLOT, Access::LOCAL_WRITE)?;
+        for slot in 0..RECEIVES {
+            qp.post_recv(slot as u64, region.slice(slot * SLOT..(slot + 1) * SLOT)?)?;
+        }
+        route.connect(&mut qp, 0, patience()).map_err(refused)?;
+        Ok(Self { route, qp, cq, channel, region, sending: false, failed: false })
+    }
+
+    /// Returns once the peer has the message. Its answer may come first, and goes to `inbox`.
+    pub(super) fn send(&mut self, message: &[u8], inbox: &mut VecDeque<u8>) -> Result<()> {
+        let (start, started) = (RECEIVES * SLOT, Instant::now());
+        self.region.write_at(start, message)?;
+        self.qp.post_send(
+            &SendRequest::send(self.region.slice(start..start + message.len())?).signalled(SEND_ID),
+        )?;
+        self.sending = true;
+        while self.sending {
+            // A peer may leave with its last message unacknowledged. If it left too early, the next read says so.
+            if !self.pull(SLICE, inbox)? {
+                break;
+            } else if started.elapsed() > patience() {
+                return Err(Failure::Peer(
+                    "the peer takes no more messages; it may have been given other options".into(),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits up to `wait` for something to complete, and returns whether the peer is still there.
+    pub(super) fn pull(&mut self, wait: Duration, inbox: &mut VecDeque<u8>) -> Result<bool> {
+        // Asked first, so that what the peer sent before it left is still taken.
+        let ended = self.failed || self.route.has_ended()?;
+        let mut found = [Completion::default(); 2 * RECEIVES];
+        let mut count = self.cq.poll(&mut found)?;
+        if count == 0 && !wait.is_zero() && !ended {
+            self.cq.arm(Notify::All)?;
+            count = self.cq.poll(&mut found)?;
+            if count == 0 && self.channel.wait(wait)? {
+                count = self.cq.poll(&mut found)?;
+            }
+        }
+        for completion in &found[..count] {
+            if !completion.status().is_success() {
+                self.failed = true;
+                return Ok(false);
+            } else if completion.id() == SEND_ID {
+                self.sending = false;
+            } else {
+                let start = completion.id() as usize * SLOT;
+                let mut message = vec![0; completion.received_bytes().unwrap_or(0) as usize];
+                self.region.read_at(start, &mut message)?;
+                inbox.extend(message);
+                self.qp.post_recv(completion.id(), self.region.slice(start..start + SLOT)?)?;
+            }
+        }
+        Ok(!ended)
+    }
+}

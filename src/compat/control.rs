@@ -1,0 +1,243 @@
+//! The originals' side channel: bytes in lockstep, over TCP or over a connection from librdmacm.
+
+use super::cm::CmLink;
+use super::failure::{Failure, Result};
+use crate::interrupt;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::socket::{setsockopt, sockopt};
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::{Duration, Instant};
+
+/// Seconds that the peer may take over one step.
+const PATIENCE_VARIABLE: &str = "RDMAKIT_PEER_TIMEOUT";
+/// How often a wait looks for Ctrl-C.
+pub(super) const SLICE: Duration = Duration::from_millis(100);
+
+pub(super) fn patience() -> Duration {
+    let given =
+        std::env::var(PATIENCE_VARIABLE).ok().and_then(|text| crate::units::parse_duration(&text).ok());
+    given.unwrap_or(Duration::from_secs(60))
+}
+
+pub(super) fn go_on() -> Result<()> {
+    if interrupt::requested() { Err(Failure::Interrupted) } else { Ok(()) }
+}
+
+/// Where to connect, or without a host, where to listen.
+#[derive(Clone, Debug)]
+pub(super) struct Rendezvous {
+    pub(super) host: Option<String>,
+    pub(super) port: u16,
+    pub(super) source: Option<IpAddr>,
+    pub(super) ipv6: bool,
+}
+
+impl Rendezvous {
+    /// Those of the preferred family come first.
+    pub(super) fn addresses(&self, host: &str) -> Result<Vec<SocketAddr>> {
+        let found = (host, self.port)
+            .to_socket_addrs()
+            .map_err(|error| Failure::Peer(format!("cannot resolve {host}: {error}")))?;
+        let mut addresses: Vec<_> = found.collect();
+        addresses.sort_by_key(|address| address.is_ipv6() != self.ipv6);
+        Ok(addresses)
+    }
+
+    pub(super) fn listening_address(&self) -> SocketAddr {
+        let any = if self.ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+        SocketAddr::new(self.source.unwrap_or(any), self.port)
+    }
+
+    fn dial(&self, host: &str) -> Result<TcpStream> {
+        let mut first_error = None;
+        for address in self.addresses(host)? {
+            match dial(self.source, address) {
+                Ok(stream) => return Ok(stream),
+                Err(error) => first_error.get_or_insert(error),
+            };
+            go_on()?;
+        }
+        let why = first_error.unwrap_or(ErrorKind::NotFound.into());
+        Err(Failure::Peer(format!(
+            "cannot connect to {host} on TCP port {}: {why}; is the server running, and without -R or -z?",
+            self.port
+        )))
+    }
+
+    fn answer(&self) -> Result<TcpStream> {
+        let failed = |error| Failure::Usage(format!("cannot listen on TCP port {}: {error}", self.port));
+        let listener = TcpListener::bind(self.listening_address())
+            // The host may have no IPv6.
+            .or_else(|error| {
+                if self.ipv6 {
+                    TcpListener::bind(Self { ipv6: false, ..self.clone() }.listening_address())
+                } else {
+                    Err(error)
+                }
+            })
+            .map_err(failed)?;
+        while !is_readable(&listener, SLICE) {
+            go_on()?;
+        }
+        Ok(listener.accept().map_err(failed)?.0)
+    }
+}
+
+fn dial(source: Option<IpAddr>, address: SocketAddr) -> io::Result<TcpStream> {
+    use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, bind, connect, socket};
+    let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+    let stream = TcpStream::from(socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?);
+    if let Some(source) = source {
+        bind(stream.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(source, 0)))?;
+    }
+    // This bounds the connect too.
+    stream.set_write_timeout(Some(patience()))?;
+    match connect(stream.as_raw_fd(), &SockaddrStorage::from(address)) {
+        Err(nix::Error::EINPROGRESS) => Err(ErrorKind::TimedOut.into()),
+        outcome => Ok(outcome.map(|()| stream)?),
+    }
+}
+
+fn is_readable(socket: &impl AsFd, wait: Duration) -> bool {
+    ppoll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], Some(wait.into()), None)
+        .is_ok_and(|ready| ready > 0)
+}
+
+enum Carrier {
+    Tcp(TcpStream),
+    Cm(Box<CmLink>),
+}
+
+/// What the peer has done since its last message was taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum News {
+    Nothing,
+    Spoke,
+    Left,
+}
+
+pub(super) struct Control {
+    carrier: Carrier,
+    inbox: VecDeque<u8>,
+    closed: bool,
+    /// The side that connected speaks first at every step.
+    pub(super) leads: bool,
+}
+
+impl Control {
+    /// Also gives our address on the connection, and the peer's.
+    pub(super) fn over_tcp(rendezvous: &Rendezvous) -> Result<(Self, IpAddr, IpAddr)> {
+        let stream =
+            rendezvous.host.as_ref().map_or_else(|| rendezvous.answer(), |host| rendezvous.dial(host))?;
+        // A run says nothing for as long as it lasts, so only keepalives can tell that its host has died.
+        let prepare = || {
+            setsockopt(&stream, sockopt::KeepAlive, &true)?;
+            setsockopt(&stream, sockopt::TcpKeepIdle, &10)?;
+            setsockopt(&stream, sockopt::TcpKeepInterval, &5)?;
+            setsockopt(&stream, sockopt::TcpKeepCount, &10)?;
+            stream.set_nodelay(true)?;
+            stream.set_write_timeout(Some(patience()))?;
+            io::Result::Ok((
+                stream.local_addr()?.ip().to_canonical(),
+                stream.peer_addr()?.ip().to_canonical(),
+            ))
+        };
+        let (ours, theirs) =
+            prepare().map_err(|error| Failure::Peer(format!("the connection failed at once: {error}")))?;
+        Ok((Self::new(Carrier::Tcp(stream), rendezvous), ours, theirs))
+    }
+
+    pub(super) fn over_cm(link: CmLink, rendezvous: &Rendezvous) -> Self {
+        Self::new(Carrier::Cm(Box::new(link)), rendezvous)
+    }
+
+    fn new(carrier: Carrier, rendezvous: &Rendezvous) -> Self {
+        Self { carrier, inbox: VecDeque::new(), closed: false, leads: rendezvous.host.is_some() }
+    }
+
+    pub(super) fn is_tcp(&self) -> bool {
+        matches!(self.carrier, Carrier::Tcp(_))
+    }
+
+    /// In one piece, since the originals read each message with one call.
+    pub(super) fn send(&mut self, message: &[u8]) -> Result<()> {
+        match &mut self.carrier {
+            Carrier::Tcp(stream) => stream.write_all(message).map_err(|_| left()),
+            Carrier::Cm(link) => link.send(message, &mut self.inbox),
+        }
+    }
+
+    fn pull(&mut self, wait: Duration) {
+        self.closed = self.closed
+            || match &mut self.carrier {
+                Carrier::Tcp(stream) if is_readable(stream, wait) => {
+                    let mut bytes = [0; 512];
+                    stream.read(&mut bytes).inspect(|&count| self.inbox.extend(&bytes[..count])).unwrap_or(0)
+                        == 0
+                }
+                Carrier::Tcp(_) => false,
+                Carrier::Cm(link) => !link.pull(wait, &mut self.inbox).unwrap_or(false),
+            };
+    }
+
+    /// Waits up to `wait` for something other than [`News::Nothing`].
+    pub(super) fn news(&mut self, wait: Duration) -> News {
+        if self.inbox.is_empty() {
+            self.pull(wait);
+        }
+        match (self.inbox.is_empty(), self.closed) {
+            (false, _) => News::Spoke,
+            (true, true) => News::Left,
+            (true, false) => News::Nothing,
+        }
+    }
+
+    /// The next `len` bytes, without taking them.
+    pub(super) fn peek(&mut self, len: usize) -> Result<&[u8]> {
+        let (started, patience) = (Instant::now(), patience());
+        while self.inbox.len() < len {
+            if self.closed {
+                return Err(left());
+            } else if started.elapsed() > patience {
+                return Err(Failure::Peer(format!(
+                    "the peer has been silent for {} s; it may have been given other options, or need longer, which {PATIENCE_VARIABLE} allows",
+                    patience.as_secs_f64()
+                )));
+            }
+            self.pull(SLICE);
+            // An endless run is closed in good order after Ctrl-C, if the peer answers at once.
+            if started.elapsed() > 10 * SLICE {
+                go_on()?;
+            }
+        }
+        Ok(&self.inbox.make_contiguous()[..len])
+    }
+
+    pub(super) fn receive(&mut self, len: usize) -> Result<Vec<u8>> {
+        self.peek(len)?;
+        Ok(self.inbox.drain(..len).collect())
+    }
+
+    /// How many bytes have arrived and not been taken.
+    pub(super) fn waiting(&self) -> usize {
+        self.inbox.len()
+    }
+
+    pub(super) fn exchange(&mut self, ours: &[u8]) -> Result<Vec<u8>> {
+        if self.leads {
+            self.send(ours)?;
+        }
+        let theirs = self.receive(ours.len())?;
+        if !self.leads {
+            self.send(ours)?;
+        }
+        Ok(theirs)
+    }
+}
+
+pub(super) fn left() -> Failure {
+    Failure::Peer("the peer closed the connection early; its own output may say why, and both sides need the same command and options".into())
+}

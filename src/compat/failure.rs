@@ -1,0 +1,114 @@
+//! Why a compatible command stopped, and the local diagnosis that goes with it.
+
+use super::remark;
+use crate::bench::Fault;
+use crate::diagnose::{self, Finding, Severity, audit};
+use crate::host::inventory::SOFT;
+use crate::host::snapshot::Snapshot;
+use crate::path::{Host, Path, Pick};
+use crate::report;
+use std::process::ExitCode;
+
+#[derive(Debug)]
+pub(super) enum Failure {
+    /// The help or the version has been printed, which the originals count as a failure.
+    Shown,
+    Usage(String),
+    /// The peer is missing, silent, gone, or was given other options.
+    Peer(String),
+    NoPort(Box<Finding>),
+    Fault(Fault),
+    Interrupted,
+}
+
+pub(super) type Result<T> = std::result::Result<T, Failure>;
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault)
+    }
+}
+
+impl From<rdmakit_verbs::Error> for Failure {
+    fn from(error: rdmakit_verbs::Error) -> Self {
+        Self::Fault(error.into())
+    }
+}
+
+/// Fails with `text` as bad usage unless the rule `holds`.
+pub(super) fn require(holds: bool, text: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Failure::Usage(text.into())) }
+}
+
+/// How far a command had come.
+#[derive(Default)]
+pub(super) struct Trail {
+    pub(super) pick: Pick,
+    /// With our own end in both places, since the peer's is not known.
+    pub(super) path: Option<Path>,
+    /// The original's status for a failure from here on, if that is not 1.
+    pub(super) status: Option<u8>,
+}
+
+impl Failure {
+    pub(super) fn report(self, trail: &Trail) -> ExitCode {
+        let mut status = 1;
+        match self {
+            Self::Shown => {}
+            Self::Interrupted => status = 130,
+            Self::Usage(text) => remark(&text),
+            Self::Peer(text) => {
+                remark(&text);
+                trail.audit(None);
+            }
+            Self::NoPort(finding) => {
+                report::print_finding_as_error(&finding);
+                trail.audit(Some(&finding));
+            }
+            Self::Fault(fault) => {
+                status = trail.status.unwrap_or(1);
+                let finding = trail.path.as_ref().map(|path| diagnose::run::fault(path, Host::Local, &fault));
+                finding.as_ref().map_or_else(|| remark(&fault.to_string()), report::print_finding_as_error);
+                if let Some(hint) = hint(&fault) {
+                    remark(hint);
+                }
+                trail.audit(finding.as_ref());
+            }
+        }
+        ExitCode::from(status)
+    }
+}
+
+fn hint(fault: &Fault) -> Option<&'static str> {
+    use rdmakit_verbs::Status;
+    match fault {
+        Fault::Completion {
+            status: Status::REMOTE_ACCESS | Status::REMOTE_INVALID_REQUEST | Status::LOCAL_LENGTH,
+            ..
+        } => Some("the two sides were probably given different sizes (-s, -a), MTUs or commands"),
+        _ if fault.is_silence() => Some(
+            "if both sides have the same options, `rdmakit check HOST --ssh --copy` looks for the cause on both hosts and between them",
+        ),
+        _ => None,
+    }
+}
+
+impl Trail {
+    /// Prints what is wrong with this host, apart from what has been `said`.
+    fn audit(&self, said: Option<&Finding>) {
+        if self.pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT) {
+            return;
+        }
+        let findings = match (self.path.as_ref().map(|path| &path.ends.local.port), said) {
+            (Some(port), _) => {
+                audit::audit(&Snapshot::take(), Host::Local, Some((&port.device, port.number)))
+            }
+            (None, Some(_)) => audit::audit_pick(&Snapshot::take(), &self.pick),
+            (None, None) => Vec::new(),
+        };
+        let is_news = |finding: &&Finding| {
+            finding.severity > Severity::Note && said.is_none_or(|said| said.kind != finding.kind)
+        };
+        findings.iter().filter(is_news).for_each(report::print_finding_as_error);
+    }
+}

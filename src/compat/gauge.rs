@@ -1,0 +1,228 @@
+//! Watches a run from outside its loop: the peer, the user, and the windows that figures are taken over.
+
+use super::control::{self, Control, News};
+use super::failure::{Failure, Result};
+use crate::bench::{Fault, Flow, Span, Watch};
+use crate::interrupt;
+use std::time::{Duration, Instant};
+
+/// What the peer sent just before it finished or left may still be on its way for this long.
+const GRACE: Duration = Duration::from_secs(2);
+/// A look at the side channel is a system call, which would show in a latency figure.
+const LISTENING: Duration = Duration::from_millis(20);
+
+/// How long a run lasts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Length {
+    /// Messages on each queue pair.
+    Count(u64),
+    /// `margin` at each end is left out of the figure.
+    Timed { time: Duration, margin: Duration },
+    /// With a figure after each period.
+    Endless(Duration),
+}
+
+/// The stretch that a figure is taken over. It is widened to start and end on a completion, so that it
+/// neither leaves a stall out nor counts a batch that was sent before it.
+#[derive(Clone, Copy, Debug, Default)]
+struct Window {
+    from: Span,
+    to: Option<Span>,
+}
+
+impl Window {
+    /// Takes the totals at a completion.
+    fn sample(&mut self, total: Span, opens: Duration, closes: Duration) {
+        if total.elapsed <= opens {
+            self.from = total;
+        } else if total.elapsed >= closes {
+            self.to.get_or_insert(total);
+        }
+    }
+
+    fn until(&self, end: Span) -> Span {
+        let to = self.to.unwrap_or(end);
+        Span {
+            messages: to.messages - self.from.messages,
+            elapsed: to.elapsed.saturating_sub(self.from.elapsed),
+        }
+    }
+}
+
+pub(super) struct Gauge<'a> {
+    control: Option<&'a mut Control>,
+    length: Length,
+    /// For an end that only receives, the time starts with the first message.
+    started: Option<Instant>,
+    /// The loop's count when the time started.
+    base: u64,
+    /// The totals at the latest completion.
+    latest: Span,
+    window: Window,
+    peak: f64,
+    expired: bool,
+    listened: Instant,
+    /// What the peer did, and when that or a later completion was seen.
+    news: (News, Instant),
+    /// A receiver stops once the sender has finished and nothing more comes.
+    follows: bool,
+    cpu: [Option<CpuTimes>; 2],
+    each_period: Option<&'a mut dyn FnMut(Span)>,
+}
+
+impl<'a> Gauge<'a> {
+    pub(super) fn new(control: Option<&'a mut Control>, length: Length) -> Self {
+        let now = Instant::now();
+        Self {
+            control,
+            length,
+            started: Some(now),
+            base: 0,
+            latest: Span::default(),
+            window: Window::default(),
+            peak: 0.0,
+            expired: false,
+            listened: now,
+            news: (News::Nothing, now),
+            follows: false,
+            cpu: [None; 2],
+            each_period: None,
+        }
+    }
+
+    /// For a loop that only receives, and has counted `base` messages already.
+    pub(super) fn following(self, base: u64) -> Self {
+        Self { started: None, base, follows: true, ..self }
+    }
+
+    pub(super) fn with_periods(self, each_period: &'a mut dyn FnMut(Span)) -> Self {
+        Self { each_period: Some(each_period), ..self }
+    }
+
+    /// The best rate from the start to any completion, in messages a second.
+    pub(super) fn peak(&self) -> f64 {
+        self.peak
+    }
+
+    /// The whole machine's user time over a timed run's window, in percent of user and idle time.
+    pub(super) fn cpu_percent(&self) -> Option<f64> {
+        let (from, to) = (self.cpu[0]?, self.cpu[1]?);
+        let (user, idle) = (to.user.saturating_sub(from.user), to.idle.saturating_sub(from.idle));
+        (user + idle > 0).then(|| 100.0 * user as f64 / (user + idle) as f64)
+    }
+
+    /// Takes what the loop returned. A run that is not counted ends by being abandoned, and gives its window.
+    pub(super) fn conclude(&self, outcome: std::result::Result<Span, Fault>) -> Result<Span> {
+        match (outcome, self.length) {
+            (Err(Fault::Abandoned), Length::Timed { time, margin }) if self.expired => {
+                let span = self.window.until(Span { elapsed: time - margin, ..self.latest });
+                if span.messages == 0 {
+                    Err(Fault::Stalled { seconds: time.as_secs() }.into())
+                } else {
+                    Ok(span)
+                }
+            }
+            (Err(Fault::Abandoned), Length::Endless(_)) => Ok(self.latest),
+            (Err(Fault::Abandoned), _) if interrupt::requested() => Err(Failure::Interrupted),
+            (Err(Fault::Abandoned), _) => Err(control::left()),
+            (outcome, _) => Ok(outcome?),
+        }
+    }
+
+    fn count(&mut self, messages: u64, now: Instant) {
+        if messages <= self.base + self.latest.messages {
+            return;
+        }
+        self.news.1 = now;
+        let Some(started) = self.started else {
+            (self.started, self.base) = (Some(now), messages);
+            return;
+        };
+        self.latest = Span { messages: messages - self.base, elapsed: now - started };
+        self.peak = self.peak.max(self.latest.per_second());
+        match self.length {
+            Length::Count(_) => {}
+            Length::Timed { time, margin } => self.window.sample(self.latest, margin, time - margin),
+            Length::Endless(period) => {
+                let span = self.window.until(self.latest);
+                if let Some(report) = self.each_period.as_mut().filter(|_| span.elapsed >= period) {
+                    report(span);
+                    self.window.from = self.latest;
+                }
+            }
+        }
+    }
+}
+
+impl Watch for Gauge<'_> {
+    fn check(&mut self, messages: u64, _: Duration) -> Flow {
+        let now = Instant::now();
+        self.count(messages, now);
+        if let (Length::Timed { time, margin }, Some(started)) = (self.length, self.started) {
+            for (times, due) in self.cpu.iter_mut().zip([margin, time - margin]) {
+                if times.is_none() && now - started >= due {
+                    *times = Some(CpuTimes::now().unwrap_or_default());
+                }
+            }
+            self.expired = now - started >= time;
+        }
+        if let Some(control) =
+            self.control.as_mut().filter(|_| self.news.0 == News::Nothing && now - self.listened >= LISTENING)
+        {
+            (self.listened, self.news) = (now, (control.news(Duration::ZERO), now));
+        }
+        let (quiet, endless) = (now - self.news.1 > GRACE, matches!(self.length, Length::Endless(_)));
+        match self.news.0 {
+            _ if self.expired || interrupt::requested() => Flow::Abandon,
+            News::Left if quiet || endless => Flow::Abandon,
+            News::Spoke if quiet && self.follows && matches!(self.length, Length::Count(_)) => Flow::Stop,
+            _ => Flow::Continue,
+        }
+    }
+}
+
+/// For an end with nothing to measure: says stop as soon as the peer speaks or leaves.
+pub(super) struct Vigil<'a>(pub(super) &'a mut Control);
+
+impl Watch for Vigil<'_> {
+    fn check(&mut self, _: u64, idle: Duration) -> Flow {
+        if self.0.news(idle) != News::Nothing || interrupt::requested() { Flow::Stop } else { Flow::Continue }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct CpuTimes {
+    user: u64,
+    idle: u64,
+}
+
+impl CpuTimes {
+    fn now() -> Option<Self> {
+        let text = std::fs::read_to_string("/proc/stat").ok()?;
+        let field = |index| text.split_whitespace().nth(index)?.parse().ok();
+        Some(Self { user: field(1)?, idle: field(4)? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The window from 2 s to 6 s over completions of 100 messages at these seconds.
+    fn window(seconds: &[u64]) -> (u64, u64) {
+        let (mut window, mut total) = (Window::default(), Span::default());
+        for &second in seconds {
+            total = Span { messages: total.messages + 100, elapsed: Duration::from_secs(second) };
+            window.sample(total, Duration::from_secs(2), Duration::from_secs(6));
+        }
+        let span = window.until(Span { elapsed: Duration::from_secs(6), ..total });
+        (span.messages, span.elapsed.as_secs())
+    }
+
+    #[test]
+    fn a_window_ends_on_completions_and_hides_no_stall() {
+        assert_eq!(window(&[1, 2, 3, 4, 5, 6, 7, 8]), (400, 4));
+        assert_eq!(window(&[1, 4, 7]), (200, 6));
+        assert_eq!(window(&[1, 2, 3]), (100, 4));
+    }
+}

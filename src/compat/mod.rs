@@ -1,0 +1,49 @@
+//! perftest's commands and `ibv_rc_pingpong`: their flags, handshakes and tables, over `bench`.
+//!
+//! Standard output is theirs, byte for byte. Whatever we have to add goes to standard error. See
+//! `docs/compatibility.md`.
+
+mod cm;
+mod control;
+mod failure;
+mod gauge;
+mod getopt;
+mod perftest;
+mod pingpong;
+mod site;
+
+use crate::report;
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::ExitCode;
+
+/// Where both originals listen.
+const DEFAULT_PORT: u16 = 18_515;
+
+pub fn names() -> impl Iterator<Item = &'static str> {
+    perftest::COMMANDS.iter().map(|command| command.name).chain([pingpong::NAME])
+}
+
+/// Runs the command that the program's own name or its first argument names, if either does.
+pub fn run(words: &[OsString]) -> Option<ExitCode> {
+    let own_name = words.first().and_then(|word| Path::new(word).file_name());
+    let candidates = [own_name, words.get(1).map(OsString::as_os_str)];
+    let (at, name) = (0..)
+        .zip(candidates)
+        .find_map(|(at, word)| Some((at, names().find(|name| word == Some(name.as_ref()))?)))?;
+    let mut trail = failure::Trail::default();
+    let outcome = match perftest::COMMANDS.iter().find(|command| command.name == name) {
+        Some(command) => perftest::run(command, &words[at + 1..], &mut trail),
+        None => pingpong::run(&words[at + 1..], &mut trail),
+    };
+    Some(match outcome {
+        Ok(()) if report::done() == ExitCode::SUCCESS => ExitCode::SUCCESS,
+        Ok(()) => ExitCode::FAILURE,
+        Err(failure) => failure.report(&trail),
+    })
+}
+
+/// One line of our own.
+fn remark(text: &str) {
+    report::print_error(&format!("rdmakit: {}\n", report::escape(text)));
+}

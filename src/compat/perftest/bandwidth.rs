@@ -1,0 +1,167 @@
+//! The steps of the bandwidth tests, in the order that the peer expects.
+
+use super::figures::Throughput;
+use super::options::Size;
+use super::session::Session;
+use super::table::Table;
+use crate::bench::{Direction, Fault, Limit, Op, Plan, Span};
+use crate::compat::control::News;
+use crate::compat::failure::{Failure, Result};
+use crate::compat::gauge::{Gauge, Length};
+use crate::compat::remark;
+use std::time::{Duration, Instant};
+
+/// A row, and the machine's load while it was measured.
+type Measured = (Throughput, Option<f64>);
+
+pub(super) fn run(session: &mut Session<'_>, table: &Table<'_>) -> Result<()> {
+    let test = &session.options.test;
+    let (plans, both) = (session.plans.clone(), test.direction == Direction::Both);
+    if test.op.is_two_sided() || both {
+        return size_by_size(session, table, &plans);
+    }
+    let (sends, endless) =
+        (plans[0].initiates(session.options.role()), matches!(test.length, Length::Endless(_)));
+    let mut last = Throughput::default();
+    for plan in plans.iter().filter(|_| sends) {
+        let cpu;
+        (last, cpu) = send(session, table, plan)?;
+        if !endless {
+            table.throughput(last, cpu)?;
+        }
+    }
+    let theirs = match session.await_peer().and_then(|()| session.report(last)) {
+        // Stopping either end is how such a run ends.
+        Err(Failure::Peer(_) | Failure::Interrupted) if endless => return Ok(()),
+        outcome => outcome?,
+    };
+    if !sends {
+        if theirs.rate == 0.0 && !endless {
+            remark(
+                "the peer reported no rate; one side only must send, so give --reversed to both or to neither",
+            );
+        }
+        table.throughput(theirs, None)?;
+    }
+    if sends && test.service.can_lose() {
+        remark("nobody sees a plain write get lost on UC, so this is the rate at which they left");
+    }
+    session.close()?;
+    table.finish();
+    Ok(())
+}
+
+/// The tests in which both sides take part in each size.
+fn size_by_size(session: &mut Session<'_>, table: &Table<'_>, plans: &[Plan]) -> Result<()> {
+    let (test, role) = (&session.options.test, session.options.role());
+    let (sweep, both) = (test.size == Size::All, test.direction == Direction::Both);
+    let reports = both && (test.count().is_some() || !test.op.is_two_sided());
+    let mut shortfall = None;
+    for plan in plans {
+        let (before, started) = (session.station.received(), Instant::now());
+        session.barrier()?;
+        let sent = plan.initiates(role).then(|| send(session, table, plan)).transpose()?;
+        let receives = test.op.is_two_sided() && plan.initiates(role.peer());
+        let (mut row, cpu) = match sent {
+            Some(sent) if !receives || test.count().is_none() => sent,
+            _ => {
+                let received = receive(session, table, plan, before)?;
+                sent.unwrap_or(received)
+            }
+        };
+        if matches!(test.length, Length::Endless(_)) {
+            return Ok(());
+        }
+        let arrived = session.station.received() - before;
+        if let Some(expected) = test
+            .count()
+            .map(|count| count * u64::from(test.qps))
+            .filter(|&expected| receives && arrived < expected)
+        {
+            if !test.service.can_lose() {
+                return Err(Failure::Peer(format!(
+                    "only {arrived} of {expected} messages came; both sides need the same -n"
+                )));
+            }
+            remark(&format!(
+                "{} of {expected} messages of {} bytes were lost",
+                expected - arrived,
+                plan.size
+            ));
+            let (sent, received) = shortfall.unwrap_or((0, 0));
+            shortfall = Some((sent + expected, received + arrived));
+        }
+        if both && !reports {
+            row.rate += Span { messages: arrived, elapsed: started.elapsed() }.per_second();
+        }
+        if sweep && test.op != Op::Send {
+            session.await_peer()?;
+        }
+        if reports {
+            let theirs = session.report(row)?;
+            if theirs.size != row.size {
+                return Err(Failure::Peer(format!(
+                    "the two sides differ in -s (here {}, there {})",
+                    row.size, theirs.size
+                )));
+            }
+            table.both_ways(row, theirs, cpu)?;
+        } else {
+            table.throughput(row, cpu)?;
+        }
+        if sweep && test.op == Op::Send {
+            session.await_peer()?;
+        }
+    }
+    session.close()?;
+    table.finish();
+    let expected = test.count().map(|count| count * u64::from(test.qps) * plans.len() as u64);
+    if expected.is_some_and(|expected| session.station.received() > expected) {
+        remark(
+            "more messages came than -n says, and the row covers only the first; both sides need the same -n",
+        );
+    } else if test.service.can_lose() && plans[0].initiates(role) {
+        remark("a sender counts what left; only the receiving side can tell what was lost");
+    }
+    shortfall.map_or(Ok(()), |(sent, received)| Err(Fault::Lost { sent, received }.into()))
+}
+
+fn send(session: &mut Session<'_>, table: &Table<'_>, plan: &Plan) -> Result<Measured> {
+    let Session { options, control, station, .. } = session;
+    if options.queues.warm_up {
+        let queueful = u64::from(plan.depth);
+        let mut gauge = Gauge::new(Some(control), Length::Count(queueful));
+        let outcome = station.send(&Plan { limit: Limit::count(queueful), ..plan.clone() }, &mut gauge);
+        gauge.conclude(outcome)?;
+    }
+    let mut each_period = |span| table.period(Throughput::of(plan.size, span));
+    let mut gauge = Gauge::new(Some(control), options.test.length).with_periods(&mut each_period);
+    let outcome = station.send(plan, &mut gauge);
+    let (concluded, peak, cpu) = (gauge.conclude(outcome), gauge.peak(), gauge.cpu_percent());
+    let row = match concluded {
+        // The peer of an endless run was stopped, which took its queue pairs away first.
+        Err(Failure::Fault(_))
+            if matches!(options.test.length, Length::Endless(_))
+                && control.news(Duration::from_secs(1)) == News::Left =>
+        {
+            Throughput::default()
+        }
+        span => Throughput::of(plan.size, span?),
+    };
+    Ok((Throughput { peak: if options.style.peak { peak.max(row.rate) } else { 0.0 }, ..row }, cpu))
+}
+
+/// `before` is the count of receives when this size began.
+fn receive(session: &mut Session<'_>, table: &Table<'_>, plan: &Plan, before: u64) -> Result<Measured> {
+    let Session { options, control, station, .. } = session;
+    let count = options.test.count();
+    let total = count.map_or(u64::MAX, |count| before + count * u64::from(plan.qps));
+    let mut each_period = |span| table.period(Throughput::of(plan.size, span));
+    let mut gauge = Gauge::new(Some(control), options.test.length)
+        .following(station.received())
+        .with_periods(&mut each_period);
+    let outcome = station.receive(plan, total, &mut gauge);
+    let row = Throughput::of(plan.size, gauge.conclude(outcome)?);
+    let messages = count.map_or(row.messages, |_| station.received().min(total) - before);
+    Ok((Throughput { messages, ..row }, gauge.cpu_percent()))
+}

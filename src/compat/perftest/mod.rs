@@ -1,0 +1,64 @@
+//! The eight perftest commands.
+
+mod bandwidth;
+mod figures;
+mod flags;
+mod latency;
+mod negotiation;
+mod options;
+mod session;
+mod table;
+mod wire;
+
+pub(super) use options::mtu;
+
+use super::failure::{Failure, Result, Trail};
+use super::getopt::{self, Words};
+use crate::bench::{Mode, Op};
+use crate::report::print;
+use std::ffi::OsString;
+
+pub(super) struct Command {
+    pub(super) name: &'static str,
+    mode: Mode,
+    /// Before flags have changed it.
+    op: Op,
+}
+
+pub(super) const COMMANDS: &[Command] = &[
+    Command { name: "ib_write_bw", mode: Mode::Bandwidth, op: Op::Write },
+    Command { name: "ib_read_bw", mode: Mode::Bandwidth, op: Op::Read },
+    Command { name: "ib_send_bw", mode: Mode::Bandwidth, op: Op::Send },
+    Command { name: "ib_atomic_bw", mode: Mode::Bandwidth, op: Op::FetchAdd },
+    Command { name: "ib_write_lat", mode: Mode::Latency, op: Op::Write },
+    Command { name: "ib_read_lat", mode: Mode::Latency, op: Op::Read },
+    Command { name: "ib_send_lat", mode: Mode::Latency, op: Op::Send },
+    Command { name: "ib_atomic_lat", mode: Mode::Latency, op: Op::FetchAdd },
+];
+
+pub(super) fn run(command: &Command, arguments: &[OsString], trail: &mut Trail) -> Result<()> {
+    let words = Words::parse(arguments, flags::TAKEN, flags::REFUSED)?;
+    if words.has("help") {
+        print(&getopt::help(command.name, flags::TAKEN));
+        return Err(Failure::Shown);
+    } else if words.has("version") {
+        print(&format!("Version: {}\n", wire::Version::OURS));
+        super::remark(concat!("this is rdmakit ", env!("CARGO_PKG_VERSION")));
+        return Err(Failure::Shown);
+    }
+    let options = options::Options::read(command, &words)?;
+    let mut session = session::Session::open(&options, trail)?;
+    let table = table::Table::start(&options, &session);
+    let (op, sweep) = (options.test.op, options.test.size == options::Size::All);
+    if op == Op::Send || op.fetches() && command.mode == Mode::Latency || op == Op::Read && sweep {
+        trail.status = Some(17);
+    }
+    let outcome = match command.mode {
+        Mode::Bandwidth => bandwidth::run(&mut session, &table),
+        Mode::Latency => latency::run(&mut session, &table),
+    };
+    outcome.map_err(|failure| match failure {
+        Failure::Fault(_) | Failure::Peer(_) => session.station.port_fault().map_or(failure, Failure::Fault),
+        other => other,
+    })
+}

@@ -1,0 +1,76 @@
+//! The block of settings that perftest compares from 6.28 on. No I/O.
+
+use super::options::{CmUse, Options, Size};
+use crate::bench::{Mode, Op};
+use crate::compat::gauge::Length;
+
+/// Without and with the last member, which depends on how the peer was built.
+pub(super) const LENGTHS: [usize; 2] = [312, 320];
+/// Of the device's attributes, the only one that the peer uses. It is in the host's byte order.
+const READS_OFFSET: usize = 224;
+
+/// The flag that sets each, then its offset, width and value.
+fn fields(options: &Options, largest: u32) -> [(&'static str, usize, usize, u64); 13] {
+    let test = &options.test;
+    let (method, seconds) = match test.length {
+        Length::Count(_) => ((test.size == Size::All).into(), 5),
+        Length::Timed { time, .. } => (0, time.as_secs()),
+        Length::Endless(period) => (2, period.as_secs()),
+    };
+    let verb = match test.op {
+        Op::Send | Op::Channel => 0,
+        Op::Write => 2,
+        Op::WriteImm => 3,
+        Op::Read => 4,
+        Op::FetchAdd | Op::CompareSwap => 5,
+    };
+    [
+        ("-a or --run_infinitely", 0, 4, method),
+        ("-c", 4, 4, test.service as u64),
+        ("the operation", 8, 4, verb),
+        ("bandwidth or latency", 12, 4, (test.mode == Mode::Bandwidth).into()),
+        ("-A", 16, 4, (test.op == Op::FetchAdd).into()),
+        ("-n or -D", 20, 4, test.count().is_none().into()),
+        ("--report_gbits", 24, 4, (!options.style.gbits).into()),
+        ("-s", 32, 8, largest.into()),
+        ("-n", 40, 8, test.count().unwrap_or(0)),
+        ("-q", 52, 4, test.qps.into()),
+        ("-D", 56, 4, seconds),
+        ("-R or -z", 60, 4, (options.way.cm != CmUse::None).into()),
+        ("--write_with_imm", 64, 4, (test.op == Op::WriteImm).into()),
+    ]
+}
+
+pub(super) fn encode(options: &Options, largest: u32, reads: u8, len: usize) -> Vec<u8> {
+    let mut block = vec![0; len];
+    for (_, offset, width, value) in fields(options, largest) {
+        block[offset..offset + width].copy_from_slice(&value.to_be_bytes()[8 - width..]);
+    }
+    block[READS_OFFSET..READS_OFFSET + 4].copy_from_slice(&i32::from(reads).to_ne_bytes());
+    block
+}
+
+/// Each setting in which `theirs`, a whole block, differs from ours.
+pub(super) fn differences(options: &Options, largest: u32, theirs: &[u8]) -> Vec<String> {
+    let differs = |(name, offset, width, ours): (&str, usize, usize, u64)| {
+        let theirs =
+            theirs[offset..offset + width].iter().fold(0, |value, &byte| value << 8 | u64::from(byte));
+        (theirs != ours).then(|| format!("{name} (here {ours}, there {theirs})"))
+    };
+    fields(options, largest).into_iter().filter_map(differs).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_has_each_setting_in_its_place_and_a_difference_is_named() {
+        let block = encode(&Options::of("ib_read_bw -q 4 -n 256").unwrap(), 65_536, 16, 320);
+        let words: Vec<_> = block[..64].as_chunks().0.iter().map(|word| u32::from_be_bytes(*word)).collect();
+        assert_eq!(words, [0, 0, 4, 1, 0, 0, 1, 0, 0, 65_536, 0, 256, 0, 4, 5, 0]);
+        assert_eq!(block[224..228], 16i32.to_ne_bytes());
+        let other = Options::of("ib_read_bw -q 2 -n 256").unwrap();
+        assert_eq!(differences(&other, 65_536, &block), ["-q (here 2, there 4)"]);
+    }
+}

@@ -1,0 +1,412 @@
+//! From perftest's flags to what they ask for, and from that to a plan.
+
+use super::Command;
+use crate::bench::{
+    Direction, Features, Inline, Limit, MAX_QPS, MAX_SIZE, Memory, Mode, Op, Plan, Role, Service,
+};
+use crate::compat::control::Rendezvous;
+use crate::compat::failure::{Failure, Result, require};
+use crate::compat::gauge::Length;
+use crate::compat::getopt::{Words, integer};
+use crate::compat::{DEFAULT_PORT, remark};
+use crate::name::Name;
+use crate::path::Pick;
+use rdmakit_verbs::Mtu;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub(super) struct Options {
+    pub(super) test: Test,
+    pub(super) way: Way,
+    pub(super) queues: Queues,
+    pub(super) style: Style,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Size {
+    Usual,
+    Given(u32),
+    All,
+}
+
+/// What both sides must agree on.
+pub(super) struct Test {
+    pub(super) mode: Mode,
+    pub(super) op: Op,
+    pub(super) size: Size,
+    pub(super) length: Length,
+    pub(super) direction: Direction,
+    pub(super) qps: u32,
+    pub(super) service: Service,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum CmUse {
+    None,
+    SideChannel,
+    Everything,
+}
+
+pub(super) struct Way {
+    pub(super) rendezvous: Rendezvous,
+    pub(super) pick: Pick,
+    pub(super) ipv6_gid: bool,
+    pub(super) cm: CmUse,
+    pub(super) mtu: Option<Mtu>,
+    pub(super) service_level: u8,
+    pub(super) traffic_class: u8,
+    pub(super) tos: Option<u8>,
+    pub(super) flow_label: u32,
+    pub(super) ack_timeout: Option<u8>,
+}
+
+#[derive(Clone, Copy)]
+enum Rate {
+    Bytes(f64),
+    Messages(f64),
+}
+
+/// How this side drives its queues.
+pub(super) struct Queues {
+    depth: Option<u32>,
+    recv_depth: Option<u32>,
+    post_list: u32,
+    signal_every: Option<u32>,
+    pub(super) inline: Option<u32>,
+    pub(super) reads: Option<u8>,
+    pub(super) warm_up: bool,
+    events: bool,
+    rate: Option<Rate>,
+    features: Features,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Only {
+    Bandwidth,
+    MessageRate,
+    Latency,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Listing {
+    Sorted,
+    InOrder,
+}
+
+pub(super) struct Style {
+    pub(super) gbits: bool,
+    pub(super) peak: bool,
+    pub(super) each_direction: bool,
+    pub(super) cpu: bool,
+    pub(super) samples: Option<Listing>,
+    pub(super) only: Option<Only>,
+    pub(super) json: Option<PathBuf>,
+}
+
+pub(in crate::compat) fn mtu(words: &Words) -> Result<Option<Mtu>> {
+    words.value("mtu", "256, 512, 1024, 2048 or 4096", |text| {
+        u32::try_from(integer(text)?).ok()?.try_into().ok()
+    })
+}
+
+fn size(text: &str) -> Option<u32> {
+    let scaled = [("K", 1 << 10), ("M", 1 << 20), ("", 1)]
+        .into_iter()
+        .find_map(|(suffix, scale)| integer(text.strip_suffix(suffix)?)?.checked_mul(scale));
+    u32::try_from(scaled?).ok().filter(|size| (1..=MAX_SIZE).contains(size))
+}
+
+impl Test {
+    fn read(command: &Command, words: &Words) -> Result<Self> {
+        let bandwidth = command.mode == Mode::Bandwidth;
+        words.only(&["atomic_type"], command.op.is_atomic(), "in atomic tests")?;
+        words.only(&["write_with_imm"], command.op == Op::Write, "in write tests")?;
+        words.only(&["all"], !command.op.is_atomic(), "outside atomic tests, which have one size")?;
+        words.only(&["bidirectional", "run_infinitely"], bandwidth, "in bandwidth tests")?;
+        words.only(&["duration", "run_infinitely"], !words.has("all"), "without -a")?;
+        let atomic = words
+            .choice("atomic_type", &[("FETCH_AND_ADD", Op::FetchAdd), ("CMP_AND_SWAP", Op::CompareSwap)])?;
+        let op = if words.has("write_with_imm") { Op::WriteImm } else { atomic.unwrap_or(command.op) };
+        let given = words.value("size", "a size from 1 to 1024M", size)?;
+        require(
+            !op.is_atomic() || given.is_none_or(|size| size == 8),
+            "-s (--size) must be 8 in atomic tests",
+        )?;
+        let qps = words.number("qp", 1..=MAX_QPS)?.unwrap_or(1);
+        words.only(&["qp"], bandwidth || qps == 1, "in bandwidth tests")?;
+        if let Some(kind @ ("XRC" | "DC" | "SRD")) = words.text("connection") {
+            return Err(Failure::Usage(format!("-c {kind} is not supported")));
+        }
+        let services = [("RC", Service::Rc), ("UC", Service::Uc), ("UD", Service::Ud)];
+        Ok(Self {
+            mode: command.mode,
+            op,
+            size: if words.has("all") { Size::All } else { given.map_or(Size::Usual, Size::Given) },
+            length: Self::length(command, words)?,
+            direction: match (words.has("bidirectional"), words.has("reversed")) {
+                (true, _) => Direction::Both,
+                (false, true) => Direction::Reverse,
+                (false, false) => Direction::Forward,
+            },
+            qps,
+            service: words.choice("connection", &services)?.unwrap_or_default(),
+        })
+    }
+
+    fn length(command: &Command, words: &Words) -> Result<Length> {
+        let (count, seconds) = (words.number("iters", 5..=1 << 32)?, words.number("duration", 1..=1 << 24)?);
+        words.only(
+            &["margin"],
+            seconds.is_some() && !words.has("run_infinitely"),
+            "with -D, in a run that ends",
+        )?;
+        Ok(match seconds {
+            _ if words.has("run_infinitely") => Length::Endless(Duration::from_secs(seconds.unwrap_or(5))),
+            Some(seconds) => {
+                let margin = words.number("margin", 0..=(seconds - 1) / 2)?.unwrap_or(seconds / 4);
+                Length::Timed { time: Duration::from_secs(seconds), margin: Duration::from_secs(margin) }
+            }
+            None if (command.mode, command.op) == (Mode::Bandwidth, Op::Write) => {
+                Length::Count(count.unwrap_or(5000))
+            }
+            None => Length::Count(count.unwrap_or(1000)),
+        })
+    }
+
+    pub(super) fn count(&self) -> Option<u64> {
+        if let Length::Count(count) = self.length { Some(count) } else { None }
+    }
+
+    /// Smallest first.
+    pub(super) fn sizes(&self, mtu: Mtu) -> Result<Vec<u32>> {
+        let most = if self.service == Service::Ud { mtu.bytes() } else { MAX_SIZE };
+        Ok(match self.size {
+            Size::All => (1..=23).map(|power| 1 << power).filter(|&size| size <= most).collect(),
+            Size::Given(size) if size > most => {
+                return Err(Failure::Usage(format!("-s {size} is more than UD carries at the MTU of {mtu}")));
+            }
+            Size::Given(size) => vec![size],
+            Size::Usual if self.op.is_atomic() => vec![8],
+            Size::Usual => vec![if self.mode == Mode::Latency { 2 } else { most.min(65_536) }],
+        })
+    }
+}
+
+impl Way {
+    fn read(words: &Words, test: &Test) -> Result<Self> {
+        let cm = match (words.has("rdma_cm"), words.has("comm_rdma_cm")) {
+            (true, _) => CmUse::Everything,
+            (false, true) => CmUse::SideChannel,
+            (false, false) => CmUse::None,
+        };
+        words.only(&["tos"], cm == CmUse::Everything, "with -R")?;
+        words.only(&["rdma_cm"], test.service == Service::Rc, "with -c RC; -z works with UC and UD")?;
+        words.only(
+            &["rdma_cm", "comm_rdma_cm"],
+            words.text("ib-dev") != Some("soft"),
+            "on a device other than soft",
+        )?;
+        let overruled =
+            words.named(&["gid-index", "ipv6", "mtu", "sl", "tclass", "flow_label", "qp-timeout"]);
+        if cm == CmUse::Everything && !overruled.is_empty() {
+            remark(&format!("with -R, librdmacm chooses the path in place of {}", overruled.join(", ")));
+        }
+        let address = |flag| words.value(flag, "an IP address", |text| text.parse().ok());
+        Ok(Self {
+            rendezvous: Rendezvous {
+                host: words.host.clone(),
+                port: words.number("port", 1..=u16::MAX)?.unwrap_or(DEFAULT_PORT),
+                source: address("bind_source_ip")?.or(address("source_ip")?),
+                ipv6: words.has("ipv6-addr"),
+            },
+            pick: Pick {
+                device: words.text("ib-dev").map(Name::new),
+                port: words.number("ib-port", 1..=u8::MAX)?,
+                gid_index: words.number("gid-index", 0..=u8::MAX)?.filter(|_| cm != CmUse::Everything),
+            },
+            ipv6_gid: words.has("ipv6"),
+            cm,
+            mtu: mtu(words)?.filter(|_| cm != CmUse::Everything),
+            service_level: words.number("sl", 0..=15)?.unwrap_or(0),
+            traffic_class: words.number("tclass", 0..=u8::MAX)?.unwrap_or(0),
+            tos: words.number("tos", 0..=u8::MAX)?,
+            flow_label: words.number("flow_label", 0..=0xf_ffff)?.unwrap_or(0),
+            ack_timeout: words.number("qp-timeout", 0..=31)?,
+        })
+    }
+}
+
+impl Queues {
+    fn read(words: &Words, test: &Test) -> Result<Self> {
+        let bandwidth = test.mode == Mode::Bandwidth;
+        let (post_list, signal_every) =
+            (words.number("post_list", 1..=15_000)?.unwrap_or(1), words.number("cq-mod", 1..=1024)?);
+        let (inline, recv_depth) =
+            (words.number("inline_size", 0..=1024)?, words.number("rx-depth", 1..=16_384)?);
+        words.only(&["post_list"], bandwidth || post_list == 1, "in bandwidth tests")?;
+        words.only(&["cq-mod"], bandwidth || signal_every == Some(1), "in bandwidth tests")?;
+        words.only(&["rate_limit"], bandwidth, "in bandwidth tests")?;
+        words.only(&["rate_units", "rate_limit_type"], words.has("rate_limit"), "with --rate_limit")?;
+        words.only(
+            &["perform_warm_up"],
+            bandwidth && !test.op.is_two_sided(),
+            "in bandwidth tests that use no receives",
+        )?;
+        words.only(&["inline_size"], !test.op.fetches() || inline == Some(0), "in write and send tests")?;
+        words.only(&["outs"], test.op.fetches(), "in read and atomic tests")?;
+        words.only(
+            &["rx-depth"],
+            test.op.is_two_sided() || recv_depth == Some(1),
+            "in tests that use receives",
+        )?;
+        words.only(
+            &["events"],
+            bandwidth || test.op != Op::Write,
+            "where a write raises one, as with --write_with_imm",
+        )?;
+        words.only(&["odp"], !words.has("use_hugepages"), "without --use_hugepages")?;
+        words.choice("rate_limit_type", &[("SW", ())])?;
+        let amount = words.value("rate_limit", "a number above 0", |text| {
+            text.parse().ok().filter(|&rate: &f64| rate > 0.0)
+        })?;
+        let units =
+            [("g", Rate::Bytes(1e9 / 8.0)), ("M", Rate::Bytes(1_048_576.0)), ("p", Rate::Messages(1.0))];
+        let unit = words.choice("rate_units", &units)?.unwrap_or(units[0].1);
+        let memory = [("use_hugepages", Memory::HugePages), ("odp", Memory::OnDemand)];
+        Ok(Self {
+            depth: words.number("tx-depth", 1..=15_000)?,
+            recv_depth,
+            post_list,
+            signal_every,
+            inline,
+            reads: words.number("outs", 1..=u8::MAX)?,
+            warm_up: words.has("perform_warm_up"),
+            events: words.has("events"),
+            rate: amount.map(|amount| match unit {
+                Rate::Bytes(unit) => Rate::Bytes(amount * unit),
+                Rate::Messages(_) => Rate::Messages(amount),
+            }),
+            features: Features {
+                service: test.service,
+                shared_receives: words.has("use-srq"),
+                memory: memory
+                    .iter()
+                    .find(|(flag, _)| words.has(flag))
+                    .map_or(Memory::Pinned, |(_, memory)| *memory),
+                classic_post: words.has("use_old_post_send"),
+                ..Features::default()
+            },
+        })
+    }
+}
+
+impl Style {
+    fn read(words: &Words, test: &Test) -> Result<Self> {
+        let bandwidth = test.mode == Mode::Bandwidth;
+        let listings = ["report-histogram", "report-histogrm", "report-unsorted"];
+        words.only(&listings, !bandwidth && test.count().is_some(), "in latency tests without -D")?;
+        words.only(&["cpu_util"], matches!(test.length, Length::Timed { .. }), "with -D")?;
+        words.only(
+            &["report-both"],
+            test.direction == Direction::Both && test.size != Size::All,
+            "with -b, at one size",
+        )?;
+        words.only(&["out_json_file"], words.has("out_json"), "with --out_json")?;
+        let outputs: &[_] = if bandwidth {
+            &[("bandwidth", Only::Bandwidth), ("message_rate", Only::MessageRate)]
+        } else {
+            &[("latency", Only::Latency)]
+        };
+        let listing = if words.has("report-unsorted") { Listing::InOrder } else { Listing::Sorted };
+        Ok(Self {
+            gbits: words.has("report_gbits"),
+            peak: !words.has("noPeak") && test.count().is_some_and(|count| count <= 20_000),
+            each_direction: words.has("report-both"),
+            cpu: words.has("cpu_util"),
+            samples: (!words.named(&listings).is_empty()).then_some(listing),
+            only: words.choice("output", outputs)?,
+            json: words
+                .has("out_json")
+                .then(|| words.text("out_json_file").unwrap_or("perftest_out.json").into()),
+        })
+    }
+}
+
+impl Options {
+    pub(super) fn read(command: &Command, words: &Words) -> Result<Self> {
+        let test = Test::read(command, words)?;
+        let options = Self {
+            way: Way::read(words, &test)?,
+            queues: Queues::read(words, &test)?,
+            style: Style::read(words, &test)?,
+            test,
+        };
+        for size in options.test.sizes(Mtu::B4096)? {
+            options.plan(size, u32::MAX, 1).check().map_err(Failure::Usage)?;
+        }
+        Ok(options)
+    }
+
+    /// Our side of the side channel.
+    pub(super) fn role(&self) -> Role {
+        if self.way.rendezvous.host.is_some() { Role::Client } else { Role::Server }
+    }
+
+    /// The largest message to send inline, if the device agrees.
+    pub(super) fn inline(&self) -> u32 {
+        self.queues.inline.unwrap_or(match (self.test.mode, self.test.op, self.test.service) {
+            (Mode::Latency, Op::Send, Service::Ud) => 188,
+            (Mode::Latency, Op::Send, _) => 236,
+            (Mode::Latency, Op::Write | Op::WriteImm, _) => 220,
+            _ => 0,
+        })
+    }
+
+    /// With perftest's defaults, as far as queues of `deepest` allow them.
+    pub(super) fn plan(&self, size: u32, deepest: u32, reads: u8) -> Plan {
+        let Self { test, queues, .. } = self;
+        let count = test.count().and_then(|count| u32::try_from(count).ok()).unwrap_or(u32::MAX);
+        let usual_depth = if test.mode == Mode::Latency { 1 } else { 128.max(queues.post_list) };
+        let depth = queues.depth.unwrap_or(usual_depth.min(deepest)).min(count.max(queues.post_list));
+        let total = count.saturating_mul(if queues.features.shared_receives { test.qps } else { 1 });
+        let usual_recv_depth = if test.service.can_lose() { 16_000 } else { 512 };
+        let each_alone =
+            size > 8192 && test.size != Size::All && test.service != Service::Ud && !queues.events;
+        let usual_signal = match queues.post_list {
+            1 if test.mode == Mode::Latency || each_alone || queues.rate.is_some() => 1,
+            1 => 100,
+            list => list,
+        };
+        let rate = queues.rate.map(|rate| match rate {
+            Rate::Bytes(bytes) => bytes / f64::from(size),
+            Rate::Messages(messages) => messages,
+        });
+        Plan {
+            mode: test.mode,
+            op: test.op,
+            size,
+            direction: test.direction,
+            // The gauge ends any other run.
+            limit: test.count().map_or(Limit::time(Duration::from_secs(366 * 86_400)), Limit::count),
+            qps: test.qps,
+            threads: 1,
+            depth,
+            recv_depth: queues.recv_depth.unwrap_or(usual_recv_depth.min(deepest)).min(total),
+            post_list: queues.post_list,
+            signal_every: queues.signal_every.unwrap_or(usual_signal).min(depth),
+            inline: Inline::No,
+            events: queues.events,
+            verify: None,
+            features: Features { rate, reads: Some(reads), ..queues.features },
+        }
+    }
+}
+
+#[cfg(test)]
+impl Options {
+    pub(super) fn of(line: &str) -> Result<Self> {
+        let words: Vec<_> = line.split(' ').map(std::ffi::OsString::from).collect();
+        let command = super::COMMANDS.iter().find(|command| words[0] == command.name).unwrap();
+        Self::read(command, &Words::parse(&words[1..], super::flags::TAKEN, super::flags::REFUSED)?)
+    }
+}

@@ -1,0 +1,330 @@
+//! perftest's standard output and JSON file. Where its releases differ, the peer's is followed.
+
+use super::figures::{Delays, Throughput, six_digits};
+use super::options::{CmUse, Listing, Only, Options};
+use super::session::Session;
+use super::wire::{Key, Version};
+use crate::bench::{Direction, Mode, Op, Role, Span};
+use crate::compat::failure::{Failure, Result};
+use crate::compat::remark;
+use crate::report::print;
+use rdmakit_verbs::LinkLayer;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+
+const RULE: &str =
+    "---------------------------------------------------------------------------------------\n";
+
+/// A member of the JSON file, with its value already written out.
+type Member = (&'static str, String);
+
+fn quoted(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
+
+fn switch(on: bool) -> &'static str {
+    if on { "ON" } else { "OFF" }
+}
+
+pub(super) fn announce_waiting(options: &Options) {
+    if options.role() == Role::Server && options.style.only.is_none() {
+        let stars = "*".repeat(36);
+        print(&format!("\n{stars}\n* Waiting for client to connect... *\n{stars}\n"));
+    }
+}
+
+fn title(options: &Options, post_list: u32) -> String {
+    let verb = match options.test.op {
+        Op::Send | Op::Channel => "Send",
+        Op::Write => "RDMA_Write",
+        Op::WriteImm => "RDMA_Write_imm",
+        Op::Read => "RDMA_Read",
+        Op::FetchAdd => "Atomic FETCH_AND_ADD",
+        Op::CompareSwap => "Atomic CMP_AND_SWAP",
+    };
+    let both = if options.test.direction == Direction::Both { " Bidirectional" } else { "" };
+    let list = if post_list > 1 { " Post List" } else { "" };
+    format!("{verb}{both}{list} {} Test", if options.test.mode == Mode::Bandwidth { "BW" } else { "Latency" })
+}
+
+/// The settings, as the header's text and as the JSON file's `test_info`.
+fn settings(options: &Options, session: &Session<'_>) -> (String, Vec<Member>) {
+    let (plan, end, peer) =
+        (&session.plans[session.plans.len() - 1], &session.site.path.ends.local, session.terms.peer);
+    let (role, title) = (options.role(), title(options, plan.post_list));
+    let mut text = format!("{RULE}{:20}{title}\n", "");
+    if plan.events {
+        text += &format!(" Test with events. Using {}_comp0\n", end.port.device);
+    }
+    let mut members = vec![("test", quoted(&title.replace(' ', "_")))];
+    let mut field = |shown: bool, label: &str, name: &'static str, value: &dyn ToString, after: &str| {
+        let value = value.to_string();
+        if shown {
+            text += &format!("{label}: {value}{after}");
+            let is_number = name != "Device" && value.parse::<u64>().is_ok();
+            members.push((name, if is_number { value } else { quoted(&value) }));
+        }
+    };
+    let (bandwidth, ethernet) = (plan.mode == Mode::Bandwidth, end.port.link_layer == LinkLayer::Ethernet);
+    let since = |version, text| if peer >= Version(version) { text } else { "\n" };
+    field(true, " Dual-port       ", "Dual_port", &"OFF", "\t\t");
+    field(true, "Device         ", "Device", &end.port.device, "\n");
+    field(true, " Number of qps   ", "Number_of_qps", &plan.qps, "\t\t");
+    field(true, "Transport type ", "Transport_type", &if session.site.iwarp { "IW" } else { "IB" }, "\n");
+    field(true, " Connection type ", "Connection_type", &plan.features.service.name(), "\t\t");
+    field(true, "Using SRQ      ", "Using_SRQ", &switch(plan.features.shared_receives), "\n");
+    field(
+        true,
+        " PCIe relax order",
+        "PCIe_relax_order",
+        &switch(bandwidth),
+        since(623, "\t\tLock-free      : OFF\n"),
+    );
+    field(
+        true,
+        " ibv_wr* API     ",
+        "ibv_wr_API",
+        &switch(session.station.posts_extended()),
+        since(624, "\t\tUsing DDP      : OFF\n"),
+    );
+    field(plan.initiates(role), " TX depth        ", "TX_depth", &plan.depth, "\n");
+    field(plan.post_list > 1, " Post List       ", "Post_List", &plan.post_list, "\n");
+    field(
+        plan.op.is_two_sided() && plan.initiates(role.peer()),
+        " RX depth        ",
+        "RX_depth",
+        &plan.recv_depth,
+        "\n",
+    );
+    field(bandwidth, " CQ Moderation   ", "CQ_Moderation", &plan.signal_every, "\n");
+    field(true, " Mtu             ", "Mtu", &session.terms.mtu, "[B]\n");
+    field(true, " Link type       ", "Link_type", &if ethernet { "Ethernet" } else { "IB" }, "\n");
+    field(session.site.path.global, " GID index       ", "GID_index", &end.gid.index, "\n");
+    field(!plan.op.fetches(), " Max inline data ", "Max_inline_data", &session.station.inline(), "[B]\n");
+    field(plan.op.fetches(), " Outstand reads  ", "Outstand_reads", &session.ours[0].reads, "\n");
+    field(true, " rdma_cm QPs\t ", "rdma_cm_QPs", &switch(options.way.cm == CmUse::Everything), "\n");
+    let (method, tos) = (if options.way.cm == CmUse::None { "Ethernet" } else { "rdma_cm" }, options.way.tos);
+    field(true, " Data ex. method ", "Data_ex_method", &method, if tos.is_some() { " \t" } else { "\n" });
+    field(tos.is_some(), "TOS    ", "TOS", &tos.unwrap_or(0), "\n");
+    members.insert(members.len() - 1 - usize::from(tos.is_some()), ("Use_ROCm_memory", quoted("OFF")));
+    if options.way.cm == CmUse::Everything && role == Role::Server {
+        text += &format!(
+            "{RULE} Waiting for client rdma_cm QP to connect\n Please run the same command with the IB/RoCE interface IP\n"
+        );
+    }
+    (text, members)
+}
+
+/// As C's `%#0*x`, which gives 0 no prefix.
+fn hex(value: impl Into<u64>, width: usize) -> String {
+    match value.into() {
+        0 => "0".repeat(width),
+        value => format!("{value:#0width$x}"),
+    }
+}
+
+fn address(options: &Options, whose: &str, key: &Key, with_gid: bool) -> String {
+    let mut line = format!(
+        " {whose} address: LID {} QPN {} PSN {}",
+        hex(key.lid.0, 4),
+        hex(key.qp.get(), 6),
+        hex(key.psn.get(), 6)
+    );
+    let op = Some(options.test.op).filter(|_| options.way.cm == CmUse::None);
+    if op == Some(Op::Read) {
+        line += &format!(" OUT {}", hex(key.reads, 4));
+    }
+    if matches!(op, Some(Op::Read | Op::Write)) {
+        line += &format!(" RKey {} VAddr {}", hex(key.target.key.0, 8), hex(key.target.address, 16));
+    }
+    if with_gid {
+        line += &format!("\n GID: {}", key.gid.octets().map(|byte| format!("{byte:02}")).join(":"));
+    }
+    line + "\n"
+}
+
+pub(super) struct Table<'a> {
+    options: &'a Options,
+    peer: Version,
+    test_info: Vec<Member>,
+}
+
+impl<'a> Table<'a> {
+    /// Prints everything above the first row.
+    pub(super) fn start(options: &'a Options, session: &Session<'_>) -> Self {
+        let (mut text, test_info) = settings(options, session);
+        let table = Self { options, peer: session.terms.peer, test_info };
+        text += RULE;
+        for (whose, keys) in [("local", &session.ours), ("remote", &session.theirs)] {
+            text.extend(keys.iter().map(|key| address(options, whose, key, session.site.path.global)));
+        }
+        let plan = &session.plans[0];
+        if plan.mode == Mode::Bandwidth || !plan.op.fetches() || plan.initiates(options.role()) {
+            text += &format!("{RULE}{}", table.heading());
+        }
+        table.decorate(&text);
+        table
+    }
+
+    /// Prints what `--output` leaves out.
+    fn decorate(&self, text: &str) {
+        if self.options.style.only.is_none() {
+            print(text);
+        }
+    }
+
+    pub(super) fn finish(&self) {
+        self.decorate(RULE);
+    }
+
+    fn heading(&self) -> String {
+        let Options { test, style, .. } = self.options;
+        let unit = match (style.gbits, self.peer >= Version(622)) {
+            (true, _) => "Gb",
+            (false, true) => "MiB",
+            (false, false) => "MB",
+        };
+        let columns = match (test.mode, test.count()) {
+            (Mode::Bandwidth, _) => &format!(
+                " #bytes     #iterations    BW peak[{unit}/sec]    BW average[{unit}/sec]   MsgRate[Mpps]"
+            ),
+            (Mode::Latency, None) => " #bytes        #iterations       t_avg[usec]    tps average",
+            (Mode::Latency, Some(_)) => {
+                " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    t_stdev[usec]   \
+                 99% percentile[usec]   99.9% percentile[usec] "
+            }
+        };
+        format!("{columns}{}\n", if style.cpu { "    CPU_Util[%]" } else { "" })
+    }
+
+    /// `single` is the one figure that `--output` asks for.
+    fn emit(
+        &self,
+        mut row: String,
+        mut results: Vec<Member>,
+        single: (&'static str, f64),
+        cpu: Option<f64>,
+    ) -> Result<()> {
+        let style = &self.options.style;
+        if style.cpu {
+            row += &format!("\t    {:<3.2}", cpu.unwrap_or(0.0));
+            results.push(("CPU_util", format!("{:.2}", cpu.unwrap_or(0.0))));
+        }
+        if style.only.is_some() {
+            row = format!("{:.6}", single.1);
+            results = vec![(single.0, row.clone())];
+        }
+        print(&(row + "\n"));
+        let Some(path) = &style.json else { return Ok(()) };
+        let object = |members: &[Member]| {
+            members.iter().map(|(name, value)| format!("\"{name}\": {value}")).collect::<Vec<_>>().join(",\n")
+        };
+        let text = format!(
+            "{{\n\"test_info\": {{\n{}\n}},\n\"results\": {{\n{}\n}}\n}}\n",
+            object(&self.test_info),
+            object(&results)
+        );
+        let file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
+        file.and_then(|mut file| file.write_all(text.as_bytes()))
+            .map_err(|error| Failure::Usage(format!("cannot write {}: {error}", path.display())))
+    }
+
+    fn throughput_row(&self, row: Throughput) -> String {
+        let (Throughput { size, messages, .. }, gbits) = (row, self.options.style.gbits);
+        let (peak, average, mpps) =
+            (row.bandwidth(row.peak, gbits), row.bandwidth(row.rate, gbits), row.rate / 1e6);
+        if gbits && average < 0.1 {
+            return format!(
+                " {size:<7}    {messages}           {peak:<7.6}            {average:<7.6}            {mpps:<7.6}"
+            );
+        }
+        let gap = if self.peer >= Version(622) { "     " } else { "   " };
+        format!(
+            " {size:<7}    {messages:<10}       {peak:<7.2}            {average:<7.2}\t\t{gap}{mpps:<7.6}"
+        )
+    }
+
+    pub(super) fn throughput(&self, row: Throughput, cpu: Option<f64>) -> Result<()> {
+        let style = &self.options.style;
+        let (average, mpps) = (row.bandwidth(row.rate, style.gbits), row.rate / 1e6);
+        let results = vec![
+            ("MsgSize", row.size.to_string()),
+            ("n_iterations", row.messages.to_string()),
+            ("BW_peak", format!("{:.2}", row.bandwidth(row.peak, style.gbits))),
+            ("BW_average", format!("{average:.2}")),
+            ("MsgRate", format!("{mpps:.6}")),
+        ];
+        let single =
+            if style.only == Some(Only::MessageRate) { ("msgRate_avg", mpps) } else { ("bw_avg", average) };
+        self.emit(self.throughput_row(row), results, single, cpu)
+    }
+
+    /// A row of an endless run, which a file that cannot be written does not end.
+    pub(super) fn period(&self, row: Throughput) {
+        if let Err(Failure::Usage(why)) = self.throughput(row, None) {
+            remark(&why);
+        }
+    }
+
+    pub(super) fn both_ways(&self, ours: Throughput, theirs: Throughput, cpu: Option<f64>) -> Result<()> {
+        self.throughput(ours.plus(theirs), cpu)?;
+        for (whose, row) in
+            [("Local", ours), ("Remote", theirs)].into_iter().filter(|_| self.options.style.each_direction)
+        {
+            self.decorate(&format!(
+                "{RULE}\n {whose} results: \n{RULE}{}{}\n",
+                self.heading(),
+                self.throughput_row(row)
+            ));
+        }
+        Ok(())
+    }
+
+    fn list(&self, which: Listing, samples: &[f64]) {
+        if self.options.style.samples == Some(which) {
+            let lines: String = (1..)
+                .zip(samples)
+                .map(|(number, sample): (u64, _)| format!("{number}, {}\n", six_digits(*sample)))
+                .collect();
+            print(&format!("#, usec\n{lines}"));
+            self.decorate(&format!("{RULE}{}", self.heading()));
+        }
+    }
+
+    pub(super) fn delays(&self, size: u32, count: u64, mut samples: Vec<f64>) -> Result<()> {
+        self.list(Listing::InOrder, &samples);
+        samples.sort_unstable_by(f64::total_cmp);
+        self.list(Listing::Sorted, &samples);
+        let Some(Delays { min, max, median, mean, deviation, p99, p999 }) = Delays::of(&samples) else {
+            return Ok(());
+        };
+        let row = format!(
+            " {size:<7} {count}          {min:<7.2}        {max:<7.2}      {median:<7.2}  \t       {mean:<7.2}     \t\
+             {deviation:<7.2}\t\t{p99:<7.2} \t\t{p999:<7.2}"
+        );
+        let names = ["t_min", "t_max", "t_typical", "t_avg", "t_stdev", "percentile_99", "percentile_99.9"];
+        let mut results = vec![("MsgSize", size.to_string()), ("n_iterations", count.to_string())];
+        results.extend(
+            names
+                .into_iter()
+                .zip([min, max, median, mean, deviation, p99, p999].map(|value| format!("{value:.2}"))),
+        );
+        self.emit(row, results, ("avg_lat", mean), None)
+    }
+
+    pub(super) fn timed_delay(&self, size: u32, window: Span, mean: f64, cpu: Option<f64>) -> Result<()> {
+        let (count, rate) = (window.messages, window.per_second());
+        let results = vec![
+            ("MsgSize", size.to_string()),
+            ("n_iterations", count.to_string()),
+            ("t_avg", format!("{mean:.2}")),
+            ("tps_average", format!("{rate:.2}")),
+        ];
+        self.emit(
+            format!(" {size:<7}       {count}            {mean:<7.2}        {rate:<7.2}"),
+            results,
+            ("t_avg", mean),
+            cpu,
+        )
+    }
+}

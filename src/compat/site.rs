@@ -1,0 +1,135 @@
+//! Choosing and opening this end's port, knowing nothing of the peer but its address.
+
+use super::failure::{Failure, Result, Trail};
+use super::remark;
+use crate::bench::{Adapter, Adapters, Address, Attachment};
+use crate::diagnose;
+use crate::host::inventory::{DeviceKind, Inventory, SOFT};
+use crate::name::Name;
+use crate::path::{self, Host, Pair, Path, Pick, View};
+use rdmakit_verbs::{
+    CmConnection, Gid, Lid, LinkLayer, Mtu, Psn, QpNumber, ROCE_V2_PORT, SoftEndpoint, Transport,
+};
+use std::net::IpAddr;
+
+/// What Linux gives a socket unless it has been told otherwise.
+const USUAL_SOCKET_BUFFER: u32 = 208 << 10;
+
+/// The ports that the flags leave to choose from.
+pub(super) struct Survey {
+    view: View,
+    iwarp: Vec<Name>,
+}
+
+impl Survey {
+    /// Fails at once if none is usable. Without an index, GIDs of the other address family are left
+    /// out, since the peer chooses its own by family alone.
+    pub(super) fn take(pick: &Pick, ipv6: bool, through_cm: bool, trail: &mut Trail) -> Result<Self> {
+        trail.pick = pick.clone();
+        let soft = pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT);
+        let (mut inventory, mut iwarp) =
+            (if soft { Inventory::soft() } else { Inventory::system() }, Vec::new());
+        for port in &mut inventory.ports {
+            let fits = |gid: Gid| gid.ip().is_ipv6() == ipv6;
+            if pick.gid_index.is_none() && !through_cm && port.gids.iter().any(|slot| fits(slot.gid)) {
+                port.gids.retain(|slot| fits(slot.gid));
+            }
+            // With librdmacm to connect it, such a port is as good as any.
+            if through_cm && port.transport == Transport::Iwarp {
+                port.transport = Transport::Infiniband;
+                iwarp.push(port.device.clone());
+            }
+        }
+        let survey =
+            Self { view: View { inventory, pick: pick.clone(), control: None, routes: [].into() }, iwarp };
+        best(survey.view.clone()).map(|_| survey)
+    }
+
+    /// Opens the port that has the address `ours`, from which the route to the peer leaves, or else the likeliest.
+    pub(super) fn open(&self, ours: IpAddr, theirs: Option<IpAddr>, trail: &mut Trail) -> Result<Site> {
+        let path = best(View { control: Some(ours), ..self.view.clone() })?;
+        let end = &path.ends.local;
+        if self.view.pick.gid_index.is_none() && end.port.link_layer == LinkLayer::Ethernet {
+            let why = if end.gid.gid.ip() == ours {
+                "by the route to the peer"
+            } else {
+                "as the likeliest; the route to the peer leaves by no RDMA port"
+            };
+            remark(&format!("chose {end} {why}"));
+        }
+        // Two ends on one host cannot both have RoCE's own UDP port.
+        self.attach(path, theirs == Some(ours) || ours.is_loopback(), trail)
+    }
+
+    /// Opens the port that librdmacm has chosen.
+    pub(super) fn open_for(&self, route: &CmConnection, trail: &mut Trail) -> Result<Site> {
+        let pick =
+            Pick { device: Some(Name::new(route.device())), port: Some(route.port()), gid_index: None };
+        self.attach(best(View { pick, control: Some(route.gid().ip()), ..self.view.clone() })?, false, trail)
+    }
+
+    fn attach(&self, path: Path, any_udp_port: bool, trail: &mut Trail) -> Result<Site> {
+        trail.path = Some(path.clone());
+        let at = Attachment { peer_is_soft: any_udp_port, ..Attachment::of(&path, Host::Local) };
+        let adapter = Adapters::default().attach(&at)?;
+        Ok(Site { adapter, iwarp: self.iwarp.contains(&at.device), path })
+    }
+}
+
+/// Ranks this host's ports as if the peer had the same.
+fn best(view: View) -> Result<Path> {
+    let views = Pair { local: view.clone(), remote: view };
+    let found = path::candidates(&views)
+        .map_err(|why| Failure::NoPort(Box::new(diagnose::choice::no_path(&why, &views, None))))?;
+    found.paths.into_iter().next().ok_or_else(|| Failure::Usage("no port can be used".into()))
+}
+
+pub(super) struct Site {
+    pub(super) adapter: Adapter,
+    /// With our own end in both places.
+    pub(super) path: Path,
+    pub(super) iwarp: bool,
+}
+
+impl Site {
+    fn is_soft(&self) -> bool {
+        self.path.ends.local.port.kind == DeviceKind::Soft
+    }
+
+    /// RoCE has no LID, so a soft end tells its UDP port in that field, which the originals then ignore.
+    pub(super) fn advertised_lid(ours: &Address) -> Lid {
+        ours.soft.map_or(ours.lid, |soft| Lid(soft.udp_port))
+    }
+
+    /// The peer's address, from what the originals' handshakes carry.
+    pub(super) fn peer(
+        &self,
+        ours: &Address,
+        (lid, gid): (Lid, Gid),
+        qps: Vec<(QpNumber, Psn)>,
+        reads: u8,
+    ) -> Result<Address> {
+        let soft = (self.is_soft() && lid.0 != 0).then(|| SoftEndpoint::new(lid.0, USUAL_SOCKET_BUFFER));
+        if soft.is_none() && ours.soft.is_some_and(|ours| ours.udp_port != ROCE_V2_PORT) {
+            return Err(Failure::Usage(
+                "-d soft can talk to another kind of device only on another host".into(),
+            ));
+        }
+        if self.path.global && gid.ip().is_ipv4() != ours.gid.ip().is_ipv4() {
+            let (ours, theirs) = (ours.gid.ip(), gid.ip());
+            return Err(Failure::Peer(format!(
+                "our GID is {ours} and the peer's is {theirs}; both sides need an index of the same address family"
+            )));
+        }
+        let lid = if self.path.ends.local.port.link_layer == LinkLayer::Ethernet { Lid(0) } else { lid };
+        Ok(Address {
+            lid,
+            gid,
+            soft,
+            qps,
+            responder_resources: reads,
+            active_mtu: Mtu::B4096,
+            ..ours.clone()
+        })
+    }
+}
