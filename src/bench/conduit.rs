@@ -21,6 +21,9 @@ impl Conduit {
         wiring: &Wiring,
         peer: Option<&Address>,
     ) -> Result<Self, Fault> {
+        if wiring.flow_label.is_some() {
+            return Err(Fault::Unsupported { what: "the channel takes no --flow-label".into() });
+        }
         numa::move_beside(&adapter.at.device);
         (config.traffic_class, config.service_level) = (wiring.traffic_class, wiring.service_level);
         let mut route = Route::new(adapter.at.port, adapter.at.gid_index);

@@ -58,6 +58,14 @@ impl From<rdmakit_verbs::Error> for Fault {
 }
 
 impl Fault {
+    /// How many messages were lost, if that is all that went wrong and others did arrive.
+    pub fn partial_loss(&self) -> Option<u64> {
+        match *self {
+            Self::Lost { sent, received: received @ 1.. } => Some(sent.saturating_sub(received)),
+            _ => None,
+        }
+    }
+
     /// Whether the peer never answered, as opposed to refusing.
     pub fn is_silence(&self) -> bool {
         // Kernel Soft-RoCE flushes a queue pair when its own host drops one of its packets.

@@ -88,6 +88,10 @@ impl Features {
             !self.shared_receives || plan.op.is_two_sided(),
             "only sends and writes with an immediate value use a shared receive queue",
         )?;
+        rule(
+            !matches!(self.memory, Memory::Device | Memory::ImplicitOnDemand),
+            "device memory and implicit on-demand paging are for ibv_rc_pingpong alone",
+        )?;
         let in_order = !self.service.can_lose() && !self.shared_receives;
         rule(
             plan.verify.is_none() || in_order,

@@ -58,6 +58,8 @@ pub struct Measurement {
     pub partial: bool,
     /// How many other clients loaded the server's port meanwhile.
     pub rivals: u32,
+    /// Of the completed messages, those that never arrived. The span leaves their share out.
+    pub lost: u64,
 }
 
 impl Measurement {
@@ -87,7 +89,15 @@ impl Measurement {
             inline: first.inline,
             partial: false,
             rivals: 0,
+            lost: 0,
         }
+    }
+
+    /// On UC and UD a completion says only that a message left.
+    pub fn less(self, lost: u64) -> Self {
+        let (lost, sent) = (lost.min(self.completed), u128::from(self.completed.max(1)));
+        let share = (u128::from(self.span.messages) * u128::from(lost)).div_ceil(sent) as u64;
+        Self { lost, span: Span { messages: self.span.messages - share, ..self.span }, ..self }
     }
 
     /// Payload bits a second, in units of 10^9.

@@ -35,6 +35,9 @@ pub struct Bw {
     /// Threads at each end, for an adapter that one core cannot fill; each takes a share of the queue pairs, and at least one
     #[arg(long, value_name = "N", default_value_t = 1)]
     threads: u32,
+    /// Send at most this many Gb/s of payload in each direction
+    #[arg(long, value_name = "GBPS", alias = "rate_limit", value_parser = positive)]
+    rate_limit: Option<f64>,
     /// Fail below this many Gb/s; a sweep's best size counts
     #[arg(long, value_name = "GBPS", value_parser = positive)]
     min_gbps: Option<f64>,
@@ -45,6 +48,7 @@ pub struct Bw {
 impl Bw {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         let runs = self.series.settings(Mode::Bandwidth, |settings| {
+            settings.features.rate = self.rate_limit.map(|gbps| gbps * 1e9 / 8.0 / f64::from(settings.size));
             (settings.depth, settings.post_list, settings.signal_every) =
                 (self.tx_depth, self.post_list, self.cq_mod);
             (settings.threads, settings.qps) =

@@ -132,6 +132,9 @@ pub struct Test {
     /// The service level
     #[arg(short = 'S', long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u8).range(..16))]
     sl: u8,
+    /// The flow label, by which bonds and switches choose a way [default: another for each queue pair]
+    #[arg(long, value_name = "N", alias = "flow_label", value_parser = value_parser!(u32).range(..1 << 20))]
+    flow_label: Option<u32>,
 
     #[command(flatten)]
     governor: super::governor::Governor,
@@ -191,6 +194,7 @@ impl Test {
             number("--remote-gid-index", self.remote_gid_index),
             number("--tclass", Some(self.tclass).filter(|&class| class != 0)),
             number("--sl", Some(self.sl).filter(|&level| level != 0)),
+            option("--flow-label", self.flow_label.map(|label| label.to_string())),
         ]
         .concat()
     }
@@ -210,6 +214,7 @@ impl Test {
             mtu: self.mtu,
             traffic_class: self.tclass,
             service_level: self.sl,
+            flow_label: self.flow_label,
         };
         let _boost = self.governor.apply()?;
         let mut report = self.output.report(command);

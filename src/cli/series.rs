@@ -2,7 +2,7 @@
 
 use super::Usage;
 use super::options::message_size;
-use crate::bench::{Direction, Limit, MAX_QPS, Mode, Op, Settings};
+use crate::bench::{Direction, Features, Limit, MAX_QPS, Memory, Mode, Op, Service, Settings};
 use crate::diagnose::kinds::INTERRUPTED;
 use crate::diagnose::speed::Rated;
 use crate::diagnose::{self, Finding, Side};
@@ -52,6 +52,15 @@ pub struct Series {
     /// Check every byte, with payloads that differ by message and offset; this lowers the figure
     #[arg(long)]
     verify: bool,
+    /// The transport; on uc and ud the figure counts only what arrived, and loss is reported
+    #[arg(short, long, value_enum, ignore_case = true, default_value_t = Service::Rc)]
+    connection: Service,
+    /// Receive through one queue that all queue pairs share
+    #[arg(long)]
+    use_srq: bool,
+    /// Put the buffers in 2 MiB huge pages, which both hosts must have reserved
+    #[arg(long, alias = "use_hugepages")]
+    use_hugepages: bool,
 }
 
 impl Series {
@@ -64,6 +73,16 @@ impl Series {
             )));
         }
         let usual = if mode == Mode::Latency || self.op.is_atomic() { 8 } else { 64 << 10 };
+        // A datagram is one packet, and which sizes fit depends on the path.
+        if self.connection == Service::Ud && (self.all || self.size.unwrap_or(usual) > 4096) {
+            return Err(Usage("-c ud needs -s with a size of at most the path's MTU".into()));
+        }
+        let features = Features {
+            service: self.connection,
+            shared_receives: self.use_srq,
+            memory: if self.use_hugepages { Memory::HugePages } else { Memory::Pinned },
+            ..Features::default()
+        };
         let sizes = if self.all {
             (1..=23).map(|power| 1 << power).collect()
         } else {
@@ -85,6 +104,7 @@ impl Series {
                 inline,
                 events,
                 verify,
+                features,
                 ..Settings::new(mode, self.op, size, limit)
             };
             adjust(&mut settings);

@@ -8,6 +8,9 @@ use crate::path::{Host, Path};
 use crate::units::bytes;
 use rdmakit_verbs::PortState;
 
+pub(super) const LOSS_FIX: &str = "UC and UD resend nothing, and a receiver that falls behind drops messages too; \
+    lower the rate to see whether the loss goes, and run `rdmakit check` to test the path";
+
 pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
     let end = &path.ends[host];
     let (name, port) = (&end.host, &end.port);
@@ -37,6 +40,7 @@ pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
             let down = choice::inactive(host, name, &Port { state: PortState::Down, ..port.clone() });
             Finding { summary: format!("{port} on {name} went down during the test"), ..down }
         }
+        Fault::Lost { .. } => MESSAGES_LOST.error(Side::Path, fault.to_string()).fix(LOSS_FIX),
         Fault::WrongData { .. } | Fault::WrongCount { .. } => DATA_CORRUPTION
             .error(Side::Path, format!("on {name}, {fault}, and no device reported an error"))
             .fix("trust no RDMA traffic between these hosts; run `rdmakit bw --verify` on each alone to see whether it is a host's memory or adapter"),

@@ -26,7 +26,7 @@ impl Rated {
         let plan = &measurement.plan;
         let directions = if plan.direction == Direction::Both { 2.0 } else { 1.0 };
         let ceiling = Ceiling::of(path, plan.size)
-            .filter(|_| plan.mode == Mode::Bandwidth)
+            .filter(|_| plan.mode == Mode::Bandwidth && plan.features.rate.is_none())
             .map(|ceiling| directions * ceiling.gbps);
         let holds = |ceiling: &f64| measurement.gbps() <= IMPOSSIBLE * ceiling;
         Self {
@@ -77,6 +77,19 @@ impl Rated {
 
 /// What a reader must know to read these figures rightly.
 pub fn caveats(results: &[Rated]) -> Vec<Finding> {
+    results.iter().filter_map(loss).chain(remarks(results)).collect()
+}
+
+fn loss(rated: &Rated) -> Option<Finding> {
+    let Measurement { lost, completed, plan, .. } = &rated.measurement;
+    let summary = format!(
+        "{lost} of {completed} messages of {} bytes were lost; the figure counts only those that arrived",
+        plan.size
+    );
+    (*lost > 0).then(|| MESSAGES_LOST.warning(Side::Path, summary).fix(super::run::LOSS_FIX))
+}
+
+fn remarks(results: &[Rated]) -> Vec<Finding> {
     let rivals = results.iter().map(|rated| rated.measurement.rivals).max().filter(|&rivals| rivals > 0).map(
         |rivals| {
             let clients = if rivals == 1 {

@@ -26,6 +26,7 @@ pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) 
         mtu: load.mtu,
         traffic_class: load.traffic_class,
         service_level: load.service_level,
+        flow_label: None,
     };
     let mut outcome = Outcome::default();
     let tested = Job::start(&order).and_then(|mut job| {

@@ -21,6 +21,7 @@ pub struct Order {
     pub mtu: Option<Mtu>,
     pub traffic_class: u8,
     pub service_level: u8,
+    pub flow_label: Option<u32>,
 }
 
 /// Root cause first.

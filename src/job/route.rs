@@ -28,6 +28,7 @@ pub(super) fn settle(mut session: Session, order: &Order) -> Result<Job, Finding
         candidates(&views, class).map_err(|why| no_path(&mut session, &why, &views, unforced.as_ref()))?;
     let (mut path, doomed) = first_that_works(&mut session, &found)?;
     session.attach(&mut path).map_err(|error| vec![describe(&path, &error)])?;
+    path.flow_label = order.flow_label;
     path.mtu = match order.mtu {
         Some(mtu) if mtu > path.mtu => return Err(vec![mtu_too_large(&path, mtu)]),
         asked => asked.unwrap_or(path.mtu),

@@ -6,7 +6,8 @@ use super::message::{Reply, Request};
 use super::pipe::Patience;
 use super::{LinkError, Session};
 use crate::bench::{
-    Attachment, Direction, Fault, Flow, Harness, Measurement, Plan, Role, Tally, Watch, Wiring, harness,
+    Attachment, Direction, Fault, Flow, Harness, Measurement, Plan, Role, Service, Tally, Watch, Wiring,
+    harness,
 };
 use crate::interrupt;
 use crate::path::{Host, Pair, Path};
@@ -41,6 +42,11 @@ fn ours(fault: Fault) -> RunError {
 impl Session {
     /// Runs `plan` on fresh queue pairs. `progress` follows the number of messages that this end has seen complete.
     pub fn run(&mut self, path: &Path, plan: Plan, progress: &AtomicU64) -> Result<Measurement, RunError> {
+        if plan.features.service == Service::Ud && plan.size > path.mtu.bytes() {
+            return Err(ours(Fault::Unsupported {
+                what: format!("UD carries at most the path's MTU of {}", path.mtu),
+            }));
+        }
         let adapter = self.adapters.attach(&Attachment::of(path, Host::Local)).map_err(ours)?;
         let wiring = Wiring::of(path);
         let mut rig = harness(adapter.clone(), &plan, &wiring, None).map_err(ours)?;
@@ -61,10 +67,11 @@ impl Session {
             stop_sent: false,
             partial: false,
             theirs: None,
+            lost: 0,
             end: None,
         };
         let outcome = rig.connect(&server, &wiring).and_then(|()| watch.lead(&mut *rig, &plan));
-        let News { theirs, partial, end, .. } = watch;
+        let News { theirs, partial, end, lost, .. } = watch;
         let sent = outcome.as_ref().ok().map(|tally| tally.map_or(0, |tally| tally.whole.messages));
         let finished = match end {
             Some(RunError::Link(error)) => Err(error),
@@ -76,13 +83,16 @@ impl Session {
             (Err(_), Some(fault)) if fault.distance() == 0 => (None, 0),
             (finished, _) => finished?,
         };
+        let lost_there = remote.as_ref().and_then(Fault::partial_loss);
+        let (remote, lost) =
+            (remote.filter(|_| lost_there.is_none()), lost.saturating_add(lost_there.unwrap_or(0)));
         if let Some(error) = RunError::closest(Pair { local, remote }) {
             return Err(error);
         }
         let mut tallies = outcome.ok().flatten().into_iter().chain(theirs);
         let first =
             tallies.next().ok_or_else(|| LinkError::Protocol("the server reported no result".into()))?;
-        Ok(Measurement { partial, rivals, ..Measurement::new(plan, first, tallies.next()) })
+        Ok(Measurement { partial, rivals, ..Measurement::new(plan, first, tallies.next()).less(lost) })
     }
 
     /// Gives the server's fault, if any, and the number of rivals.
@@ -105,6 +115,8 @@ struct News<'a> {
     stop_sent: bool,
     partial: bool,
     theirs: Option<Tally>,
+    /// Of the server's messages.
+    lost: u64,
     end: Option<RunError>,
 }
 
@@ -126,7 +138,9 @@ impl News<'_> {
                 self.stop_server();
             }
             rig.serve(self)?;
-            rig.settle(self.theirs.map_or(0, |tally| tally.whole.messages), self)?;
+            if let Err(fault) = rig.settle(self.theirs.map_or(0, |tally| tally.whole.messages), self) {
+                self.lost = fault.partial_loss().ok_or(fault)?;
+            }
         }
         Ok(tally)
     }

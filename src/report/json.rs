@@ -118,6 +118,9 @@ pub(super) struct Row {
     verified: bool,
     steady: Option<bool>,
     partial: bool,
+    /// On UC and UD.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lost: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -158,6 +161,7 @@ impl Row {
             verified: plan.verify.is_some(),
             steady: measurement.steady,
             partial: measurement.partial,
+            lost: measurement.plan.features.service.can_lose().then_some(measurement.lost),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The program as its users run it: on the soft device, and on the test adapter's profiles.
 
 mod adapter;
+mod compat;
 mod harness;
 mod measuring;
 mod modelled;

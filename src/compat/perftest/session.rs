@@ -213,7 +213,7 @@ impl<'a> Session<'a> {
                 traffic_class: way.traffic_class,
                 service_level: way.service_level,
                 ack_timeout: way.ack_timeout.unwrap_or(usual.ack_timeout),
-                
+
                 flow_label: Some(way.flow_label),
                 ..usual
             };

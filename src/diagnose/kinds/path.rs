@@ -33,6 +33,8 @@ kinds! {
     TRAFFIC_CLASS_MISMATCH = "traffic-class-mismatch", Broken;
     /// Packets are lost or reordered on the way.
     LOSSY_FABRIC = "lossy-fabric", Broken;
+    /// Messages on UC or UD never arrived (a warning), or that ended the run (an error).
+    MESSAGES_LOST = "messages-lost", Broken;
     /// Packets arrive, fail their checksum, and are sent again.
     PACKET_CORRUPTION = "packet-corruption", Broken;
     /// The test was slow, and the fabric signalled congestion.

@@ -107,7 +107,7 @@ impl End {
         best_gid(&self.context, self.port)
     }
 
-    fn connect(&mut self, peer: &Self, (local_psn, remote_psn): (Psn, Psn), setup: &Setup) {
+    pub fn connect(&mut self, peer: &Self, (local_psn, remote_psn): (Psn, Psn), setup: &Setup) {
         let port = self.context.query_port(self.port).unwrap();
         let mut path = Path::lid(peer.context.query_port(peer.port).unwrap().lid);
         path.global = port.global_route_required.then(|| GlobalRoute::new(self.gid().index, peer.gid().gid));

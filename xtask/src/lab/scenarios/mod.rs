@@ -17,6 +17,7 @@ macro_rules! scenarios {
 
 mod channel;
 mod check;
+mod compat;
 mod doctor;
 mod expect;
 mod host_faults;
@@ -31,6 +32,7 @@ const THEMES: &[(&str, Table)] = &[
     ("host_faults", host_faults::SCENARIOS),
     ("path_faults", path_faults::SCENARIOS),
     ("mesh", mesh::SCENARIOS),
+    ("compat", compat::SCENARIOS),
     ("channel", channel::SCENARIOS),
 ];
 
