@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 const SLOT: usize = 512;
 const RECEIVES: usize = 4;
 const SEND_ID: u64 = u64::MAX;
-const RESOLVING: Duration = Duration::from_secs(10);
+const RESOLVING: Duration = Duration::from_secs(3);
 /// The server listens for the queue pairs under test only after it has answered, so a request may come too early.
 const ATTEMPTS: u32 = 50;
 
@@ -49,7 +49,13 @@ impl Switchboard {
         }
         let host = self.rendezvous.host.as_deref().unwrap_or_default();
         let address = self.rendezvous.addresses(host)?.into_iter().next().ok_or_else(control::left)?;
-        CmConnection::resolve(self.rendezvous.source, address, self.tos, RESOLVING).map_err(|error| match error.raw_os_error() {
+        let resolve = || CmConnection::resolve(self.rendezvous.source, address, self.tos, RESOLVING);
+        // The kernel may give up on a neighbour that has not answered yet long before its time.
+        let again = |error: rdmakit_verbs::Error| {
+            std::thread::sleep(SLICE);
+            if error.raw_os_error() == Some(libc::ETIMEDOUT) { resolve() } else { Err(error) }
+        };
+        resolve().or_else(again).or_else(again).or_else(again).map_err(|error| match error.raw_os_error() {
             Some(libc::ENODEV | libc::EHOSTUNREACH | libc::ETIMEDOUT | libc::ENETUNREACH | libc::EADDRNOTAVAIL) => {
                 Failure::Peer(format!("no RDMA device reaches {host} ({error}); -R and -z need the address of the peer's RDMA interface"))
             }

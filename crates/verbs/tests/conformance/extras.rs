@@ -18,7 +18,8 @@ type Outcome = std::result::Result<(), Skip>;
 /// The lab sets the variable: its device has all that the `kernel_` cases need.
 fn offered<T>(result: Result<T>) -> Option<T> {
     let may_lack = std::env::var_os("RDMAKIT_KERNEL_DEVICE").is_none();
-    let refusal = |error: Error| assert!(may_lack && error.raw_os_error() == Some(libc::EOPNOTSUPP), "{error}");
+    let refusal =
+        |error: Error| assert!(may_lack && error.raw_os_error() == Some(libc::EOPNOTSUPP), "{error}");
     result.map_err(refusal).ok()
 }
 
@@ -87,8 +88,12 @@ fn kernel_librdmacm_connects_and_tells_of_the_end(target: &Target) -> Outcome {
     if b.context.soft_endpoint().is_some() || entry.gid_type != GidType::RoceV2 {
         return Ok(());
     }
-    let Some(mut listener) = offered(CmListener::bind(SocketAddr::new(entry.gid.ip(), 0), None)) else { return Ok(()) };
-    let mut route = CmConnection::resolve(None, SocketAddr::new(entry.gid.ip(), listener.port()), None, PATIENCE).unwrap();
+    let Some(mut listener) = offered(CmListener::bind(SocketAddr::new(entry.gid.ip(), 0), None)) else {
+        return Ok(());
+    };
+    let mut route =
+        CmConnection::resolve(None, SocketAddr::new(entry.gid.ip(), listener.port()), None, PATIENCE)
+            .unwrap();
     assert_eq!((route.device(), route.port(), route.gid()), (a.context.name(), a.port, entry.gid));
     b.post_recv(2, 0..200);
     let mut accepted = std::thread::scope(|scope| {
@@ -111,7 +116,10 @@ fn other_memory_carries_messages(target: &Target) -> Outcome {
         (a.region, b.region) = (source, sink);
         b.post_recv(2, 0..200);
         deliver(&mut a, &mut b, 0);
-        assert!(backing != Backing::Device || a.try_post(0..8, |source| SendRequest::send(source).inline()).is_err());
+        assert!(
+            backing != Backing::Device
+                || a.try_post(0..8, |source| SendRequest::send(source).inline()).is_err()
+        );
         assert!(a.pd.register_backed(256, Access::REMOTE_READ, Backing::ImplicitOnDemand).is_err());
     }
     Ok(())

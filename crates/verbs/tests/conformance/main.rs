@@ -31,7 +31,9 @@ fn main() {
         ("system", Target::System { classic_post: false }),
         ("system-classic", Target::System { classic_post: true }),
     ];
-    let cases = [transfers::CASES, queues::CASES, events::CASES, errors::CASES, buffers::CASES, extras::CASES].concat();
+    let cases =
+        [transfers::CASES, queues::CASES, events::CASES, errors::CASES, buffers::CASES, extras::CASES]
+            .concat();
     let trials = targets.into_iter().flat_map(|(provider, target)| {
         cases.iter().map(move |&(name, case)| {
             Trial::ignorable_test(format!("{provider}::{name}"), move || {
