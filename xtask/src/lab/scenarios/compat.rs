@@ -70,17 +70,24 @@ fn pair(client: &Node, server: &Node, lines: [String; 2]) -> Result<[Output; 2]>
         lines.iter().zip(&outputs).enumerate().filter(|(_, (line, _))| line.starts_with("rdmakit"))
     {
         let passive = index == 1 && (line.contains("read_lat") || line.contains("atomic_lat"));
-        ensure!(passive || has_figure(&output.stdout), "`{line}` printed no figure:\n{}", output.stdout);
+        ensure!(
+            passive || has_row(&output.stdout, index == 0),
+            "`{line}` printed no figure:\n{}",
+            output.stdout
+        );
     }
     ensure!(!outputs[1].stdout.contains("invalid data"), "{}", outputs[1].stdout);
     Ok(outputs)
 }
 
-fn has_figure(text: &str) -> bool {
+/// A server may only repeat a stock client's rate, which is 0 when that could not time the processor.
+fn has_row(text: &str, with_rate: bool) -> bool {
     text.contains("usec/iter")
         || text.lines().any(|line| {
             let numbers: Option<Vec<f64>> = line.split_whitespace().map(|word| word.parse().ok()).collect();
-            numbers.is_some_and(|numbers| numbers.len() >= 4 && numbers[1] > 0.0 && numbers[3] > 0.0)
+            numbers.is_some_and(|numbers| {
+                numbers.len() >= 4 && numbers[1] > 0.0 && (!with_rate || numbers[numbers.len() - 1] > 0.0)
+            })
         })
 }
 
