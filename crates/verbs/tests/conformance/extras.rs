@@ -134,7 +134,7 @@ fn timestamps_do_not_go_back(target: &Target) -> Outcome {
     join(&mut a, &mut b);
     let [first, second] = [5, 6].map(|id| {
         b.post_recv(id, 0..8);
-        a.post(0..8, |source| SendRequest::send(source));
+        a.post(0..8, |source| SendRequest::send(source).signalled(id));
         let (completion, ticks) = eventually(PATIENCE, || b.recv_cq.poll_timestamped().unwrap()).unwrap();
         assert_done(completion, id, CompletionKind::Receive);
         ticks
