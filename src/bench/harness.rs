@@ -5,6 +5,10 @@ use super::channel::ChannelRig;
 use super::team::Team;
 use super::{Address, Fault, Op, Plan, Rig, Role, Tally, Watch, Wiring};
 
+use crate::host::process;
+
+const SURELY_FREE: u64 = 32 << 20;
+
 /// The calls come in this order.
 pub trait Harness {
     fn address(&self) -> Address;
@@ -26,6 +30,18 @@ pub fn harness(
     client: Option<&Address>,
 ) -> Result<Box<dyn Harness>, Fault> {
     let role = if client.is_some() { Role::Server } else { Role::Client };
+    // Every page is touched, so asking for too much would end in the kernel killing something.
+    let needed = memory(plan, role);
+    if let Some(free) =
+        (needed > SURELY_FREE).then(process::available_memory).flatten().filter(|&free| needed > free / 2)
+    {
+        let what = format!(
+            "the run needs {} MiB of memory, over half of the {} MiB that are free",
+            needed >> 20,
+            free >> 20
+        );
+        return Err(Fault::Unsupported { what });
+    }
     Ok(match (plan.op, plan.threads) {
         (Op::Channel, _) => Box::new(ChannelRig::new(adapter, plan, role, wiring, client)?),
         (_, 1) => Box::new(Rig::new(adapter, plan, role)?),

@@ -71,6 +71,8 @@ impl Probe {
                 let connect = move || {
                     let Ok(probe) = slot else { return };
                     probe.target = peer.target;
+                    // The client chooses this, and a short one would make a stream of the retries.
+                    let wiring = Wiring { ack_timeout: wiring.ack_timeout.max(14), ..wiring };
                     if let Err(fault) = probe.endpoint.connect(peer, &wiring) {
                         *slot = Err(fault);
                     }
@@ -95,6 +97,10 @@ impl Probe {
                     *fate = probe.poll();
                 }
             }
+        }
+        // Kernel Soft-RoCE would go on retrying for as long as the queue pair lives.
+        for (_, probe) in fates.iter().zip(probes).filter(|(fate, _)| fate.is_none()) {
+            let _ = probe.as_mut().map(|probe| probe.endpoint.qps[0].flush());
         }
         fates
             .into_iter()

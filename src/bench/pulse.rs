@@ -4,6 +4,7 @@
 use super::endpoint::Endpoint;
 use super::{Fault, Plan};
 use crate::host::inventory::DeviceKind;
+use nix::time::ClockId;
 use rdmakit_verbs::{Completion, Notify};
 use std::time::{Duration, Instant};
 
@@ -47,6 +48,9 @@ pub(super) struct Pulse<'a> {
     pub(super) starved: Duration,
     /// How long full queues keep the link busy. `None` where a pause is no fault: on software, or asleep.
     cover: Option<Duration>,
+    cpu_at_start: Duration,
+    /// The thread's time off its CPU, as of the latest pause.
+    absent: Duration,
     budget: i64,
     /// In sixteenths of an empty poll.
     message_cost: i64,
@@ -57,6 +61,10 @@ pub(super) struct Pulse<'a> {
     moved_at: (u64, Instant),
     events_read: Instant,
     stall: Option<Duration>,
+}
+
+fn cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }
 
 impl<'a> Pulse<'a> {
@@ -72,6 +80,8 @@ impl<'a> Pulse<'a> {
         });
         Self {
             starved: Duration::ZERO,
+            cpu_at_start: cpu_time(),
+            absent: Duration::ZERO,
             cover: rate.map(|gbps| Duration::from_secs_f64(queued_bits / gbps / 1e9)),
             watch,
             started: now,
@@ -155,7 +165,13 @@ impl<'a> Pulse<'a> {
         let pause = self.now.elapsed();
         self.now += pause;
         if let Some(cover) = self.cover.filter(|_| pause > LONGEST_BEAT) {
-            self.starved += pause.saturating_sub(cover);
+            // The thread's own work is no pause. Its clock takes a system call, so it is read only now.
+            let absent =
+                (self.now - self.started).saturating_sub(cpu_time().saturating_sub(self.cpu_at_start));
+            self.starved += absent
+                .saturating_sub(std::mem::replace(&mut self.absent, absent))
+                .min(pause)
+                .saturating_sub(cover);
         }
         if self.now - self.events_read >= EVENT_INTERVAL {
             self.events_read = self.now;

@@ -4,7 +4,7 @@ use super::adapter::Adapter;
 use super::measurement::Span;
 use super::meter::Meter;
 use super::{Address, Fault, Flow, Harness, Limit, Plan, Rig, Role, Tally, Watch, Wiring};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 /// How often the leader adds up the members' counts, and a member with nothing to do looks for orders.
@@ -31,13 +31,26 @@ struct Member<'a>(&'a Orders, &'a Count);
 
 impl Watch for Member<'_> {
     fn check(&mut self, messages: u64, idle: Duration) -> Flow {
-        self.1.0.store(messages, Ordering::Relaxed);
+        self.1.0.fetch_max(messages, Ordering::Relaxed);
         if !idle.is_zero() {
             std::thread::sleep(TICK);
         }
         match (self.0.abandon.load(Ordering::Relaxed), self.0.stop.load(Ordering::Relaxed)) {
             (true, _) => Flow::Abandon,
             (_, true) => Flow::Stop,
+            _ => Flow::Continue,
+        }
+    }
+}
+
+/// A watcher whose only stop is this condition.
+struct Until<'a>(&'a mut dyn Watch, &'a dyn Fn() -> bool);
+
+impl Watch for Until<'_> {
+    fn check(&mut self, messages: u64, idle: Duration) -> Flow {
+        match self.0.check(messages, idle) {
+            Flow::Abandon => Flow::Abandon,
+            _ if self.1() => Flow::Stop,
             _ => Flow::Continue,
         }
     }
@@ -136,8 +149,14 @@ impl Harness for Team {
                 .is_some_and(|meter| meter.sample(Span { messages, elapsed: started.elapsed() }).is_some());
             steady
         };
+        let (members, finished) = (self.rigs.len(), AtomicUsize::new(0));
         let ends = self.together(watch, enough, |rig, watch| {
-            Ok(rig.initiate(watch)?.map(|tally| (tally, started.elapsed())))
+            let end = rig.initiate(watch)?.map(|tally| (tally, started.elapsed()));
+            // Its opposite number may still be sending, and ours cannot all finish unless theirs can.
+            if finished.fetch_add(1, Ordering::Relaxed) + 1 < members {
+                rig.serve(&mut Until(watch, &|| finished.load(Ordering::Relaxed) == members))?;
+            }
+            Ok(end)
         })?;
         let ends: Vec<_> = ends.into_iter().flatten().collect();
         let Some(&(first, _)) = ends.first() else { return Ok(None) };

@@ -79,14 +79,21 @@ impl Check {
         let each = (elapsed.as_secs_f64() / messages as f64 - round_trip).max(1e-9);
         let in_flight = (f64::from(SIZE) * DRAIN.as_secs_f64() / each) as u32;
         let limit = Limit { time: Some(LONGEST), ..Limit::steady(STEADY) };
-        let settings = Settings { in_flight, ..Settings::new(Mode::Bandwidth, op, SIZE, limit) };
-        let one = series::measure(job, report, &settings)?;
+        let mut settings = Settings { in_flight, ..Settings::new(Mode::Bandwidth, op, SIZE, limit) };
+        let mut one = series::measure(job, report, &settings)?;
+        // Four messages can meet one hiccup, and the link must not be judged on the short queue that follows.
+        let drains = (one.measurement.span.per_second() * f64::from(SIZE) * DRAIN.as_secs_f64()) as u32;
+        let was_held_back = in_flight / SIZE <= one.measurement.plan.depth;
+        settings.in_flight = in_flight.max(drains);
+        if was_held_back && drains / 4 > in_flight {
+            one = series::measure(job, report, &settings)?;
+        }
         let wanting = |rated: &Rated| {
             rated.slowness().is_some()
                 || !job.path.is_software()
                     && self.min_gbps.is_some_and(|minimum| rated.measurement.gbps() < minimum)
         };
-        if !wanting(&one) || one.measurement.partial || in_flight < SEVERAL_QPS * SIZE {
+        if !wanting(&one) || one.measurement.partial || settings.in_flight < SEVERAL_QPS * SIZE {
             return Ok(one);
         }
         let many = series::measure(job, report, &Settings { qps: SEVERAL_QPS, ..settings })?;

@@ -150,6 +150,28 @@ pub fn remarks(path: &Path, unforced: &Path) -> Vec<Finding> {
     [second_rate_gid(path, unforced), mtu_mismatch(path), unequal_rates(path)].into_iter().flatten().collect()
 }
 
+/// `ranked` are the candidates, of which all before `chosen` failed a probe.
+pub fn faster_path(ranked: &[Path], chosen: usize) -> Option<Finding> {
+    let rate = ranked[chosen].rate_gbps()?;
+    // Ports that have no address are not meant to be used.
+    let in_use = |path: &Path| {
+        path.ends.local.port.link_layer == LinkLayer::Infiniband
+            || !path.ends.any(|end| is_link_local(end.gid.gid.ip()))
+    };
+    let (place, faster) =
+        ranked.iter().enumerate().find(|(_, path)| path.rate_gbps() > Some(rate) && in_use(path))?;
+    let ports = format!(
+        "both hosts have {} Gb/s ports, and this test ran on {} Gb/s ones",
+        figure(faster.rate_gbps()?),
+        figure(rate)
+    );
+    let finding = match place < chosen {
+        true => FASTER_PATH.warning(Side::Path, format!("{ports}, because a probe failed on the faster")),
+        false => FASTER_PATH.note(Side::Both, format!("{ports}, which the host's name leads to")),
+    };
+    Some(finding.evidence(faster.to_string()).fix(format!("test those with {}", flags_for(faster))))
+}
+
 fn unequal_rates(path: &Path) -> Option<Finding> {
     let rates = Pair { local: path.ends.local.port.rate_gbps?, remote: path.ends.remote.port.rate_gbps? };
     let (slow, _) = rates.each().into_iter().find(|(host, rate)| **rate < rates[host.other()])?;
@@ -296,6 +318,19 @@ mod tests {
         assert_eq!(refusal(&views), ("iwarp-vs-roce", Side::Both));
         views.local.inventory.ports[0].transport = Transport::Iwarp;
         assert_eq!(refusal(&views), ("unsupported", Side::Local));
+    }
+
+    #[test]
+    fn a_slow_path_never_stands_in_silently_for_a_fast_one() {
+        let fast = best(&two_roce_hosts());
+        let mut slow = fast.clone();
+        slow.ends.local.port.rate_gbps = Some(25.0);
+        let severity = |ranked: [&Path; 2], chosen| {
+            faster_path(&ranked.map(Clone::clone), chosen).map(|finding| finding.severity)
+        };
+        assert_eq!(severity([&fast, &slow], 1), Some(Severity::Warning));
+        assert_eq!(severity([&slow, &fast], 0), Some(Severity::Note));
+        assert_eq!(severity([&fast, &slow], 0), None);
     }
 
     #[test]

@@ -16,7 +16,7 @@ pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
     let (name, port) = (&end.host, &end.port);
     match fault {
         Fault::Unsupported { .. } => UNSUPPORTED.error(host, format!("unsupported: {fault}")).fix("ask for less, or use another device"),
-        Fault::Refused { .. } => SERVER_LIMIT.error(host, fault.to_string()).fix("ask for less, or start the server with a higher limit"),
+        Fault::Refused { .. } => SERVER_LIMIT.error(host, fault.to_string()).fix("ask for what the server allows, or start it with other options"),
         Fault::Memlock { needed, allowed } => MEMLOCK_LIMIT
             .error(host, format!("the test needs about {} of locked memory on {name}, and the process may lock {}", bytes(*needed), bytes(*allowed)))
             .evidence(format!("{needed} bytes needed, {allowed} bytes allowed (RLIMIT_MEMLOCK)"))

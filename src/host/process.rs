@@ -46,3 +46,20 @@ pub fn raise_descriptor_limit() {
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
 }
+
+/// How many bytes this process can take before the host or its control group runs short.
+pub fn available_memory() -> Option<u64> {
+    let root = Node::this_machine();
+    let field = |file: &str, name: &str| {
+        Some(root.at(file).text()?.lines().find_map(|line| line.strip_prefix(name))?.trim().to_owned())
+    };
+    let host = field("proc/meminfo", "MemAvailable:")
+        .and_then(|kib| kib.trim_end_matches(" kB").parse::<u64>().ok())
+        .map(|kib| kib << 10);
+    let group = field("proc/self/cgroup", "0::/").unwrap_or_default();
+    // A group's own use is mostly cache that can go, so its limit is the better guide.
+    let limits = std::path::Path::new(&group)
+        .ancestors()
+        .filter_map(|group| root.at("sys/fs/cgroup").at(group).at("memory.max").number::<u64>());
+    limits.chain(host).min()
+}

@@ -4,19 +4,20 @@ use super::route::{SMALL, candidates, without_picks};
 use super::{Findings, Job};
 use crate::bench::Fault;
 use crate::diagnose::dead_path::{Inquiry, Tried};
-use crate::diagnose::kinds::{MTU_SMALL, PCIE_LINK_LIMITED};
+use crate::diagnose::kinds::MTU_SMALL;
 use crate::diagnose::traffic::Traffic;
 use crate::diagnose::{self, Finding, Severity};
 use crate::host::counters::Counters;
 use crate::host::inventory::DeviceKind;
 use crate::path::{Host, Pair, Path, View};
 use crate::peer::RunError;
-use rdmakit_verbs::{LinkLayer, Mtu};
+use rdmakit_verbs::{GidType, LinkLayer, Mtu};
 use std::time::Duration;
 
 /// Drivers answer from a cache that is up to 10 ms old.
 const COUNTER_AGE: Duration = Duration::from_millis(12);
 const QUEUE_DRAIN: Duration = Duration::from_millis(150);
+const OTHER_FLOWS: u32 = 7;
 const MOST_OTHER_PATHS: usize = 12;
 /// Best effort, and the DSCPs that fabrics most often keep for RoCE: 26, 24 and 40.
 const USUAL_CLASSES: [u8; 4] = [0, 104, 96, 160];
@@ -82,11 +83,11 @@ impl Job {
         for &host in hosts {
             let port = &self.path.ends[host].port;
             let found = diagnose::audit::audit(&snapshots[host], host, Some((&port.device, port.number)));
-            // The ceiling's limits are `limits`' to tell, which knows both ends. And the port has been
+            // What a larger MTU would gain depends on both ends, so `limits` tells that. And the port has been
             // used, so nothing that the audit calls an error has stopped it.
-            let new = found.into_iter().filter(|finding| {
-                !said.contains(&finding.kind) && ![&MTU_SMALL, &PCIE_LINK_LIMITED].contains(&finding.kind)
-            });
+            let new = found
+                .into_iter()
+                .filter(|finding| !said.contains(&finding.kind) && *finding.kind != MTU_SMALL);
             findings.extend(
                 new.map(|finding| Finding { severity: finding.severity.min(Severity::Warning), ..finding }),
             );
@@ -106,7 +107,12 @@ impl Job {
         if !fault.is_silence() {
             return Ok(vec![diagnose::run::fault(&self.path, host, fault)]);
         }
-        let path = &self.path;
+        // One flow label for all, or each would take its own way through bonds and switches.
+        let label = self.path.flow_label.unwrap_or(crate::random::word() as u32 % 0xf_0000 + 1);
+        let flowing = |flow_label, path: &Path| Path { flow_label: Some(flow_label), ..path.clone() };
+        let path = &flowing(label, &self.path);
+        let hashed = path.ends.local.gid.gid_type == GidType::RoceV2;
+        let flows = (1..=OTHER_FLOWS).filter(|_| hashed).map(|step| flowing(label ^ step, path)).collect();
         let sizes: Vec<_> = Mtu::ALL
             .iter()
             .filter(|&&mtu| mtu <= path.mtu)
@@ -115,13 +121,14 @@ impl Job {
         let small = |paths: Vec<Path>| paths.into_iter().map(|path| (path, SMALL)).collect::<Vec<_>>();
         let groups = [
             small(vec![path.clone()]),
+            small(flows),
             sizes,
             small(other_classes(path)),
             small(other_paths(&self.views, path)),
         ];
         let wanted: Vec<_> = groups.iter().flatten().map(|(path, size)| (path, *size)).collect();
         let mut results = self.session.probe(&wanted)?.into_iter();
-        let [mut small, sizes, classes, others] = groups.map(|group| {
+        let [mut small, flows, sizes, classes, others] = groups.map(|group| {
             group
                 .into_iter()
                 .zip(&mut results)
@@ -139,6 +146,7 @@ impl Job {
             traffic: &self.traffic(growth),
             fault: (host, fault),
             small,
+            flows,
             sizes,
             classes,
             others,
@@ -176,5 +184,10 @@ fn other_paths(views: &Pair<View>, path: &Path) -> Vec<Path> {
     let found = candidates(&without_picks(views), (path.traffic_class, path.service_level))
         .map(|found| found.paths)
         .unwrap_or_default();
-    found.into_iter().filter(|other| !same(other)).take(MOST_OTHER_PATHS).collect()
+    found
+        .into_iter()
+        .filter(|other| !same(other))
+        .map(|other| Path { flow_label: path.flow_label, ..other })
+        .take(MOST_OTHER_PATHS)
+        .collect()
 }

@@ -26,7 +26,9 @@ pub(super) fn settle(mut session: Session, order: &Order) -> Result<Job, Finding
     let unforced = candidates(&without_gid_picks(&views), class).ok().map(|mut found| found.paths.remove(0));
     let found =
         candidates(&views, class).map_err(|why| no_path(&mut session, &why, &views, unforced.as_ref()))?;
-    let (mut path, doomed) = first_that_works(&mut session, &found)?;
+    let (chosen, doomed) = first_that_works(&mut session, &found)?;
+    let mut path = found.paths[chosen].clone();
+    let faster = diagnose::choice::faster_path(&found.paths, chosen).filter(|_| doomed.is_none());
     session.attach(&mut path).map_err(|error| vec![describe(&path, &error)])?;
     path.flow_label = order.flow_label;
     path.mtu = match order.mtu {
@@ -35,6 +37,7 @@ pub(super) fn settle(mut session: Session, order: &Order) -> Result<Job, Finding
     };
     let remarks = fallback
         .into_iter()
+        .chain(faster)
         .chain(diagnose::choice::remarks(&path, unforced.as_ref().unwrap_or(&path)))
         .collect();
     let baseline = session.counters(&path).map_err(|error| vec![describe(&path, &error)])?;
@@ -108,11 +111,15 @@ pub(super) fn candidates(views: &Pair<View>, class: (u8, u8)) -> Result<Candidat
     Ok(found)
 }
 
-/// Where the routes leave a choice, only a probe can make it. If none passes, gives the best with its failure.
-fn first_that_works(session: &mut Session, found: &Candidates) -> Result<(Path, Option<RunError>), Findings> {
+/// Where the routes leave a choice, only a probe can make it. Gives the place of the best
+/// that passes, or else of the best with its failure.
+fn first_that_works(
+    session: &mut Session,
+    found: &Candidates,
+) -> Result<(usize, Option<RunError>), Findings> {
     let best = &found.paths[0];
     if found.eligible == 1 && !session.needs_proof {
-        return Ok((best.clone(), None));
+        return Ok((0, None));
     }
     let tried: Vec<_> =
         found.paths[..found.eligible.min(MOST_TRIED)].iter().map(|path| (path, SMALL)).collect();
@@ -120,8 +127,8 @@ fn first_that_works(session: &mut Session, found: &Candidates) -> Result<(Path, 
     let failures: Vec<_> =
         results.iter().map(|result| RunError::closest(result.map(|fate| fate.fault.clone()))).collect();
     Ok(match failures.iter().position(Option::is_none) {
-        Some(working) => (tried[working].0.clone(), None),
-        None => (best.clone(), failures.into_iter().next().flatten()),
+        Some(working) => (working, None),
+        None => (0, failures.into_iter().next().flatten()),
     })
 }
 

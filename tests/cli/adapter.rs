@@ -63,7 +63,7 @@ fn infiniband_probes_for_the_pair_that_is_cabled() {
     let there = here.clone().pkeys(&[0x0005]).set("subnet", 1);
     let path = &between(&here, &there, "ping -c 3 --json").passes()["path"];
     assert_eq!([&path["local"]["device"], &path["remote"]["device"]], ["mlx5_1", "mlx5_1"]);
-    let report = between(&here, &there, "ping -d mlx5_0 --json").reports(1, Some("wrong-device-chosen"));
+    let report = between(&here, &there, "ping -d mlx5_0 --json").reports(1, Some("rails-not-connected"));
     assert!(first_finding(&report).contains("-d mlx5_1"));
 }
 

@@ -93,6 +93,22 @@ fn counts_are_exact_whatever_the_lists_and_signals() {
 }
 
 #[test]
+fn a_thread_that_has_sent_its_share_goes_on_receiving() {
+    let _machine = together();
+    for _ in 0..4 {
+        assert_eq!(soft("bw --op send -b --threads 4 -s 64 -n 4000")["results"][0]["messages"], 32_000);
+    }
+}
+
+#[test]
+fn a_run_that_would_exhaust_memory_is_refused() {
+    let _machine = together();
+    let report =
+        run(&mut rdmakit("bw -s 1G -t 8192 --verify -d soft --json")).reports(3, Some("unsupported"));
+    assert!(report.to_string().contains("memory"), "{report}");
+}
+
+#[test]
 fn timed_and_steady_runs_end_cleanly() {
     let _machine = together();
     for options in ["-l 7 -Q 50", "-b", "--reverse --threads 2"] {

@@ -61,7 +61,9 @@ pub struct QpConfig<'a> {
     pub capacity: QpCapacity,
     /// The operations that the peer may start.
     pub remote_access: Access,
-    /// Post with `ibv_post_send` even where the device offers the `ibv_wr_*` calls.
+    /// Post with `ibv_post_send`, as by default. Turn this off for the faster `ibv_wr_*` calls, where the
+    /// device offers them, only if you count the send queue's slots and never post to a full one:
+    /// mlx5 then reports it, but has by then spoilt the request posted before.
     pub classic_post: bool,
     /// The transport service.
     pub kind: QpType,
@@ -79,7 +81,7 @@ impl<'a> QpConfig<'a> {
             pkey_index: 0,
             capacity: QpCapacity { send_depth: 1, recv_depth: 1, max_inline: 0 },
             remote_access: Access::NONE,
-            classic_post: false,
+            classic_post: true,
             kind: QpType::Rc,
             shared_receives: None,
         }

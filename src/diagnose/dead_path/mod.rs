@@ -23,6 +23,12 @@ impl Tried {
         !self.result.any(|fate| fate.fault.is_some())
     }
 
+    /// It failed on the way, and not for want of something at either end.
+    fn went_unanswered(&self) -> bool {
+        !self.passed()
+            && !self.result.any(|fate| fate.fault.as_ref().is_some_and(|fault| !fault.is_silence()))
+    }
+
     /// The end that could not even be given its peer's address, and the error number.
     fn unconnected(&self) -> Option<(Host, i32, &Fault)> {
         self.result.each().into_iter().find_map(|(host, fate)| match &fate.fault {
@@ -59,6 +65,8 @@ pub struct Inquiry<'a> {
     pub fault: (Host, &'a Fault),
     /// The failed path itself, with a few bytes.
     pub small: Tried,
+    /// The same under other flow labels. All other probes share one, and so take one way through bonds and switches.
+    pub flows: Vec<Tried>,
     /// The same with one full packet of each MTU, smallest first.
     pub sizes: Vec<Tried>,
     /// The same in other traffic classes and service levels.
@@ -73,7 +81,9 @@ impl Inquiry<'_> {
     }
 
     pub fn explain(&self) -> Vec<Finding> {
+        let passing = self.flows.iter().chain([&self.small]).filter(|tried| tried.passed()).count();
         let causes = match self.small.passed() {
+            _ if (1..=self.flows.len()).contains(&passing) => vec![self.some_flows(passing)],
             true => self.blackhole().map_or_else(|| self.traffic.impairments(true), |finding| vec![finding]),
             false => vec![
                 self.wrong_class()
@@ -91,11 +101,18 @@ impl Inquiry<'_> {
         causes.next().map(|first| first.all_evidence(observed)).into_iter().chain(causes).collect()
     }
 
+    fn some_flows(&self, passing: usize) -> Finding {
+        SOME_FLOWS_DROPPED
+            .error(Side::Path, "some flows pass and others do not: one of several parallel links drops everything, or the path loses most packets")
+            .evidence(format!("{passing} of {} probes pass, which differ only in their flow labels", self.flows.len() + 1))
+            .fix("to tell: run `rdmakit ping` with --flow-label 1, 2, 3...; if each label always gives the same result, look at the members of the bonds and at the uplinks")
+    }
+
     /// Only a clean threshold counts: scattered failures are loss.
     fn blackhole(&self) -> Option<Finding> {
         let passing = self.sizes.iter().take_while(|tried| tried.passed()).count();
         let (pass, fail) = self.sizes.split_at(passing);
-        let first_bad = fail.first().filter(|_| !fail.iter().any(Tried::passed))?;
+        let first_bad = fail.first().filter(|_| fail.iter().all(Tried::went_unanswered))?;
         let list = |tried: &[Tried]| {
             tried.iter().map(|tried| tried.path.mtu.to_string()).collect::<Vec<_>>().join(", ")
         };
@@ -158,7 +175,7 @@ impl Inquiry<'_> {
             Side::of(Pair { local: holds(Host::Local), remote: holds(Host::Remote) })
         };
         let evidence = [format!("a probe fails on {path}"), format!("a probe passes on {working}")];
-        let finding = if let Some(side) = of(&|host| differs(host) && picked(host)) {
+        let finding = if let Some(side) = of(&|host| differs(host) && picked(host) && !self.meant_to_meet()) {
             WRONG_DEVICE_CHOSEN
                 .error(side, "the device that was named does not reach the peer, and another does")
         } else {
@@ -178,6 +195,21 @@ impl Inquiry<'_> {
                 .all_evidence(evidence)
                 .fix(format!("leave the choice to the route, or use {}", flags_for(working))),
         )
+    }
+
+    /// Whether the hosts' own settings say that these ports belong together. Naming one then tests that
+    /// rail, and its failure is the rail's, whatever the others do.
+    fn meant_to_meet(&self) -> bool {
+        let Pair { local, remote } = &self.path().ends;
+        let (from, to) = (local.gid.gid.ip(), remote.gid.gid.ip());
+        match local.port.link_layer {
+            LinkLayer::Infiniband => local.port.sm_lid == remote.port.sm_lid,
+            _ => {
+                self.views.local.routes.get(&to) == Some(&from)
+                    || !is_link_local(to)
+                        && local.gid.prefix_len.is_some_and(|len| same_subnet(from, to, len))
+            }
+        }
     }
 
     fn unconnected(&self) -> Option<Finding> {

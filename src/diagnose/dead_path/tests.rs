@@ -32,6 +32,7 @@ fn diagnose(
         traffic: &Traffic { path: &path, growth: Pair::default(), packets: 0, shared: false },
         fault: (Host::Local, &TWELVE),
         small: probe(path.clone(), 16),
+        flows: (1..4).map(|label| probe(Path { flow_label: Some(label), ..path.clone() }, 16)).collect(),
         sizes: Mtu::ALL
             .iter()
             .filter(|&&mtu| mtu <= path.mtu)
@@ -159,4 +160,22 @@ fn where_nothing_shows_that_a_wire_exists_no_filter_is_claimed() {
         "rails-not-connected",
         &["LID 7", "LID 8", "ibtracert 1 2"],
     );
+}
+
+#[test]
+fn a_named_rail_that_is_broken_is_not_the_users_mistake() {
+    let mut views = two_roce_hosts();
+    views.local.inventory.ports.push(roce("mlx5_7", 7, &["10.7.0.1"]));
+    views.remote.inventory.ports.push(roce("mlx5_7", 8, &["10.7.0.2"]));
+    views.local.pick.device = Some(Name::new("mlx5_7"));
+    let finding = diagnose(&views, 0, None, |path, _, _| path.ends.local.port.node_guid == 1);
+    assert_says(finding, "data-path-filtered", &["from 10.7.0.1 to 10.7.0.2", "a probe passes on"]);
+}
+
+#[test]
+fn a_dead_member_of_a_bond_is_not_a_class_or_a_size() {
+    let finding = diagnose(&two_roce_hosts(), 104, None, |path, _, _| {
+        path.flow_label == Some(2) || path.traffic_class == 0
+    });
+    assert_says(finding, "some-flows-dropped", &["1 of 4"]);
 }

@@ -31,6 +31,10 @@ kinds! {
     PATH_MTU_BLACKHOLE = "path-mtu-blackhole", Broken;
     /// One traffic class or service level is dropped, and another passes.
     TRAFFIC_CLASS_MISMATCH = "traffic-class-mismatch", Broken;
+    /// Probes that differ only in their flow labels pass or fail, as when one member of a bond is dead.
+    SOME_FLOWS_DROPPED = "some-flows-dropped", Broken;
+    /// Both hosts have faster ports than the ones tested. It is a warning if a probe failed on them.
+    FASTER_PATH = "faster-path", Broken;
     /// Packets are lost or reordered on the way.
     LOSSY_FABRIC = "lossy-fabric", Broken;
     /// Messages on UC or UD never arrived (a warning), or that ended the run (an error).

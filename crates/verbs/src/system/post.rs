@@ -224,7 +224,7 @@ impl Qp {
                     ((*qp).wr_set_sge)(qp, sge.lkey, sge.addr, sge.length);
                 }
             }
-            // These calls post all or nothing.
+            // A refusal takes back the whole run.
             match ((*qp).wr_complete)(qp) {
                 0 => Ok(()),
                 code => refusal("ibv_wr_complete", code, 0),

@@ -216,9 +216,10 @@ fn bond(lab: &Lab) -> Result<()> {
     let _bond = lab.a.plant(build, undo)?;
     let _server = expect::serve(&lab.b)?;
     passes(&lab.a, CHECK)?;
-    let mut running = lab.a.spawn(rdmakit("bw 198.18.0.2 -D 6"))?;
-    running.wait_for_line(" s of 6")?;
-    lab.a.run("ip link set port0 down")?.ok()?;
+    let mut running = lab.a.spawn(rdmakit("bw 198.18.0.2 -D 50"))?;
+    running.wait_for_line(" s of 50")?;
+    let pid = running.pid();
+    lab.a.run(format!("ip link set port0 down && sleep 3 && {{ kill -INT {pid} || true; }}"))?.ok()?;
     // The run ends only if a packet meets the dead leg. If none does, the failover is a warning.
     let report = running.wait()?.json()?;
     let verdict = if expect::results(&report).is_empty() { "fail" } else { "warn" };
