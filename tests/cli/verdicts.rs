@@ -16,7 +16,7 @@ fn check(link: &Adapter, percent: u32) -> Ended {
         100.0 * result["gbps"].as_f64().unwrap() / result["ceiling_gbps"].as_f64().unwrap_or(f64::NAN)
     };
     let mut seen = Vec::new();
-    for _ in 0..6 {
+    for attempts_left in (0..6).rev() {
         let ended = between(&link, &link, "check --json");
         let shares: Vec<_> = results(&ended.json()).iter().skip(1).map(share).collect();
         assert!(
@@ -24,7 +24,8 @@ fn check(link: &Adapter, percent: u32) -> Ended {
             "{}",
             ended.stdout
         );
-        if shares.iter().all(|&share| share > f64::from(percent) - 6.0) {
+        let undisturbed = attempts_left == 0 || !has_finding(&ended.json(), "host-busy");
+        if undisturbed && shares.iter().all(|&share| share > f64::from(percent) - 6.0) {
             return ended;
         }
         seen.push(shares);
