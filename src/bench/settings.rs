@@ -6,6 +6,8 @@ use crate::host::inventory::Limits;
 use crate::units;
 
 const USUAL_DEPTH: u32 = 128;
+/// For messages that can fill a link: 128 of 64 KiB last only 170 us at 400 Gb/s, which an interrupt can outlast.
+const BULK_DEPTH: u32 = 512;
 const USUAL_RECV_DEPTH: u32 = 512;
 const LOSSY_RECV_DEPTH: u32 = 16_000;
 /// With the BlueFlame doorbell of ConnectX adapters, inline data pays up to about here.
@@ -23,7 +25,7 @@ pub struct Settings {
     pub qps: u32,
     pub threads: u32,
     pub depth: Option<u32>,
-    /// The most bytes in flight that the default depth may come to, for a link that is known to crawl.
+    /// The most bytes in flight that the default depth may come to.
     pub in_flight: u32,
     pub post_list: u32,
     pub signal_every: Option<u32>,
@@ -110,7 +112,8 @@ impl Settings {
         let usual = match (self.mode, self.verify) {
             (Mode::Latency, true) => 2,
             (Mode::Latency, false) => 16,
-            (Mode::Bandwidth, _) => (in_flight.min(self.in_flight) / qps / size).clamp(2, USUAL_DEPTH),
+            (Mode::Bandwidth, _) => (in_flight.min(self.in_flight) / qps / size)
+                .clamp(2, if size >= 16 << 10 { BULK_DEPTH } else { USUAL_DEPTH }),
         };
         let implied = self
             .post_list

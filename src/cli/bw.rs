@@ -16,7 +16,7 @@ Examples:
 pub struct Bw {
     #[command(flatten)]
     series: Series,
-    /// Messages in flight on each queue pair [default: 128, fewer for large messages]
+    /// Messages in flight on each queue pair [default: 2 to 512, by the size and the link]
     #[arg(short = 't', long, value_name = "N", alias = "depth")]
     tx_depth: Option<u32>,
     /// Messages posted with one doorbell

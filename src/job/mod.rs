@@ -51,6 +51,9 @@ impl Job {
 
     /// `progress` follows the number of messages completed.
     pub fn measure(&mut self, settings: &Settings, progress: &AtomicU64) -> Result<Rated, Findings> {
+        // Three milliseconds of the link are enough, and on a slow port more would only take long to drain.
+        let enough = self.path.rate_gbps().map_or(u32::MAX, |gbps| ((gbps * 3e6 / 8.0) as u32).max(8 << 20));
+        let settings = Settings { in_flight: settings.in_flight.min(enough), ..settings.clone() };
         let limits = self.path.ends.local.port.limits.common(self.path.ends.remote.port.limits);
         let plan = settings
             .plan(limits, self.path.is_software())
