@@ -4,7 +4,8 @@
 use super::endpoint::Endpoint;
 use super::{Fault, Plan};
 use crate::host::inventory::DeviceKind;
-use nix::time::ClockId;
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
 use rdmakit_verbs::{Completion, Notify};
 use std::time::{Duration, Instant};
 
@@ -48,9 +49,8 @@ pub(super) struct Pulse<'a> {
     pub(super) starved: Duration,
     /// How long full queues keep the link busy. `None` where a pause is no fault: on software, or asleep.
     cover: Option<Duration>,
-    cpu_at_start: Duration,
-    /// The thread's time off its CPU, as of the latest pause.
-    absent: Duration,
+    /// As of the latest pause.
+    usage: Usage,
     budget: i64,
     /// In sixteenths of an empty poll.
     message_cost: i64,
@@ -63,8 +63,26 @@ pub(super) struct Pulse<'a> {
     stall: Option<Duration>,
 }
 
-fn cpu_time() -> Duration {
-    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
+/// What the kernel has counted for this thread. Asking takes a system call, so it is done only after a pause.
+#[derive(Clone, Copy)]
+struct Usage {
+    at: Instant,
+    cpu: Duration,
+    switches: u32,
+}
+
+impl Usage {
+    fn now(at: Instant) -> Self {
+        let Ok(usage) = getrusage(UsageWho::RUSAGE_THREAD) else {
+            return Self { at, cpu: Duration::ZERO, switches: 0 };
+        };
+        let cpu = Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds() as u64);
+        Self {
+            at,
+            cpu,
+            switches: (usage.voluntary_context_switches() + usage.involuntary_context_switches()) as u32,
+        }
+    }
 }
 
 impl<'a> Pulse<'a> {
@@ -80,8 +98,7 @@ impl<'a> Pulse<'a> {
         });
         Self {
             starved: Duration::ZERO,
-            cpu_at_start: cpu_time(),
-            absent: Duration::ZERO,
+            usage: Usage::now(now),
             cover: rate.map(|gbps| Duration::from_secs_f64(queued_bits / gbps / 1e9)),
             watch,
             started: now,
@@ -165,13 +182,12 @@ impl<'a> Pulse<'a> {
         let pause = self.now.elapsed();
         self.now += pause;
         if let Some(cover) = self.cover.filter(|_| pause > LONGEST_BEAT) {
-            // The thread's own work is no pause. Its clock takes a system call, so it is read only now.
-            let absent =
-                (self.now - self.started).saturating_sub(cpu_time().saturating_sub(self.cpu_at_start));
+            // The thread's own work is no pause, and the queues ride out each absence for a while.
+            let (before, now) = (self.usage, Usage::now(self.now));
+            let absent = (now.at - before.at).saturating_sub(now.cpu.saturating_sub(before.cpu)).min(pause);
             self.starved += absent
-                .saturating_sub(std::mem::replace(&mut self.absent, absent))
-                .min(pause)
-                .saturating_sub(cover);
+                .saturating_sub(cover.saturating_mul(now.switches.wrapping_sub(before.switches).max(1)));
+            self.usage = now;
         }
         if self.now - self.events_read >= EVENT_INTERVAL {
             self.events_read = self.now;

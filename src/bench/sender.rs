@@ -91,31 +91,30 @@ impl Sender {
         let (lane, cadence) = (&mut self.lanes[index], self.cadence);
         let (mut posted, mut cursor) = (lane.posted, lane.cursor);
         let room_ends = (lane.completed + cadence.depth).min(allowed);
+        let (list, ring_len) = (cadence.list as usize, self.ring_len);
+        let advance = |cursor: usize| if cursor + list == ring_len { 0 } else { cursor + list };
         loop {
+            // Whole lists with no signal in them are nearly all that a fast run posts.
+            let plain_ends = room_ends.min(lane.next_signal.saturating_sub(1));
+            while posted + cadence.list <= plain_ends {
+                qp.post_list(&mut lane.ring, cursor..cursor + list)?;
+                (posted, cursor) = (posted + cadence.list, advance(cursor));
+            }
             let end = (posted + cadence.list).min(lane.goal);
             if end == posted || end > room_ends {
                 (lane.posted, lane.cursor) = (posted, cursor);
                 return Ok(());
             }
-            let range = cursor..cursor + (end - posted) as usize;
-            if end < lane.next_signal {
-                qp.post_list(&mut lane.ring, range)?;
-            } else {
-                let place = |message: u64| cursor + (message - posted - 1) as usize;
-                let first = lane.next_signal;
-                while lane.signalled < lane.next_signal && lane.next_signal <= end {
-                    lane.signalled = lane.next_signal;
-                    lane.ring.set_signal(place(lane.signalled), Some(Tag::send(index, lane.signalled)));
-                    lane.next_signal = cadence.after(lane.signalled, lane.goal);
-                }
-                qp.post_list(&mut lane.ring, range)?;
-                (first..lane.signalled + 1).for_each(|message| lane.ring.set_signal(place(message), None));
+            let place = |message: u64| cursor + (message - posted - 1) as usize;
+            let first = lane.next_signal;
+            while lane.signalled < lane.next_signal && lane.next_signal <= end {
+                lane.signalled = lane.next_signal;
+                lane.ring.set_signal(place(lane.signalled), Some(Tag::send(index, lane.signalled)));
+                lane.next_signal = cadence.after(lane.signalled, lane.goal);
             }
-            posted = end;
-            cursor += cadence.list as usize;
-            if cursor == self.ring_len {
-                cursor = 0;
-            }
+            qp.post_list(&mut lane.ring, cursor..cursor + (end - posted) as usize)?;
+            (first..lane.signalled + 1).for_each(|message| lane.ring.set_signal(place(message), None));
+            (posted, cursor) = (end, advance(cursor));
         }
     }
 }

@@ -64,9 +64,9 @@ impl Rated {
     fn against_ceiling(&self) -> String {
         let (share, ceiling) = (self.share().unwrap_or(0.0), self.ceiling_gbps.unwrap_or(0.0));
         let Measurement { plan, .. } = &self.measurement;
-        let gbps = figure(self.measurement.gbps());
+        let (gbps, plural) = (figure(self.measurement.gbps()), if plan.qps == 1 { "" } else { "s" });
         format!(
-            "{} reaches {gbps} Gb/s on {} queue pairs, {:.0}% of {}",
+            "{} reaches {gbps} Gb/s on {} queue pair{plural}, {:.0}% of {}",
             plan.op,
             plan.qps,
             (100.0 * share).floor(),

@@ -193,7 +193,7 @@ impl QueuePair {
     }
 
     /// Posts a run of prepared requests with one doorbell.
-    #[inline]
+    #[inline(always)]
     pub fn post_list(&mut self, list: &mut SendList, range: Range<usize>) -> Result<()> {
         const BAD_RANGE: Error = Error::Invalid("the range is empty or lies outside the list");
         require(list.owner == self.serial, "the list was prepared for another queue pair")?;

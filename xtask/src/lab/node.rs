@@ -81,11 +81,6 @@ impl Node {
         Ok(server)
     }
 
-    #[expect(dead_code, reason = "no scenario uses it yet")]
-    pub fn wait_for_port(&self, port: u16) -> Result<()> {
-        self.run(port_probe(port))?.ok().map(drop)
-    }
-
     /// Runs `inject` now, and `undo` when the guard is dropped.
     pub fn plant(&self, inject: impl AsRef<str>, undo: impl AsRef<str>) -> Result<Fault> {
         let node = Self { limit: Limit::firm(DEFAULT_DEADLINE), ..self.clone() };

@@ -189,6 +189,7 @@ impl Qp {
     /// # Safety
     /// The requests passed `Work::check` for this queue pair. An inline one's bytes are readable, and
     /// written only under the device's lock.
+    #[inline(never)]
     pub(crate) unsafe fn post(&mut self, list: &[Work]) -> Result<()> {
         let driver = &self.device.driver;
         driver.update(|state| {

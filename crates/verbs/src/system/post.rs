@@ -153,7 +153,7 @@ impl Qp {
     /// # Safety
     /// The run's chain is alive. Its requests passed `Work::check` for this queue pair, and their
     /// memory stays registered until the queue pair is destroyed.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn post(&mut self, run: Run) -> Result<()> {
         // SAFETY: the caller vouches for the run, which is cut off from the rest of its chain for the call.
         unsafe {
@@ -161,12 +161,7 @@ impl Qp {
                 return self.post_extended(extended.get(), run);
             }
             if let QpType::Ud { qkey } = self.kind {
-                let (ah, qp) =
-                    self.destination.as_ref().ok_or(Error::Invalid("the queue pair is not connected"))?;
-                for index in 0..=run.last.offset_from_unsigned(run.first) {
-                    (*run.first.add(index)).wr.wr.ud =
-                        ud_operands { ah: ah.get(), remote_qpn: qp.get(), remote_qkey: qkey };
-                }
+                self.address_datagrams(&run, qkey)?;
             }
             let mut refused = run.first.cast();
             let next = ptr::replace(&raw mut (*run.last).wr.next, ptr::null_mut());
@@ -184,8 +179,23 @@ impl Qp {
     }
 
     /// # Safety
+    /// The run's chain is alive.
+    #[inline(never)]
+    unsafe fn address_datagrams(&self, run: &Run, qkey: u32) -> Result<()> {
+        let (ah, qp) = self.destination.as_ref().ok_or(Error::Invalid("the queue pair is not connected"))?;
+        // SAFETY: the links lie within the run, and the device reads them only while they are posted.
+        unsafe {
+            for index in 0..=run.last.offset_from_unsigned(run.first) {
+                (*run.first.add(index)).wr.wr.ud =
+                    ud_operands { ah: ah.get(), remote_qpn: qp.get(), remote_qkey: qkey };
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
     /// As for [`Qp::post`], and `qp` is this queue pair's extended form.
-    #[inline]
+    #[inline(never)]
     unsafe fn post_extended(&self, qp: *mut ibv_qp_ex, run: Run) -> Result<()> {
         // SAFETY: the queue pair was made with every operation used here, so those calls are set.
         // Each opcode reads the member of the union that `Link::new` wrote for it.
