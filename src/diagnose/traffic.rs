@@ -14,6 +14,7 @@ const GAPS_SEEN: &[&str] = &["out_of_sequence", "out_of_seq_request"];
 const GAPS_REPORTED: &[&str] = &["packet_seq_err", "rcvd_seq_err"];
 /// Gaps that a requester saw in the answers to its reads.
 const GAPS_IN_ANSWERS: &[&str] = &["implied_nak_seq_err"];
+const NOT_READY: &[&str] = &["out_of_buffer", "send_rnr_err"];
 const RETRIES: &[&str] = &["completer_retry_err", "local_ack_timeout_err", "roce_adp_retrans"];
 const BIT_ERRORS: &[&str] =
     &["symbol_error", "port_rcv_errors", "link_error_recovery", "rx_icrc_encapsulated"];
@@ -23,6 +24,8 @@ const CONGESTION: &[&str] = &["rp_cnp_handled", "np_ecn_marked_roce_packets", "p
 
 /// Fewer events than this can happen on a healthy link.
 const SEVERAL: u64 = 3;
+/// With fewer, a share of the packets says nothing about a software device.
+const MANY: u64 = 20;
 /// Loss below this share costs no bandwidth that can be measured.
 const HARMLESS: f64 = 1e-6;
 
@@ -121,10 +124,9 @@ impl Traffic<'_> {
                     .fix("send less at once, as with `bw -t 2`, or raise net.core.rmem_max there"),
             );
         }
-        let gaps = self
-            .sum(to, GAPS_SEEN)
-            .max(self.sum(from, GAPS_REPORTED))
-            .saturating_add(self.sum(to, GAPS_IN_ANSWERS));
+        // What follows a message that found no receive is dropped on purpose, and counted as a gap.
+        let seen = self.sum(to, GAPS_SEEN).saturating_sub(self.sum(to, NOT_READY));
+        let gaps = seen.max(self.sum(from, GAPS_REPORTED)).saturating_add(self.sum(to, GAPS_IN_ANSWERS));
         let retries = self.sum(from, RETRIES).saturating_add(self.sum(to, RETRIES));
         let evidence = [
             self.describe_tally(from),
@@ -138,10 +140,10 @@ impl Traffic<'_> {
             .map(|(sent, received)| (sent.saturating_sub(received), sent));
         let finding = match missing.filter(|&(missing, _)| missing <= retries.saturating_mul(1024)) {
             Some((missing @ SEVERAL.., sent)) if gaps >= SEVERAL || retries >= SEVERAL => self.vanished(to, (missing, sent), &way, severity),
-            Some((_, sent)) if gaps >= SEVERAL && gaps as f64 > CPU_REORDERING * sent as f64 => LOSSY_FABRIC
+            Some((_, sent)) if gaps >= MANY && gaps as f64 > CPU_REORDERING * sent as f64 => LOSSY_FABRIC
                 .at(severity, Side::Path, format!("packets {way} arrive out of order, and RoCE sends everything after each such one again"))
                 .fix("have the switches and bonds balance by flow rather than by packet"),
-            None if gaps >= SEVERAL => {
+            None if gaps >= if self.path.is_software() { MANY } else { SEVERAL } => {
                 let share = gaps as f64 / self.packets.max(gaps) as f64;
                 let harmless = if self.path.is_software() { CPU_REORDERING } else { HARMLESS };
 let severity = if share < harmless && severity != Severity::Error { Severity::Note } else { severity };
@@ -285,6 +287,7 @@ mod tests {
                 .starts_with("Note soft-overrun")
         );
         assert!(impairments(LOSING, &[("rcvd_pkts", 5102)])[0].contains("out of order"));
+        assert_eq!(impairments(&[], &[("out_of_sequence", 40), ("out_of_buffer", 40)]), [""; 0]);
         assert_eq!(
             impairments(&[("sent_pkts", 11_666), ("rcvd_seq_err", 18)], &[("rcvd_pkts", 11_666)]),
             [""; 0]

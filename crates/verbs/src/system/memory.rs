@@ -54,7 +54,14 @@ impl Mr {
             if raw.is_null() {
                 raw = (library.ibv_reg_mr)(pd.raw(), address, len, access.0 & !IBV_ACCESS_RELAXED_ORDERING);
             }
-            Ok(Self::adopt(pd, Raw::new("ibv_reg_mr", raw)?))
+            // Older kernels call on-demand paging invalid on a device that lacks it.
+            let paged = access.0 & abi::IBV_ACCESS_ON_DEMAND != 0;
+            match Raw::new("ibv_reg_mr", raw) {
+                Err(error) if paged && error.raw_os_error() == Some(libc::EINVAL) => {
+                    Err(Error::unsupported("ibv_reg_mr"))
+                }
+                raw => Ok(Self::adopt(pd, raw?)),
+            }
         }
     }
 

@@ -11,6 +11,7 @@ use crate::lab::node::{Lab, Node};
 scenarios![
     conformance,
     through_serve,
+    full_twenty_runs_raise_no_alarm,
     through_ssh,
     through_ssh_with_a_copy,
     over_the_management_network,
@@ -49,6 +50,11 @@ fn checked(report: &Value, local: &str) -> Result<()> {
 fn through_serve(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     checked(&passes(&lab.a, "check 198.18.0.2")?, "rxe0")
+}
+
+fn full_twenty_runs_raise_no_alarm(lab: &Lab) -> Result<()> {
+    let _server = expect::serve(&lab.b)?;
+    (0..20).try_for_each(|_| checked(&passes(&lab.a, "check 198.18.0.2")?, "rxe0"))
 }
 
 fn through_ssh(lab: &Lab) -> Result<()> {
