@@ -191,7 +191,8 @@ fn lines_from_scripts(lab: &Lab) -> Result<()> {
     let endless =
         "ib_send_bw -d rxe0 -i 1 -x 1 -s 65536 -q 8 -n 500 --noPeak --report_gbits --run_infinitely";
     let mut server = lab.a.serve(linked(endless), PORT)?;
-    let client = lab.b.spawn(format!("{endless} -F {}", lab.a.address))?;
+    // Eight full queues take an emulated guest far longer than perftest's usual 67 ms to acknowledge.
+    let client = lab.b.spawn(format!("{endless} -F -u 20 {}", lab.a.address))?;
     server.wait_for_line(" 65536 ")?;
     drop(client);
     server.wait()?.ok()?;
