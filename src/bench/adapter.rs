@@ -1,13 +1,13 @@
 //! Opening the port and GID that a path starts from.
 
-use super::Fault;
+use super::{Fault, Op, Plan};
 use crate::host::inventory::{self, DeviceKind, SOFT};
 use crate::host::{counters::Counters, net, process, tree::Node};
 use crate::name::Name;
 use crate::path::{Host, Path};
 use rdmakit_verbs::{
-    AsyncEvent, Context, Device, Gid, GidType, PortAttr, PortState, ProtectionDomain, ROCE_V2_PORT,
-    SoftConfig,
+    Access, AsyncEvent, Context, Device, Gid, GidType, PortAttr, PortState, ProtectionDomain, ROCE_V2_PORT,
+    SoftConfig, Transport,
 };
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -121,6 +121,16 @@ impl Adapter {
 
     pub fn deepest_queue(&self) -> u32 {
         self.context.attr().max_queue_depth
+    }
+
+    /// For the memory that this end's requests name. An iWARP read is answered with a write into it.
+    pub(super) fn sink_access(&self, plan: &Plan) -> Access {
+        let reads = plan.op == Op::Read || plan.reads_back();
+        if reads && self.context.attr().transport == Transport::Iwarp {
+            Access::REMOTE_WRITE
+        } else {
+            Access::NONE
+        }
     }
 
     /// What ails the port, if anything. Worth asking when requests have failed at either end.

@@ -18,6 +18,11 @@ pub enum Fault {
     /// The queue pair could not be given its peer's address.
     #[error("{text}")]
     Connect { text: String, errno: Option<i32> },
+    /// librdmacm made no connection.
+    #[error("{text}")]
+    Cm { text: String },
+    #[error("librdmacm finds no /dev/infiniband/rdma_cm")]
+    NoCm,
     #[error("the run needs {} of locked memory, and the limit is {}", bytes(*needed), bytes(*allowed))]
     Memlock { needed: u64, allowed: u64 },
     #[error("{device} is gone")]
@@ -71,7 +76,7 @@ impl Fault {
         // Kernel Soft-RoCE flushes a queue pair when its own host drops one of its packets.
         let unanswered =
             matches!(self, Self::Completion { status: Status::RETRY_EXCEEDED | Status::FLUSHED, .. });
-        unanswered || matches!(self, Self::Stalled { .. } | Self::Connect { .. })
+        unanswered || matches!(self, Self::Stalled { .. } | Self::Connect { .. } | Self::Cm { .. })
     }
 
     /// How close to a cause this is, for choosing between the two ends' faults. Lower is closer.

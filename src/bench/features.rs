@@ -68,6 +68,8 @@ pub struct Features {
     /// The most messages a second that an end sends, over all its queue pairs.
     pub rate: Option<f64>,
     pub memory: Memory,
+    /// librdmacm connects the queue pairs.
+    pub cm: bool,
     /// Only the compatible commands set the rest, so no peer can.
     #[serde(skip)]
     pub classic_post: bool,
@@ -84,6 +86,7 @@ impl Features {
         let rule = |holds: bool, text| if holds { Ok(()) } else { Err(text) };
         rule(self.service != Service::Ud || plan.op == Op::Send, "UD carries only sends")?;
         rule(self.service != Service::Uc || !plan.op.fetches(), "UC carries only sends and writes")?;
+        rule(!self.cm || self.service == Service::Rc, "-R connects only RC")?;
         rule(
             !self.shared_receives || plan.op.is_two_sided(),
             "only sends and writes with an immediate value use a shared receive queue",
@@ -105,7 +108,7 @@ impl Features {
         )?;
         rule(
             *self == Self::default() || plan.op != Op::Channel && plan.threads == 1,
-            "the channel and several threads run only on RC, with no shared receive queue, huge pages or rate limit",
+            "the channel and several threads run only on RC, with no -R, shared receive queue, huge pages or rate limit",
         )
     }
 }

@@ -4,8 +4,8 @@ use super::adapter::Adapter;
 use super::channel::ChannelRig;
 use super::team::Team;
 use super::{Address, Fault, Op, Plan, Rig, Role, Tally, Watch, Wiring};
-
 use crate::host::process;
+use rdmakit_verbs::QueuePair;
 
 const SURELY_FREE: u64 = 32 << 20;
 
@@ -13,6 +13,10 @@ const SURELY_FREE: u64 = 32 << 20;
 pub trait Harness {
     fn address(&self) -> Address;
     fn connect(&mut self, peer: &Address, wiring: &Wiring) -> Result<(), Fault>;
+    /// Those that `connect` has left for librdmacm.
+    fn unconnected(&mut self) -> &mut [QueuePair] {
+        &mut []
+    }
     /// Starts operations until the plan's limit, if this end is one that does.
     fn initiate(&mut self, watch: &mut dyn Watch) -> Result<Option<Tally>, Fault>;
     /// Serves the peer's operations until the watcher says stop.

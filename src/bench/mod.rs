@@ -4,6 +4,7 @@
 mod adapter;
 mod buffers;
 mod channel;
+pub mod cm;
 mod conduit;
 mod endpoint;
 mod fault;

@@ -164,6 +164,17 @@ impl Plan {
         self.verify.is_some() && self.mode == Mode::Bandwidth && self.op == Op::Write
     }
 
+    /// Why iWARP cannot run it, if it cannot.
+    pub fn beyond_iwarp(&self) -> Option<&'static str> {
+        match (self.op, self.mode) {
+            (Op::WriteImm, _) => Some("iWARP has no immediate data"),
+            (Op::Send, Mode::Bandwidth) => Some(
+                "iWARP ends the connection when a send finds no receive, so sends are timed only one at a time",
+            ),
+            _ => None,
+        }
+    }
+
     pub(super) fn send_slots(&self) -> u32 {
         if self.reads_back() { 2 * self.depth } else { self.depth }
     }

@@ -13,7 +13,7 @@ use super::verifier::{Checks, Verifier};
 use super::{Address, Fault, Harness, Limit, Mode, Plan, Role, Tally, Watch, Wiring, stream};
 use crate::host::inventory::DeviceKind;
 use crate::host::numa;
-use rdmakit_verbs::{Access, Completion, RemoteAddress, RemoteKey};
+use rdmakit_verbs::{Access, Completion, QueuePair, RemoteAddress, RemoteKey};
 use std::time::Duration;
 
 /// On UC and UD, what has not come after so long a silence is lost.
@@ -102,7 +102,7 @@ impl Rig {
                 return Err(Fault::Unsupported { what });
             }
             outgoing = Some(Outgoing {
-                buffer: buffers::register(&endpoint.adapter.pd, plan, Access::NONE)?,
+                buffer: buffers::register(&endpoint.adapter.pd, plan, endpoint.adapter.sink_access(plan))?,
                 op: plan.op,
                 inline: plan.inline != Inline::No && granted >= plan.size,
                 target: RemoteAddress { address: 0, key: RemoteKey(0) },
@@ -142,7 +142,11 @@ impl Harness for Rig {
             outgoing.target =
                 peer.target.ok_or_else(|| Fault::Refused { why: "the peer named no buffer".into() })?;
         }
-        self.endpoint.connect(peer, wiring)
+        if self.plan.features.cm { Ok(()) } else { self.endpoint.connect(peer, wiring) }
+    }
+
+    fn unconnected(&mut self) -> &mut [QueuePair] {
+        if self.plan.features.cm { &mut self.endpoint.qps } else { &mut [] }
     }
 
     fn initiate(&mut self, watch: &mut dyn Watch) -> Result<Option<Tally>, Fault> {

@@ -9,7 +9,7 @@ use super::pulse::Pulse;
 use super::receiver::Receiver;
 use super::{Address, Fault, Mode, Op, Plan, Role, Span, Watch, Wiring, rig, stream};
 use crate::host::numa;
-use rdmakit_verbs::{Access, QueuePair, RemoteAddress, RemoteKey};
+use rdmakit_verbs::{QueuePair, RemoteAddress, RemoteKey};
 use std::cell::Cell;
 use std::time::Instant;
 
@@ -40,7 +40,7 @@ impl Station {
             let mut endpoint = Endpoint::new(adapter.clone(), &shape)?;
             let register = |access| buffers::register_as(&adapter.pd, largest, layout, access);
             let outgoing = Outgoing {
-                buffer: register(Access::NONE)?,
+                buffer: register(adapter.sink_access(largest))?,
                 op: largest.op,
                 inline: false,
                 target: RemoteAddress { address: 0, key: RemoteKey(0) },

@@ -43,6 +43,10 @@ impl Check {
             let round_trip = ping.measurement.latency.map_or(0.0, |latency| latency.p50_us * 1e-6);
             let (mut results, mut several_qps) = (vec![ping], None);
             for op in [Op::Write, Op::Read, Op::Send] {
+                if op == Op::Send && job.path.is_iwarp() {
+                    report.add([diagnose::cm::sends_left_out()]);
+                    continue;
+                }
                 let outcome = self.bandwidth(job, report, (op, round_trip), &mut several_qps);
                 let Some(rated) = report.outcome(&op.to_string(), outcome) else { return };
                 results.push(rated);

@@ -135,6 +135,9 @@ pub struct Test {
     /// The flow label, by which bonds and switches choose a way [default: another for each queue pair]
     #[arg(long, value_name = "N", alias = "flow_label", value_parser = value_parser!(u32).range(..1 << 20))]
     flow_label: Option<u32>,
+    /// Connect through librdmacm, as most applications do; iWARP needs it
+    #[arg(short = 'R', long, alias = "rdma_cm", conflicts_with_all = ["gid_index", "remote_gid_index", "mtu", "sl", "flow_label"])]
+    pub rdma_cm: bool,
 
     #[command(flatten)]
     governor: super::governor::Governor,
@@ -176,7 +179,12 @@ impl Test {
             (Some(port), None) => format!(" {target}:{port}"),
             (None, _) => format!(" {target}"),
         });
-        let switches = [(self.ssh, " --ssh"), (self.copy, " --copy"), (self.credentials.open, " --open")];
+        let switches = [
+            (self.ssh, " --ssh"),
+            (self.copy, " --copy"),
+            (self.credentials.open, " --open"),
+            (self.rdma_cm, " -R"),
+        ];
         let key_file = self
             .credentials
             .key_file
@@ -215,6 +223,7 @@ impl Test {
             traffic_class: self.tclass,
             service_level: self.sl,
             flow_label: self.flow_label,
+            cm: self.rdma_cm,
         };
         let _boost = self.governor.apply()?;
         let mut report = self.output.report(command);

@@ -148,15 +148,17 @@ impl Tune {
         };
         report.tuning_start(&start, &first);
 
+        // librdmacm chooses the MTU.
+        let keep: Vec<_> = self.keep.iter().copied().chain(job.path.cm.then_some(Knob::Mtu)).collect();
         let mut trials = Trials { job, op: self.op, started };
-        let mut search = Search::new(&mut trials, room, &self.keep, start, first.measurement.gbps());
+        let mut search = Search::new(&mut trials, room, &keep, start, first.measurement.gbps());
         while let Some(step) = search.step()? {
             report.tuning_step(&step);
         }
         let (point, out_of_time) = (search.point, search.out_of_time);
         let best = trials.measure(&point, Limit::steady(STEADY))?;
         let (path, gbps) = (trials.job.path.clone(), best.measurement.gbps());
-        let mut search = Search::new(&mut trials, room, &self.keep, point, gbps);
+        let mut search = Search::new(&mut trials, room, &keep, point, gbps);
         let bottleneck = match apparent_limit(&path, &best) {
             full @ (Bottleneck::Link | Bottleneck::Pcie) => full,
             otherwise => search.bottleneck(otherwise)?,
@@ -178,7 +180,7 @@ impl Tune {
             "rdmakit bw{} --op {} {}",
             self.test.words(),
             self.op,
-            shared_flags(point, point.signal_every)
+            shared_flags(point, point.signal_every, self.test.rdma_cm)
         )
     }
 }
@@ -199,10 +201,11 @@ fn apparent_limit(path: &Path, best: &Rated) -> Bottleneck {
     }
 }
 
-fn shared_flags(point: &Point, signal_every: u32) -> String {
+fn shared_flags(point: &Point, signal_every: u32, cm: bool) -> String {
     let Point { size, qps, depth, post_list, mtu, .. } = point;
     let inline = if point.inline { format!(" -I {size}") } else { String::new() };
-    format!("-s {size} -t {depth} -Q {signal_every} -l {post_list} -q {qps} -m {mtu}{inline}")
+    let mtu = if cm { String::new() } else { format!(" -m {mtu}") };
+    format!("-s {size} -t {depth} -Q {signal_every} -l {post_list} -q {qps}{mtu}{inline}")
 }
 
 /// For this host's port. The other host runs the same with its own, and the client adds the server's name.
@@ -216,12 +219,14 @@ fn perftest_command(op: Op, point: &Point, path: &Path) -> String {
         Op::CompareSwap => "ib_atomic_bw -A CMP_AND_SWAP",
     };
     let end = &path.ends.local;
-    let gid = if path.global && end.port.kind != DeviceKind::Soft {
+    let gid = if path.cm {
+        " -R".into()
+    } else if path.global && end.port.kind != DeviceKind::Soft {
         format!(" -x {}", end.gid.index)
     } else {
         String::new()
     };
-    let class = [("--tclass", path.traffic_class), ("-S", path.service_level)];
+    let class = [(if path.cm { "-T" } else { "--tclass" }, path.traffic_class), ("-S", path.service_level)];
     let class: String = class
         .iter()
         .filter(|(_, value)| *value != 0)
@@ -229,7 +234,7 @@ fn perftest_command(op: Op, point: &Point, path: &Path) -> String {
         .collect();
     // perftest's signalling interval must divide its list.
     let uneven = point.post_list > 1 && !point.post_list.is_multiple_of(point.signal_every);
-    let flags = shared_flags(point, if uneven { point.post_list } else { point.signal_every });
+    let flags = shared_flags(point, if uneven { point.post_list } else { point.signal_every }, path.cm);
     let flags = if op.is_atomic() { flags.replace("-s 8 ", "") } else { flags };
     format!("{program} -d {} -i {}{gid}{class} {flags} -D 5 --report_gbits", end.port.device, end.port.number)
 }

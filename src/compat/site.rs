@@ -7,9 +7,7 @@ use crate::diagnose;
 use crate::host::inventory::{DeviceKind, Inventory, SOFT};
 use crate::name::Name;
 use crate::path::{self, Host, Pair, Path, Pick, View};
-use rdmakit_verbs::{
-    CmConnection, Gid, Lid, LinkLayer, Mtu, Psn, QpNumber, ROCE_V2_PORT, SoftEndpoint, Transport,
-};
+use rdmakit_verbs::{CmConnection, Gid, Lid, LinkLayer, Mtu, Psn, QpNumber, ROCE_V2_PORT, SoftEndpoint};
 use std::net::IpAddr;
 
 /// What Linux gives a socket unless it has been told otherwise.
@@ -18,7 +16,7 @@ const USUAL_SOCKET_BUFFER: u32 = 208 << 10;
 /// The ports that the flags leave to choose from.
 pub(super) struct Survey {
     view: View,
-    iwarp: Vec<Name>,
+    through_cm: bool,
 }
 
 impl Survey {
@@ -27,27 +25,23 @@ impl Survey {
     pub(super) fn take(pick: &Pick, ipv6: bool, through_cm: bool, trail: &mut Trail) -> Result<Self> {
         trail.pick = pick.clone();
         let soft = pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT);
-        let (mut inventory, mut iwarp) =
-            (if soft { Inventory::soft() } else { Inventory::system() }, Vec::new());
+        let mut inventory = if soft { Inventory::soft() } else { Inventory::system() };
         for port in &mut inventory.ports {
             let fits = |gid: Gid| gid.ip().is_ipv6() == ipv6;
             if pick.gid_index.is_none() && !through_cm && port.gids.iter().any(|slot| fits(slot.gid)) {
                 port.gids.retain(|slot| fits(slot.gid));
             }
-            // With librdmacm to connect it, such a port is as good as any.
-            if through_cm && port.transport == Transport::Iwarp {
-                port.transport = Transport::Infiniband;
-                iwarp.push(port.device.clone());
-            }
         }
-        let survey =
-            Self { view: View { inventory, pick: pick.clone(), control: None, routes: [].into() }, iwarp };
-        best(survey.view.clone()).map(|_| survey)
+        let survey = Self {
+            view: View { inventory, pick: pick.clone(), control: None, routes: [].into() },
+            through_cm,
+        };
+        survey.best(survey.view.clone()).map(|_| survey)
     }
 
     /// Opens the port that has the address `ours`, from which the route to the peer leaves, or else the likeliest.
     pub(super) fn open(&self, ours: IpAddr, theirs: Option<IpAddr>, trail: &mut Trail) -> Result<Site> {
-        let path = best(View { control: Some(ours), ..self.view.clone() })?;
+        let path = self.best(View { control: Some(ours), ..self.view.clone() })?;
         let end = &path.ends.local;
         if self.view.pick.gid_index.is_none() && end.port.link_layer == LinkLayer::Ethernet {
             let why = if end.gid.gid.ip() == ours {
@@ -65,30 +59,34 @@ impl Survey {
     pub(super) fn open_for(&self, route: &CmConnection, trail: &mut Trail) -> Result<Site> {
         let pick =
             Pick { device: Some(Name::new(route.device())), port: Some(route.port()), gid_index: None };
-        self.attach(best(View { pick, control: Some(route.gid().ip()), ..self.view.clone() })?, false, trail)
+        self.attach(
+            self.best(View { pick, control: Some(route.gid().ip()), ..self.view.clone() })?,
+            false,
+            trail,
+        )
     }
 
     fn attach(&self, path: Path, any_udp_port: bool, trail: &mut Trail) -> Result<Site> {
         trail.path = Some(path.clone());
         let at = Attachment { peer_is_soft: any_udp_port, ..Attachment::of(&path, Host::Local) };
         let adapter = Adapters::default().attach(&at)?;
-        Ok(Site { adapter, iwarp: self.iwarp.contains(&at.device), path })
+        Ok(Site { adapter, path })
     }
-}
 
-/// Ranks this host's ports as if the peer had the same.
-fn best(view: View) -> Result<Path> {
-    let views = Pair { local: view.clone(), remote: view };
-    let found = path::candidates(&views)
-        .map_err(|why| Failure::NoPort(Box::new(diagnose::choice::no_path(&why, &views, None))))?;
-    found.paths.into_iter().next().ok_or_else(|| Failure::Usage("no port can be used".into()))
+    /// Ranks this host's ports as if the peer had the same.
+    fn best(&self, view: View) -> Result<Path> {
+        let views = Pair { local: view.clone(), remote: view };
+        let found =
+            if self.through_cm { path::candidates_through_cm(&views) } else { path::candidates(&views) }
+                .map_err(|why| Failure::NoPort(Box::new(diagnose::choice::no_path(&why, &views, None))))?;
+        found.paths.into_iter().next().ok_or_else(|| Failure::Usage("no port can be used".into()))
+    }
 }
 
 pub(super) struct Site {
     pub(super) adapter: Adapter,
     /// With our own end in both places.
     pub(super) path: Path,
-    pub(super) iwarp: bool,
 }
 
 impl Site {

@@ -28,10 +28,6 @@ fn netdev(port: &Port) -> Option<&crate::name::Name> {
     port.gids.iter().find_map(|slot| slot.netdev.as_ref())
 }
 
-fn is_roce(port: &Port) -> bool {
-    port.transport == Transport::Infiniband && port.link_layer == LinkLayer::Ethernet
-}
-
 /// For a device that was named and is down, while `working` needs no name.
 pub fn another_device_works(host: Host, working: &Path) -> Finding {
     WRONG_DEVICE_CHOSEN
@@ -70,12 +66,12 @@ pub fn no_path(why: &NoPath, views: &Pair<View>, unforced: Option<(&Path, bool)>
             .error(*host, format!("{} has no such port {number}", name(host)))
             .evidence(listing(host))
             .fix("name one of those, or leave out -i"),
-        NoPath::Transport(host, port) if port.transport == Transport::Iwarp && ports(&host.other()).all(is_roce) && ports(&host.other()).count() > 0 => IWARP_VS_ROCE
+        NoPath::Transport(host, port) if port.transport == Transport::Iwarp && ports(&host.other()).all(Port::is_roce) && ports(&host.other()).count() > 0 => IWARP_VS_ROCE
             .error(Side::Both, format!("{port} on {} is iWARP and {} has only RoCE; the two cannot talk", name(host), name(&host.other())))
             .fix("use one protocol on both hosts; an Intel E810 changes with `devlink dev param set DEV name enable_roce value true cmode runtime`"),
         NoPath::Transport(host, port) => {
             let (what, tool) = match port.transport {
-                Transport::Iwarp => ("is iWARP, which connects only through librdmacm", "perftest with -R"),
+                Transport::Iwarp => ("is iWARP, which connects only through librdmacm", "-R"),
                 _ => ("has no reliable connections (RC), as EFA has none", "its maker's tools, such as fi_pingpong"),
             };
             UNSUPPORTED.error(*host, format!("unsupported: {port} on {} {what}", name(host))).fix(format!("test it with {tool}"))

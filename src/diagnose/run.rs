@@ -32,6 +32,8 @@ pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
             .error(host, format!("{} on {name} failed or was removed during the test", port.device))
             .evidence(fault.to_string())
             .fix("read the driver's messages in `dmesg`; if nobody unloaded it, power-cycle the host and update the firmware"),
+        Fault::NoCm => super::cm::module_missing(path, host),
+        Fault::Cm { .. } => super::cm::failed(path, host, fault),
         Fault::Stream { .. } => STREAM_FAILED.error(host, format!("on {name}, pipe {fault}")).fix("mend that, and send the stream again"),
         Fault::GidGone => GID_INDEX_DRIFT
             .error(host, format!("{} left the GID table of {port} on {name} during the test", end.gid.gid.ip()))

@@ -103,7 +103,7 @@ fn by_subnet(
     let inside = |ip| same_subnet(ip, network, len);
     let on_rail = |port: &Port| {
         let slot = port.gids.iter().find(|slot| slot.gid_type == GidType::RoceV2 && inside(slot.gid.ip()));
-        (slot.is_some() || port.ipoib.iter().copied().any(inside))
+        (slot.is_some() || port.addresses.iter().copied().any(inside))
             .then(|| pick(port, slot.map(|slot| slot.index)))
     };
     let picks = members

@@ -27,6 +27,7 @@ pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) 
         traffic_class: load.traffic_class,
         service_level: load.service_level,
         flow_label: None,
+        cm: false,
     };
     let mut outcome = Outcome::default();
     let tested = Job::start(&order).and_then(|mut job| {

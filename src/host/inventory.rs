@@ -50,8 +50,8 @@ pub struct Port {
     pub gids: Vec<GidSlot>,
     /// Index and P_Key.
     pub pkeys: Vec<(u16, u16)>,
-    /// The addresses of its IPoIB interfaces.
-    pub ipoib: Vec<IpAddr>,
+    /// The IP addresses that its GIDs do not show: those of its IPoIB interfaces, or of an iWARP port.
+    pub addresses: Vec<IpAddr>,
     pub limits: Limits,
     pub pcie: Option<pcie::Link>,
 }
@@ -83,6 +83,12 @@ impl Limits {
             message_size: self.message_size.min(other.message_size),
             atomics: self.atomics && other.atomics,
         }
+    }
+}
+
+impl Port {
+    pub fn is_roce(&self) -> bool {
+        self.transport == Transport::Infiniband && self.link_layer == LinkLayer::Ethernet
     }
 }
 
@@ -179,9 +185,11 @@ pub(super) fn ports(context: &Context, addresses: &[net::Address]) -> rdmakit_ve
         let guid =
             gids.first().filter(|_| port.link_layer == LinkLayer::Infiniband).map(|slot| slot.gid.octets());
         let on_port = |address: &&net::Address| {
-            guid.is_some_and(|gid| {
-                net::ipoib_port_guid(&address.interface).is_some_and(|guid| gid[8..] == guid)
-            })
+            let is_netdev = |slot: &GidSlot| slot.netdev.as_ref() == Some(&address.interface);
+            attr.transport == Transport::Iwarp && gids.iter().any(is_netdev)
+                || guid.is_some_and(|gid| {
+                    net::ipoib_port_guid(&address.interface).is_some_and(|guid| gid[8..] == guid)
+                })
         };
         Ok(Port {
             device: device.clone(),
@@ -202,7 +210,7 @@ pub(super) fn ports(context: &Context, addresses: &[net::Address]) -> rdmakit_ve
             } else {
                 Vec::new()
             },
-            ipoib: addresses.iter().filter(on_port).map(|address| address.ip).collect(),
+            addresses: addresses.iter().filter(on_port).map(|address| address.ip).collect(),
             gids,
             limits: Limits {
                 queue_depth: attr.max_queue_depth,

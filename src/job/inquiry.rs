@@ -63,7 +63,10 @@ impl Job {
     pub(super) fn investigate(&mut self, error: &RunError) -> Findings {
         let RunError::Fault(
             host,
-            fault @ (Fault::Completion { .. } | Fault::Stalled { .. } | Fault::Connect { .. }),
+            fault @ (Fault::Completion { .. }
+            | Fault::Stalled { .. }
+            | Fault::Connect { .. }
+            | Fault::Cm { .. }),
         ) = error
         else {
             return vec![self.describe(error)];
@@ -104,8 +107,15 @@ impl Job {
             return Ok(vec![upheaval.evidence(format!("on {}: {fault}", self.path.ends[host].host))]);
         }
         // Any other status is an answer from the peer, so the path is not in question.
-        if !fault.is_silence() {
+        // And iWARP cannot be probed.
+        if !fault.is_silence() || self.path.is_iwarp() {
             return Ok(vec![diagnose::run::fault(&self.path, host, fault)]);
+        }
+        if let Fault::Cm { .. } = fault {
+            let plain = self.session.probe(&[(&self.path, SMALL)])?;
+            if plain.iter().any(|result| !result.any(|fate| fate.fault.is_some())) {
+                return Ok(vec![diagnose::cm::failed_alone(&self.path, host, fault)]);
+            }
         }
         // One flow label for all, or each would take its own way through bonds and switches.
         let label = self.path.flow_label.unwrap_or(crate::random::word() as u32 % 0xf_0000 + 1);

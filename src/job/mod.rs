@@ -5,7 +5,7 @@ mod fleet;
 mod inquiry;
 mod route;
 
-use crate::bench::Settings;
+use crate::bench::{Features, Settings};
 use crate::diagnose::speed::{self, Rated};
 use crate::diagnose::{self, Finding, Severity};
 use crate::host::counters::Counters;
@@ -22,6 +22,8 @@ pub struct Order {
     pub traffic_class: u8,
     pub service_level: u8,
     pub flow_label: Option<u32>,
+    /// Connect through librdmacm.
+    pub cm: bool,
 }
 
 /// Root cause first.
@@ -53,7 +55,8 @@ impl Job {
     pub fn measure(&mut self, settings: &Settings, progress: &AtomicU64) -> Result<Rated, Findings> {
         // Three milliseconds of the link are enough, and on a slow port more would only take long to drain.
         let enough = self.path.rate_gbps().map_or(u32::MAX, |gbps| ((gbps * 3e6 / 8.0) as u32).max(8 << 20));
-        let settings = Settings { in_flight: settings.in_flight.min(enough), ..settings.clone() };
+        let features = Features { cm: self.path.cm, ..settings.features };
+        let settings = Settings { in_flight: settings.in_flight.min(enough), features, ..settings.clone() };
         let limits = self.path.ends.local.port.limits.common(self.path.ends.remote.port.limits);
         let plan = settings
             .plan(limits, self.path.is_software())

@@ -24,11 +24,16 @@ pub(super) fn settle(mut session: Session, order: &Order) -> Result<Job, Finding
     })?;
     let class = (order.traffic_class, order.service_level);
     let unforced = candidates(&without_gid_picks(&views), class).ok().map(|mut found| found.paths.remove(0));
-    let found =
-        candidates(&views, class).map_err(|why| no_path(&mut session, &why, &views, unforced.as_ref()))?;
+    let found = if order.cm { path::candidates_through_cm(&views) } else { path::candidates(&views) };
+    let found = found.map_err(|why| no_path(&mut session, &why, &views, unforced.as_ref()))?;
+    let found = in_class(found, class);
+    let unforced = unforced.filter(|_| !found.paths[0].is_iwarp());
     let (chosen, doomed) = first_that_works(&mut session, &found)?;
     let mut path = found.paths[chosen].clone();
     let faster = diagnose::choice::faster_path(&found.paths, chosen).filter(|_| doomed.is_none());
+    if let Some(obstacle) = diagnose::cm::obstacle(&path) {
+        return Err(vec![obstacle]);
+    }
     session.attach(&mut path).map_err(|error| vec![describe(&path, &error)])?;
     path.flow_label = order.flow_label;
     path.mtu = match order.mtu {
@@ -104,11 +109,14 @@ fn without_gid_picks(views: &Pair<View>) -> Pair<View> {
 
 /// With this traffic class and service level.
 pub(super) fn candidates(views: &Pair<View>, class: (u8, u8)) -> Result<Candidates, NoPath> {
-    let mut found = path::candidates(views)?;
+    path::candidates(views).map(|found| in_class(found, class))
+}
+
+fn in_class(mut found: Candidates, class: (u8, u8)) -> Candidates {
     for path in &mut found.paths {
         (path.traffic_class, path.service_level) = class;
     }
-    Ok(found)
+    found
 }
 
 /// Where the routes leave a choice, only a probe can make it. Gives the place of the best
@@ -118,7 +126,7 @@ fn first_that_works(
     found: &Candidates,
 ) -> Result<(usize, Option<RunError>), Findings> {
     let best = &found.paths[0];
-    if found.eligible == 1 && !session.needs_proof {
+    if found.eligible == 1 && !session.needs_proof || best.is_iwarp() {
         return Ok((0, None));
     }
     let tried: Vec<_> =

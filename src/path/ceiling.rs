@@ -15,8 +15,10 @@ pub struct Ceiling {
 
 impl Ceiling {
     /// For messages of `size` bytes. Software devices have no line rate, and one port alone uses no line.
+    /// iWARP's overhead depends on how the adapter cuts its TCP stream, so none is derived for it.
     pub fn of(path: &Path, size: u32) -> Option<Self> {
-        let rate = path.rate_gbps().filter(|_| !path.is_software() && !path.is_one_port())?;
+        let rate =
+            path.rate_gbps().filter(|_| !path.is_software() && !path.is_one_port() && !path.is_iwarp())?;
         let packets = size.div_ceil(path.mtu.bytes()).max(1);
         let link_gbps =
             rate * f64::from(size) / (f64::from(size) + f64::from(packets) * f64::from(overhead(path)));

@@ -78,9 +78,29 @@ struct Rank {
 
 type Choice<'a> = (&'a Port, &'a GidSlot);
 
+/// On InfiniBand and RoCE.
 pub fn candidates(views: &Pair<View>) -> Result<Candidates, NoPath> {
-    let options =
-        Pair { local: options(Host::Local, &views.local)?, remote: options(Host::Remote, &views.remote)? };
+    on(Transport::Infiniband, views)
+}
+
+/// For librdmacm to connect: on iWARP where that is all that a host has, or where the addresses that the
+/// user named are both on it.
+pub fn candidates_through_cm(views: &Pair<View>) -> Result<Candidates, NoPath> {
+    let is_named =
+        |path: &Path| path.ends.each().iter().all(|(host, end)| has_address(&end.port, views[*host].control));
+    let mut found = match (candidates(views), on(Transport::Iwarp, views)) {
+        (Err(why), Err(NoPath::Transport(..))) => Err(why),
+        (Err(NoPath::Transport(..)), iwarp) => iwarp,
+        (usual, Ok(iwarp)) if usual.is_err() || is_named(&iwarp.paths[0]) => Ok(iwarp),
+        (usual, _) => usual,
+    }?;
+    found.paths.iter_mut().for_each(|path| path.cm = true);
+    Ok(found)
+}
+
+fn on(transport: Transport, views: &Pair<View>) -> Result<Candidates, NoPath> {
+    let of = |host| options(host, &views[host], transport);
+    let options = Pair { local: of(Host::Local)?, remote: of(Host::Remote)? };
     let mut closest = NoPath::LinkLayers;
     let mut ranked = Vec::new();
     for &local in &options.local {
@@ -111,7 +131,7 @@ pub fn candidates(views: &Pair<View>) -> Result<Candidates, NoPath> {
 }
 
 /// The GIDs of active ports that the user's picks leave, or the first reason why there are none.
-fn options(host: Host, view: &View) -> Result<Vec<Choice<'_>>, NoPath> {
+fn options(host: Host, view: &View, transport: Transport) -> Result<Vec<Choice<'_>>, NoPath> {
     let pick = &view.pick;
     let mut ports: Vec<&Port> = view.inventory.ports.iter().collect();
     // The likeliest first, so that an error speaks of the port that the user has in mind.
@@ -129,8 +149,7 @@ fn options(host: Host, view: &View) -> Result<Vec<Choice<'_>>, NoPath> {
     if let Some(number) = pick.port {
         narrow(&|port| port.number == number, &|_| NoPath::NoSuchPort(host, number))?;
     }
-    let connectable =
-        |port: &Port| port.transport == Transport::Infiniband && port.link_layer != LinkLayer::Unknown;
+    let connectable = |port: &Port| port.transport == transport && port.link_layer != LinkLayer::Unknown;
     narrow(&connectable, &|port| NoPath::Transport(host, port))?;
     narrow(&|port| port.state == PortState::Active, &|port| NoPath::Inactive(host, port))?;
     narrow(&|port| !port.gids.is_empty(), &|port| NoPath::NoGid(host, port))?;
@@ -143,13 +162,13 @@ fn options(host: Host, view: &View) -> Result<Vec<Choice<'_>>, NoPath> {
     let wanted = |(port, slot): &Choice<'_>| match pick.gid_index {
         Some(index) => slot.index == index,
         // An InfiniBand port's further GIDs are aliases of its first.
-        None => port.link_layer == LinkLayer::Ethernet || Some(*slot) == port.gids.first(),
+        None => port.is_roce() || Some(*slot) == port.gids.first(),
     };
     Ok(slots.filter(wanted).take(1024).collect())
 }
 
 fn has_address(port: &Port, ip: Option<IpAddr>) -> bool {
-    ip.is_some_and(|ip| port.ipoib.contains(&ip) || port.gids.iter().any(|slot| slot.gid.ip() == ip))
+    ip.is_some_and(|ip| port.addresses.contains(&ip) || port.gids.iter().any(|slot| slot.gid.ip() == ip))
 }
 
 fn has_routable_gid(port: &Port) -> bool {
@@ -177,7 +196,7 @@ fn subnet_prefix(slot: &GidSlot) -> u64 {
 fn rank(views: &Pair<View>, pair: &Pair<Choice<'_>>) -> Rank {
     let (ports, slots) = (pair.map(|(port, _)| *port), pair.map(|(_, slot)| *slot));
     let ips = slots.map(|slot| slot.gid.ip());
-    let roce = ports.local.link_layer == LinkLayer::Ethernet;
+    let roce = ports.local.is_roce();
     let named = |host| {
         if roce {
             views[host].control == Some(ips[host])
@@ -210,12 +229,21 @@ fn rank(views: &Pair<View>, pair: &Pair<Choice<'_>>) -> Rank {
     }
 }
 
+fn address((port, slot): Choice<'_>, named: Option<IpAddr>) -> Option<IpAddr> {
+    if port.is_roce() {
+        return Some(slot.gid.ip()).filter(|&ip| ip.is_ipv4() || !is_link_local(ip));
+    }
+    let usable = port.addresses.iter().copied().filter(|&ip| ip.is_ipv4() || !is_link_local(ip));
+    usable.min_by_key(|&ip| (Some(ip) != named, ip.is_ipv6()))
+}
+
 fn path(views: &Pair<View>, pair: &Pair<Choice<'_>>, pkeys: &Pair<u16>) -> Path {
     let end = |host| End {
         host: views[host].inventory.host.clone(),
         port: pair[host].0.clone(),
         gid: pair[host].1.clone(),
         pkey_index: pkeys[host],
+        address: address(pair[host], views[host].control),
     };
     Path {
         ends: Pair { local: end(Host::Local), remote: end(Host::Remote) },
@@ -223,6 +251,7 @@ fn path(views: &Pair<View>, pair: &Pair<Choice<'_>>, pkeys: &Pair<u16>) -> Path 
         traffic_class: 0,
         service_level: 0,
         flow_label: None,
+        cm: false,
         global: pair.any(|(port, _)| port.global_route_required)
             || views.any(|view| view.pick.gid_index.is_some())
             || subnet_prefix(pair.local.1) != subnet_prefix(pair.remote.1),

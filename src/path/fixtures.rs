@@ -43,7 +43,7 @@ pub fn roce(device: &str, id: u8, addresses: &[&str]) -> Port {
         global_route_required: true,
         gids: (0..).zip(slots).map(|(index, (address, gid_type))| slot(index, address, gid_type)).collect(),
         pkeys: Vec::new(),
-        ipoib: Vec::new(),
+        addresses: Vec::new(),
         limits: Limits { queue_depth: 32_768, cq_entries: 1 << 22, message_size: 1 << 30, atomics: true },
         pcie: None,
     }

@@ -8,13 +8,14 @@ pub mod fixtures;
 mod tests;
 
 pub use ceiling::Ceiling;
-pub use choose::{Candidates, NoPath, Pick, View, candidates};
+pub use choose::{Candidates, NoPath, Pick, View, candidates, candidates_through_cm};
 
 use crate::host::inventory::{DeviceKind, GidSlot, Port};
 use crate::name::Name;
-use rdmakit_verbs::{GidType, LinkLayer, Mtu};
+use rdmakit_verbs::{GidType, LinkLayer, Mtu, Transport};
 use serde::Serialize;
 use std::fmt;
+use std::net::IpAddr;
 
 /// Which of the two hosts, as the client sees them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -69,11 +70,17 @@ pub struct End {
     pub port: Port,
     pub gid: GidSlot,
     pub pkey_index: u16,
+    /// By which librdmacm finds the port. An IPv6 link-local address will not do, having no scope here.
+    pub address: Option<IpAddr>,
 }
 
 impl fmt::Display for End {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.port.link_layer, self.port.kind) {
+            _ if self.port.transport == Transport::Iwarp => {
+                write!(f, "{} {}", self.host, self.port)?;
+                self.address.map_or(Ok(()), |address| write!(f, " {address}"))
+            }
             (LinkLayer::Infiniband, _) => write!(f, "{} {} lid {}", self.host, self.port, self.port.lid.0),
             (_, DeviceKind::Soft) => write!(f, "{} soft {}", self.host, self.gid.gid.ip()),
             _ => write!(f, "{} {} gid {} {}", self.host, self.port, self.gid.index, self.gid.gid.ip()),
@@ -91,11 +98,17 @@ pub struct Path {
     pub flow_label: Option<u32>,
     /// Whether packets carry a global route header.
     pub global: bool,
+    /// Whether librdmacm connects the queue pairs of its runs. Probes never use it.
+    pub cm: bool,
 }
 
 impl Path {
     pub fn protocol(&self) -> &'static str {
-        protocol(self.ends.local.gid.gid_type)
+        if self.is_iwarp() { "iWARP" } else { protocol(self.ends.local.gid.gid_type) }
+    }
+
+    pub fn is_iwarp(&self) -> bool {
+        self.ends.local.port.transport == Transport::Iwarp
     }
 
     /// Whether a CPU, rather than a link, sets the pace.

@@ -85,8 +85,8 @@ fn ipoib_addresses_name_their_ports() {
         local: view("a", "10.1.0.1", vec![infiniband("mlx5_0", 1, 7), infiniband("mlx5_1", 2, 7)]),
         remote: view("b", "10.1.0.2", vec![infiniband("mlx5_0", 3, 7), infiniband("mlx5_1", 4, 7)]),
     };
-    views.local.inventory.ports[1].ipoib = vec![ip("10.1.0.1")];
-    views.remote.inventory.ports[0].ipoib = vec![ip("10.1.0.2")];
+    views.local.inventory.ports[1].addresses = vec![ip("10.1.0.1")];
+    views.remote.inventory.ports[0].addresses = vec![ip("10.1.0.2")];
     assert_eq!(chosen(&views), on(("mlx5_1", 0), ("mlx5_0", 0)));
 }
 

@@ -3,6 +3,7 @@
 //! This is a released interface: later versions may add messages and optional fields, and change
 //! nothing. Unknown fields are ignored, and an unknown request gets `Failed`.
 
+use crate::bench::cm::CmEnds;
 use crate::bench::{Address, Attachment, Fault, Nonce, Plan, Tally, Wiring};
 use crate::host::counters::Counters;
 use crate::host::inventory::Inventory;
@@ -54,6 +55,9 @@ pub(super) enum Request {
         wiring: Wiring,
         plan: Plan,
         client: Address,
+        /// For a plan that connects through librdmacm, which happens between `Ready` and `Start`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        cm: Option<CmEnds>,
     },
     /// Answered by `Ready`. The stream follows at once, and then `Finish` with its length.
     Pipe {
@@ -119,6 +123,9 @@ pub(super) enum Reply {
     },
     Ready {
         server: Address,
+        /// Where the server's librdmacm listens.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        cm_port: Option<u16>,
     },
     Started,
     /// Unasked, once the server has finished initiating.

@@ -5,6 +5,7 @@ use super::link::Link;
 use super::message::{Reply, Request};
 use super::pipe::Patience;
 use super::{LinkError, Session};
+use crate::bench::cm::{self, CmEnds};
 use crate::bench::{
     Attachment, Direction, Fault, Flow, Harness, Measurement, Plan, Role, Service, Tally, Watch, Wiring,
     harness,
@@ -47,6 +48,9 @@ impl Session {
                 what: format!("UD carries at most the path's MTU of {}", path.mtu),
             }));
         }
+        if let Some(why) = plan.beyond_iwarp().filter(|_| path.is_iwarp()) {
+            return Err(ours(Fault::Unsupported { what: why.into() }));
+        }
         let adapter = self.adapters.attach(&Attachment::of(path, Host::Local)).map_err(ours)?;
         let wiring = Wiring::of(path);
         let mut rig = harness(adapter.clone(), &plan, &wiring, None).map_err(ours)?;
@@ -55,9 +59,10 @@ impl Session {
             wiring,
             plan: plan.clone(),
             client: rig.address(),
+            cm: CmEnds::of(path),
         };
-        let server = match self.ask(&setup)? {
-            Reply::Ready { server } => server,
+        let (server, cm_port) = match self.ask(&setup)? {
+            Reply::Ready { server, cm_port } => (server, cm_port),
             other => return Err(unexpected(other)),
         };
         let mut watch = News {
@@ -70,7 +75,12 @@ impl Session {
             lost: 0,
             end: None,
         };
-        let outcome = rig.connect(&server, &wiring).and_then(|()| watch.lead(&mut *rig, &plan));
+        // Kept until the server has finished too.
+        let routes = rig.connect(&server, &wiring).and_then(|()| match CmEnds::of(path) {
+            Some(ends) => cm::dial(rig.unconnected(), &adapter, &ends, cm_port.unwrap_or(0)),
+            None => Ok(Vec::new()),
+        });
+        let outcome = routes.as_ref().map_err(Clone::clone).and_then(|_| watch.lead(&mut *rig, &plan));
         let News { theirs, partial, end, lost, .. } = watch;
         let sent = outcome.as_ref().ok().map(|tally| tally.map_or(0, |tally| tally.whole.messages));
         let finished = match end {

@@ -7,6 +7,7 @@ use super::loads::Loads;
 use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
 use super::pipe::{Duplex, Patience};
 use super::stream::{self, Sink};
+use crate::bench::cm::{Awaiting, CmEnds};
 use crate::bench::{
     self, Adapter, Adapters, Address, Attachment, Destination, Fault, Flow, Harness, Plan, Probe, Role,
     Watch, Wiring,
@@ -135,6 +136,13 @@ struct Session<'a> {
     runs: u64,
 }
 
+/// This end of a run that has yet to start.
+struct Ready {
+    rig: Box<dyn Harness>,
+    adapter: Adapter,
+    awaiting: Option<Awaiting>,
+}
+
 /// The outer error ends the session; the inner one is told to the client.
 type Answer = Result<Result<Reply, Fault>, LinkError>;
 
@@ -167,10 +175,12 @@ impl Session<'_> {
                 self.adapters.attach(&at).map(|adapter| Reply::Counters { counters: adapter.counters() })
             }
             Request::Probe { probes } => return self.probe(&probes),
-            Request::Setup { at, wiring, plan, client } => match self.set_up(&at, &wiring, &plan, &client) {
-                Ok((rig, adapter)) => return self.run(rig, &adapter, &at, &plan),
-                Err(fault) => Err(fault),
-            },
+            Request::Setup { at, wiring, plan, client, cm } => {
+                match self.set_up(&at, &wiring, &plan, &client, cm) {
+                    Ok(ready) => return self.run(ready, &at, &plan),
+                    Err(fault) => Err(fault),
+                }
+            }
             Request::Pipe { at, wiring, client } => match (&self.policy.sink, self.vouched_for(&at, &client))
             {
                 (None, _) => Err(Fault::Refused {
@@ -245,10 +255,13 @@ impl Session<'_> {
         wiring: &Wiring,
         plan: &Plan,
         client: &Address,
-    ) -> Result<(Box<dyn Harness>, Adapter), Fault> {
+        cm: Option<CmEnds>,
+    ) -> Result<Ready, Fault> {
         let refuse = |why| Err(Fault::Refused { why });
         plan.check().map_err(|why| Fault::Refused { why })?;
-        if self.policy.sink.is_some() {
+        if plan.features.cm != cm.is_some() {
+            return refuse("a run through librdmacm needs both ends' addresses".into());
+        } else if self.policy.sink.is_some() {
             return refuse("this is `rdmakit pipe --listen`; tests need `rdmakit serve`".into());
         }
         if let Some(caps) = self.policy.caps {
@@ -271,23 +284,33 @@ impl Session<'_> {
                 ));
             }
         }
-        let adapter = self.vouched_for(at, client)?;
+        // Through librdmacm, traffic goes only to whoever has asked for the connection.
+        let adapter = if cm.is_some() { self.adapters.attach(at) } else { self.vouched_for(at, client) }?;
         let mut rig = bench::harness(adapter.clone(), plan, wiring, Some(client))?;
         rig.connect(client, wiring)?;
-        Ok((rig, adapter))
+        Ok(Ready { rig, adapter, awaiting: cm.as_ref().map(Awaiting::new).transpose()? })
     }
 
-    fn run(&mut self, mut rig: Box<dyn Harness>, adapter: &Adapter, at: &Attachment, plan: &Plan) -> Answer {
-        self.link.send(&Reply::Ready { server: rig.address() })?;
-        match self.next()? {
+    fn run(&mut self, Ready { mut rig, adapter, awaiting }: Ready, at: &Attachment, plan: &Plan) -> Answer {
+        let cm_port = awaiting.as_ref().map(Awaiting::port);
+        self.link.send(&Reply::Ready { server: rig.address(), cm_port })?;
+        // A client speaks before all its queue pairs are connected only if it has given up.
+        let mut early = None;
+        let given_up = || {
+            early = self.link.poll(Duration::ZERO).transpose();
+            early.is_some()
+        };
+        let routes =
+            awaiting.map(|awaiting| awaiting.accept(rig.unconnected(), &adapter, given_up)).transpose();
+        match early.unwrap_or_else(|| self.next())? {
             Request::Start => self.runs += 1,
-            Request::Finish { .. } => return Ok(Ok(Reply::Finished { fault: None, rivals: 0 })),
+            Request::Finish { .. } => return Ok(Ok(Reply::Finished { fault: routes.err(), rivals: 0 })),
             _ => return Err(out_of_turn()),
         }
         let listing = self.policy.loads.add(at, plan.mode);
         let mut watch = Orders { session: self, stop: false, initiating: true, finish: None, end: None };
         self.link.send(&Reply::Started)?;
-        let outcome = watch.follow(&mut *rig);
+        let outcome = routes.as_ref().map_err(Clone::clone).and_then(|_| watch.follow(&mut *rig));
         let rivals = listing.rivals();
         drop(listing);
         let Orders { finish, end, .. } = watch;

@@ -65,7 +65,7 @@ impl Session {
             wiring,
             client: conduit.address(),
         })? {
-            Reply::Ready { server } => server,
+            Reply::Ready { server, .. } => server,
             other => return Err(unexpected(other)),
         };
         let outcome =
@@ -137,8 +137,10 @@ pub(super) fn receive(
         Err(fault) => return Ok(Err(fault)),
     };
     let mut total = 0;
-    let outcome =
-        link.send(&Reply::Ready { server: conduit.address() }).map_err(RunError::from).and_then(|()| {
+    let outcome = link
+        .send(&Reply::Ready { server: conduit.address(), cm_port: None })
+        .map_err(RunError::from)
+        .and_then(|()| {
             let channel = conduit.channel().map_err(|fault| RunError::Fault(Host::Local, fault))?;
             write_out(link, channel, &mut output, &mut total)
         });

@@ -58,7 +58,8 @@ impl Document {
 #[derive(Serialize)]
 pub(super) struct PathRecord {
     mtu: Mtu,
-    protocol: GidType,
+    protocol: Protocol,
+    rdma_cm: bool,
     rate_gbps: Option<f64>,
     /// The figures then describe CPUs, and not an adapter.
     software: bool,
@@ -66,6 +67,14 @@ pub(super) struct PathRecord {
     service_level: u8,
     local: EndRecord,
     remote: EndRecord,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Protocol {
+    Iwarp,
+    #[serde(untagged)]
+    Of(GidType),
 }
 
 #[derive(Serialize)]
@@ -92,7 +101,12 @@ impl From<&Path> for PathRecord {
         };
         Self {
             mtu: path.mtu,
-            protocol: path.ends.local.gid.gid_type,
+            protocol: if path.is_iwarp() {
+                Protocol::Iwarp
+            } else {
+                Protocol::Of(path.ends.local.gid.gid_type)
+            },
+            rdma_cm: path.cm,
             rate_gbps: path.rate_gbps(),
             software: path.is_software(),
             traffic_class: path.traffic_class,

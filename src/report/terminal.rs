@@ -17,13 +17,16 @@ pub(super) const DIM: Style = Style::new().dimmed();
 pub(super) fn path(path: &Path) -> String {
     let mut facts = vec![path.protocol().to_owned()];
     facts.extend(path.rate_gbps().map(|rate| format!("{} Gb/s", (rate * 10.0).round() / 10.0)));
-    facts.push(format!("MTU {}", path.mtu));
+    facts.extend((!path.is_iwarp()).then(|| format!("MTU {}", path.mtu)));
+    facts.extend(path.cm.then(|| "through librdmacm".into()));
     facts.extend((path.traffic_class != 0).then(|| format!("traffic class {}", path.traffic_class)));
     facts.extend((path.service_level != 0).then(|| format!("service level {}", path.service_level)));
     let caveat = if path.is_software() {
         "; a software device, so the figures describe CPUs and not an adapter"
     } else if path.is_one_port() {
         "; one port, so the figures describe the adapter and not the network"
+    } else if path.is_iwarp() {
+        "; no ceiling is derived for iWARP, so the figures are not judged"
     } else {
         ""
     };

@@ -60,6 +60,11 @@ impl CmConnection {
         self.gid
     }
 
+    /// The other end's IP address.
+    pub fn peer(&self) -> Option<IpAddr> {
+        self.id.peer()
+    }
+
     /// Makes or accepts the connection, in place of [`QueuePair::connect`]. `reads` is the most reads and
     /// atomics outstanding each way, and is lowered to what both ends allow.
     ///

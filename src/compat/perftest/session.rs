@@ -126,12 +126,6 @@ impl<'a> Session<'a> {
         let (mut control, site, switchboard) = meet(options, trail)?;
         let (test, port) = (&options.test, &site.path.ends.local.port);
         let lacks = |what: String| Err(Fault::Unsupported { what }.into());
-        require(
-            !site.iwarp
-                || !test.op.is_two_sided() && test.op != Op::Read
-                || test.mode == Mode::Latency && test.op == Op::Send,
-            "on iWARP, only plain writes, atomics and ib_send_lat are supported",
-        )?;
         let most_reads = site.adapter.most_reads();
         let reads =
             if test.op.fetches() { options.queues.reads.unwrap_or(most_reads) } else { most_reads.min(1) };
@@ -150,6 +144,9 @@ impl<'a> Session<'a> {
             test.sizes(terms.mtu)?.into_iter().map(|size| options.plan(size, deepest, reads)).collect();
         plans.iter().try_for_each(Plan::check).map_err(Failure::Usage)?;
         let largest = &plans[plans.len() - 1];
+        if let Some(why) = largest.beyond_iwarp().filter(|_| site.path.is_iwarp()) {
+            return lacks(why.into());
+        }
         let station =
             Station::new(site.adapter.clone(), largest, options.role(), terms.grid, options.inline())?;
         if options.queues.inline.is_some_and(|asked| station.inline() < asked.min(largest.size)) {

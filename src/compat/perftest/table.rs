@@ -70,7 +70,13 @@ fn settings(options: &Options, session: &Session<'_>) -> (String, Vec<Member>) {
     field(true, " Dual-port       ", "Dual_port", &"OFF", "\t\t");
     field(true, "Device         ", "Device", &end.port.device, "\n");
     field(true, " Number of qps   ", "Number_of_qps", &plan.qps, "\t\t");
-    field(true, "Transport type ", "Transport_type", &if session.site.iwarp { "IW" } else { "IB" }, "\n");
+    field(
+        true,
+        "Transport type ",
+        "Transport_type",
+        &if session.site.path.is_iwarp() { "IW" } else { "IB" },
+        "\n",
+    );
     field(true, " Connection type ", "Connection_type", &plan.features.service.name(), "\t\t");
     field(true, "Using SRQ      ", "Using_SRQ", &switch(plan.features.shared_receives), "\n");
     field(

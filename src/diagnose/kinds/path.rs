@@ -19,6 +19,8 @@ kinds! {
     WRONG_DEVICE_CHOSEN = "wrong-device-chosen", Broken;
     /// One host has only iWARP and the other only RoCE.
     IWARP_VS_ROCE = "iwarp-vs-roce", Broken;
+    /// With `-R`, librdmacm made no connection.
+    CM_CONNECT_FAILED = "cm-connect-failed", Broken;
     /// No packet passes between the ports, and nothing shows that a wire joins them.
     RAILS_NOT_CONNECTED = "rails-not-connected", Broken;
     /// No route to the peer leaves by the RDMA interface.

@@ -141,6 +141,14 @@ impl Id {
         }
     }
 
+    pub(crate) fn peer(&self) -> Option<IpAddr> {
+        // SAFETY: the identifier is alive, and the storage holds an address of any family.
+        let address =
+            unsafe { SockaddrStorage::from_raw((&raw const (*self.raw.get()).destination).cast(), None) }?;
+        let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
+        v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().to_canonical()))
+    }
+
     pub(crate) fn bound_port(&self) -> u16 {
         // SAFETY: the identifier is alive, and both address families keep the port in the same place.
         u16::from_be(unsafe { (*(&raw const (*self.raw.get()).source).cast::<libc::sockaddr_in>()).sin_port })

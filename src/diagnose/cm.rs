@@ -1,0 +1,70 @@
+//! Connections through librdmacm.
+
+use super::Finding;
+use super::kinds::*;
+use crate::bench::Fault;
+use crate::diagnose::Side;
+use crate::host::inventory::DeviceKind;
+use crate::path::{Host, Path};
+use rdmakit_verbs::LinkLayer;
+
+/// Why librdmacm cannot connect `path`, if it is to and that shows without trying.
+pub fn obstacle(path: &Path) -> Option<Finding> {
+    let of = |(host, end): (Host, &crate::path::End)| {
+        let (name, port) = (&end.host, &end.port);
+        if port.kind == DeviceKind::Soft {
+            let summary = format!("unsupported: librdmacm does not know the soft device on {name}");
+            return Some(UNSUPPORTED.error(host, summary).fix("leave out -R"));
+        }
+        let fix = match port.link_layer {
+            LinkLayer::Infiniband => "`modprobe ib_ipoib`, and give the new interface an address",
+            _ => "give its interface an address that is not link-local",
+        };
+        let summary = format!("{port} on {name} has no IP address, which librdmacm needs");
+        end.address.is_none().then(|| CM_ADDRESS_NOT_RDMA.error(host, summary).fix(fix))
+    };
+    path.ends.each().into_iter().filter(|_| path.cm).find_map(of)
+}
+
+pub(super) fn module_missing(path: &Path, host: Host) -> Finding {
+    ACCESS_MODULES_MISSING
+        .error(host, format!("librdmacm cannot start on {}", path.ends[host].host))
+        .evidence(Fault::NoCm.to_string())
+        .fix("`modprobe rdma_ucm`, and name it in a file in /etc/modules-load.d; a container needs that device too")
+}
+
+fn no_connection(path: &Path, host: Host, fault: &Fault, although: &str) -> Finding {
+    let ends = path.ends.map(|end| end.address.map(|address| address.to_string()).unwrap_or_default());
+    CM_CONNECT_FAILED
+        .error(
+            Side::Path,
+            format!("librdmacm made no connection from {} to {}{although}", ends.local, ends.remote),
+        )
+        .evidence(format!("on {}: {fault}", path.ends[host].host))
+}
+
+pub(super) fn failed(path: &Path, host: Host, fault: &Fault) -> Finding {
+    no_connection(path, host, fault, "").fix(
+        "see that `ping` passes between those addresses; iWARP also needs TCP to pass, to a port that the server picks for each run",
+    )
+}
+
+/// A queue pair that was connected without librdmacm has passed on the same path.
+pub fn failed_alone(path: &Path, host: Host, fault: &Fault) -> Finding {
+    let fix = match path.ends.local.port.link_layer {
+        LinkLayer::Infiniband => {
+            "see that `ping` passes between those addresses, and that `saquery -p` gets path records from the subnet manager"
+        }
+        _ => {
+            "compare default_roce_mode and default_roce_tos under /sys/kernel/config/rdma_cm on both hosts, see that the \
+             route between those addresses uses the RDMA interfaces, and look for a filter that drops queue pair 1's packets"
+        }
+    };
+    no_connection(path, host, fault, ", although RDMA passes without it").fix(fix)
+}
+
+pub fn sends_left_out() -> Finding {
+    UNSUPPORTED
+        .note(Side::Both, "the bandwidth of sends is not measured on iWARP, where one that finds no receive ends the connection")
+        .fix("none needed; the ping has shown that sends work")
+}
