@@ -92,13 +92,15 @@ impl Sender {
         let (mut posted, mut cursor) = (lane.posted, lane.cursor);
         let room_ends = (lane.completed + cadence.depth).min(allowed);
         let (list, ring_len) = (cadence.list as usize, self.ring_len);
-        let advance = |cursor: usize| if cursor + list == ring_len { 0 } else { cursor + list };
+        let wrap = |cursor: usize| if cursor == ring_len { 0 } else { cursor };
         loop {
             // Whole lists with no signal in them are nearly all that a fast run posts.
             let plain_ends = room_ends.min(lane.next_signal.saturating_sub(1));
             while posted + cadence.list <= plain_ends {
-                qp.post_list(&mut lane.ring, cursor..cursor + list)?;
-                (posted, cursor) = (posted + cadence.list, advance(cursor));
+                let room = (plain_ends - posted).min((ring_len - cursor) as u64) as usize;
+                let count = if list == 1 { room } else { room - room % list };
+                qp.post_lists(&mut lane.ring, cursor..cursor + count, list)?;
+                (posted, cursor) = (posted + count as u64, wrap(cursor + count));
             }
             let end = (posted + cadence.list).min(lane.goal);
             if end == posted || end > room_ends {
@@ -114,7 +116,7 @@ impl Sender {
             }
             qp.post_list(&mut lane.ring, cursor..cursor + (end - posted) as usize)?;
             (first..lane.signalled + 1).for_each(|message| lane.ring.set_signal(place(message), None));
-            (posted, cursor) = (end, advance(cursor));
+            (posted, cursor) = (end, wrap(cursor + list));
         }
     }
 }

@@ -4,7 +4,7 @@ use super::kinds::*;
 use super::wording::{self, describe, interface_mtu};
 use super::{Finding, Severity, Side};
 use crate::host::inventory::{DeviceKind, GidSlot, Port};
-use crate::host::net::is_link_local;
+use crate::host::net::{is_link_local, same_subnet};
 use crate::path::{Ceiling, Host, NoPath, Pair, Path, View};
 use crate::units::figure;
 use rdmakit_verbs::{GidType, LinkLayer, PortState, Transport};
@@ -144,6 +144,24 @@ fn gid_kinds(slots: &Pair<GidSlot>, views: &Pair<View>, unforced: Option<(&Path,
 /// `unforced` is the path that is chosen with no GID index given.
 pub fn remarks(path: &Path, unforced: &Path) -> Vec<Finding> {
     [second_rate_gid(path, unforced), mtu_mismatch(path), unequal_rates(path)].into_iter().flatten().collect()
+}
+
+/// `failed` were tried before `chosen`. On InfiniBand and between subnets, nothing says that they should pass.
+pub fn passed_over(failed: &[Path], chosen: &Path) -> Option<Finding> {
+    let should_pass = |path: &&Path| {
+        let Pair { local, remote } = path.ends.map(|end| end.gid.gid.ip());
+        let one_subnet = path.ends.local.gid.prefix_len.is_some_and(|len| same_subnet(local, remote, len));
+        path.ends.local.port.is_roce()
+            && !is_link_local(local)
+            && one_subnet
+            && path.rate_gbps() <= chosen.rate_gbps()
+    };
+    let path = failed.iter().find(should_pass)?;
+    let finding = OTHER_PATH_FAILED.warning(
+        Side::Path,
+        "a probe failed between two other ports that share a subnet, so the test took the next pair",
+    );
+    Some(finding.evidence(path.to_string()).fix(format!("find the cause with {}", flags_for(path))))
 }
 
 /// `ranked` are the candidates, of which all before `chosen` failed a probe.
@@ -305,6 +323,18 @@ mod tests {
         views.remote.inventory.ports[0].device = Name::new("rocep1s0");
         views.remote.pick.device = Some(Name::new("mlx5_bond_0"));
         assert_eq!(refusal(&views), ("device-names-differ", Side::Remote));
+    }
+
+    #[test]
+    fn a_dead_rail_is_not_passed_over_in_silence() {
+        let rail = |address| {
+            let mut views = two_roce_hosts();
+            views.remote.inventory.ports[0] = crate::path::fixtures::roce("mlx5_0", 2, &[address]);
+            crate::path::fixtures::best(&views)
+        };
+        let chosen = rail("10.0.0.2");
+        assert_eq!(passed_over(&[rail("10.0.0.3")], &chosen).unwrap().kind.id, "other-path-failed");
+        assert!(passed_over(&[rail("10.9.0.3")], &chosen).is_none() && passed_over(&[], &chosen).is_none());
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! The RDMA ports that a host can use, as verbs report them. This is all that choosing a path needs;
 //! sysfs only adds to it.
 
+use super::gather::{PATIENCE, gather};
 use super::tree::Node;
 use super::{net, pcie};
 use crate::name::Name;
@@ -9,6 +10,7 @@ use rdmakit_verbs::{
 };
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
 
 /// What `-d` calls the built-in device.
 pub const SOFT: &str = "soft";
@@ -102,15 +104,26 @@ impl Inventory {
     /// Every port that libibverbs offers.
     pub fn system() -> Self {
         let mut inventory = Self { host: super::name(), ports: Vec::new(), obstacles: Vec::new() };
-        let addresses = net::addresses();
-        let devices = Device::list().unwrap_or_else(|error| {
-            inventory.obstacles.push(error.to_string());
+        let silence = format!("no answer in {} s", PATIENCE.as_secs());
+        let devices = match gather(vec![Device::list], PATIENCE).pop().flatten() {
+            Some(listed) => listed.map_err(|error| error.to_string()),
+            None => Err(format!("libibverbs: {silence}")),
+        };
+        let devices = devices.unwrap_or_else(|why| {
+            inventory.obstacles.push(why);
             Vec::new()
         });
-        for device in devices {
-            match device.open().and_then(|context| ports(&context, &addresses)) {
-                Ok(ports) => inventory.ports.extend(ports),
-                Err(error) => inventory.obstacles.push(format!("{}: {error}", device.name())),
+        let addresses = Arc::new(net::addresses());
+        let names: Vec<_> = devices.iter().map(|device| device.name().to_owned()).collect();
+        let open = |device: Device| {
+            let addresses = Arc::clone(&addresses);
+            move || device.open().and_then(|context| ports(&context, &addresses))
+        };
+        for (name, answer) in names.iter().zip(gather(devices.into_iter().map(open).collect(), PATIENCE)) {
+            match answer {
+                Some(Ok(ports)) => inventory.ports.extend(ports),
+                Some(Err(error)) => inventory.obstacles.push(format!("{name}: {error}")),
+                None => inventory.obstacles.push(format!("{name}: {silence}")),
             }
         }
         inventory

@@ -1,6 +1,7 @@
 //! Reads this machine. Nothing here judges what it finds.
 
 pub mod counters;
+mod gather;
 pub mod governor;
 pub mod inventory;
 pub mod net;

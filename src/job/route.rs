@@ -31,6 +31,7 @@ pub(super) fn settle(mut session: Session, order: &Order) -> Result<Job, Finding
     let (chosen, doomed) = first_that_works(&mut session, &found)?;
     let mut path = found.paths[chosen].clone();
     let faster = diagnose::choice::faster_path(&found.paths, chosen).filter(|_| doomed.is_none());
+    let passed_over = diagnose::choice::passed_over(&found.paths[..chosen], &path);
     if let Some(obstacle) = diagnose::cm::obstacle(&path) {
         return Err(vec![obstacle]);
     }
@@ -43,6 +44,7 @@ pub(super) fn settle(mut session: Session, order: &Order) -> Result<Job, Finding
     let remarks = fallback
         .into_iter()
         .chain(faster)
+        .chain(passed_over)
         .chain(diagnose::choice::remarks(&path, unforced.as_ref().unwrap_or(&path)))
         .collect();
     let baseline = session.counters(&path).map_err(|error| vec![describe(&path, &error)])?;

@@ -52,6 +52,15 @@ impl Error {
         Self::os(verb, io::Error::last_os_error())
     }
 
+    /// For a list of which `before` requests went in by earlier calls.
+    #[cold]
+    pub(crate) fn after(self, before: usize) -> Self {
+        match self {
+            Self::QueueFull { posted } => Self::QueueFull { posted: before + posted },
+            other => other,
+        }
+    }
+
     /// The `errno` behind this error, if the system gave one.
     pub fn raw_os_error(&self) -> Option<i32> {
         match self {

@@ -193,19 +193,30 @@ impl QueuePair {
     }
 
     /// Posts a run of prepared requests with one doorbell.
-    #[inline(always)]
+    #[inline]
     pub fn post_list(&mut self, list: &mut SendList, range: Range<usize>) -> Result<()> {
+        self.post_lists(list, range.clone(), range.len())
+    }
+
+    /// Posts a run of prepared requests with a doorbell after every `each`, and after the last. That is
+    /// cheaper than a call to [`post_list`](Self::post_list) for each doorbell.
+    #[inline(always)]
+    pub fn post_lists(&mut self, list: &mut SendList, range: Range<usize>, each: usize) -> Result<()> {
         const BAD_RANGE: Error = Error::Invalid("the range is empty or lies outside the list");
+        require(each > 0, "a doorbell needs at least one request")?;
         require(list.owner == self.serial, "the list was prepared for another queue pair")?;
         // SAFETY: `prepare` checked these requests for this queue pair, which keeps their regions.
         unsafe {
             match (&mut self.handle, &mut list.requests) {
                 (Provider::System(qp), Provider::System(chain)) => match chain.run(range) {
-                    Some(run) => qp.post(run),
+                    Some(run) => qp.post(run, each),
                     None => Err(BAD_RANGE),
                 },
                 (Provider::Soft(qp), Provider::Soft(list)) => match list.get(range) {
-                    Some(run) if !run.is_empty() => qp.post(run),
+                    Some(run) if !run.is_empty() => (0..)
+                        .step_by(each)
+                        .zip(run.chunks(each))
+                        .try_for_each(|(before, part)| qp.post(part).map_err(|error| error.after(before))),
                     _ => Err(BAD_RANGE),
                 },
                 _ => Err(OTHER_CONTEXT),

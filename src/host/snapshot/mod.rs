@@ -13,14 +13,11 @@ mod verbs;
 pub use drivers::Family;
 pub use model::*;
 
+use super::gather::{PATIENCE, gather};
 use super::tree::Node;
 use crate::name::Name;
-use std::sync::mpsc;
-use std::time::{Duration, Instant};
 
 const VERSION: u32 = 1;
-/// A healthy adapter answers in milliseconds. Stuck firmware holds a reader for a minute or for ever.
-const PATIENCE: Duration = Duration::from_secs(5);
 
 impl Snapshot {
     /// Of this machine, as this process sees it.
@@ -104,45 +101,7 @@ impl Snapshot {
     }
 }
 
-/// Runs the jobs side by side, and gives `None` for each that outlasts `patience`. Such a one is left behind.
-fn gather<T: Send + 'static, F: FnOnce() -> T + Send + 'static>(
-    jobs: Vec<F>,
-    patience: Duration,
-) -> Vec<Option<T>> {
-    let deadline = Instant::now() + patience;
-    let start = |job: F| {
-        let (give, take) = mpsc::channel();
-        let slot = std::sync::Arc::new(parking_lot::Mutex::new(Some(job)));
-        let run = move || {
-            let job = slot.lock().take();
-            let _ = job.map(|job| give.send(job()));
-        };
-        // At the limit on threads, a late answer is better than blaming the device.
-        if std::thread::Builder::new().spawn(run.clone()).is_err() {
-            run();
-        }
-        take
-    };
-    let answers: Vec<_> = jobs.into_iter().map(start).collect();
-    answers
-        .iter()
-        .map(|answer| answer.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok())
-        .collect()
-}
-
 /// A short attribute's first line.
 fn label(node: &Node) -> Option<String> {
     Some(node.text()?.lines().next()?.chars().take(200).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_reader_that_never_returns_is_left_behind() {
-        let (_held, never) = mpsc::channel::<()>();
-        assert_eq!(gather(vec![move || never.recv().is_ok()], Duration::from_millis(10)), [None]);
-        assert_eq!(gather((1..3).map(|n| move || n).collect(), Duration::from_secs(60)), [Some(1), Some(2)]);
-    }
 }

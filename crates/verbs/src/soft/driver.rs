@@ -21,6 +21,9 @@ use std::time::{Duration, Instant};
 /// How long the caller must go without polling before the thread takes over. Far below any ACK time-out in use.
 const NAP: Duration = Duration::from_millis(2);
 
+/// A flood must not keep the timers from ever running.
+const RECEIVES_BEFORE_TIMERS: usize = 8;
+
 /// What the background thread is blocked on.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Thread {
@@ -110,9 +113,14 @@ impl Driver {
     /// Timers come after packets: if this process was held up, the acknowledgement is there already.
     fn receive(&self, state: &mut State) {
         let now = Instant::now();
-        self.socket.receive(&mut state.inbox, |from, index, datagram| {
-            state.engine.handle_datagram(now, from, index, datagram);
-        });
+        for _ in 0..RECEIVES_BEFORE_TIMERS {
+            let emptied = self.socket.receive(&mut state.inbox, |from, index, datagram| {
+                state.engine.handle_datagram(now, from, index, datagram);
+            });
+            if emptied || state.engine.deadline().is_none_or(|deadline| deadline > now) {
+                break;
+            }
+        }
         state.engine.handle_timeout(now);
     }
 

@@ -136,20 +136,27 @@ impl Socket {
     }
 
     /// Hands what is waiting to `deliver`, each datagram with its sender and its place in its batch.
-    pub(crate) fn receive(&self, inbox: &mut Inbox, mut deliver: impl FnMut(SocketAddr, u16, &[u8])) {
-        let Inbox { bytes, parts } = inbox;
-        let mut buffers = bytes.chunks_exact_mut(RECEIVE_LEN);
-        let mut messages = parts.each_mut().map(|part| {
-            let buffer = buffers.next().unwrap_or_default();
+    /// Returns whether it has emptied the socket.
+    pub(crate) fn receive(&self, inbox: &mut Inbox, mut deliver: impl FnMut(SocketAddr, u16, &[u8])) -> bool {
+        let Inbox { bytes, parts, wanted } = inbox;
+        let mut messages = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; CALL];
+        let places = parts.iter_mut().zip(bytes.chunks_exact_mut(RECEIVE_LEN)).zip(&mut messages);
+        for ((part, buffer), message) in places.take(*wanted) {
             part.data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-            part.header(SockaddrStorage::size(), size_of::<Control>())
-        });
-        // SAFETY: each message points to its own part and buffer, with their true lengths.
-        let count = unsafe {
-            libc::recvmmsg(self.udp.as_raw_fd(), messages.as_mut_ptr(), CALL as _, 0, ptr::null_mut())
+            message.write(part.header(SockaddrStorage::size(), size_of::<Control>()));
+        }
+        // SAFETY: the first `wanted` messages are filled in, each with its own part and buffer and their
+        // true lengths, and the kernel reports no more than those.
+        let messages: &[libc::mmsghdr] = unsafe {
+            let messages = messages.as_mut_ptr().cast();
+            let count = libc::recvmmsg(self.udp.as_raw_fd(), messages, *wanted as _, 0, ptr::null_mut());
+            std::slice::from_raw_parts(messages, usize::try_from(count).unwrap_or(0))
         };
-        let filled = messages.iter().zip(parts.iter()).zip(bytes.chunks_exact(RECEIVE_LEN));
-        for ((message, part), buffer) in filled.take(usize::try_from(count).unwrap_or(0)) {
+        let emptied = messages.len() < *wanted;
+        *wanted = (4 * messages.len()).clamp(1, CALL);
+        for ((message, part), buffer) in
+            messages.iter().zip(parts.iter()).zip(bytes.chunks_exact(RECEIVE_LEN))
+        {
             let Some(from) = socket_address(&part.address) else { continue };
             let received = &buffer[..(message.msg_len as usize).min(RECEIVE_LEN)];
             let segment_len =
@@ -158,6 +165,7 @@ impl Socket {
                 deliver(from, index as u16, datagram);
             }
         }
+        emptied
     }
 }
 
@@ -176,6 +184,9 @@ pub(super) fn socket_address(address: &SockaddrStorage) -> Option<SocketAddr> {
 pub(crate) struct Inbox {
     bytes: Vec<u8>,
     parts: Box<[Part; CALL]>,
+    /// How many to ask for next, from 1 to `CALL`. After a silence it is one, since the kernel would
+    /// otherwise look for a second before it hands over the first.
+    wanted: usize,
 }
 
 // SAFETY: the pointers in `parts` are set anew before each use, and lead only into `bytes`.
@@ -190,7 +201,7 @@ impl Inbox {
             data: libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 },
             control: Control::default(),
         };
-        Self { bytes: vec![0; CALL * RECEIVE_LEN], parts: Box::new(std::array::from_fn(part)) }
+        Self { bytes: vec![0; CALL * RECEIVE_LEN], parts: Box::new(std::array::from_fn(part)), wanted: 1 }
     }
 }
 

@@ -146,35 +146,42 @@ impl Qp {
         // SAFETY: the link outlives the call; the caller vouches for the rest.
         unsafe {
             (*link).wr.sg_list = &raw mut (*link).sge;
-            self.post(Run { first: link, last: link })
+            self.post(Run { first: link, last: link }, 1)
         }
     }
 
+    /// Rings the doorbell after every `each` requests, which is at least 1, and after the last.
+    ///
     /// # Safety
     /// The run's chain is alive. Its requests passed `Work::check` for this queue pair, and their
     /// memory stays registered until the queue pair is destroyed.
     #[inline(always)]
-    pub(crate) unsafe fn post(&mut self, run: Run) -> Result<()> {
-        // SAFETY: the caller vouches for the run, which is cut off from the rest of its chain for the call.
+    pub(crate) unsafe fn post(&mut self, run: Run, each: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the run, and each part is cut off from the rest for its call.
         unsafe {
             if let Some(extended) = &self.extended {
-                return self.post_extended(extended.get(), run);
+                return self.post_extended(extended.get(), run, each);
             }
             if let QpType::Ud { qkey } = self.kind {
                 self.address_datagrams(&run, qkey)?;
             }
-            let mut refused = run.first.cast();
-            let next = ptr::replace(&raw mut (*run.last).wr.next, ptr::null_mut());
-            let code = (self.post_send)(self.raw.get(), run.first.cast(), &mut refused);
-            (*run.last).wr.next = next;
-            match code {
-                0 => Ok(()),
-                _ => refusal(
-                    "ibv_post_send",
-                    code,
-                    refused.addr().saturating_sub(run.first.addr()) / size_of::<Link>(),
-                ),
+            // In locals, since the compiler must assume that each call changes whatever else it can reach.
+            let (post_send, qp) = (self.post_send, self.raw.get());
+            let (mut first, end) = (run.first, run.last.add(1));
+            let step = each.min(end.offset_from_unsigned(first)) * size_of::<Link>();
+            let mut refused = ptr::null_mut();
+            while first < end {
+                let after = first.wrapping_byte_add(step).min(end);
+                (*after.sub(1)).wr.next = ptr::null_mut();
+                let code = post_send(qp, first.cast(), &mut refused);
+                (*after.sub(1)).wr.next = after.cast();
+                if code != 0 {
+                    let posted = refused.addr().max(first.addr()) - run.first.addr();
+                    return refusal("ibv_post_send", code, posted / size_of::<Link>());
+                }
+                first = after;
             }
+            Ok(())
         }
     }
 
@@ -196,7 +203,7 @@ impl Qp {
     /// # Safety
     /// As for [`Qp::post`], and `qp` is this queue pair's extended form.
     #[inline(never)]
-    unsafe fn post_extended(&self, qp: *mut ibv_qp_ex, run: Run) -> Result<()> {
+    unsafe fn post_extended(&self, qp: *mut ibv_qp_ex, run: Run, each: usize) -> Result<()> {
         // SAFETY: the queue pair was made with every operation used here, so those calls are set.
         // Each opcode reads the member of the union that `Link::new` wrote for it.
         unsafe {
@@ -204,41 +211,51 @@ impl Qp {
             let possible =
                 self.atomics || links.iter().all(|link| link.wr.opcode < IBV_WR_ATOMIC_CMP_AND_SWP);
             require(possible, "the device has no atomics")?;
-            ((*qp).wr_start)(qp);
-            for Link { wr, sge } in links {
-                (*qp).wr_id = wr.wr_id;
-                (*qp).wr_flags = wr.send_flags;
-                match wr.opcode {
-                    IBV_WR_RDMA_WRITE => ((*qp).wr_rdma_write)(qp, wr.wr.rdma.rkey, wr.wr.rdma.remote_addr),
-                    IBV_WR_RDMA_WRITE_WITH_IMM => {
-                        ((*qp).wr_rdma_write_imm)(qp, wr.wr.rdma.rkey, wr.wr.rdma.remote_addr, wr.imm_data);
+            for (index, part) in links.chunks(each).enumerate() {
+                ((*qp).wr_start)(qp);
+                for Link { wr, sge } in part {
+                    (*qp).wr_id = wr.wr_id;
+                    (*qp).wr_flags = wr.send_flags;
+                    match wr.opcode {
+                        IBV_WR_RDMA_WRITE => {
+                            ((*qp).wr_rdma_write)(qp, wr.wr.rdma.rkey, wr.wr.rdma.remote_addr)
+                        }
+                        IBV_WR_RDMA_WRITE_WITH_IMM => {
+                            ((*qp).wr_rdma_write_imm)(
+                                qp,
+                                wr.wr.rdma.rkey,
+                                wr.wr.rdma.remote_addr,
+                                wr.imm_data,
+                            );
+                        }
+                        IBV_WR_SEND => ((*qp).wr_send)(qp),
+                        IBV_WR_SEND_WITH_IMM => ((*qp).wr_send_imm)(qp, wr.imm_data),
+                        IBV_WR_RDMA_READ => ((*qp).wr_rdma_read)(qp, wr.wr.rdma.rkey, wr.wr.rdma.remote_addr),
+                        IBV_WR_ATOMIC_CMP_AND_SWP => {
+                            let atomic_operands { remote_addr, compare_add, swap, rkey } = wr.wr.atomic;
+                            ((*qp).wr_atomic_cmp_swp)(qp, rkey, remote_addr, compare_add, swap);
+                        }
+                        _ => {
+                            let atomic_operands { remote_addr, compare_add, rkey, .. } = wr.wr.atomic;
+                            ((*qp).wr_atomic_fetch_add)(qp, rkey, remote_addr, compare_add);
+                        }
                     }
-                    IBV_WR_SEND => ((*qp).wr_send)(qp),
-                    IBV_WR_SEND_WITH_IMM => ((*qp).wr_send_imm)(qp, wr.imm_data),
-                    IBV_WR_RDMA_READ => ((*qp).wr_rdma_read)(qp, wr.wr.rdma.rkey, wr.wr.rdma.remote_addr),
-                    IBV_WR_ATOMIC_CMP_AND_SWP => {
-                        let atomic_operands { remote_addr, compare_add, swap, rkey } = wr.wr.atomic;
-                        ((*qp).wr_atomic_cmp_swp)(qp, rkey, remote_addr, compare_add, swap);
-                    }
-                    _ => {
-                        let atomic_operands { remote_addr, compare_add, rkey, .. } = wr.wr.atomic;
-                        ((*qp).wr_atomic_fetch_add)(qp, rkey, remote_addr, compare_add);
+                    if wr.send_flags & IBV_SEND_INLINE != 0 {
+                        let data = ptr::with_exposed_provenance_mut(sge.addr as usize);
+                        ((*qp).wr_set_inline_data)(qp, data, sge.length as usize);
+                    } else if wr.num_sge == 0 {
+                        ((*qp).wr_set_sge_list)(qp, 0, sge);
+                    } else {
+                        ((*qp).wr_set_sge)(qp, sge.lkey, sge.addr, sge.length);
                     }
                 }
-                if wr.send_flags & IBV_SEND_INLINE != 0 {
-                    let data = ptr::with_exposed_provenance_mut(sge.addr as usize);
-                    ((*qp).wr_set_inline_data)(qp, data, sge.length as usize);
-                } else if wr.num_sge == 0 {
-                    ((*qp).wr_set_sge_list)(qp, 0, sge);
-                } else {
-                    ((*qp).wr_set_sge)(qp, sge.lkey, sge.addr, sge.length);
+                // A refusal takes back the whole part.
+                match ((*qp).wr_complete)(qp) {
+                    0 => {}
+                    code => return refusal("ibv_wr_complete", code, index * each),
                 }
             }
-            // A refusal takes back the whole run.
-            match ((*qp).wr_complete)(qp) {
-                0 => Ok(()),
-                code => refusal("ibv_wr_complete", code, 0),
-            }
+            Ok(())
         }
     }
 }

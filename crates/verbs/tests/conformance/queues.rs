@@ -5,6 +5,7 @@ use rdmakit_verbs::{CompletionKind as Kind, Error, SendRequest, Status};
 
 crate::cases![
     a_prepared_list_can_be_posted_in_parts_and_again,
+    a_run_can_take_several_doorbells,
     only_signalled_requests_complete,
     a_full_send_queue_refuses,
     a_full_receive_queue_refuses,
@@ -34,6 +35,23 @@ fn a_prepared_list_can_be_posted_in_parts_and_again(target: &Target) -> Result<(
     assert!(a.qp.post_list(&mut list, 3..5).is_err() && a.qp.post_list(&mut list, 2..2).is_err());
     let mut b = b;
     assert!(b.qp.post_list(&mut list, 0..1).is_err(), "a list belongs to one queue pair");
+    Ok(())
+}
+
+fn a_run_can_take_several_doorbells(target: &Target) -> Result<(), Skip> {
+    let (mut a, b) = target.pair()?;
+    let write = |index: usize| {
+        SendRequest::write(a.region.slice(index * 100..index * 100 + 100).unwrap(), b.at(index * 100))
+    };
+    let mut list = a.qp.prepare(&(0..5).map(write).collect::<Vec<_>>()).unwrap();
+    list.set_signal(4, Some(7));
+    for (round, each) in (1..).zip([1, 2, 5, usize::MAX]) {
+        let bytes = a.fill(0..500, round);
+        a.qp.post_lists(&mut list, 0..5, each).unwrap();
+        assert_done(a.sent(), 7, Kind::Write);
+        assert_eq!(b.bytes(0..500), bytes);
+    }
+    assert!(a.qp.post_lists(&mut list, 0..5, 0).is_err());
     Ok(())
 }
 

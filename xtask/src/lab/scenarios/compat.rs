@@ -16,6 +16,7 @@ scenarios![
     verbs_beyond_rc,
     full_commands,
     full_options,
+    full_flags,
     full_matrix,
 ];
 
@@ -44,7 +45,7 @@ const OPTIONS: [&str; 8] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Ours {
+pub(super) enum Ours {
     Client,
     Server,
     Neither,
@@ -91,7 +92,7 @@ fn has_row(text: &str, with_rate: bool) -> bool {
         })
 }
 
-fn between_guests(lab: &Lab, line: &str, ours: Ours) -> Result<[Output; 2]> {
+pub(super) fn between_guests(lab: &Lab, line: &str, ours: Ours) -> Result<[Output; 2]> {
     // The stock tools cannot time an emulated processor, and give up over that without -F.
     let line =
         if line.starts_with("ib_") && !line.contains(" -F") { format!("{line} -F") } else { line.into() };
@@ -130,6 +131,24 @@ fn full_commands(lab: &Lab) -> Result<()> {
 
 fn full_options(lab: &Lab) -> Result<()> {
     alternate(lab, &OPTIONS, 1)
+}
+
+/// The flags that no other scenario gives.
+fn full_flags(lab: &Lab) -> Result<()> {
+    let lines = [
+        "ib_write_bw -s 4096 -n 20 -R -T 104",
+        "ib_write_bw -s 4096 -n 64 -l 8 -Q 8 -t 16 -m 512 -S 1 --tclass 104 --flow_label 5",
+        "ib_write_bw -s 4096 -n 20 --perform_warm_up --use_old_post_send --cpu_util",
+        "ib_write_bw -s 4096 -n 20 --reversed -u 18",
+        "ib_write_bw -s 4096 -n 20 -b --report-both",
+        "ib_send_bw -s 1024 -n 50 -r 64 --rate_limit 0.001 --rate_limit_type SW",
+        "ib_read_bw -s 4096 -n 20 -o 2",
+        "ib_atomic_bw -n 20 -A CMP_AND_SWAP",
+        "ib_write_lat -n 20 -H",
+        "ib_read_lat -n 20 -U",
+        "ibv_rc_pingpong -g 1 -n 50 -e -s 100 -m 512 -r 10 -l 1 -N",
+    ];
+    alternate(lab, &lines, 0).and_then(|()| alternate(lab, &lines, 1))
 }
 
 /// Every command with every option in both roles, wherever the stock tools pass against each other.

@@ -17,6 +17,7 @@ macro_rules! scenarios {
 
 mod channel;
 mod check;
+mod cm;
 mod compat;
 mod doctor;
 mod expect;
@@ -33,6 +34,7 @@ const THEMES: &[(&str, Table)] = &[
     ("path_faults", path_faults::SCENARIOS),
     ("mesh", mesh::SCENARIOS),
     ("compat", compat::SCENARIOS),
+    ("cm", cm::SCENARIOS),
     ("channel", channel::SCENARIOS),
 ];
 
