@@ -185,7 +185,14 @@ impl Endpoint {
         let shared_receives =
             features.shared_receives.then(|| adapter.pd.create_srq(shape.recv_depth)).transpose()?;
         let mut config = QpConfig::new(&cq, &cq);
-        (config.kind, config.classic_post) = (features.service.qp_type(), features.classic_post);
+        config.kind = features.service.qp_type();
+        if !features.classic_post {
+            // SAFETY: every loop keeps what it has posted and not seen complete within `shape.send_depth`.
+            #[allow(unsafe_code)]
+            unsafe {
+                config.allow_extended_posts()
+            };
+        }
         config.shared_receives = shared_receives.as_ref();
         (config.port, config.pkey_index) = (adapter.at.port, adapter.at.pkey_index);
         (config.capacity.send_depth, config.capacity.recv_depth) = (shape.send_depth, shape.recv_depth);

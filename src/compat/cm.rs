@@ -103,8 +103,7 @@ impl CmLink {
         let (pd, channel) = (context.alloc_pd()?, context.create_completion_channel()?);
         let cq = context.create_cq(2 * RECEIVES as u32, Some(&channel))?;
         let mut config = QpConfig::new(&cq, &cq);
-        (config.port, config.capacity.recv_depth, config.classic_post) =
-            (route.port(), RECEIVES as u32, true);
+        (config.port, config.capacity.recv_depth) = (route.port(), RECEIVES as u32);
         let mut qp = pd.create_qp(&config)?;
         let region = pd.register((RECEIVES + 1) * SLOT, Access::LOCAL_WRITE)?;
         for slot in 0..RECEIVES {

@@ -94,6 +94,8 @@ impl Context {
 
     /// As [`create_cq`](Self::create_cq), for [`CompletionQueue::poll_timestamped`]. A device without a
     /// clock refuses with `EOPNOTSUPP`.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
     pub fn create_timestamped_cq(
         &self,
         entries: u32,
@@ -108,6 +110,8 @@ impl Context {
     }
 
     /// If this is the soft device, its counters by name. Other devices keep theirs in sysfs.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
     pub fn soft_counters(&self) -> Option<Vec<(&'static str, u64)>> {
         self.soft().map(soft::Device::counters)
     }

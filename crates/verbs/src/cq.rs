@@ -61,6 +61,8 @@ impl CompletionQueue {
 
     /// Takes one completion of a queue from [`Context::create_timestamped_cq`], with the device's clock
     /// at that moment, in its own ticks. A failed completion has no time, and gives 0.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
     pub fn poll_timestamped(&mut self) -> Result<Option<(Completion, u64)>> {
         let polled = match &self.handle {
             Provider::System(cq) => cq.poll_timestamped(),

@@ -5,9 +5,8 @@
 //! - **soft** is a built-in device that speaks RoCEv2 from an ordinary UDP socket, with no root and
 //!   no kernel module. Start from [`Context::open_soft`].
 //!
-//! Reliable connections are the same on both. UC, UD, shared receive queues, librdmacm, timestamps and
-//! memory that is paged on demand or lies on the device are the system provider's alone; soft refuses
-//! them with `EOPNOTSUPP`.
+//! Reliable connections are the same on both. UC, UD, shared receive queues, librdmacm and on-demand
+//! paging are the system provider's alone; soft refuses them with [`Error::Unsupported`].
 //!
 //! # Memory
 //!
@@ -16,8 +15,14 @@
 //! its requests have named, and lets go only once it has been destroyed. If the device refuses to
 //! destroy or deregister something, the memory leaks rather than being freed under it.
 //!
-//! To fill and read messages in place, use a [`MessageQueuePair`]. Its [`Buffer`]s do lend references,
-//! because they move into the queue pair for as long as the device may touch them.
+//! So dropping a region does not revoke its key, or unlock its pages, while such a queue pair lives.
+//! Register long-lived regions and reuse them.
+//!
+//! # Stability
+//!
+//! Later releases keep what this documentation shows. That excludes the wording of errors, the numbers
+//! that casting an enum gives unless it states them, and the hidden items of the `internal-unstable`
+//! feature, which is for rdmakit's own packages.
 //!
 //! # Example
 //!
@@ -57,8 +62,13 @@
 //! ```
 
 #![deny(missing_docs)]
+#![cfg_attr(
+    not(feature = "internal-unstable"),
+    allow(dead_code, reason = "the providers are the same with and without the feature")
+)]
 
 mod attr;
+#[cfg(feature = "internal-unstable")]
 mod buffer;
 mod cm;
 mod completion;
@@ -68,6 +78,7 @@ mod cq;
 mod error;
 mod ids;
 mod memory;
+#[cfg(feature = "internal-unstable")]
 mod message_qp;
 mod pages;
 mod provider;
@@ -78,7 +89,6 @@ mod srq;
 mod system;
 
 pub use attr::{AsyncEvent, DeviceAttr, GidEntry, GidType, LinkLayer, PortAttr, PortState, Transport};
-pub use buffer::Buffer;
 pub use cm::{CmConnection, CmListener};
 pub use completion::{Completion, CompletionKind, Status};
 pub use connection::{Connection, GlobalRoute, Path, SoftEndpoint};
@@ -87,12 +97,15 @@ pub use cq::{CompletionChannel, CompletionQueue, Notify};
 pub use error::{Error, Result};
 pub use ids::{Gid, Lid, Mtu, Psn, QpNumber, RemoteKey};
 pub use memory::{Access, Backing, MemoryRegion, RemoteAddress, Slice};
-pub use message_qp::{Message, MessageQpConfig, MessageQueuePair};
 pub use qp::{QpCapacity, QpConfig, QpType, QueuePair};
 pub use request::{SendList, SendRequest};
 pub use soft::{ROCE_V2_PORT, SoftConfig};
 pub use srq::SharedReceiveQueue;
 
-#[cfg(feature = "internal-unstable-engine")]
+#[cfg(feature = "internal-unstable")]
 #[doc(hidden)]
-pub use soft::internal_unstable_engine;
+pub use {
+    buffer::Buffer,
+    message_qp::{Message, MessageQpConfig, MessageQueuePair},
+    soft::internal_unstable_engine,
+};

@@ -74,9 +74,16 @@ pub enum Backing {
     /// Pages that the adapter faults in as it needs them.
     OnDemand,
     /// The same under a key for the whole address space, which is why it allows no remote access.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
     ImplicitOnDemand,
     /// The adapter's own memory. It cannot be sent inline, and adapters may demand that copies in and
     /// out are aligned to 4 bytes.
+    ///
+    /// No message of 64 bytes or less may arrive in it, whether received or read. mlx5 delivers those in
+    /// the completion, and the processor then copies them to an address that is only an offset.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
     Device,
 }
 
@@ -127,6 +134,7 @@ fn register_pages(
             (Provider::System(pd), Backing::OnDemand) => {
                 Provider::System(system::Mr::new(pd, start.as_ptr(), len, paged)?)
             }
+            #[cfg(feature = "internal-unstable")]
             (Provider::System(pd), Backing::ImplicitOnDemand) => {
                 require(Access::LOCAL_WRITE.allows(access), "an implicit region allows only local access")?;
                 Provider::System(system::Mr::new(pd, std::ptr::null_mut(), usize::MAX, paged)?)
@@ -135,7 +143,7 @@ fn register_pages(
             (Provider::Soft(pd), Backing::Pinned | Backing::HugePages) => {
                 Provider::Soft(soft::Mr::new(pd, start, len, access)?)
             }
-            (Provider::Soft(_), _) => return Err(Error::unsupported("on-demand or device memory on soft")),
+            (Provider::Soft(_), _) => return Err(Error::unsupported("this kind of memory on soft")),
         })
     }
 }
@@ -149,14 +157,18 @@ pub struct MemoryRegion(Arc<Registration>);
 impl MemoryRegion {
     pub(crate) fn new(pd: &ProtectionDomain, len: usize, access: Access, backing: Backing) -> Result<Self> {
         require(len > 0, "a memory region cannot be empty")?;
-        let (handle, address, store) = if let (Provider::System(pd), Backing::Device) = (&*pd.0, backing) {
-            let memory = system::DeviceMemory::zeroed(pd, len)?;
-            // SAFETY: `Registration` frees the memory only after deregistering it.
-            (Provider::System(unsafe { memory.register(len, access)? }), 0, Store::Device(memory))
-        } else {
-            let pages = if backing == Backing::HugePages { Pages::huge(len)? } else { Pages::new(len)? };
-            let address = pages.start().as_ptr().expose_provenance() as u64;
-            (register_pages(pd, &pages, access, backing)?, address, Store::Host(pages))
+        let (handle, address, store) = match (&*pd.0, backing) {
+            #[cfg(feature = "internal-unstable")]
+            (Provider::System(pd), Backing::Device) => {
+                let memory = system::DeviceMemory::zeroed(pd, len)?;
+                // SAFETY: `Registration` frees the memory only after deregistering it.
+                (Provider::System(unsafe { memory.register(len, access)? }), 0, Store::Device(memory))
+            }
+            _ => {
+                let pages = if backing == Backing::HugePages { Pages::huge(len)? } else { Pages::new(len)? };
+                let address = pages.start().as_ptr().expose_provenance() as u64;
+                (register_pages(pd, &pages, access, backing)?, address, Store::Host(pages))
+            }
         };
         Ok(Self(Arc::new(Registration {
             handle,
@@ -168,6 +180,8 @@ impl MemoryRegion {
     }
 
     /// Has the adapter fault in the pages of an on-demand region now, and waits for that.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
     pub fn prefetch(&self) -> Result<()> {
         const STEP: usize = 1 << 30;
         let Provider::System(mr) = &self.0.handle else {

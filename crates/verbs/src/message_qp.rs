@@ -115,8 +115,11 @@ impl MessageQueuePair {
         let receives = InFlight::new(context, config.capacity.recv_depth, config.channel)?;
         let mut wanted = QpConfig::new(&sends.cq, &receives.cq);
         (wanted.port, wanted.pkey_index, wanted.capacity) = (config.port, config.pkey_index, config.capacity);
-        // `sends` counts the slots.
-        wanted.classic_post = false;
+        // SAFETY: `sends` counts the slots, and gives no id while they are all in use.
+        #[allow(unsafe_code)]
+        unsafe {
+            wanted.allow_extended_posts()
+        };
         let qp = pd.create_qp(&wanted)?;
         Ok(Self { qp, pd, sends, receives, batch: [Completion::default(); BATCH] })
     }

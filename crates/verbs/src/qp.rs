@@ -61,10 +61,7 @@ pub struct QpConfig<'a> {
     pub capacity: QpCapacity,
     /// The operations that the peer may start.
     pub remote_access: Access,
-    /// Post with `ibv_post_send`, as by default. Turn this off for the faster `ibv_wr_*` calls, where the
-    /// device offers them, only if you count the send queue's slots and never post to a full one:
-    /// mlx5 then reports it, but has by then spoilt the request posted before.
-    pub classic_post: bool,
+    pub(crate) classic_post: bool,
     /// The transport service.
     pub kind: QpType,
     /// Where its receives come from, in place of a queue of its own.
@@ -85,6 +82,17 @@ impl<'a> QpConfig<'a> {
             kind: QpType::Rc,
             shared_receives: None,
         }
+    }
+
+    /// Posts with the faster `ibv_wr_*` calls where the device offers them, rather than `ibv_post_send`.
+    ///
+    /// # Safety
+    /// The caller counts the send queue's slots, and never posts to a full one: mlx5 reports that, but
+    /// has by then spoilt the request posted before.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
+    pub unsafe fn allow_extended_posts(&mut self) {
+        self.classic_post = false;
     }
 }
 
@@ -141,6 +149,8 @@ impl QueuePair {
     }
 
     /// Whether it posts with the `ibv_wr_*` calls.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
     pub fn posts_extended(&self) -> bool {
         matches!(&self.handle, Provider::System(qp) if qp.is_extended())
     }

@@ -15,7 +15,7 @@ mod wire;
 
 pub(crate) use device::Device;
 pub use device::SoftConfig;
-#[cfg(feature = "internal-unstable-engine")]
+#[cfg(feature = "internal-unstable")]
 pub use engine::embedded as internal_unstable_engine;
 pub(crate) use objects::{Channel, Cq, Mr, Pd, Qp};
 

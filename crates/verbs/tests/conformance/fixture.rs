@@ -22,6 +22,8 @@ pub struct Setup {
     pub depth: u32,
     pub max_inline: u32,
     pub events: bool,
+    /// The case posts to a full send queue.
+    pub overfills: bool,
     pub access: Access,
     pub adjust: fn(&mut Connection),
 }
@@ -29,7 +31,7 @@ pub struct Setup {
 impl Default for Setup {
     fn default() -> Self {
         let access = Access::REMOTE_WRITE | Access::REMOTE_READ;
-        Self { depth: 16, max_inline: 0, events: false, access, adjust: |_| {} }
+        Self { depth: 16, max_inline: 0, events: false, overfills: false, access, adjust: |_| {} }
     }
 }
 
@@ -82,7 +84,13 @@ impl Target {
         (config.port, config.remote_access) = (port, setup.access);
         (config.capacity.send_depth, config.capacity.recv_depth) = (setup.depth, setup.depth);
         config.capacity.max_inline = setup.max_inline;
-        config.classic_post = matches!(self, Self::System { classic_post: true });
+        if matches!(self, Self::System { classic_post: false }) && !setup.overfills {
+            // SAFETY: a case that posts to a full send queue says so in its set-up.
+            #[allow(unsafe_code)]
+            unsafe {
+                config.allow_extended_posts()
+            };
+        }
         let qp = pd.create_qp(&config).unwrap();
         let region = pd.register(REGION, setup.access | Access::LOCAL_WRITE).unwrap();
         Ok(End { context, pd, channel, send_cq, recv_cq, qp, region, port })

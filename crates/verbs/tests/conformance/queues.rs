@@ -51,7 +51,7 @@ fn only_signalled_requests_complete(target: &Target) -> Result<(), Skip> {
 
 fn a_full_send_queue_refuses(target: &Target) -> Result<(), Skip> {
     // The peer has no receive, so nothing completes.
-    let (mut a, _b) = target.pair()?;
+    let (mut a, _b) = target.pair_with(Setup { overfills: true, ..Setup::default() })?;
     let depth = a.qp.capacity().send_depth;
     assert!(depth >= 16);
     let mut outcomes =
@@ -75,7 +75,7 @@ fn a_full_receive_queue_refuses(target: &Target) -> Result<(), Skip> {
 }
 
 fn a_slot_is_free_only_once_polled(target: &Target) -> Result<(), Skip> {
-    let (mut a, b) = target.pair()?;
+    let (mut a, b) = target.pair_with(Setup { overfills: true, ..Setup::default() })?;
     if ["rxe", "siw"].iter().any(|prefix| a.context.name().starts_with(prefix)) {
         return Err(Skip("the kernel's software devices free a slot as soon as it completes".into()));
     }

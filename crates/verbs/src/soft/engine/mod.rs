@@ -5,7 +5,7 @@
 
 mod completions;
 mod counters;
-#[cfg(feature = "internal-unstable-engine")]
+#[cfg(feature = "internal-unstable")]
 pub mod embedded;
 mod link;
 mod qp;

@@ -42,7 +42,7 @@ impl Regions {
         self.0.insert(|_| Region { domain, start, address: start.addr().get() as u64, len, access })
     }
 
-    #[cfg(feature = "internal-unstable-engine")]
+    #[cfg(feature = "internal-unstable")]
     pub(super) fn set_address(&mut self, key: u32, address: u64) {
         if let Some(region) = self.0.get_mut(key) {
             region.address = address;
