@@ -90,11 +90,15 @@ fn plan(words: &Words) -> Result<Plan> {
     let paged = words.has("odp") || words.has("iodp");
     words.only(&["prefetch"], paged, "with -o or -O")?;
     words.only(&["dm"], !paged, "without on-demand paging")?;
+    let size = words.number("size", 1..=MAX_SIZE)?.unwrap_or(4096);
+    let small = "with more than 64 bytes (-s): mlx5 copies a shorter message with the processor, which \
+                 crashes on device memory";
+    words.only(&["dm"], size > 64, small)?;
     let kinds = [("iodp", Memory::ImplicitOnDemand), ("odp", Memory::OnDemand), ("dm", Memory::Device)];
     Ok(Plan {
         mode: Mode::Latency,
         op: Op::Send,
-        size: words.number("size", 1..=MAX_SIZE)?.unwrap_or(4096),
+        size,
         direction: Direction::Forward,
         limit: Limit::count(words.number("iters", 1..=u32::MAX.into())?.unwrap_or(1000)),
         qps: 1,
@@ -264,6 +268,16 @@ fn print_results(plan: &Plan, span: Span, station: &Station) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn device_memory_takes_no_message_that_fits_a_completion() {
+        let plan = |line: &str| {
+            let arguments: Vec<_> = line.split(' ').map(OsString::from).collect();
+            Words::parse(&arguments, FLAGS, &[]).and_then(|words| plan(&words))
+        };
+        assert!(matches!(plan("-j -s 64"), Err(Failure::Usage(why)) if why.contains("more than 64 bytes")));
+        assert!(plan("-j -s 65").is_ok() && plan("-s 64").is_ok());
+    }
 
     #[test]
     fn a_card_has_the_originals_form() {
