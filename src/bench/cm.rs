@@ -45,11 +45,7 @@ fn failed(error: rdmakit_verbs::Error) -> Fault {
         rdmakit_verbs::Error::LoadCm(_) => {
             Fault::Unsupported { what: format!("-R needs the package librdmacm; {error}") }
         }
-        rdmakit_verbs::Error::Verb { verb: "rdma_create_event_channel", .. }
-            if matches!(error.raw_os_error(), Some(libc::ENODEV | libc::ENOENT)) =>
-        {
-            Fault::NoCm
-        }
+        rdmakit_verbs::Error::NoCm => Fault::NoCm,
         _ => Fault::Cm { text: error.to_string() },
     }
 }

@@ -199,18 +199,14 @@ impl Endpoint {
         (config.capacity.max_inline, config.remote_access) = (shape.inline, shape.remote_access);
         let qps = (0..shape.qps).map(|_| adapter.pd.create_qp(&config)).collect::<Result<_, _>>();
         // An adapter's advertised depth holds only for the smallest requests, and nothing tells the real one.
-        let qps = qps.map_err(|error| match error {
-            rdmakit_verbs::Error::Verb { verb: "ibv_create_qp", .. }
-                if error.raw_os_error() == Some(libc::EINVAL) =>
-            {
-                Fault::Unsupported {
-                    what: format!(
-                        "{} refuses queues of {} sends and {} receives: {error}",
-                        adapter.at.device, shape.send_depth, shape.recv_depth
-                    ),
-                }
-            }
-            other => other.into(),
+        let qps = qps.map_err(|error| match error.raw_os_error() {
+            Some(libc::EINVAL) => Fault::Unsupported {
+                what: format!(
+                    "{} refuses queues of {} sends and {} receives: {error}",
+                    adapter.at.device, shape.send_depth, shape.recv_depth
+                ),
+            },
+            _ => error.into(),
         })?;
         let first_psns = (0..shape.qps).map(|_| Psn::new(crate::random::word() as u32)).collect();
         let most_reads = features.reads.unwrap_or(MAX_READS);

@@ -93,7 +93,7 @@ impl Context {
     }
 
     /// As [`create_cq`](Self::create_cq), for [`CompletionQueue::poll_timestamped`]. A device without a
-    /// clock refuses with `EOPNOTSUPP`.
+    /// clock refuses with [`Error::Unsupported`](crate::Error::Unsupported).
     #[cfg(feature = "internal-unstable")]
     #[doc(hidden)]
     pub fn create_timestamped_cq(
@@ -147,7 +147,7 @@ impl ProtectionDomain {
     }
 
     /// As [`register`](Self::register), with another kind of memory. A device that lacks it refuses,
-    /// usually with `EOPNOTSUPP`.
+    /// usually with [`Error::Unsupported`](crate::Error::Unsupported).
     pub fn register_backed(&self, len: usize, access: Access, backing: Backing) -> Result<MemoryRegion> {
         MemoryRegion::new(self, len, access, backing)
     }

@@ -5,6 +5,9 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// Why a verb failed. A request that fails after it was posted gives a
 /// [`Status`](crate::Status) instead.
+///
+/// All text in it is for people, and may change: match on the variant and on
+/// [`raw_os_error`](Self::raw_os_error). Its message includes the cause, so `source` gives `None`.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -14,14 +17,24 @@ pub enum Error {
     /// librdmacm is missing or unusable. Holds the dynamic loader's own words.
     #[error("cannot load librdmacm: {0}")]
     LoadCm(String),
+    /// librdmacm is there, but the kernel's connection manager is not.
+    #[error("librdmacm finds no /dev/infiniband/rdma_cm")]
+    NoCm,
+    /// The device, its driver or the library lacks what was asked for. This stands for every `EOPNOTSUPP`.
+    #[error("not supported: {what}")]
+    #[non_exhaustive]
+    Unsupported {
+        /// The call or the feature, in words for people.
+        what: &'static str,
+    },
     /// The device, its driver or the operating system refused.
-    #[error("{verb} failed: {source}")]
+    #[error("{verb} failed: {cause}")]
     #[non_exhaustive]
     Verb {
-        /// The call that failed.
+        /// The call that failed, in words for people.
         verb: &'static str,
         /// What it returned.
-        source: io::Error,
+        cause: io::Error,
     },
     /// The work queue has no free slot. Poll for completions and post again.
     #[error("the work queue is full")]
@@ -36,8 +49,11 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn os(verb: &'static str, source: impl Into<io::Error>) -> Self {
-        Self::Verb { verb, source: source.into() }
+    pub(crate) fn os(verb: &'static str, cause: impl Into<io::Error>) -> Self {
+        match cause.into() {
+            cause if cause.raw_os_error() == Some(libc::EOPNOTSUPP) => Self::unsupported(verb),
+            cause => Self::Verb { verb, cause },
+        }
     }
 
     pub(crate) fn errno(verb: &'static str, errno: i32) -> Self {
@@ -45,17 +61,19 @@ impl Error {
     }
 
     pub(crate) fn unsupported(what: &'static str) -> Self {
-        Self::errno(what, libc::EOPNOTSUPP)
+        Self::Unsupported { what }
     }
 
     pub(crate) fn last(verb: &'static str) -> Self {
         Self::os(verb, io::Error::last_os_error())
     }
 
-    /// The `errno` behind this error, if the system gave one.
+    /// The `errno` behind this error, if it has one.
     pub fn raw_os_error(&self) -> Option<i32> {
         match self {
-            Self::Verb { source, .. } => source.raw_os_error(),
+            Self::Verb { cause, .. } => cause.raw_os_error(),
+            Self::Unsupported { .. } => Some(libc::EOPNOTSUPP),
+            Self::NoCm => Some(libc::ENODEV),
             _ => None,
         }
     }
@@ -63,4 +81,17 @@ impl Error {
 
 pub(crate) fn require(holds: bool, rule: &'static str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::Invalid(rule)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_drivers_lack_is_unsupported_and_a_cause_is_told_once() {
+        let lack = Error::errno("ibv_create_srq", libc::EOPNOTSUPP);
+        assert!(matches!(lack, Error::Unsupported { .. }) && lack.raw_os_error() == Some(libc::EOPNOTSUPP));
+        let refusal = Error::errno("ibv_reg_mr", libc::ENOMEM);
+        assert!(refusal.to_string().contains("os error 12") && std::error::Error::source(&refusal).is_none());
+    }
 }

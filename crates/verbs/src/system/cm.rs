@@ -26,7 +26,11 @@ impl Channel {
     fn new() -> Result<Self> {
         let library = CmLibrary::get()?;
         // SAFETY: the call has no preconditions.
-        let raw = Raw::new("rdma_create_event_channel", unsafe { (library.rdma_create_event_channel)() })?;
+        let raw = Raw::new("rdma_create_event_channel", unsafe { (library.rdma_create_event_channel)() });
+        let raw = raw.map_err(|error| match error.raw_os_error() {
+            Some(libc::ENODEV | libc::ENOENT) => Error::NoCm,
+            _ => error,
+        })?;
         let channel = Self { raw, library };
         set_nonblocking(channel.fd())?;
         Ok(channel)

@@ -104,7 +104,7 @@ impl Context {
                 "ibv_get_async_event",
                 (self.library().ibv_get_async_event)(self.raw(), raw.as_mut_ptr()),
             ) {
-                Err(Error::Verb { source, .. }) if source.kind() == std::io::ErrorKind::WouldBlock => {
+                Err(Error::Verb { cause, .. }) if cause.kind() == std::io::ErrorKind::WouldBlock => {
                     return Ok(None);
                 }
                 other => other?,

@@ -40,7 +40,7 @@ impl Channel {
                 (library.ibv_get_cq_event)(self.raw.get(), &mut cq, &mut user)
             }) {
                 Ok(()) => any = true,
-                Err(Error::Verb { source, .. }) if source.kind() == ErrorKind::WouldBlock => return Ok(any),
+                Err(Error::Verb { cause, .. }) if cause.kind() == ErrorKind::WouldBlock => return Ok(any),
                 Err(error) => return Err(error),
             }
             // SAFETY: a queue with an unacknowledged event cannot have been destroyed.

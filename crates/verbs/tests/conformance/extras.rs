@@ -18,8 +18,7 @@ type Outcome = std::result::Result<(), Skip>;
 /// The lab sets the variable: its device has all that the `kernel_` cases need.
 fn offered<T>(result: Result<T>) -> Option<T> {
     let may_lack = std::env::var_os("RDMAKIT_KERNEL_DEVICE").is_none();
-    let refusal =
-        |error: Error| assert!(may_lack && error.raw_os_error() == Some(libc::EOPNOTSUPP), "{error}");
+    let refusal = |error: Error| assert!(may_lack && matches!(error, Error::Unsupported { .. }), "{error}");
     result.map_err(refusal).ok()
 }
 
