@@ -95,7 +95,7 @@ impl Awaiting {
     }
 
     pub fn port(&self) -> u16 {
-        self.listener.port()
+        self.listener.local_addr().port()
     }
 
     /// Requests from any address but the client's are refused. Gives up once the client has `given_up`.

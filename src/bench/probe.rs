@@ -100,7 +100,7 @@ impl Probe {
         }
         // Kernel Soft-RoCE would go on retrying for as long as the queue pair lives.
         for (_, probe) in fates.iter().zip(probes).filter(|(fate, _)| fate.is_none()) {
-            let _ = probe.as_mut().map(|probe| probe.endpoint.qps[0].flush());
+            let _ = probe.as_mut().map(|probe| probe.endpoint.qps[0].abort());
         }
         fates
             .into_iter()

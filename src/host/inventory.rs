@@ -206,7 +206,7 @@ pub(super) fn ports(context: &Context, addresses: &[net::Address]) -> rdmakit_ve
             sm_lid: port.sm_lid,
             global_route_required: port.global_route_required,
             pkeys: if port.link_layer == LinkLayer::Infiniband {
-                context.pkey_table(number)?
+                context.pkey_table(number)?.iter().map(|entry| (entry.index, entry.pkey)).collect()
             } else {
                 Vec::new()
             },

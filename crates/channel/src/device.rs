@@ -133,7 +133,7 @@ impl Wire for DeviceWire {
 
     fn abort(&mut self) {
         // The channel has its error already, and either of these may be what broke.
-        let _ = self.qp.flush();
+        let _ = self.qp.abort();
         let _ = self.lifeline.as_ref().map(|lifeline| lifeline.shutdown(Shutdown::Both));
     }
 }

@@ -38,8 +38,6 @@ pub struct DeviceAttr {
     pub max_queue_depth: u32,
     /// The most entries in a completion queue.
     pub max_cq_entries: u32,
-    /// The largest memory region, in bytes.
-    pub max_region_size: u64,
     /// The most reads and atomics that one queue pair can have outstanding.
     pub max_initiator_depth: u8,
     /// The most reads and atomics that one queue pair can be answering.
@@ -133,6 +131,16 @@ pub struct GidEntry {
     pub gid_type: GidType,
     /// The index of the network interface that the address belongs to.
     pub ifindex: Option<u32>,
+}
+
+/// A slot of a port's P_Key table that is in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PkeyEntry {
+    /// The slot.
+    pub index: u16,
+    /// The partition's number, with the top bit set for a full member.
+    pub pkey: u16,
 }
 
 /// Something that happened to a device outside any work request.

@@ -6,22 +6,27 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 /// Takes requests for reliable connections on a port of librdmacm's own, which is not a TCP port.
-pub struct CmListener(system::CmId);
+pub struct CmListener {
+    id: system::CmId,
+    address: SocketAddr,
+}
 
 impl CmListener {
     /// Listens on `address`; port 0 picks a free one. `tos` is the IP type of service of its connections.
-    pub fn bind(address: SocketAddr, tos: Option<u8>) -> Result<Self> {
-        system::CmId::listen(address, tos).map(Self)
+    pub fn bind(mut address: SocketAddr, tos: Option<u8>) -> Result<Self> {
+        let id = system::CmId::listen(address, tos)?;
+        address.set_port(id.bound_port());
+        Ok(Self { id, address })
     }
 
-    /// The port that it listens on.
-    pub fn port(&self) -> u16 {
-        self.0.bound_port()
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
     }
 
     /// The next request, or `None` if none came within `timeout`. Dropping a request refuses it.
     pub fn next_request(&mut self, timeout: Duration) -> Result<Option<CmConnection>> {
-        Ok(self.0.next_request(timeout)?.map(CmConnection::new))
+        Ok(self.id.next_request(timeout)?.map(CmConnection::new))
     }
 }
 
@@ -50,7 +55,7 @@ impl CmConnection {
         &self.device
     }
 
-    /// That device's port.
+    /// That device's port, counting from 1.
     pub fn port(&self) -> u8 {
         self.port
     }

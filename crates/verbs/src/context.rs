@@ -3,7 +3,8 @@
 use crate::provider::{Provider, either};
 use crate::{
     Access, AsyncEvent, Backing, CompletionChannel, CompletionQueue, DeviceAttr, GidEntry, MemoryRegion,
-    PortAttr, QpConfig, QueuePair, Result, SharedReceiveQueue, SoftConfig, SoftEndpoint, soft, system,
+    PkeyEntry, PortAttr, QpConfig, QueuePair, Result, SharedReceiveQueue, SoftConfig, SoftEndpoint, soft,
+    system,
 };
 use std::sync::Arc;
 
@@ -61,8 +62,8 @@ impl Context {
         either!(&self.0, device => device.gid_table(port))
     }
 
-    /// The partitions that `port` belongs to, as pairs of index and P_Key.
-    pub fn pkey_table(&self, port: u8) -> Result<Vec<(u16, u16)>> {
+    /// The partitions that `port` belongs to.
+    pub fn pkey_table(&self, port: u8) -> Result<Vec<PkeyEntry>> {
         either!(&self.0, device => device.pkey_table(port))
     }
 

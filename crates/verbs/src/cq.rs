@@ -11,6 +11,7 @@ use std::time::Duration;
 
 /// Which completions raise an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Notify {
     /// Any.
     All,

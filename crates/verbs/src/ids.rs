@@ -5,10 +5,18 @@ use std::net::{IpAddr, Ipv6Addr};
 
 const MASK_24: u32 = 0xff_ffff;
 
+#[cfg(feature = "serde")]
+fn within_24_bits<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+    match serde::Deserialize::deserialize(deserializer)? {
+        value @ 0..=MASK_24 => Ok(value),
+        _ => Err(serde::de::Error::custom("the number has more than 24 bits")),
+    }
+}
+
 /// A packet sequence number: 24 bits that wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(from = "u32"))]
-pub struct Psn(u32);
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(transparent))]
+pub struct Psn(#[cfg_attr(feature = "serde", serde(deserialize_with = "within_24_bits"))] u32);
 
 impl Psn {
     /// Keeps the low 24 bits of `value`.
@@ -35,16 +43,10 @@ impl Psn {
     }
 }
 
-impl From<u32> for Psn {
-    fn from(value: u32) -> Self {
-        Self::new(value)
-    }
-}
-
 /// A queue pair's number on its device: 24 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(from = "u32"))]
-pub struct QpNumber(u32);
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(transparent))]
+pub struct QpNumber(#[cfg_attr(feature = "serde", serde(deserialize_with = "within_24_bits"))] u32);
 
 impl QpNumber {
     /// Keeps the low 24 bits of `value`.
@@ -55,12 +57,6 @@ impl QpNumber {
     /// The number, below 2^24.
     pub const fn get(self) -> u32 {
         self.0
-    }
-}
-
-impl From<u32> for QpNumber {
-    fn from(value: u32) -> Self {
-        Self::new(value)
     }
 }
 
@@ -112,7 +108,7 @@ impl fmt::Display for Gid {
     }
 }
 
-/// The most payload that one packet carries.
+/// The most payload that one packet carries. Casting it gives the bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[cfg_attr(
     feature = "serde",
@@ -122,15 +118,15 @@ impl fmt::Display for Gid {
 #[non_exhaustive]
 pub enum Mtu {
     /// 256 bytes.
-    B256 = 1,
+    B256 = 256,
     /// 512 bytes.
-    B512,
+    B512 = 512,
     /// 1024 bytes.
-    B1024,
+    B1024 = 1024,
     /// 2048 bytes.
-    B2048,
+    B2048 = 2048,
     /// 4096 bytes.
-    B4096,
+    B4096 = 4096,
 }
 
 impl Mtu {
@@ -139,7 +135,12 @@ impl Mtu {
 
     /// The size in bytes.
     pub const fn bytes(self) -> u32 {
-        128 << self as u32
+        self as u32
+    }
+
+    /// As `ibv_mtu` numbers it.
+    pub(crate) const fn code(self) -> u32 {
+        (self.bytes() / 128).ilog2()
     }
 
     /// The largest size that is at most `bytes`, or the smallest there is.
@@ -188,5 +189,15 @@ mod tests {
         assert_eq!(Mtu::try_from(2048).unwrap(), Mtu::B2048);
         assert!(Mtu::try_from(1500).is_err());
         assert!(Mtu::try_from(0).is_err());
+        assert_eq!((Mtu::B1024 as u32, Mtu::B1024.code()), (1024, 3));
+    }
+
+    #[cfg(feature = "serde")]
+    #[test]
+    fn a_number_over_24_bits_does_not_deserialize() {
+        use serde::Deserialize;
+        let given = serde::de::value::U32Deserializer::<serde::de::value::Error>::new;
+        assert_eq!(Psn::deserialize(given(MASK_24)), Ok(Psn::new(MASK_24)));
+        assert!(Psn::deserialize(given(1 << 24)).is_err() && QpNumber::deserialize(given(1 << 24)).is_err());
     }
 }

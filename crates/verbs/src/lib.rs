@@ -88,7 +88,9 @@ mod soft;
 mod srq;
 mod system;
 
-pub use attr::{AsyncEvent, DeviceAttr, GidEntry, GidType, LinkLayer, PortAttr, PortState, Transport};
+pub use attr::{
+    AsyncEvent, DeviceAttr, GidEntry, GidType, LinkLayer, PkeyEntry, PortAttr, PortState, Transport,
+};
 pub use cm::{CmConnection, CmListener};
 pub use completion::{Completion, CompletionKind, Status};
 pub use connection::{Connection, GlobalRoute, Path, SoftEndpoint};

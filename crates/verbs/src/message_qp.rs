@@ -142,8 +142,8 @@ impl MessageQueuePair {
     }
 
     /// Moves it to the error state, after which polling gives back the buffers of the flushed requests.
-    pub fn flush(&mut self) -> Result<()> {
-        self.qp.flush()
+    pub fn abort(&mut self) -> Result<()> {
+        self.qp.abort()
     }
 
     /// Posts a buffer for the next message that arrives.

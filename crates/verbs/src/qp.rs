@@ -161,8 +161,8 @@ impl QueuePair {
         either!(&mut self.handle, qp => qp.connect(connection))
     }
 
-    /// Moves it to the error state, in which every request completes as flushed.
-    pub fn flush(&mut self) -> Result<()> {
+    /// Ends the connection for good: moves it to the error state, in which every request completes as flushed.
+    pub fn abort(&mut self) -> Result<()> {
         either!(&mut self.handle, qp => qp.flush())
     }
 

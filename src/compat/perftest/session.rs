@@ -92,9 +92,10 @@ fn preamble(control: &mut Control, options: &Options, site: &Site) -> Result<Ter
     let page = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as u32);
     let grid = Grid { page: larger(page, 1 << 21)?, line: larger(64, 4096)? };
     let ours = options.way.mtu.unwrap_or(Mtu::B4096).min(site.adapter.active_mtu());
-    let digit = control.exchange(&[b'0' + ours as u8, 0])?[0];
-    let mtu =
-        Mtu::ALL.iter().find(|&&mtu| b'0' + mtu as u8 == digit).map_or(ours, |&theirs| ours.min(theirs));
+    // As `ibv_mtu` numbers them: 1 is 256 bytes.
+    let digit_of = |mtu: Mtu| b'0' + (mtu.bytes() / 128).ilog2() as u8;
+    let digit = control.exchange(&[digit_of(ours), 0])?[0];
+    let mtu = Mtu::ALL.iter().find(|&&mtu| digit_of(mtu) == digit).map_or(ours, |&theirs| ours.min(theirs));
     if let Some(asked) = options.way.mtu.filter(|&asked| asked > mtu) {
         remark(&format!("the MTU is {mtu}, since one of the two sides does not allow -m {asked}"));
     }

@@ -80,8 +80,8 @@ impl Endpoint {
         })?;
         let gid = context.gid_table(route.port)?.into_iter().find(|entry| entry.index == route.gid_index);
         let gid = gid.ok_or(Error::Invalid("the port has no GID at that index"))?;
-        let pkey = context.pkey_table(route.port)?.into_iter().find(|&(index, _)| index == route.pkey_index);
-        let (_, pkey) = pkey.ok_or(Error::Invalid("the port has no partition at that index"))?;
+        let pkey = context.pkey_table(route.port)?.into_iter().find(|entry| entry.index == route.pkey_index);
+        let pkey = pkey.ok_or(Error::Invalid("the port has no partition at that index"))?.pkey;
 
         let sleeps = config.mode == Mode::Event;
         let events = sleeps.then(|| context.create_completion_channel()).transpose()?;

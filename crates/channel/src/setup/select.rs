@@ -99,7 +99,8 @@ fn candidates(device: &Device, local: IpAddr, ipoib: Option<Ipoib>) -> Result<Ve
         let gids = context.gid_table(number)?.into_iter();
         let fitting = gids.filter_map(|entry| Some((fit(entry.gid_type, entry.gid, local, ipoib)?, entry)));
         if let Some((fit, gid)) = fitting.min_by_key(|(fit, _)| *fit) {
-            let mut partitions = context.pkey_table(number)?;
+            let mut partitions: Vec<_> =
+                context.pkey_table(number)?.iter().map(|entry| (entry.index, entry.pkey)).collect();
             partitions
                 .retain(|&(_, pkey)| ipoib.is_none_or(|ipoib| partitions_meet(pkey, ipoib.pkey | 0x8000)));
             found.push((fit, Port { context: context.clone(), number, gid, partitions }));

@@ -7,8 +7,8 @@ use super::socket::{Socket, interface_mtu};
 use super::wire::MAX_OVERHEAD;
 use crate::error::require;
 use crate::{
-    AsyncEvent, DeviceAttr, Error, Gid, GidEntry, GidType, Lid, LinkLayer, Mtu, PortAttr, PortState, Result,
-    SoftEndpoint, Transport,
+    AsyncEvent, DeviceAttr, Error, Gid, GidEntry, GidType, Lid, LinkLayer, Mtu, PkeyEntry, PortAttr,
+    PortState, Result, SoftEndpoint, Transport,
 };
 use parking_lot::Mutex;
 use std::net::SocketAddr;
@@ -85,7 +85,6 @@ impl Device {
             max_qps: MAX_OBJECTS,
             max_queue_depth: 1 << 15,
             max_cq_entries: 1 << 22,
-            max_region_size: u64::MAX,
             max_initiator_depth: MAX_READS,
             max_responder_resources: MAX_READS,
             atomics: true,
@@ -141,8 +140,8 @@ impl Device {
         Ok(self.interface(port)?.map(entry).into_iter().collect())
     }
 
-    pub(crate) fn pkey_table(&self, port: u8) -> Result<Vec<(u16, u16)>> {
-        check_port(port).map(|()| vec![(0, 0xffff)])
+    pub(crate) fn pkey_table(&self, port: u8) -> Result<Vec<PkeyEntry>> {
+        check_port(port).map(|()| vec![PkeyEntry { index: 0, pkey: 0xffff }])
     }
 
     pub(crate) fn poll_event(&self) -> Result<Option<AsyncEvent>> {

@@ -73,7 +73,7 @@ fn claims(header: &str) -> Vec<(String, i64)> {
         offset_of!(abi::ibv_qp_init_attr_ex, sq_sig_all),
     );
     for mtu in Mtu::ALL {
-        claim(format!("IBV_MTU_{mtu}"), *mtu as usize);
+        claim(format!("IBV_MTU_{mtu}"), mtu.code() as usize);
     }
     for (name, kind) in [
         ("SEND", CompletionKind::Send),

@@ -133,7 +133,6 @@ fn device_attr(attr: &ibv_device_attr, transport: i32) -> DeviceAttr {
         max_qps: count(attr.max_qp),
         max_queue_depth: count(attr.max_qp_wr),
         max_cq_entries: count(attr.max_cqe),
-        max_region_size: attr.max_mr_size,
         max_initiator_depth: depth(attr.max_qp_init_rd_atom),
         max_responder_resources: depth(attr.max_qp_rd_atom),
         atomics: attr.atomic_cap != abi::IBV_ATOMIC_NONE,

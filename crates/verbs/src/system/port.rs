@@ -2,7 +2,7 @@
 
 use super::abi::{self, ibv_gid_entry, ibv_port_attr};
 use super::{Context, check};
-use crate::{Gid, GidEntry, GidType, Lid, LinkLayer, Mtu, PortAttr, PortState, Result, Transport};
+use crate::{Gid, GidEntry, GidType, Lid, LinkLayer, Mtu, PkeyEntry, PortAttr, PortState, Result, Transport};
 use zerocopy::transmute;
 
 impl Context {
@@ -108,15 +108,15 @@ impl Context {
         })
     }
 
-    pub(crate) fn pkey_table(&self, port: u8) -> Result<Vec<(u16, u16)>> {
+    pub(crate) fn pkey_table(&self, port: u8) -> Result<Vec<PkeyEntry>> {
         let entries = (0..self.raw_port(port)?.pkey_tbl_len).filter_map(|index| {
             let mut pkey = 0;
             // SAFETY: the call writes one P_Key.
             let code = unsafe { (self.library().ibv_query_pkey)(self.raw(), port, index.into(), &mut pkey) };
-            (code == 0).then_some((index, u16::from_be(pkey)))
+            (code == 0).then_some(PkeyEntry { index, pkey: u16::from_be(pkey) })
         });
         // The top bit is only the kind of membership.
-        Ok(entries.filter(|(_, pkey)| pkey & 0x7fff != 0).collect())
+        Ok(entries.filter(|entry| entry.pkey & 0x7fff != 0).collect())
     }
 }
 

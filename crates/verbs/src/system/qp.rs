@@ -154,7 +154,7 @@ impl Qp {
         let mut receive = ibv_qp_attr {
             qp_state: IBV_QPS_RTR,
             ah_attr,
-            path_mtu: connection.mtu as u32,
+            path_mtu: connection.mtu.code(),
             dest_qp_num: connection.remote_qp.get(),
             rq_psn: connection.remote_psn.get(),
             max_dest_rd_atomic: connection.responder_resources,

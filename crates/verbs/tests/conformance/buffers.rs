@@ -115,7 +115,7 @@ fn a_flush_returns_each_buffer_once(target: &Target) -> std::result::Result<(), 
     post_receives(&mut a, DEPTH);
     numbered(&a, DEPTH).into_iter().for_each(|buffer| a.post_send(message(buffer, 100, false)).unwrap());
     assert!(matches!(a.post_send(Message::default()), Err(Error::QueueFull { .. })));
-    a.flush().unwrap();
+    a.abort().unwrap();
 
     let flushed: Vec<_> = (0..DEPTH as u8).map(|index| (Some(index), Status::FLUSHED)).collect();
     assert_eq!(retired(&mut a, DEPTH), flushed);

@@ -56,7 +56,7 @@ fn a_failure_wakes_solicited_arming(target: &Target) -> Result<(), Skip> {
     let (mut a, _b) = pair(target)?;
     a.post_recv(1, 0..8);
     a.recv_cq.arm(Notify::Solicited).unwrap();
-    a.qp.flush().unwrap();
+    a.qp.abort().unwrap();
     assert!(wakes(&a, PATIENCE));
     Ok(())
 }

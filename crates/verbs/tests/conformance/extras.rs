@@ -90,9 +90,7 @@ fn kernel_librdmacm_connects_and_tells_of_the_end(target: &Target) -> Outcome {
     let Some(mut listener) = offered(CmListener::bind(SocketAddr::new(entry.gid.ip(), 0), None)) else {
         return Ok(());
     };
-    let mut route =
-        CmConnection::resolve(None, SocketAddr::new(entry.gid.ip(), listener.port()), None, PATIENCE)
-            .unwrap();
+    let mut route = CmConnection::resolve(None, listener.local_addr(), None, PATIENCE).unwrap();
     assert_eq!((route.device(), route.port(), route.gid()), (a.context.name(), a.port, entry.gid));
     b.post_recv(2, 0..200);
     let mut accepted = std::thread::scope(|scope| {

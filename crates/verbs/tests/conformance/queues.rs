@@ -98,7 +98,7 @@ fn flushing_completes_every_request(target: &Target) -> Result<(), Skip> {
     (1..4).for_each(|id| a.post_recv(id, 0..8));
     a.qp.post_send(&SendRequest::send(a.region.slice(0..8).unwrap())).unwrap();
     a.post(0..8, |slice| SendRequest::send(slice).signalled(5));
-    a.qp.flush().unwrap();
+    a.qp.abort().unwrap();
     let flushed = [a.sent(), a.sent(), a.received(), a.received(), a.received()];
     assert_eq!(flushed.map(|done| done.id()), [0, 5, 1, 2, 3]);
     assert!(flushed.iter().all(|done| done.status() == Status::FLUSHED && done.kind().is_none()));
