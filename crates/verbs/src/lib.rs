@@ -75,6 +75,7 @@ mod completion;
 mod connection;
 mod context;
 mod cq;
+mod debug;
 mod error;
 mod ids;
 mod memory;
@@ -110,4 +111,12 @@ pub use {
     buffer::Buffer,
     message_qp::{Message, MessageQpConfig, MessageQueuePair},
     soft::internal_unstable_engine,
+};
+
+/// Users rely on these traits, and a private field could take them away unnoticed.
+const _: () = {
+    const fn shareable<T: Send + Sync + Unpin + std::fmt::Debug>() {}
+    shareable::<(Device, Context, ProtectionDomain, MemoryRegion, Slice<'_>, Error)>();
+    shareable::<(CompletionChannel, CompletionQueue, Completion, CmListener, CmConnection)>();
+    shareable::<(QpConfig<'_>, QueuePair, SharedReceiveQueue, SendRequest<'_>, SendList)>();
 };

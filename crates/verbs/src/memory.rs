@@ -8,6 +8,7 @@ use crate::provider::{Provider, either};
 use crate::request::Sge;
 use crate::system::abi;
 use crate::{Error, ProtectionDomain, RemoteKey, Result, soft, system};
+use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{BitOr, Range};
 use std::ptr::NonNull;
@@ -276,4 +277,10 @@ pub struct Slice<'a> {
 impl Slice<'_> {
     /// No bytes at all, for a message that carries only an immediate value or nothing.
     pub const EMPTY: Self = Self { sge: Sge { address: 0, len: 0, key: 0 }, region: None };
+}
+
+impl fmt::Debug for Slice<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Slice").field("len", &self.sge.len).finish_non_exhaustive()
+    }
 }

@@ -15,7 +15,7 @@ const BATCH: usize = 16;
 const UNKNOWN_REQUEST: Error = Error::Invalid("the device completed a request that is not outstanding");
 
 /// What to make a [`MessageQueuePair`] with.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct MessageQpConfig<'a> {
     /// The device's port.

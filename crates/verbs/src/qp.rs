@@ -47,6 +47,7 @@ pub enum QpType {
 }
 
 /// What to make a queue pair with.
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct QpConfig<'a> {
     /// Where sends, writes, reads and atomics complete.

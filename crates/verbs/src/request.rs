@@ -75,7 +75,7 @@ impl Work {
 }
 
 /// One request for a send queue. Unless it is [`signalled`](Self::signalled), it completes silently.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct SendRequest<'a> {
     pub(crate) work: Work,

@@ -1,0 +1,39 @@
+//! `Debug` for the handles, which show what identifies them and none of a provider's insides.
+
+use crate::{
+    CmConnection, CmListener, CompletionChannel, CompletionQueue, Context, Device, MemoryRegion,
+    ProtectionDomain, QueuePair, SendList, SharedReceiveQueue,
+};
+use std::fmt;
+
+/// Each name in braces is a method, whose result is shown as a field.
+macro_rules! debug {
+    ($($handle:ident { $($method:ident),* })*) => {$(
+        impl fmt::Debug for $handle {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($handle))
+                    $(.field(stringify!($method), &self.$method()))*
+                    .finish_non_exhaustive()
+            }
+        }
+    )*};
+}
+
+debug! {
+    CmConnection { device, port, peer }
+    CmListener { local_addr }
+    CompletionChannel {}
+    CompletionQueue {}
+    Context { name }
+    Device { name }
+    MemoryRegion { size }
+    ProtectionDomain {}
+    QueuePair { number, capacity }
+    SendList {}
+    SharedReceiveQueue {}
+}
+
+#[cfg(feature = "internal-unstable")]
+use crate::MessageQueuePair;
+#[cfg(feature = "internal-unstable")]
+debug! { MessageQueuePair { number } }
