@@ -78,6 +78,7 @@ mod cq;
 mod debug;
 mod error;
 mod ids;
+mod kept;
 mod memory;
 #[cfg(feature = "internal-unstable")]
 mod message_qp;

@@ -151,8 +151,9 @@ fn register_pages(
 
 /// Memory that a device can reach.
 ///
-/// It stays registered until it, and every queue pair that has had a request for it, is dropped. A copy
-/// that overlaps a transfer in progress sees some mix of the old and new bytes.
+/// It stays registered until it, and every queue pair that has had a request for it, is dropped, so
+/// dropping it alone may not revoke its key. A copy that overlaps a transfer in progress sees some mix
+/// of the old and new bytes.
 pub struct MemoryRegion(Arc<Registration>);
 
 impl MemoryRegion {
@@ -218,7 +219,7 @@ impl MemoryRegion {
         self.check(offset, out.len())?;
         let _paused = self.pause_soft();
         match &*self.0.store {
-            // SAFETY: in bounds; writers need `&mut self`, and soft's thread is held off.
+            // SAFETY: in bounds. No reference to the bytes exists, since a `Buffer` never lends its region.
             Store::Host(pages) => unsafe { pages.read(offset, out) },
             Store::Device(memory) => memory.read(offset, out)?,
         }
@@ -230,7 +231,7 @@ impl MemoryRegion {
         self.check(offset, data.len())?;
         let _paused = self.pause_soft();
         match &*self.0.store {
-            // SAFETY: in bounds; `&mut self` keeps other callers out, and soft's thread is held off.
+            // SAFETY: in bounds. No reference to the bytes exists, since a `Buffer` never lends its region.
             Store::Host(pages) => unsafe { pages.write(offset, data) },
             Store::Device(memory) => memory.write(offset, data)?,
         }

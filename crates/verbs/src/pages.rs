@@ -56,10 +56,10 @@ impl Pages {
         self.len
     }
 
-    /// Copies out with volatile reads, since an adapter may be writing the same bytes.
+    /// Copies out with volatile reads, since a device, or a driver on another thread, may be writing.
     ///
     /// # Safety
-    /// The range lies within the mapping, and no other thread writes it meanwhile.
+    /// The range lies within the mapping, and no reference to it exists: every access is raw or volatile.
     pub(crate) unsafe fn read(&self, offset: usize, out: &mut [u8]) {
         let (head, rest) = out.split_at_mut(bytes_before_word(offset, out.len()));
         let (words, tail) = rest.as_chunks_mut::<WORD>();
@@ -83,10 +83,10 @@ impl Pages {
         fence(Ordering::Acquire);
     }
 
-    /// Copies in with volatile writes, since an adapter may be reading the same bytes.
+    /// Copies in with volatile writes, since a device, or a driver on another thread, may be reading.
     ///
     /// # Safety
-    /// The range lies within the mapping, and no other thread reads or writes it meanwhile.
+    /// The range lies within the mapping, and no reference to it exists: every access is raw or volatile.
     pub(crate) unsafe fn write(&self, offset: usize, data: &[u8]) {
         fence(Ordering::Release);
         let (head, rest) = data.split_at(bytes_before_word(offset, data.len()));

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use crate::error::require;
-use crate::memory::Registration;
+use crate::kept::Kept;
 use crate::provider::{OTHER_CONTEXT, Provider, either};
 use crate::request::Operation;
 use crate::srq::Shared;
@@ -11,7 +11,6 @@ use crate::{
     Access, CompletionQueue, Connection, Error, ProtectionDomain, QpNumber, Result, SendList, SendRequest,
     SharedReceiveQueue, Slice, soft, system,
 };
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -100,6 +99,9 @@ impl<'a> QpConfig<'a> {
 /// One end of a connection.
 ///
 /// Both ends must be connected, with their receives posted, before either sends.
+///
+/// It keeps every [`MemoryRegion`](crate::MemoryRegion) that its requests have named until it is dropped,
+/// even once they have completed. Until then such a region stays locked, and its key stays valid.
 pub struct QueuePair {
     pub(crate) handle: Provider<system::Qp, soft::Qp>,
     kind: QpType,
@@ -108,10 +110,7 @@ pub struct QueuePair {
     capacity: QpCapacity,
     /// Ties a `SendList` to this queue pair. Numbers and addresses get reused; this does not.
     serial: u64,
-    /// Every region that a request has named, by address, kept until the queue pair is destroyed.
-    regions: HashMap<usize, Arc<Registration>>,
-    /// The last two keys looked up in `regions`: one for sends and one for receives, typically.
-    recent: [usize; 2],
+    regions: Kept,
 }
 
 impl QueuePair {
@@ -134,8 +133,7 @@ impl QueuePair {
             shared_receives,
             pd: pd.clone(),
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
-            regions: HashMap::new(),
-            recent: [0; 2],
+            regions: Kept::default(),
         })
     }
 
@@ -171,7 +169,7 @@ impl QueuePair {
     #[inline]
     pub fn post_recv(&mut self, id: u64, buffer: Slice<'_>) -> Result<()> {
         require(self.shared_receives.is_none(), "its receives are posted to the shared queue")?;
-        self.keep(buffer)?;
+        self.regions.keep(buffer, &self.pd)?;
         match &mut self.handle {
             // SAFETY: the buffer lies in a region that is kept until the queue pair is destroyed.
             Provider::System(qp) => unsafe { qp.post_recv(id, buffer.sge) },
@@ -236,19 +234,7 @@ impl QueuePair {
         // Inline data is read by the processor, to which an address on the device means nothing.
         let on_device = || request.local.region.is_some_and(|region| region.is_on_device());
         require(!(request.work.inline && on_device()), "device memory cannot be sent inline")?;
-        self.keep(request.local)
-    }
-
-    #[inline]
-    fn keep(&mut self, slice: Slice<'_>) -> Result<()> {
-        let Some(region) = slice.region else { return Ok(()) };
-        let key = Arc::as_ptr(region).addr();
-        if !self.recent.contains(&key) {
-            require(region.pd.is(&self.pd), "the memory region belongs to another protection domain")?;
-            self.regions.entry(key).or_insert_with(|| Arc::clone(region));
-            self.recent = [key, self.recent[0]];
-        }
-        Ok(())
+        self.regions.keep(request.local, &self.pd)
     }
 }
 
@@ -257,8 +243,7 @@ impl Drop for QueuePair {
         // SAFETY: the handle is not used again.
         let destroyed = unsafe { either!(&mut self.handle, qp => qp.destroy()) };
         if !destroyed {
-            // The device may still be running its requests.
-            std::mem::forget(std::mem::take(&mut self.regions));
+            self.regions.leak();
         }
     }
 }
