@@ -2,6 +2,7 @@
 
 use crate::flow::CONTROL_SLOTS;
 use crate::{Error, Result};
+use rdmakit_verbs::Buffer;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -96,7 +97,8 @@ impl Config {
     }
 
     fn buffers(&self, count: u32) -> u64 {
-        (self.buffer_size as u64).div_ceil(128).saturating_mul(128 * u64::from(count))
+        let alignment = Buffer::ALIGNMENT as u64;
+        (self.buffer_size as u64).div_ceil(alignment).saturating_mul(alignment * u64::from(count))
     }
 
     pub(crate) fn check(&self) -> Result<()> {

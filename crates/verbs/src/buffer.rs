@@ -3,14 +3,12 @@
 #![allow(unsafe_code)]
 
 use crate::error::require;
+use crate::memory::LONGEST_SLICE;
 use crate::{Access, Error, MemoryRegion, ProtectionDomain, Result, Slice};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
-
-/// Buffers start this far apart at least, so that no two share a cache line.
-const ALIGNMENT: usize = 128;
 
 /// Registered memory that is read and written in place, as a `[u8]`.
 ///
@@ -25,9 +23,12 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    /// Each takes a multiple of this many bytes, so that no two share a cache line.
+    pub const ALIGNMENT: usize = 128;
+
     pub(crate) fn allocate(pd: &ProtectionDomain, count: usize, len: usize) -> Result<Vec<Self>> {
-        require((1..=1 << 31).contains(&len), "a buffer holds 1 byte to 2 GiB")?;
-        let stride = len.next_multiple_of(ALIGNMENT);
+        require((1..=LONGEST_SLICE).contains(&len), "a buffer holds at least 1 byte and less than 2 GiB")?;
+        let stride = len.next_multiple_of(Self::ALIGNMENT);
         let total = stride.checked_mul(count).ok_or(Error::Invalid("more buffers than memory can hold"))?;
         let region = Arc::new(pd.register(total, Access::LOCAL_WRITE)?);
         Ok((0..count)

@@ -203,12 +203,12 @@ impl MemoryRegion {
         RemoteAddress { address: self.address(), key: either!(&self.0.handle, mr => mr.remote_key()) }
     }
 
-    /// Names a part of it for a work request.
+    /// Names a part of it, shorter than 2 GiB, for a work request.
     #[inline]
     pub fn slice(&self, range: Range<usize>) -> Result<Slice<'_>> {
         let len = range.end.checked_sub(range.start).ok_or(OUT_OF_BOUNDS)?;
         self.check(range.start, len)?;
-        require(len <= 1 << 31, "a message is at most 2 GiB")?;
+        require(len <= LONGEST_SLICE, "a message is shorter than 2 GiB")?;
         let key = either!(&self.0.handle, mr => mr.local_key());
         let sge = Sge { address: self.address() + range.start as u64, len: len as u32, key };
         Ok(Slice { sge, region: Some(&self.0) })
@@ -266,6 +266,8 @@ impl MemoryRegion {
     }
 }
 
+/// To mlx5 the next bit of a length marks inline data.
+pub(crate) const LONGEST_SLICE: usize = (1 << 31) - 1;
 const OUT_OF_BOUNDS: Error = Error::Invalid("the range lies outside the memory region");
 
 /// A part of a [`MemoryRegion`], named for a work request.
@@ -283,5 +285,19 @@ impl Slice<'_> {
 impl fmt::Debug for Slice<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Slice").field("len", &self.sge.len).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Access, Context, Error, SoftConfig};
+
+    /// On soft, which pins nothing, so the pages are never touched.
+    #[test]
+    fn a_slice_is_shorter_than_2_gib() {
+        let context = Context::open_soft(&SoftConfig::new("127.0.0.1:0".parse().unwrap())).unwrap();
+        let region = context.alloc_pd().unwrap().register(1 << 31, Access::NONE).unwrap();
+        assert!(region.slice(1..1 << 31).is_ok());
+        assert!(matches!(region.slice(0..1 << 31), Err(Error::Invalid(_))));
     }
 }

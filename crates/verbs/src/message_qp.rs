@@ -126,7 +126,7 @@ impl MessageQueuePair {
 
     /// Registers `count` zeroed buffers of `len` bytes, which only this queue pair accepts.
     ///
-    /// They take `len` rounded up to 128 bytes each, until the last of them and the queue pair are dropped.
+    /// They take `len` rounded up to [`Buffer::ALIGNMENT`] each, until they and the queue pair are dropped.
     pub fn allocate(&self, count: usize, len: usize) -> Result<Vec<Buffer>> {
         Buffer::allocate(&self.pd, count, len)
     }

@@ -133,7 +133,7 @@ fn misuse_of_buffers_is_refused(target: &Target) -> std::result::Result<(), Skip
     invalid(a.post_send(message(numbered(&a, 2).remove(0), SIZE + 1, true)));
     invalid(a.post_send(message(numbered(&b, 1).remove(0), 1, true)));
     invalid(a.post_recv(numbered(&b, 1).remove(0)));
-    for (count, len) in [(0, 1), (1, 0), (1, usize::MAX), (usize::MAX, 1)] {
+    for (count, len) in [(0, 1), (1, 0), (1, 1 << 31), (1, usize::MAX), (usize::MAX, 1)] {
         invalid(a.allocate(count, len).map(drop));
     }
     Ok(())
