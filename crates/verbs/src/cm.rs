@@ -25,6 +25,9 @@ impl CmListener {
     }
 
     /// The next request, or `None` if none came within `timeout`. Dropping a request refuses it.
+    ///
+    /// # Errors
+    /// `ENODEV` when its device is removed. It gets no more requests after that.
     pub fn next_request(&mut self, timeout: Duration) -> Result<Option<CmConnection>> {
         Ok(self.id.next_request(timeout)?.map(CmConnection::new))
     }

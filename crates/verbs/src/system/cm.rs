@@ -99,11 +99,7 @@ impl Id {
     pub(crate) fn next_request(&mut self, timeout: Duration) -> Result<Option<Self>> {
         let channel = Channel::new()?;
         let migrate = channel.library.rdma_migrate_id.ok_or(Error::unsupported("rdma_migrate_id"))?;
-        let Some(event) =
-            self.next_event(timeout)?.filter(|event| event.kind == RDMA_CM_EVENT_CONNECT_REQUEST)
-        else {
-            return Ok(None);
-        };
+        let Some(event) = await_request(timeout, |left| self.next_event(left))? else { return Ok(None) };
         let id =
             Self { raw: Raw::new("rdma_get_cm_event", event.id)?, channel, requested: Some(event.reads) };
         // SAFETY: a request brings a new identifier, which is ours, and whose one event is acknowledged.
@@ -261,6 +257,22 @@ impl Id {
     }
 }
 
+/// A listener's other events, such as a change of address, do not end its wait.
+fn await_request(
+    timeout: Duration,
+    mut next_event: impl FnMut(Duration) -> Result<Option<Event>>,
+) -> Result<Option<Event>> {
+    let started = Instant::now();
+    while let Some(event) = next_event(timeout.saturating_sub(started.elapsed()))? {
+        match event.kind {
+            RDMA_CM_EVENT_CONNECT_REQUEST => return Ok(Some(event)),
+            RDMA_CM_EVENT_DEVICE_REMOVAL => return Err(Error::errno("listening", libc::ENODEV)),
+            _ => {}
+        }
+    }
+    Ok(None)
+}
+
 impl Drop for Id {
     fn drop(&mut self) {
         // SAFETY: the identifier is alive, with every event acknowledged. One that is not connected
@@ -271,5 +283,23 @@ impl Drop for Id {
             }
             (self.channel.library.rdma_destroy_id)(self.raw.get());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listener_waits_through_other_events_but_not_the_loss_of_its_device() {
+        let after = |kinds: &[u32]| {
+            let mut events =
+                kinds.iter().map(|&kind| Event { kind, status: 0, id: ptr::null_mut(), reads: (0, 0) });
+            let outcome = await_request(Duration::from_secs(1), |_| Ok(events.next()));
+            outcome.map(|request| request.is_some()).map_err(|error| error.raw_os_error())
+        };
+        assert_eq!(after(&[RDMA_CM_EVENT_DISCONNECTED, RDMA_CM_EVENT_CONNECT_REQUEST]), Ok(true));
+        assert_eq!(after(&[RDMA_CM_EVENT_DISCONNECTED]), Ok(false));
+        assert_eq!(after(&[RDMA_CM_EVENT_DEVICE_REMOVAL]), Err(Some(libc::ENODEV)));
     }
 }
