@@ -60,7 +60,7 @@ fn main() -> Outcome<()> {
         let checked = check(receiver, theirs, count);
         sending.join().map_err(|_| "the sender panicked")?.and(checked)
     })?;
-    println!("{count} messages of {bytes} bytes in all are equal; {:?}", channel.monitor().stats());
+    println!("{count} messages of {bytes} bytes in all are equal; {:?}", channel.stats());
     if !has("--idle") {
         return Ok(channel.close()?);
     }

@@ -1,11 +1,9 @@
 //! Both halves together.
 
-use crate::device::Shared;
-use crate::engine::{Engine, Want};
-use crate::wait::{Host, wait};
+use crate::engine::Want;
+use crate::wait::wait;
 use crate::{Receiver, Result, Sender, Stats};
 use std::io;
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 /// One end of a reliable, ordered message channel.
@@ -57,9 +55,9 @@ impl Channel {
         (self.sender, self.receiver)
     }
 
-    /// A way to watch the channel, and to declare its peer dead, from any thread.
-    pub fn monitor(&self) -> Monitor {
-        Monitor(Arc::downgrade(&self.sender.shared))
+    /// As [`Sender::stats`].
+    pub fn stats(&self) -> Stats {
+        self.sender.stats()
     }
 }
 
@@ -76,26 +74,5 @@ impl io::Write for Channel {
 
     fn flush(&mut self) -> io::Result<()> {
         io::Write::flush(&mut self.sender)
-    }
-}
-
-/// A handle on a [`Channel`] that does not keep it open.
-#[derive(Clone, Debug)]
-pub struct Monitor(Weak<Shared>);
-
-impl Monitor {
-    /// Makes blocked and later calls fail with [`Error::PeerLost`](crate::Error::PeerLost).
-    ///
-    /// What has arrived, an orderly end or a receipt included, is still delivered first. So it is safe
-    /// to call this whenever the peer's control connection closes.
-    pub fn peer_lost(&self) {
-        if let Some(shared) = self.0.upgrade() {
-            shared.with(Engine::peer_lost);
-        }
-    }
-
-    /// The counters, unless the channel has been dropped.
-    pub fn stats(&self) -> Option<Stats> {
-        self.0.upgrade().map(|shared| shared.lock(|engine| engine.stats))
     }
 }

@@ -56,11 +56,11 @@ pub struct Config {
     pub traffic_class: u8,
     /// The service level, 0 to 15.
     pub service_level: u8,
-    /// For set-up by address: the device; [`DeviceChoice::Auto`] by default.
+    /// The device; [`DeviceChoice::Auto`] by default.
     pub device: DeviceChoice,
-    /// For set-up by address: the limit on connecting and on the handshake; 10 s by default.
+    /// The limit on connecting and on the handshake; 10 s by default.
     pub setup_timeout: Duration,
-    /// For set-up by address: how long the peer's host may be silent before it counts as dead;
+    /// How long the peer's host may be silent before it counts as dead;
     /// 20 s by default, and rounded up to a multiple of 4 s.
     pub keepalive: Duration,
 }

@@ -3,7 +3,7 @@
 //! It never blocks, and has no clock or lock of its own.
 
 use crate::error::require;
-use crate::flow::{Flow, Post, Shortage};
+use crate::flow::{Flow, Shortage};
 use crate::header::{Header, Kind};
 use crate::wire::{Arrival, Half, Wire};
 use crate::{Error, Result, Stats};
@@ -249,6 +249,7 @@ impl<W: Wire> Engine<W> {
     }
 
     /// Somebody else has found the peer dead.
+    #[cfg(feature = "internal-unstable")]
     pub(crate) fn peer_lost(&mut self) {
         self.run(|engine| {
             engine.salvage();
@@ -328,7 +329,7 @@ impl<W: Wire> Engine<W> {
         let read_to_end = self.starved || self.finishing;
         while let Some(post) = self.flow.send_control(self.finishing && self.backlog.is_empty(), read_to_end)
         {
-            self.post(post, None)?;
+            self.wire.post_send(post, None)?;
         }
         Ok(())
     }
@@ -337,14 +338,6 @@ impl<W: Wire> Engine<W> {
         let Some(post) = self.flow.send_data(last) else {
             return Err(Error::Invalid("a piece was sent with no room for it"));
         };
-        self.post(post, Some((buffer, len)))
-    }
-
-    fn post(&mut self, post: Post, payload: Option<(W::Buffer, usize)>) -> Result<()> {
-        let stats = &mut self.stats;
-        *(if payload.is_some() { &mut stats.data_sends } else { &mut stats.control_sends }) += 1;
-        stats.signalled += u64::from(post.signalled);
-        stats.solicited += u64::from(post.solicited);
-        self.wire.post_send(post, payload)
+        self.wire.post_send(post, Some((buffer, len)))
     }
 }

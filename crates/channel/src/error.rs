@@ -10,6 +10,9 @@ pub type Result<T> = std::result::Result<T, Error>;
 ///
 /// After `PeerLost`, `Protocol`, `Transport` or `Device` the channel is dead: it delivers what had
 /// arrived, and then repeats the error.
+///
+/// All text in it is for people, and may change: match on the variant. Its message includes the cause,
+/// so `source` gives `None`.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

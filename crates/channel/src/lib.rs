@@ -1,10 +1,13 @@
 //! A reliable, ordered message channel over RDMA that cannot overflow a queue.
 //!
 //! [`Listener`] and [`Channel::connect`] set one up by address, and need no knowledge of verbs.
-//! [`Endpoint`] does it over a connection of the caller's own. A [`Channel`] carries whole messages, or
-//! a byte stream, and splits into a [`Sender`] and a [`Receiver`] for two threads.
+//! A [`Channel`] carries whole messages, or a byte stream, and splits into a [`Sender`] and a
+//! [`Receiver`] for two threads.
 //!
 //! Neither the payloads nor the set-up connection are encrypted or authenticated.
+//!
+//! Later releases keep what this documentation shows. That excludes the wording of errors, and the
+//! hidden items of the `internal-unstable` feature, which is for the rdmakit program.
 //!
 //! ```
 //! use rdmakit_channel::{Channel, Config, DeviceChoice, Error, Listener};
@@ -42,6 +45,8 @@ mod engine;
 mod error;
 mod flow;
 mod header;
+#[cfg(feature = "internal-unstable")]
+mod monitor;
 mod receiver;
 mod sender;
 mod setup;
@@ -53,10 +58,27 @@ mod wire;
 
 #[cfg(feature = "tokio")]
 pub use asynchronous::AsyncChannel;
-pub use channel::{Channel, Monitor};
+pub use channel::Channel;
 pub use config::{Config, DeviceChoice, Mode};
 pub use error::{Error, Result};
+/// The library whose errors and statuses an [`Error`] may hold.
+pub use rdmakit_verbs as verbs;
 pub use receiver::Receiver;
 pub use sender::Sender;
-pub use setup::{Endpoint, Listener, Route};
+pub use setup::Listener;
 pub use stats::Stats;
+
+#[cfg(feature = "internal-unstable")]
+#[doc(hidden)]
+pub use {
+    monitor::Monitor,
+    setup::{Endpoint, Route},
+};
+
+/// Users rely on these traits, and a private field could take them away unnoticed.
+const _: () = {
+    const fn shareable<T: Send + Sync + Unpin + std::fmt::Debug>() {}
+    shareable::<(Channel, Sender, Receiver, Listener, Config, Stats, Error)>();
+    #[cfg(feature = "tokio")]
+    shareable::<AsyncChannel>();
+};

@@ -5,7 +5,7 @@ use crate::engine::{Engine, Want};
 use crate::error::require;
 use crate::wait::{Host, Patience, wait};
 use crate::wire::Half;
-use crate::{Error, Result};
+use crate::{Error, Result, Stats};
 use rdmakit_verbs::Buffer;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -96,6 +96,11 @@ impl Sender {
     /// The longest message that the peer accepts.
     pub fn max_message(&self) -> usize {
         self.max_message
+    }
+
+    /// Why both halves have waited so far.
+    pub fn stats(&self) -> Stats {
+        self.shared.lock(|engine| engine.stats)
     }
 
     /// Limits each later call, which then fails with [`Error::TimedOut`].

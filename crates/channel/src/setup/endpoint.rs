@@ -119,6 +119,7 @@ impl Endpoint {
     }
 
     /// Connects to the end that made `peer_hello`. On RoCE this can block for seconds.
+    #[cfg(feature = "internal-unstable")]
     pub fn connect(mut self, peer_hello: &[u8]) -> Result<Channel> {
         let peer = self.reach(peer_hello)?;
         self.start(&peer, None)

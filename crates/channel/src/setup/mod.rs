@@ -5,5 +5,6 @@ mod hello;
 mod select;
 mod tcp;
 
+#[cfg(feature = "internal-unstable")]
 pub use endpoint::{Endpoint, Route};
 pub use tcp::Listener;

@@ -4,13 +4,13 @@
 //! length and that many bytes, reading the peer's after each: an offer, its hello, and an empty
 //! frame that says that its queue pair is ready.
 
-use super::endpoint::NO_PARTITION;
+use super::endpoint::{Endpoint, NO_PARTITION, Route};
 use super::hello::{FOREIGN, MAGIC};
 use super::select::{port_for, shared_partition};
 use crate::device::sleep_on;
 use crate::error::require;
 use crate::wait::Patience;
-use crate::{Channel, Config, DeviceChoice, Endpoint, Error, Result, Route};
+use crate::{Channel, Config, DeviceChoice, Error, Result};
 use nix::sys::socket::{setsockopt, sockopt};
 use rdmakit_verbs::{Context, GidType, ROCE_V2_PORT, SoftConfig};
 use std::io::{self, ErrorKind, Read, Write};

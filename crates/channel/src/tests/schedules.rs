@@ -3,7 +3,7 @@
 use super::sim::{Byte, End, forged, pair};
 use crate::Error;
 use crate::engine::{BEFORE_SLEEP, Step, Want};
-use crate::flow::Shortage;
+use crate::flow::{Flow, Shortage};
 use crate::header::Kind;
 use crate::wire::Half;
 use rdmakit_verbs::Status;
@@ -146,14 +146,17 @@ fn t5_two_full_windows_do_not_deadlock() {
 #[test]
 fn t6_the_wire_goes_quiet_when_traffic_stops() {
     let [mut a, mut b] = pair([16, 16]);
-    let mut sent = 0;
+    let (mut sent, mut grants) = (0, [0; 2]);
     for _ in 0..100 {
         sent += send(&mut a, 70 - sent);
+        for (count, end) in grants.iter_mut().zip([&a, &b]) {
+            *count += end.wire.on_the_way().filter(|header| !header.kind.is_data()).count();
+        }
         exchange(&mut a, &mut b);
         read(&mut b, 99);
         read(&mut a, 99);
     }
-    assert_eq!((sent, a.stats.control_sends, b.stats.control_sends), (70, 0, 10));
+    assert_eq!((sent, grants), (70, [0, 10]));
     assert!([a, b].iter_mut().all(|end| sleeps(end, Want::Piece) && end.wire.is_quiet()));
 }
 
@@ -236,4 +239,27 @@ fn each_breach_of_the_protocol_is_an_error() {
         }
         assert!(matches!(victim.alive(), Err(Error::Protocol(_))) && victim.wire.failed, "{sends:?}");
     }
+}
+
+#[test]
+fn only_a_sleeping_peer_is_solicited_and_few_sends_are_signalled() {
+    let [mut sleeper, mut spinner] = pair([16, 16]);
+    sleeper.flow = Flow::new(16, 16, false);
+    let mut posts = [Vec::new(), Vec::new()];
+    let turn = |from: &mut End, to: &mut End, posts: &mut Vec<_>| {
+        assert_eq!(send(from, 1), 1);
+        posts.extend(from.wire.sends.iter().skip(from.wire.delivered).map(|request| request.post));
+        exchange(from, to);
+        assert_eq!(read(to, 1), 1);
+    };
+    for _ in 0..100 {
+        turn(&mut sleeper, &mut spinner, &mut posts[0]);
+        turn(&mut spinner, &mut sleeper, &mut posts[1]);
+    }
+    let counts = posts.map(|posts| {
+        let signalled = posts.iter().filter(|post| post.signalled).count();
+        (posts.len(), signalled, posts.iter().filter(|post| post.solicited).count())
+    });
+    // Every credit rode on a reply.
+    assert_eq!(counts, [(100, 25, 0), (100, 25, 100)]);
 }

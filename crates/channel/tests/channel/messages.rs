@@ -64,20 +64,3 @@ fn a_reserved_buffer_is_filled_in_place() {
         assert_eq!(b.recv().unwrap(), Some(&bytes(BUFFER, round)[..1000]));
     }
 }
-
-#[test]
-fn only_a_sleeping_peer_is_solicited_and_few_sends_are_signalled() {
-    let (mut sleeper, mut spinner) = pair_with(&config(), &adjusted(|config| config.mode = Mode::BusyPoll));
-    for _ in 0..100 {
-        sleeper.send(b"ping").unwrap();
-        assert_eq!(spinner.recv().unwrap(), Some(&b"ping"[..]));
-        spinner.send(b"pong").unwrap();
-        assert_eq!(sleeper.recv().unwrap(), Some(&b"pong"[..]));
-    }
-    let counts = |channel: Channel| {
-        let stats = channel.monitor().stats().unwrap();
-        (stats.data_sends, stats.control_sends, stats.signalled, stats.solicited)
-    };
-    // Every credit rode on a reply.
-    assert_eq!((counts(sleeper), counts(spinner)), ((100, 0, 25, 0), (100, 0, 25, 100)));
-}

@@ -9,8 +9,8 @@ fn a_reader_that_stops_holds_the_sender_to_one_window() {
     (0..WINDOW as u8).for_each(|number| a.send(&[number]).unwrap());
     a.set_timeout(Some(QUIET));
     assert_fails!(a.send(b"too many"), Error::TimedOut);
-    let stats = a.monitor().stats().unwrap();
-    assert_eq!((stats.credit_waits, stats.slot_waits, stats.data_sends), (1, 0, WINDOW as u64));
+    let stats = a.stats();
+    assert_eq!((stats.credit_waits, stats.slot_waits), (1, 0));
 
     (0..WINDOW as u8).for_each(|number| assert_eq!(b.recv().unwrap(), Some(&[number][..])));
     a.set_timeout(Some(PATIENCE));
