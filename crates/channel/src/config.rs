@@ -49,7 +49,7 @@ pub struct Config {
     pub max_message: usize,
     /// [`Mode::Event`] by default.
     pub mode: Mode,
-    /// The limit on each blocking call, `accept` included. By default there is none, and a call
+    /// The limit on each blocking call on the channel. By default there is none, and a call
     /// waits for as long as the peer lives.
     pub timeout: Option<Duration>,
     /// On RoCE v2 the IP traffic class: four times the DSCP.

@@ -2,11 +2,9 @@
 
 use crate::engine::Engine;
 use crate::flow::Post;
-use crate::wait::Host;
+use crate::wait::{Host, sleep_on};
 use crate::wire::{Arrival, Half, Wire};
 use crate::{Error, Mode, Result};
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
@@ -172,14 +170,5 @@ impl Host for Shared {
 
     fn sleep(&self, half: Half, limit: Option<Duration>) -> Result<()> {
         sleep_on(self.descriptor(half), limit)
-    }
-}
-
-/// Sleeps until `fd` is readable, a signal arrives or `limit` passes.
-pub(crate) fn sleep_on(fd: BorrowedFd<'_>, limit: Option<Duration>) -> Result<()> {
-    let limit = limit.map(|limit| limit.min(Duration::from_secs(i32::MAX as u64)).into());
-    match ppoll(&mut [PollFd::new(fd, PollFlags::POLLIN)], limit, None) {
-        Ok(_) | Err(Errno::EINTR) => Ok(()),
-        Err(errno) => Err(Error::io("ppoll")(errno)),
     }
 }

@@ -3,6 +3,9 @@
 use crate::engine::{BEFORE_SLEEP, Engine, Step, Want};
 use crate::wire::{Half, Wire};
 use crate::{Error, Mode, Result};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 /// How often a spinning call offers its processor to a thread that it may be waiting for.
@@ -105,5 +108,14 @@ pub(crate) fn wait<H: Host, T>(
         } else {
             std::hint::spin_loop();
         }
+    }
+}
+
+/// Sleeps until `fd` is readable, a signal arrives or `limit` passes.
+pub(crate) fn sleep_on(fd: BorrowedFd<'_>, limit: Option<Duration>) -> Result<()> {
+    let limit = limit.map(|limit| limit.min(Duration::from_secs(i32::MAX as u64)).into());
+    match ppoll(&mut [PollFd::new(fd, PollFlags::POLLIN)], limit, None) {
+        Ok(_) | Err(Errno::EINTR) => Ok(()),
+        Err(errno) => Err(Error::io("ppoll")(errno)),
     }
 }

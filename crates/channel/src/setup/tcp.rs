@@ -7,9 +7,8 @@
 use super::endpoint::{Endpoint, NO_PARTITION, Route};
 use super::hello::{FOREIGN, MAGIC};
 use super::select::{port_for, shared_partition};
-use crate::device::sleep_on;
 use crate::error::require;
-use crate::wait::Patience;
+use crate::wait::{Patience, sleep_on};
 use crate::{Channel, Config, DeviceChoice, Error, Result};
 use nix::sys::socket::{setsockopt, sockopt};
 use rdmakit_verbs::{Context, GidType, ROCE_V2_PORT, SoftConfig};
@@ -29,6 +28,7 @@ const KEEPALIVE_PROBES: u32 = 3;
 pub struct Listener {
     socket: TcpListener,
     config: Config,
+    timeout: Option<Duration>,
 }
 
 impl Listener {
@@ -37,7 +37,12 @@ impl Listener {
         config.check()?;
         let socket = TcpListener::bind(address).map_err(Error::io("listening"))?;
         socket.set_nonblocking(true).map_err(Error::io("listening"))?;
-        Ok(Self { socket, config: config.clone() })
+        Ok(Self { socket, config: config.clone(), timeout: None })
+    }
+
+    /// Limits how long each later [`accept`](Self::accept) waits for a client. By default there is no limit.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.timeout = timeout;
     }
 
     /// The address that it listens on.
@@ -50,7 +55,7 @@ impl Listener {
     /// An error concerns one client, and the listener stays usable. A silent client holds the call
     /// for [`Config::setup_timeout`], so a busy server accepts from several threads.
     pub fn accept(&self) -> Result<(Channel, SocketAddr)> {
-        let mut patience = Patience::new(self.config.timeout);
+        let mut patience = Patience::new(self.timeout);
         loop {
             match self.socket.accept() {
                 Ok((stream, peer)) => return Ok((establish(stream, &self.config)?, peer)),

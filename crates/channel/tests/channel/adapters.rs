@@ -18,9 +18,7 @@ fn on_two_hosts(
     let config = adjusted(|config| config.device = device);
     if let Ok(role) = std::env::var(ROLE) {
         return each_end(match role.split_once(' ').unwrap() {
-            ("listen", address) => {
-                Listener::bind(address, &config).unwrap().accept().map(|(channel, _)| channel)
-            }
+            ("listen", address) => listen(address, &config).accept().map(|(channel, _)| channel),
             (_, address) => Channel::connect(address, &config),
         });
     }

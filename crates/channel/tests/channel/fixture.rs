@@ -25,8 +25,14 @@ pub fn adjusted(adjust: impl FnOnce(&mut Config)) -> Config {
     config
 }
 
+pub fn listen(address: &str, config: &Config) -> Listener {
+    let mut listener = Listener::bind(address, config).unwrap();
+    listener.set_timeout(Some(PATIENCE));
+    listener
+}
+
 pub fn pair_with(client: &Config, server: &Config) -> (Channel, Channel) {
-    let listener = Listener::bind("127.0.0.1:0", server).unwrap();
+    let listener = listen("127.0.0.1:0", server);
     std::thread::scope(|scope| {
         let server = scope.spawn(|| listener.accept().unwrap().0);
         (Channel::connect(listener.local_addr().unwrap(), client).unwrap(), server.join().unwrap())

@@ -3,10 +3,11 @@ use crate::fixture::*;
 use rdmakit_channel::*;
 use std::io::Write;
 use std::net::TcpStream;
+use std::time::{Duration, Instant};
 
 #[test]
 fn soft_is_never_chosen_unasked() {
-    let listener = Listener::bind("127.0.0.1:0", &config()).unwrap();
+    let listener = listen("127.0.0.1:0", &config());
     let named = adjusted(|config| config.device = DeviceChoice::Named("soft".into()));
     for config in [named, adjusted(|config| config.device = DeviceChoice::Auto)] {
         std::thread::scope(|scope| {
@@ -19,7 +20,7 @@ fn soft_is_never_chosen_unasked() {
 
 #[test]
 fn a_listener_survives_clients_that_are_not_channels() {
-    let listener = Listener::bind("127.0.0.1:0", &config()).unwrap();
+    let listener = listen("127.0.0.1:0", &config());
     let address = listener.local_addr().unwrap();
     let client = |bytes: &[u8]| {
         let mut stream = TcpStream::connect(address).unwrap();
@@ -47,15 +48,18 @@ fn a_listener_survives_clients_that_are_not_channels() {
 
 #[test]
 fn a_silent_client_is_given_up() {
-    let listener = Listener::bind("127.0.0.1:0", &adjusted(|config| config.setup_timeout = QUIET)).unwrap();
+    let listener = listen("127.0.0.1:0", &adjusted(|config| config.setup_timeout = QUIET));
     let _silent = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     assert_fails!(listener.accept(), Error::TimedOut);
 }
 
 #[test]
-fn accepting_keeps_to_the_time_out() {
-    let listener = Listener::bind("127.0.0.1:0", &adjusted(|config| config.timeout = Some(QUIET))).unwrap();
+fn accepting_keeps_to_its_own_time_out() {
+    let mut listener = listen("127.0.0.1:0", &adjusted(|config| config.timeout = Some(Duration::ZERO)));
+    listener.set_timeout(Some(QUIET));
+    let start = Instant::now();
     assert_fails!(listener.accept(), Error::TimedOut);
+    assert!(start.elapsed() >= QUIET);
 }
 
 #[test]
