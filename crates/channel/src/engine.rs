@@ -16,7 +16,7 @@ pub(crate) enum Want {
     Room,
     /// An empty backlog.
     Flushed,
-    /// The peer's word that it has read everything.
+    /// The peer's word that it has read everything, and the delivery of ours if that is due.
     Receipt,
     /// A piece to read, or the end.
     Piece,
@@ -112,7 +112,7 @@ impl<W: Wire> Engine<W> {
             || match want {
                 Want::Room => self.finishing || self.backlog.is_empty() && self.flow.shortage().is_none(),
                 Want::Flushed => self.backlog.is_empty(),
-                Want::Receipt => self.flow.confirmed(),
+                Want::Receipt => self.flow.finished(),
                 Want::Piece => !self.inbox.is_empty() || self.flow.receipt_delivered(),
             }
     }

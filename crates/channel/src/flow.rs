@@ -209,6 +209,13 @@ impl Flow {
         self.outbound == Outbound::Confirmed
     }
 
+    /// Whether both our end is confirmed and the peer waits for no receipt that is already due, so
+    /// that our queue pair may go.
+    pub(crate) fn finished(&self) -> bool {
+        let owes_receipt = self.peer_has_ended() && self.unread == 0 && !self.receipt_delivered();
+        self.confirmed() && !owes_receipt
+    }
+
     /// The credits on hand, and the peer's that are unread or owed.
     #[cfg(test)]
     pub(crate) fn balances(&self) -> (u32, u32) {

@@ -263,3 +263,17 @@ fn only_a_sleeping_peer_is_solicited_and_few_sends_are_signalled() {
     // Every credit rode on a reply.
     assert_eq!(counts, [(100, 25, 0), (100, 25, 100)]);
 }
+
+#[test]
+fn finishing_outlasts_the_receipt_that_it_has_to_send() {
+    let [mut a, mut b] = pair([16, 16]);
+    a.finish();
+    exchange(&mut a, &mut b);
+    b.finish();
+    assert!(!b.attempt(Want::Receipt));
+    // B's end and its receipt arrive together. If A left now, B would never get A's receipt.
+    deliver(&mut b, &mut a);
+    assert!(sleeps(&mut a, Want::Receipt) && a.flow.confirmed());
+    exchange(&mut a, &mut b);
+    assert!(a.wire.readable(Half::Sender) && a.attempt(Want::Receipt) && b.attempt(Want::Receipt));
+}
