@@ -10,7 +10,8 @@ use std::task::{Context, Poll, ready};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
-/// A [`Channel`] as tokio's `AsyncRead` and `AsyncWrite`. Shutting down is [`finish`](crate::Sender::finish).
+/// A [`Channel`] as tokio's `AsyncRead` and `AsyncWrite`. Shutting down is
+/// [`Sender::shutdown`](crate::Sender::shutdown), which does not wait for the peer to read.
 ///
 /// Setting a channel up blocks, so do that in `spawn_blocking`.
 #[derive(Debug)]
@@ -41,6 +42,13 @@ impl AsyncChannel {
         };
         let (writable, readable) = (register(channel.sender.as_fd())?, register(channel.receiver.as_fd())?);
         Ok(Self { writable, readable, channel })
+    }
+
+    /// As [`Sender::finish`](crate::Sender::finish): success means that the peer's application has read
+    /// everything. It may follow a shutdown, and may be cancelled and called again.
+    pub async fn finish(&mut self) -> io::Result<()> {
+        let Self { writable, channel, .. } = self;
+        std::future::poll_fn(|context| drive(writable, context, || Ok(channel.sender.finish()?))).await
     }
 }
 
@@ -93,6 +101,6 @@ impl AsyncWrite for AsyncChannel {
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let Self { writable, channel, .. } = self.get_mut();
-        drive(writable, context, || Ok(channel.sender.finish()?))
+        drive(writable, context, || Ok(channel.sender.shutdown()?))
     }
 }

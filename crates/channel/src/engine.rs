@@ -16,6 +16,8 @@ pub(crate) enum Want {
     Room,
     /// An empty backlog.
     Flushed,
+    /// The arrival of our end at the peer's device.
+    Ended,
     /// The peer's word that it has read everything, and the delivery of ours if that is due.
     Receipt,
     /// A piece to read, or the end.
@@ -112,6 +114,7 @@ impl<W: Wire> Engine<W> {
             || match want {
                 Want::Room => self.finishing || self.backlog.is_empty() && self.flow.shortage().is_none(),
                 Want::Flushed => self.backlog.is_empty(),
+                Want::Ended => self.flow.end_delivered(),
                 Want::Receipt => self.flow.finished(),
                 Want::Piece => !self.inbox.is_empty() || self.flow.receipt_delivered(),
             }
@@ -213,6 +216,11 @@ impl<W: Wire> Engine<W> {
     pub(crate) fn finish(&mut self) {
         self.finishing = true;
         self.run(Self::pump);
+    }
+
+    /// The outcome of [`Want::Ended`].
+    pub(crate) fn ended(&self) -> Result<()> {
+        if self.flow.end_delivered() { Ok(()) } else { self.alive() }
     }
 
     /// The outcome of [`Want::Receipt`]. A peer that has confirmed is free to vanish.

@@ -57,6 +57,8 @@ pub(crate) struct Flow {
     unread: u32,
     /// Buffers posted again that the peer has not been told of.
     owed: u32,
+    /// Control sends yet to be retired, up to and including our `End`.
+    until_end: u32,
     unsignalled: u32,
     unsolicited: u32,
     outbound: Outbound,
@@ -76,6 +78,7 @@ impl Flow {
             control_slots: CONTROL_SLOTS,
             unread: 0,
             owed: 0,
+            until_end: 0,
             unsignalled: 0,
             unsolicited: 0,
             outbound: Outbound::Open,
@@ -119,6 +122,7 @@ impl Flow {
         }
         let kind = if finishing && self.outbound == Outbound::Open {
             self.outbound = Outbound::EndSent;
+            self.until_end = CONTROL_SLOTS - self.control_slots + 1;
             Kind::End
         } else if self.inbound == Inbound::Ended && self.unread == 0 && read_to_end {
             self.inbound = Inbound::ReceiptSent;
@@ -154,6 +158,7 @@ impl Flow {
     /// A polled completion has retired a send.
     pub(crate) fn handle_retired(&mut self, data: bool) {
         *(if data { &mut self.slots } else { &mut self.control_slots }) += 1;
+        self.until_end = self.until_end.saturating_sub((!data).into());
     }
 
     /// A send has arrived. Nothing in it is trusted.
@@ -192,7 +197,7 @@ impl Flow {
     /// Whether anything may be held up by a send completion. If not, polling for them can wait.
     pub(crate) fn needs_completions(&self) -> bool {
         let closing = self.inbound == Inbound::ReceiptSent && self.control_slots < CONTROL_SLOTS;
-        self.slots == 0 || self.control_slots == 0 || closing
+        self.slots == 0 || self.control_slots == 0 || self.until_end > 0 || closing
     }
 
     pub(crate) fn peer_has_ended(&self) -> bool {
@@ -202,6 +207,11 @@ impl Flow {
     /// Whether our receipt has reached the peer's device, so that our queue pair may go.
     pub(crate) fn receipt_delivered(&self) -> bool {
         self.inbound == Inbound::ReceiptSent && self.control_slots == CONTROL_SLOTS
+    }
+
+    /// Whether our end, and so all our data, has reached the peer's device.
+    pub(crate) fn end_delivered(&self) -> bool {
+        self.confirmed() || self.outbound == Outbound::EndSent && self.until_end == 0
     }
 
     /// Whether the peer's application has read all that we sent.

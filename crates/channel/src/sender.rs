@@ -83,6 +83,16 @@ impl Sender {
         wait(&*self.shared, Want::Flushed, &mut { self.patience }, |engine| engine.alive())
     }
 
+    /// Ends this direction, and waits until everything has reached the peer's device. The peer can then
+    /// read it all even if this end leaves, but need not have read any yet.
+    ///
+    /// Use this rather than [`finish`](Self::finish) before reading a reply: a peer that answers before it
+    /// has seen the end gives no receipt while it waits for room to send.
+    pub fn shutdown(&mut self) -> Result<()> {
+        self.start_finishing();
+        wait(&*self.shared, Want::Ended, &mut { self.patience }, |engine| engine.ended())
+    }
+
     /// Ends this direction, and waits until the peer's application has read everything and has come
     /// back for more, or has finished too. After a time-out it can be called again.
     ///

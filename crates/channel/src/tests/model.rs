@@ -164,7 +164,7 @@ impl Scenario {
                 side.misread |= piece.buffer[..piece.len] != [BYTES[side.read]] || piece.last != last;
                 (side.holding, side.read) = (Some(piece), side.read + 1);
             }
-            Want::Receipt | Want::Flushed => return Thread::Done,
+            Want::Receipt | Want::Ended | Want::Flushed => return Thread::Done,
         }
         Thread::Calling
     }
