@@ -51,7 +51,10 @@ impl Channel {
     }
 
     /// Gives up both halves, for two threads to own. The connection lasts until both are dropped.
-    pub fn split(self) -> (Sender, Receiver) {
+    ///
+    /// To the peer, a dropped [`Receiver`] is a reader that has stopped: its sends wait once the window is full.
+    pub fn split(mut self) -> (Sender, Receiver) {
+        self.sender.split = true;
         (self.sender, self.receiver)
     }
 

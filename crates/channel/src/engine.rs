@@ -116,7 +116,9 @@ impl<W: Wire> Engine<W> {
                 Want::Flushed => self.backlog.is_empty(),
                 Want::Ended => self.flow.end_delivered(),
                 Want::Receipt => self.flow.finished(),
-                Want::Piece => !self.inbox.is_empty() || self.flow.receipt_delivered(),
+                Want::Piece => {
+                    !self.inbox.is_empty() || self.flow.receipt_delivered() || self.flow.peer_has_abandoned()
+                }
             }
     }
 
@@ -218,6 +220,16 @@ impl<W: Wire> Engine<W> {
         self.run(Self::pump);
     }
 
+    /// The sender has gone. Unless its end lacks only a slot, the peer is told that none will come.
+    pub(crate) fn abandon(&mut self) {
+        if !self.finishing || !self.backlog.is_empty() {
+            (self.backlog, self.backlog_sent) = (Vec::new(), 0);
+            self.flow.abandon();
+        }
+        // Grants that completed long ago may still hold every control slot.
+        self.step(Step::PollSend);
+    }
+
     /// The outcome of [`Want::Ended`].
     pub(crate) fn ended(&self) -> Result<()> {
         if self.flow.end_delivered() { Ok(()) } else { self.alive() }
@@ -235,6 +247,7 @@ impl<W: Wire> Engine<W> {
     /// The outcome of [`Want::Piece`]: `None` is the peer's orderly end.
     pub(crate) fn take_piece(&mut self) -> Result<Option<Piece<W::Buffer>>> {
         match self.inbox.pop_front() {
+            None if self.flow.peer_has_abandoned() => Err(Error::Abandoned),
             None if !self.flow.peer_has_ended() => self.alive().and(Err(Error::WouldBlock)),
             piece => {
                 self.starved &= piece.is_none();
@@ -300,7 +313,7 @@ impl<W: Wire> Engine<W> {
             let fits = match header.kind {
                 Kind::Part => (1..=buffer.len()).contains(&len),
                 Kind::Last => len <= buffer.len(),
-                Kind::Credits | Kind::End | Kind::Receipt => len == 0,
+                Kind::Credits | Kind::End | Kind::Receipt | Kind::Abandon => len == 0,
             };
             require(fits, || Error::Protocol("a send has a length that its kind does not allow"))?;
             require(len <= self.sizes.max_message - self.incoming, || {

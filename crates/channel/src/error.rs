@@ -37,6 +37,9 @@ pub enum Error {
     /// Closing found data that the application had not read. It can still be read.
     #[error("the peer sent data that has not been read")]
     Unread,
+    /// The peer dropped its [`Sender`](crate::Sender) without ending it. Our own direction still works.
+    #[error("the peer stopped sending without finishing")]
+    Abandoned,
     /// The peer went away, or stopped answering, without an orderly close.
     #[error("the peer is gone")]
     PeerLost,
@@ -90,6 +93,7 @@ impl From<Error> for io::Error {
             Error::TimedOut => ErrorKind::TimedOut,
             Error::TooLarge { .. } | Error::Invalid(_) => ErrorKind::InvalidInput,
             Error::Finished => ErrorKind::BrokenPipe,
+            Error::Abandoned => ErrorKind::UnexpectedEof,
             Error::PeerLost => ErrorKind::ConnectionReset,
             Error::Protocol(_) => ErrorKind::InvalidData,
             Error::Transport(_) => ErrorKind::ConnectionAborted,

@@ -10,8 +10,8 @@ use crate::{Error, Result};
 
 /// The part of each work queue that is kept for sends with no data, which need no credit.
 ///
-/// Three receives are enough because no more can be unread: one `End`, one `Receipt`, and one
-/// `Credits`, since each of those returns over half of the window.
+/// Three receives are enough because no more can be unread: one `End` or `Abandon`, one `Receipt`,
+/// and one `Credits`, since each of those returns over half of the window.
 pub(crate) const CONTROL_SLOTS: u32 = 3;
 
 /// A send that has been accounted for, and must now be posted.
@@ -34,6 +34,8 @@ enum Outbound {
     Open,
     EndSent,
     Confirmed,
+    AbandonDue,
+    AbandonSent,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,6 +44,7 @@ enum Inbound {
     WithinMessage,
     Ended,
     ReceiptSent,
+    Abandoned,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -124,6 +127,9 @@ impl Flow {
             self.outbound = Outbound::EndSent;
             self.until_end = CONTROL_SLOTS - self.control_slots + 1;
             Kind::End
+        } else if self.outbound == Outbound::AbandonDue {
+            self.outbound = Outbound::AbandonSent;
+            Kind::Abandon
         } else if self.inbound == Inbound::Ended && self.unread == 0 && read_to_end {
             self.inbound = Inbound::ReceiptSent;
             Kind::Receipt
@@ -136,8 +142,15 @@ impl Flow {
         Some(self.post(kind, true, true))
     }
 
+    /// Makes an `Abandon` due, unless our end has been sent.
+    pub(crate) fn abandon(&mut self) {
+        if self.outbound == Outbound::Open {
+            self.outbound = Outbound::AbandonDue;
+        }
+    }
+
     fn grant_due(&self) -> bool {
-        self.owed > self.window / 2 && !self.peer_has_ended()
+        self.owed > self.window / 2 && self.peer_may_send()
     }
 
     pub(crate) fn grant_needs_slot(&self) -> bool {
@@ -169,7 +182,7 @@ impl Flow {
         match header.kind {
             Kind::Credits => rule(granted > 0, "it sent an empty grant")?,
             Kind::Part | Kind::Last => {
-                rule(!self.peer_has_ended(), "it sent data after its end")?;
+                rule(self.peer_may_send(), "it sent data after its end")?;
                 rule(self.unread + self.owed < self.window, "it sent data without a credit")?;
                 self.unread += 1;
                 self.inbound =
@@ -178,6 +191,10 @@ impl Flow {
             Kind::End => {
                 rule(self.inbound == Inbound::BetweenMessages, "it ended twice, or within a message")?;
                 self.inbound = Inbound::Ended;
+            }
+            Kind::Abandon => {
+                rule(self.peer_may_send(), "it ended twice")?;
+                self.inbound = Inbound::Abandoned;
             }
             Kind::Receipt => {
                 rule(self.outbound == Outbound::EndSent, "it confirmed an end that was not sent")?;
@@ -198,6 +215,14 @@ impl Flow {
     pub(crate) fn needs_completions(&self) -> bool {
         let closing = self.inbound == Inbound::ReceiptSent && self.control_slots < CONTROL_SLOTS;
         self.slots == 0 || self.control_slots == 0 || self.until_end > 0 || closing
+    }
+
+    fn peer_may_send(&self) -> bool {
+        matches!(self.inbound, Inbound::BetweenMessages | Inbound::WithinMessage)
+    }
+
+    pub(crate) fn peer_has_abandoned(&self) -> bool {
+        self.inbound == Inbound::Abandoned
     }
 
     pub(crate) fn peer_has_ended(&self) -> bool {

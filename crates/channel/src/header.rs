@@ -19,6 +19,8 @@ pub(crate) enum Kind {
     End = 3,
     /// The application has read everything before the peer's `End`.
     Receipt = 4,
+    /// In place of `End`: no more data follows, and what came may be incomplete. It gets no receipt.
+    Abandon = 5,
 }
 
 impl Kind {
@@ -48,7 +50,7 @@ impl Header {
 
     pub(crate) fn decode(immediate: Option<u32>) -> Result<Self> {
         let Some(value) = immediate else { return Ok(Self::PLAIN) };
-        let kinds = [Kind::Credits, Kind::Part, Kind::Last, Kind::End, Kind::Receipt];
+        let kinds = [Kind::Credits, Kind::Part, Kind::Last, Kind::End, Kind::Receipt, Kind::Abandon];
         match kinds.get((value >> KIND_SHIFT) as usize).map(|&kind| Self { kind, credits: value as u16 }) {
             Some(header) if header.bits() == value => Ok(header),
             _ => Err(Error::Protocol("a send is of an unknown kind")),
@@ -66,7 +68,7 @@ mod tests {
         assert_eq!(header.encode(), Some(0x2000_1234));
         assert_eq!((Header::PLAIN.encode(), Header::decode(None).unwrap()), (None, Header::PLAIN));
         assert_eq!(Header::decode(Some(0x2000_1234)).unwrap(), header);
-        for unknown in [Some(0x5000_0000), Some(0x2001_0000), Some(u32::MAX)] {
+        for unknown in [Some(0x6000_0000), Some(0x2001_0000), Some(u32::MAX)] {
             assert!(matches!(Header::decode(unknown), Err(Error::Protocol(_))));
         }
     }

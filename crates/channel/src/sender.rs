@@ -14,11 +14,13 @@ use std::{fmt, io};
 
 /// The sending half of a [`Channel`](crate::Channel).
 ///
-/// Only [`finish`](Self::finish) proves delivery. Dropping both halves before that may lose messages,
-/// and the peer then gets an error rather than an end.
+/// Dropping it before [`shutdown`](Self::shutdown) or [`finish`](Self::finish) may lose messages, and
+/// the peer then gets an error rather than an end: [`Error::Abandoned`] while our receiver lives on.
 pub struct Sender {
     pub(crate) shared: Arc<Shared>,
     pub(crate) patience: Patience,
+    /// The connection may outlive it. Otherwise the peer learns of its drop by losing that.
+    pub(crate) split: bool,
     reserved: Option<Buffer>,
     piece_size: usize,
     max_message: usize,
@@ -31,7 +33,7 @@ impl Sender {
         piece_size: usize,
         max_message: usize,
     ) -> Self {
-        Self { shared, patience, reserved: None, piece_size, max_message }
+        Self { shared, patience, split: false, reserved: None, piece_size, max_message }
     }
 
     /// Copies a message out and sends it, waiting while the peer has no room.
@@ -131,6 +133,14 @@ impl Sender {
     fn cancel_reservation(&mut self) {
         if let Some(buffer) = self.reserved.take() {
             self.shared.with(|engine| engine.return_buffer(buffer));
+        }
+    }
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        if self.split {
+            self.shared.with(Engine::abandon);
         }
     }
 }

@@ -216,7 +216,8 @@ fn t9_unequal_depths_meet_no_rnr_and_a_forged_grant_is_an_error() {
 #[test]
 fn each_breach_of_the_protocol_is_an_error() {
     let (data, empty) = (Some((Byte([1]), 1)), None);
-    let [part, last, end] = [Kind::Part, Kind::Last, Kind::End].map(|kind| forged(kind, 0));
+    let [part, last, end, abandon] =
+        [Kind::Part, Kind::Last, Kind::End, Kind::Abandon].map(|kind| forged(kind, 0));
     let breaches = [
         vec![(Some(u32::MAX), data)],
         vec![(forged(Kind::Last, 1), data)],
@@ -227,6 +228,11 @@ fn each_breach_of_the_protocol_is_an_error() {
         vec![(part, data), (end, empty)],
         vec![(end, empty), (end, empty)],
         vec![(end, empty), (last, data)],
+        vec![(abandon, data)],
+        vec![(end, empty), (abandon, empty)],
+        vec![(abandon, empty), (abandon, empty)],
+        vec![(abandon, empty), (end, empty)],
+        vec![(abandon, empty), (last, data)],
         vec![(last, data); 126],
         vec![(part, data); 101],
     ];
@@ -276,4 +282,23 @@ fn finishing_outlasts_the_receipt_that_it_has_to_send() {
     assert!(sleeps(&mut a, Want::Receipt) && a.flow.confirmed());
     exchange(&mut a, &mut b);
     assert!(a.wire.readable(Half::Sender) && a.attempt(Want::Receipt) && b.attempt(Want::Receipt));
+}
+
+#[test]
+fn a_dropped_sender_is_announced_once_a_control_slot_is_free() {
+    let [mut a, mut b] = pair([16, 16]);
+    // A's grants arrive, but do not complete.
+    while send(&mut b, 99) > 0 {
+        deliver(&mut b, &mut a);
+        complete(&mut b);
+        read(&mut a, 99);
+        deliver(&mut a, &mut b);
+    }
+    a.abandon();
+    assert!(a.wire.on_the_way().next().is_none() && sleeps(&mut a, Want::Piece));
+    complete(&mut a);
+    assert!(a.wire.readable(Half::Receiver) && sleeps(&mut a, Want::Piece));
+    deliver(&mut a, &mut b);
+    assert!(b.attempt(Want::Piece) && matches!(b.take_piece(), Err(Error::Abandoned)));
+    assert!(b.alive().is_ok() && !b.wire.met_rnr);
 }

@@ -69,3 +69,31 @@ fn sending_to_a_dead_queue_pair_ends_a_wait_for_the_reply() {
     a.send(b"request").unwrap();
     assert_fails!(a.recv(), Error::Transport(Status::RETRY_EXCEEDED));
 }
+
+#[test]
+fn a_dropped_sender_fails_its_own_direction_only() {
+    let (a, mut b) = pair();
+    let (mut sender, mut receiver) = a.split();
+    sender.send(b"whole").unwrap();
+    sender.set_nonblocking(true);
+    sender.send(&bytes(2 * WINDOW * BUFFER, 1)).unwrap();
+    drop(sender);
+    assert_eq!(b.recv().unwrap(), Some(&b"whole"[..]));
+    assert_fails!(b.recv(), Error::Abandoned);
+    assert_fails!(b.recv(), Error::Abandoned);
+
+    b.send(b"still heard").unwrap();
+    b.halves().0.shutdown().unwrap();
+    assert_eq!(receiver.recv().unwrap(), Some(&b"still heard"[..]));
+    assert_eq!(receiver.recv().unwrap(), None);
+    b.halves().0.finish().unwrap();
+}
+
+#[test]
+fn a_sender_dropped_after_its_shutdown_is_an_orderly_end() {
+    let (a, mut b) = pair();
+    let (mut sender, _receiver) = a.split();
+    sender.shutdown().unwrap();
+    drop(sender);
+    assert_eq!(b.recv().unwrap(), None);
+}
