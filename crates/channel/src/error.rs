@@ -56,8 +56,19 @@ pub enum Error {
     #[error("{0}")]
     Unsupported(&'static str),
     /// No device can stand for this local address of the set-up connection.
-    #[error("no active RDMA port has the address {0}, and there is no InfiniBand port to use instead")]
-    NoDevice(IpAddr),
+    #[error("no usable RDMA port has the address {address}, and there is no InfiniBand port to use instead")]
+    #[non_exhaustive]
+    NoDevice {
+        /// The address.
+        address: IpAddr,
+    },
+    /// [`DeviceChoice::Named`](crate::DeviceChoice::Named) names a device that this host does not have.
+    #[error("there is no RDMA device called {name:?}")]
+    #[non_exhaustive]
+    UnknownDevice {
+        /// The name.
+        name: String,
+    },
     /// A setting or an argument breaks the rule that this names.
     #[error("{0}")]
     Invalid(&'static str),
@@ -98,7 +109,8 @@ impl From<Error> for io::Error {
             Error::Protocol(_) => ErrorKind::InvalidData,
             Error::Transport(_) => ErrorKind::ConnectionAborted,
             Error::Unsupported(_) => ErrorKind::Unsupported,
-            Error::NoDevice(_) => ErrorKind::AddrNotAvailable,
+            Error::NoDevice { .. } => ErrorKind::AddrNotAvailable,
+            Error::UnknownDevice { .. } => ErrorKind::NotFound,
             Error::Io { cause, .. } => cause.kind(),
             Error::Unread | Error::Device(_) => ErrorKind::Other,
         };

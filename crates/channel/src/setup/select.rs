@@ -73,17 +73,29 @@ pub(super) fn port_for(local: IpAddr, name: Option<&str>) -> Result<Port> {
         devices => devices?,
     };
     let ipoib = Ipoib::with_address(local);
-    let mut found = Vec::new();
-    // One broken device must not hide a working one, but it explains why there is none.
-    let mut trouble = None;
-    for device in devices.iter().filter(|device| name.is_none_or(|name| name == device.name())) {
-        match candidates(device, local, ipoib) {
-            Ok(ports) => found.extend(ports),
-            Err(error) => trouble = Some(error),
-        }
+    let chosen = devices.iter().filter(|device| name.is_none_or(|name| name == device.name()));
+    let mut outcomes: Vec<_> = chosen.map(|device| candidates(device, local, ipoib)).collect();
+    // One broken device must not hide a working one.
+    let found = outcomes.iter_mut().flatten().flat_map(std::mem::take);
+    match found.min_by_key(|(fit, _)| *fit) {
+        Some((_, port)) => Ok(port),
+        None => Err(why_none(outcomes.into_iter().map(Result::err).collect(), local, name)),
     }
-    let best = found.into_iter().min_by_key(|(fit, _)| *fit);
-    best.map(|(_, port)| port).ok_or(trouble.unwrap_or(Error::NoDevice(local)))
+}
+
+/// `troubles` has an entry for each device that was looked at.
+fn why_none(troubles: Vec<Option<Error>>, address: IpAddr, name: Option<&str>) -> Error {
+    // A broken device may be the one with the address. One of the wrong kind matters only if all are.
+    let closeness = |trouble: &Option<Error>| match trouble {
+        Some(Error::Unsupported(_)) => 0,
+        None => 1,
+        Some(_) => 2,
+    };
+    match (troubles.into_iter().max_by_key(closeness), name) {
+        (Some(Some(trouble)), _) => trouble,
+        (None, Some(name)) => Error::UnknownDevice { name: name.into() },
+        _ => Error::NoDevice { address },
+    }
 }
 
 fn candidates(device: &Device, local: IpAddr, ipoib: Option<Ipoib>) -> Result<Vec<(Fit, Port)>> {
@@ -137,6 +149,18 @@ mod tests {
         assert_eq!(rank(GidType::Infiniband, "fe80::2:c903:aa:bb01", ipoib), Some(Fit::Ipoib));
         assert_eq!(rank(GidType::Infiniband, "fe80::2:c903:aa:bb02", ipoib), None);
         assert_eq!(Ipoib::parse("52:54:00:12:34:56", "0xffff"), None);
+    }
+
+    #[test]
+    fn the_lack_of_a_port_is_put_down_to_its_likeliest_cause() {
+        let why = |troubles: &[Option<Error>], name| why_none(troubles.to_vec(), [192, 0, 2, 1].into(), name);
+        let broken = Error::from(rdmakit_verbs::Error::Invalid("broken"));
+        assert!(matches!(why(&[], None), Error::NoDevice { .. }));
+        assert!(matches!(why(&[], Some("mxl5_0")), Error::UnknownDevice { .. }));
+        assert!(matches!(why(&[None], Some("mlx5_0")), Error::NoDevice { .. }));
+        assert!(matches!(why(&[Some(NO_IMMEDIATE)], None), Error::Unsupported(_)));
+        assert!(matches!(why(&[None, Some(NO_IMMEDIATE)], None), Error::NoDevice { .. }));
+        assert!(matches!(why(&[Some(broken), None, Some(NO_IMMEDIATE)], None), Error::Device(_)));
     }
 
     #[test]

@@ -85,3 +85,10 @@ fn a_device_without_reliable_sends_is_refused() {
         refused,
     );
 }
+
+#[test]
+fn a_mistyped_device_is_named() {
+    let unknown = |channel| assert_fails!(channel, Error::UnknownDevice { .. });
+    let device = DeviceChoice::Named("mxl5_0".into());
+    on_two_hosts("a_mistyped_device_is_named", alike(&Profile::MINIMAL), device, unknown);
+}
