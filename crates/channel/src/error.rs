@@ -43,6 +43,13 @@ pub enum Error {
     /// The peer went away, or stopped answering, without an orderly close.
     #[error("the peer is gone")]
     PeerLost,
+    /// The peer could not, or would not, set its end up.
+    #[error("the peer refused the channel: {reason}")]
+    #[non_exhaustive]
+    Refused {
+        /// Its own words, cut down to a line of printable ASCII.
+        reason: String,
+    },
     /// The peer broke the rule that this names.
     #[error("the peer broke the channel's protocol: {0}")]
     Protocol(&'static str),
@@ -106,6 +113,7 @@ impl From<Error> for io::Error {
             Error::Finished => ErrorKind::BrokenPipe,
             Error::Abandoned => ErrorKind::UnexpectedEof,
             Error::PeerLost => ErrorKind::ConnectionReset,
+            Error::Refused { .. } => ErrorKind::ConnectionRefused,
             Error::Protocol(_) => ErrorKind::InvalidData,
             Error::Transport(_) => ErrorKind::ConnectionAborted,
             Error::Unsupported(_) => ErrorKind::Unsupported,

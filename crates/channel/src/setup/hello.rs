@@ -1,7 +1,8 @@
 //! What one end tells the other before any RDMA traffic. Numbers are big-endian.
 //!
-//! A later release may append fields, which this one skips, and may offer features, which this one
-//! does not take up. It must raise `oldest_version` to demand either.
+//! Both ends use the highest version that they share, and a feature only if both set its bit. A later
+//! release keeps these fields and may append more. This one ignores the fields, flags and features that
+//! it does not know, so a release that demands one must raise `oldest_version`.
 
 use crate::config::{BUFFER_SIZES, DEPTHS};
 use crate::error::require;
@@ -13,6 +14,7 @@ pub(super) const FOREIGN: Error = Error::Protocol("it is not a channel");
 const MALFORMED: Error = Error::Protocol("its hello is malformed");
 
 const VERSION: u8 = 1;
+const LARGEST_MTU: u32 = Mtu::ALL[Mtu::ALL.len() - 1].bytes();
 const FEATURES: u32 = 0;
 const SLEEPS: u8 = 1;
 const NEEDS_GLOBAL_ROUTE: u8 = 2;
@@ -75,11 +77,12 @@ impl Hello {
             needs_global_route: flags & NEEDS_GLOBAL_ROUTE != 0,
             framing: FRAMINGS.get(usize::from(framing)).copied().unwrap_or(GidType::Unknown),
             depth: u32::from_be_bytes(take(bytes)?),
-            buffer_size: u32::from_be_bytes(take(bytes)?) as usize,
+            // Only the smaller of the two ends' is used, so a later release may have larger ones. MTUs too.
+            buffer_size: (u32::from_be_bytes(take(bytes)?) as usize).min(*BUFFER_SIZES.end()),
             max_message: u64::from_be_bytes(take(bytes)?).try_into().unwrap_or(usize::MAX),
             qp: QpNumber::new(u32::from_be_bytes(take(bytes)?)),
             psn: Psn::new(u32::from_be_bytes(take(bytes)?)),
-            mtu: Mtu::try_from(u32::from_be_bytes(take(bytes)?)).map_err(|_| MALFORMED)?,
+            mtu: Mtu::try_from(u32::from_be_bytes(take(bytes)?).min(LARGEST_MTU)).map_err(|_| MALFORMED)?,
             lid: Lid(u16::from_be_bytes(take(bytes)?)),
             pkey: u16::from_be_bytes(take(bytes)?),
             gid: Gid::from(take::<16>(bytes)?),
@@ -137,6 +140,16 @@ mod tests {
         assert_eq!(Hello::decode(&bytes).unwrap(), sample());
         bytes[5] = 2;
         assert!(matches!(Hello::decode(&bytes), Err(Error::Unsupported(_))));
+    }
+
+    #[test]
+    fn a_larger_mtu_or_buffer_counts_as_the_largest_known() {
+        let mut bytes = Hello { buffer_size: u32::MAX as usize, ..sample() }.encode();
+        bytes[36..40].copy_from_slice(&8192u32.to_be_bytes());
+        assert_eq!(
+            Hello::decode(&bytes).unwrap(),
+            Hello { buffer_size: 1 << 30, mtu: Mtu::B4096, ..sample() }
+        );
     }
 
     #[test]

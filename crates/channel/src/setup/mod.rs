@@ -1,6 +1,7 @@
 //! From a device, or from a bare address, to a connected channel.
 
 mod endpoint;
+mod handshake;
 mod hello;
 mod select;
 mod tcp;

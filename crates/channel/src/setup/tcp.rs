@@ -1,23 +1,21 @@
 //! Set-up by address, over a TCP connection that then stays open to tell whether the peer lives.
 //!
-//! The handshake is the same from both ends. Each sends the magic, then three frames of a 16-bit
-//! length and that many bytes, reading the peer's after each: an offer, its hello, and an empty
-//! frame that says that its queue pair is ready.
+//! The handshake is the same from both ends. Each sends three frames: an offer, its hello, and an
+//! empty one that says that its queue pair is ready. A refusal may take the place of any.
 
 use super::endpoint::{Endpoint, NO_PARTITION, Route};
-use super::hello::{FOREIGN, MAGIC};
+use super::handshake::{Handshake, is_transient};
+use super::hello::Hello;
 use super::select::{port_for, shared_partition};
-use crate::error::require;
 use crate::wait::{Patience, sleep_on};
 use crate::{Channel, Config, DeviceChoice, Error, Result};
 use nix::sys::socket::{setsockopt, sockopt};
 use rdmakit_verbs::{Context, GidType, ROCE_V2_PORT, SoftConfig};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-const MAX_FRAME: usize = 4096;
 const MAX_PARTITIONS: usize = 255;
 const DEFAULT_PARTITION: u16 = 0xffff;
 const OFFER_SOFT: u8 = 1;
@@ -88,12 +86,22 @@ impl Channel {
     }
 }
 
-fn is_transient(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+fn establish(stream: TcpStream, config: &Config) -> Result<Channel> {
+    let (local, peer) = prepare(&stream, config.keepalive).map_err(Error::io("preparing the socket"))?;
+    let mut talk = Handshake::new(stream, config.setup_timeout);
+    talk.greet()?;
+    let (endpoint, hello) = negotiate(&mut talk, local, peer, config).inspect_err(|why| talk.refuse(why))?;
+    talk.exchange(&[])?;
+    endpoint.start(&hello, Some(talk.stream))
 }
 
-fn establish(stream: TcpStream, config: &Config) -> Result<Channel> {
-    let (mut local, peer) = prepare(&stream, config.keepalive).map_err(Error::io("preparing the socket"))?;
+/// Gives our end, ready to send, and the peer's hello.
+fn negotiate(
+    talk: &mut Handshake,
+    mut local: SocketAddr,
+    peer: SocketAddr,
+    config: &Config,
+) -> Result<(Endpoint, Hello)> {
     // A dual-stack listener sees IPv4 addresses as mapped ones. A link-local one keeps its scope.
     local.set_ip(local.ip().to_canonical());
     let adapter = match &config.device {
@@ -106,8 +114,6 @@ fn establish(stream: TcpStream, config: &Config) -> Result<Channel> {
     partitions.truncate(MAX_PARTITIONS);
 
     // A queue pair is made in its partition, and soft on its UDP port, so both precede the hello.
-    let mut talk = Handshake { stream, patience: Patience::new(Some(config.setup_timeout)) };
-    talk.greet()?;
     let offer = Offer { soft: adapter.is_none(), pkeys: partitions.iter().map(|&(_, pkey)| pkey).collect() };
     let offer = Offer::decode(&talk.exchange(&offer.encode())?)?;
     let by_ip = adapter.as_ref().is_none_or(|port| port.gid.gid_type != GidType::Infiniband);
@@ -124,8 +130,7 @@ fn establish(stream: TcpStream, config: &Config) -> Result<Channel> {
     let mut endpoint = Endpoint::new(&context, route, config)?;
     let hello = talk.exchange(&endpoint.hello())?;
     let hello = endpoint.reach(&hello)?;
-    talk.exchange(&[])?;
-    endpoint.start(&hello, Some(talk.stream))
+    Ok((endpoint, hello))
 }
 
 /// Returns the local and the peer's address.
@@ -163,56 +168,5 @@ impl Offer {
             soft: flags & OFFER_SOFT != 0,
             pkeys: pkeys.iter().copied().map(u16::from_be_bytes).collect(),
         })
-    }
-}
-
-/// One deadline covers all of it, so a peer cannot stretch it by trickling bytes.
-struct Handshake {
-    stream: TcpStream,
-    patience: Patience,
-}
-
-impl Handshake {
-    fn greet(&mut self) -> Result<()> {
-        self.write(&MAGIC)?;
-        let mut magic = [0; MAGIC.len()];
-        self.read(&mut magic)?;
-        require(magic == MAGIC, || FOREIGN)
-    }
-
-    fn exchange(&mut self, frame: &[u8]) -> Result<Vec<u8>> {
-        self.write(&[&(frame.len() as u16).to_be_bytes(), frame].concat())?;
-        let mut len = [0; 2];
-        self.read(&mut len)?;
-        let len = usize::from(u16::from_be_bytes(len));
-        require(len <= MAX_FRAME, || Error::Protocol("a frame of its handshake is too long"))?;
-        let mut frame = vec![0; len];
-        self.read(&mut frame)?;
-        Ok(frame)
-    }
-
-    /// The whole handshake fits the smallest socket buffer, so this never has to wait.
-    fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.stream.write_all(bytes).map_err(broken)
-    }
-
-    fn read(&mut self, mut out: &mut [u8]) -> Result<()> {
-        while !out.is_empty() {
-            let left = self.patience.left()?;
-            match self.stream.read(out) {
-                Ok(0) => return Err(Error::PeerLost),
-                Ok(count) => out = &mut out[count..],
-                Err(error) if is_transient(&error) => sleep_on(self.stream.as_fd(), left)?,
-                Err(error) => return Err(broken(error)),
-            }
-        }
-        Ok(())
-    }
-}
-
-fn broken(error: io::Error) -> Error {
-    match error.kind() {
-        ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Error::PeerLost,
-        _ => Error::io("the handshake")(error),
     }
 }

@@ -47,6 +47,31 @@ fn a_listener_survives_clients_that_are_not_channels() {
 }
 
 #[test]
+fn an_end_that_cannot_be_set_up_tells_the_other_why() {
+    let unfit = adjusted(|config| config.device = DeviceChoice::Named("no such device".into()));
+    for server_refuses in [true, false] {
+        let (server, client) = if server_refuses { (&unfit, &config()) } else { (&config(), &unfit) };
+        let listener = listen("127.0.0.1:0", server);
+        let [accepting, connecting] = std::thread::scope(|scope| {
+            let accepting = scope.spawn(|| listener.accept().unwrap_err());
+            let connecting = Channel::connect(listener.local_addr().unwrap(), client).unwrap_err();
+            [accepting.join().unwrap(), connecting]
+        });
+        let (cause, told) = if server_refuses { (accepting, connecting) } else { (connecting, accepting) };
+        assert!(matches!(&told, Error::Refused { reason, .. } if *reason == cause.to_string()), "{told}");
+    }
+}
+
+#[test]
+fn a_refusal_may_have_any_code_and_its_text_is_made_printable() {
+    let listener = listen("127.0.0.1:0", &config());
+    let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    client.write_all(b"RKCH\x80\x08\x07no\x1b[2J\n").unwrap();
+    let error = listener.accept().unwrap_err();
+    assert!(matches!(&error, Error::Refused { reason, .. } if reason == "no?[2J?"), "{error}");
+}
+
+#[test]
 fn a_silent_client_is_given_up() {
     let listener = listen("127.0.0.1:0", &adjusted(|config| config.setup_timeout = QUIET));
     let _silent = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
