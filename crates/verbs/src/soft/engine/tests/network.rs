@@ -114,13 +114,8 @@ impl Network {
         for (near, far) in [(0, 1), (1, 0)] {
             let mut path = Path::global(GlobalRoute::new(0, hosts[far].address.ip().into()));
             path.soft_peer = Some(SoftEndpoint::new(4791, window::USUAL_BUFFER));
-            let mut connection = Connection::new(
-                path,
-                Mtu::B1024,
-                hosts[far].qp,
-                crate::Psn::new(first_psn),
-                crate::Psn::new(first_psn),
-            );
+            let mut connection =
+                Connection::new(path, Mtu::B1024, hosts[far].qp, Psn::new(first_psn), Psn::new(first_psn));
             (connection.initiator_depth, connection.responder_resources, connection.retries) = (4, 4, 7);
             adjust(&mut connection);
             hosts[near].engine.connect(hosts[near].qp, &connection).unwrap();
