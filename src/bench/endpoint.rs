@@ -185,25 +185,28 @@ impl Endpoint {
         let shared_receives =
             features.shared_receives.then(|| adapter.pd.create_srq(shape.recv_depth)).transpose()?;
         let mut config = QpConfig::new(&cq, &cq);
-        (config.kind, config.classic_post) = (features.service.qp_type(), features.classic_post);
+        config.kind = features.service.qp_type();
+        if !features.classic_post {
+            // SAFETY: every loop keeps what it has posted and not seen complete within `shape.send_depth`.
+            #[allow(unsafe_code)]
+            unsafe {
+                config.allow_extended_posts()
+            };
+        }
         config.shared_receives = shared_receives.as_ref();
         (config.port, config.pkey_index) = (adapter.at.port, adapter.at.pkey_index);
         (config.capacity.send_depth, config.capacity.recv_depth) = (shape.send_depth, shape.recv_depth);
         (config.capacity.max_inline, config.remote_access) = (shape.inline, shape.remote_access);
         let qps = (0..shape.qps).map(|_| adapter.pd.create_qp(&config)).collect::<Result<_, _>>();
         // An adapter's advertised depth holds only for the smallest requests, and nothing tells the real one.
-        let qps = qps.map_err(|error| match error {
-            rdmakit_verbs::Error::Verb { verb: "ibv_create_qp", .. }
-                if error.raw_os_error() == Some(libc::EINVAL) =>
-            {
-                Fault::Unsupported {
-                    what: format!(
-                        "{} refuses queues of {} sends and {} receives: {error}",
-                        adapter.at.device, shape.send_depth, shape.recv_depth
-                    ),
-                }
-            }
-            other => other.into(),
+        let qps = qps.map_err(|error| match error.raw_os_error() {
+            Some(libc::EINVAL) => Fault::Unsupported {
+                what: format!(
+                    "{} refuses queues of {} sends and {} receives: {error}",
+                    adapter.at.device, shape.send_depth, shape.recv_depth
+                ),
+            },
+            _ => error.into(),
         })?;
         let first_psns = (0..shape.qps).map(|_| Psn::new(crate::random::word() as u32)).collect();
         let most_reads = features.reads.unwrap_or(MAX_READS);

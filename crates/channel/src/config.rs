@@ -2,6 +2,7 @@
 
 use crate::flow::CONTROL_SLOTS;
 use crate::{Error, Result};
+use rdmakit_verbs::Buffer;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -48,18 +49,18 @@ pub struct Config {
     pub max_message: usize,
     /// [`Mode::Event`] by default.
     pub mode: Mode,
-    /// The limit on each blocking call, `accept` included. By default there is none, and a call
+    /// The limit on each blocking call on the channel. By default there is none, and a call
     /// waits for as long as the peer lives.
     pub timeout: Option<Duration>,
     /// On RoCE v2 the IP traffic class: four times the DSCP.
     pub traffic_class: u8,
     /// The service level, 0 to 15.
     pub service_level: u8,
-    /// For set-up by address: the device; [`DeviceChoice::Auto`] by default.
+    /// The device; [`DeviceChoice::Auto`] by default.
     pub device: DeviceChoice,
-    /// For set-up by address: the limit on connecting and on the handshake; 10 s by default.
+    /// The limit on connecting and on the handshake; 10 s by default.
     pub setup_timeout: Duration,
-    /// For set-up by address: how long the peer's host may be silent before it counts as dead;
+    /// How long the peer's host may be silent before it counts as dead;
     /// 20 s by default, and rounded up to a multiple of 4 s.
     pub keepalive: Duration,
 }
@@ -96,7 +97,8 @@ impl Config {
     }
 
     fn buffers(&self, count: u32) -> u64 {
-        (self.buffer_size as u64).div_ceil(128).saturating_mul(128 * u64::from(count))
+        let alignment = Buffer::ALIGNMENT as u64;
+        (self.buffer_size as u64).div_ceil(alignment).saturating_mul(alignment * u64::from(count))
     }
 
     pub(crate) fn check(&self) -> Result<()> {

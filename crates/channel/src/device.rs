@@ -2,11 +2,9 @@
 
 use crate::engine::Engine;
 use crate::flow::Post;
-use crate::wait::Host;
+use crate::wait::{Host, sleep_on};
 use crate::wire::{Arrival, Half, Wire};
 use crate::{Error, Mode, Result};
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
@@ -133,7 +131,7 @@ impl Wire for DeviceWire {
 
     fn abort(&mut self) {
         // The channel has its error already, and either of these may be what broke.
-        let _ = self.qp.flush();
+        let _ = self.qp.abort();
         let _ = self.lifeline.as_ref().map(|lifeline| lifeline.shutdown(Shutdown::Both));
     }
 }
@@ -172,14 +170,5 @@ impl Host for Shared {
 
     fn sleep(&self, half: Half, limit: Option<Duration>) -> Result<()> {
         sleep_on(self.descriptor(half), limit)
-    }
-}
-
-/// Sleeps until `fd` is readable, a signal arrives or `limit` passes.
-pub(crate) fn sleep_on(fd: BorrowedFd<'_>, limit: Option<Duration>) -> Result<()> {
-    let limit = limit.map(|limit| limit.min(Duration::from_secs(i32::MAX as u64)).into());
-    match ppoll(&mut [PollFd::new(fd, PollFlags::POLLIN)], limit, None) {
-        Ok(_) | Err(Errno::EINTR) => Ok(()),
-        Err(errno) => Err(Error::io("ppoll")(errno)),
     }
 }

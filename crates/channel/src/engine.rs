@@ -3,7 +3,7 @@
 //! It never blocks, and has no clock or lock of its own.
 
 use crate::error::require;
-use crate::flow::{Flow, Post, Shortage};
+use crate::flow::{Flow, Shortage};
 use crate::header::{Header, Kind};
 use crate::wire::{Arrival, Half, Wire};
 use crate::{Error, Result, Stats};
@@ -16,7 +16,9 @@ pub(crate) enum Want {
     Room,
     /// An empty backlog.
     Flushed,
-    /// The peer's word that it has read everything.
+    /// The arrival of our end at the peer's device.
+    Ended,
+    /// The peer's word that it has read everything, and the delivery of ours if that is due.
     Receipt,
     /// A piece to read, or the end.
     Piece,
@@ -112,8 +114,11 @@ impl<W: Wire> Engine<W> {
             || match want {
                 Want::Room => self.finishing || self.backlog.is_empty() && self.flow.shortage().is_none(),
                 Want::Flushed => self.backlog.is_empty(),
-                Want::Receipt => self.flow.confirmed(),
-                Want::Piece => !self.inbox.is_empty() || self.flow.receipt_delivered(),
+                Want::Ended => self.flow.end_delivered(),
+                Want::Receipt => self.flow.finished(),
+                Want::Piece => {
+                    !self.inbox.is_empty() || self.flow.receipt_delivered() || self.flow.peer_has_abandoned()
+                }
             }
     }
 
@@ -215,6 +220,21 @@ impl<W: Wire> Engine<W> {
         self.run(Self::pump);
     }
 
+    /// The sender has gone. Unless its end lacks only a slot, the peer is told that none will come.
+    pub(crate) fn abandon(&mut self) {
+        if !self.finishing || !self.backlog.is_empty() {
+            (self.backlog, self.backlog_sent) = (Vec::new(), 0);
+            self.flow.abandon();
+        }
+        // Grants that completed long ago may still hold every control slot.
+        self.step(Step::PollSend);
+    }
+
+    /// The outcome of [`Want::Ended`].
+    pub(crate) fn ended(&self) -> Result<()> {
+        if self.flow.end_delivered() { Ok(()) } else { self.alive() }
+    }
+
     /// The outcome of [`Want::Receipt`]. A peer that has confirmed is free to vanish.
     pub(crate) fn receipt(&self) -> Result<()> {
         if self.flow.confirmed() { Ok(()) } else { self.alive() }
@@ -227,6 +247,7 @@ impl<W: Wire> Engine<W> {
     /// The outcome of [`Want::Piece`]: `None` is the peer's orderly end.
     pub(crate) fn take_piece(&mut self) -> Result<Option<Piece<W::Buffer>>> {
         match self.inbox.pop_front() {
+            None if self.flow.peer_has_abandoned() => Err(Error::Abandoned),
             None if !self.flow.peer_has_ended() => self.alive().and(Err(Error::WouldBlock)),
             piece => {
                 self.starved &= piece.is_none();
@@ -249,6 +270,7 @@ impl<W: Wire> Engine<W> {
     }
 
     /// Somebody else has found the peer dead.
+    #[cfg(feature = "internal-unstable")]
     pub(crate) fn peer_lost(&mut self) {
         self.run(|engine| {
             engine.salvage();
@@ -291,7 +313,7 @@ impl<W: Wire> Engine<W> {
             let fits = match header.kind {
                 Kind::Part => (1..=buffer.len()).contains(&len),
                 Kind::Last => len <= buffer.len(),
-                Kind::Credits | Kind::End | Kind::Receipt => len == 0,
+                Kind::Credits | Kind::End | Kind::Receipt | Kind::Abandon => len == 0,
             };
             require(fits, || Error::Protocol("a send has a length that its kind does not allow"))?;
             require(len <= self.sizes.max_message - self.incoming, || {
@@ -328,7 +350,7 @@ impl<W: Wire> Engine<W> {
         let read_to_end = self.starved || self.finishing;
         while let Some(post) = self.flow.send_control(self.finishing && self.backlog.is_empty(), read_to_end)
         {
-            self.post(post, None)?;
+            self.wire.post_send(post, None)?;
         }
         Ok(())
     }
@@ -337,14 +359,6 @@ impl<W: Wire> Engine<W> {
         let Some(post) = self.flow.send_data(last) else {
             return Err(Error::Invalid("a piece was sent with no room for it"));
         };
-        self.post(post, Some((buffer, len)))
-    }
-
-    fn post(&mut self, post: Post, payload: Option<(W::Buffer, usize)>) -> Result<()> {
-        let stats = &mut self.stats;
-        *(if payload.is_some() { &mut stats.data_sends } else { &mut stats.control_sends }) += 1;
-        stats.signalled += u64::from(post.signalled);
-        stats.solicited += u64::from(post.solicited);
-        self.wire.post_send(post, payload)
+        self.wire.post_send(post, Some((buffer, len)))
     }
 }

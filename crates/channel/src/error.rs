@@ -10,6 +10,9 @@ pub type Result<T> = std::result::Result<T, Error>;
 ///
 /// After `PeerLost`, `Protocol`, `Transport` or `Device` the channel is dead: it delivers what had
 /// arrived, and then repeats the error.
+///
+/// All text in it is for people, and may change: match on the variant. Its message includes the cause,
+/// so `source` gives `None`.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -34,9 +37,19 @@ pub enum Error {
     /// Closing found data that the application had not read. It can still be read.
     #[error("the peer sent data that has not been read")]
     Unread,
+    /// The peer dropped its [`Sender`](crate::Sender) without ending it. Our own direction still works.
+    #[error("the peer stopped sending without finishing")]
+    Abandoned,
     /// The peer went away, or stopped answering, without an orderly close.
     #[error("the peer is gone")]
     PeerLost,
+    /// The peer could not, or would not, set its end up.
+    #[error("the peer refused the channel: {reason}")]
+    #[non_exhaustive]
+    Refused {
+        /// Its own words, cut down to a line of printable ASCII.
+        reason: String,
+    },
     /// The peer broke the rule that this names.
     #[error("the peer broke the channel's protocol: {0}")]
     Protocol(&'static str),
@@ -50,8 +63,19 @@ pub enum Error {
     #[error("{0}")]
     Unsupported(&'static str),
     /// No device can stand for this local address of the set-up connection.
-    #[error("no active RDMA port has the address {0}, and there is no InfiniBand port to use instead")]
-    NoDevice(IpAddr),
+    #[error("no usable RDMA port has the address {address}, and there is no InfiniBand port to use instead")]
+    #[non_exhaustive]
+    NoDevice {
+        /// The address.
+        address: IpAddr,
+    },
+    /// [`DeviceChoice::Named`](crate::DeviceChoice::Named) names a device that this host does not have.
+    #[error("there is no RDMA device called {name:?}")]
+    #[non_exhaustive]
+    UnknownDevice {
+        /// The name.
+        name: String,
+    },
     /// A setting or an argument breaks the rule that this names.
     #[error("{0}")]
     Invalid(&'static str),
@@ -87,11 +111,14 @@ impl From<Error> for io::Error {
             Error::TimedOut => ErrorKind::TimedOut,
             Error::TooLarge { .. } | Error::Invalid(_) => ErrorKind::InvalidInput,
             Error::Finished => ErrorKind::BrokenPipe,
+            Error::Abandoned => ErrorKind::UnexpectedEof,
             Error::PeerLost => ErrorKind::ConnectionReset,
+            Error::Refused { .. } => ErrorKind::ConnectionRefused,
             Error::Protocol(_) => ErrorKind::InvalidData,
             Error::Transport(_) => ErrorKind::ConnectionAborted,
             Error::Unsupported(_) => ErrorKind::Unsupported,
-            Error::NoDevice(_) => ErrorKind::AddrNotAvailable,
+            Error::NoDevice { .. } => ErrorKind::AddrNotAvailable,
+            Error::UnknownDevice { .. } => ErrorKind::NotFound,
             Error::Io { cause, .. } => cause.kind(),
             Error::Unread | Error::Device(_) => ErrorKind::Other,
         };

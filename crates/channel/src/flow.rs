@@ -10,8 +10,8 @@ use crate::{Error, Result};
 
 /// The part of each work queue that is kept for sends with no data, which need no credit.
 ///
-/// Three receives are enough because no more can be unread: one `End`, one `Receipt`, and one
-/// `Credits`, since each of those returns over half of the window.
+/// Three receives are enough because no more can be unread: one `End` or `Abandon`, one `Receipt`,
+/// and one `Credits`, since each of those returns over half of the window.
 pub(crate) const CONTROL_SLOTS: u32 = 3;
 
 /// A send that has been accounted for, and must now be posted.
@@ -34,6 +34,8 @@ enum Outbound {
     Open,
     EndSent,
     Confirmed,
+    AbandonDue,
+    AbandonSent,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,6 +44,7 @@ enum Inbound {
     WithinMessage,
     Ended,
     ReceiptSent,
+    Abandoned,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -57,6 +60,8 @@ pub(crate) struct Flow {
     unread: u32,
     /// Buffers posted again that the peer has not been told of.
     owed: u32,
+    /// Control sends yet to be retired, up to and including our `End`.
+    until_end: u32,
     unsignalled: u32,
     unsolicited: u32,
     outbound: Outbound,
@@ -76,6 +81,7 @@ impl Flow {
             control_slots: CONTROL_SLOTS,
             unread: 0,
             owed: 0,
+            until_end: 0,
             unsignalled: 0,
             unsolicited: 0,
             outbound: Outbound::Open,
@@ -119,7 +125,11 @@ impl Flow {
         }
         let kind = if finishing && self.outbound == Outbound::Open {
             self.outbound = Outbound::EndSent;
+            self.until_end = CONTROL_SLOTS - self.control_slots + 1;
             Kind::End
+        } else if self.outbound == Outbound::AbandonDue {
+            self.outbound = Outbound::AbandonSent;
+            Kind::Abandon
         } else if self.inbound == Inbound::Ended && self.unread == 0 && read_to_end {
             self.inbound = Inbound::ReceiptSent;
             Kind::Receipt
@@ -132,8 +142,15 @@ impl Flow {
         Some(self.post(kind, true, true))
     }
 
+    /// Makes an `Abandon` due, unless our end has been sent.
+    pub(crate) fn abandon(&mut self) {
+        if self.outbound == Outbound::Open {
+            self.outbound = Outbound::AbandonDue;
+        }
+    }
+
     fn grant_due(&self) -> bool {
-        self.owed > self.window / 2 && !self.peer_has_ended()
+        self.owed > self.window / 2 && self.peer_may_send()
     }
 
     pub(crate) fn grant_needs_slot(&self) -> bool {
@@ -154,6 +171,7 @@ impl Flow {
     /// A polled completion has retired a send.
     pub(crate) fn handle_retired(&mut self, data: bool) {
         *(if data { &mut self.slots } else { &mut self.control_slots }) += 1;
+        self.until_end = self.until_end.saturating_sub((!data).into());
     }
 
     /// A send has arrived. Nothing in it is trusted.
@@ -164,7 +182,7 @@ impl Flow {
         match header.kind {
             Kind::Credits => rule(granted > 0, "it sent an empty grant")?,
             Kind::Part | Kind::Last => {
-                rule(!self.peer_has_ended(), "it sent data after its end")?;
+                rule(self.peer_may_send(), "it sent data after its end")?;
                 rule(self.unread + self.owed < self.window, "it sent data without a credit")?;
                 self.unread += 1;
                 self.inbound =
@@ -173,6 +191,10 @@ impl Flow {
             Kind::End => {
                 rule(self.inbound == Inbound::BetweenMessages, "it ended twice, or within a message")?;
                 self.inbound = Inbound::Ended;
+            }
+            Kind::Abandon => {
+                rule(self.peer_may_send(), "it ended twice")?;
+                self.inbound = Inbound::Abandoned;
             }
             Kind::Receipt => {
                 rule(self.outbound == Outbound::EndSent, "it confirmed an end that was not sent")?;
@@ -192,7 +214,15 @@ impl Flow {
     /// Whether anything may be held up by a send completion. If not, polling for them can wait.
     pub(crate) fn needs_completions(&self) -> bool {
         let closing = self.inbound == Inbound::ReceiptSent && self.control_slots < CONTROL_SLOTS;
-        self.slots == 0 || self.control_slots == 0 || closing
+        self.slots == 0 || self.control_slots == 0 || self.until_end > 0 || closing
+    }
+
+    fn peer_may_send(&self) -> bool {
+        matches!(self.inbound, Inbound::BetweenMessages | Inbound::WithinMessage)
+    }
+
+    pub(crate) fn peer_has_abandoned(&self) -> bool {
+        self.inbound == Inbound::Abandoned
     }
 
     pub(crate) fn peer_has_ended(&self) -> bool {
@@ -204,9 +234,21 @@ impl Flow {
         self.inbound == Inbound::ReceiptSent && self.control_slots == CONTROL_SLOTS
     }
 
+    /// Whether our end, and so all our data, has reached the peer's device.
+    pub(crate) fn end_delivered(&self) -> bool {
+        self.confirmed() || self.outbound == Outbound::EndSent && self.until_end == 0
+    }
+
     /// Whether the peer's application has read all that we sent.
     pub(crate) fn confirmed(&self) -> bool {
         self.outbound == Outbound::Confirmed
+    }
+
+    /// Whether both our end is confirmed and the peer waits for no receipt that is already due, so
+    /// that our queue pair may go.
+    pub(crate) fn finished(&self) -> bool {
+        let owes_receipt = self.peer_has_ended() && self.unread == 0 && !self.receipt_delivered();
+        self.confirmed() && !owes_receipt
     }
 
     /// The credits on hand, and the peer's that are unread or owed.

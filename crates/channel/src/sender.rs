@@ -5,7 +5,7 @@ use crate::engine::{Engine, Want};
 use crate::error::require;
 use crate::wait::{Host, Patience, wait};
 use crate::wire::Half;
-use crate::{Error, Result};
+use crate::{Error, Result, Stats};
 use rdmakit_verbs::Buffer;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -14,11 +14,13 @@ use std::{fmt, io};
 
 /// The sending half of a [`Channel`](crate::Channel).
 ///
-/// Only [`finish`](Self::finish) proves delivery. Dropping both halves before that may lose messages,
-/// and the peer then gets an error rather than an end.
+/// Dropping it before [`shutdown`](Self::shutdown) or [`finish`](Self::finish) may lose messages, and
+/// the peer then gets an error rather than an end: [`Error::Abandoned`] while our receiver lives on.
 pub struct Sender {
     pub(crate) shared: Arc<Shared>,
     pub(crate) patience: Patience,
+    /// The connection may outlive it. Otherwise the peer learns of its drop by losing that.
+    pub(crate) split: bool,
     reserved: Option<Buffer>,
     piece_size: usize,
     max_message: usize,
@@ -31,7 +33,7 @@ impl Sender {
         piece_size: usize,
         max_message: usize,
     ) -> Self {
-        Self { shared, patience, reserved: None, piece_size, max_message }
+        Self { shared, patience, split: false, reserved: None, piece_size, max_message }
     }
 
     /// Copies a message out and sends it, waiting while the peer has no room.
@@ -83,6 +85,16 @@ impl Sender {
         wait(&*self.shared, Want::Flushed, &mut { self.patience }, |engine| engine.alive())
     }
 
+    /// Ends this direction, and waits until everything has reached the peer's device. The peer can then
+    /// read it all even if this end leaves, but need not have read any yet.
+    ///
+    /// Use this rather than [`finish`](Self::finish) before reading a reply: a peer that answers before it
+    /// has seen the end gives no receipt while it waits for room to send.
+    pub fn shutdown(&mut self) -> Result<()> {
+        self.start_finishing();
+        wait(&*self.shared, Want::Ended, &mut { self.patience }, |engine| engine.ended())
+    }
+
     /// Ends this direction, and waits until the peer's application has read everything and has come
     /// back for more, or has finished too. After a time-out it can be called again.
     ///
@@ -96,6 +108,11 @@ impl Sender {
     /// The longest message that the peer accepts.
     pub fn max_message(&self) -> usize {
         self.max_message
+    }
+
+    /// Why both halves have waited so far.
+    pub fn stats(&self) -> Stats {
+        self.shared.lock(|engine| engine.stats)
     }
 
     /// Limits each later call, which then fails with [`Error::TimedOut`].
@@ -116,6 +133,14 @@ impl Sender {
     fn cancel_reservation(&mut self) {
         if let Some(buffer) = self.reserved.take() {
             self.shared.with(|engine| engine.return_buffer(buffer));
+        }
+    }
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        if self.split {
+            self.shared.with(Engine::abandon);
         }
     }
 }

@@ -3,7 +3,8 @@
 use crate::provider::{Provider, either};
 use crate::{
     Access, AsyncEvent, Backing, CompletionChannel, CompletionQueue, DeviceAttr, GidEntry, MemoryRegion,
-    PortAttr, QpConfig, QueuePair, Result, SharedReceiveQueue, SoftConfig, SoftEndpoint, soft, system,
+    PkeyEntry, PortAttr, QpConfig, QueuePair, Result, SharedReceiveQueue, SoftConfig, SoftEndpoint, soft,
+    system,
 };
 use std::sync::Arc;
 
@@ -61,8 +62,8 @@ impl Context {
         either!(&self.0, device => device.gid_table(port))
     }
 
-    /// The partitions that `port` belongs to, as pairs of index and P_Key.
-    pub fn pkey_table(&self, port: u8) -> Result<Vec<(u16, u16)>> {
+    /// The partitions that `port` belongs to.
+    pub fn pkey_table(&self, port: u8) -> Result<Vec<PkeyEntry>> {
         either!(&self.0, device => device.pkey_table(port))
     }
 
@@ -93,7 +94,9 @@ impl Context {
     }
 
     /// As [`create_cq`](Self::create_cq), for [`CompletionQueue::poll_timestamped`]. A device without a
-    /// clock refuses with `EOPNOTSUPP`.
+    /// clock refuses with [`Error::Unsupported`](crate::Error::Unsupported).
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
     pub fn create_timestamped_cq(
         &self,
         entries: u32,
@@ -108,6 +111,8 @@ impl Context {
     }
 
     /// If this is the soft device, its counters by name. Other devices keep theirs in sysfs.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
     pub fn soft_counters(&self) -> Option<Vec<(&'static str, u64)>> {
         self.soft().map(soft::Device::counters)
     }
@@ -143,7 +148,7 @@ impl ProtectionDomain {
     }
 
     /// As [`register`](Self::register), with another kind of memory. A device that lacks it refuses,
-    /// usually with `EOPNOTSUPP`.
+    /// usually with [`Error::Unsupported`](crate::Error::Unsupported).
     pub fn register_backed(&self, len: usize, access: Access, backing: Backing) -> Result<MemoryRegion> {
         MemoryRegion::new(self, len, access, backing)
     }

@@ -8,6 +8,7 @@ use crate::provider::{Provider, either};
 use crate::request::Sge;
 use crate::system::abi;
 use crate::{Error, ProtectionDomain, RemoteKey, Result, soft, system};
+use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{BitOr, Range};
 use std::ptr::NonNull;
@@ -74,9 +75,16 @@ pub enum Backing {
     /// Pages that the adapter faults in as it needs them.
     OnDemand,
     /// The same under a key for the whole address space, which is why it allows no remote access.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
     ImplicitOnDemand,
     /// The adapter's own memory. It cannot be sent inline, and adapters may demand that copies in and
     /// out are aligned to 4 bytes.
+    ///
+    /// No message of 64 bytes or less may arrive in it, whether received or read. mlx5 delivers those in
+    /// the completion, and the processor then copies them to an address that is only an offset.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
     Device,
 }
 
@@ -127,6 +135,7 @@ fn register_pages(
             (Provider::System(pd), Backing::OnDemand) => {
                 Provider::System(system::Mr::new(pd, start.as_ptr(), len, paged)?)
             }
+            #[cfg(feature = "internal-unstable")]
             (Provider::System(pd), Backing::ImplicitOnDemand) => {
                 require(Access::LOCAL_WRITE.allows(access), "an implicit region allows only local access")?;
                 Provider::System(system::Mr::new(pd, std::ptr::null_mut(), usize::MAX, paged)?)
@@ -135,28 +144,33 @@ fn register_pages(
             (Provider::Soft(pd), Backing::Pinned | Backing::HugePages) => {
                 Provider::Soft(soft::Mr::new(pd, start, len, access)?)
             }
-            (Provider::Soft(_), _) => return Err(Error::unsupported("on-demand or device memory on soft")),
+            (Provider::Soft(_), _) => return Err(Error::unsupported("this kind of memory on soft")),
         })
     }
 }
 
 /// Memory that a device can reach.
 ///
-/// It stays registered until it, and every queue pair that has had a request for it, is dropped. A copy
-/// that overlaps a transfer in progress sees some mix of the old and new bytes.
+/// It stays registered until it, and every queue pair that has had a request for it, is dropped, so
+/// dropping it alone may not revoke its key. A copy that overlaps a transfer in progress sees some mix
+/// of the old and new bytes.
 pub struct MemoryRegion(Arc<Registration>);
 
 impl MemoryRegion {
     pub(crate) fn new(pd: &ProtectionDomain, len: usize, access: Access, backing: Backing) -> Result<Self> {
         require(len > 0, "a memory region cannot be empty")?;
-        let (handle, address, store) = if let (Provider::System(pd), Backing::Device) = (&*pd.0, backing) {
-            let memory = system::DeviceMemory::zeroed(pd, len)?;
-            // SAFETY: `Registration` frees the memory only after deregistering it.
-            (Provider::System(unsafe { memory.register(len, access)? }), 0, Store::Device(memory))
-        } else {
-            let pages = if backing == Backing::HugePages { Pages::huge(len)? } else { Pages::new(len)? };
-            let address = pages.start().as_ptr().expose_provenance() as u64;
-            (register_pages(pd, &pages, access, backing)?, address, Store::Host(pages))
+        let (handle, address, store) = match (&*pd.0, backing) {
+            #[cfg(feature = "internal-unstable")]
+            (Provider::System(pd), Backing::Device) => {
+                let memory = system::DeviceMemory::zeroed(pd, len)?;
+                // SAFETY: `Registration` frees the memory only after deregistering it.
+                (Provider::System(unsafe { memory.register(len, access)? }), 0, Store::Device(memory))
+            }
+            _ => {
+                let pages = if backing == Backing::HugePages { Pages::huge(len)? } else { Pages::new(len)? };
+                let address = pages.start().as_ptr().expose_provenance() as u64;
+                (register_pages(pd, &pages, access, backing)?, address, Store::Host(pages))
+            }
         };
         Ok(Self(Arc::new(Registration {
             handle,
@@ -168,6 +182,8 @@ impl MemoryRegion {
     }
 
     /// Has the adapter fault in the pages of an on-demand region now, and waits for that.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
     pub fn prefetch(&self) -> Result<()> {
         const STEP: usize = 1 << 30;
         let Provider::System(mr) = &self.0.handle else {
@@ -187,12 +203,12 @@ impl MemoryRegion {
         RemoteAddress { address: self.address(), key: either!(&self.0.handle, mr => mr.remote_key()) }
     }
 
-    /// Names a part of it for a work request.
+    /// Names a part of it, shorter than 2 GiB, for a work request.
     #[inline]
     pub fn slice(&self, range: Range<usize>) -> Result<Slice<'_>> {
         let len = range.end.checked_sub(range.start).ok_or(OUT_OF_BOUNDS)?;
         self.check(range.start, len)?;
-        require(len <= 1 << 31, "a message is at most 2 GiB")?;
+        require(len <= LONGEST_SLICE, "a message is shorter than 2 GiB")?;
         let key = either!(&self.0.handle, mr => mr.local_key());
         let sge = Sge { address: self.address() + range.start as u64, len: len as u32, key };
         Ok(Slice { sge, region: Some(&self.0) })
@@ -203,7 +219,7 @@ impl MemoryRegion {
         self.check(offset, out.len())?;
         let _paused = self.pause_soft();
         match &*self.0.store {
-            // SAFETY: in bounds; writers need `&mut self`, and soft's thread is held off.
+            // SAFETY: in bounds. No reference to the bytes exists, since a `Buffer` never lends its region.
             Store::Host(pages) => unsafe { pages.read(offset, out) },
             Store::Device(memory) => memory.read(offset, out)?,
         }
@@ -215,7 +231,7 @@ impl MemoryRegion {
         self.check(offset, data.len())?;
         let _paused = self.pause_soft();
         match &*self.0.store {
-            // SAFETY: in bounds; `&mut self` keeps other callers out, and soft's thread is held off.
+            // SAFETY: in bounds. No reference to the bytes exists, since a `Buffer` never lends its region.
             Store::Host(pages) => unsafe { pages.write(offset, data) },
             Store::Device(memory) => memory.write(offset, data)?,
         }
@@ -250,6 +266,8 @@ impl MemoryRegion {
     }
 }
 
+/// To mlx5 the next bit of a length marks inline data.
+pub(crate) const LONGEST_SLICE: usize = (1 << 31) - 1;
 const OUT_OF_BOUNDS: Error = Error::Invalid("the range lies outside the memory region");
 
 /// A part of a [`MemoryRegion`], named for a work request.
@@ -262,4 +280,24 @@ pub struct Slice<'a> {
 impl Slice<'_> {
     /// No bytes at all, for a message that carries only an immediate value or nothing.
     pub const EMPTY: Self = Self { sge: Sge { address: 0, len: 0, key: 0 }, region: None };
+}
+
+impl fmt::Debug for Slice<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Slice").field("len", &self.sge.len).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Access, Context, Error, SoftConfig};
+
+    /// On soft, which pins nothing, so the pages are never touched.
+    #[test]
+    fn a_slice_is_shorter_than_2_gib() {
+        let context = Context::open_soft(&SoftConfig::new("127.0.0.1:0".parse().unwrap())).unwrap();
+        let region = context.alloc_pd().unwrap().register(1 << 31, Access::NONE).unwrap();
+        assert!(region.slice(1..1 << 31).is_ok());
+        assert!(matches!(region.slice(0..1 << 31), Err(Error::Invalid(_))));
+    }
 }

@@ -15,7 +15,7 @@ const BATCH: usize = 16;
 const UNKNOWN_REQUEST: Error = Error::Invalid("the device completed a request that is not outstanding");
 
 /// What to make a [`MessageQueuePair`] with.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct MessageQpConfig<'a> {
     /// The device's port.
@@ -115,15 +115,18 @@ impl MessageQueuePair {
         let receives = InFlight::new(context, config.capacity.recv_depth, config.channel)?;
         let mut wanted = QpConfig::new(&sends.cq, &receives.cq);
         (wanted.port, wanted.pkey_index, wanted.capacity) = (config.port, config.pkey_index, config.capacity);
-        // `sends` counts the slots.
-        wanted.classic_post = false;
+        // SAFETY: `sends` counts the slots, and gives no id while they are all in use.
+        #[allow(unsafe_code)]
+        unsafe {
+            wanted.allow_extended_posts()
+        };
         let qp = pd.create_qp(&wanted)?;
         Ok(Self { qp, pd, sends, receives, batch: [Completion::default(); BATCH] })
     }
 
     /// Registers `count` zeroed buffers of `len` bytes, which only this queue pair accepts.
     ///
-    /// They take `len` rounded up to 128 bytes each, until the last of them and the queue pair are dropped.
+    /// They take `len` rounded up to [`Buffer::ALIGNMENT`] each, until they and the queue pair are dropped.
     pub fn allocate(&self, count: usize, len: usize) -> Result<Vec<Buffer>> {
         Buffer::allocate(&self.pd, count, len)
     }
@@ -139,8 +142,8 @@ impl MessageQueuePair {
     }
 
     /// Moves it to the error state, after which polling gives back the buffers of the flushed requests.
-    pub fn flush(&mut self) -> Result<()> {
-        self.qp.flush()
+    pub fn abort(&mut self) -> Result<()> {
+        self.qp.abort()
     }
 
     /// Posts a buffer for the next message that arrives.

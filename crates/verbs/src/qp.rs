@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use crate::error::require;
-use crate::memory::Registration;
+use crate::kept::Kept;
 use crate::provider::{OTHER_CONTEXT, Provider, either};
 use crate::request::Operation;
 use crate::srq::Shared;
@@ -11,7 +11,6 @@ use crate::{
     Access, CompletionQueue, Connection, Error, ProtectionDomain, QpNumber, Result, SendList, SendRequest,
     SharedReceiveQueue, Slice, soft, system,
 };
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -47,6 +46,7 @@ pub enum QpType {
 }
 
 /// What to make a queue pair with.
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct QpConfig<'a> {
     /// Where sends, writes, reads and atomics complete.
@@ -61,10 +61,7 @@ pub struct QpConfig<'a> {
     pub capacity: QpCapacity,
     /// The operations that the peer may start.
     pub remote_access: Access,
-    /// Post with `ibv_post_send`, as by default. Turn this off for the faster `ibv_wr_*` calls, where the
-    /// device offers them, only if you count the send queue's slots and never post to a full one:
-    /// mlx5 then reports it, but has by then spoilt the request posted before.
-    pub classic_post: bool,
+    pub(crate) classic_post: bool,
     /// The transport service.
     pub kind: QpType,
     /// Where its receives come from, in place of a queue of its own.
@@ -86,11 +83,25 @@ impl<'a> QpConfig<'a> {
             shared_receives: None,
         }
     }
+
+    /// Posts with the faster `ibv_wr_*` calls where the device offers them, rather than `ibv_post_send`.
+    ///
+    /// # Safety
+    /// The caller counts the send queue's slots, and never posts to a full one: mlx5 reports that, but
+    /// has by then spoilt the request posted before.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
+    pub unsafe fn allow_extended_posts(&mut self) {
+        self.classic_post = false;
+    }
 }
 
 /// One end of a connection.
 ///
 /// Both ends must be connected, with their receives posted, before either sends.
+///
+/// It keeps every [`MemoryRegion`](crate::MemoryRegion) that its requests have named until it is dropped,
+/// even once they have completed. Until then such a region stays locked, and its key stays valid.
 pub struct QueuePair {
     pub(crate) handle: Provider<system::Qp, soft::Qp>,
     kind: QpType,
@@ -99,10 +110,7 @@ pub struct QueuePair {
     capacity: QpCapacity,
     /// Ties a `SendList` to this queue pair. Numbers and addresses get reused; this does not.
     serial: u64,
-    /// Every region that a request has named, by address, kept until the queue pair is destroyed.
-    regions: HashMap<usize, Arc<Registration>>,
-    /// The last two keys looked up in `regions`: one for sends and one for receives, typically.
-    recent: [usize; 2],
+    regions: Kept,
 }
 
 impl QueuePair {
@@ -125,8 +133,7 @@ impl QueuePair {
             shared_receives,
             pd: pd.clone(),
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
-            regions: HashMap::new(),
-            recent: [0; 2],
+            regions: Kept::default(),
         })
     }
 
@@ -141,6 +148,8 @@ impl QueuePair {
     }
 
     /// Whether it posts with the `ibv_wr_*` calls.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
     pub fn posts_extended(&self) -> bool {
         matches!(&self.handle, Provider::System(qp) if qp.is_extended())
     }
@@ -151,8 +160,8 @@ impl QueuePair {
         either!(&mut self.handle, qp => qp.connect(connection))
     }
 
-    /// Moves it to the error state, in which every request completes as flushed.
-    pub fn flush(&mut self) -> Result<()> {
+    /// Ends the connection for good: moves it to the error state, in which every request completes as flushed.
+    pub fn abort(&mut self) -> Result<()> {
         either!(&mut self.handle, qp => qp.flush())
     }
 
@@ -160,7 +169,7 @@ impl QueuePair {
     #[inline]
     pub fn post_recv(&mut self, id: u64, buffer: Slice<'_>) -> Result<()> {
         require(self.shared_receives.is_none(), "its receives are posted to the shared queue")?;
-        self.keep(buffer)?;
+        self.regions.keep(buffer, &self.pd)?;
         match &mut self.handle {
             // SAFETY: the buffer lies in a region that is kept until the queue pair is destroyed.
             Provider::System(qp) => unsafe { qp.post_recv(id, buffer.sge) },
@@ -236,19 +245,7 @@ impl QueuePair {
         // Inline data is read by the processor, to which an address on the device means nothing.
         let on_device = || request.local.region.is_some_and(|region| region.is_on_device());
         require(!(request.work.inline && on_device()), "device memory cannot be sent inline")?;
-        self.keep(request.local)
-    }
-
-    #[inline]
-    fn keep(&mut self, slice: Slice<'_>) -> Result<()> {
-        let Some(region) = slice.region else { return Ok(()) };
-        let key = Arc::as_ptr(region).addr();
-        if !self.recent.contains(&key) {
-            require(region.pd.is(&self.pd), "the memory region belongs to another protection domain")?;
-            self.regions.entry(key).or_insert_with(|| Arc::clone(region));
-            self.recent = [key, self.recent[0]];
-        }
-        Ok(())
+        self.regions.keep(request.local, &self.pd)
     }
 }
 
@@ -257,8 +254,7 @@ impl Drop for QueuePair {
         // SAFETY: the handle is not used again.
         let destroyed = unsafe { either!(&mut self.handle, qp => qp.destroy()) };
         if !destroyed {
-            // The device may still be running its requests.
-            std::mem::forget(std::mem::take(&mut self.regions));
+            self.regions.leak();
         }
     }
 }

@@ -3,7 +3,7 @@
 use super::sim::{Byte, End, forged, pair};
 use crate::Error;
 use crate::engine::{BEFORE_SLEEP, Step, Want};
-use crate::flow::Shortage;
+use crate::flow::{Flow, Shortage};
 use crate::header::Kind;
 use crate::wire::Half;
 use rdmakit_verbs::Status;
@@ -146,14 +146,17 @@ fn t5_two_full_windows_do_not_deadlock() {
 #[test]
 fn t6_the_wire_goes_quiet_when_traffic_stops() {
     let [mut a, mut b] = pair([16, 16]);
-    let mut sent = 0;
+    let (mut sent, mut grants) = (0, [0; 2]);
     for _ in 0..100 {
         sent += send(&mut a, 70 - sent);
+        for (count, end) in grants.iter_mut().zip([&a, &b]) {
+            *count += end.wire.on_the_way().filter(|header| !header.kind.is_data()).count();
+        }
         exchange(&mut a, &mut b);
         read(&mut b, 99);
         read(&mut a, 99);
     }
-    assert_eq!((sent, a.stats.control_sends, b.stats.control_sends), (70, 0, 10));
+    assert_eq!((sent, grants), (70, [0, 10]));
     assert!([a, b].iter_mut().all(|end| sleeps(end, Want::Piece) && end.wire.is_quiet()));
 }
 
@@ -213,7 +216,8 @@ fn t9_unequal_depths_meet_no_rnr_and_a_forged_grant_is_an_error() {
 #[test]
 fn each_breach_of_the_protocol_is_an_error() {
     let (data, empty) = (Some((Byte([1]), 1)), None);
-    let [part, last, end] = [Kind::Part, Kind::Last, Kind::End].map(|kind| forged(kind, 0));
+    let [part, last, end, abandon] =
+        [Kind::Part, Kind::Last, Kind::End, Kind::Abandon].map(|kind| forged(kind, 0));
     let breaches = [
         vec![(Some(u32::MAX), data)],
         vec![(forged(Kind::Last, 1), data)],
@@ -224,6 +228,11 @@ fn each_breach_of_the_protocol_is_an_error() {
         vec![(part, data), (end, empty)],
         vec![(end, empty), (end, empty)],
         vec![(end, empty), (last, data)],
+        vec![(abandon, data)],
+        vec![(end, empty), (abandon, empty)],
+        vec![(abandon, empty), (abandon, empty)],
+        vec![(abandon, empty), (end, empty)],
+        vec![(abandon, empty), (last, data)],
         vec![(last, data); 126],
         vec![(part, data); 101],
     ];
@@ -236,4 +245,60 @@ fn each_breach_of_the_protocol_is_an_error() {
         }
         assert!(matches!(victim.alive(), Err(Error::Protocol(_))) && victim.wire.failed, "{sends:?}");
     }
+}
+
+#[test]
+fn only_a_sleeping_peer_is_solicited_and_few_sends_are_signalled() {
+    let [mut sleeper, mut spinner] = pair([16, 16]);
+    sleeper.flow = Flow::new(16, 16, false);
+    let mut posts = [Vec::new(), Vec::new()];
+    let turn = |from: &mut End, to: &mut End, posts: &mut Vec<_>| {
+        assert_eq!(send(from, 1), 1);
+        posts.extend(from.wire.sends.iter().skip(from.wire.delivered).map(|request| request.post));
+        exchange(from, to);
+        assert_eq!(read(to, 1), 1);
+    };
+    for _ in 0..100 {
+        turn(&mut sleeper, &mut spinner, &mut posts[0]);
+        turn(&mut spinner, &mut sleeper, &mut posts[1]);
+    }
+    let counts = posts.map(|posts| {
+        let signalled = posts.iter().filter(|post| post.signalled).count();
+        (posts.len(), signalled, posts.iter().filter(|post| post.solicited).count())
+    });
+    // Every credit rode on a reply.
+    assert_eq!(counts, [(100, 25, 0), (100, 25, 100)]);
+}
+
+#[test]
+fn finishing_outlasts_the_receipt_that_it_has_to_send() {
+    let [mut a, mut b] = pair([16, 16]);
+    a.finish();
+    exchange(&mut a, &mut b);
+    b.finish();
+    assert!(!b.attempt(Want::Receipt));
+    // B's end and its receipt arrive together. If A left now, B would never get A's receipt.
+    deliver(&mut b, &mut a);
+    assert!(sleeps(&mut a, Want::Receipt) && a.flow.confirmed());
+    exchange(&mut a, &mut b);
+    assert!(a.wire.readable(Half::Sender) && a.attempt(Want::Receipt) && b.attempt(Want::Receipt));
+}
+
+#[test]
+fn a_dropped_sender_is_announced_once_a_control_slot_is_free() {
+    let [mut a, mut b] = pair([16, 16]);
+    // A's grants arrive, but do not complete.
+    while send(&mut b, 99) > 0 {
+        deliver(&mut b, &mut a);
+        complete(&mut b);
+        read(&mut a, 99);
+        deliver(&mut a, &mut b);
+    }
+    a.abandon();
+    assert!(a.wire.on_the_way().next().is_none() && sleeps(&mut a, Want::Piece));
+    complete(&mut a);
+    assert!(a.wire.readable(Half::Receiver) && sleeps(&mut a, Want::Piece));
+    deliver(&mut a, &mut b);
+    assert!(b.attempt(Want::Piece) && matches!(b.take_piece(), Err(Error::Abandoned)));
+    assert!(b.alive().is_ok() && !b.wire.met_rnr);
 }

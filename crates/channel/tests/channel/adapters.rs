@@ -18,9 +18,7 @@ fn on_two_hosts(
     let config = adjusted(|config| config.device = device);
     if let Ok(role) = std::env::var(ROLE) {
         return each_end(match role.split_once(' ').unwrap() {
-            ("listen", address) => {
-                Listener::bind(address, &config).unwrap().accept().map(|(channel, _)| channel)
-            }
+            ("listen", address) => listen(address, &config).accept().map(|(channel, _)| channel),
             (_, address) => Channel::connect(address, &config),
         });
     }
@@ -86,4 +84,11 @@ fn a_device_without_reliable_sends_is_refused() {
         DeviceChoice::Auto,
         refused,
     );
+}
+
+#[test]
+fn a_mistyped_device_is_named() {
+    let unknown = |channel| assert_fails!(channel, Error::UnknownDevice { .. });
+    let device = DeviceChoice::Named("mxl5_0".into());
+    on_two_hosts("a_mistyped_device_is_named", alike(&Profile::MINIMAL), device, unknown);
 }

@@ -115,7 +115,7 @@ fn a_flush_returns_each_buffer_once(target: &Target) -> std::result::Result<(), 
     post_receives(&mut a, DEPTH);
     numbered(&a, DEPTH).into_iter().for_each(|buffer| a.post_send(message(buffer, 100, false)).unwrap());
     assert!(matches!(a.post_send(Message::default()), Err(Error::QueueFull { .. })));
-    a.flush().unwrap();
+    a.abort().unwrap();
 
     let flushed: Vec<_> = (0..DEPTH as u8).map(|index| (Some(index), Status::FLUSHED)).collect();
     assert_eq!(retired(&mut a, DEPTH), flushed);
@@ -133,7 +133,7 @@ fn misuse_of_buffers_is_refused(target: &Target) -> std::result::Result<(), Skip
     invalid(a.post_send(message(numbered(&a, 2).remove(0), SIZE + 1, true)));
     invalid(a.post_send(message(numbered(&b, 1).remove(0), 1, true)));
     invalid(a.post_recv(numbered(&b, 1).remove(0)));
-    for (count, len) in [(0, 1), (1, 0), (1, usize::MAX), (usize::MAX, 1)] {
+    for (count, len) in [(0, 1), (1, 0), (1, 1 << 31), (1, usize::MAX), (usize::MAX, 1)] {
         invalid(a.allocate(count, len).map(drop));
     }
     Ok(())

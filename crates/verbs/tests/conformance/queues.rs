@@ -69,7 +69,7 @@ fn only_signalled_requests_complete(target: &Target) -> Result<(), Skip> {
 
 fn a_full_send_queue_refuses(target: &Target) -> Result<(), Skip> {
     // The peer has no receive, so nothing completes.
-    let (mut a, _b) = target.pair()?;
+    let (mut a, _b) = target.pair_with(Setup { overfills: true, ..Setup::default() })?;
     let depth = a.qp.capacity().send_depth;
     assert!(depth >= 16);
     let mut outcomes =
@@ -93,7 +93,7 @@ fn a_full_receive_queue_refuses(target: &Target) -> Result<(), Skip> {
 }
 
 fn a_slot_is_free_only_once_polled(target: &Target) -> Result<(), Skip> {
-    let (mut a, b) = target.pair()?;
+    let (mut a, b) = target.pair_with(Setup { overfills: true, ..Setup::default() })?;
     if ["rxe", "siw"].iter().any(|prefix| a.context.name().starts_with(prefix)) {
         return Err(Skip("the kernel's software devices free a slot as soon as it completes".into()));
     }
@@ -116,7 +116,7 @@ fn flushing_completes_every_request(target: &Target) -> Result<(), Skip> {
     (1..4).for_each(|id| a.post_recv(id, 0..8));
     a.qp.post_send(&SendRequest::send(a.region.slice(0..8).unwrap())).unwrap();
     a.post(0..8, |slice| SendRequest::send(slice).signalled(5));
-    a.qp.flush().unwrap();
+    a.qp.abort().unwrap();
     let flushed = [a.sent(), a.sent(), a.received(), a.received(), a.received()];
     assert_eq!(flushed.map(|done| done.id()), [0, 5, 1, 2, 3]);
     assert!(flushed.iter().all(|done| done.status() == Status::FLUSHED && done.kind().is_none()));
