@@ -25,16 +25,17 @@ pub fn build_fast_test_adapter() -> Result<PathBuf> {
     build(&["build", "--release", "--package", "rdmakit-test-adapter"], "bin", "test-adapter")
 }
 
-pub fn build_test(package: &str, test: &str) -> Result<PathBuf> {
-    build(&["test", "--no-run", "--package", package], "test", test)
+/// With the whole workspace's features, here and below, so that what `cargo test --workspace` built is reused.
+pub fn build_test(test: &str) -> Result<PathBuf> {
+    build(&["test", "--no-run", "--workspace"], "test", test)
 }
 
 pub fn build_unit_tests() -> Result<PathBuf> {
-    build(&["test", "--no-run", "--package", "rdmakit"], "bin", "rdmakit")
+    build(&["test", "--no-run", "--workspace"], "bin", "rdmakit")
 }
 
-pub fn build_example(package: &str, example: &str) -> Result<PathBuf> {
-    build(&["build", "--package", package], "example", example)
+pub fn build_example(example: &str) -> Result<PathBuf> {
+    build(&["build", "--workspace"], "example", example)
 }
 
 fn build(args: &[&str], kind: &str, name: &str) -> Result<PathBuf> {

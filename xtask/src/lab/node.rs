@@ -93,16 +93,10 @@ impl Node {
         Ok(Fault { node, undo })
     }
 
-    /// Builds `cargo test --package PACKAGE --test TEST` on this machine and runs it on the node.
-    pub fn cargo_test(
-        &self,
-        package: &str,
-        test: &str,
-        env: &[(&str, &str)],
-        args: &[&str],
-    ) -> Result<Output> {
-        let name = format!("{package}-{test}");
-        self.install(&cargo::build_test(package, test)?, &name)?;
+    /// Builds `cargo test --test TEST` on this machine and runs it on the node.
+    pub fn cargo_test(&self, test: &str, env: &[(&str, &str)], args: &[&str]) -> Result<Output> {
+        let name = format!("test-{test}");
+        self.install(&cargo::build_test(test)?, &name)?;
         let env = env.iter().map(|(key, value)| format!("{key}={}", quote(value)));
         let words: Vec<_> = env.chain([name]).chain(args.iter().map(|arg| quote(arg))).collect();
         self.run(words.join(" "))

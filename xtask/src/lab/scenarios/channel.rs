@@ -16,7 +16,7 @@ const EQUAL: &str = "are equal";
 
 /// Starts `soak` on `b` and on `client`, each with its own arguments after the address.
 fn soak(lab: &Lab, client: &Node, client_args: &str, server_args: &str) -> Result<[Background; 2]> {
-    let program = cargo::build_example("rdmakit-channel", "soak")?;
+    let program = cargo::build_example("soak")?;
     [client, &lab.b].iter().try_for_each(|node| node.install(&program, "soak"))?;
     let address = format!("{}:{PORT}", lab.b.address);
     let server = lab.b.serve(format!("soak listen {address} {server_args}"), PORT)?;

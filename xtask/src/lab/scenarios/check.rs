@@ -25,7 +25,7 @@ scenarios![
 
 fn conformance(lab: &Lab) -> Result<()> {
     let guest = lab.a.within(Duration::from_secs(300));
-    let output = guest.cargo_test("rdmakit-verbs", "conformance", &[], &["system"])?.ok()?;
+    let output = guest.cargo_test("conformance", &[], &["system"])?.ok()?;
     ensure!(
         !output.stdout.contains("no RDMA device") && !output.stdout.contains("no active"),
         "{}",

@@ -248,11 +248,6 @@ fn loss_is_reported(lab: &Lab) -> Result<()> {
 
 /// The test adapter models none of these, so only here do they run rather than get refused.
 fn verbs_beyond_rc(lab: &Lab) -> Result<()> {
-    let output = lab.a.cargo_test(
-        "rdmakit-verbs",
-        "conformance",
-        &[("RDMAKIT_KERNEL_DEVICE", "1")],
-        &["system::kernel_"],
-    )?;
+    let output = lab.a.cargo_test("conformance", &[("RDMAKIT_KERNEL_DEVICE", "1")], &["system::kernel_"])?;
     output.ok()?.says("4 passed").map(drop)
 }
