@@ -11,9 +11,11 @@ use clap::ValueEnum;
 use super::config::{Config, Role};
 use super::daemon::Daemon;
 use super::{image, network};
-use crate::wait::Limit;
+use crate::wait::{self, Limit};
 
-const BOOT: Limit = Limit::new(Duration::from_secs(300));
+const BOOT: Limit = Limit::new(Duration::from_secs(120));
+/// On a busy machine, an emulated processor now and then starts without its timer, and the guest hangs.
+const BOOT_ATTEMPTS: u32 = 3;
 
 pub fn is_up(config: &Config) -> bool {
     network::exists(&config.name)
@@ -41,6 +43,21 @@ impl Instance {
     }
 
     pub fn boot(&mut self) -> Result<()> {
+        for _ in 1..BOOT_ATTEMPTS {
+            match self.boot_once() {
+                Err(error) if !wait::interrupted() => {
+                    eprintln!(
+                        "booting again, since {}",
+                        error.to_string().lines().next().unwrap_or_default()
+                    );
+                }
+                outcome => return outcome,
+            }
+        }
+        self.boot_once()
+    }
+
+    fn boot_once(&mut self) -> Result<()> {
         // A run that was killed outright leaves parts of its lab behind.
         self.down()?;
         self.booted_here = true;
