@@ -9,6 +9,14 @@ pub enum Outcome {
     Untested = 3,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Pass,
+    Warn,
+    Fail,
+}
+
 /// One sort of finding. Its id is a released interface.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Kind {

@@ -14,5 +14,5 @@ mod told;
 pub mod traffic;
 mod wording;
 
-pub use finding::{Finding, Kind, Outcome, Severity, Side};
+pub use finding::{Finding, Kind, Outcome, Severity, Side, Verdict};
 pub use told::Told;

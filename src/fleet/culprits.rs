@@ -6,7 +6,7 @@
 
 use super::matrix::{Sheet, Trial};
 use super::message::Leg;
-use crate::report::saved::record::State;
+use super::record::State;
 
 /// A suspect is a culprit once its pairs have been bad this often with nothing else running.
 const PROOFS: usize = 2;

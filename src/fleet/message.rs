@@ -2,11 +2,11 @@
 //!
 //! This is a released interface: later versions may add messages and optional fields, and change nothing.
 
+use super::record::State;
 use crate::diagnose::{Severity, Told};
 use crate::host::inventory::Inventory;
 use crate::name::Name;
 use crate::path::Pick;
-use crate::report::saved::record::State;
 use rdmakit_verbs::Mtu;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;

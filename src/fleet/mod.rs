@@ -7,6 +7,7 @@
 //! - Collecting: `crew` on the coordinator; `agent` and `trial` on each host.
 //! - Choosing what to test: `schedule`, `campaign`.
 //! - Judging, with no I/O: `matrix`, `culprits`, `blame`, `survey`, `summary`.
+//! - The result, for `report` to show: `record`.
 
 pub mod agent;
 mod blame;
@@ -19,11 +20,12 @@ mod matrix;
 mod message;
 pub mod muster;
 mod rails;
+pub mod record;
 mod schedule;
 mod summary;
 mod survey;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod trial;
 
 pub use crew::Crew;
@@ -33,7 +35,7 @@ pub use rails::Wanted;
 use crate::diagnose::kinds::BAD_USAGE;
 use crate::diagnose::{Finding, Side};
 use crate::name::Name;
-use crate::report::saved::record::Fleet;
+use record::Fleet;
 
 /// What the user asked for.
 pub struct Plan {

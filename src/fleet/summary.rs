@@ -3,11 +3,11 @@
 use super::blame::Case;
 use super::culprits::{self, Suspect, Trouble, Who};
 use super::matrix::{Convergence, Sheet};
+use super::record::{Cell, Culprit, Fleet, Host, ManyToOne, Rail};
 use super::{Member, Plan, folded, survey};
+use crate::diagnose::Verdict;
 use crate::diagnose::kinds::*;
 use crate::diagnose::{self, Finding, Severity, Side};
-use crate::report::Verdict;
-use crate::report::saved::record::{Cell, Culprit, Fleet, Host, ManyToOne, Rail};
 use crate::units::figure;
 use std::collections::BTreeMap;
 

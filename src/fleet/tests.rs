@@ -3,12 +3,11 @@
 use super::campaign::{self, Field};
 use super::message::{Census, Leg, Outcome, Purpose};
 use super::rails::Rail;
+use super::record::State;
 use super::*;
 use crate::diagnose::Severity;
 use crate::host::inventory::Inventory;
 use crate::path::fixtures::roce;
-use crate::report::saved::record::State;
-use crate::report::saved::{Run, page};
 use rdmakit_verbs::{Mtu, PortState};
 use std::collections::HashSet;
 use std::time::Duration;
@@ -278,9 +277,8 @@ fn many_senders_are_judged_by_their_sum() {
     assert_eq!((converge(0.12), converge(0.04)), (vec![], vec!["incast-collapse"]));
 }
 
-/// `cargo xtask mesh scale` runs this alone, and takes its time and memory.
-#[test]
-fn all_pairs_of_2048_hosts() {
+/// With every fault at once, each of which must be named.
+pub fn all_pairs_of_2048_hosts() -> Fleet {
     let (fleet, _) = fleet(2048, "a").run(&|flow| {
         let split = share((flow.from < 1024) != (flow.to < 1024), 0.0);
         FAULTS[..5].iter().map(|(fault, _)| fault(flow)).fold(split, f32::min)
@@ -290,8 +288,5 @@ fn all_pairs_of_2048_hosts() {
     expected[5] = "n[0-5,7-1023] <-> n[1024-2047]";
     assert!(names_exactly(&found, &expected), "{found:?}");
     assert_eq!(fleet.pairs.cells.len(), 2048 * 2047);
-    let mut run = Run::read(&br#"{"schema": 1, "verdict": "fail"}"#[..]).unwrap();
-    run.fleet = Some(fleet);
-    let page = page(&run);
-    assert!(page.contains("n[4-6]") && page.len() < 1 << 20, "{} bytes", page.len());
+    fleet
 }

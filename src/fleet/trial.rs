@@ -1,6 +1,7 @@
 //! One pair's test, as its client runs it.
 
 use super::message::{Leg, Load, Outcome, Purpose, Task};
+use super::record::State;
 use crate::bench::{Direction, Limit, Mode, Op, Settings};
 use crate::diagnose::kinds::*;
 use crate::diagnose::speed::Rated;
@@ -8,7 +9,6 @@ use crate::diagnose::{self, Finding, Severity, Told};
 use crate::job::{Findings, Job, Order};
 use crate::path::Pair;
 use crate::peer::{ProbeResult, Reach};
-use crate::report::saved::record::State;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU64;
 

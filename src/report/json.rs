@@ -29,7 +29,7 @@ pub(super) struct Document {
     pub(super) tuning: super::tuning::Tuning,
     pub(super) findings: Vec<Finding>,
     #[serde(flatten)]
-    pub(super) fleet: Option<super::saved::record::Fleet>,
+    pub(super) fleet: Option<crate::fleet::record::Fleet>,
 }
 
 impl Document {

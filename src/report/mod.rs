@@ -15,20 +15,11 @@ pub use steps::Steps;
 pub use tuning::Best;
 
 use crate::diagnose::speed::Rated;
-use crate::diagnose::{Finding, Outcome, Severity};
+use crate::diagnose::{Finding, Outcome, Severity, Verdict};
 use crate::path::Path;
-use serde::{Deserialize, Serialize};
 use std::process::ExitCode;
 use std::sync::atomic::AtomicU64;
 use std::time::UNIX_EPOCH;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Verdict {
-    Pass,
-    Warn,
-    Fail,
-}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Style {
@@ -65,7 +56,7 @@ impl Report {
         self.document.target = target.map(|target| target.host.clone());
     }
 
-    pub fn fleet(&mut self, fleet: saved::record::Fleet) {
+    pub fn fleet(&mut self, fleet: crate::fleet::record::Fleet) {
         self.show(|| saved::heat_map(&fleet));
         self.document.fleet = Some(fleet);
     }

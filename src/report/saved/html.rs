@@ -19,7 +19,7 @@ pub(super) fn text(raw: &str) -> String {
     entities.iter().fold(crate::report::escape(raw), |text, (sign, entity)| text.replace(*sign, entity))
 }
 
-pub fn page(run: &Run) -> String {
+pub(super) fn page(run: &Run) -> String {
     let (title, verdict) = (format!("rdmakit {}", text(&run.command)), word(run.verdict));
     let mut page = format!(
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\

@@ -8,19 +8,16 @@ mod heat_map;
 mod html;
 mod plot;
 mod prometheus;
-pub mod record;
 #[cfg(test)]
 mod tests;
 mod text;
 
 pub use files::{Files, STDOUT};
 pub(super) use heat_map::draw as heat_map;
-#[cfg(test)]
-pub use html::page;
 
 use super::{Verdict, out};
 use crate::diagnose::{Outcome, Told};
-use record::Fleet;
+use crate::fleet::record::{self, Fleet};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use std::io::{BufRead, BufReader};

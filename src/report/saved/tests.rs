@@ -63,3 +63,12 @@ fn absurd_figures_cannot_break_a_page() {
         assert!(html::page(&Run::read(document.to_string().as_bytes()).unwrap()).ends_with("</html>\n"));
     }
 }
+
+/// `cargo xtask mesh scale` runs this alone, and takes its time and memory.
+#[test]
+fn all_pairs_of_2048_hosts() {
+    let mut run = Run::read(&br#"{"schema": 1, "verdict": "fail"}"#[..]).unwrap();
+    run.fleet = Some(crate::fleet::tests::all_pairs_of_2048_hosts());
+    let page = html::page(&run);
+    assert!(page.contains("n[4-6]") && page.len() < 1 << 20, "{} bytes", page.len());
+}

@@ -1,6 +1,6 @@
 //! What `mesh` adds to the JSON document. Its fields are a released interface: add, but never rename or remove.
 
-use crate::report::Verdict;
+use crate::diagnose::Verdict;
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::borrow::Cow;
@@ -199,6 +199,6 @@ impl Fleet {
     pub fn hosts_to_pull(&self) -> String {
         let blamed = self.culprits.iter().filter(|culprit| culprit.peer.is_none());
         let names: Vec<_> = blamed.map(|culprit| crate::name::Name::new(&culprit.host)).collect();
-        crate::fleet::hostlist::fold(names.iter().map(|name| name.as_str()))
+        super::hostlist::fold(names.iter().map(|name| name.as_str()))
     }
 }
