@@ -11,6 +11,7 @@ mod fleet;
 mod host;
 mod interrupt;
 mod job;
+mod median;
 mod name;
 mod path;
 mod peer;

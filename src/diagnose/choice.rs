@@ -202,7 +202,7 @@ fn second_rate_gid(path: &Path, unforced: &Path) -> Option<Finding> {
         unforced.ends.local.gid.index, unforced.ends.remote.gid.index
     );
     if v1(path) && !v1(unforced) {
-        let summary = "the GID that was asked for is RoCE v1, which crosses no router, has no ECN, and uses one member of a bond";
+        let summary = format!("the GID that was asked for is RoCE v1, which {}", wording::V1_DRAWBACKS);
         Some(GID_WRONG_KIND.warning(Side::Both, summary).all_evidence(gids).fix(better))
     } else if link_local(path) && !link_local(unforced) {
         let summary =

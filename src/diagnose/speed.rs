@@ -7,8 +7,11 @@ use crate::path::{Ceiling, Path};
 use crate::units::{bytes, figure};
 use std::time::Duration;
 
-const PASS: f64 = 0.85;
-const WARN: f64 = 0.60;
+/// The shares of a ceiling from which a figure passes, and from which it is only a warning.
+pub const PASS: f64 = 0.85;
+pub const WARN: f64 = 0.60;
+/// With this many, a bond's hash is all but sure to use every member.
+pub const SEVERAL_QPS: u32 = 16;
 /// Above this share, a figure is beyond what the error of measurement explains.
 const IMPOSSIBLE: f64 = 1.01;
 

@@ -4,9 +4,10 @@ use super::culprits::{Suspect, Trouble, Way, Who};
 use super::matrix::{Sheet, Trial};
 use super::message::{Load, Outcome};
 use super::record::Culprit;
-use super::{Member, folded, median};
+use super::{Member, folded};
 use crate::diagnose::kinds::{BANDWIDTH_LOW, BELOW_MIN_GBPS, SLOWER_THAN_FLEET, TRANSFER_FAILED};
 use crate::diagnose::{Finding, Severity, Side, Told};
+use crate::median::median;
 use crate::units::figure;
 
 pub(super) struct Case<'a> {

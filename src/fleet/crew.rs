@@ -159,8 +159,40 @@ impl Crew {
         }
     }
 
-    /// Runs the pairs side by side. Also gives the time from `Go` to the last outcome.
-    fn round(
+    /// Ends the tests that are overdue, and drops those of their hosts that hang.
+    fn give_up(&mut self, rail: &Rail, outcomes: &mut [Option<Outcome>]) {
+        let mut suspects = HashSet::new();
+        for (tunnel, (ends, place)) in std::mem::take(&mut self.running) {
+            self.close(tunnel, ends);
+            suspects.extend(ends);
+            let why = PEER_LOST
+                .error(Side::Both, format!("the test had not ended {} s after its time", SLACK.as_secs()));
+            outcomes[place] = Some(Outcome { causes: vec![why.into()], ..Outcome::default() });
+        }
+        suspects.iter().for_each(|&member| self.send(member, Message::TakeCensus { soft: rail.soft }));
+        self.await_census(suspects);
+    }
+
+    pub(super) fn dismiss(mut self) -> Vec<Member> {
+        std::mem::take(&mut self.members)
+    }
+}
+
+impl Field for Crew {
+    fn is_present(&self, member: u32) -> bool {
+        self.members[member as usize].gone.is_none()
+    }
+
+    fn is_stopped(&self) -> bool {
+        interrupt::requested()
+    }
+
+    fn is_one_machine(&self) -> bool {
+        self.one_machine
+    }
+
+    /// The time is that from `Go` to the last outcome.
+    fn test(
         &mut self,
         rail: &Rail,
         pairs: &[[u32; 2]],
@@ -215,48 +247,6 @@ impl Crew {
             self.give_up(rail, &mut outcomes);
         }
         (outcomes, elapsed)
-    }
-
-    /// Ends the tests that are overdue, and drops those of their hosts that hang.
-    fn give_up(&mut self, rail: &Rail, outcomes: &mut [Option<Outcome>]) {
-        let mut suspects = HashSet::new();
-        for (tunnel, (ends, place)) in std::mem::take(&mut self.running) {
-            self.close(tunnel, ends);
-            suspects.extend(ends);
-            let why = PEER_LOST
-                .error(Side::Both, format!("the test had not ended {} s after its time", SLACK.as_secs()));
-            outcomes[place] = Some(Outcome { causes: vec![why.into()], ..Outcome::default() });
-        }
-        suspects.iter().for_each(|&member| self.send(member, Message::TakeCensus { soft: rail.soft }));
-        self.await_census(suspects);
-    }
-
-    pub(super) fn dismiss(mut self) -> Vec<Member> {
-        std::mem::take(&mut self.members)
-    }
-}
-
-impl Field for Crew {
-    fn is_present(&self, member: u32) -> bool {
-        self.members[member as usize].gone.is_none()
-    }
-
-    fn is_stopped(&self) -> bool {
-        interrupt::requested()
-    }
-
-    fn is_one_machine(&self) -> bool {
-        self.one_machine
-    }
-
-    fn test(
-        &mut self,
-        rail: &Rail,
-        pairs: &[[u32; 2]],
-        purpose: Purpose,
-        load: Load,
-    ) -> (Vec<Option<Outcome>>, Duration) {
-        self.round(rail, pairs, purpose, load)
     }
 }
 

@@ -1,16 +1,16 @@
 //! What is known of one rail, and how a figure on it is judged.
 
-use super::median;
 use super::message::{Leg, Load, Outcome};
 use super::rails::Rail;
-use crate::diagnose::Severity;
+use crate::diagnose::{Severity, speed};
+use crate::median::median;
 use rdmakit_verbs::Mtu;
 use std::collections::HashMap;
 use std::time::Duration;
 
 /// Shares of the median, as `check` has them of the ceiling.
-const PASS: f32 = 0.85;
-const WARN: f32 = 0.60;
+const PASS: f32 = speed::PASS as f32;
+pub(super) const WARN: f32 = speed::WARN as f32;
 
 /// One pair, both ways.
 #[derive(Clone, Copy)]

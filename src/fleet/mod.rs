@@ -76,11 +76,6 @@ pub fn run(mut crew: Crew, plan: &Plan, progress: &dyn Fn(&str)) -> Result<(Flee
     Ok(summary::of(&crew.dismiss(), &sheets, plan, crate::interrupt::requested()))
 }
 
-/// The upper one, of an even number.
-pub fn median(values: &mut [f32]) -> Option<f32> {
-    (!values.is_empty()).then(|| *values.select_nth_unstable_by(values.len() / 2, f32::total_cmp).1)
-}
-
 fn folded(members: &[Member], which: impl IntoIterator<Item = u32>) -> String {
     hostlist::fold(which.into_iter().map(|index| members[index as usize].name.as_str()))
 }

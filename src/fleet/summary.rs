@@ -2,7 +2,7 @@
 
 use super::blame::Case;
 use super::culprits::{self, Suspect, Trouble, Who};
-use super::matrix::{Convergence, Sheet};
+use super::matrix::{Convergence, Sheet, WARN};
 use super::record::{Cell, Culprit, Fleet, Host, ManyToOne, Rail};
 use super::{Member, Plan, folded, survey};
 use crate::diagnose::Verdict;
@@ -11,9 +11,7 @@ use crate::diagnose::{self, Finding, Severity, Side};
 use crate::units::figure;
 use std::collections::BTreeMap;
 
-/// Of what one sender delivers alone, the least that many must deliver together.
-const LEAST_TOTAL: f32 = 0.6;
-/// Of an equal share, the least that each of them must get.
+/// Of an equal share, the least that each of many senders must get.
 const LEAST_SHARE: f32 = 0.1;
 
 struct Summary<'a> {
@@ -267,7 +265,7 @@ impl<'a> Summary<'a> {
             |figure: Option<f32>| figure.is_none_or(|gbps| gbps < LEAST_SHARE * total / senders.len() as f32);
         let victims: Vec<_> =
             senders.iter().filter(|(_, outcome)| starves(outcome.legs[0].figure())).collect();
-        let alone = sheet.yardstick.median.filter(|&median| total < LEAST_TOTAL * median);
+        let alone = sheet.yardstick.median.filter(|&median| total < WARN * median);
         let symptoms = [
             alone.map(|median| {
                 format!(

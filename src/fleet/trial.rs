@@ -4,7 +4,7 @@ use super::message::{Leg, Load, Outcome, Purpose, Task};
 use super::record::State;
 use crate::bench::{Direction, Limit, Mode, Op, Settings};
 use crate::diagnose::kinds::*;
-use crate::diagnose::speed::Rated;
+use crate::diagnose::speed::{Rated, SEVERAL_QPS};
 use crate::diagnose::{self, Finding, Severity, Told};
 use crate::job::{Findings, Job, Order};
 use crate::path::Pair;
@@ -12,8 +12,6 @@ use crate::peer::{ProbeResult, Reach};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU64;
 
-/// With this many, a bond's hash is all but sure to use every member.
-const SEVERAL_QPS: u32 = 16;
 /// A software device is no faster with more, and a slow link would take seconds to drain them.
 const SOFTWARE_DEPTH: u32 = 4;
 

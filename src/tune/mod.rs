@@ -7,6 +7,7 @@ mod tests;
 
 pub use knobs::{Knob, Point, Room};
 
+use crate::median::median;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -66,12 +67,6 @@ pub struct Search<'a, B> {
     pub out_of_time: bool,
 }
 
-fn median(values: &[f64]) -> f64 {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted.get(sorted.len() / 2).copied().unwrap_or(0.0)
-}
-
 impl<'a, B: Bench> Search<'a, B> {
     pub fn new(bench: &'a mut B, room: Room, kept: &'a [Knob], point: Point, gbps: f64) -> Self {
         Self { bench, room, kept, point, gbps, trials: 0, out_of_time: false }
@@ -129,7 +124,7 @@ impl<'a, B: Bench> Search<'a, B> {
                 break;
             }
         }
-        Ok(Some((median(&ours), median(&theirs))))
+        Ok(median(&mut ours).zip(median(&mut theirs)))
     }
 
     /// Which relief would still raise the figure, kept knobs included. `otherwise` is the answer if none does.

@@ -77,7 +77,7 @@ impl Metrics {
             }
             for (host, figures) in pairs.hosts.iter().zip(figures) {
                 for (direction, mut figures) in ["out", "in"].into_iter().zip(figures) {
-                    if let Some(median) = crate::fleet::median(&mut figures) {
+                    if let Some(median) = crate::median::median(&mut figures) {
                         *self.at(HOST_MEDIAN, &[("host", host), ("rail", rail), ("direction", direction)]) =
                             bytes(median);
                     }
