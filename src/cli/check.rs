@@ -1,7 +1,7 @@
 use super::options::{Test, positive};
 use super::{Usage, ping, series};
 use crate::bench::{Limit, Mode, Op, Settings, Span};
-use crate::diagnose::speed::{self, Rated};
+use crate::diagnose::speed::{self, Rated, SEVERAL_QPS};
 use crate::diagnose::{self, Finding};
 use crate::interrupt;
 use crate::job::{Findings, Job};
@@ -15,8 +15,6 @@ const SIZE: u32 = 64 << 10;
 const STEADY: Duration = Duration::from_millis(400);
 const LONGEST: Duration = Duration::from_millis(1200);
 const DRAIN: Duration = Duration::from_millis(500);
-/// With this many, a bond's hash is all but sure to use every member.
-const SEVERAL_QPS: u32 = 16;
 
 /// Test the whole way to a host: choose the path, ping, measure, judge and explain
 #[derive(Args)]

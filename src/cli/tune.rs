@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 const TRIAL: Duration = Duration::from_millis(20);
 const STEADY: Duration = Duration::from_millis(100);
 /// From this share of the ceiling, the ceiling is the limit.
-const FULL: f64 = 0.85;
+const FULL: f64 = diagnose::speed::PASS;
 
 /// Go from the given settings to the best ones, one change at a time, and show each gain
 #[derive(Args)]

@@ -6,14 +6,8 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 /// Each read of these can be a command to the firmware, so only the ones that the rules use are read.
-const PORT_COUNTERS: [&str; 6] = [
-    "link_downed",
-    "link_error_recovery",
-    "symbol_error",
-    "port_rcv_errors",
-    "port_xmit_discards",
-    "port_xmit_wait",
-];
+const PORT_COUNTERS: [&str; 5] =
+    ["link_downed", "link_error_recovery", "symbol_error", "port_rcv_errors", "port_xmit_wait"];
 
 pub const CARRIER_CHANGES: &str = "carrier_changes";
 pub const BOND_LINK_FAILURES: &str = "bond_link_failures";

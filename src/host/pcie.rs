@@ -14,6 +14,10 @@ pub struct Link {
 }
 
 impl Link {
+    pub fn narrowest<'a>(links: impl IntoIterator<Item = &'a Self>) -> Option<&'a Self> {
+        links.into_iter().min_by(|a, b| a.payload_gbps().total_cmp(&b.payload_gbps()))
+    }
+
     /// What is left for payload. A 256-byte packet, the usual largest, takes 24 bytes of framing and header.
     pub fn payload_gbps(&self) -> f64 {
         let coding = match self.speed {
@@ -37,8 +41,8 @@ pub fn narrowest(root: &Node, device: &Name) -> Option<Link> {
     let function = root.at("sys/class/infiniband").at(device.as_str()).at("device");
     // A virtual function has no link of its own.
     let function = Some(function.at("physfn")).filter(Node::exists).unwrap_or(function);
-    let links = function.ancestry().into_iter().filter_map(|hop| link(&hop, "current"));
-    links.min_by(|a, b| a.payload_gbps().total_cmp(&b.payload_gbps())).filter(|_| !is_virtual_machine(root))
+    let links: Vec<_> = function.ancestry().iter().filter_map(|hop| link(hop, "current")).collect();
+    Link::narrowest(&links).cloned().filter(|_| !is_virtual_machine(root))
 }
 
 /// A function's `current` or `max` link.

@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-const ERASE_LINE: &str = "\r                                                                              \r";
+pub(super) const ERASE_LINE: &str =
+    "\r                                                                              \r";
 
 pub(super) fn show<T>(settings: &Settings, work: impl FnOnce(&AtomicU64) -> T) -> T {
     let messages = AtomicU64::new(0);

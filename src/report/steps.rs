@@ -1,11 +1,11 @@
 //! What a long run is doing, on standard error.
 
+use super::progress::ERASE_LINE;
 use super::{escape, print_error};
 use std::cell::Cell;
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
-const ERASE_LINE: &str = "\r                                                                              \r";
 const IN_A_LOG: Duration = Duration::from_secs(10);
 
 /// One line that changes in a terminal and is gone afterwards, and elsewhere a line now and then.

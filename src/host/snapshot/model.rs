@@ -326,7 +326,6 @@ impl Port {
 
 impl Function {
     pub fn narrowest(&self) -> Option<&Link> {
-        let links = self.hops.iter().filter_map(|hop| hop.link.as_ref());
-        links.min_by(|a, b| a.payload_gbps().total_cmp(&b.payload_gbps()))
+        Link::narrowest(self.hops.iter().filter_map(|hop| hop.link.as_ref()))
     }
 }
