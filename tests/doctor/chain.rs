@@ -46,6 +46,17 @@ fn a_plain_ethernet_card_is_not_blamed_for_another_adapter() {
 }
 
 #[test]
+fn a_card_without_a_device_is_not_excused_by_another_card() {
+    let tree = Tree::infiniband(1);
+    let add = |function: &str| {
+        tree.add_function(function, "0x020000", "0x15b3").link(&format!("{function}/driver"), "mlx5_core")
+    };
+    add(&format!("{BRIDGE}/0000:01:00.1")).finds(&[]);
+    add("sys/devices/pci0000:00/0000:00:09.0").finds(&["note rdma-driver-not-loaded"]).saying("0000:00:09.0");
+    tree.write("sys/module/ib_core/parameters/netns_mode", "N").finds(&[]);
+}
+
+#[test]
 fn vendor_stack_kernel_mismatch() {
     let tree = without_device();
     tree.write("lib/modules/6.5.0/updates/dkms/mlx_compat.ko", "").modules(&["mlx5_core (OE)", "ib_core"]);

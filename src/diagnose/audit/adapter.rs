@@ -71,7 +71,7 @@ fn cable_gbps(place: Place) -> Option<f64> {
 }
 
 /// The address without the function's number, which all that share a link have in common.
-fn slot(function: &Function) -> &str {
+pub(super) fn slot(function: &Function) -> &str {
     let address = function.parent.as_ref().unwrap_or(&function.address).as_str();
     address.rsplit_once('.').map_or(address, |(slot, _)| slot)
 }

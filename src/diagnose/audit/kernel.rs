@@ -1,5 +1,6 @@
 //! From a PCI function to an RDMA device: drivers, modules and namespaces.
 
+use super::adapter::slot;
 use super::{Audit, Gap, list};
 use crate::diagnose::kinds::*;
 use crate::diagnose::{Finding, Severity};
@@ -16,11 +17,17 @@ pub(super) fn gaps(audit: &Audit) -> Vec<Gap> {
     let working = || audit.snapshot.devices.iter().filter_map(|device| device.function.as_ref());
     let gap = |function: &Function| {
         let driver = function.driver.as_ref().map(|driver| driver.as_str());
-        // Bonded functions share one device, spare virtual functions have none, and exclusive mode hides them.
+        // A card's bonded functions share one device, spare virtual functions have none, and exclusive mode hides them.
+        let hidden = audit.snapshot.system.exclusive_netns == Some(true);
+        let excuses = |other: &Function| {
+            other.driver.is_some()
+                && other.driver == function.driver
+                && (hidden || slot(other) == slot(function))
+        };
         let expected = function.parent.is_some()
             || driver.is_some_and(|driver| OFTEN_PLAIN.contains(&driver))
             || driver.is_some_and(|driver| PASS_THROUGH.contains(&driver))
-            || working().any(|other| other.driver.is_some() && other.driver == function.driver);
+            || working().any(excuses);
         let otherwise = match function.off_the_bus {
             true => Some(Severity::Warning),
             false => (!expected).then_some(Severity::Note),
