@@ -9,7 +9,15 @@ use rdmakit_verbs::{DeviceAttr, Error, LinkLayer, PortState, Transport};
 use std::path::Path;
 
 pub(super) fn add(snapshot: &mut Snapshot) {
-    let Some(listed) = gather(vec![rdmakit_verbs::Device::list], PATIENCE).pop().flatten() else { return };
+    add_listed(snapshot, gather(vec![rdmakit_verbs::Device::list], PATIENCE).pop().flatten());
+}
+
+fn add_listed(snapshot: &mut Snapshot, listed: Option<Result<Vec<rdmakit_verbs::Device>, Error>>) {
+    let Some(listed) = listed else {
+        let list_error = Some(format!("it gave no list of devices within {} s", PATIENCE.as_secs()));
+        snapshot.library = Some(Library { list_error, ..Library::default() });
+        return;
+    };
     let is_listed =
         |device: &Device| listed.iter().flatten().any(|entry| entry.name() == device.name.as_str());
     let mut library = files(&Node::this_machine(), !snapshot.devices.iter().all(is_listed));
@@ -111,5 +119,21 @@ fn files(root: &Node, wanting: bool) -> Library {
         configured: configured.take(FEW).collect(),
         installed: installed.take(FEW).collect(),
         ..Library::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_library_that_hangs_fails_the_audit() {
+        let tree = tempfile::tempdir().unwrap();
+        let mut snapshot = Snapshot::of_tree(&Node::root(tree.path()));
+        let ports = vec![Port { number: 1, state: Some(PortState::Active), ..Port::default() }];
+        snapshot.devices.push(Device { ports, ..Device::named(Name::new("mlx5_0"), DeviceKind::Adapter) });
+        add_listed(&mut snapshot, None);
+        let first = crate::diagnose::audit::audit_pick(&snapshot, &Default::default()).remove(0);
+        assert_eq!((first.kind.id, first.severity), ("device-open-failed", crate::diagnose::Severity::Error));
     }
 }
