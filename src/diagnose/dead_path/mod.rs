@@ -81,10 +81,16 @@ impl Inquiry<'_> {
     }
 
     pub fn explain(&self) -> Vec<Finding> {
-        let passing = self.flows.iter().chain([&self.small]).filter(|tried| tried.passed()).count();
+        let flows = || self.flows.iter().chain([&self.small]);
+        let passing = flows().filter(|tried| tried.passed()).count();
+        // A probe that was never sent says nothing about its flow.
+        let dropped =
+            flows().filter(|tried| tried.went_unanswered() && tried.unconnected().is_none()).count();
         let causes = match self.small.passed() {
-            _ if (1..=self.flows.len()).contains(&passing) => vec![self.some_flows(passing)],
+            _ if passing > 0 && dropped > 0 => vec![self.some_flows(passing, dropped)],
             true => self.blackhole().map_or_else(|| self.traffic.impairments(true), |finding| vec![finding]),
+            // The same class and the same ports pass under other labels, so neither is to blame.
+            false if passing > 0 => self.unconnected().into_iter().collect(),
             false => vec![
                 self.wrong_class()
                     .or_else(|| self.wrong_choice())
@@ -101,10 +107,10 @@ impl Inquiry<'_> {
         causes.next().map(|first| first.all_evidence(observed)).into_iter().chain(causes).collect()
     }
 
-    fn some_flows(&self, passing: usize) -> Finding {
+    fn some_flows(&self, passing: usize, dropped: usize) -> Finding {
         SOME_FLOWS_DROPPED
             .error(Side::Path, "some flows pass and others do not: one of several parallel links drops everything, or the path loses most packets")
-            .evidence(format!("{passing} of {} probes pass, which differ only in their flow labels", self.flows.len() + 1))
+            .evidence(format!("{passing} of {} probes pass, which differ only in their flow labels", passing + dropped))
             .fix("to tell: run `rdmakit ping` with --flow-label 1, 2, 3...; if each label always gives the same result, look at the members of the bonds and at the uplinks")
     }
 
@@ -254,9 +260,16 @@ impl Inquiry<'_> {
         // Connecting has resolved the peer's MAC address, which shows a common wire. Soft leaves that to the kernel.
         let neighbours = !path.ends.local.port.kind.eq(&DeviceKind::Soft)
             && path.ends.local.gid.prefix_len.is_some_and(|len| same_subnet(ips.local, ips.remote, len));
+        let infiniband = path.ends.local.port.link_layer == LinkLayer::Infiniband;
         let finding = if result.local.arrived && result.remote.arrived {
             return self.passing_fault();
-        } else if path.ends.local.port.link_layer == LinkLayer::Infiniband {
+        } else if infiniband && result.any(|fate| fate.arrived) {
+            let from = if result.local.arrived { Host::Remote } else { Host::Local };
+            let [from, to] = [from, from.other()].map(|host| path.ends[host].port.lid.0);
+            DATA_PATH_FILTERED
+                .error(Side::Path, format!("packets are dropped {}, and arrive the other way: the ports share a fabric, but that route is broken or a switch enforces another partition", self.small.direction()))
+                .fix(format!("follow the route with `ibtracert {from} {to}`, and read the subnet manager's log"))
+        } else if infiniband {
             RAILS_NOT_CONNECTED
                 .error(Side::Path, "no packet passes between these InfiniBand ports: they are on separate fabrics, or the subnet manager has no route or enforces another partition")
                 .all_evidence(path.ends.each().map(|(_, end)| format!("{end} has its subnet manager at LID {}", end.port.sm_lid.0)))
@@ -320,6 +333,8 @@ impl Inquiry<'_> {
     fn passing_fault(&self) -> Finding {
         let state = if self.small.passed() {
             "probes of every size pass now"
+        } else if self.flows.iter().any(Tried::passed) {
+            "probes pass now"
         } else {
             "probes arrive, but their acknowledgements do not"
         };

@@ -163,6 +163,46 @@ fn where_nothing_shows_that_a_wire_exists_no_filter_is_claimed() {
 }
 
 #[test]
+fn infiniband_ports_that_a_probe_joins_are_on_one_fabric() {
+    let views = Pair {
+        local: view("a", "::1", vec![infiniband("a", 1, 7)]),
+        remote: view("b", "::2", vec![infiniband("b", 2, 7)]),
+    };
+    let finding = diagnose(&views, 0, None, |_, _, from| from == Host::Local);
+    assert_says(finding, "data-path-filtered", &["dropped from b to a", "ibtracert 2 1"]);
+}
+
+#[test]
+fn a_probe_that_was_never_sent_is_no_dropped_flow() {
+    let views = two_roce_hosts();
+    let path = best(&views);
+    let tried = |fault: Option<Fault>| {
+        let remote = ProbeFate { arrived: fault.is_none(), fault: None };
+        Tried {
+            path: path.clone(),
+            result: Pair { local: ProbeFate { fault, arrived: remote.arrived }, remote },
+        }
+    };
+    let unsent = [
+        Fault::Memlock { needed: 2, allowed: 1 },
+        Fault::Connect { text: "RTR failed".into(), errno: Some(libc::ETIMEDOUT) },
+    ];
+    for fault in unsent {
+        let inquiry = Inquiry {
+            views: &views,
+            traffic: &Traffic { path: &path, growth: Pair::default(), packets: 0, shared: false },
+            fault: (Host::Local, &TWELVE),
+            small: tried(None),
+            flows: vec![tried(None), tried(Some(fault))],
+            sizes: Vec::new(),
+            classes: Vec::new(),
+            others: Vec::new(),
+        };
+        assert_says(inquiry.explain().remove(0), "transfer-failed", &["pass now"]);
+    }
+}
+
+#[test]
 fn a_named_rail_that_is_broken_is_not_the_users_mistake() {
     let mut views = two_roce_hosts();
     views.local.inventory.ports.push(roce("mlx5_7", 7, &["10.7.0.1"]));

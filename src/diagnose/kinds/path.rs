@@ -25,7 +25,7 @@ kinds! {
     ROUTE_MISSING = "route-missing", Broken;
     /// The peer or its gateway does not answer ARP or neighbour discovery.
     NEIGHBOUR_UNRESOLVED = "neighbour-unresolved", Broken;
-    /// The hosts can reach each other, but RoCE packets are dropped in one direction or both.
+    /// The hosts can reach each other, but RDMA packets are dropped in one direction or both.
     DATA_PATH_FILTERED = "data-path-filtered", Broken;
     /// Packets above some size never arrive, although both ports allow them.
     PATH_MTU_BLACKHOLE = "path-mtu-blackhole", Broken;
