@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 pub enum Knob {
     Size,
     Depth,
+    #[serde(rename = "signal_every")]
+    #[value(alias = "signal_every")]
     Signalling,
     #[value(alias = "post_list")]
     PostList,

@@ -63,7 +63,7 @@ pub struct Search<'a, B> {
     /// A typical figure at `point`.
     gbps: f64,
     trials: u32,
-    /// The search ended for lack of time, and not of gains.
+    /// A trial was left out for lack of time, so what was not found may still be there.
     pub out_of_time: bool,
 }
 
@@ -74,7 +74,7 @@ impl<'a, B: Bench> Search<'a, B> {
 
     fn trial(&mut self, point: &Point, until: Duration) -> Result<Option<f64>, B::Error> {
         if self.bench.elapsed() > until {
-            self.out_of_time |= until == SEARCH_TIME;
+            self.out_of_time = true;
             return Ok(None);
         }
         self.trials += 1;

@@ -127,3 +127,19 @@ fn a_slow_bench_still_gains_and_ends_in_time() {
         outcome.elapsed
     );
 }
+
+#[test]
+fn a_confirmation_that_is_cut_short_is_out_of_time() {
+    // The seven sizes are tried within the search's time, and the third round of the best is not.
+    let mut bench = Formula { trial_time: Duration::from_millis(2200), ..PLAIN };
+    let mut search = Search::new(&mut bench, ROOM, &Knob::ALL[1..], NAIVE, PLAIN.gbps(&NAIVE));
+    assert!(search.step().unwrap().is_none() && search.out_of_time);
+}
+
+#[test]
+fn a_change_is_named_as_its_setting_is() {
+    let settings = serde_json::json!(NAIVE);
+    for knob in Knob::ALL {
+        assert!(settings.get(serde_json::json!(knob).as_str().unwrap()).is_some(), "{knob:?}");
+    }
+}
