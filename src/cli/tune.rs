@@ -162,6 +162,7 @@ impl Tune {
             otherwise => search.bottleneck(otherwise)?,
         };
         let smallest = search.smallest_good_size(gbps)?;
+        let out_of_time = out_of_time || search.out_of_time;
         let (bw_command, perftest_command) =
             (self.bw_command(&point), perftest_command(self.op, &point, &path));
         report.tuning_best(
