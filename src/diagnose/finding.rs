@@ -1,5 +1,5 @@
 use crate::path::{Host, Pair};
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 /// What an error means for the question "does RDMA work?", which sets the exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,19 +66,15 @@ impl Side {
 /// The summary and evidence may quote a peer, and are escaped when shown. A fix may be pasted into a
 /// shell, so it is built only from our own words, numbers, addresses and `Name`s.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(into = "super::Told")]
 #[must_use]
 pub struct Finding {
-    #[serde(rename = "id", serialize_with = "id")]
     pub kind: &'static Kind,
     pub severity: Severity,
     pub side: Side,
     pub summary: String,
     pub evidence: Vec<String>,
     pub fix: String,
-}
-
-fn id<S: Serializer>(kind: &&'static Kind, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(kind.id)
 }
 
 impl Kind {

@@ -1,4 +1,4 @@
-//! A finding that was made elsewhere: by another host, or by an earlier run.
+//! A finding in its JSON form, as another host or an earlier run tells it.
 
 use super::{Finding, Kind, Outcome, Severity, Side};
 use crate::name::Name;
@@ -16,6 +16,7 @@ pub struct Told {
     pub evidence: Vec<String>,
     #[serde(default)]
     pub fix: String,
+    /// An error that kept RDMA from being tested, and does not show that it is broken.
     #[serde(default)]
     pub untested: bool,
 }
@@ -30,7 +31,7 @@ impl From<Finding> for Told {
             summary,
             evidence,
             fix,
-            untested: kind.outcome != Outcome::Broken,
+            untested: severity == Severity::Error && kind.outcome != Outcome::Broken,
         }
     }
 }
@@ -43,10 +44,40 @@ impl Told {
         Box::leak(Box::new(Kind { id: Name::new(&self.id).to_string().leak(), outcome }))
     }
 
+    /// Its fix is not ours to recommend, so it is only quoted.
     pub fn finding(&self) -> Finding {
         self.kind()
             .at(self.severity, self.side, &self.summary)
             .all_evidence(self.evidence.clone())
-            .fix(&self.fix)
+            .all_evidence((!self.fix.is_empty()).then(|| format!("recorded fix: {}", self.fix)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::diagnose::kinds::{PORT_DOWN, PORT_SHARED, WRONG_KEY};
+
+    fn retold(finding: Finding) -> Told {
+        serde_json::from_value(serde_json::json!(finding)).unwrap()
+    }
+
+    #[test]
+    fn json_tells_broken_from_untested() {
+        let findings = [
+            WRONG_KEY.error(Side::Both, ""),
+            PORT_DOWN.error(Side::Both, ""),
+            PORT_SHARED.note(Side::Both, ""),
+        ];
+        assert_eq!(findings.map(|finding| retold(finding).untested), [true, false, false]);
+    }
+
+    #[test]
+    fn a_fix_from_a_file_is_only_quoted() {
+        let finding = retold(PORT_DOWN.error(Side::Both, "").fix("reboot")).finding();
+        assert_eq!(
+            (finding.fix.as_str(), &finding.evidence[..]),
+            ("", &["recorded fix: reboot".to_owned()][..])
+        );
     }
 }
