@@ -33,7 +33,8 @@ pub(super) fn exit_code(outcome: Option<Outcome>) -> ExitCode {
 /// Makes text from a peer inert: no control sequence, line break or change of writing direction survives.
 pub fn escape(text: &str) -> String {
     let mut safe = String::new();
-    for c in text.chars().take(2000) {
+    let mut chars = text.chars();
+    for c in chars.by_ref().take(2000) {
         if c.is_control()
             || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
         {
@@ -42,7 +43,10 @@ pub fn escape(text: &str) -> String {
             safe.push(c);
         }
     }
-    safe
+    match chars.count() {
+        0 => safe,
+        rest => format!("{safe}... ({rest} more characters)"),
+    }
 }
 
 #[cfg(test)]
@@ -50,5 +54,11 @@ mod tests {
     #[test]
     fn a_peer_cannot_draw_on_the_terminal_or_forge_a_line() {
         assert_eq!(super::escape("é\u{1b}[2J\nPASS\u{202e}"), r"é\u{1b}[2J\nPASS\u{202e}");
+    }
+
+    #[test]
+    fn a_cut_shows() {
+        assert!(super::escape(&"x".repeat(2000)).ends_with('x'));
+        assert!(super::escape(&"x".repeat(2005)).ends_with("x... (5 more characters)"));
     }
 }

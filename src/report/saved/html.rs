@@ -76,7 +76,7 @@ fn finding(finding: &Told) -> String {
     let fix = if finding.fix.is_empty() {
         String::new()
     } else {
-        format!("<p><b>Fix:</b> {}</p>", text(&finding.fix))
+        format!("<p><b>Recorded fix:</b> {}</p>", text(&finding.fix))
     };
     format!(
         "<div class=\"finding {severity}\"><p><b>{severity} <code>{id}</code></b> ({side}) {}</p><ul>{evidence}</ul>{fix}</div>\n",
