@@ -24,6 +24,7 @@ pub struct Pipe {
     /// Wait for one stream, and write it to standard output
     #[arg(short, long, required_unless_present = "host", help_heading = "Control connection")]
     #[arg(conflicts_with_all = ["host", "json", "remote_device", "remote_gid_index", "mtu", "tclass", "sl"])]
+    #[arg(conflicts_with_all = ["flow_label", "governor", "strict", "html", "csv", "prometheus"])]
     listen: bool,
     /// With --listen, the address to listen on [default: all]
     #[arg(long, value_name = "ADDRESS", conflicts_with = "host", value_parser = serve::address, help_heading = "Control connection")]

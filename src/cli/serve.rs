@@ -1,10 +1,11 @@
 use super::Usage;
 use super::options::{Credentials, LocalPort};
-use crate::diagnose::Outcome;
+use crate::diagnose::kinds::CONTROL_CHANNEL_BLOCKED;
+use crate::diagnose::{Outcome, Side};
 use crate::peer::key::{self, Key};
 use crate::peer::listener::{self, Config, Event};
 use crate::peer::{self, Auth, Caps, DEFAULT_PORT};
-use crate::report::{self, escape, print, print_error};
+use crate::report::{self, Report, Style, escape, print, print_error};
 use crate::{host, units};
 use clap::{Args, value_parser};
 use std::net::{IpAddr, SocketAddr, TcpListener};
@@ -72,7 +73,13 @@ impl Serve {
         }
         let door = match Door::open(&self.credentials, self.bind, self.port)? {
             Ok(door) => door,
-            Err(why) if self.json => return Err(Usage(why)),
+            Err(why) if self.json => {
+                let mut report = Report::new("serve", Style { json: true, strict: false });
+                report.add([CONTROL_CHANNEL_BLOCKED
+                    .error(Side::Local, why)
+                    .fix("give another port with -p, or another address with --bind")]);
+                return Ok(report.finish());
+            }
             Err(why) => return fail(&why),
         };
         let _boost = self.governor.apply()?;

@@ -20,6 +20,17 @@ fn file_with(data: &[u8]) -> tempfile::NamedTempFile {
 }
 
 #[test]
+fn a_listener_refuses_the_options_that_it_would_ignore() {
+    let _machine = together();
+    for option in
+        ["--html a", "--csv a.csv", "--prometheus a", "--strict", "--governor performance", "--flow-label 1"]
+    {
+        let ended = run(&mut rdmakit(&format!("pipe --listen -p 0 --bind 127.0.0.1 -d soft {option}")));
+        assert!(ended.status == Some(2) && ended.stderr.contains("cannot be used with"), "{ended:#?}");
+    }
+}
+
+#[test]
 fn a_stream_arrives_whole_after_a_wrong_key_and_a_stray_test() {
     let _machine = together();
     for (words, options) in [(0, ""), (1_250_001, ""), (3, "--open")] {

@@ -22,6 +22,15 @@ fn busy_client(host: &str, op: &str) -> Running {
 }
 
 #[test]
+fn a_busy_port_has_one_status_with_and_without_json() {
+    let _machine = together();
+    let holder = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let words = format!("serve -d soft --bind 127.0.0.1 -p {}", holder.local_addr().unwrap().port());
+    assert_eq!(run(&mut rdmakit(&words)).status, Some(3));
+    run(rdmakit(&words).arg("--json")).reports(3, Some("control-channel-blocked"));
+}
+
+#[test]
 fn a_server_with_no_key_makes_one_and_prints_a_command_that_works() {
     let _machine = together();
     let mut server = start(rdmakit("serve -p 0 --bind 127.0.0.1 -d soft").env_remove("RDMAKIT_KEY"));
