@@ -113,6 +113,7 @@ impl Agent {
                 let _ = self.go.take().map(|go| go.send(()));
                 Ok(())
             }
+            Message::Unknown => Ok(()),
             _ => Err(io::Error::other("the coordinator sent a message that only agents send")),
         }
     }
@@ -153,5 +154,21 @@ impl Drop for Agent {
         while self.threads.iter().any(|thread| !thread.is_finished()) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(2));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn a_message_of_a_later_version_is_skipped_and_a_broken_one_is_not() {
+        let [near, far] = Trunk::pair().unwrap();
+        for message in [json!({ "type": "sing", "verses": [1, 2] }), json!(Message::Finish)] {
+            near.outlet().send(&message).unwrap();
+        }
+        serve(&far, None).unwrap();
+        assert!(serde_json::from_value::<Message>(json!({ "type": "relay" })).is_err());
     }
 }

@@ -49,7 +49,8 @@ pub fn place(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Place>,
     let step = list("SLURM_STEP_NODELIST").filter(|_| step_is_ours).unwrap_or_default();
     let all_here =
         ["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"].iter().any(|name| get(name) == get(size_name));
-    let coordinator = match get("MASTER_ADDR") {
+    // Under the other launchers it is left over from a training job, and need not be their rank 0.
+    let coordinator = match get("MASTER_ADDR").filter(|_| rank_name == "RANK") {
         Some(address) => {
             let target: Target = address.parse().map_err(|why| format!("MASTER_ADDR: {why}"))?;
             // torchrun's own store listens on MASTER_PORT.
@@ -91,6 +92,8 @@ mod tests {
         for (variables, expected) in [
             (slurm.into(), r#"1/3 Some(("n02", None))"#),
             (format!("{slurm} {mpi}"), r#"2/4 Some(("n01", None))"#),
+            (format!("{slurm} MASTER_ADDR=old MASTER_PORT=1"), r#"1/3 Some(("n02", None))"#),
+            (format!("{mpi} MASTER_ADDR=old"), "2/4 None"),
             (mpi.into(), "2/4 None"),
             (format!("{mpi} OMPI_COMM_WORLD_LOCAL_SIZE=4"), r#"2/4 Some(("127.0.0.1", None))"#),
             ("PMI_RANK=0 PMI_SIZE=2".into(), "0/2 None"),

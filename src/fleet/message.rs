@@ -15,7 +15,7 @@ use std::time::Duration;
 
 /// A `tunnel` is one test's control session, and `peer` is the member at its other end.
 #[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[serde(tag = "type", rename_all = "kebab-case")]
 pub(super) enum Message {
     /// An agent's first.
     Join(Join),
@@ -53,6 +53,9 @@ pub(super) enum Message {
     /// A signal has told the agent to stop.
     Leaving,
     Finish,
+    /// One of a later version, which is skipped.
+    #[serde(other)]
+    Unknown,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
