@@ -1,14 +1,15 @@
 //! A proven suspect as a culprit and its finding.
 
 use super::culprits::{Suspect, Trouble, Way, Who};
-use super::matrix::{Sheet, Trial};
-use super::message::{Load, Outcome};
+use super::matrix::{PASS, Sheet, Trial};
+use super::message::{Leg, Load, Outcome};
 use super::record::Culprit;
 use super::{Member, folded};
 use crate::diagnose::kinds::{BANDWIDTH_LOW, BELOW_MIN_GBPS, SLOWER_THAN_FLEET, TRANSFER_FAILED};
 use crate::diagnose::{Finding, Severity, Side, Told};
 use crate::median::median;
 use crate::units::figure;
+use std::cmp::Reverse;
 
 pub(super) struct Case<'a> {
     pub(super) members: &'a [Member],
@@ -16,6 +17,22 @@ pub(super) struct Case<'a> {
     pub(super) suspect: &'a Suspect,
     /// Named only where there are several, and this is not the same on all.
     pub(super) rail: Option<&'a str>,
+}
+
+/// Of one suspect's cases on all rails, the one that speaks for them.
+pub(super) fn worst<'a, 'b>(cases: &'a [Case<'b>]) -> Option<(&'a Case<'b>, Finding)> {
+    let judge =
+        |case: &'a Case<'b>| (case, case.finding(), case.typical().first().map_or(0.0, |leg| leg.gbps));
+    let mut judged: Vec<_> = cases.iter().map(judge).collect();
+    let weight = |finding: &Finding| (Reverse(finding.severity), finding.kind.outcome as u8);
+    judged.sort_by(|a, b| weight(&a.1).cmp(&weight(&b.1)).then(a.2.total_cmp(&b.2)));
+    let (case, worst, _) = judged.first()?;
+    let differ =
+        judged.iter().any(|(_, other, _)| (other.kind, &other.summary) != (worst.kind, &worst.summary));
+    let rails = judged.iter().filter(|_| differ).take(16).map(|(case, finding, _)| {
+        format!("on rail {}, {}: {}", case.sheet.rail.name, finding.kind.id, finding.summary)
+    });
+    Some((case, worst.clone().all_evidence(rails)))
 }
 
 impl Case<'_> {
@@ -38,13 +55,10 @@ impl Case<'_> {
     /// healthy partner is not why that host is bad with everybody.
     fn cause(&self) -> Option<(&Told, Option<u32>)> {
         let (trial, outcome) = self.diagnosis()?;
-        let seat = |cause: &Told| {
-            [Side::Local, Side::Remote].iter().position(|&side| side == cause.side).map(|end| trial.ends[end])
-        };
         // A failure comes with the hosts' audits, whose warnings did not stop anything.
         let counts =
             |cause: &&Told| self.suspect.trouble == Trouble::Slow || cause.severity == Severity::Error;
-        let mut causes = outcome.causes.iter().filter(counts).map(|cause| (cause, seat(cause)));
+        let mut causes = outcome.causes.iter().filter(counts).map(|cause| (cause, trial.seat(cause)));
         causes.find(
             |&(_, seat)| !matches!((&self.suspect.who, seat), (Who::Host(host), Some(seat)) if *host != seat),
         )
@@ -114,43 +128,89 @@ impl Case<'_> {
         };
         let alone: usize = self.trials().map(|trial| usize::from(trial.alone)).sum();
         finding.evidence.push(format!("{alone} more tests with nothing else running gave the same"));
-        if let Some((cause, _)) = self.cause() {
-            finding.kind = cause.kind();
+        match self.cause() {
+            Some((cause, _)) => finding.kind = cause.kind(),
+            None => finding
+                .evidence
+                .extend(self.sheet.quote_causes(self.members, self.suspect.trials.iter().copied())),
         }
         finding.all_evidence(self.testimony()).fix(self.fix())
     }
 
-    fn slowness(&self, side: Side, subject: &str) -> Finding {
+    /// The figures that speak against it, as their trials and senders.
+    fn low_legs(&self) -> impl Iterator<Item = (&Trial, usize)> {
         let yardstick = &self.sheet.yardstick;
-        let low = |leg: &&_| {
-            self.suspect.who == Who::Everyone && yardstick.grade(leg).is_some() || yardstick.stands_out(leg)
+        let legs = self.trials().flat_map(|trial| [(trial, 0), (trial, 1)]);
+        legs.filter(move |&(trial, sender)| {
+            let leg = &trial.legs[sender];
+            self.suspect.who == Who::Everyone && leg.figure().and(yardstick.grade(leg)).is_some()
+                || yardstick.stands_out(leg)
+        })
+    }
+
+    /// The median leg of each direction that is slow, the worse first.
+    fn typical(&self) -> Vec<Leg> {
+        let directions: &[_] = match self.suspect.way(self.sheet) {
+            Some(Way::Out) => &[Some(true)],
+            Some(Way::In) => &[Some(false)],
+            Some(Way::Both) => &[Some(true), Some(false)],
+            None => &[None],
         };
-        let mut legs: Vec<_> = self.trials().flat_map(|trial| &trial.legs).filter(low).collect();
-        let gbps = median(&mut legs.iter().map(|leg| leg.gbps).collect::<Vec<_>>()).unwrap_or(0.0);
-        legs.retain(|leg| leg.gbps == gbps);
-        let leg = legs.first().map(|leg| **leg).unwrap_or_default();
+        let middle = |outwards: &Option<bool>| {
+            let legs = self
+                .low_legs()
+                .filter(|&(trial, sender)| self.suspect.end_in(trial).map(|end| end == sender) == *outwards);
+            let legs: Vec<_> = legs.map(|(trial, sender)| trial.legs[sender]).collect();
+            let gbps = median(&mut legs.iter().map(|leg| leg.gbps).collect::<Vec<_>>())?;
+            legs.into_iter().find(|leg| leg.gbps == gbps)
+        };
+        let mut legs: Vec<_> = directions.iter().filter_map(middle).collect();
+        let grade = |leg: &Leg| Reverse(self.sheet.yardstick.grade(leg));
+        legs.sort_by(|a, b| grade(a).cmp(&grade(b)).then(a.gbps.total_cmp(&b.gbps)));
+        legs
+    }
+
+    /// A figure, and what it falls short of.
+    fn measures(&self, leg: &Leg) -> String {
+        let yardstick = &self.sheet.yardstick;
         let share = |what: &str, of: f32| {
-            format!("{:.0}% of {what} of {}", (100.0 * gbps / of).floor(), figure(of.into()))
+            format!("{:.0}% of {what} of {}", (100.0 * leg.gbps / of).floor(), figure(of.into()))
         };
         let measures = [
-            yardstick
-                .median
-                .filter(|_| yardstick.relative(&leg).is_some())
-                .map(|median| share("the fleet's median", median)),
+            Some(format!("{} Gb/s", figure(leg.gbps.into()))),
+            yardstick.relative(leg).and(yardstick.median).map(|median| share("the fleet's median", median)),
             leg.ceiling_gbps.map(|ceiling| share("the ceiling", ceiling)),
-            yardstick
-                .minimum
-                .filter(|&minimum| gbps < minimum)
-                .map(|minimum| format!("below the {minimum} of --min-gbps")),
+            yardstick.missed_minimum(leg).map(|minimum| format!("below the {minimum} of --min-gbps")),
         ];
+        measures.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+
+    fn slowness(&self, side: Side, subject: &str) -> Finding {
+        let (yardstick, typical) = (&self.sheet.yardstick, self.typical());
+        let leg = typical.first().copied().unwrap_or_default();
         let kind = match (leg.slowness, yardstick.relative(&leg)) {
             (Some(_), _) => &BANDWIDTH_LOW,
             (_, Some(_)) => &SLOWER_THAN_FLEET,
             _ => &BELOW_MIN_GBPS,
         };
-        let measures = measures.into_iter().flatten().collect::<Vec<_>>().join(", ");
-        let summary = format!("{subject} reaches {} Gb/s, {measures}", figure(gbps.into()));
-        kind.at(yardstick.grade(&leg).unwrap_or(Severity::Warning), side, summary)
+        let mut severity = yardstick.grade(&leg).unwrap_or(Severity::Warning);
+        let mut summary = format!("{subject} reaches {}", self.measures(&leg));
+        if let Some(other) = typical.get(1).filter(|other| other.gbps * PASS > leg.gbps) {
+            summary += &format!("; the other direction reaches {} Gb/s", figure(other.gbps.into()));
+        }
+        // One figure from a round may be noise, but --min-gbps is a floor for every pair.
+        let worse = self.low_legs().filter(|&(trial, sender)| {
+            let leg = &trial.legs[sender];
+            yardstick.grade(leg) > Some(severity)
+                && (trial.alone > 0 || yardstick.missed_minimum(leg).is_some())
+        });
+        if let Some((trial, sender)) = worse.min_by(|a, b| a.0.legs[a.1].gbps.total_cmp(&b.0.legs[b.1].gbps))
+        {
+            let [from, to] = [sender, 1 - sender].map(|end| self.name(trial.ends[end]));
+            summary += &format!("; from {from} to {to} only {}", self.measures(&trial.legs[sender]));
+            severity = Severity::Error;
+        }
+        kind.at(severity, side, summary)
     }
 
     /// What the pair's client made of it. Its advice is another host's text, so it is quoted and is not the fix.

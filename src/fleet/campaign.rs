@@ -5,7 +5,8 @@ use super::matrix::{Convergence, Sheet, Trial, Yardstick};
 use super::message::{Load, Outcome, Purpose};
 use super::rails::Rail;
 use super::{Plan, schedule};
-use std::collections::HashMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 const MOST_BRIDGING_ROUNDS: usize = 16;
@@ -50,6 +51,7 @@ pub(super) fn run(
         trials: Vec::new(),
         yardstick: Yardstick::default(),
         diagnoses: HashMap::new(),
+        causes: BTreeMap::new(),
         cleared: Vec::new(),
         convergence: None,
     };
@@ -111,10 +113,11 @@ impl<F: Field> Campaign<'_, F> {
         for pairs in pairs.chunks(width) {
             let (outcomes, _) = self.field.test(&self.sheet.rail, pairs, Purpose::Measure, self.plan.load);
             for (&ends, outcome) in pairs.iter().zip(outcomes) {
-                let Some(Outcome { legs, mtus, .. }) = outcome else { continue };
-                self.sheet.trials.push(Trial { ends, legs, alone: 0 });
+                let Some(outcome) = outcome else { continue };
+                self.sheet.keep_cause(self.sheet.trials.len(), &outcome);
+                self.sheet.trials.push(Trial { ends, legs: outcome.legs, alone: 0 });
                 ends.iter()
-                    .zip(mtus.into_iter().flatten())
+                    .zip(outcome.mtus.into_iter().flatten())
                     .for_each(|(&end, mtu)| self.sheet.mtus[end as usize] = Some(mtu));
             }
         }
@@ -139,7 +142,12 @@ impl<F: Field> Campaign<'_, F> {
                 if explained {
                     trials.reverse();
                 }
-                if let Some(&index) = trials.iter().min_by_key(|&&index| self.sheet.trials[index].alone) {
+                // The worst first, since a figure that was never taken alone does not set the severity.
+                let urgency = |&&index: &&usize| {
+                    let Trial { legs, alone, .. } = &self.sheet.trials[index];
+                    (*alone, Reverse(legs.iter().map(|leg| self.sheet.yardstick.grade(leg)).max()))
+                };
+                if let Some(&index) = trials.iter().min_by_key(urgency) {
                     self.retest(index, if explained { Purpose::Measure } else { Purpose::Explain });
                 }
                 budget -= 1;
@@ -166,6 +174,7 @@ impl<F: Field> Campaign<'_, F> {
         let before = self.sheet.trials[index];
         let (mut outcomes, _) = self.field.test(&self.sheet.rail, &[before.ends], purpose, self.plan.load);
         let Some(outcome) = outcomes.pop().flatten() else { return };
+        self.sheet.keep_cause(index, &outcome);
         let trial = &mut self.sheet.trials[index];
         // Noise only ever lowers a figure, so the best one is the link's.
         for (old, new) in trial.legs.iter_mut().zip(outcome.legs) {
@@ -176,7 +185,9 @@ impl<F: Field> Campaign<'_, F> {
         // Proof of one kind of trouble is no proof of the other.
         trial.alone = if trial.is_broken() == before.is_broken() { trial.alone.saturating_add(1) } else { 1 };
         if trial.legs.iter().all(|leg| self.sheet.yardstick.grade(leg).is_none()) {
-            self.sheet.cleared.push((index, before.is_broken()));
+            if self.sheet.grave(index).is_none() {
+                self.sheet.cleared.push((index, before.is_broken()));
+            }
         } else if purpose == Purpose::Explain {
             self.sheet.diagnoses.insert(index, outcome);
         }

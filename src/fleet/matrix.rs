@@ -1,16 +1,21 @@
 //! What is known of one rail, and how a figure on it is judged.
 
+use super::Member;
 use super::message::{Leg, Load, Outcome};
 use super::rails::Rail;
-use crate::diagnose::{Severity, speed};
+use crate::diagnose::kinds::{ADAPTER_FAULT, DATA_CORRUPTION};
+use crate::diagnose::{Severity, Side, Told, speed};
 use crate::median::median;
 use rdmakit_verbs::Mtu;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 /// Shares of the median, as `check` has them of the ceiling.
-const PASS: f32 = speed::PASS as f32;
+pub(super) const PASS: f32 = speed::PASS as f32;
 pub(super) const WARN: f32 = speed::WARN as f32;
+
+/// Where millions of pairs fail, more of their causes would only fill the memory.
+const MOST_CAUSES: usize = 10_000;
 
 /// One pair, both ways.
 #[derive(Clone, Copy)]
@@ -26,6 +31,15 @@ pub(super) struct Trial {
 impl Trial {
     pub(super) fn is_broken(&self) -> bool {
         self.legs.iter().any(|leg| leg.figure().is_none())
+    }
+
+    pub(super) fn names(&self, members: &[Member]) -> String {
+        self.ends.map(|end| members[end as usize].name.as_str()).join(" with ")
+    }
+
+    /// The host that a cause lies in, if it lies in one.
+    pub(super) fn seat(&self, cause: &Told) -> Option<u32> {
+        [Side::Local, Side::Remote].iter().position(|&side| side == cause.side).map(|end| self.ends[end])
     }
 }
 
@@ -43,11 +57,49 @@ pub(super) struct Sheet {
     pub(super) yardstick: Yardstick,
     /// By trial, for those that were explained.
     pub(super) diagnoses: HashMap<usize, Outcome>,
+    /// By trial: why it broke, where its client said.
+    pub(super) causes: BTreeMap<usize, Told>,
     /// The trials that passed alone, and whether they had been broken rather than slow.
     pub(super) cleared: Vec<(usize, bool)>,
     /// By member, as the tests found it. The soft device has none until it is opened.
     pub(super) mtus: Vec<Option<Mtu>>,
     pub(super) convergence: Option<Convergence>,
+}
+
+/// No load excuses these, so once is enough and no retest clears them.
+fn is_grave(cause: &Told) -> bool {
+    cause.severity == Severity::Error && [DATA_CORRUPTION.id, ADAPTER_FAULT.id].contains(&cause.id.as_str())
+}
+
+impl Sheet {
+    /// A trial keeps its first cause, unless a grave one follows.
+    pub(super) fn keep_cause(&mut self, trial: usize, outcome: &Outcome) {
+        let broken = outcome.legs.iter().any(|leg| leg.figure().is_none());
+        let Some(cause) = outcome.causes.first().filter(|_| broken && self.grave(trial).is_none()) else {
+            return;
+        };
+        if is_grave(cause) || !self.causes.contains_key(&trial) && self.causes.len() < MOST_CAUSES {
+            self.causes.insert(trial, cause.clone());
+        }
+    }
+
+    pub(super) fn grave(&self, trial: usize) -> Option<&Told> {
+        self.causes.get(&trial).filter(|cause| is_grave(cause))
+    }
+
+    /// One line for each sort of cause that these trials had.
+    pub(super) fn quote_causes(
+        &self,
+        members: &[Member],
+        trials: impl IntoIterator<Item = usize>,
+    ) -> Vec<String> {
+        let mut seen = HashSet::new();
+        let causes = trials.into_iter().filter_map(|index| Some((index, self.causes.get(&index)?)));
+        let quote = |(index, cause): (usize, &Told)| {
+            format!("{} failed with {}: {}", self.trials[index].names(members), cause.id, cause.summary)
+        };
+        causes.filter(|(_, cause)| seen.insert(&cause.id)).take(5).map(quote).collect()
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -78,7 +130,11 @@ impl Yardstick {
     }
 
     pub(super) fn absolute(&self, leg: &Leg) -> Option<Severity> {
-        leg.slowness.max(self.minimum.filter(|&minimum| leg.gbps < minimum).map(|_| Severity::Error))
+        leg.slowness.max(self.missed_minimum(leg).map(|_| Severity::Error))
+    }
+
+    pub(super) fn missed_minimum(&self, leg: &Leg) -> Option<f32> {
+        self.minimum.filter(|&minimum| leg.gbps < minimum)
     }
 
     pub(super) fn relative(&self, leg: &Leg) -> Option<Severity> {

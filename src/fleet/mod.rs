@@ -6,7 +6,7 @@
 //! - Who takes part: `hostlist`, `launcher`, `muster`, `rails`.
 //! - Collecting: `crew` on the coordinator; `agent` and `trial` on each host.
 //! - Choosing what to test: `schedule`, `campaign`.
-//! - Judging, with no I/O: `matrix`, `culprits`, `blame`, `survey`, `summary`.
+//! - Judging, with no I/O: `matrix`, `culprits`, `blame`, `grave`, `survey`, `summary`.
 //! - The result, for `report` to show: `record`.
 
 pub mod agent;
@@ -14,6 +14,7 @@ mod blame;
 mod campaign;
 mod crew;
 mod culprits;
+mod grave;
 pub mod hostlist;
 pub mod launcher;
 mod matrix;

@@ -1,15 +1,15 @@
 //! From the sheets of all rails to the record and the findings, root cause first.
 
-use super::blame::Case;
+use super::blame::{self, Case};
 use super::culprits::{self, Suspect, Trouble, Who};
 use super::matrix::{Convergence, Sheet, WARN};
 use super::record::{Cell, Culprit, Fleet, Host, ManyToOne, Rail};
-use super::{Member, Plan, folded, survey};
+use super::{Member, Plan, folded, grave, survey};
 use crate::diagnose::Verdict;
 use crate::diagnose::kinds::*;
 use crate::diagnose::{self, Finding, Severity, Side};
 use crate::units::figure;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 /// Of an equal share, the least that each of many senders must get.
 const LEAST_SHARE: f32 = 0.1;
@@ -82,15 +82,18 @@ impl<'a> Summary<'a> {
                 software: sheet.rail.software,
             });
             fleet.pairs.cells.reserve_exact(2 * sheet.trials.len());
-            for trial in &sheet.trials {
+            for (index, trial) in sheet.trials.iter().enumerate() {
+                let grave = sheet.grave(index).is_some();
                 // A test that broke as its host was dying says nothing about the path.
                 if trial.is_broken()
+                    && !grave
                     && trial.alone == 0
                     && trial.ends.iter().any(|&end| !self.present[end as usize])
                 {
                     continue;
                 }
-                fleet.pairs.cells.extend(trial.legs.iter().enumerate().map(|(sender, leg)| Cell {
+                let legs = if grave && !trial.is_broken() { Default::default() } else { trial.legs };
+                fleet.pairs.cells.extend(legs.iter().enumerate().map(|(sender, leg)| Cell {
                     from: trial.ends[sender],
                     to: trial.ends[1 - sender],
                     rail,
@@ -108,42 +111,61 @@ impl<'a> Summary<'a> {
         }
     }
 
-    fn accuse(&mut self, case: &Case<'_>) {
-        let finding = case.finding();
+    fn accuse(&mut self, case: &Case<'_>, finding: Finding) {
         self.fleet.culprits.extend(case.culprit(&finding));
         self.findings.push(finding);
     }
 
     /// The same suspect on every rail is one culprit, and not one for each port.
     fn suspects(&mut self) {
-        let mut proven = Vec::new();
-        let mut doubts = Vec::new();
+        let (mut proven, mut doubts) = (Vec::new(), Vec::new());
         for sheet in self.sheets {
             let (sure, unsure): (Vec<_>, Vec<_>) = culprits::find(sheet, &self.present)
                 .into_iter()
                 .partition(|suspect| suspect.is_proven(sheet));
+            self.grave(sheet, &sure);
             proven.extend(sure.into_iter().map(|suspect| (sheet, suspect.way(sheet), suspect)));
             doubts.extend(self.unproven(sheet, &unsure));
         }
+        let members = self.members;
         for (index, (sheet, way, suspect)) in proven.iter().enumerate() {
             let same = |(_, other_way, other): &(_, _, Suspect)| {
                 (&other.who, other.trouble, other_way) == (&suspect.who, suspect.trouble, way)
             };
-            let everywhere = proven.iter().filter(|other| same(other)).count() == self.sheets.len();
-            if !everywhere || proven.iter().position(same) == Some(index) {
-                self.accuse(&Case {
-                    members: self.members,
-                    sheet,
-                    suspect,
-                    rail: self.rail_name(sheet).filter(|_| !everywhere),
-                });
+            let alike = proven.iter().filter(|other| same(other));
+            let cases: Vec<_> =
+                alike.map(|(sheet, _, suspect)| Case { members, sheet, suspect, rail: None }).collect();
+            if cases.len() < self.sheets.len() {
+                let case = Case { members, sheet, suspect, rail: self.rail_name(sheet) };
+                self.accuse(&case, case.finding());
+            } else if let Some((case, finding)) =
+                (proven.iter().position(same) == Some(index)).then(|| blame::worst(&cases)).flatten()
+            {
+                self.accuse(case, finding);
             }
         }
         self.findings.extend(doubts);
     }
 
+    fn grave(&mut self, sheet: &'a Sheet, proven: &[Suspect]) {
+        let mut told = HashMap::new();
+        for suspect in proven {
+            let trials: Vec<_> =
+                suspect.trials.iter().filter(|&&index| sheet.grave(index).is_some()).collect();
+            if !trials.is_empty() {
+                let id = Case { members: self.members, sheet, suspect, rail: None }.finding().kind.id;
+                told.extend(trials.into_iter().map(|&index| (index, id)));
+            }
+        }
+        let is_told = |index: usize, id: &str| told.get(&index).is_some_and(|told| *told == id);
+        for (finding, culprits) in grave::findings(self.members, sheet, self.rail_name(sheet), is_told) {
+            self.fleet.culprits.extend(culprits);
+            self.findings.push(finding);
+        }
+    }
+
     fn examples(&self, sheet: &Sheet, trials: impl Iterator<Item = usize>) -> String {
-        let pair = |index: usize| sheet.trials[index].ends.map(|end| self.name(end)).join(" with ");
+        let pair = |index: usize| sheet.trials[index].names(self.members);
         format!("such as {}", trials.take(5).map(pair).collect::<Vec<_>>().join(", "))
     }
 
@@ -162,7 +184,10 @@ impl<'a> Summary<'a> {
             summary,
         );
         (!suspects.is_empty()).then(|| {
-            finding.evidence(self.examples(sheet, trials())).fix("let it finish, or raise --retests")
+            finding
+                .evidence(self.examples(sheet, trials()))
+                .all_evidence(sheet.quote_causes(self.members, trials()))
+                .fix("let it finish, or raise --retests")
         })
     }
 
@@ -170,6 +195,7 @@ impl<'a> Summary<'a> {
         if sheet.cleared.is_empty() {
             return;
         }
+        let trials = || sheet.cleared.iter().map(|&(index, _)| index);
         let broken = sheet.cleared.iter().any(|&(_, broken)| broken);
         let (severity, what) = match (broken, sheet.yardstick.all_low) {
             (true, _) => (Severity::Warning, "failed or were slow"),
@@ -184,7 +210,8 @@ impl<'a> Summary<'a> {
         self.findings.push(
             PASSES_ALONE
                 .at(severity, Side::Path, summary)
-                .evidence(self.examples(sheet, sheet.cleared.iter().map(|&(index, _)| index)))
+                .evidence(self.examples(sheet, trials()))
+                .all_evidence(sheet.quote_causes(self.members, trials()))
                 .fix("pairs may share a link between switches, or processors, or the fault may come and go; --parallel 1 runs one at a time"),
         );
     }
@@ -201,12 +228,8 @@ impl<'a> Summary<'a> {
         let trials = (0..sheet.trials.len()).filter(|index| yardstick.all_low && low(index)).collect();
         let suspect = Suspect { who: Who::Everyone, trouble: Trouble::Slow, trials };
         if suspect.trials.iter().any(|&index| sheet.trials[index].alone > 0) {
-            self.accuse(&Case {
-                members: self.members,
-                sheet,
-                suspect: &suspect,
-                rail: self.rail_name(sheet),
-            });
+            let case = Case { members: self.members, sheet, suspect: &suspect, rail: self.rail_name(sheet) };
+            self.accuse(&case, case.finding());
         }
     }
 

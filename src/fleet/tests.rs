@@ -5,7 +5,8 @@ use super::message::{Census, Leg, Outcome, Purpose};
 use super::rails::Rail;
 use super::record::State;
 use super::*;
-use crate::diagnose::Severity;
+use crate::diagnose::kinds::*;
+use crate::diagnose::{Severity, Verdict};
 use crate::host::inventory::Inventory;
 use crate::path::fixtures::roce;
 use rdmakit_verbs::{Mtu, PortState};
@@ -43,8 +44,12 @@ struct Flow<'a> {
 /// The share of the healthy figure that a flow gets; with none, nothing arrives.
 type Fabric<'a> = &'a dyn Fn(&Flow<'_>) -> f32;
 
+/// What a client reports in place of figures.
+type Mishap = fn(&Flow<'_>) -> Option<Finding>;
+
 struct Simulation<'a> {
     fabric: Fabric<'a>,
+    mishap: Mishap,
     /// A host, and after how many rounds it dies.
     dies: Option<(u32, usize)>,
     rounds: usize,
@@ -74,6 +79,11 @@ impl Field for Simulation<'_> {
         let mut busy = HashSet::new();
         assert!(purpose == Purpose::Converge || pairs.as_flattened().iter().all(|&host| busy.insert(host)));
         let outcome = |&[a, b]: &[u32; 2]| {
+            if let Some(cause) =
+                (self.mishap)(&Flow { from: a, to: b, rail: &rail.name, company: pairs.len() })
+            {
+                return Some(Outcome { causes: vec![cause.into()], ..Outcome::default() });
+            }
             let shares = [(a, b), (b, a)]
                 .map(|(from, to)| (self.fabric)(&Flow { from, to, rail: &rail.name, company: pairs.len() }));
             let legs = shares.map(|share| Leg {
@@ -101,6 +111,7 @@ struct Setup {
     members: Vec<Member>,
     plan: Plan,
     dies: Option<(u32, usize)>,
+    mishap: Mishap,
 }
 
 fn fleet(hosts: u32, devices: &str) -> Setup {
@@ -114,7 +125,12 @@ fn fleet(hosts: u32, devices: &str) -> Setup {
         retests: 200,
         min_gbps: None,
     };
-    Setup { members: (0..hosts).map(|index| member(index, devices)).collect(), plan, dies: None }
+    Setup {
+        members: (0..hosts).map(|index| member(index, devices)).collect(),
+        plan,
+        dies: None,
+        mishap: |_| None,
+    }
 }
 
 impl Setup {
@@ -124,7 +140,7 @@ impl Setup {
     }
 
     fn run(mut self, fabric: Fabric<'_>) -> (Fleet, Vec<Finding>) {
-        let mut field = Simulation { fabric, dies: self.dies, rounds: 0 };
+        let mut field = Simulation { fabric, mishap: self.mishap, dies: self.dies, rounds: 0 };
         let target = self.plan.many_to_one.as_ref().map(|_| 0);
         let rails = rails::find(&self.members, &self.plan.rails);
         let sheets: Vec<_> = rails
@@ -149,6 +165,16 @@ impl Setup {
 
 fn share(hit: bool, share: f32) -> f32 {
     if hit { share } else { 1.0 }
+}
+
+impl Flow<'_> {
+    fn joins(&self, a: u32, b: u32) -> bool {
+        [(a, b), (b, a)].contains(&(self.from, self.to))
+    }
+
+    fn touches(&self, host: u32) -> bool {
+        self.from == host || self.to == host
+    }
 }
 
 type Fault = fn(&Flow<'_>) -> f32;
@@ -275,6 +301,68 @@ fn many_senders_are_judged_by_their_sum() {
         setup.verdict(&|flow| share(flow.company == 8, each)).1
     };
     assert_eq!((converge(0.12), converge(0.04)), (vec![], vec!["incast-collapse"]));
+}
+
+#[test]
+fn wrong_bytes_and_a_failed_adapter_are_never_cleared() {
+    let with = |mishap: Mishap| Setup { mishap, ..fleet(8, "a") };
+    let once: Mishap =
+        |flow| (flow.joins(2, 5) && flow.company > 1).then(|| DATA_CORRUPTION.error(Side::Path, "byte 7"));
+    assert_eq!(with(once).verdict(&|_| 1.0), (vec!["n2 <-> n5".into()], vec!["data-corruption"]));
+    let (fleet, findings) = with(once).run(&|_| 1.0);
+    assert!(findings[0].severity == Severity::Error && findings[0].evidence[0].ends_with("byte 7"));
+    assert_eq!(fleet.pairs.cells.iter().filter(|cell| cell.verdict == Verdict::Fail).count(), 2);
+
+    let under_load: Mishap =
+        |flow| (flow.touches(2) && flow.company > 1).then(|| DATA_CORRUPTION.error(Side::Path, ""));
+    let always: Mishap = |flow| flow.touches(2).then(|| DATA_CORRUPTION.error(Side::Path, ""));
+    for mishap in [under_load, always] {
+        assert_eq!(with(mishap).verdict(&|_| 1.0), (vec!["n2".into()], vec!["data-corruption"]));
+    }
+    let reset: Mishap = |flow| {
+        let side = if flow.from == 5 { Side::Local } else { Side::Remote };
+        (flow.joins(2, 5) && flow.company > 1).then(|| ADAPTER_FAULT.error(side, ""))
+    };
+    assert_eq!(with(reset).verdict(&|_| 1.0), (vec!["n5".into()], vec!["adapter-fault"]));
+}
+
+#[test]
+fn a_pair_that_passes_alone_keeps_its_cause() {
+    let mishap: Mishap = |flow| {
+        (flow.joins(2, 5) && flow.company > 1).then(|| LINK_FLAP_ERRORS.error(Side::Local, "it flapped"))
+    };
+    let (_, findings) = Setup { mishap, ..fleet(8, "a") }.run(&|_| 1.0);
+    assert!(
+        findings[0].kind == &PASSES_ALONE
+            && findings[0].evidence[1].ends_with("link-flap-errors: it flapped"),
+        "{findings:?}"
+    );
+}
+
+#[test]
+fn a_warning_hides_no_error() {
+    let fails_at = |setup: Setup, fabric: Fabric<'_>, words: &str| {
+        let (fleet, findings) = setup.run(fabric);
+        assert_eq!((fleet.hosts_to_pull().as_str(), findings.len()), ("n1", 1), "{findings:?}");
+        assert!(
+            findings[0].severity == Severity::Error && findings[0].summary.contains(words),
+            "{findings:?}"
+        );
+    };
+    fails_at(
+        fleet(8, "a b"),
+        &|flow| share(flow.touches(1), if flow.rail == "a/1" { 0.8 } else { 0.2 }),
+        "19%",
+    );
+    fails_at(fleet(8, "a"), &|flow| share(flow.to == 1, 0.8) * share(flow.from == 1, 0.2), "19%");
+    fails_at(
+        fleet(8, "a"),
+        &|flow| share(flow.touches(1), if flow.joins(1, 4) { 0.2 } else { 0.8 }),
+        "only 18.0",
+    );
+    let mut floored = fleet(8, "a");
+    floored.plan.min_gbps = Some(65.0);
+    fails_at(floored, &|flow| share(flow.to == 1, 0.8) * share(flow.from == 1, 0.7), "--min-gbps");
 }
 
 /// With every fault at once, each of which must be named.
