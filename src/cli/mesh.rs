@@ -183,12 +183,12 @@ impl Mesh {
                 mtu: self.mtu,
                 traffic_class: self.tclass,
                 service_level: self.sl,
+                min_gbps: self.min_gbps.map(|minimum| minimum as f32),
             },
             quick: self.quick,
             many_to_one: self.many_to_one.as_deref().map(Name::new),
             parallel: self.parallel.map(Into::into),
             retests: self.retests.into(),
-            min_gbps: self.min_gbps.map(|minimum| minimum as f32),
         };
         let (mut report, steps) = (self.output.report("mesh"), Steps::default());
         let outcome = crew.and_then(|crew| fleet::run(crew, &plan, &|step| steps.show(step)));

@@ -12,6 +12,8 @@ pub const PASS: f64 = 0.85;
 pub const WARN: f64 = 0.60;
 /// With this many, a bond's hash is all but sure to use every member.
 pub const SEVERAL_QPS: u32 = 16;
+/// With smaller messages, the CPU or the adapter may set the pace of a healthy link.
+pub const LINK_FILLING_SIZE: u32 = 4096;
 /// Above this share, a figure is beyond what the error of measurement explains.
 const IMPOSSIBLE: f64 = 1.01;
 
@@ -46,7 +48,10 @@ impl Rated {
     /// Whether its settings are ones with which a healthy link is filled.
     pub fn shows_the_link(&self) -> bool {
         let plan = &self.measurement.plan;
-        plan.mode == Mode::Bandwidth && plan.size >= 4096 && plan.depth > 1 && plan.verify.is_none()
+        plan.mode == Mode::Bandwidth
+            && plan.size >= LINK_FILLING_SIZE
+            && plan.depth > 1
+            && plan.verify.is_none()
     }
 
     pub fn disproves_ceiling(&self) -> bool {

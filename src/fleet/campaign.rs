@@ -5,6 +5,7 @@ use super::matrix::{Convergence, Sheet, Trial, Yardstick};
 use super::message::{Load, Outcome, Purpose};
 use super::rails::Rail;
 use super::{Plan, schedule};
+use crate::diagnose::speed::LINK_FILLING_SIZE;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -58,7 +59,6 @@ pub(super) fn run(
     let mut campaign = Campaign { field, plan, progress, sheet };
     campaign.rounds(plan.quick || target.is_some());
     campaign.prove_suspects();
-    campaign.sample_if_all_low();
     campaign.sheet.convergence = target.and_then(|target| campaign.converge(target));
     campaign.sheet
 }
@@ -91,8 +91,10 @@ impl<F: Field> Campaign<'_, F> {
             self.round(&schedule::pairs(&hosts, round));
         }
         // Figures taken alone are higher wherever pairs share something, and must not raise the bar for the rest.
+        let cpu_bound = self.sheet.rail.software || self.plan.load.size < LINK_FILLING_SIZE;
         self.sheet.yardstick =
-            Yardstick::new(&self.sheet.trials, members, self.sheet.rail.software, self.plan.min_gbps);
+            Yardstick::new(&self.sheet.trials, members, cpu_bound, self.plan.load.min_gbps);
+        self.sample_if_all_low();
         for trouble in [Trouble::Broken, Trouble::Slow].into_iter().filter(|_| quick) {
             for _ in 0..MOST_BRIDGING_ROUNDS {
                 let groups = culprits::groups(&self.sheet, &self.present(), trouble);
@@ -167,6 +169,9 @@ impl<F: Field> Campaign<'_, F> {
             .take(SAMPLES)
             .collect();
         samples.into_iter().for_each(|index| self.retest(index, Purpose::Explain));
+        // Where a sample recovers, the fabric cannot carry a whole round, and the good pairs are only neighbours.
+        let Sheet { trials, yardstick, cleared, .. } = &mut self.sheet;
+        yardstick.all_low = yardstick.all_low && !(cleared.is_empty() && yardstick.has_healthy_part(trials));
     }
 
     fn retest(&mut self, index: usize, purpose: Purpose) {

@@ -106,16 +106,17 @@ impl Sheet {
 pub(super) struct Yardstick {
     pub(super) median: Option<f32>,
     pub(super) minimum: Option<f32>,
-    software: bool,
+    /// The devices are software, or the messages too small to fill a link.
+    cpu_bound: bool,
     /// Most figures are below their ceiling or the minimum, so being so singles nobody out.
     pub(super) all_low: bool,
 }
 
 impl Yardstick {
     /// The median is that of the hosts' medians: one slow host of three is in most pairs, but is still one host.
-    pub(super) fn new(trials: &[Trial], hosts: usize, software: bool, minimum: Option<f32>) -> Self {
+    pub(super) fn new(trials: &[Trial], hosts: usize, cpu_bound: bool, minimum: Option<f32>) -> Self {
         let (mut by_host, mut low, mut all) = (vec![Vec::new(); hosts], 0, 0);
-        let mut yardstick = Self { median: None, minimum, software, all_low: false };
+        let mut yardstick = Self { median: None, minimum, cpu_bound, all_low: false };
         for trial in trials {
             for leg in trial.legs.iter().filter(|leg| leg.figure().is_some()) {
                 trial.ends.iter().for_each(|&end| by_host[end as usize].push(leg.gbps));
@@ -137,16 +138,38 @@ impl Yardstick {
         self.minimum.filter(|&minimum| leg.gbps < minimum)
     }
 
+    /// The median, or the ceiling where that is lower: such a link is only of another kind than the rest.
+    pub(super) fn expected(&self, ceiling_gbps: Option<f32>) -> Option<f32> {
+        self.median.map(|median| ceiling_gbps.map_or(median, |ceiling| ceiling.min(median)))
+    }
+
     pub(super) fn relative(&self, leg: &Leg) -> Option<Severity> {
-        let share = leg.gbps / self.median?;
-        // A link that does all that it can is only of another kind than the rest.
-        let at_its_ceiling = leg.ceiling_gbps.is_some() && leg.slowness.is_none();
-        match share {
-            ..WARN if !at_its_ceiling => Some(Severity::Error),
+        match leg.gbps / self.expected(leg.ceiling_gbps)? {
+            ..WARN => Some(Severity::Error),
             // CPUs differ by more than links do.
-            ..PASS if !self.software => Some(Severity::Warning),
+            ..PASS if !self.cpu_bound => Some(Severity::Warning),
             _ => None,
         }
+    }
+
+    /// Whether a good part of the hosts run at full rate with each other, clearly above the low figures.
+    /// What all hosts share cannot be the cause then.
+    pub(super) fn has_healthy_part(&self, trials: &[Trial]) -> bool {
+        let (mut hosts, mut healthy, mut good, mut low) =
+            (HashSet::new(), HashSet::new(), Vec::new(), Vec::new());
+        for trial in trials.iter().filter(|trial| !trial.is_broken()) {
+            let before = low.len();
+            low.extend(trial.legs.iter().filter(|leg| self.absolute(leg).is_some()).map(|leg| leg.gbps));
+            hosts.extend(trial.ends);
+            if low.len() == before {
+                healthy.extend(trial.ends);
+                good.extend(trial.legs.map(|leg| leg.gbps));
+            }
+        }
+        let bar = PASS * median(&mut good).unwrap_or(0.0);
+        let clearly_low = low.iter().filter(|&&gbps| gbps < bar).count();
+        // One good pair may only be the one that shares a switch.
+        healthy.len() >= 3 && 4 * healthy.len() >= hosts.len() && 10 * clearly_low >= 9 * low.len()
     }
 
     pub(super) fn grade(&self, leg: &Leg) -> Option<Severity> {

@@ -85,6 +85,7 @@ pub struct Load {
     pub mtu: Option<Mtu>,
     pub traffic_class: u8,
     pub service_level: u8,
+    pub min_gbps: Option<f32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -48,7 +48,6 @@ pub struct Plan {
     /// The most pairs at once.
     pub parallel: Option<usize>,
     pub retests: usize,
-    pub min_gbps: Option<f32>,
 }
 
 /// A host as the fleet knows it.

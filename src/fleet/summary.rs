@@ -7,6 +7,7 @@ use super::record::{Cell, Culprit, Fleet, Host, ManyToOne, Rail};
 use super::{Member, Plan, folded, grave, survey};
 use crate::diagnose::Verdict;
 use crate::diagnose::kinds::*;
+use crate::diagnose::speed::LINK_FILLING_SIZE;
 use crate::diagnose::{self, Finding, Severity, Side};
 use crate::units::figure;
 use std::collections::{BTreeMap, HashMap};
@@ -37,6 +38,13 @@ pub(super) fn of(members: &[Member], sheets: &[Sheet], plan: &Plan, stopped: boo
     summary.absent();
     let Summary { fleet, mut findings, .. } = summary;
     findings.extend(survey::untested_ports(members, sheets, &plan.rails));
+    if plan.load.size < LINK_FILLING_SIZE && sheets.iter().any(|sheet| !sheet.rail.software) {
+        let summary = format!(
+            "messages of {} bytes do not fill a link, so the figures are not held to their ceilings",
+            plan.load.size
+        );
+        findings.push(TEST_TOO_LIGHT.note(Side::Local, summary).fix("leave out -s to test the links"));
+    }
     if stopped {
         findings.push(diagnose::reach::interrupted());
     } else if plan.many_to_one.is_some() && fleet.many_to_one.len() < sheets.len() {
@@ -288,13 +296,17 @@ impl<'a> Summary<'a> {
             |figure: Option<f32>| figure.is_none_or(|gbps| gbps < LEAST_SHARE * total / senders.len() as f32);
         let victims: Vec<_> =
             senders.iter().filter(|(_, outcome)| starves(outcome.legs[0].figure())).collect();
-        let alone = sheet.yardstick.median.filter(|&median| total < WARN * median);
+        // The total counts setting up and reporting as time, so only the senders' own rates can show a collapse.
+        let legs = || senders.iter().map(|(_, outcome)| outcome.legs[0]);
+        let sum = total.max(legs().filter_map(|leg| leg.figure()).sum());
+        let ceiling = legs().filter_map(|leg| leg.ceiling_gbps).reduce(f32::max);
+        let alone = sheet.yardstick.expected(ceiling).filter(|&alone| sum < WARN * alone);
         let symptoms = [
-            alone.map(|median| {
+            alone.map(|alone| {
                 format!(
                     "together they deliver {} Gb/s, where one pair alone reaches {}",
-                    figure(total.into()),
-                    figure(median.into())
+                    figure(sum.into()),
+                    figure(alone.into())
                 )
             }),
             (!victims.is_empty()).then(|| {

@@ -47,9 +47,18 @@ type Fabric<'a> = &'a dyn Fn(&Flow<'_>) -> f32;
 /// What a client reports in place of figures.
 type Mishap = fn(&Flow<'_>) -> Option<Finding>;
 
+#[derive(Clone, Copy, Default)]
+struct Quirks {
+    /// A host whose link has half the rate of the rest.
+    half_rate: Option<u32>,
+    /// What a load takes beyond its second of traffic.
+    overhead: Duration,
+}
+
 struct Simulation<'a> {
     fabric: Fabric<'a>,
     mishap: Mishap,
+    quirks: Quirks,
     /// A host, and after how many rounds it dies.
     dies: Option<(u32, usize)>,
     rounds: usize,
@@ -86,14 +95,15 @@ impl Field for Simulation<'_> {
             }
             let shares = [(a, b), (b, a)]
                 .map(|(from, to)| (self.fabric)(&Flow { from, to, rail: &rail.name, company: pairs.len() }));
+            let rate = share(self.quirks.half_rate.is_some_and(|host| [a, b].contains(&host)), 0.5);
             let legs = shares.map(|share| Leg {
                 state: match share {
                     0.0 => State::Blocked,
                     _ if shares.contains(&0.0) => State::Unanswered,
                     _ => State::Measured,
                 },
-                gbps: share * (90.0 - ((a + b) % 5) as f32 * 0.3),
-                ceiling_gbps: Some(CEILING),
+                gbps: rate * share * (90.0 - ((a + b) % 5) as f32 * 0.3),
+                ceiling_gbps: Some(rate * CEILING),
                 slowness: (share < 0.85).then_some(if share < 0.6 {
                     Severity::Error
                 } else {
@@ -103,7 +113,7 @@ impl Field for Simulation<'_> {
             let bytes = (legs[0].gbps * 1e9 / 8.0) as u64;
             (self.is_present(a) && self.is_present(b)).then(|| Outcome { legs, bytes, ..Outcome::default() })
         };
-        (pairs.iter().map(outcome).collect(), Duration::from_secs(1))
+        (pairs.iter().map(outcome).collect(), Duration::from_secs(1) + self.quirks.overhead)
     }
 }
 
@@ -112,10 +122,18 @@ struct Setup {
     plan: Plan,
     dies: Option<(u32, usize)>,
     mishap: Mishap,
+    quirks: Quirks,
 }
 
 fn fleet(hosts: u32, devices: &str) -> Setup {
-    let load = Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: 0, service_level: 0 };
+    let load = Load {
+        size: 65_536,
+        time: Duration::ZERO,
+        mtu: None,
+        traffic_class: 0,
+        service_level: 0,
+        min_gbps: None,
+    };
     let plan = Plan {
         rails: Wanted::default(),
         load,
@@ -123,13 +141,13 @@ fn fleet(hosts: u32, devices: &str) -> Setup {
         many_to_one: None,
         parallel: None,
         retests: 200,
-        min_gbps: None,
     };
     Setup {
         members: (0..hosts).map(|index| member(index, devices)).collect(),
         plan,
         dies: None,
         mishap: |_| None,
+        quirks: Quirks::default(),
     }
 }
 
@@ -140,7 +158,8 @@ impl Setup {
     }
 
     fn run(mut self, fabric: Fabric<'_>) -> (Fleet, Vec<Finding>) {
-        let mut field = Simulation { fabric, mishap: self.mishap, dies: self.dies, rounds: 0 };
+        let mut field =
+            Simulation { fabric, mishap: self.mishap, quirks: self.quirks, dies: self.dies, rounds: 0 };
         let target = self.plan.many_to_one.as_ref().map(|_| 0);
         let rails = rails::find(&self.members, &self.plan.rails);
         let sheets: Vec<_> = rails
@@ -361,8 +380,48 @@ fn a_warning_hides_no_error() {
         "only 18.0",
     );
     let mut floored = fleet(8, "a");
-    floored.plan.min_gbps = Some(65.0);
+    floored.plan.load.min_gbps = Some(65.0);
     fails_at(floored, &|flow| share(flow.to == 1, 0.8) * share(flow.from == 1, 0.7), "--min-gbps");
+}
+
+#[test]
+fn a_slower_link_is_held_to_its_own_ceiling() {
+    let mixed = || {
+        let mut setup = fleet(8, "a");
+        setup.quirks.half_rate = Some(0);
+        setup.members[0].census.as_mut().unwrap().inventory.ports[0].rate_gbps = Some(50.0);
+        setup
+    };
+    assert_eq!(mixed().verdict(&|_| 1.0), (vec![], vec!["hosts-differ"]));
+    assert_eq!(mixed().run(&|flow| share(flow.touches(0), 0.8)).1[0].severity, Severity::Warning);
+    let mut receiving = mixed();
+    receiving.plan.many_to_one = Some(Name::new("n0"));
+    assert_eq!(receiving.verdict(&|flow| share(flow.company == 7, 0.14)).1, ["hosts-differ"]);
+}
+
+#[test]
+fn half_a_fleet_that_is_slow_is_named() {
+    for (hosts, quick, slow) in [(8, false, "n[4-7]"), (64, false, "n[28-63]"), (64, true, "n[28-63]")] {
+        let first = if hosts == 8 { 4 } else { 28 };
+        let (fleet, _) =
+            fleet(hosts, "a").quick(quick).run(&|flow| share(flow.from.max(flow.to) >= first, 0.3));
+        assert_eq!(fleet.hosts_to_pull(), slow, "{hosts} hosts, quick: {quick}");
+    }
+}
+
+#[test]
+fn a_few_good_pairs_in_a_slow_fleet_single_nobody_out() {
+    let near_the_line = |flow: &Flow<'_>| if flow.from.max(flow.to) < 3 { 0.86 } else { 0.82 };
+    assert_eq!(fleet(8, "a").verdict(&near_the_line), (vec![], vec!["bandwidth-low"]));
+    let thin_uplinks = |flow: &Flow<'_>| share(flow.from / 4 != flow.to / 4 && flow.company > 1, 0.5);
+    assert_eq!(fleet(32, "a").verdict(&thin_uplinks), (vec![], vec!["passes-alone"]));
+}
+
+#[test]
+fn a_slow_start_is_no_collapse() {
+    let mut setup = fleet(9, "a");
+    (setup.plan.many_to_one, setup.quirks.overhead) = (Some(Name::new("n0")), Duration::from_secs(2));
+    assert_eq!(setup.verdict(&|flow| share(flow.company == 8, 0.12)).1, [""; 0]);
 }
 
 /// With every fault at once, each of which must be named.

@@ -59,8 +59,13 @@ fn leg(rated: &Rated) -> Leg {
         state: State::Measured,
         gbps: rated.measurement.gbps() as f32,
         ceiling_gbps: rated.ceiling_gbps.map(|ceiling| ceiling as f32),
-        slowness: rated.slowness(),
+        slowness: rated.slowness().filter(|_| rated.shows_the_link()),
     }
+}
+
+/// Whether several queue pairs should be tried before this figure counts against the link.
+fn is_wanting(leg: &Leg, software: bool, min_gbps: Option<f32>) -> bool {
+    leg.slowness.is_some() || !software && min_gbps.is_some_and(|minimum| leg.gbps < minimum)
 }
 
 /// The two directions, if the probe shows that at least one is dead.
@@ -84,7 +89,7 @@ fn both_ways(job: &mut Job, load: Load, outcome: &mut Outcome, explain: bool) ->
         let usual = settings(job, load, direction);
         measure(job, &Settings { verify: true, depth: Some(2), limit: Limit::count(2), ..usual.clone() })?;
         let mut rated = measure(job, &usual)?;
-        if rated.slowness().is_some() {
+        if is_wanting(&leg(&rated), job.path.is_software(), load.min_gbps) {
             let many = measure(job, &Settings { qps: SEVERAL_QPS, ..usual })?;
             if many.measurement.gbps() > rated.measurement.gbps() {
                 rated = many;
@@ -127,4 +132,36 @@ fn converge(
     outcome.legs[0] = leg(&rated);
     outcome.bytes = rated.measurement.completed.saturating_mul(load.size.into());
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::{Measurement, Span, Tally};
+    use crate::path::fixtures::{best, two_roce_hosts};
+    use std::time::Duration;
+
+    /// On a link of 100 Gb/s.
+    fn measured(size: u32, gbps: u64) -> Leg {
+        let path = best(&two_roce_hosts());
+        let plan = Settings::new(Mode::Bandwidth, Op::Write, size, Limit::count(1))
+            .plan(path.ends.local.port.limits, false);
+        let whole =
+            Span { messages: gbps * 1_000_000_000 / u64::from(size), elapsed: Duration::from_secs(8) };
+        leg(&Rated::new(&path, Measurement::new(plan.unwrap(), Tally { whole, ..Tally::default() }, None)))
+    }
+
+    #[test]
+    fn small_messages_are_not_held_to_the_ceiling() {
+        assert_eq!([256, 65_536].map(|size| measured(size, 10).slowness), [None, Some(Severity::Error)]);
+    }
+
+    #[test]
+    fn a_figure_below_the_minimum_gets_more_queue_pairs() {
+        let full = measured(65_536, 90);
+        assert_eq!(
+            [None, Some(80.0), Some(150.0)].map(|minimum| is_wanting(&full, false, minimum)),
+            [false, false, true]
+        );
+    }
 }
