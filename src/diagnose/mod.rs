@@ -16,3 +16,4 @@ mod wording;
 
 pub use finding::{Finding, Kind, Outcome, Severity, Side, Verdict};
 pub use told::Told;
+pub use wording::setup_fix;

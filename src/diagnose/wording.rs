@@ -16,6 +16,12 @@ pub const RAISE_MEMLOCK: &str = "`ulimit -l unlimited`, after `* - memlock unlim
 pub const CHECK_CABLING: &str = "check the cable, the switch port, and that both ends agree on speed and FEC";
 pub const V1_DRAWBACKS: &str = "crosses no router, has no ECN, and uses one member of a bond";
 
+/// The fix for a finding that is about how a test was started, and says nothing against the hardware.
+pub fn setup_fix(id: &str) -> Option<&'static str> {
+    let fixes = [(&MEMLOCK_LIMIT, RAISE_MEMLOCK), (&UNSUPPORTED, "ask for less, or use another device")];
+    fixes.into_iter().find_map(|(kind, fix)| (kind.id == id).then_some(fix))
+}
+
 pub fn describe(slot: &GidSlot) -> String {
     let ip = slot.gid.ip();
     let scope = if is_link_local(ip) && slot.gid_type != GidType::Infiniband { ", link-local" } else { "" };

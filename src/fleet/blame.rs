@@ -6,7 +6,7 @@ use super::message::{Leg, Load, Outcome};
 use super::record::Culprit;
 use super::{Member, folded};
 use crate::diagnose::kinds::{BANDWIDTH_LOW, BELOW_MIN_GBPS, SLOWER_THAN_FLEET, TRANSFER_FAILED};
-use crate::diagnose::{Finding, Severity, Side, Told};
+use crate::diagnose::{Finding, Severity, Side, Told, setup_fix};
 use crate::median::median;
 use crate::units::figure;
 use std::cmp::Reverse;
@@ -134,7 +134,8 @@ impl Case<'_> {
                 .evidence
                 .extend(self.sheet.quote_causes(self.members, self.suspect.trials.iter().copied())),
         }
-        finding.all_evidence(self.testimony()).fix(self.fix())
+        let fix = setup_fix(finding.kind.id).map_or_else(|| self.fix(), Into::into);
+        finding.all_evidence(self.testimony()).fix(fix)
     }
 
     /// The figures that speak against it, as their trials and senders.

@@ -87,7 +87,12 @@ impl Crew {
             let wire = joined.and_then(|(trunk, _)| {
                 Wire::start(trunk, index, report.clone()).map_err(|error| lost(&error.into()))
             });
-            members.push(Member { name, census: None, gone: wire.as_ref().err().cloned() });
+            members.push(Member {
+                name,
+                joined: wire.is_ok(),
+                census: None,
+                gone: wire.as_ref().err().cloned(),
+            });
             wires.push(wire.ok());
         }
         Self { members, addresses, wires, spares, events, one_machine, tunnels: 0, running: HashMap::new() }

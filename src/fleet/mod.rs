@@ -53,6 +53,8 @@ pub struct Plan {
 /// A host as the fleet knows it.
 struct Member {
     name: Name,
+    /// Whether it ever answered.
+    joined: bool,
     census: Option<message::Census>,
     /// Why it is not taking part, or no longer.
     gone: Option<Finding>,

@@ -1,6 +1,6 @@
 //! What `mesh` adds to the JSON document. Its fields are a released interface: add, but never rename or remove.
 
-use crate::diagnose::Verdict;
+use crate::diagnose::{Verdict, setup_fix};
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::borrow::Cow;
@@ -195,9 +195,12 @@ impl Culprit {
 }
 
 impl Fleet {
-    /// The hosts to take out of service, folded. A pair or a split blames no host.
+    /// The hosts to take out of service, folded. A pair or a split blames no host, and neither does a setting.
     pub fn hosts_to_pull(&self) -> String {
-        let blamed = self.culprits.iter().filter(|culprit| culprit.peer.is_none());
+        let blamed = self
+            .culprits
+            .iter()
+            .filter(|culprit| culprit.peer.is_none() && setup_fix(&culprit.finding).is_none());
         let names: Vec<_> = blamed.map(|culprit| crate::name::Name::new(&culprit.host)).collect();
         super::hostlist::fold(names.iter().map(|name| name.as_str()))
     }

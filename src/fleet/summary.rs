@@ -275,16 +275,17 @@ impl<'a> Summary<'a> {
 
     /// Hosts that are gone for the same reason share a finding.
     fn absent(&mut self) {
-        let mut alike: BTreeMap<(&str, String), (&Finding, Vec<u32>)> = BTreeMap::new();
+        let mut alike: BTreeMap<(&str, Vec<&str>), (&Finding, Vec<u32>)> = BTreeMap::new();
         for (index, member) in (0..).zip(self.members) {
             if let Some(why) = member.gone.as_ref().filter(|why| *why.kind != INTERRUPTED) {
-                let reason = why.summary.replace(member.name.as_str(), "");
-                alike.entry((why.kind.id, reason)).or_insert((why, Vec::new())).1.push(index);
+                alike.entry((why.kind.id, reason(why, member))).or_insert((why, Vec::new())).1.push(index);
             }
         }
+        // Unless two hosts have met, the fault is more likely in how the run was started.
+        let has_met = self.members.iter().filter(|member| member.joined).count() >= 2;
         for (why, hosts) in alike.into_values() {
             let summary = format!("{}: {}", folded(self.members, hosts.clone()), why.summary);
-            self.blame_hosts(&hosts, None, Finding { summary, ..why.clone() });
+            self.blame_hosts(if has_met { &hosts } else { &[] }, None, Finding { summary, ..why.clone() });
         }
     }
 
@@ -334,4 +335,14 @@ impl<'a> Summary<'a> {
             senders.iter().map(|(sender, outcome)| (self.name(*sender), outcome.legs[0].figure())).collect();
         self.fleet.many_to_one.push(ManyToOne { to, rail, total_gbps: total, senders });
     }
+}
+
+/// The words of a finding, less the host's name and the addresses and numbers that differ with it.
+fn reason<'a>(why: &'a Finding, member: &Member) -> Vec<&'a str> {
+    let lines = [&why.summary].into_iter().chain(&why.evidence);
+    let words = lines.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && !"._-".contains(c)));
+    let is_general = |word: &&str| {
+        !word.eq_ignore_ascii_case(member.name.as_str()) && !word.contains(|c: char| c.is_ascii_digit())
+    };
+    words.map(|word| word.trim_end_matches('.')).filter(|word| !word.is_empty()).filter(is_general).collect()
 }

@@ -29,7 +29,12 @@ pub(super) fn member(index: u32, devices: &str) -> Member {
         ports: devices.split(' ').map(port).collect(),
         obstacles: Vec::new(),
     };
-    Member { name, census: Some(Census { inventory, firmware: Default::default() }), gone: None }
+    Member {
+        name,
+        joined: true,
+        census: Some(Census { inventory, firmware: Default::default() }),
+        gone: None,
+    }
 }
 
 /// A direction of a pair, in the circumstances of one test.
@@ -422,6 +427,50 @@ fn a_slow_start_is_no_collapse() {
     let mut setup = fleet(9, "a");
     (setup.plan.many_to_one, setup.quirks.overhead) = (Some(Name::new("n0")), Duration::from_secs(2));
     assert_eq!(setup.verdict(&|flow| share(flow.company == 8, 0.12)).1, [""; 0]);
+}
+
+/// A fleet whose first hosts ssh could not reach, each with ssh's last words.
+fn without_logins(hosts: u32, said: &[&str]) -> (Fleet, Vec<Finding>) {
+    let mut setup = fleet(hosts, "a");
+    for (index, (member, said)) in setup.members.iter_mut().zip(said).enumerate() {
+        let why = SSH_FAILED.error(Side::Remote, format!("ssh could not log in to {}", member.name));
+        member.gone = Some(why.evidence(format!("{} (10.0.0.{index}): {said}", member.name)));
+        (member.joined, member.census) = (false, None);
+    }
+    setup.run(&|_| 1.0)
+}
+
+#[test]
+fn a_fleet_that_never_met_has_no_culprits() {
+    for hosts in [3, 4] {
+        let (fleet, findings) = without_logins(hosts, &["Permission denied"; 3]);
+        assert!(fleet.culprits.is_empty() && findings[0].summary.starts_with("n[0-2]: ssh"), "{findings:?}");
+    }
+    assert_eq!(without_logins(5, &["Permission denied"; 3]).0.hosts_to_pull(), "n[0-2]");
+}
+
+#[test]
+fn logins_that_fail_differently_are_told_apart() {
+    let (_, findings) = without_logins(8, &["Permission denied", "No route to host", "Permission denied"]);
+    let told: Vec<_> = findings
+        .iter()
+        .map(|finding| (finding.summary.split(':').next().unwrap(), finding.evidence[0].as_str()))
+        .collect();
+    assert_eq!(
+        told,
+        [("n1", "n1 (10.0.0.1): No route to host"), ("n[0,2]", "n0 (10.0.0.0): Permission denied")]
+    );
+}
+
+#[test]
+fn a_setting_is_no_reason_to_pull_a_host() {
+    let limited: Mishap = |flow| flow.touches(2).then(|| MEMLOCK_LIMIT.error(Side::Both, ""));
+    let unable: Mishap = |flow| flow.touches(2).then(|| UNSUPPORTED.error(Side::Both, ""));
+    for mishap in [limited, unable] {
+        let (fleet, findings) = Setup { mishap, ..fleet(8, "a") }.run(&|_| 1.0);
+        assert_eq!((fleet.culprits[0].host.as_str(), fleet.hosts_to_pull().as_str()), ("n2", ""));
+        assert!(!findings[0].fix.contains("cable"), "{findings:?}");
+    }
 }
 
 /// With every fault at once, each of which must be named.
