@@ -4,12 +4,13 @@ use super::launcher::Place;
 use super::message::{Census, Join, Message, from_hex, to_hex};
 use super::trial;
 use crate::host::inventory::Inventory;
+use crate::host::snapshot::Snapshot;
 use crate::host::{self, tree::Node};
 use crate::interrupt;
 use crate::name::Name;
 use crate::path::Pair;
 use crate::peer::{self, LinkError, Outlet, Trunk};
-use rdmakit_verbs::Device;
+use rdmakit_verbs::{Device, PortState};
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -56,9 +57,14 @@ fn census(soft: bool) -> Census {
     let devices = if soft { Vec::new() } else { Device::list().unwrap_or_default() };
     let firmware =
         |device: &Device| Some((Name::new(device.name()), device.open().ok()?.attr().firmware.clone()));
+    let inventory = if soft { Inventory::soft() } else { Inventory::system() };
+    // Only sysfs tells, and reading it all is worth its time only where a port waits for a subnet manager.
+    let waiting = inventory.ports.iter().any(|port| port.state == PortState::Init);
+    let seen = if waiting { Snapshot::of_tree(&Node::this_machine()).devices } else { Vec::new() };
     Census {
-        inventory: if soft { Inventory::soft() } else { Inventory::system() },
+        inventory,
         firmware: devices.iter().filter_map(firmware).collect(),
+        management: seen.into_iter().filter(|device| device.management).map(|device| device.name).collect(),
     }
 }
 

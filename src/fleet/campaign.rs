@@ -47,6 +47,7 @@ pub(super) fn run(
 ) -> Sheet {
     let sheet = Sheet {
         mtus: vec![None; rail.picks.len()],
+        link_gbps: vec![0.0; rail.picks.len()],
         rail,
         load: plan.load,
         trials: Vec::new(),
@@ -118,9 +119,11 @@ impl<F: Field> Campaign<'_, F> {
                 let Some(outcome) = outcome else { continue };
                 self.sheet.keep_cause(self.sheet.trials.len(), &outcome);
                 self.sheet.trials.push(Trial { ends, legs: outcome.legs, alone: 0 });
-                ends.iter()
-                    .zip(outcome.mtus.into_iter().flatten())
-                    .for_each(|(&end, mtu)| self.sheet.mtus[end as usize] = Some(mtu));
+                for (side, end) in ends.map(|end| end as usize).into_iter().enumerate() {
+                    let Sheet { mtus, link_gbps, .. } = &mut self.sheet;
+                    mtus[end] = outcome.mtus.map(|mtus| mtus[side]).or(mtus[end]);
+                    link_gbps[end] = link_gbps[end].max(outcome.link_gbps.unwrap_or(0.0));
+                }
             }
         }
     }

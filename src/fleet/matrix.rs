@@ -63,6 +63,8 @@ pub(super) struct Sheet {
     pub(super) cleared: Vec<(usize, bool)>,
     /// By member, as the tests found it. The soft device has none until it is opened.
     pub(super) mtus: Vec<Option<Mtu>>,
+    /// By member: the most that a link to any partner could carry, whatever PCIe allows.
+    pub(super) link_gbps: Vec<f32>,
     pub(super) convergence: Option<Convergence>,
 }
 

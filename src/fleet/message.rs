@@ -74,6 +74,8 @@ pub(super) struct Census {
     pub(super) inventory: Inventory,
     /// By device.
     pub(super) firmware: BTreeMap<Name, String>,
+    /// The devices that only manage a switch, and need no subnet manager.
+    pub(super) management: Vec<Name>,
 }
 
 /// What is the same for every pair.
@@ -127,6 +129,8 @@ pub(super) struct Outcome {
     /// By sender.
     pub(super) legs: [Leg; 2],
     pub(super) mtus: Option<[Mtu; 2]>,
+    /// The payload that the ports and cables alone would allow, in large messages.
+    pub(super) link_gbps: Option<f32>,
     /// What the client delivered.
     pub(super) bytes: u64,
     /// Why it failed or was slow, root cause first.

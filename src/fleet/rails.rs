@@ -26,7 +26,7 @@ impl Wanted {
         self.pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT)
     }
 
-    fn allows(&self, port: &Port) -> bool {
+    pub(super) fn allows(&self, port: &Port) -> bool {
         self.pick.device.as_ref().is_none_or(|device| *device == port.device)
             && self.pick.port.is_none_or(|number| number == port.number)
     }
@@ -55,13 +55,18 @@ pub(super) fn ports(member: &Member) -> &[Port] {
     member.census.as_ref().map_or(&[], |census| &census.inventory.ports)
 }
 
+/// An address shows that somebody means to use the port.
+pub(super) fn has_address(port: &Port) -> bool {
+    let of_gids =
+        port.gids.iter().filter(|_| port.link_layer == LinkLayer::Ethernet).map(|slot| slot.gid.ip());
+    of_gids.chain(port.ipoib.iter().copied()).any(|ip| !is_link_local(ip))
+}
+
 /// Its active ports in the order of their names, less the RoCE ports that nobody gave an address, unless those are all.
 pub(super) fn in_use<'a>(member: &'a Member, wanted: &Wanted) -> Vec<&'a Port> {
     let mut active: Vec<_> =
         ports(member).iter().filter(|port| port.state == PortState::Active && wanted.allows(port)).collect();
-    let addressed = |port: &&Port| {
-        port.link_layer != LinkLayer::Ethernet || port.gids.iter().any(|slot| !is_link_local(slot.gid.ip()))
-    };
+    let addressed = |port: &&Port| port.link_layer != LinkLayer::Ethernet || has_address(port);
     if active.iter().any(addressed) {
         active.retain(addressed);
     }

@@ -23,8 +23,37 @@ pub struct Host {
     pub name: String,
     /// It never joined, or it left before the end.
     pub lost: bool,
-    /// By rail: the device, and what is compared across the fleet.
-    pub ports: BTreeMap<String, BTreeMap<String, String>>,
+    /// By rail.
+    pub ports: BTreeMap<String, Port>,
+}
+
+/// What is compared across the fleet, under the names that `devices` gives it.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Port {
+    pub device: String,
+    pub port: u8,
+    pub data_gbps: Option<f64>,
+    pub active_mtu: Option<u32>,
+    pub pcie: Option<crate::host::pcie::Link>,
+    pub firmware: Option<String>,
+}
+
+impl Port {
+    pub(super) fn rate(&self) -> Option<String> {
+        self.data_gbps.map(|rate| format!("{} Gb/s", (rate * 10.0).round() / 10.0))
+    }
+
+    pub fn describe(&self) -> String {
+        let facts = [
+            Some(format!("{}/{}", self.device, self.port)),
+            self.rate(),
+            self.active_mtu.map(|mtu| format!("MTU {mtu}")),
+            self.pcie.as_ref().map(|link| format!("PCIe {link}")),
+            self.firmware.as_ref().map(|version| format!("firmware {version}")),
+        ];
+        facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -37,6 +37,7 @@ pub(super) fn of(members: &[Member], sheets: &[Sheet], plan: &Plan, stopped: boo
     }
     summary.absent();
     let Summary { fleet, mut findings, .. } = summary;
+    findings.extend(survey::narrow_pcie(members, sheets));
     findings.extend(survey::untested_ports(members, sheets, &plan.rails));
     if plan.load.size < LINK_FILLING_SIZE && sheets.iter().any(|sheet| !sheet.rail.software) {
         let summary = format!(

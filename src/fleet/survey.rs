@@ -1,47 +1,48 @@
-//! What the hosts' ports are, and which differ from the rest.
+//! What the hosts' ports are, which differ from the rest, and which were left out.
 
 use super::matrix::Sheet;
 use super::rails::{self, Wanted};
-use super::{Member, folded};
-use crate::diagnose::kinds::{HOSTS_DIFFER, PORT_UNTESTED};
+use super::{Member, folded, record};
+use crate::diagnose::kinds::*;
 use crate::diagnose::{Finding, Severity, Side};
-use crate::host::inventory::DeviceKind;
+use crate::host::inventory::{DeviceKind, Port};
+use crate::units::figure;
+use rdmakit_verbs::{LinkLayer, Mtu, PortState};
 use std::collections::BTreeMap;
 
-/// The name in the record, the name in a sentence, and how much a difference matters.
-const COMPARED: [(&str, &str, Severity); 4] = [
-    ("rate", "rate", Severity::Warning),
-    ("pcie", "PCIe link", Severity::Warning),
-    ("mtu", "MTU", Severity::Warning),
-    ("firmware", "firmware", Severity::Note),
+type Fact = fn(&record::Port) -> Option<String>;
+
+/// The name in a sentence, how much a difference matters, and the value.
+const COMPARED: [(&str, Severity, Fact); 4] = [
+    ("rate", Severity::Warning, record::Port::rate),
+    ("PCIe link", Severity::Warning, |port| port.pcie.as_ref().map(ToString::to_string)),
+    ("MTU", Severity::Warning, |port| port.active_mtu.map(|mtu| mtu.to_string())),
+    ("firmware", Severity::Note, |port| port.firmware.clone()),
 ];
 
-pub(super) fn facts(members: &[Member], sheet: &Sheet, member: usize) -> Option<BTreeMap<String, String>> {
+pub(super) fn facts(members: &[Member], sheet: &Sheet, member: usize) -> Option<record::Port> {
     let port = sheet.rail.port(members, member)?;
     let firmware =
         members[member].census.as_ref()?.firmware.get(&port.device).filter(|version| !version.is_empty());
     // A port that is down reports a rate and an MTU that it does not have.
-    let active = port.state == rdmakit_verbs::PortState::Active;
+    let active = port.state == PortState::Active;
     let mtu = sheet.mtus[member].or((active && port.kind != DeviceKind::Soft).then_some(port.active_mtu));
-    let facts = [
-        ("device", Some(port.to_string())),
-        (
-            "rate",
-            port.rate_gbps.filter(|_| active).map(|rate| format!("{} Gb/s", (rate * 10.0).round() / 10.0)),
-        ),
-        ("pcie", port.pcie.as_ref().map(ToString::to_string)),
-        ("mtu", mtu.map(|mtu| mtu.to_string())),
-        ("firmware", firmware.cloned()),
-    ];
-    Some(facts.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect())
+    Some(record::Port {
+        device: port.device.to_string(),
+        port: port.number,
+        data_gbps: port.rate_gbps.filter(|_| active),
+        active_mtu: mtu.map(Mtu::bytes),
+        pcie: port.pcie.clone(),
+        firmware: firmware.cloned(),
+    })
 }
 
 pub(super) fn differences(members: &[Member], sheet: &Sheet) -> Vec<Finding> {
     let all: Vec<_> = (0..members.len()).map(|member| facts(members, sheet, member)).collect();
-    let compare = |(key, what, severity): (&str, &str, Severity)| {
-        let mut by_value: BTreeMap<&String, Vec<u32>> = BTreeMap::new();
+    let compare = |(what, severity, fact): (&str, Severity, Fact)| {
+        let mut by_value: BTreeMap<String, Vec<u32>> = BTreeMap::new();
         for (member, value) in
-            (0..).zip(&all).filter_map(|(member, facts)| Some((member, facts.as_ref()?.get(key)?)))
+            (0..).zip(&all).filter_map(|(member, facts)| Some((member, fact(facts.as_ref()?)?)))
         {
             by_value.entry(value).or_default().push(member);
         }
@@ -65,29 +66,89 @@ pub(super) fn differences(members: &[Member], sheet: &Sheet) -> Vec<Finding> {
     COMPARED.into_iter().filter_map(compare).collect()
 }
 
-/// Unless the user chose the rails.
-pub(super) fn untested_ports(members: &[Member], sheets: &[Sheet], wanted: &Wanted) -> Option<Finding> {
-    let mut left_out: BTreeMap<String, Vec<u32>> = BTreeMap::new();
-    for (index, member) in members.iter().enumerate().filter(|_| wanted.subnets.is_empty()) {
-        let tested: Vec<_> = sheets
-            .iter()
-            .filter_map(|sheet| sheet.rail.port(members, index))
-            .map(ToString::to_string)
-            .collect();
-        for name in rails::in_use(member, wanted)
-            .iter()
-            .map(ToString::to_string)
-            .filter(|name| !tested.contains(name))
-        {
-            left_out.entry(name).or_default().push(index as u32);
+/// Which hosts each line is about.
+#[derive(Default)]
+struct Tally(BTreeMap<String, Vec<u32>>);
+
+impl Tally {
+    fn add(&mut self, line: String, member: usize) {
+        self.0.entry(line).or_default().push(member as u32);
+    }
+
+    /// `finding` is given all of the hosts, folded.
+    fn finding(self, members: &[Member], finding: impl FnOnce(String) -> Finding) -> Option<Finding> {
+        let lines = self.0.iter().map(|(line, hosts)| format!("{line}: {}", folded(members, hosts.clone())));
+        (!self.0.is_empty())
+            .then(|| finding(folded(members, self.0.values().flatten().copied())).all_evidence(lines))
+    }
+}
+
+/// Such a link lowers the ceiling, so no figure shows it, and nor does a comparison if all hosts have it.
+pub(super) fn narrow_pcie(members: &[Member], sheets: &[Sheet]) -> Option<Finding> {
+    let mut narrow = Tally::default();
+    for (sheet, member) in
+        sheets.iter().flat_map(|sheet| (0..members.len()).map(move |member| (sheet, member)))
+    {
+        let (Some(port), free) = (sheet.rail.port(members, member), f64::from(sheet.link_gbps[member]))
+        else {
+            continue;
+        };
+        if let Some(link) = port.pcie.as_ref().filter(|link| link.payload_gbps() < free) {
+            narrow.add(
+                format!(
+                    "{port} has {link}, which carries {} of {} Gb/s",
+                    figure(link.payload_gbps()),
+                    figure(free)
+                ),
+                member,
+            );
         }
     }
-    (!left_out.is_empty()).then(|| {
-        PORT_UNTESTED
-            .note(Side::Remote, "some active ports are on no rail that most hosts have, and were not tested")
-            .all_evidence(
-                left_out.into_iter().map(|(name, hosts)| format!("{name}: {}", folded(members, hosts))),
-            )
-            .fix("test those hosts by themselves")
+    narrow.finding(members, |hosts| {
+        PCIE_LINK_LIMITED
+            .warning(Side::Remote, format!("PCIe holds ports of {hosts} below what their links could carry"))
+            .fix("run `rdmakit doctor` on one of them, which shows what the card and its slot can do")
     })
+}
+
+/// The ports that are on no rail, unless the user chose the rails. One that most hosts have lost is among them.
+pub(super) fn untested_ports(members: &[Member], sheets: &[Sheet], wanted: &Wanted) -> Vec<Finding> {
+    let [mut unmanaged, mut down, mut active] = <[Tally; 3]>::default();
+    for (index, member) in members.iter().enumerate().filter(|_| wanted.subnets.is_empty()) {
+        let tested: Vec<_> = sheets.iter().filter_map(|sheet| sheet.rail.port(members, index)).collect();
+        let is_left_out = |port: &&Port| !tested.iter().any(|tested| std::ptr::eq(*tested, *port));
+        rails::in_use(member, wanted)
+            .into_iter()
+            .filter(is_left_out)
+            .for_each(|port| active.add(port.to_string(), index));
+        // With no rail at all, the diagnosis has said why.
+        let Some(census) = member.census.as_ref().filter(|_| !tested.is_empty()) else { continue };
+        let counts = |port: &&Port| wanted.allows(port) && !census.management.contains(&port.device);
+        for port in census.inventory.ports.iter().filter(is_left_out).filter(counts) {
+            match (port.state, port.link_layer) {
+                (PortState::Active | PortState::Unknown, _) => {}
+                (PortState::Init, LinkLayer::Infiniband) => unmanaged.add(port.to_string(), index),
+                _ if rails::has_address(port) => down.add(port.to_string(), index),
+                _ => {}
+            }
+        }
+    }
+    let findings = [
+        unmanaged.finding(members, |hosts| {
+            NO_SUBNET_MANAGER
+                .warning(Side::Remote, format!("ports of {hosts} have a link that no subnet manager has configured, and were not tested"))
+                .fix("start one on that fabric: `systemctl start opensm` on a host, or enable the switch's")
+        }),
+        down.finding(members, |hosts| {
+            PORT_DOWN
+                .warning(Side::Remote, format!("ports of {hosts} have an address but are down, and were not tested"))
+                .fix("if many hosts have lost the same port, look at that rail's switch; otherwise run `rdmakit doctor` there")
+        }),
+        active.finding(members, |_| {
+            PORT_UNTESTED
+                .note(Side::Remote, "some active ports are on no rail that most hosts have, and were not tested")
+                .fix("test those hosts by themselves")
+        }),
+    ];
+    findings.into_iter().flatten().collect()
 }

@@ -9,7 +9,7 @@ use crate::diagnose::kinds::*;
 use crate::diagnose::{Severity, Verdict};
 use crate::host::inventory::Inventory;
 use crate::path::fixtures::roce;
-use rdmakit_verbs::{Mtu, PortState};
+use rdmakit_verbs::{LinkLayer, Mtu, PortState};
 use std::collections::HashSet;
 use std::time::Duration;
 
@@ -32,7 +32,7 @@ pub(super) fn member(index: u32, devices: &str) -> Member {
     Member {
         name,
         joined: true,
-        census: Some(Census { inventory, firmware: Default::default() }),
+        census: Some(Census { inventory, firmware: Default::default(), management: Vec::new() }),
         gone: None,
     }
 }
@@ -116,7 +116,12 @@ impl Field for Simulation<'_> {
                 }),
             });
             let bytes = (legs[0].gbps * 1e9 / 8.0) as u64;
-            (self.is_present(a) && self.is_present(b)).then(|| Outcome { legs, bytes, ..Outcome::default() })
+            (self.is_present(a) && self.is_present(b)).then(|| Outcome {
+                legs,
+                bytes,
+                link_gbps: Some(rate * CEILING),
+                ..Outcome::default()
+            })
         };
         (pairs.iter().map(outcome).collect(), Duration::from_secs(1) + self.quirks.overhead)
     }
@@ -296,7 +301,7 @@ fn one_rail_is_a_port_and_all_rails_are_the_host() {
 fn hosts_that_differ_are_reported_and_not_blamed() {
     let mut setup = fleet(8, "a");
     for (index, member) in setup.members.iter_mut().enumerate() {
-        let Census { inventory, firmware } = member.census.as_mut().unwrap();
+        let Census { inventory, firmware, .. } = member.census.as_mut().unwrap();
         firmware.insert(Name::new("a"), if index < 2 { "22.31" } else { "22.39" }.into());
         let port = &mut inventory.ports[0];
         port.active_mtu = if index == 3 { Mtu::B512 } else { Mtu::B1024 };
@@ -471,6 +476,55 @@ fn a_setting_is_no_reason_to_pull_a_host() {
         assert_eq!((fleet.culprits[0].host.as_str(), fleet.hosts_to_pull().as_str()), ("n2", ""));
         assert!(!findings[0].fix.contains("cable"), "{findings:?}");
     }
+}
+
+#[test]
+fn a_rail_that_every_host_has_lost_is_no_pass() {
+    let (_, findings) = fleet(4, "a !b").run(&|_| 1.0);
+    let [down] = &findings[..] else { panic!("{findings:?}") };
+    assert_eq!(
+        (down.kind, down.severity, down.evidence[0].as_str()),
+        (&PORT_DOWN, Severity::Warning, "b/1: n[0-3]")
+    );
+    let with = |change: fn(&mut Census)| {
+        let mut setup = fleet(4, "a !b");
+        setup.members.iter_mut().flat_map(|member| &mut member.census).for_each(change);
+        setup.verdict(&|_| 1.0).1
+    };
+    fn unmanaged(census: &mut Census) {
+        let port = &mut census.inventory.ports[1];
+        (port.link_layer, port.state) = (LinkLayer::Infiniband, PortState::Init);
+    }
+    assert_eq!(with(unmanaged), ["no-subnet-manager"]);
+    let no_address = with(|census| census.inventory.ports[1].gids.truncate(2));
+    let management = with(|census| {
+        unmanaged(census);
+        census.management.push(Name::new("b"));
+    });
+    assert_eq!((no_address, management), (vec![], vec![]));
+}
+
+#[test]
+fn narrow_pcie_links_on_every_host_are_one_warning() {
+    let with = |lanes| {
+        let mut setup = fleet(4, "a b");
+        for port in setup
+            .members
+            .iter_mut()
+            .flat_map(|member| &mut member.census)
+            .flat_map(|census| &mut census.inventory.ports)
+        {
+            port.pcie = Some(crate::host::pcie::Link { function: Name::new("f"), lanes, speed: 8.0 });
+        }
+        setup.run(&|_| 1.0)
+    };
+    assert_eq!(with(16).1, []);
+    let (fleet, findings) = with(8);
+    let [narrow] = &findings[..] else { panic!("{findings:?}") };
+    assert_eq!((narrow.kind, narrow.severity), (&PCIE_LINK_LIMITED, Severity::Warning));
+    assert_eq!(narrow.evidence[0], "a/1 has x8 at 8 GT/s, which carries 57.6 of 92.6 Gb/s: n[0-3]");
+    let port = &serde_json::json!(fleet.hosts[0])["ports"]["a/1"];
+    assert!(port["data_gbps"] == 100.0 && port["active_mtu"] == 1024 && port["pcie"]["lanes"] == 8, "{port}");
 }
 
 /// With every fault at once, each of which must be named.

@@ -7,7 +7,7 @@ use crate::diagnose::kinds::*;
 use crate::diagnose::speed::{Rated, SEVERAL_QPS};
 use crate::diagnose::{self, Finding, Severity, Told};
 use crate::job::{Findings, Job, Order};
-use crate::path::Pair;
+use crate::path::{Ceiling, Pair};
 use crate::peer::{ProbeResult, Reach};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU64;
@@ -30,6 +30,7 @@ pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) 
     let tested = Job::start(&order).and_then(|mut job| {
         job.join_fleet();
         outcome.mtus = Some(job.path.ends.each().map(|(_, end)| end.port.active_mtu));
+        outcome.link_gbps = Ceiling::of(&job.path, 64 << 10).map(|ceiling| ceiling.link_gbps as f32);
         match task.purpose {
             Purpose::Converge => converge(&mut job, load, &mut outcome, await_others),
             purpose => both_ways(&mut job, load, &mut outcome, purpose == Purpose::Explain),

@@ -166,11 +166,10 @@ fn worst_pairs(fleet: &Fleet) -> String {
 fn ports(fleet: &Fleet) -> String {
     let mut alike: BTreeMap<_, Vec<&str>> = BTreeMap::new();
     for host in &fleet.hosts {
-        host.ports.iter().for_each(|port| alike.entry(port).or_default().push(&host.name));
+        host.ports
+            .iter()
+            .for_each(|(rail, port)| alike.entry((rail, port.describe())).or_default().push(&host.name));
     }
-    let rows = alike.into_iter().map(|((rail, facts), hosts)| {
-        let facts: Vec<_> = facts.iter().map(|(name, value)| format!("{name} {value}")).collect();
-        vec![rail.clone(), fold(hosts), facts.join(", ")]
-    });
+    let rows = alike.into_iter().map(|((rail, port), hosts)| vec![rail.clone(), fold(hosts), port]);
     section("Ports", table(under(&["rail", "hosts", "port"], rows)))
 }

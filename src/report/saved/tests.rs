@@ -9,7 +9,8 @@ fn with_text(text: &str, fleet: bool) -> Run {
         "findings": [{ "id": text, "severity": "error", "side": "path", "summary": text, "evidence": [text], "fix": text }],
     });
     if fleet {
-        document["hosts"] = serde_json::json!([{ "name": text, "ports": { text: { text: text } } }]);
+        document["hosts"] =
+            serde_json::json!([{ "name": text, "ports": { text: { "device": text, "firmware": text } } }]);
         document["pairs"] = serde_json::json!([{ "from": text, "to": "b", "rail": text, "verdict": "fail", "state": text, "gbps": 1 }]);
         document["culprits"] = serde_json::json!([{ "host": text, "finding": text, "scope": text, "rail": text, "direction": text }]);
         document["many_to_one"] = serde_json::json!([{ "to": text, "rail": text, "senders": { text: 1 } }]);
