@@ -59,7 +59,7 @@ impl Document {
 pub(super) struct PathRecord {
     mtu: Mtu,
     protocol: GidType,
-    rate_gbps: Option<f64>,
+    data_gbps: Option<f64>,
     /// The figures then describe CPUs, and not an adapter.
     software: bool,
     traffic_class: u8,
@@ -93,7 +93,7 @@ impl From<&Path> for PathRecord {
         Self {
             mtu: path.mtu,
             protocol: path.ends.local.gid.gid_type,
-            rate_gbps: path.rate_gbps(),
+            data_gbps: path.rate_gbps(),
             software: path.is_software(),
             traffic_class: path.traffic_class,
             service_level: path.service_level,

@@ -19,7 +19,7 @@ fn gbps(figure: &Value) -> f64 {
 #[track_caller]
 fn bw(link: &Adapter, words: &str) -> f64 {
     let report = between(link, link, &format!("bw --json {words}")).json();
-    assert!(results(&report).len() == 1 && report["path"]["rate_gbps"] == 100.0, "{report}");
+    assert!(results(&report).len() == 1 && report["path"]["data_gbps"] == 100.0, "{report}");
     gbps(&results(&report)[0])
 }
 
