@@ -96,10 +96,14 @@ fn a_saved_run_gives_the_files_that_the_run_itself_wrote() {
     for (words, metric, shown) in [
         (
             "bw -d soft -a -n 2",
-            r#"rdmakit_bandwidth_bytes_per_second{command="bw",op="write",size="8388608""#,
+            r#"rdmakit_bandwidth_bytes_per_second{command="bw",device="soft",port="1",op="write",size="8388608""#,
             "<polyline",
         ),
-        ("check -d soft", r#"rdmakit_round_trip_seconds{command="check",op="ping""#, "<td>send</td>"),
+        (
+            "check -d soft",
+            r#"rdmakit_round_trip_seconds{command="check",device="soft",port="1",op="ping""#,
+            "<td>send</td>",
+        ),
         ("doctor", r#"rdmakit_verdict{command="doctor",verdict="fail"}"#, "rdmakit doctor"),
     ] {
         let folder = tempfile::tempdir().unwrap();
@@ -119,6 +123,8 @@ fn a_saved_run_gives_the_files_that_the_run_itself_wrote() {
         let (ended, again) = write("report run.json", "again");
         assert_eq!((ended.status, &again), (Some(0), &files));
         assert!(files[0].contains(shown) && files[2].contains(metric), "{files:#?}");
+        let heading = files[1].lines().next().unwrap();
+        assert!(words == "doctor" || heading.ends_with(",lost"), "a field has no fixed column: {heading}");
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 7);
     }
 }

@@ -26,6 +26,10 @@ use std::process::ExitCode;
 
 type Object = Map<String, Value>;
 
+/// The fields of a result. Scripts count CSV columns, so a new one goes at the end.
+const COLUMNS: &str = "op,size,messages,seconds,gbps,mpps,ceiling_gbps,min_us,p50_us,p99_us,max_us,mean_us,p999_us,\
+    direction,qps,depth,post_list,signal_every,inline,events,verified,steady,partial,lost";
+
 pub struct Run {
     command: String,
     verdict: Verdict,
@@ -105,25 +109,13 @@ impl Run {
         out::exit_code((!files.write(self)).then_some(Outcome::Untested))
     }
 
-    /// The fields that any result has: those of the contract first, in its order.
+    /// Every known field in its place, and then those of a later release.
     fn columns(&self) -> Vec<&str> {
-        const FIRST: [&str; 11] = [
-            "op",
-            "size",
-            "messages",
-            "seconds",
-            "gbps",
-            "mpps",
-            "ceiling_gbps",
-            "min_us",
-            "p50_us",
-            "p99_us",
-            "max_us",
-        ];
         let all: std::collections::BTreeSet<_> = self.results.iter().flat_map(Map::keys).collect();
-        let mut columns: Vec<_> = all.into_iter().map(String::as_str).collect();
-        columns.sort_by_key(|name| FIRST.iter().position(|first| first == name).unwrap_or(FIRST.len()));
-        columns
+        let known = COLUMNS.split(',');
+        let later =
+            all.into_iter().map(String::as_str).filter(|name| known.clone().all(|column| column != *name));
+        known.clone().chain(later).collect()
     }
 
     /// The results under their heading, as people read them, without the columns that say nothing.

@@ -45,11 +45,15 @@ impl Metrics {
     /// By host, since a series for each pair would swamp the server.
     fn fleet(&mut self, fleet: &Fleet) {
         let bytes = |gbps: f32| (f64::from(gbps) * BYTES_PER_GIGABIT).round();
+        let software = |name: &str| {
+            let rail = fleet.rails.iter().find(|rail| rail.name == name);
+            ("software", rail.map_or("", |rail| if rail.software { "true" } else { "false" }))
+        };
         for host in &fleet.hosts {
             *self.at(HOST_UP, &[("host", &host.name)]) = f64::from(!host.lost);
         }
         for (rail, median) in fleet.rails.iter().filter_map(|rail| Some((&rail.name, rail.median_gbps?))) {
-            *self.at(MEDIAN, &[("rail", rail)]) = bytes(median);
+            *self.at(MEDIAN, &[("rail", rail), software(rail)]) = bytes(median);
         }
         *self.at(CULPRITS, &[]) = fleet.culprits.len() as f64;
         for culprit in &fleet.culprits {
@@ -62,7 +66,8 @@ impl Metrics {
             ) = 1.0;
         }
         for load in &fleet.many_to_one {
-            *self.at(MANY_TO_ONE, &[("host", &load.to), ("rail", &load.rail)]) = bytes(load.total_gbps);
+            *self.at(MANY_TO_ONE, &[("host", &load.to), ("rail", &load.rail), software(&load.rail)]) =
+                bytes(load.total_gbps);
         }
         let pairs = &fleet.pairs;
         for (index, rail) in pairs.rails.iter().enumerate() {
@@ -78,8 +83,10 @@ impl Metrics {
             for (host, figures) in pairs.hosts.iter().zip(figures) {
                 for (direction, mut figures) in ["out", "in"].into_iter().zip(figures) {
                     if let Some(median) = crate::median::median(&mut figures) {
-                        *self.at(HOST_MEDIAN, &[("host", host), ("rail", rail), ("direction", direction)]) =
-                            bytes(median);
+                        *self.at(
+                            HOST_MEDIAN,
+                            &[("host", host), ("rail", rail), ("direction", direction), software(rail)],
+                        ) = bytes(median);
                     }
                 }
             }
@@ -87,10 +94,17 @@ impl Metrics {
     }
 }
 
-/// `target` tells checks of different hosts apart, also when they were never reached.
+/// `target` tells checks of different hosts apart, also when they were never reached, and the port those of two rails.
 pub(super) fn metrics(run: &Run) -> String {
-    let target = run.rest.get("target").map(|target| format!(",{}", label("target", &scalar(target))));
-    let common = label("command", &run.command) + &target.unwrap_or_default();
+    let path = run.rest.get("path").unwrap_or(&serde_json::Value::Null);
+    let places = [
+        ("target", run.rest.get("target")),
+        ("device", path.pointer("/local/device")),
+        ("port", path.pointer("/local/port")),
+    ];
+    let places = places.into_iter().filter_map(|(name, value)| Some(label(name, &scalar(value?))));
+    let common = places.fold(label("command", &run.command), |all, place| all + "," + &place);
+    let software = path["software"].as_bool().map(|software| software.to_string()).unwrap_or_default();
     let mut metrics = Metrics { common, series: BTreeMap::new() };
     for verdict in [Verdict::Pass, Verdict::Warn, Verdict::Fail] {
         *metrics.at(VERDICT, &[("verdict", &word(verdict))]) = f64::from(verdict == run.verdict);
@@ -114,8 +128,13 @@ pub(super) fn metrics(run: &Run) -> String {
             ("max_us", ROUND_TRIP, 1e-6, "max"),
         ] {
             if let Some(value) = row.get(field).and_then(serde_json::Value::as_f64) {
-                let labels =
-                    [("op", &*op), ("size", &size), ("direction", &direction), ("statistic", statistic)];
+                let labels = [
+                    ("op", &*op),
+                    ("size", &size),
+                    ("direction", &direction),
+                    ("statistic", statistic),
+                    ("software", &software),
+                ];
                 *metrics.at(gauge, &labels) = value * scale;
             }
         }

@@ -56,6 +56,29 @@ fn the_least_that_the_contract_promises_is_enough() {
     }
 }
 
+fn check(device: &str, software: bool, row: Value) -> Run {
+    let path = serde_json::json!({ "software": software, "local": { "device": device, "port": 1 } });
+    let document =
+        serde_json::json!({ "schema": 1, "verdict": "pass", "target": "b", "path": path, "results": [row] });
+    Run::read(document.to_string().as_bytes()).unwrap()
+}
+
+#[test]
+fn two_rails_share_no_series_and_soft_figures_are_marked() {
+    let [first, second] = [("mlx5_0", false), ("rxe0", true)].map(|(device, software)| {
+        prometheus::metrics(&check(device, software, serde_json::json!({ "gbps": 8 })))
+    });
+    assert!(first.lines().all(|line| line.starts_with('#') || !second.contains(line)), "{first}");
+    assert!(second.contains(r#"device="rxe0",port="1",software="true"} 1000000000"#), "{second}");
+}
+
+#[test]
+fn columns_keep_their_places_whatever_a_run_holds() {
+    let heading = |row| csv::table(&check("a", false, row)).lines().next().unwrap().to_owned();
+    assert_eq!(heading(serde_json::json!({ "p50_us": 1 })), COLUMNS);
+    assert_eq!(heading(serde_json::json!({ "a_new_one": 1, "qps": 1 })), format!("{COLUMNS},a_new_one"));
+}
+
 #[test]
 fn absurd_figures_cannot_break_a_page() {
     let row = |size: u64, value: f64| serde_json::json!({ "op": "x", "size": size, "gbps": value, "p50_us": value });
