@@ -70,6 +70,10 @@ impl Crew {
     pub(super) fn new(mut recruits: Vec<Recruit>) -> Self {
         let machine = |recruit: &Recruit| recruit.joined.as_ref().ok().map(|(_, join)| join.machine.clone());
         let one_machine = recruits.iter().filter_map(machine).collect::<HashSet<_>>().len() == 1;
+        // If most ranks are missing, those on the one machine are rank 0's neighbours, and no try-out.
+        let joins: Vec<_> =
+            recruits.iter().filter_map(|recruit| Some(&recruit.joined.as_ref().ok()?.1)).collect();
+        let cut_off = one_machine && joins.iter().any(|join| 2 * joins.len() <= join.size as usize);
         let mut seen = HashSet::new();
         let spares = recruits
             .extract_if(.., |recruit| !one_machine && machine(recruit).is_some_and(|id| !seen.insert(id)));
@@ -87,12 +91,8 @@ impl Crew {
             let wire = joined.and_then(|(trunk, _)| {
                 Wire::start(trunk, index, report.clone()).map_err(|error| lost(&error.into()))
             });
-            members.push(Member {
-                name,
-                joined: wire.is_ok(),
-                census: None,
-                gone: wire.as_ref().err().cloned(),
-            });
+            let joined = wire.is_ok() && (index == 0 || !cut_off);
+            members.push(Member { name, joined, census: None, gone: wire.as_ref().err().cloned() });
             wires.push(wire.ok());
         }
         Self { members, addresses, wires, spares, events, one_machine, tunnels: 0, running: HashMap::new() }
@@ -266,5 +266,31 @@ impl Drop for Crew {
         {
             std::thread::sleep(Duration::from_millis(5));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fleet::message::Join;
+
+    #[test]
+    fn the_ranks_beside_rank_0_are_one_host_when_nobody_else_reaches_it() {
+        let hosts_joined = |size| {
+            let recruit = |rank| {
+                let (name, [trunk, _]) = (Name::new("n0"), Trunk::pair().unwrap());
+                let join = Join {
+                    rank,
+                    size,
+                    job: String::new(),
+                    name: name.clone(),
+                    machine: "m".into(),
+                    address: None,
+                };
+                Recruit { name, joined: Ok((trunk, join)) }
+            };
+            Crew::new((0..3).map(recruit).collect()).dismiss().iter().filter(|member| member.joined).count()
+        };
+        assert_eq!([4, 6].map(hosts_joined), [3, 1]);
     }
 }

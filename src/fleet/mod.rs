@@ -53,7 +53,7 @@ pub struct Plan {
 /// A host as the fleet knows it.
 struct Member {
     name: Name,
-    /// Whether it ever answered.
+    /// Whether it ever answered, as a host of its own.
     joined: bool,
     census: Option<message::Census>,
     /// Why it is not taking part, or no longer.
