@@ -45,7 +45,7 @@ pub(super) fn findings(
             .error(side, format!("RDMA with {hosts}{place} {what}"))
             .all_evidence(cases.iter().take(8).map(quote))
             .evidence(format!(
-                "{} pairs showed this, and a later test that passes does not clear it",
+                "a later test that passes does not clear this; pairs that showed it: {}",
                 cases.len()
             ))
             .fix(fix);

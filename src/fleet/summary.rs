@@ -153,6 +153,8 @@ impl<'a> Summary<'a> {
                 self.accuse(case, finding);
             }
         }
+        // The first error sets the exit status, and an untested host must not hide another's dead link.
+        self.findings.sort_by_key(|finding| finding.kind.outcome as u8);
         self.findings.extend(doubts);
     }
 
@@ -276,10 +278,14 @@ impl<'a> Summary<'a> {
 
     /// Hosts that are gone for the same reason share a finding.
     fn absent(&mut self) {
-        let mut alike: BTreeMap<(&str, Vec<&str>), (&Finding, Vec<u32>)> = BTreeMap::new();
+        let mut alike = BTreeMap::new();
         for (index, member) in (0..).zip(self.members) {
             if let Some(why) = member.gone.as_ref().filter(|why| *why.kind != INTERRUPTED) {
-                alike.entry((why.kind.id, reason(why, member))).or_insert((why, Vec::new())).1.push(index);
+                alike
+                    .entry((why.kind.id, reason(why, member)))
+                    .or_insert((why, Vec::<u32>::new()))
+                    .1
+                    .push(index);
             }
         }
         // Unless two hosts have met, the fault is more likely in how the run was started.

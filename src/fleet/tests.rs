@@ -472,10 +472,12 @@ fn a_setting_is_no_reason_to_pull_a_host() {
     let limited: Mishap = |flow| flow.touches(2).then(|| MEMLOCK_LIMIT.error(Side::Both, ""));
     let unable: Mishap = |flow| flow.touches(2).then(|| UNSUPPORTED.error(Side::Both, ""));
     for mishap in [limited, unable] {
-        let (fleet, findings) = Setup { mishap, ..fleet(8, "a") }.run(&|_| 1.0);
-        assert_eq!((fleet.culprits[0].host.as_str(), fleet.hosts_to_pull().as_str()), ("n2", ""));
+        let (record, findings) = Setup { mishap, ..fleet(8, "a") }.run(&|_| 1.0);
+        assert_eq!((record.culprits[0].host.as_str(), record.hosts_to_pull().as_str()), ("n2", ""));
         assert!(!findings[0].fix.contains("cable"), "{findings:?}");
     }
+    let (_, ids) = Setup { mishap: unable, ..fleet(8, "a") }.verdict(&|flow| share(flow.from == 6, 0.0));
+    assert_eq!(ids, ["transfer-failed", "unsupported"]);
 }
 
 #[test]
