@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 const TRIAL: Duration = Duration::from_millis(20);
 const STEADY: Duration = Duration::from_millis(100);
 /// From this share of the ceiling, the ceiling is the limit.
-const FULL: f64 = 0.85;
+const FULL: f64 = diagnose::speed::PASS;
 
 /// Go from the given settings to the best ones, one change at a time, and show each gain
 #[derive(Args)]
@@ -164,6 +164,7 @@ impl Tune {
             otherwise => search.bottleneck(otherwise)?,
         };
         let smallest = search.smallest_good_size(gbps)?;
+        let out_of_time = out_of_time || search.out_of_time;
         let (bw_command, perftest_command) =
             (self.bw_command(&point), perftest_command(self.op, &point, &path));
         report.tuning_best(

@@ -15,5 +15,6 @@ mod told;
 pub mod traffic;
 mod wording;
 
-pub use finding::{Finding, Kind, Outcome, Severity, Side};
+pub use finding::{Finding, Kind, Outcome, Severity, Side, Verdict};
 pub use told::Told;
+pub use wording::setup_fix;

@@ -5,7 +5,9 @@ use super::matrix::{Convergence, Sheet, Trial, Yardstick};
 use super::message::{Load, Outcome, Purpose};
 use super::rails::Rail;
 use super::{Plan, schedule};
-use std::collections::HashMap;
+use crate::diagnose::speed::LINK_FILLING_SIZE;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 const MOST_BRIDGING_ROUNDS: usize = 16;
@@ -45,18 +47,19 @@ pub(super) fn run(
 ) -> Sheet {
     let sheet = Sheet {
         mtus: vec![None; rail.picks.len()],
+        link_gbps: vec![0.0; rail.picks.len()],
         rail,
         load: plan.load,
         trials: Vec::new(),
         yardstick: Yardstick::default(),
         diagnoses: HashMap::new(),
+        causes: BTreeMap::new(),
         cleared: Vec::new(),
         convergence: None,
     };
     let mut campaign = Campaign { field, plan, progress, sheet };
     campaign.rounds(plan.quick || target.is_some());
     campaign.prove_suspects();
-    campaign.sample_if_all_low();
     campaign.sheet.convergence = target.and_then(|target| campaign.converge(target));
     campaign.sheet
 }
@@ -89,8 +92,10 @@ impl<F: Field> Campaign<'_, F> {
             self.round(&schedule::pairs(&hosts, round));
         }
         // Figures taken alone are higher wherever pairs share something, and must not raise the bar for the rest.
+        let cpu_bound = self.sheet.rail.software || self.plan.load.size < LINK_FILLING_SIZE;
         self.sheet.yardstick =
-            Yardstick::new(&self.sheet.trials, members, self.sheet.rail.software, self.plan.min_gbps);
+            Yardstick::new(&self.sheet.trials, members, cpu_bound, self.plan.load.min_gbps);
+        self.sample_if_all_low();
         for trouble in [Trouble::Broken, Trouble::Slow].into_iter().filter(|_| quick) {
             for _ in 0..MOST_BRIDGING_ROUNDS {
                 let groups = culprits::groups(&self.sheet, &self.present(), trouble);
@@ -111,11 +116,14 @@ impl<F: Field> Campaign<'_, F> {
         for pairs in pairs.chunks(width) {
             let (outcomes, _) = self.field.test(&self.sheet.rail, pairs, Purpose::Measure, self.plan.load);
             for (&ends, outcome) in pairs.iter().zip(outcomes) {
-                let Some(Outcome { legs, mtus, .. }) = outcome else { continue };
-                self.sheet.trials.push(Trial { ends, legs, alone: 0 });
-                ends.iter()
-                    .zip(mtus.into_iter().flatten())
-                    .for_each(|(&end, mtu)| self.sheet.mtus[end as usize] = Some(mtu));
+                let Some(outcome) = outcome else { continue };
+                self.sheet.keep_cause(self.sheet.trials.len(), &outcome);
+                self.sheet.trials.push(Trial { ends, legs: outcome.legs, alone: 0 });
+                for (side, end) in ends.map(|end| end as usize).into_iter().enumerate() {
+                    let Sheet { mtus, link_gbps, .. } = &mut self.sheet;
+                    mtus[end] = outcome.mtus.map(|mtus| mtus[side]).or(mtus[end]);
+                    link_gbps[end] = link_gbps[end].max(outcome.link_gbps.unwrap_or(0.0));
+                }
             }
         }
     }
@@ -139,7 +147,12 @@ impl<F: Field> Campaign<'_, F> {
                 if explained {
                     trials.reverse();
                 }
-                if let Some(&index) = trials.iter().min_by_key(|&&index| self.sheet.trials[index].alone) {
+                // The worst first, since a figure that was never taken alone does not set the severity.
+                let urgency = |&&index: &&usize| {
+                    let Trial { legs, alone, .. } = &self.sheet.trials[index];
+                    (*alone, Reverse(legs.iter().map(|leg| self.sheet.yardstick.grade(leg)).max()))
+                };
+                if let Some(&index) = trials.iter().min_by_key(urgency) {
                     self.retest(index, if explained { Purpose::Measure } else { Purpose::Explain });
                 }
                 budget -= 1;
@@ -159,6 +172,9 @@ impl<F: Field> Campaign<'_, F> {
             .take(SAMPLES)
             .collect();
         samples.into_iter().for_each(|index| self.retest(index, Purpose::Explain));
+        // Where a sample recovers, the fabric cannot carry a whole round, and the good pairs are only neighbours.
+        let Sheet { trials, yardstick, cleared, .. } = &mut self.sheet;
+        yardstick.all_low = yardstick.all_low && !(cleared.is_empty() && yardstick.has_healthy_part(trials));
     }
 
     fn retest(&mut self, index: usize, purpose: Purpose) {
@@ -166,6 +182,7 @@ impl<F: Field> Campaign<'_, F> {
         let before = self.sheet.trials[index];
         let (mut outcomes, _) = self.field.test(&self.sheet.rail, &[before.ends], purpose, self.plan.load);
         let Some(outcome) = outcomes.pop().flatten() else { return };
+        self.sheet.keep_cause(index, &outcome);
         let trial = &mut self.sheet.trials[index];
         // Noise only ever lowers a figure, so the best one is the link's.
         for (old, new) in trial.legs.iter_mut().zip(outcome.legs) {
@@ -176,7 +193,9 @@ impl<F: Field> Campaign<'_, F> {
         // Proof of one kind of trouble is no proof of the other.
         trial.alone = if trial.is_broken() == before.is_broken() { trial.alone.saturating_add(1) } else { 1 };
         if trial.legs.iter().all(|leg| self.sheet.yardstick.grade(leg).is_none()) {
-            self.sheet.cleared.push((index, before.is_broken()));
+            if self.sheet.grave(index).is_none() {
+                self.sheet.cleared.push((index, before.is_broken()));
+            }
         } else if purpose == Purpose::Explain {
             self.sheet.diagnoses.insert(index, outcome);
         }

@@ -70,6 +70,10 @@ impl Crew {
     pub(super) fn new(mut recruits: Vec<Recruit>) -> Self {
         let machine = |recruit: &Recruit| recruit.joined.as_ref().ok().map(|(_, join)| join.machine.clone());
         let one_machine = recruits.iter().filter_map(machine).collect::<HashSet<_>>().len() == 1;
+        // If most ranks are missing, those on the one machine are rank 0's neighbours, and no try-out.
+        let joins: Vec<_> =
+            recruits.iter().filter_map(|recruit| Some(&recruit.joined.as_ref().ok()?.1)).collect();
+        let cut_off = one_machine && joins.iter().any(|join| 2 * joins.len() <= join.size as usize);
         let mut seen = HashSet::new();
         let spares = recruits
             .extract_if(.., |recruit| !one_machine && machine(recruit).is_some_and(|id| !seen.insert(id)));
@@ -87,7 +91,8 @@ impl Crew {
             let wire = joined.and_then(|(trunk, _)| {
                 Wire::start(trunk, index, report.clone()).map_err(|error| lost(&error.into()))
             });
-            members.push(Member { name, census: None, gone: wire.as_ref().err().cloned() });
+            let joined = wire.is_ok() && (index == 0 || !cut_off);
+            members.push(Member { name, joined, census: None, gone: wire.as_ref().err().cloned() });
             wires.push(wire.ok());
         }
         Self { members, addresses, wires, spares, events, one_machine, tunnels: 0, running: HashMap::new() }
@@ -159,8 +164,40 @@ impl Crew {
         }
     }
 
-    /// Runs the pairs side by side. Also gives the time from `Go` to the last outcome.
-    fn round(
+    /// Ends the tests that are overdue, and drops those of their hosts that hang.
+    fn give_up(&mut self, rail: &Rail, outcomes: &mut [Option<Outcome>]) {
+        let mut suspects = HashSet::new();
+        for (tunnel, (ends, place)) in std::mem::take(&mut self.running) {
+            self.close(tunnel, ends);
+            suspects.extend(ends);
+            let why = PEER_LOST
+                .error(Side::Both, format!("the test had not ended {} s after its time", SLACK.as_secs()));
+            outcomes[place] = Some(Outcome { causes: vec![why.into()], ..Outcome::default() });
+        }
+        suspects.iter().for_each(|&member| self.send(member, Message::TakeCensus { soft: rail.soft }));
+        self.await_census(suspects);
+    }
+
+    pub(super) fn dismiss(mut self) -> Vec<Member> {
+        std::mem::take(&mut self.members)
+    }
+}
+
+impl Field for Crew {
+    fn is_present(&self, member: u32) -> bool {
+        self.members[member as usize].gone.is_none()
+    }
+
+    fn is_stopped(&self) -> bool {
+        interrupt::requested()
+    }
+
+    fn is_one_machine(&self) -> bool {
+        self.one_machine
+    }
+
+    /// The time is that from `Go` to the last outcome.
+    fn test(
         &mut self,
         rail: &Rail,
         pairs: &[[u32; 2]],
@@ -216,48 +253,6 @@ impl Crew {
         }
         (outcomes, elapsed)
     }
-
-    /// Ends the tests that are overdue, and drops those of their hosts that hang.
-    fn give_up(&mut self, rail: &Rail, outcomes: &mut [Option<Outcome>]) {
-        let mut suspects = HashSet::new();
-        for (tunnel, (ends, place)) in std::mem::take(&mut self.running) {
-            self.close(tunnel, ends);
-            suspects.extend(ends);
-            let why = PEER_LOST
-                .error(Side::Both, format!("the test had not ended {} s after its time", SLACK.as_secs()));
-            outcomes[place] = Some(Outcome { causes: vec![why.into()], ..Outcome::default() });
-        }
-        suspects.iter().for_each(|&member| self.send(member, Message::TakeCensus { soft: rail.soft }));
-        self.await_census(suspects);
-    }
-
-    pub(super) fn dismiss(mut self) -> Vec<Member> {
-        std::mem::take(&mut self.members)
-    }
-}
-
-impl Field for Crew {
-    fn is_present(&self, member: u32) -> bool {
-        self.members[member as usize].gone.is_none()
-    }
-
-    fn is_stopped(&self) -> bool {
-        interrupt::requested()
-    }
-
-    fn is_one_machine(&self) -> bool {
-        self.one_machine
-    }
-
-    fn test(
-        &mut self,
-        rail: &Rail,
-        pairs: &[[u32; 2]],
-        purpose: Purpose,
-        load: Load,
-    ) -> (Vec<Option<Outcome>>, Duration) {
-        self.round(rail, pairs, purpose, load)
-    }
 }
 
 impl Drop for Crew {
@@ -271,5 +266,31 @@ impl Drop for Crew {
         {
             std::thread::sleep(Duration::from_millis(5));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fleet::message::Join;
+
+    #[test]
+    fn the_ranks_beside_rank_0_are_one_host_when_nobody_else_reaches_it() {
+        let hosts_joined = |size| {
+            let recruit = |rank| {
+                let (name, [trunk, _]) = (Name::new("n0"), Trunk::pair().unwrap());
+                let join = Join {
+                    rank,
+                    size,
+                    job: String::new(),
+                    name: name.clone(),
+                    machine: "m".into(),
+                    address: None,
+                };
+                Recruit { name, joined: Ok((trunk, join)) }
+            };
+            Crew::new((0..3).map(recruit).collect()).dismiss().iter().filter(|member| member.joined).count()
+        };
+        assert_eq!([4, 6].map(hosts_joined), [3, 1]);
     }
 }

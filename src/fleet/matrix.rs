@@ -1,16 +1,21 @@
 //! What is known of one rail, and how a figure on it is judged.
 
-use super::median;
+use super::Member;
 use super::message::{Leg, Load, Outcome};
 use super::rails::Rail;
-use crate::diagnose::Severity;
+use crate::diagnose::kinds::{ADAPTER_FAULT, DATA_CORRUPTION};
+use crate::diagnose::{Severity, Side, Told, speed};
+use crate::median::median;
 use rdmakit_verbs::Mtu;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 /// Shares of the median, as `check` has them of the ceiling.
-const PASS: f32 = 0.85;
-const WARN: f32 = 0.60;
+pub(super) const PASS: f32 = speed::PASS as f32;
+pub(super) const WARN: f32 = speed::WARN as f32;
+
+/// Where millions of pairs fail, more of their causes would only fill the memory.
+const MOST_CAUSES: usize = 10_000;
 
 /// One pair, both ways.
 #[derive(Clone, Copy)]
@@ -26,6 +31,15 @@ pub(super) struct Trial {
 impl Trial {
     pub(super) fn is_broken(&self) -> bool {
         self.legs.iter().any(|leg| leg.figure().is_none())
+    }
+
+    pub(super) fn names(&self, members: &[Member]) -> String {
+        self.ends.map(|end| members[end as usize].name.as_str()).join(" with ")
+    }
+
+    /// The host that a cause lies in, if it lies in one.
+    pub(super) fn seat(&self, cause: &Told) -> Option<u32> {
+        [Side::Local, Side::Remote].iter().position(|&side| side == cause.side).map(|end| self.ends[end])
     }
 }
 
@@ -43,27 +57,68 @@ pub(super) struct Sheet {
     pub(super) yardstick: Yardstick,
     /// By trial, for those that were explained.
     pub(super) diagnoses: HashMap<usize, Outcome>,
+    /// By trial: why it broke, where its client said.
+    pub(super) causes: BTreeMap<usize, Told>,
     /// The trials that passed alone, and whether they had been broken rather than slow.
     pub(super) cleared: Vec<(usize, bool)>,
     /// By member, as the tests found it. The soft device has none until it is opened.
     pub(super) mtus: Vec<Option<Mtu>>,
+    /// By member: the most that a link to any partner could carry, whatever PCIe allows.
+    pub(super) link_gbps: Vec<f32>,
     pub(super) convergence: Option<Convergence>,
+}
+
+/// No load excuses these, so once is enough and no retest clears them.
+fn is_grave(cause: &Told) -> bool {
+    cause.severity == Severity::Error && [DATA_CORRUPTION.id, ADAPTER_FAULT.id].contains(&cause.id.as_str())
+}
+
+impl Sheet {
+    /// A trial keeps its first cause, unless a grave one follows.
+    pub(super) fn keep_cause(&mut self, trial: usize, outcome: &Outcome) {
+        let broken = outcome.legs.iter().any(|leg| leg.figure().is_none());
+        let Some(cause) = outcome.causes.first().filter(|_| broken && self.grave(trial).is_none()) else {
+            return;
+        };
+        if is_grave(cause) || !self.causes.contains_key(&trial) && self.causes.len() < MOST_CAUSES {
+            self.causes.insert(trial, cause.clone());
+        }
+    }
+
+    pub(super) fn grave(&self, trial: usize) -> Option<&Told> {
+        self.causes.get(&trial).filter(|cause| is_grave(cause))
+    }
+
+    /// One line for each sort of cause that these trials had.
+    pub(super) fn quote_causes(
+        &self,
+        members: &[Member],
+        trials: impl IntoIterator<Item = usize>,
+    ) -> Vec<String> {
+        let mut seen = HashSet::new();
+        let causes = trials.into_iter().filter_map(|index| Some((index, self.causes.get(&index)?)));
+        let quote = |(index, cause): (usize, &Told)| {
+            format!("{} failed with {}: {}", self.trials[index].names(members), cause.id, cause.summary)
+        };
+        causes.filter(|(_, cause)| seen.insert(&cause.id)).take(5).map(quote).collect()
+    }
 }
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Yardstick {
     pub(super) median: Option<f32>,
     pub(super) minimum: Option<f32>,
-    software: bool,
+    /// The devices are software, or the messages too small to fill a link.
+    cpu_bound: bool,
     /// Most figures are below their ceiling or the minimum, so being so singles nobody out.
     pub(super) all_low: bool,
 }
 
 impl Yardstick {
     /// The median is that of the hosts' medians: one slow host of three is in most pairs, but is still one host.
-    pub(super) fn new(trials: &[Trial], hosts: usize, software: bool, minimum: Option<f32>) -> Self {
+    pub(super) fn new(trials: &[Trial], hosts: usize, cpu_bound: bool, minimum: Option<f32>) -> Self {
         let (mut by_host, mut low, mut all) = (vec![Vec::new(); hosts], 0, 0);
-        let mut yardstick = Self { median: None, minimum, software, all_low: false };
+        let mut yardstick = Self { median: None, minimum, cpu_bound, all_low: false };
         for trial in trials {
             for leg in trial.legs.iter().filter(|leg| leg.figure().is_some()) {
                 trial.ends.iter().for_each(|&end| by_host[end as usize].push(leg.gbps));
@@ -78,19 +133,45 @@ impl Yardstick {
     }
 
     pub(super) fn absolute(&self, leg: &Leg) -> Option<Severity> {
-        leg.slowness.max(self.minimum.filter(|&minimum| leg.gbps < minimum).map(|_| Severity::Error))
+        leg.slowness.max(self.missed_minimum(leg).map(|_| Severity::Error))
+    }
+
+    pub(super) fn missed_minimum(&self, leg: &Leg) -> Option<f32> {
+        self.minimum.filter(|&minimum| leg.gbps < minimum)
+    }
+
+    /// The median, or the ceiling where that is lower: such a link is only of another kind than the rest.
+    pub(super) fn expected(&self, ceiling_gbps: Option<f32>) -> Option<f32> {
+        self.median.map(|median| ceiling_gbps.map_or(median, |ceiling| ceiling.min(median)))
     }
 
     pub(super) fn relative(&self, leg: &Leg) -> Option<Severity> {
-        let share = leg.gbps / self.median?;
-        // A link that does all that it can is only of another kind than the rest.
-        let at_its_ceiling = leg.ceiling_gbps.is_some() && leg.slowness.is_none();
-        match share {
-            ..WARN if !at_its_ceiling => Some(Severity::Error),
+        match leg.gbps / self.expected(leg.ceiling_gbps)? {
+            ..WARN => Some(Severity::Error),
             // CPUs differ by more than links do.
-            ..PASS if !self.software => Some(Severity::Warning),
+            ..PASS if !self.cpu_bound => Some(Severity::Warning),
             _ => None,
         }
+    }
+
+    /// Whether a good part of the hosts run at full rate with each other, clearly above the low figures.
+    /// What all hosts share cannot be the cause then.
+    pub(super) fn has_healthy_part(&self, trials: &[Trial]) -> bool {
+        let (mut hosts, mut healthy, mut good, mut low) =
+            (HashSet::new(), HashSet::new(), Vec::new(), Vec::new());
+        for trial in trials.iter().filter(|trial| !trial.is_broken()) {
+            let before = low.len();
+            low.extend(trial.legs.iter().filter(|leg| self.absolute(leg).is_some()).map(|leg| leg.gbps));
+            hosts.extend(trial.ends);
+            if low.len() == before {
+                healthy.extend(trial.ends);
+                good.extend(trial.legs.map(|leg| leg.gbps));
+            }
+        }
+        let bar = PASS * median(&mut good).unwrap_or(0.0);
+        let clearly_low = low.iter().filter(|&&gbps| gbps < bar).count();
+        // One good pair may only be the one that shares a switch.
+        healthy.len() >= 3 && 4 * healthy.len() >= hosts.len() && 10 * clearly_low >= 9 * low.len()
     }
 
     pub(super) fn grade(&self, leg: &Leg) -> Option<Severity> {

@@ -2,11 +2,11 @@
 //!
 //! This is a released interface: later versions may add messages and optional fields, and change nothing.
 
+use super::record::State;
 use crate::diagnose::{Severity, Told};
 use crate::host::inventory::Inventory;
 use crate::name::Name;
 use crate::path::Pick;
-use crate::report::saved::record::State;
 use rdmakit_verbs::Mtu;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -15,7 +15,7 @@ use std::time::Duration;
 
 /// A `tunnel` is one test's control session, and `peer` is the member at its other end.
 #[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[serde(tag = "type", rename_all = "kebab-case")]
 pub(super) enum Message {
     /// An agent's first.
     Join(Join),
@@ -53,6 +53,9 @@ pub(super) enum Message {
     /// A signal has told the agent to stop.
     Leaving,
     Finish,
+    /// One of a later version, which is skipped.
+    #[serde(other)]
+    Unknown,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -71,6 +74,8 @@ pub(super) struct Census {
     pub(super) inventory: Inventory,
     /// By device.
     pub(super) firmware: BTreeMap<Name, String>,
+    /// The devices that only manage a switch, and need no subnet manager.
+    pub(super) management: Vec<Name>,
 }
 
 /// What is the same for every pair.
@@ -82,6 +87,7 @@ pub struct Load {
     pub mtu: Option<Mtu>,
     pub traffic_class: u8,
     pub service_level: u8,
+    pub min_gbps: Option<f32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,6 +129,8 @@ pub(super) struct Outcome {
     /// By sender.
     pub(super) legs: [Leg; 2],
     pub(super) mtus: Option<[Mtu; 2]>,
+    /// The payload that the ports and cables alone would allow, in large messages.
+    pub(super) link_gbps: Option<f32>,
     /// What the client delivered.
     pub(super) bytes: u64,
     /// Why it failed or was slow, root cause first.

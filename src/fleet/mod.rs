@@ -6,24 +6,27 @@
 //! - Who takes part: `hostlist`, `launcher`, `muster`, `rails`.
 //! - Collecting: `crew` on the coordinator; `agent` and `trial` on each host.
 //! - Choosing what to test: `schedule`, `campaign`.
-//! - Judging, with no I/O: `matrix`, `culprits`, `blame`, `survey`, `summary`.
+//! - Judging, with no I/O: `matrix`, `culprits`, `blame`, `grave`, `survey`, `summary`.
+//! - The result, for `report` to show: `record`.
 
 pub mod agent;
 mod blame;
 mod campaign;
 mod crew;
 mod culprits;
+mod grave;
 pub mod hostlist;
 pub mod launcher;
 mod matrix;
 mod message;
 pub mod muster;
 mod rails;
+pub mod record;
 mod schedule;
 mod summary;
 mod survey;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod trial;
 
 pub use crew::Crew;
@@ -33,7 +36,7 @@ pub use rails::Wanted;
 use crate::diagnose::kinds::BAD_USAGE;
 use crate::diagnose::{Finding, Side};
 use crate::name::Name;
-use crate::report::saved::record::Fleet;
+use record::Fleet;
 
 /// What the user asked for.
 pub struct Plan {
@@ -45,12 +48,13 @@ pub struct Plan {
     /// The most pairs at once.
     pub parallel: Option<usize>,
     pub retests: usize,
-    pub min_gbps: Option<f32>,
 }
 
 /// A host as the fleet knows it.
 struct Member {
     name: Name,
+    /// Whether it ever answered, as a host of its own.
+    joined: bool,
     census: Option<message::Census>,
     /// Why it is not taking part, or no longer.
     gone: Option<Finding>,
@@ -72,11 +76,6 @@ pub fn run(mut crew: Crew, plan: &Plan, progress: &dyn Fn(&str)) -> Result<(Flee
     let sheets: Vec<_> =
         rails.into_iter().map(|rail| campaign::run(&mut crew, rail, plan, target, progress)).collect();
     Ok(summary::of(&crew.dismiss(), &sheets, plan, crate::interrupt::requested()))
-}
-
-/// The upper one, of an even number.
-pub fn median(values: &mut [f32]) -> Option<f32> {
-    (!values.is_empty()).then(|| *values.select_nth_unstable_by(values.len() / 2, f32::total_cmp).1)
 }
 
 fn folded(members: &[Member], which: impl IntoIterator<Item = u32>) -> String {

@@ -1,19 +1,18 @@
 //! From the sheets of all rails to the record and the findings, root cause first.
 
-use super::blame::Case;
+use super::blame::{self, Case};
 use super::culprits::{self, Suspect, Trouble, Who};
-use super::matrix::{Convergence, Sheet};
-use super::{Member, Plan, folded, survey};
+use super::matrix::{Convergence, Sheet, WARN};
+use super::record::{Cell, Culprit, Fleet, Host, ManyToOne, Rail};
+use super::{Member, Plan, folded, grave, survey};
+use crate::diagnose::Verdict;
 use crate::diagnose::kinds::*;
+use crate::diagnose::speed::LINK_FILLING_SIZE;
 use crate::diagnose::{self, Finding, Severity, Side};
-use crate::report::Verdict;
-use crate::report::saved::record::{Cell, Culprit, Fleet, Host, ManyToOne, Rail};
 use crate::units::figure;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
-/// Of what one sender delivers alone, the least that many must deliver together.
-const LEAST_TOTAL: f32 = 0.6;
-/// Of an equal share, the least that each of them must get.
+/// Of an equal share, the least that each of many senders must get.
 const LEAST_SHARE: f32 = 0.1;
 
 struct Summary<'a> {
@@ -38,7 +37,15 @@ pub(super) fn of(members: &[Member], sheets: &[Sheet], plan: &Plan, stopped: boo
     }
     summary.absent();
     let Summary { fleet, mut findings, .. } = summary;
+    findings.extend(survey::narrow_pcie(members, sheets));
     findings.extend(survey::untested_ports(members, sheets, &plan.rails));
+    if plan.load.size < LINK_FILLING_SIZE && sheets.iter().any(|sheet| !sheet.rail.software) {
+        let summary = format!(
+            "messages of {} bytes do not fill a link, so the figures are not held to their ceilings",
+            plan.load.size
+        );
+        findings.push(TEST_TOO_LIGHT.note(Side::Local, summary).fix("leave out -s to test the links"));
+    }
     if stopped {
         findings.push(diagnose::reach::interrupted());
     } else if plan.many_to_one.is_some() && fleet.many_to_one.len() < sheets.len() {
@@ -84,15 +91,18 @@ impl<'a> Summary<'a> {
                 software: sheet.rail.software,
             });
             fleet.pairs.cells.reserve_exact(2 * sheet.trials.len());
-            for trial in &sheet.trials {
+            for (index, trial) in sheet.trials.iter().enumerate() {
+                let grave = sheet.grave(index).is_some();
                 // A test that broke as its host was dying says nothing about the path.
                 if trial.is_broken()
+                    && !grave
                     && trial.alone == 0
                     && trial.ends.iter().any(|&end| !self.present[end as usize])
                 {
                     continue;
                 }
-                fleet.pairs.cells.extend(trial.legs.iter().enumerate().map(|(sender, leg)| Cell {
+                let legs = if grave && !trial.is_broken() { Default::default() } else { trial.legs };
+                fleet.pairs.cells.extend(legs.iter().enumerate().map(|(sender, leg)| Cell {
                     from: trial.ends[sender],
                     to: trial.ends[1 - sender],
                     rail,
@@ -110,42 +120,63 @@ impl<'a> Summary<'a> {
         }
     }
 
-    fn accuse(&mut self, case: &Case<'_>) {
-        let finding = case.finding();
+    fn accuse(&mut self, case: &Case<'_>, finding: Finding) {
         self.fleet.culprits.extend(case.culprit(&finding));
         self.findings.push(finding);
     }
 
     /// The same suspect on every rail is one culprit, and not one for each port.
     fn suspects(&mut self) {
-        let mut proven = Vec::new();
-        let mut doubts = Vec::new();
+        let (mut proven, mut doubts) = (Vec::new(), Vec::new());
         for sheet in self.sheets {
             let (sure, unsure): (Vec<_>, Vec<_>) = culprits::find(sheet, &self.present)
                 .into_iter()
                 .partition(|suspect| suspect.is_proven(sheet));
+            self.grave(sheet, &sure);
             proven.extend(sure.into_iter().map(|suspect| (sheet, suspect.way(sheet), suspect)));
             doubts.extend(self.unproven(sheet, &unsure));
         }
+        let members = self.members;
         for (index, (sheet, way, suspect)) in proven.iter().enumerate() {
             let same = |(_, other_way, other): &(_, _, Suspect)| {
                 (&other.who, other.trouble, other_way) == (&suspect.who, suspect.trouble, way)
             };
-            let everywhere = proven.iter().filter(|other| same(other)).count() == self.sheets.len();
-            if !everywhere || proven.iter().position(same) == Some(index) {
-                self.accuse(&Case {
-                    members: self.members,
-                    sheet,
-                    suspect,
-                    rail: self.rail_name(sheet).filter(|_| !everywhere),
-                });
+            let alike = proven.iter().filter(|other| same(other));
+            let cases: Vec<_> =
+                alike.map(|(sheet, _, suspect)| Case { members, sheet, suspect, rail: None }).collect();
+            if cases.len() < self.sheets.len() {
+                let case = Case { members, sheet, suspect, rail: self.rail_name(sheet) };
+                self.accuse(&case, case.finding());
+            } else if let Some((case, finding)) =
+                (proven.iter().position(same) == Some(index)).then(|| blame::worst(&cases)).flatten()
+            {
+                self.accuse(case, finding);
             }
         }
+        // The first error sets the exit status, and an untested host must not hide another's dead link.
+        self.findings.sort_by_key(|finding| finding.kind.outcome as u8);
         self.findings.extend(doubts);
     }
 
+    fn grave(&mut self, sheet: &'a Sheet, proven: &[Suspect]) {
+        let mut told = HashMap::new();
+        for suspect in proven {
+            let trials: Vec<_> =
+                suspect.trials.iter().filter(|&&index| sheet.grave(index).is_some()).collect();
+            if !trials.is_empty() {
+                let id = Case { members: self.members, sheet, suspect, rail: None }.finding().kind.id;
+                told.extend(trials.into_iter().map(|&index| (index, id)));
+            }
+        }
+        let is_told = |index: usize, id: &str| told.get(&index).is_some_and(|told| *told == id);
+        for (finding, culprits) in grave::findings(self.members, sheet, self.rail_name(sheet), is_told) {
+            self.fleet.culprits.extend(culprits);
+            self.findings.push(finding);
+        }
+    }
+
     fn examples(&self, sheet: &Sheet, trials: impl Iterator<Item = usize>) -> String {
-        let pair = |index: usize| sheet.trials[index].ends.map(|end| self.name(end)).join(" with ");
+        let pair = |index: usize| sheet.trials[index].names(self.members);
         format!("such as {}", trials.take(5).map(pair).collect::<Vec<_>>().join(", "))
     }
 
@@ -164,7 +195,10 @@ impl<'a> Summary<'a> {
             summary,
         );
         (!suspects.is_empty()).then(|| {
-            finding.evidence(self.examples(sheet, trials())).fix("let it finish, or raise --retests")
+            finding
+                .evidence(self.examples(sheet, trials()))
+                .all_evidence(sheet.quote_causes(self.members, trials()))
+                .fix("let it finish, or raise --retests")
         })
     }
 
@@ -172,6 +206,7 @@ impl<'a> Summary<'a> {
         if sheet.cleared.is_empty() {
             return;
         }
+        let trials = || sheet.cleared.iter().map(|&(index, _)| index);
         let broken = sheet.cleared.iter().any(|&(_, broken)| broken);
         let (severity, what) = match (broken, sheet.yardstick.all_low) {
             (true, _) => (Severity::Warning, "failed or were slow"),
@@ -186,7 +221,8 @@ impl<'a> Summary<'a> {
         self.findings.push(
             PASSES_ALONE
                 .at(severity, Side::Path, summary)
-                .evidence(self.examples(sheet, sheet.cleared.iter().map(|&(index, _)| index)))
+                .evidence(self.examples(sheet, trials()))
+                .all_evidence(sheet.quote_causes(self.members, trials()))
                 .fix("pairs may share a link between switches, or processors, or the fault may come and go; --parallel 1 runs one at a time"),
         );
     }
@@ -203,12 +239,8 @@ impl<'a> Summary<'a> {
         let trials = (0..sheet.trials.len()).filter(|index| yardstick.all_low && low(index)).collect();
         let suspect = Suspect { who: Who::Everyone, trouble: Trouble::Slow, trials };
         if suspect.trials.iter().any(|&index| sheet.trials[index].alone > 0) {
-            self.accuse(&Case {
-                members: self.members,
-                sheet,
-                suspect: &suspect,
-                rail: self.rail_name(sheet),
-            });
+            let case = Case { members: self.members, sheet, suspect: &suspect, rail: self.rail_name(sheet) };
+            self.accuse(&case, case.finding());
         }
     }
 
@@ -246,16 +278,21 @@ impl<'a> Summary<'a> {
 
     /// Hosts that are gone for the same reason share a finding.
     fn absent(&mut self) {
-        let mut alike: BTreeMap<(&str, String), (&Finding, Vec<u32>)> = BTreeMap::new();
+        let mut alike = BTreeMap::new();
         for (index, member) in (0..).zip(self.members) {
             if let Some(why) = member.gone.as_ref().filter(|why| *why.kind != INTERRUPTED) {
-                let reason = why.summary.replace(member.name.as_str(), "");
-                alike.entry((why.kind.id, reason)).or_insert((why, Vec::new())).1.push(index);
+                alike
+                    .entry((why.kind.id, reason(why, member)))
+                    .or_insert((why, Vec::<u32>::new()))
+                    .1
+                    .push(index);
             }
         }
+        // Unless two hosts have met, the fault is more likely in how the run was started.
+        let has_met = self.members.iter().filter(|member| member.joined).count() >= 2;
         for (why, hosts) in alike.into_values() {
             let summary = format!("{}: {}", folded(self.members, hosts.clone()), why.summary);
-            self.blame_hosts(&hosts, None, Finding { summary, ..why.clone() });
+            self.blame_hosts(if has_met { &hosts } else { &[] }, None, Finding { summary, ..why.clone() });
         }
     }
 
@@ -267,13 +304,17 @@ impl<'a> Summary<'a> {
             |figure: Option<f32>| figure.is_none_or(|gbps| gbps < LEAST_SHARE * total / senders.len() as f32);
         let victims: Vec<_> =
             senders.iter().filter(|(_, outcome)| starves(outcome.legs[0].figure())).collect();
-        let alone = sheet.yardstick.median.filter(|&median| total < LEAST_TOTAL * median);
+        // The total counts setting up and reporting as time, so only the senders' own rates can show a collapse.
+        let legs = || senders.iter().map(|(_, outcome)| outcome.legs[0]);
+        let sum = total.max(legs().filter_map(|leg| leg.figure()).sum());
+        let ceiling = legs().filter_map(|leg| leg.ceiling_gbps).reduce(f32::max);
+        let alone = sheet.yardstick.expected(ceiling).filter(|&alone| sum < WARN * alone);
         let symptoms = [
-            alone.map(|median| {
+            alone.map(|alone| {
                 format!(
                     "together they deliver {} Gb/s, where one pair alone reaches {}",
-                    figure(total.into()),
-                    figure(median.into())
+                    figure(sum.into()),
+                    figure(alone.into())
                 )
             }),
             (!victims.is_empty()).then(|| {
@@ -301,4 +342,14 @@ impl<'a> Summary<'a> {
             senders.iter().map(|(sender, outcome)| (self.name(*sender), outcome.legs[0].figure())).collect();
         self.fleet.many_to_one.push(ManyToOne { to, rail, total_gbps: total, senders });
     }
+}
+
+/// The words of a finding, less the host's name and the addresses and numbers that differ with it.
+fn reason<'a>(why: &'a Finding, member: &Member) -> Vec<&'a str> {
+    let lines = [&why.summary].into_iter().chain(&why.evidence);
+    let words = lines.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && !"._-".contains(c)));
+    let is_general = |word: &&str| {
+        !word.eq_ignore_ascii_case(member.name.as_str()) && !word.contains(|c: char| c.is_ascii_digit())
+    };
+    words.map(|word| word.trim_end_matches('.')).filter(|word| !word.is_empty()).filter(is_general).collect()
 }

@@ -3,13 +3,13 @@
 use super::campaign::{self, Field};
 use super::message::{Census, Leg, Outcome, Purpose};
 use super::rails::Rail;
+use super::record::State;
 use super::*;
-use crate::diagnose::Severity;
+use crate::diagnose::kinds::*;
+use crate::diagnose::{Severity, Verdict};
 use crate::host::inventory::Inventory;
 use crate::path::fixtures::roce;
-use crate::report::saved::record::State;
-use crate::report::saved::{Run, page};
-use rdmakit_verbs::{Mtu, PortState};
+use rdmakit_verbs::{LinkLayer, Mtu, PortState};
 use std::collections::HashSet;
 use std::time::Duration;
 
@@ -29,7 +29,12 @@ pub(super) fn member(index: u32, devices: &str) -> Member {
         ports: devices.split(' ').map(port).collect(),
         obstacles: Vec::new(),
     };
-    Member { name, census: Some(Census { inventory, firmware: Default::default() }), gone: None }
+    Member {
+        name,
+        joined: true,
+        census: Some(Census { inventory, firmware: Default::default(), management: Vec::new() }),
+        gone: None,
+    }
 }
 
 /// A direction of a pair, in the circumstances of one test.
@@ -44,8 +49,21 @@ struct Flow<'a> {
 /// The share of the healthy figure that a flow gets; with none, nothing arrives.
 type Fabric<'a> = &'a dyn Fn(&Flow<'_>) -> f32;
 
+/// What a client reports in place of figures.
+type Mishap = fn(&Flow<'_>) -> Option<Finding>;
+
+#[derive(Clone, Copy, Default)]
+struct Quirks {
+    /// A host whose link has half the rate of the rest.
+    half_rate: Option<u32>,
+    /// What a load takes beyond its second of traffic.
+    overhead: Duration,
+}
+
 struct Simulation<'a> {
     fabric: Fabric<'a>,
+    mishap: Mishap,
+    quirks: Quirks,
     /// A host, and after how many rounds it dies.
     dies: Option<(u32, usize)>,
     rounds: usize,
@@ -75,16 +93,22 @@ impl Field for Simulation<'_> {
         let mut busy = HashSet::new();
         assert!(purpose == Purpose::Converge || pairs.as_flattened().iter().all(|&host| busy.insert(host)));
         let outcome = |&[a, b]: &[u32; 2]| {
+            if let Some(cause) =
+                (self.mishap)(&Flow { from: a, to: b, rail: &rail.name, company: pairs.len() })
+            {
+                return Some(Outcome { causes: vec![cause.into()], ..Outcome::default() });
+            }
             let shares = [(a, b), (b, a)]
                 .map(|(from, to)| (self.fabric)(&Flow { from, to, rail: &rail.name, company: pairs.len() }));
+            let rate = share(self.quirks.half_rate.is_some_and(|host| [a, b].contains(&host)), 0.5);
             let legs = shares.map(|share| Leg {
                 state: match share {
                     0.0 => State::Blocked,
                     _ if shares.contains(&0.0) => State::Unanswered,
                     _ => State::Measured,
                 },
-                gbps: share * (90.0 - ((a + b) % 5) as f32 * 0.3),
-                ceiling_gbps: Some(CEILING),
+                gbps: rate * share * (90.0 - ((a + b) % 5) as f32 * 0.3),
+                ceiling_gbps: Some(rate * CEILING),
                 slowness: (share < 0.85).then_some(if share < 0.6 {
                     Severity::Error
                 } else {
@@ -92,9 +116,14 @@ impl Field for Simulation<'_> {
                 }),
             });
             let bytes = (legs[0].gbps * 1e9 / 8.0) as u64;
-            (self.is_present(a) && self.is_present(b)).then(|| Outcome { legs, bytes, ..Outcome::default() })
+            (self.is_present(a) && self.is_present(b)).then(|| Outcome {
+                legs,
+                bytes,
+                link_gbps: Some(rate * CEILING),
+                ..Outcome::default()
+            })
         };
-        (pairs.iter().map(outcome).collect(), Duration::from_secs(1))
+        (pairs.iter().map(outcome).collect(), Duration::from_secs(1) + self.quirks.overhead)
     }
 }
 
@@ -102,10 +131,19 @@ struct Setup {
     members: Vec<Member>,
     plan: Plan,
     dies: Option<(u32, usize)>,
+    mishap: Mishap,
+    quirks: Quirks,
 }
 
 fn fleet(hosts: u32, devices: &str) -> Setup {
-    let load = Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: 0, service_level: 0 };
+    let load = Load {
+        size: 65_536,
+        time: Duration::ZERO,
+        mtu: None,
+        traffic_class: 0,
+        service_level: 0,
+        min_gbps: None,
+    };
     let plan = Plan {
         rails: Wanted::default(),
         load,
@@ -113,9 +151,14 @@ fn fleet(hosts: u32, devices: &str) -> Setup {
         many_to_one: None,
         parallel: None,
         retests: 200,
-        min_gbps: None,
     };
-    Setup { members: (0..hosts).map(|index| member(index, devices)).collect(), plan, dies: None }
+    Setup {
+        members: (0..hosts).map(|index| member(index, devices)).collect(),
+        plan,
+        dies: None,
+        mishap: |_| None,
+        quirks: Quirks::default(),
+    }
 }
 
 impl Setup {
@@ -125,7 +168,8 @@ impl Setup {
     }
 
     fn run(mut self, fabric: Fabric<'_>) -> (Fleet, Vec<Finding>) {
-        let mut field = Simulation { fabric, dies: self.dies, rounds: 0 };
+        let mut field =
+            Simulation { fabric, mishap: self.mishap, quirks: self.quirks, dies: self.dies, rounds: 0 };
         let target = self.plan.many_to_one.as_ref().map(|_| 0);
         let rails = rails::find(&self.members, &self.plan.rails);
         let sheets: Vec<_> = rails
@@ -150,6 +194,16 @@ impl Setup {
 
 fn share(hit: bool, share: f32) -> f32 {
     if hit { share } else { 1.0 }
+}
+
+impl Flow<'_> {
+    fn joins(&self, a: u32, b: u32) -> bool {
+        [(a, b), (b, a)].contains(&(self.from, self.to))
+    }
+
+    fn touches(&self, host: u32) -> bool {
+        self.from == host || self.to == host
+    }
 }
 
 type Fault = fn(&Flow<'_>) -> f32;
@@ -247,7 +301,7 @@ fn one_rail_is_a_port_and_all_rails_are_the_host() {
 fn hosts_that_differ_are_reported_and_not_blamed() {
     let mut setup = fleet(8, "a");
     for (index, member) in setup.members.iter_mut().enumerate() {
-        let Census { inventory, firmware } = member.census.as_mut().unwrap();
+        let Census { inventory, firmware, .. } = member.census.as_mut().unwrap();
         firmware.insert(Name::new("a"), if index < 2 { "22.31" } else { "22.39" }.into());
         let port = &mut inventory.ports[0];
         port.active_mtu = if index == 3 { Mtu::B512 } else { Mtu::B1024 };
@@ -278,9 +332,205 @@ fn many_senders_are_judged_by_their_sum() {
     assert_eq!((converge(0.12), converge(0.04)), (vec![], vec!["incast-collapse"]));
 }
 
-/// `cargo xtask mesh scale` runs this alone, and takes its time and memory.
 #[test]
-fn all_pairs_of_2048_hosts() {
+fn wrong_bytes_and_a_failed_adapter_are_never_cleared() {
+    let with = |mishap: Mishap| Setup { mishap, ..fleet(8, "a") };
+    let once: Mishap =
+        |flow| (flow.joins(2, 5) && flow.company > 1).then(|| DATA_CORRUPTION.error(Side::Path, "byte 7"));
+    assert_eq!(with(once).verdict(&|_| 1.0), (vec!["n2 <-> n5".into()], vec!["data-corruption"]));
+    let (fleet, findings) = with(once).run(&|_| 1.0);
+    assert!(findings[0].severity == Severity::Error && findings[0].evidence[0].ends_with("byte 7"));
+    assert_eq!(fleet.pairs.cells.iter().filter(|cell| cell.verdict == Verdict::Fail).count(), 2);
+
+    let under_load: Mishap =
+        |flow| (flow.touches(2) && flow.company > 1).then(|| DATA_CORRUPTION.error(Side::Path, ""));
+    let always: Mishap = |flow| flow.touches(2).then(|| DATA_CORRUPTION.error(Side::Path, ""));
+    for mishap in [under_load, always] {
+        assert_eq!(with(mishap).verdict(&|_| 1.0), (vec!["n2".into()], vec!["data-corruption"]));
+    }
+    let reset: Mishap = |flow| {
+        let side = if flow.from == 5 { Side::Local } else { Side::Remote };
+        (flow.joins(2, 5) && flow.company > 1).then(|| ADAPTER_FAULT.error(side, ""))
+    };
+    assert_eq!(with(reset).verdict(&|_| 1.0), (vec!["n5".into()], vec!["adapter-fault"]));
+}
+
+#[test]
+fn a_pair_that_passes_alone_keeps_its_cause() {
+    let mishap: Mishap = |flow| {
+        (flow.joins(2, 5) && flow.company > 1).then(|| LINK_FLAP_ERRORS.error(Side::Local, "it flapped"))
+    };
+    let (_, findings) = Setup { mishap, ..fleet(8, "a") }.run(&|_| 1.0);
+    assert!(
+        findings[0].kind == &PASSES_ALONE
+            && findings[0].evidence[1].ends_with("link-flap-errors: it flapped"),
+        "{findings:?}"
+    );
+}
+
+#[test]
+fn a_warning_hides_no_error() {
+    let fails_at = |setup: Setup, fabric: Fabric<'_>, words: &str| {
+        let (fleet, findings) = setup.run(fabric);
+        assert_eq!((fleet.hosts_to_pull().as_str(), findings.len()), ("n1", 1), "{findings:?}");
+        assert!(
+            findings[0].severity == Severity::Error && findings[0].summary.contains(words),
+            "{findings:?}"
+        );
+    };
+    fails_at(
+        fleet(8, "a b"),
+        &|flow| share(flow.touches(1), if flow.rail == "a/1" { 0.8 } else { 0.2 }),
+        "19%",
+    );
+    fails_at(fleet(8, "a"), &|flow| share(flow.to == 1, 0.8) * share(flow.from == 1, 0.2), "19%");
+    fails_at(
+        fleet(8, "a"),
+        &|flow| share(flow.touches(1), if flow.joins(1, 4) { 0.2 } else { 0.8 }),
+        "only 18.0",
+    );
+    let mut floored = fleet(8, "a");
+    floored.plan.load.min_gbps = Some(65.0);
+    fails_at(floored, &|flow| share(flow.to == 1, 0.8) * share(flow.from == 1, 0.7), "--min-gbps");
+}
+
+#[test]
+fn a_slower_link_is_held_to_its_own_ceiling() {
+    let mixed = || {
+        let mut setup = fleet(8, "a");
+        setup.quirks.half_rate = Some(0);
+        setup.members[0].census.as_mut().unwrap().inventory.ports[0].rate_gbps = Some(50.0);
+        setup
+    };
+    assert_eq!(mixed().verdict(&|_| 1.0), (vec![], vec!["hosts-differ"]));
+    assert_eq!(mixed().run(&|flow| share(flow.touches(0), 0.8)).1[0].severity, Severity::Warning);
+    let mut receiving = mixed();
+    receiving.plan.many_to_one = Some(Name::new("n0"));
+    assert_eq!(receiving.verdict(&|flow| share(flow.company == 7, 0.14)).1, ["hosts-differ"]);
+}
+
+#[test]
+fn half_a_fleet_that_is_slow_is_named() {
+    for (hosts, quick, slow) in [(8, false, "n[4-7]"), (64, false, "n[28-63]"), (64, true, "n[28-63]")] {
+        let first = if hosts == 8 { 4 } else { 28 };
+        let (fleet, _) =
+            fleet(hosts, "a").quick(quick).run(&|flow| share(flow.from.max(flow.to) >= first, 0.3));
+        assert_eq!(fleet.hosts_to_pull(), slow, "{hosts} hosts, quick: {quick}");
+    }
+}
+
+#[test]
+fn a_few_good_pairs_in_a_slow_fleet_single_nobody_out() {
+    let near_the_line = |flow: &Flow<'_>| if flow.from.max(flow.to) < 3 { 0.86 } else { 0.82 };
+    assert_eq!(fleet(8, "a").verdict(&near_the_line), (vec![], vec!["bandwidth-low"]));
+    let thin_uplinks = |flow: &Flow<'_>| share(flow.from / 4 != flow.to / 4 && flow.company > 1, 0.5);
+    assert_eq!(fleet(32, "a").verdict(&thin_uplinks), (vec![], vec!["passes-alone"]));
+}
+
+#[test]
+fn a_slow_start_is_no_collapse() {
+    let mut setup = fleet(9, "a");
+    (setup.plan.many_to_one, setup.quirks.overhead) = (Some(Name::new("n0")), Duration::from_secs(2));
+    assert_eq!(setup.verdict(&|flow| share(flow.company == 8, 0.12)).1, [""; 0]);
+}
+
+/// A fleet whose first hosts ssh could not reach, each with ssh's last words.
+fn without_logins(hosts: u32, said: &[&str]) -> (Fleet, Vec<Finding>) {
+    let mut setup = fleet(hosts, "a");
+    for (index, (member, said)) in setup.members.iter_mut().zip(said).enumerate() {
+        let why = SSH_FAILED.error(Side::Remote, format!("ssh could not log in to {}", member.name));
+        member.gone = Some(why.evidence(format!("{} (10.0.0.{index}): {said}", member.name)));
+        (member.joined, member.census) = (false, None);
+    }
+    setup.run(&|_| 1.0)
+}
+
+#[test]
+fn a_fleet_that_never_met_has_no_culprits() {
+    for hosts in [3, 4] {
+        let (fleet, findings) = without_logins(hosts, &["Permission denied"; 3]);
+        assert!(fleet.culprits.is_empty() && findings[0].summary.starts_with("n[0-2]: ssh"), "{findings:?}");
+    }
+    assert_eq!(without_logins(5, &["Permission denied"; 3]).0.hosts_to_pull(), "n[0-2]");
+}
+
+#[test]
+fn logins_that_fail_differently_are_told_apart() {
+    let (_, findings) = without_logins(8, &["Permission denied", "No route to host", "Permission denied"]);
+    let told: Vec<_> = findings
+        .iter()
+        .map(|finding| (finding.summary.split(':').next().unwrap(), finding.evidence[0].as_str()))
+        .collect();
+    assert_eq!(
+        told,
+        [("n1", "n1 (10.0.0.1): No route to host"), ("n[0,2]", "n0 (10.0.0.0): Permission denied")]
+    );
+}
+
+#[test]
+fn a_setting_is_no_reason_to_pull_a_host() {
+    let limited: Mishap = |flow| flow.touches(2).then(|| MEMLOCK_LIMIT.error(Side::Both, ""));
+    let unable: Mishap = |flow| flow.touches(2).then(|| UNSUPPORTED.error(Side::Both, ""));
+    for mishap in [limited, unable] {
+        let (record, findings) = Setup { mishap, ..fleet(8, "a") }.run(&|_| 1.0);
+        assert_eq!((record.culprits[0].host.as_str(), record.hosts_to_pull().as_str()), ("n2", ""));
+        assert!(!findings[0].fix.contains("cable"), "{findings:?}");
+    }
+    let (_, ids) = Setup { mishap: unable, ..fleet(8, "a") }.verdict(&|flow| share(flow.from == 6, 0.0));
+    assert_eq!(ids, ["transfer-failed", "unsupported"]);
+}
+
+#[test]
+fn a_rail_that_every_host_has_lost_is_no_pass() {
+    let (_, findings) = fleet(4, "a !b").run(&|_| 1.0);
+    let [down] = &findings[..] else { panic!("{findings:?}") };
+    assert_eq!(
+        (down.kind, down.severity, down.evidence[0].as_str()),
+        (&PORT_DOWN, Severity::Warning, "b/1: n[0-3]")
+    );
+    let with = |change: fn(&mut Census)| {
+        let mut setup = fleet(4, "a !b");
+        setup.members.iter_mut().flat_map(|member| &mut member.census).for_each(change);
+        setup.verdict(&|_| 1.0).1
+    };
+    fn unmanaged(census: &mut Census) {
+        let port = &mut census.inventory.ports[1];
+        (port.link_layer, port.state) = (LinkLayer::Infiniband, PortState::Init);
+    }
+    assert_eq!(with(unmanaged), ["no-subnet-manager"]);
+    let no_address = with(|census| census.inventory.ports[1].gids.truncate(2));
+    let management = with(|census| {
+        unmanaged(census);
+        census.management.push(Name::new("b"));
+    });
+    assert_eq!((no_address, management), (vec![], vec![]));
+}
+
+#[test]
+fn narrow_pcie_links_on_every_host_are_one_warning() {
+    let with = |lanes| {
+        let mut setup = fleet(4, "a b");
+        for port in setup
+            .members
+            .iter_mut()
+            .flat_map(|member| &mut member.census)
+            .flat_map(|census| &mut census.inventory.ports)
+        {
+            port.pcie = Some(crate::host::pcie::Link { function: Name::new("f"), lanes, speed: 8.0 });
+        }
+        setup.run(&|_| 1.0)
+    };
+    assert_eq!(with(16).1, []);
+    let (fleet, findings) = with(8);
+    let [narrow] = &findings[..] else { panic!("{findings:?}") };
+    assert_eq!((narrow.kind, narrow.severity), (&PCIE_LINK_LIMITED, Severity::Warning));
+    assert_eq!(narrow.evidence[0], "a/1 has x8 at 8 GT/s, which carries 57.6 of 92.6 Gb/s: n[0-3]");
+    let port = &serde_json::json!(fleet.hosts[0])["ports"]["a/1"];
+    assert!(port["data_gbps"] == 100.0 && port["active_mtu"] == 1024 && port["pcie"]["lanes"] == 8, "{port}");
+}
+
+/// With every fault at once, each of which must be named.
+pub fn all_pairs_of_2048_hosts() -> Fleet {
     let (fleet, _) = fleet(2048, "a").run(&|flow| {
         let split = share((flow.from < 1024) != (flow.to < 1024), 0.0);
         FAULTS[..5].iter().map(|(fault, _)| fault(flow)).fold(split, f32::min)
@@ -290,8 +540,5 @@ fn all_pairs_of_2048_hosts() {
     expected[5] = "n[0-5,7-1023] <-> n[1024-2047]";
     assert!(names_exactly(&found, &expected), "{found:?}");
     assert_eq!(fleet.pairs.cells.len(), 2048 * 2047);
-    let mut run = Run::read(&br#"{"schema": 1, "verdict": "fail"}"#[..]).unwrap();
-    run.fleet = Some(fleet);
-    let page = page(&run);
-    assert!(page.contains("n[4-6]") && page.len() < 1 << 20, "{} bytes", page.len());
+    fleet
 }

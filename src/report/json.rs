@@ -29,7 +29,7 @@ pub(super) struct Document {
     pub(super) tuning: super::tuning::Tuning,
     pub(super) findings: Vec<Finding>,
     #[serde(flatten)]
-    pub(super) fleet: Option<super::saved::record::Fleet>,
+    pub(super) fleet: Option<crate::fleet::record::Fleet>,
 }
 
 impl Document {
@@ -60,7 +60,7 @@ pub(super) struct PathRecord {
     mtu: Mtu,
     protocol: Protocol,
     rdma_cm: bool,
-    rate_gbps: Option<f64>,
+    data_gbps: Option<f64>,
     /// The figures then describe CPUs, and not an adapter.
     software: bool,
     traffic_class: u8,
@@ -107,7 +107,7 @@ impl From<&Path> for PathRecord {
                 Protocol::Of(path.ends.local.gid.gid_type)
             },
             rdma_cm: path.cm,
-            rate_gbps: path.rate_gbps(),
+            data_gbps: path.rate_gbps(),
             software: path.is_software(),
             traffic_class: path.traffic_class,
             service_level: path.service_level,

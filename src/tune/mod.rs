@@ -7,6 +7,7 @@ mod tests;
 
 pub use knobs::{Knob, Point, Room};
 
+use crate::median::median;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -62,14 +63,8 @@ pub struct Search<'a, B> {
     /// A typical figure at `point`.
     gbps: f64,
     trials: u32,
-    /// The search ended for lack of time, and not of gains.
+    /// A trial was left out for lack of time, so what was not found may still be there.
     pub out_of_time: bool,
-}
-
-fn median(values: &[f64]) -> f64 {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted.get(sorted.len() / 2).copied().unwrap_or(0.0)
 }
 
 impl<'a, B: Bench> Search<'a, B> {
@@ -79,7 +74,7 @@ impl<'a, B: Bench> Search<'a, B> {
 
     fn trial(&mut self, point: &Point, until: Duration) -> Result<Option<f64>, B::Error> {
         if self.bench.elapsed() > until {
-            self.out_of_time |= until == SEARCH_TIME;
+            self.out_of_time = true;
             return Ok(None);
         }
         self.trials += 1;
@@ -129,7 +124,7 @@ impl<'a, B: Bench> Search<'a, B> {
                 break;
             }
         }
-        Ok(Some((median(&ours), median(&theirs))))
+        Ok(median(&mut ours).zip(median(&mut theirs)))
     }
 
     /// Which relief would still raise the figure, kept knobs included. `otherwise` is the answer if none does.

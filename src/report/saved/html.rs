@@ -19,7 +19,7 @@ pub(super) fn text(raw: &str) -> String {
     entities.iter().fold(crate::report::escape(raw), |text, (sign, entity)| text.replace(*sign, entity))
 }
 
-pub fn page(run: &Run) -> String {
+pub(super) fn page(run: &Run) -> String {
     let (title, verdict) = (format!("rdmakit {}", text(&run.command)), word(run.verdict));
     let mut page = format!(
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
@@ -76,7 +76,7 @@ fn finding(finding: &Told) -> String {
     let fix = if finding.fix.is_empty() {
         String::new()
     } else {
-        format!("<p><b>Fix:</b> {}</p>", text(&finding.fix))
+        format!("<p><b>Recorded fix:</b> {}</p>", text(&finding.fix))
     };
     format!(
         "<div class=\"finding {severity}\"><p><b>{severity} <code>{id}</code></b> ({side}) {}</p><ul>{evidence}</ul>{fix}</div>\n",
@@ -166,11 +166,10 @@ fn worst_pairs(fleet: &Fleet) -> String {
 fn ports(fleet: &Fleet) -> String {
     let mut alike: BTreeMap<_, Vec<&str>> = BTreeMap::new();
     for host in &fleet.hosts {
-        host.ports.iter().for_each(|port| alike.entry(port).or_default().push(&host.name));
+        host.ports
+            .iter()
+            .for_each(|(rail, port)| alike.entry((rail, port.describe())).or_default().push(&host.name));
     }
-    let rows = alike.into_iter().map(|((rail, facts), hosts)| {
-        let facts: Vec<_> = facts.iter().map(|(name, value)| format!("{name} {value}")).collect();
-        vec![rail.clone(), fold(hosts), facts.join(", ")]
-    });
+    let rows = alike.into_iter().map(|((rail, port), hosts)| vec![rail.clone(), fold(hosts), port]);
     section("Ports", table(under(&["rail", "hosts", "port"], rows)))
 }
