@@ -113,7 +113,9 @@ fn size(text: &str) -> Option<u32> {
     let scaled = [("K", 1 << 10), ("M", 1 << 20), ("", 1)]
         .into_iter()
         .find_map(|(suffix, scale)| integer(text.strip_suffix(suffix)?)?.checked_mul(scale));
-    u32::try_from(scaled?).ok().filter(|size| (1..=MAX_SIZE).contains(size))
+    u32::try_from(scaled.or_else(|| crate::units::parse_bytes(text).ok())?)
+        .ok()
+        .filter(|size| (1..=MAX_SIZE).contains(size))
 }
 
 impl Test {
