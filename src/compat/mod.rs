@@ -36,8 +36,10 @@ pub fn run(words: &[OsString]) -> Option<ExitCode> {
         Some(command) => perftest::run(command, &words[at + 1..], &mut trail),
         None => pingpong::run(&words[at + 1..], &mut trail),
     };
+    // A failure may follow from output that could not be written, which this names.
+    let written = report::done() == ExitCode::SUCCESS;
     Some(match outcome {
-        Ok(()) if report::done() == ExitCode::SUCCESS => ExitCode::SUCCESS,
+        Ok(()) if written => ExitCode::SUCCESS,
         Ok(()) => ExitCode::FAILURE,
         Err(failure) => failure.report(&trail),
     })
