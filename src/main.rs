@@ -8,6 +8,8 @@ mod cli;
 mod compat;
 mod diagnose;
 mod fleet;
+#[cfg(test)]
+mod fuzz;
 mod host;
 mod interrupt;
 mod job;

@@ -12,18 +12,27 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let (number, suffix) =
         lower.split_at(lower.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(lower.len()));
     let shift = match suffix.trim_start() {
-        "" | "b" => 0,
+        "" | "b" | "byte" | "bytes" => 0,
         "k" | "kb" | "ki" | "kib" => 10,
         "m" | "mb" | "mi" | "mib" => 20,
         "g" | "gb" | "gi" | "gib" => 30,
+        "t" | "tb" | "ti" | "tib" => 40,
         _ => return Err(wrong()),
     };
-    let bytes = number.parse::<f64>().map_err(|_| wrong())? * f64::from(1 << shift);
+    let bytes = number.parse::<f64>().map_err(|_| wrong())? * 2f64.powi(shift);
     // "1.024" is more likely a thousands separator than a fraction of a byte, and either way not for us to guess.
     if bytes.fract() != 0.0 || shift == 0 && number.contains('.') || bytes > 2f64.powi(53) {
         return Err(wrong());
     }
     Ok(bytes as u64)
+}
+
+/// The most that is to go inside a work request. No device grants more than a page.
+pub fn parse_inline(text: &str) -> Result<u32, String> {
+    match parse_bytes(text)? {
+        size @ ..=4096 => Ok(size as u32),
+        _ => Err("inline data is at most 4 KiB".into()),
+    }
 }
 
 /// Takes seconds, or a number with `ms`, `s`, `m` or `h`.
@@ -59,7 +68,7 @@ mod tests {
 
     #[test]
     fn sizes_as_people_type_them() {
-        for text in ["65536", "64K", "64k", "64KiB", " 64 kB", "0x10000", "0.0625M"] {
+        for text in ["65536", "64K", "64k", "64KiB", " 64 kB", "0x10000", "0.0625M", "65536 bytes"] {
             assert_eq!(parse_bytes(text), Ok(65_536), "{text}");
         }
         for text in ["", "K", "-1", "1.5", "65.536", "1.000", "64,000", "64Q", "1e3", "0.3k", "99999999999G"]
@@ -82,5 +91,17 @@ mod tests {
     fn figures_keep_three_digits() {
         assert_eq!([392.04, 92.56, 3.1, 0.04567, 0.0].map(figure), ["392", "92.6", "3.10", "0.0457", "0"]);
         assert_eq!([0, 1000, 4096, 8 << 20].map(bytes), ["0 B", "1000 B", "4 KiB", "8 MiB"]);
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn a_size_that_is_taken_reads_back_and_a_time_is_in_range(
+            text in crate::fuzz::text_of(&["1", "0", ".", "5", " ", "K", "MiB", "t", "0x", "e", "-", "ms", "h"]),
+        ) {
+            if let Ok(size @ ..0x20_0000_0000_0000) = parse_bytes(&text) {
+                assert_eq!(parse_bytes(&bytes(size)), Ok(size));
+            }
+            assert!(parse_duration(&text).ok().is_none_or(|time| !time.is_zero()));
+        }
     }
 }

@@ -4,6 +4,7 @@ use crate::diagnose::Severity;
 use crate::diagnose::audit::{self, audit_pick};
 use crate::host::net;
 use crate::path::Pick;
+use crate::peer::IpAndPort;
 use crate::report::{Report, Style};
 use clap::Args;
 use std::net::IpAddr;
@@ -27,8 +28,7 @@ pub struct Devices {
 }
 
 fn address(text: &str) -> Result<IpAddr, &'static str> {
-    let address = text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>();
-    address.map(|address| address.to_canonical()).map_err(|_| "expected an IP address")
+    text.parse().map(|IpAndPort { ip, .. }| ip.to_canonical())
 }
 
 impl Devices {

@@ -5,7 +5,7 @@ use crate::fleet::launcher::{self, Place};
 use crate::fleet::muster::{self, Meeting};
 use crate::fleet::{self, Crew, Load, Plan, Wanted, agent, hostlist};
 use crate::name::Name;
-use crate::peer::{Auth, Target, Trunk};
+use crate::peer::{Auth, IpAndPort, Target, Trunk};
 use crate::report::{Steps, escape, print_error};
 use crate::units;
 use clap::{ArgGroup, Args, value_parser};
@@ -44,7 +44,7 @@ pub struct Mesh {
     port: Option<u16>,
     /// The address that rank 0 listens on [default: all]
     #[arg(long, value_name = "ADDRESS", help_heading = "Control connection")]
-    bind: Option<IpAddr>,
+    bind: Option<IpAndPort>,
     /// How long a host has to join
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = units::parse_duration, help_heading = "Control connection")]
     timeout: Duration,
@@ -168,9 +168,13 @@ impl Mesh {
                 "the ranks need a key: `export RDMAKIT_KEY=$(rdmakit key)` before the launcher, with `-x RDMAKIT_KEY` for mpirun; or give --key-file".into(),
             ));
         }
+        let (bind, given) = IpAndPort::with_port(self.bind, self.port).map_err(Usage)?;
+        if given == Some(0) {
+            return Err(Usage("the ranks cannot meet at port 0".into()));
+        }
         // Ranks that meet on loopback need no port that others can see.
-        let bind = self.bind.or(host.parse().ok().filter(IpAddr::is_loopback));
-        let port = self.port.or(port).unwrap_or(muster::DEFAULT_PORT);
+        let bind = bind.or(host.parse().ok().filter(IpAddr::is_loopback));
+        let port = given.or(port).unwrap_or(muster::DEFAULT_PORT);
         Ok((place, Meeting { host, port, bind, auth, timeout: self.timeout }))
     }
 

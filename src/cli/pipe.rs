@@ -1,12 +1,11 @@
 use super::options::Test;
 use super::{Usage, serve};
 use crate::peer::listener::{self, Config, Event};
-use crate::peer::{DEFAULT_PORT, Sink};
-use crate::report::{self, print_error};
+use crate::peer::{IpAndPort, Sink};
+use crate::report::{self, Log, print_error};
 use crate::units::figure;
 use clap::Args;
 use std::fs::File;
-use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -26,8 +25,8 @@ pub struct Pipe {
     #[arg(conflicts_with_all = ["host", "json", "remote_device", "remote_gid_index", "mtu", "tclass", "sl"])]
     listen: bool,
     /// With --listen, the address to listen on [default: all]
-    #[arg(long, value_name = "ADDRESS", conflicts_with = "host", value_parser = serve::address, help_heading = "Control connection")]
-    bind: Option<IpAddr>,
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "host", help_heading = "Control connection")]
+    bind: Option<IpAndPort>,
     #[command(flatten)]
     test: Test,
 }
@@ -62,11 +61,7 @@ impl Pipe {
     /// Standard output is the stream, so everything else goes to standard error.
     fn listen(&self) -> Result<ExitCode, Usage> {
         let sink = Arc::new(Sink::new(std::io::stdout().as_fd().try_clone_to_owned()?.into()));
-        let door = match serve::Door::open(
-            &self.test.credentials,
-            self.bind,
-            self.test.port.unwrap_or(DEFAULT_PORT),
-        )? {
+        let door = match serve::Door::open(&self.test.credentials, self.bind, self.test.port)? {
             Ok(door) => door,
             Err(why) => return serve::fail(&why),
         };
@@ -78,11 +73,14 @@ impl Pipe {
             pick: self.test.local.pick(),
             sink: Some(Arc::clone(&sink)),
         };
-        listener::run(&door.socket, config, |event| {
+        let lines = Log::start()?;
+        let theirs = lines.clone();
+        listener::run(&door.socket, config, move |event| {
             if matches!(event, Event::TurnedAway(..) | Event::Trouble(_)) {
-                serve::log(event);
+                serve::log(&theirs, event);
             }
         });
+        lines.flush();
         match sink.ended.get() {
             Some((_, None)) => Ok(report::done()),
             Some((bytes, Some(why))) => {

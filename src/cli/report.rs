@@ -65,11 +65,6 @@ impl Formats {
 
 impl Report {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
-        let run = if self.run == Path::new("-") {
-            Run::read(std::io::stdin().lock())
-        } else {
-            Run::open(&self.run)
-        };
-        Ok(run.map_err(Usage)?.show(&self.formats.files()))
+        Ok(Run::open(&self.run).map_err(Usage)?.show(&self.formats.files()))
     }
 }

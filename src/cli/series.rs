@@ -38,7 +38,7 @@ pub struct Series {
     #[arg(short, long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(MAX_QPS)))]
     qp: u32,
     /// Send messages of up to this size inline [default: 0 for bw, 220 for lat where the device allows]
-    #[arg(short = 'I', long, value_name = "BYTES", alias = "inline_size", value_parser = value_parser!(u32).range(..=4096))]
+    #[arg(short = 'I', long, value_name = "BYTES", alias = "inline_size", value_parser = units::parse_inline)]
     inline: Option<u32>,
     /// Both directions: at once for bw, in turn for lat
     #[arg(short, long)]

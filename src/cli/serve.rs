@@ -3,11 +3,11 @@ use super::options::{Credentials, LocalPort};
 use crate::diagnose::Outcome;
 use crate::peer::key::{self, Key};
 use crate::peer::listener::{self, Config, Event};
-use crate::peer::{self, Auth, Caps, DEFAULT_PORT};
-use crate::report::{self, escape, print, print_error};
+use crate::peer::{self, Auth, Caps, DEFAULT_PORT, IpAndPort};
+use crate::report::{self, Log, escape, print, print_error};
 use crate::{host, units};
 use clap::{Args, value_parser};
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -18,12 +18,12 @@ Examples:
   rdmakit serve                           makes a key, and prints the client's command
   rdmakit serve --key-file rdmakit.key    with a key from `rdmakit key`")]
 pub struct Serve {
-    /// The TCP port to listen on; 0 picks a free one
-    #[arg(short, long, default_value_t = DEFAULT_PORT, help_heading = "Control connection")]
-    port: u16,
+    /// The TCP port to listen on; 0 picks a free one [default: 18520]
+    #[arg(short, long, help_heading = "Control connection")]
+    port: Option<u16>,
     /// The address to listen on [default: all]
-    #[arg(long, value_name = "ADDRESS", value_parser = address, help_heading = "Control connection")]
-    bind: Option<IpAddr>,
+    #[arg(long, value_name = "ADDRESS", help_heading = "Control connection")]
+    bind: Option<IpAndPort>,
     /// Say where it listens as one JSON document
     #[arg(long, help_heading = "Control connection")]
     json: bool,
@@ -52,13 +52,6 @@ pub struct Serve {
     stdio: bool,
 }
 
-pub(super) fn address(text: &str) -> Result<IpAddr, String> {
-    text.trim_start_matches('[')
-        .trim_end_matches(']')
-        .parse()
-        .map_err(|_| "expected an IP address; the port goes in -p".into())
-}
-
 pub(super) fn fail(why: &str) -> Result<ExitCode, Usage> {
     print_error(&format!("error: {}\n", escape(why)));
     Ok(ExitCode::from(Outcome::Untested as u8))
@@ -75,7 +68,8 @@ impl Serve {
             Err(why) if self.json => return Err(Usage(why)),
             Err(why) => return fail(&why),
         };
-        let _boost = self.governor.apply()?;
+        host::heap::unmap_large_blocks();
+        let (_boost, lines) = (self.governor.apply()?, Log::start()?);
         let json = serde_json::json!({ "schema": 1, "address": door.address.ip(), "port": door.address.port(), "key": door.new_key() });
         print(&if self.json { format!("{json}\n") } else { door.announcement("check") });
         host::process::raise_descriptor_limit();
@@ -87,7 +81,9 @@ impl Serve {
             pick: self.local.pick(),
             sink: None,
         };
-        listener::run(&door.socket, config, log);
+        let theirs = lines.clone();
+        listener::run(&door.socket, config, move |event| log(&theirs, event));
+        lines.flush();
         Ok(report::done())
     }
 }
@@ -104,9 +100,11 @@ impl Door {
     /// The inner error says why the port cannot be had.
     pub(super) fn open(
         credentials: &Credentials,
-        bind: Option<IpAddr>,
-        port: u16,
+        bind: Option<IpAndPort>,
+        port: Option<u16>,
     ) -> Result<Result<Self, String>, Usage> {
+        let (bind, port) = IpAndPort::with_port(bind, port).map_err(Usage)?;
+        let port = port.unwrap_or(DEFAULT_PORT);
         let (key, key_is_new) = match credentials.auth()? {
             Auth::Key(key) => (Some(key), false),
             Auth::Open => (None, false),
@@ -138,7 +136,7 @@ impl Door {
     }
 }
 
-pub(super) fn log(event: Event) {
+pub(super) fn log(lines: &Log, event: Event) {
     let line = match event {
         Event::TurnedAway(peer, why) => format!("{peer} turned away: {why}"),
         Event::Full(peer) => format!("{peer} turned away: too many clients"),
@@ -147,5 +145,5 @@ pub(super) fn log(event: Event) {
         Event::Left(peer, Err(why)) => format!("{peer} lost: {why}"),
         Event::Trouble(error) => format!("cannot take a connection: {error}"),
     };
-    print_error(&format!("{}\n", escape(&line)));
+    lines.line(&line);
 }

@@ -43,7 +43,7 @@ pub struct Tune {
     #[arg(short = 'Q', long, value_name = "N")]
     cq_mod: Option<u32>,
     /// Send messages of up to this size inline
-    #[arg(short = 'I', long, value_name = "BYTES")]
+    #[arg(short = 'I', long, value_name = "BYTES", value_parser = crate::units::parse_inline)]
     inline: Option<u32>,
     /// The number of queue pairs
     #[arg(short, long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(MAX_QPS)))]

@@ -1,43 +1,37 @@
 //! Host lists as people write them, and as `scontrol` reads them.
 
+use crate::host::input::{self, Input};
 use crate::peer::Target;
 use std::collections::{BTreeMap, HashSet};
-use std::io::Read;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 
 pub const MOST_HOSTS: usize = 16_384;
-const LONGEST_FILE: u64 = 4 << 20;
+/// Some schedulers list a host once for each of its cores.
+const LONGEST_FILE: u64 = 16 << 20;
+/// Bounds the work on ranges that overlap.
+const MOST_MENTIONS: usize = 16 * MOST_HOSTS;
+const MOST_BRACKETS: usize = 8;
+const MOST_DIGITS: usize = 19;
 const LONGEST_NAME: usize = 253;
 const SLOT_KEYS: [&str; 3] = ["slots", "max_slots", "max-slots"];
 
 /// The error names the file, and the line if one is to blame.
 pub fn read(path: &Path) -> Result<Vec<Target>, String> {
-    let mut bytes = Vec::new();
-    let text = match std::fs::File::open(path).and_then(|f| f.take(LONGEST_FILE + 1).read_to_end(&mut bytes))
-    {
-        Err(error) => Err(error.to_string()),
-        Ok(len) if len as u64 > LONGEST_FILE => Err("a host file has at most 4 MiB".into()),
-        Ok(_) => Ok(decode(&bytes)),
-    };
-    text.and_then(|text| parse(&text)).map_err(|why| format!("{}: {why}", path.display()))
+    let text = Input::open(path).and_then(|file| input::text(file, LONGEST_FILE));
+    let hosts = text.map_err(|error| error.to_string()).and_then(|text| parse(&text));
+    hosts.map_err(|why| format!("{}: {why}", path.display()))
 }
 
-/// What is not text can only be in a comment, or else fails as a name.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    }
+/// For an error, whose reason must not be lost behind a word of megabytes.
+fn brief(word: &str) -> String {
+    word.char_indices().nth(80).map_or(word.into(), |(end, _)| format!("{}...", &word[..end]))
 }
 
 /// Each host once, in the order of its first mention.
 pub fn parse(text: &str) -> Result<Vec<Target>, String> {
     let (mut hosts, mut seen, mut mentions) = (Vec::new(), HashSet::new(), 0);
+    let mut expanded = HashSet::new();
     // Joining two files leaves a byte-order mark in the middle.
     let text = text.replace("\r\n", "\n").replace('\u{feff}', "");
     for (index, line) in text.split(['\n', '\r']).enumerate() {
@@ -48,9 +42,12 @@ pub fn parse(text: &str) -> Result<Vec<Target>, String> {
                 if named && SLOT_KEYS.contains(&key) && count.parse::<u32>().is_ok() {
                     continue;
                 }
-                return Err(at(format!("`{word}` is not a host, nor `slots=N` after one")));
+                return Err(at(format!("`{}` is not a host, nor `slots=N` after one", brief(&word))));
             }
             named = true;
+            if expanded.contains(&word) {
+                continue;
+            }
             for name in expand(&word).map_err(at)? {
                 let target = target(&name).map_err(at)?;
                 if seen.insert(target.host.to_ascii_lowercase()) {
@@ -58,10 +55,12 @@ pub fn parse(text: &str) -> Result<Vec<Target>, String> {
                 }
                 mentions += 1;
             }
-            // Some schedulers list a host once for each of its cores.
-            if hosts.len() > MOST_HOSTS || mentions > 256 * MOST_HOSTS {
+            if hosts.len() > MOST_HOSTS {
                 return Err(at(format!("a list names at most {MOST_HOSTS} hosts")));
+            } else if mentions > MOST_MENTIONS {
+                return Err(at(format!("the ranges overlap, and come to more than {MOST_MENTIONS} names")));
             }
+            expanded.insert(word);
         }
     }
     if hosts.is_empty() { Err("the list names no host".into()) } else { Ok(hosts) }
@@ -96,12 +95,17 @@ fn target(name: &str) -> Result<Target, String> {
 fn expand(word: &str) -> Result<Vec<String>, String> {
     let (mut names, mut rest) = (vec![String::new()], word);
     let too_long = || format!("a name has at most {LONGEST_NAME} characters");
+    if word.matches('[').count() > MOST_BRACKETS {
+        return Err(format!("`{}` has more than {MOST_BRACKETS} brackets", brief(word)));
+    }
     while let Some((before, after)) = rest.split_once('[') {
-        let (inside, after) = after.split_once(']').ok_or(format!("a bracket in `{word}` is not closed"))?;
+        let (inside, after) =
+            after.split_once(']').ok_or_else(|| format!("a bracket in `{}` is not closed", brief(word)))?;
         if inside.parse::<Ipv6Addr>().is_ok() {
             break;
         }
-        let numbers = numbers(inside, MOST_HOSTS / names.len()).map_err(|why| format!("`{word}`: {why}"))?;
+        let numbers =
+            numbers(inside, MOST_HOSTS / names.len()).map_err(|why| format!("`{}`: {why}", brief(word)))?;
         if names[0].len() + before.len() > LONGEST_NAME {
             return Err(too_long());
         }
@@ -120,12 +124,13 @@ fn numbers(ranges: &str, most: usize) -> Result<Vec<String>, String> {
     let mut numbers = Vec::new();
     for range in ranges.split(',').map(str::trim) {
         let (first, last) = range.split_once('-').map_or((range, range), |(a, b)| (a.trim(), b.trim()));
-        let number =
-            |text: &str| text.parse::<u64>().ok().filter(|_| text.len() < 20 && !text.starts_with('+'));
+        let number = |text: &str| {
+            text.parse::<u64>().ok().filter(|_| text.len() <= MOST_DIGITS && !text.starts_with('+'))
+        };
         let (low, high) = number(first)
             .zip(number(last))
             .filter(|(low, high)| low <= high)
-            .ok_or(format!("`{range}` is not a number or a rising range such as 01-16"))?;
+            .ok_or_else(|| format!("`{}` is not a number or a rising range such as 01-16", brief(range)))?;
         if high - low >= (most - numbers.len()) as u64 {
             return Err(format!("a list names at most {MOST_HOSTS} hosts"));
         }
@@ -145,10 +150,10 @@ pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     for name in names {
         let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
         match name[prefix.len()..].parse() {
-            Ok(number) => {
+            Ok(number) if name.len() - prefix.len() <= MOST_DIGITS => {
                 families.entry((prefix, true)).or_default().push((name.len() - prefix.len(), number))
             }
-            Err(_) => drop(families.entry((name, false)).or_default()),
+            _ => drop(families.entry((name, false)).or_default()),
         }
     }
     let family = |((prefix, _), mut numbers): ((&str, bool), Vec<(usize, u64)>)| {
@@ -195,8 +200,7 @@ mod tests {
         ] {
             assert_eq!(names(text), expected);
         }
-        let utf16: Vec<_> = "\u{feff}a\r\nb".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        assert_eq!(names(&decode(&utf16)), "a b");
+        assert_eq!(parse(&"n[1-16384]\n".repeat(1000)).unwrap().len(), MOST_HOSTS);
     }
 
     #[test]
@@ -221,10 +225,13 @@ mod tests {
             "a[1-200]b[1-200]",
             "n[0-18446744073709551615]",
             "é",
+            "n[1-16384][1][1][1][1][1][1][1][1]",
+            &(1..18).map(|first| format!("n[{first}-16000] ")).collect::<String>(),
+            &format!("n[{}]", "x".repeat(1 << 20)),
         ];
         for text in wrong {
             let error = parse(&format!("ok\r\n{text}\n")).unwrap_err();
-            assert!(error.starts_with("line 2: "), "{text}: {error}");
+            assert!(error.starts_with("line 2: ") && error.len() < 300, "{error}");
         }
         assert!(parse("# nothing\n").is_err());
         assert_eq!(parse("n[1-16384]").unwrap().len(), MOST_HOSTS);
@@ -240,6 +247,7 @@ mod tests {
             "n[098-101]",
             "r1n[1-2],r2n1.lan,r2n2.lan",
             "n,n1",
+            "n10000000000000000001,n10000000000000000002",
         ] {
             let hosts = parse(text).unwrap();
             assert_eq!(fold(hosts.iter().rev().map(|target| target.host.as_str())), text);

@@ -13,6 +13,8 @@ mod blame;
 mod campaign;
 mod crew;
 mod culprits;
+#[cfg(test)]
+mod fuzz;
 pub mod hostlist;
 pub mod launcher;
 mod matrix;

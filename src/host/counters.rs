@@ -75,7 +75,10 @@ fn of_netdev(root: &Node, netdev: &Name) -> Vec<(&'static str, u64)> {
     let of_member = |member: &str, file: &str| net.at(Name::new(member).as_str()).at(file).number::<u64>();
     let members = bonding.as_ref().and_then(|bonding| bonding.at("slaves").text());
     let failures = members.map(|members| {
-        members.split(' ').filter_map(|member| of_member(member, "bonding_slave/link_failure_count")).sum()
+        members
+            .split(' ')
+            .filter_map(|member| of_member(member, "bonding_slave/link_failure_count"))
+            .fold(0, u64::saturating_add)
     });
     let active = bonding.and_then(|bonding| of_member(&bonding.at("active_slave").text()?, "ifindex"));
     let all = [

@@ -2,6 +2,8 @@
 
 pub mod counters;
 pub mod governor;
+pub mod heap;
+pub mod input;
 pub mod inventory;
 pub mod net;
 pub mod numa;

@@ -5,17 +5,13 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-fn not_ordinary() -> io::Error {
-    io::Error::new(ErrorKind::InvalidInput, "it is not an ordinary file")
-}
-
 /// Writes beside `path` and renames, so that a full disk or a crash leaves what was there before.
 pub fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
     // A rename would replace a link, or /dev/null, and not write through it.
     let path = match path.canonicalize() {
         Ok(real) if real.is_file() => real,
         Err(_) if !path.is_symlink() => path.to_owned(),
-        _ => return Err(not_ordinary()),
+        _ => return Err(io::Error::new(ErrorKind::InvalidInput, "it is not an ordinary file")),
     };
     let draft = path.with_file_name(format!(
         ".rdmakit-{:016x}",
@@ -25,10 +21,4 @@ pub fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let written =
         file.write_all(bytes).and_then(|()| file.sync_all()).and_then(|()| fs::rename(&draft, &path));
     written.inspect_err(|_| drop(fs::remove_file(&draft)))
-}
-
-/// Refuses a pipe or a device, which could keep a reader waiting for ever.
-pub fn open(path: &Path) -> io::Result<File> {
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    if file.metadata()?.is_file() { Ok(file) } else { Err(not_ordinary()) }
 }

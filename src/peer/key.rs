@@ -1,7 +1,7 @@
 //! The shared key. It is generated and never chosen, so there is nothing to guess.
 
-use std::fs::File;
-use std::io::{self, Read};
+use crate::host::input::{self, Input};
+use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -43,16 +43,14 @@ impl Key {
 
     fn read(path: &Path) -> Result<Self, KeyError> {
         let unreadable = |error| KeyError::Unreadable(path.into(), error);
-        let file = File::open(path).map_err(unreadable)?;
-        let mut bytes = Vec::new();
-        (&file).take(LONGEST_FILE).read_to_end(&mut bytes).map_err(unreadable)?;
+        let file = Input::open(path).map_err(unreadable)?;
         let mode = file.metadata().map_err(unreadable)?.permissions().mode() & 0o777;
         if mode & 0o066 != 0 {
             return Err(KeyError::Exposed(path.into(), mode));
         }
-        // A key is ASCII, so dropping everything else undoes a byte-order mark and UTF-16 alike.
-        let text: String =
-            bytes.into_iter().filter(|byte| (1..0x80).contains(byte)).map(char::from).collect();
+        let mut text = input::text(file, LONGEST_FILE).map_err(unreadable)?;
+        // A key is ASCII, and pasting adds curly quotes and spaces that do not show.
+        text.retain(|c| c.is_ascii());
         text.parse().map_err(|()| KeyError::Malformed(path.display().to_string()))
     }
 

@@ -102,6 +102,7 @@ pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + 
         server.policy.sink.as_ref().is_some_and(|sink| sink.ended.get().is_some())
             && server.clients.load(Ordering::Relaxed) == 0
     };
+    let mut used = false;
     while !crate::interrupt::requested() && !has_its_stream() {
         // Whatever the outcome, accepting tells what it means.
         let _ = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 100u16);
@@ -111,13 +112,19 @@ pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + 
             std::thread::Builder::new().name("client".into()).spawn(move || server.welcome(stream, peer))
         });
         match taken {
+            Ok(_) => used = true,
             Err(error)
                 if ![io::ErrorKind::WouldBlock, io::ErrorKind::ConnectionAborted].contains(&error.kind()) =>
             {
                 (server.log)(Event::Trouble(error));
                 std::thread::sleep(Duration::from_millis(200));
             }
-            _ => {}
+            // Each connection's thread holds the server.
+            Err(_) if used && Arc::strong_count(&server) == 1 => {
+                crate::host::heap::trim();
+                used = false;
+            }
+            Err(_) => {}
         }
     }
 }

@@ -1,6 +1,8 @@
 //! The other end: reaching it, the control protocol, and the server that speaks it.
 
 mod client;
+#[cfg(test)]
+mod fuzz;
 mod handshake;
 pub mod key;
 mod link;
@@ -23,7 +25,7 @@ pub use reach::{Auth, Reach, ReachError};
 pub use run::RunError;
 pub use server::{Caps, serve_stdio};
 pub use stream::Sink;
-pub use target::Target;
+pub use target::{IpAndPort, Target};
 pub use trunk::{Trunk, serve_relayed};
 
 /// The TCP port of `serve`, beside perftest's 18515.

@@ -1,7 +1,7 @@
-//! The HOST argument.
+//! Hosts and addresses as arguments.
 
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
 /// `[USER@]HOST[:PORT]`. No part can be taken for an option, or mean anything to a shell.
@@ -59,6 +59,43 @@ impl fmt::Display for Target {
     }
 }
 
+/// An IP address with or without brackets and a port, which may be 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IpAndPort {
+    pub ip: IpAddr,
+    pub port: Option<u16>,
+}
+
+impl FromStr for IpAndPort {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let ip = |text: &str| {
+            let bracketed = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+            bracketed.unwrap_or(text).parse().ok()
+        };
+        let with_port = || {
+            let (address, port) = text.trim().rsplit_once(':')?;
+            let ip = ip(address).filter(|ip: &IpAddr| ip.is_ipv4() || address.ends_with(']'))?;
+            Some(Self { ip, port: Some(port.parse().ok()?) })
+        };
+        let parsed = ip(text.trim()).map(|ip| Self { ip, port: None }).or_else(with_port);
+        parsed.ok_or("expected an IP address, such as 10.0.0.2, fd00::2 or [fd00::2]:18520")
+    }
+}
+
+impl IpAndPort {
+    /// Where to listen, from `--bind` and `-p`.
+    pub fn with_port(bind: Option<Self>, flag: Option<u16>) -> Result<(Option<IpAddr>, Option<u16>), String> {
+        match (bind.and_then(|bind| bind.port), flag) {
+            (Some(named), Some(flag)) if named != flag => {
+                Err(format!("--bind names port {named}, and -p names {flag}"))
+            }
+            (named, flag) => Ok((bind.map(|bind| bind.ip), named.or(flag))),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -75,6 +112,24 @@ mod tests {
             let target: Target = text.parse().unwrap();
             assert_eq!((target.to_string().as_str(), target.port), (shown, port));
         }
+    }
+
+    #[test]
+    fn addresses_with_and_without_brackets_and_ports() {
+        for (text, ip, port) in [
+            ("10.0.0.2", "10.0.0.2", None),
+            ("[10.0.0.2]:0", "10.0.0.2", Some(0)),
+            (" 10.0.0.2:99", "10.0.0.2", Some(99)),
+            ("::1:99", "::1:99", None),
+            ("[::1]", "::1", None),
+            ("[::1]:99", "::1", Some(99)),
+        ] {
+            assert_eq!(text.parse(), Ok(IpAndPort { ip: ip.parse().unwrap(), port }));
+        }
+        for text in ["", "node2", "[::1", "[[::1]]", "::1:99999", "10.0.0.2:", "10.0.0.2:65536"] {
+            assert!(text.parse::<IpAndPort>().is_err(), "{text}");
+        }
+        assert!(IpAndPort::with_port("[::1]:1".parse().ok(), Some(2)).is_err());
     }
 
     #[test]

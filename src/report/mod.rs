@@ -1,8 +1,11 @@
 //! Shows a test's results as they come, and its verdict at the end: in the terminal, or as one JSON document.
 
 mod curve;
+#[cfg(test)]
+mod fuzz;
 mod host;
 mod json;
+mod log;
 mod out;
 mod progress;
 pub mod saved;
@@ -10,6 +13,7 @@ mod steps;
 mod terminal;
 mod tuning;
 
+pub use log::Log;
 pub use out::{escape, print, print_error};
 pub use steps::Steps;
 pub use tuning::Best;

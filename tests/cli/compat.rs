@@ -8,7 +8,7 @@ use std::net::TcpStream;
 use std::process::Command;
 use std::time::Duration;
 
-fn listening(mut command: Command, port: u16) -> Running {
+pub fn listening(mut command: Command, port: u16) -> Running {
     let mut server = start(command.args(["-p", &port.to_string()]));
     let local = format!(":{port:04X} 0");
     eventually("a listener", || {

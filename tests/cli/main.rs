@@ -2,9 +2,13 @@
 
 mod adapter;
 mod compat;
+mod handshakes;
 mod harness;
+mod inputs;
+mod load;
 mod measuring;
 mod modelled;
+mod outputs;
 mod pipe;
 mod serving;
 mod ssh;

@@ -98,7 +98,7 @@ fn a_link_out_of_the_tree_leads_nowhere() {
         .finds(&["error no-rdma-device"]);
 }
 
-fn files_under(directory: &Path) -> Vec<PathBuf> {
+pub fn files_under(directory: &Path) -> Vec<PathBuf> {
     let entries =
         fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()).filter(|path| !path.is_symlink());
     entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()

@@ -3,5 +3,6 @@
 mod chain;
 mod devices;
 mod files;
+mod fuzz;
 mod limits;
 mod tree;

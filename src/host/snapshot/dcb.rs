@@ -62,6 +62,7 @@ fn enabled_priorities(reply: &[u8]) -> Option<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use proptest::prelude::*;
 
     fn wrap(kind: u16, value: &[u8]) -> Vec<u8> {
         let mut bytes = [&(value.len() as u16 + 4).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
@@ -76,5 +77,21 @@ mod tests {
         assert_eq!(enabled_priorities(&reply), Some(0b1000));
         assert!((0..reply.len()).all(|len| enabled_priorities(&reply[..len]).is_none()));
         assert_eq!(pfc("lo"), None);
+    }
+
+    proptest! {
+        #[test]
+        fn a_spoilt_reply_gives_a_byte_of_its_own_or_nothing(
+            before in prop::collection::vec((0..4u16, prop::collection::vec(any::<u8>(), 0..9)), 0..4),
+            changes in prop::collection::vec((any::<prop::sample::Index>(), prop_oneof![0..9u8, any::<u8>()]), 0..4),
+        ) {
+            let mut settings: Vec<_> = before.iter().flat_map(|(kind, value)| wrap(*kind, value)).collect();
+            settings.extend(wrap(DCB_ATTR_IEEE_PFC, &[8, 0b1000]));
+            let mut reply = [request("eth0"), wrap(DCB_ATTR_IEEE, &settings)].concat();
+            for (at, byte) in changes {
+                *at.get_mut(&mut reply) = byte;
+            }
+            assert!(enabled_priorities(&reply).is_none_or(|mask| reply[HEADERS..].contains(&mask)));
+        }
     }
 }

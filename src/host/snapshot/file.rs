@@ -1,9 +1,10 @@
 //! A snapshot in a file.
 
 use super::{Snapshot, VERSION};
+use crate::host::input::{self, Input};
 use crate::host::whole_file;
 use serde::Deserialize;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 const LONGEST: u64 = 16 << 20;
@@ -12,8 +13,6 @@ const LONGEST: u64 = 16 << 20;
 pub enum LoadError {
     #[error(transparent)]
     Read(#[from] io::Error),
-    #[error("it is over {} MiB, which no snapshot is", LONGEST >> 20)]
-    TooLong,
     #[error("it is not a whole snapshot from `rdmakit doctor --record`: {0}")]
     Malformed(#[from] serde_json::Error),
     #[error("it has version {0}, and this rdmakit reads up to {VERSION}; use a newer one")]
@@ -30,13 +29,9 @@ impl Snapshot {
         struct Heading {
             rdmakit_snapshot: u32,
         }
-        let mut bytes = Vec::new();
-        whole_file::open(path)?.take(LONGEST + 1).read_to_end(&mut bytes)?;
-        if bytes.len() as u64 > LONGEST {
-            return Err(LoadError::TooLong);
-        }
-        match serde_json::from_slice::<Heading>(&bytes)?.rdmakit_snapshot {
-            ..=VERSION => Ok(serde_json::from_slice(&bytes)?),
+        let text = input::text(Input::open(path)?, LONGEST)?;
+        match serde_json::from_str::<Heading>(&text)?.rdmakit_snapshot {
+            ..=VERSION => Ok(serde_json::from_str(&text)?),
             newer => Err(LoadError::Newer(newer)),
         }
     }

@@ -8,6 +8,7 @@ use crate::host::inventory::{DeviceKind, GidSlot};
 use crate::host::pcie::Link;
 use crate::name::Name;
 use rdmakit_verbs::{LinkLayer, Mtu, PortState};
+use serde::de::{IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -19,9 +20,26 @@ pub const FEW: usize = 64;
 fn at_most<'de, const N: usize, D: Deserializer<'de>, T: Deserialize<'de>>(
     from: D,
 ) -> Result<Vec<T>, D::Error> {
-    let mut items = Vec::deserialize(from)?;
-    items.truncate(N);
-    Ok(items)
+    struct First<const N: usize, T>(Vec<T>);
+
+    impl<'de, const N: usize, T: Deserialize<'de>> Visitor<'de> for First<N, T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("a list")
+        }
+
+        // The rest is never built: three bytes of text can stand for hundreds.
+        fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Vec<T>, A::Error> {
+            while self.0.len() < N {
+                let Some(item) = list.next_element()? else { return Ok(self.0) };
+                self.0.push(item);
+            }
+            while list.next_element::<IgnoredAny>()?.is_some() {}
+            Ok(self.0)
+        }
+    }
+    from.deserialize_seq(First::<N, T>(Vec::new()))
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

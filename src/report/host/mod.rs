@@ -1,7 +1,7 @@
 //! What `doctor` and `devices` show of a host.
 
 mod record;
-mod table;
+pub(super) mod table;
 
 pub(super) use record::HostRecord;
 

@@ -81,7 +81,7 @@ struct GidRecord {
 }
 
 impl HostRecord {
-    pub(super) fn new(snapshot: &Snapshot) -> Self {
+    pub(in crate::report) fn new(snapshot: &Snapshot) -> Self {
         let all = |device: &Device| {
             let ports = device.ports.iter().map(|port| PortRecord::new(port, &port.gids, preferred(port)));
             DeviceRecord::new(snapshot, device, ports.collect())

@@ -10,7 +10,7 @@ use rdmakit_verbs::{GidType, LinkLayer, PortState};
 use std::fmt::Display;
 use std::net::IpAddr;
 
-pub(super) fn sections<const N: usize>(parts: [String; N]) -> String {
+pub(in crate::report) fn sections<const N: usize>(parts: [String; N]) -> String {
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
@@ -34,7 +34,7 @@ fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String
     if body.is_empty() { body } else { format!("{BOLD}{}{BOLD:#}\n{body}", line(headings)) }
 }
 
-pub(super) fn vendor_stack(snapshot: &Snapshot) -> Option<String> {
+pub(in crate::report) fn vendor_stack(snapshot: &Snapshot) -> Option<String> {
     let system = &snapshot.system;
     system.module("mlx_compat")?;
     let version =
@@ -42,7 +42,7 @@ pub(super) fn vendor_stack(snapshot: &Snapshot) -> Option<String> {
     Some(format!("NVIDIA OFED {}", cell(version)).trim_end().into())
 }
 
-pub(super) fn driver(snapshot: &Snapshot, device: &Device) -> Option<String> {
+pub(in crate::report) fn driver(snapshot: &Snapshot, device: &Device) -> Option<String> {
     let bound = device.function.as_ref().and_then(|function| function.driver.as_ref());
     let software = || Some(Family::of(device).filter(|_| !device.is_adapter())?.module);
     let name = bound.map(|name| name.as_str()).or_else(software)?;
@@ -50,7 +50,7 @@ pub(super) fn driver(snapshot: &Snapshot, device: &Device) -> Option<String> {
     Some(format!("{name} {}", cell(version)).trim_end().into())
 }
 
-pub(super) fn pcie<'a>(snapshot: &Snapshot, device: &'a Device) -> Option<&'a Link> {
+pub(in crate::report) fn pcie<'a>(snapshot: &Snapshot, device: &'a Device) -> Option<&'a Link> {
     device.function.as_ref()?.narrowest().filter(|_| !snapshot.system.virtual_machine)
 }
 
@@ -68,7 +68,7 @@ fn state(device: &Device, port: &Port) -> String {
     format!("{word}{}", cell(remark.map(|remark| format!(" ({remark})"))))
 }
 
-pub(super) fn ports(snapshot: &Snapshot) -> String {
+pub(in crate::report) fn ports(snapshot: &Snapshot) -> String {
     let row = |device: &Device, port: &Port| {
         let function = device.function.as_ref();
         let link = port.link_layer.and_then(|layer| match layer {
@@ -119,7 +119,7 @@ fn each_port(snapshot: &Snapshot) -> impl Iterator<Item = (String, &Port)> {
     })
 }
 
-pub(super) fn gids(snapshot: &Snapshot) -> String {
+pub(in crate::report) fn gids(snapshot: &Snapshot) -> String {
     let rows = each_port(snapshot).flat_map(|(name, port)| {
         let chosen = preferred(port).map(|slot| slot.index);
         port.gids.iter().map(move |slot| {
@@ -167,7 +167,7 @@ fn interface(interface: &Interface) -> Option<String> {
     (!facts.is_empty()).then(|| fact("netdev", &format!("{}: {}", interface.name, facts.join("; "))))
 }
 
-pub(super) fn settings(snapshot: &Snapshot) -> String {
+pub(in crate::report) fn settings(snapshot: &Snapshot) -> String {
     let system = &snapshot.system;
     let about = [
         Some(snapshot.host.to_string()),
@@ -196,7 +196,7 @@ pub(super) fn settings(snapshot: &Snapshot) -> String {
     lines.concat()
 }
 
-pub(super) fn way(address: IpAddr, &Way { device, port, gid, netdev, assumed }: &Way) -> String {
+pub(in crate::report) fn way(address: IpAddr, &Way { device, port, gid, netdev, assumed }: &Way) -> String {
     let through = cell(netdev.map(|netdev| format!("{netdev}, ")));
     let (name, number, index) = (&device.name, port.number, gid.index);
     let way =

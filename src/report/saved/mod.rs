@@ -3,31 +3,40 @@
 
 mod csv;
 mod files;
+#[cfg(test)]
+mod fuzz;
 mod grid;
 mod heat_map;
 mod html;
 mod plot;
 mod prometheus;
+mod reading;
 pub mod record;
 #[cfg(test)]
 mod tests;
 mod text;
 
 pub use files::{Files, STDOUT};
+#[cfg(test)]
+pub use fuzz::check_formats;
 pub(super) use heat_map::draw as heat_map;
 #[cfg(test)]
 pub use html::page;
 
 use super::{Verdict, out};
 use crate::diagnose::{Outcome, Told};
+use crate::host::input::Input;
 use record::Fleet;
-use serde::Deserialize;
 use serde_json::{Map, Value};
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::ExitCode;
 
 type Object = Map<String, Value>;
+
+/// A table takes their product, however few of its cells the file fills.
+const MOST_RESULTS: usize = 4096;
+const MOST_COLUMNS: usize = 128;
 
 pub struct Run {
     command: String,
@@ -41,63 +50,48 @@ pub struct Run {
     rest: Object,
 }
 
-/// Only `schema` and `verdict` are required, and that must stay so for old files to open.
-#[derive(Deserialize)]
-struct Written {
-    schema: u32,
-    verdict: Verdict,
-    command: Option<String>,
-    time: Option<u32>,
-    #[serde(default)]
-    results: Vec<Object>,
-    #[serde(default)]
-    findings: Vec<Told>,
-    pairs: Option<record::Pairs>,
-    #[serde(default)]
-    hosts: Vec<record::Host>,
-    #[serde(default)]
-    rails: Vec<record::Rail>,
-    #[serde(default)]
-    culprits: Vec<record::Culprit>,
-    #[serde(default)]
-    many_to_one: Vec<record::ManyToOne>,
-    #[serde(flatten)]
-    rest: Object,
-}
-
 impl Run {
+    /// `-` is standard input.
     pub fn open(path: &Path) -> Result<Self, String> {
-        let file = std::fs::File::open(path).map_err(|error| error.to_string());
-        file.and_then(|file| Self::read(BufReader::new(file)))
-            .map_err(|why| format!("{}: {why}", path.display()))
+        let (input, name) = match path.to_str() {
+            Some("-") => (Input::stdin(), "standard input".into()),
+            _ => (Input::open(path), path.to_string_lossy()),
+        };
+        let run =
+            input.map_err(|error| error.to_string()).and_then(|input| Self::read(BufReader::new(input)));
+        run.map_err(|why| format!("{name}: {why}"))
     }
 
-    pub fn read(mut from: impl BufRead) -> Result<Self, String> {
-        if from.fill_buf().map_err(|error| error.to_string())?.starts_with("\u{feff}".as_bytes()) {
-            from.consume(3);
-        }
-        let written: Written = serde_json::from_reader(from)
-            .map_err(|error| format!("not a whole run as `--json` prints it, in UTF-8: {error}"))?;
-        let Written {
-            schema,
-            verdict,
-            time,
-            results,
-            findings,
-            hosts,
-            rails,
-            culprits,
-            many_to_one,
-            rest,
-            ..
-        } = written;
+    /// Only `schema` and `verdict` are required, and that must stay so for old files to open.
+    pub fn read(from: impl BufRead) -> Result<Self, String> {
+        use reading::{optional, required};
+        let (mut rest, pairs) = reading::fields(from)?;
+        let fields = &mut rest;
+        let schema: u32 = required(fields, "schema")?;
         if schema != 1 {
             return Err(format!("the run has schema {schema}, which needs a later rdmakit"));
         }
-        let pairs = written.pairs.or_else(|| (!culprits.is_empty()).then(Default::default));
-        let fleet = pairs.map(|pairs| Fleet { hosts, rails, culprits, many_to_one, pairs });
-        let command = written.command.unwrap_or_else(|| "run".into());
-        Ok(Self { command, verdict, time, results, findings, fleet, rest })
+        let has_pairs = pairs.is_some();
+        let fleet = Fleet {
+            hosts: optional(fields, "hosts")?,
+            rails: optional(fields, "rails")?,
+            culprits: optional(fields, "culprits")?,
+            many_to_one: optional(fields, "many_to_one")?,
+            pairs: pairs.unwrap_or_default(),
+        };
+        let run = Self {
+            command: optional::<Option<_>>(fields, "command")?.unwrap_or_else(|| "run".into()),
+            verdict: required(fields, "verdict")?,
+            time: optional(fields, "time")?,
+            results: optional(fields, "results")?,
+            findings: optional(fields, "findings")?,
+            fleet: Some(fleet).filter(|fleet| has_pairs || !fleet.culprits.is_empty()),
+            rest,
+        };
+        if run.results.len() > MOST_RESULTS || run.columns().len() > MOST_COLUMNS {
+            return Err(format!("a run has at most {MOST_RESULTS} results, of {MOST_COLUMNS} fields in all"));
+        }
+        Ok(run)
     }
 
     /// The status tells whether showing it worked, and not how the run went.
@@ -177,6 +171,8 @@ pub(super) fn write(mut document: super::json::Document, files: &Files) -> bool 
 }
 
 fn flatten(place: String, value: &Value, lines: &mut Vec<(String, String)>) {
+    // It is repeated for all that lies below it.
+    let place = clip(&place);
     let nested = |value: &Value| {
         value.is_object() || value.as_array().is_some_and(|all| all.iter().any(Value::is_object))
     };
@@ -196,6 +192,11 @@ fn flatten(place: String, value: &Value, lines: &mut Vec<(String, String)>) {
         }
         _ => lines.push((place, scalar(value))),
     }
+}
+
+/// For a name that is shown many times over.
+fn clip(name: &str) -> String {
+    name.chars().take(255).collect()
 }
 
 fn scalar(value: &Value) -> String {

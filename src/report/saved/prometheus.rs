@@ -1,7 +1,7 @@
 //! Gauges for node_exporter's textfile collector, in base units. Their names are a released interface.
 
 use super::record::Fleet;
-use super::{Run, scalar, word};
+use super::{Run, clip, scalar, word};
 use crate::report::{Verdict, escape};
 use std::collections::BTreeMap;
 
@@ -89,8 +89,8 @@ impl Metrics {
 
 /// `target` tells checks of different hosts apart, also when they were never reached.
 pub(super) fn metrics(run: &Run) -> String {
-    let target = run.rest.get("target").map(|target| format!(",{}", label("target", &scalar(target))));
-    let common = label("command", &run.command) + &target.unwrap_or_default();
+    let target = run.rest.get("target").map(|target| format!(",{}", label("target", &clip(&scalar(target)))));
+    let common = label("command", &clip(&run.command)) + &target.unwrap_or_default();
     let mut metrics = Metrics { common, series: BTreeMap::new() };
     for verdict in [Verdict::Pass, Verdict::Warn, Verdict::Fail] {
         *metrics.at(VERDICT, &[("verdict", &word(verdict))]) = f64::from(verdict == run.verdict);

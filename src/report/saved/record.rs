@@ -1,10 +1,14 @@
 //! What `mesh` adds to the JSON document. Its fields are a released interface: add, but never rename or remove.
 
+use crate::fleet::hostlist::MOST_HOSTS;
 use crate::report::Verdict;
-use serde::de::{Error, SeqAccess, Visitor};
+use serde::de::{DeserializeSeed, Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
+
+/// In a file. Every pair of 4096 hosts on four rails takes 2 GiB of memory.
+const MOST_PAIRS: usize = 1 << 26;
 
 /// Text in here may come from a file, so whoever shows it escapes it.
 #[derive(Default, Serialize)]
@@ -140,21 +144,30 @@ impl Serialize for Pairs {
     }
 }
 
-impl<'de> Deserialize<'de> for Pairs {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_seq(Self::default())
+/// Reads the pairs, or `null`, and calls its function after each pair.
+pub(super) struct PairList<F>(pub(super) F);
+
+impl<'de, F: FnMut()> DeserializeSeed<'de> for PairList<F> {
+    type Value = Option<Pairs>;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
+        deserializer.deserialize_any(self)
     }
 }
 
-impl<'de> Visitor<'de> for Pairs {
-    type Value = Self;
+impl<'de, F: FnMut()> Visitor<'de> for PairList<F> {
+    type Value = Option<Pairs>;
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("a list of pairs")
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
-        let (mut hosts, mut rails) = (HashMap::new(), HashMap::new());
+    fn visit_unit<E>(self) -> Result<Self::Value, E> {
+        Ok(None)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self::Value, A::Error> {
+        let (mut pairs, mut hosts, mut rails) = (Pairs::default(), HashMap::new(), HashMap::new());
         let index = |known: &mut HashMap<String, u32>, names: &mut Vec<String>, name: Cow<'_, str>| {
             *known.entry(name.into_owned()).or_insert_with_key(|name| {
                 names.push(name.clone());
@@ -162,10 +175,13 @@ impl<'de> Visitor<'de> for Pairs {
             })
         };
         while let Some(pair) = list.next_element::<Written<'_>>()? {
-            let rail = index(&mut rails, &mut self.rails, pair.rail);
-            self.cells.push(Cell {
-                from: index(&mut hosts, &mut self.hosts, pair.from),
-                to: index(&mut hosts, &mut self.hosts, pair.to),
+            if pairs.cells.len() == MOST_PAIRS {
+                return Err(A::Error::custom(format!("more than {MOST_PAIRS} pairs")));
+            }
+            let rail = index(&mut rails, &mut pairs.rails, pair.rail);
+            pairs.cells.push(Cell {
+                from: index(&mut hosts, &mut pairs.hosts, pair.from),
+                to: index(&mut hosts, &mut pairs.hosts, pair.to),
                 rail: rail.try_into().map_err(|_| A::Error::custom("more than 256 rails"))?,
                 state: pair.state.or(pair.gbps.map(|_| State::Measured)).unwrap_or_default(),
                 verdict: pair.verdict,
@@ -173,8 +189,12 @@ impl<'de> Visitor<'de> for Pairs {
                 gbps: pair.gbps,
                 ceiling_gbps: pair.ceiling_gbps,
             });
+            if hosts.len() > MOST_HOSTS {
+                return Err(A::Error::custom(format!("more than {MOST_HOSTS} hosts")));
+            }
+            self.0();
         }
-        Ok(self)
+        Ok(Some(pairs))
     }
 }
 

@@ -5,6 +5,9 @@ use crate::diagnose::Told;
 use crate::report::escape;
 use crate::report::terminal::{self, BOLD};
 
+/// A longer cell sticks out, and does not widen every row.
+const WIDEST: usize = 40;
+
 pub(super) fn whole(run: &Run) -> String {
     let date = run.date().map(|date| format!(", {date}")).unwrap_or_default();
     let mut text = format!("{BOLD}run{BOLD:#}     rdmakit {}{date}\n", escape(&run.command));
@@ -20,7 +23,8 @@ pub(super) fn whole(run: &Run) -> String {
 }
 
 fn aligned(rows: &[Vec<String>]) -> String {
-    let width = |column: usize| rows.iter().map(|row| escape(&row[column]).len()).max().unwrap_or(0);
+    let width =
+        |column: usize| rows.iter().map(|row| escape(&row[column]).len()).max().unwrap_or(0).min(WIDEST);
     let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
     let line = |row: &Vec<String>| {
         let cells: Vec<_> =

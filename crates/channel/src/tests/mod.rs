@@ -1,5 +1,6 @@
 //! The shipped engine on a simulated device.
 
+mod fuzz;
 mod model;
 mod schedules;
 mod sim;

@@ -1,0 +1,121 @@
+//! Spoilt host lists, and whole campaigns on agents whose messages are spoilt.
+
+use super::campaign::{self, Field};
+use super::message::{Message, Outcome, Purpose, from_hex, to_hex};
+use super::rails::Rail;
+use super::tests::member;
+use super::*;
+use crate::fuzz::{edits, spoil, text_of};
+use crate::report::saved::{Run, check_formats};
+use proptest::prelude::*;
+use serde_json::json;
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+#[rustfmt::skip]
+const LIST: &[&str] = &[
+    "n", "N", "node", "[", "]", "[1-3]", "[08-11]", "[7,9]", "-", ",", " ", "\n", "\r\n", "#", "=", " slots=4",
+    "0", "00", "@", ".", ":", "10.0.0.", "fd00::1", "\u{feff}",
+];
+const WORDS: &[&str] = &["measured", "blocked", "unanswered", "error", "warning", "down", "kernel", "a", "b"];
+
+/// Gives the same few outcomes in turn, whatever was asked.
+struct Agents(std::iter::Cycle<std::vec::IntoIter<Outcome>>);
+
+impl Field for Agents {
+    fn is_present(&self, _: u32) -> bool {
+        true
+    }
+
+    fn is_stopped(&self) -> bool {
+        false
+    }
+
+    fn is_one_machine(&self) -> bool {
+        false
+    }
+
+    fn test(
+        &mut self,
+        _: &Rail,
+        pairs: &[[u32; 2]],
+        _: Purpose,
+        _: Load,
+    ) -> (Vec<Option<Outcome>>, Duration) {
+        (pairs.iter().map(|_| self.0.next()).collect(), Duration::from_secs(1))
+    }
+}
+
+fn outcome(state: &str, gbps: f32) -> serde_json::Value {
+    let leg = |state| json!({ "state": state, "gbps": gbps, "ceiling_gbps": 92.6, "slowness": (gbps < 50.0).then_some("error") });
+    let told = json!([{ "id": "x", "severity": "error", "side": "remote", "summary": "x", "evidence": ["x"], "fix": "x" }]);
+    let outcome = json!({ "legs": [leg("measured"), leg(state)], "mtus": [1024, 1024], "bytes": 1, "causes": told, "remarks": told });
+    json!({ "done": { "tunnel": 0, "outcome": outcome } })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(100))]
+
+    #[test]
+    fn whatever_agents_say_ends_in_a_report(
+        (of_census, of_outcomes) in (edits(WORDS), edits(WORDS)),
+        hosts in 2..8u32,
+        healthy in 0..6usize,
+        (quick, converge) in any::<(bool, bool)>(),
+    ) {
+        let mut members: Vec<_> = (0..hosts).map(|index| member(index, "a b")).collect();
+        let mut census = json!({ "census": members[1].census });
+        census["census"]["firmware"]["a"] = "22.39".into();
+        let Message::Census(census) = spoil(census, &of_census, &[]) else { return Ok(()) };
+        members[1].census = Some(census);
+        let mut said = vec![outcome("measured", 90.0); healthy];
+        said.extend([outcome("measured", 20.0), outcome("blocked", 90.0)]);
+        let outcomes = spoil::<Vec<Message>>(said.into(), &of_outcomes, &[]).into_iter().filter_map(|message| {
+            if let Message::Done { outcome, .. } = message { Some(outcome) } else { None }
+        });
+        let mut agents = Agents(outcomes.collect::<Vec<_>>().into_iter().cycle());
+        let plan = Plan {
+            rails: Wanted::default(),
+            load: Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: 0, service_level: 0 },
+            quick,
+            many_to_one: converge.then(|| members[0].name.clone()),
+            parallel: None,
+            retests: 20,
+            min_gbps: None,
+        };
+        let sheets: Vec<_> = rails::find(&members, &plan.rails)
+            .into_iter()
+            .map(|rail| campaign::run(&mut agents, rail, &plan, converge.then_some(0), &|_| {}))
+            .collect();
+        let (fleet, findings) = summary::of(&members, &sheets, &plan, false);
+        let mut document = json!(fleet);
+        (document["schema"], document["verdict"], document["findings"]) = (json!(1), json!("fail"), json!(findings));
+        check_formats(&Run::read(document.to_string().as_bytes()).unwrap());
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(2000))]
+
+    #[test]
+    fn a_list_gives_plain_hosts_that_fold_back(text in text_of(LIST)) {
+        let names = |text: &str| hostlist::parse(text).map(|all| all.into_iter().map(|target| target.host).collect());
+        let hosts: BTreeSet<String> = names(&text).unwrap_or_default();
+        let plain = |c: char| c.is_ascii_alphanumeric() || "._-:%".contains(c);
+        assert!(hosts.iter().all(|host| !host.starts_with('-') && host.chars().all(plain)), "{hosts:?}");
+        if !hosts.is_empty() {
+            assert_eq!(names(&hostlist::fold(hosts.iter().map(String::as_str))), Ok(hosts));
+        }
+    }
+
+    #[test]
+    fn a_launcher_gives_a_rank_within_its_job(values in prop::collection::vec(text_of(&["1", "2", " ", "n[1-2]"]), 7)) {
+        let place = launcher::place(|name| Some(values[name.len() % 7].chars().take(name.len() % 5).collect()));
+        assert!(place.ok().flatten().is_none_or(|place| place.rank < place.size));
+    }
+
+    #[test]
+    fn only_hexadecimal_is_relayed(text in text_of(&["0", "a", "F", "7f", "+", "é"])) {
+        assert!(from_hex(&text).is_none_or(|bytes| to_hex(&bytes) == text.to_ascii_lowercase()));
+    }
+}

@@ -1,0 +1,226 @@
+//! A live server and a live client on the soft device, each with a peer whose messages are spoilt.
+
+use super::handshake;
+use super::key::Key;
+use super::link::Link;
+use super::message::{Reply, Request};
+use super::pipe::{Duplex, Patience};
+use super::server::{self, Caps, Ends, Policy};
+use super::{IpAndPort, Reach, Target};
+use crate::bench::{Direction, Features, Inline, Limit, Mode, Op, Plan, Settings};
+use crate::fuzz::{Edit, assert_safe_fixes, edits, spoil, text_of};
+use crate::job::{Job, Order};
+use crate::name::Name;
+use crate::path::{Pair, Pick};
+use proptest::prelude::*;
+use proptest::sample::select;
+use rdmakit_verbs::SoftEndpoint;
+use serde_json::{Value, json};
+use std::io::Write;
+use std::net::{Ipv4Addr, Shutdown, UdpSocket};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::AtomicU64;
+use std::thread::{JoinHandle, spawn};
+use std::time::Duration;
+
+/// All that decides where packets go, so that they reach only the test's own sockets.
+#[rustfmt::skip]
+const ADDRESSES: &[&str] = &[
+    "gid", "gids", "soft", "device", "kind", "peer_is_soft", "client_address", "server_address", "routes",
+];
+#[rustfmt::skip]
+const WORDS: &[&str] = &[
+    "write", "read", "send", "write-imm", "fetch-add", "compare-swap", "channel", "latency", "reverse", "both",
+    "required", "if-granted", "uc", "ud", "on-demand", "start", "stop", "finish", "pipe", "snapshot", "down",
+];
+const PREAMBLES: &[&[u8]] =
+    &[b"rdmakit\0\x01\x01", b"rdmakit\0\xff\xff", b"rdmakit\0\x01\0", b"rrdmakit\0\0", b""];
+const OPS: &[Op] = &[Op::Write, Op::Read, Op::Send, Op::WriteImm, Op::FetchAdd, Op::CompareSwap, Op::Channel];
+
+/// A passing test never waits this out.
+fn patience() -> Patience {
+    Patience::of(Duration::from_secs(120))
+}
+
+fn duplex(stream: UnixStream) -> Duplex {
+    Duplex::of_socket(stream).unwrap()
+}
+
+/// The thread ends with the link.
+fn start_server(needs_proof: bool) -> (Link, JoinHandle<()>) {
+    let (near, far) = UnixStream::pair().unwrap();
+    let thread = spawn(move || {
+        let caps = Some(Caps { memory: 8 << 20, qps: 8, time: Duration::from_secs(120) });
+        let (policy, loopback) =
+            (Policy { caps, needs_proof, ..Policy::default() }, Ipv4Addr::LOCALHOST.into());
+        let link = handshake::as_server(duplex(far), None, patience()).unwrap();
+        if let Ok(first) = link.receive(patience()) {
+            let _ =
+                server::serve(link, first, &policy, Ends { client: Some(loopback), server: Some(loopback) });
+        }
+    });
+    (handshake::as_client(duplex(near), None, 0, patience()).unwrap(), thread)
+}
+
+/// Of a client whose RDMA address is `hole`.
+fn requests(plan: &Plan, hole: &UdpSocket) -> Value {
+    let gid = "::ffff:127.0.0.1";
+    let at = json!({ "device": "soft", "port": 1, "gid": gid, "gid_type": "roce-v2", "gid_index": 0, "pkey_index": 0, "peer_is_soft": true });
+    let wiring = json!({ "mtu": 1024, "traffic_class": 0, "service_level": 0, "global": true, "ack_timeout": 8, "flow_label": null });
+    let soft = SoftEndpoint::new(hole.local_addr().unwrap().port(), 1 << 18);
+    let client = |count, target| {
+        let qps = vec![[7, 0]; count];
+        json!({ "lid": 0, "gid": gid, "soft": soft, "active_mtu": 1024, "responder_resources": 4, "qps": qps, "target": target })
+    };
+    let target = json!({ "address": 4096, "key": 1 });
+    json!([
+        { "request": "survey", "device": "soft", "soft_if_none": true },
+        { "request": "counters", "at": at },
+        // With no target, the probe fails at once.
+        { "request": "probe", "probes": [{ "at": at, "wiring": wiring, "size": 16, "client": client(1, Value::Null) }] },
+        { "request": "send-probes" },
+        { "request": "end-probes", "seen": [[1, 2]] },
+        { "request": "setup", "at": at, "wiring": wiring, "plan": plan, "client": client(plan.qps as usize, target) },
+        { "request": "start" },
+        { "request": "stop" },
+        { "request": "finish", "sent": null },
+    ])
+}
+
+/// Small ones, in shapes that the command line would never choose.
+fn plan() -> impl Strategy<Value = Plan> {
+    let kind =
+        (select(OPS), any::<bool>(), select(&[Direction::Forward, Direction::Reverse, Direction::Both][..]));
+    let queues = (1..3u32, 1..3u32, 1..7u32, 1..7u32, 1..7u32, 1..12u32);
+    let rest = (select(&[1, 7, 8, 9, 220, 1024, 4097, 70_000][..]), 1..20u64, any::<[bool; 3]>());
+    (kind, queues, rest).prop_map(|(kind, queues, (size, count, [inline, events, verify]))| {
+        let ((op, latency, direction), (threads, each, depth, list, signal, receives)) = (kind, queues);
+        let (plain, one_way) = (op == Op::Channel, direction != Direction::Both);
+        let mode = if latency && one_way { Mode::Latency } else { Mode::Bandwidth };
+        let threads = if plain || mode == Mode::Latency { 1 } else { threads };
+        Plan {
+            mode,
+            op,
+            size: if op.is_atomic() { 8 } else { size },
+            direction,
+            limit: Limit::count(count),
+            qps: if plain { 1 } else { threads * each },
+            threads,
+            depth,
+            recv_depth: receives.min(2 * depth - 1),
+            post_list: if plain { 1 } else { list.min(depth) },
+            signal_every: signal.min(depth),
+            inline: if inline && !op.fetches() { Inline::IfGranted } else { Inline::No },
+            events: events && (op, mode) != (Op::Write, Mode::Latency),
+            verify: verify.then_some(count),
+            features: Features::default(),
+        }
+    })
+}
+
+fn order(reach: Reach) -> Order {
+    let pick = Pick { device: Some(Name::new("soft")), ..Pick::default() };
+    let picks = Pair { local: pick.clone(), remote: pick };
+    Order { reach, picks, mtu: None, traffic_class: 0, service_level: 0, flow_label: None }
+}
+
+/// Passes messages between a client and a server until either leaves, and spoils the answer at `turn`.
+fn relay(client: UnixStream, server: Link, turn: usize, edits: &[Edit]) {
+    let client = handshake::as_server(duplex(client), None, patience()).unwrap();
+    // Wrong queue pairs would only have each case wait out its retries.
+    let frozen = [ADDRESSES, &["reply", "server", "servers"]].concat();
+    let (mut answers, wait) = (0, Duration::from_micros(200));
+    while let (Ok(request), Ok(reply)) = (client.poll::<Value>(wait), server.poll::<Value>(wait)) {
+        let _ = request.map(|request| server.send(&request));
+        if let Some(reply) = reply {
+            let _ = client.send(&spoil::<Reply>(reply, if answers == turn { edits } else { &[] }, &frozen));
+            answers += 1;
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(48))]
+
+    #[test]
+    fn a_server_outlives_any_requests(plan in plan(), edits in edits(WORDS)) {
+        let hole = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let (link, server) = start_server(false);
+        let requests: Vec<Request> = spoil(requests(&plan, &hole), &edits[..edits.len().div_ceil(3)], ADDRESSES);
+        for request in requests {
+            let _ = link.send(&request);
+            while let Ok(Some(_)) = link.poll::<Reply>(Duration::from_millis(2)) {}
+        }
+        // Once this is answered, or has ended the session, all before it has been dealt with.
+        let _ = link.send(&Request::Routes { to: Vec::new() });
+        while link.receive(patience()).is_ok_and(|reply| !matches!(reply, Reply::Routes { .. })) {}
+        drop(link);
+        server.join().expect("the server panicked");
+    }
+
+    #[test]
+    fn a_plan_that_passes_its_check_runs_to_its_count(plan in plan()) {
+        assert_eq!(plan.check(), Ok(()));
+        let mut session = super::Session::open(&Reach::Here).unwrap();
+        let views = session.survey(crate::host::inventory::Inventory::soft(), order(Reach::Here).picks).unwrap();
+        let mut path = crate::path::fixtures::best(&views);
+        session.attach(&mut path).unwrap();
+        let measured = session.run(&path, plan.clone(), &AtomicU64::new(0)).unwrap();
+        let ends = if plan.direction == Direction::Both { 2 } else { 1 };
+        assert_eq!(Some(measured.completed), plan.limit.count.map(|count| count * ends * u64::from(plan.qps)));
+    }
+
+    #[test]
+    fn a_client_outlives_any_answer(turn in 0..17usize, edits in edits(WORDS)) {
+        let ((link, server), (near, far)) = (start_server(true), UnixStream::pair().unwrap());
+        let relay = spawn(move || relay(far, link, turn, &edits));
+        let usual = Settings::new(Mode::Bandwidth, Op::Write, 4096, Limit::count(4));
+        let findings = Job::start(&order(Reach::Relayed(near))).and_then(|mut job| {
+            let settings = Settings { direction: Direction::Reverse, events: true, ..usual };
+            let rated = job.measure(&settings, &AtomicU64::new(0))?;
+            Ok(job.review(&[rated], true))
+        });
+        assert_safe_fixes(&findings.unwrap_or_else(|findings| findings));
+        [relay, server].into_iter().for_each(|thread| thread.join().unwrap());
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(256))]
+
+    #[test]
+    fn no_bytes_get_through_a_keyed_handshake(
+        preamble in select(PREAMBLES),
+        len in prop_oneof![Just(48), 0..64u16, any::<u16>()],
+        rest in prop::collection::vec(any::<u8>(), 0..200),
+        to_server: bool,
+    ) {
+        let (key, (mut stranger, victim)) = (Key::generate().unwrap(), UnixStream::pair().unwrap());
+        stranger.write_all(&[preamble, &len.to_be_bytes(), &rest].concat()).unwrap();
+        stranger.shutdown(Shutdown::Write).unwrap();
+        let link = match to_server {
+            true => handshake::as_server(duplex(victim), Some(&key), patience()),
+            false => handshake::as_client(duplex(victim), Some(&key), 16, patience()),
+        };
+        assert!(link.is_err());
+    }
+
+    #[test]
+    fn a_host_or_an_address_means_nothing_to_a_shell(
+        text in text_of(&["a", "-", "@", "[", "]", ":", "::1", "10.0.0.2", "%", " ", ";", "$"]),
+    ) {
+        if let Ok(target) = text.parse::<Target>() {
+            let plain = |c: char| c.is_ascii_alphanumeric() || "._-:%@".contains(c);
+            assert!(target.to_string().chars().all(plain) && !target.to_string().starts_with('-'));
+        }
+        if let Ok(IpAndPort { ip, port: Some(port @ 1..) }) = text.parse() {
+            assert_eq!(text.parse().map(|target: Target| (target.host.parse(), target.port)), Ok((Ok(ip), Some(port))));
+        }
+    }
+
+    #[test]
+    fn no_text_around_a_key_changes_it(around in prop::array::uniform2(text_of(&["\n", "\r", "#", " ", "\"", "RDMAKIT_KEY="]))) {
+        let key = Key::generate().unwrap().reveal();
+        assert!(around.join(&key).parse::<Key>().ok().is_none_or(|read| read.reveal() == key));
+    }
+}
