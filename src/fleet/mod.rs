@@ -15,6 +15,8 @@ mod campaign;
 mod crew;
 mod culprits;
 mod grave;
+#[cfg(test)]
+mod fuzz;
 pub mod hostlist;
 pub mod launcher;
 mod matrix;

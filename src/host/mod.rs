@@ -3,6 +3,8 @@
 pub mod counters;
 mod gather;
 pub mod governor;
+pub mod heap;
+pub mod input;
 pub mod inventory;
 pub mod net;
 pub mod numa;

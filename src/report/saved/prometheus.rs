@@ -1,7 +1,7 @@
 //! Gauges for node_exporter's textfile collector, in base units. Their names are a released interface.
 
 use super::record::Fleet;
-use super::{Run, scalar, word};
+use super::{Run, clip, scalar, word};
 use crate::report::{Verdict, escape};
 use std::collections::BTreeMap;
 
@@ -102,8 +102,8 @@ pub(super) fn metrics(run: &Run) -> String {
         ("device", path.pointer("/local/device")),
         ("port", path.pointer("/local/port")),
     ];
-    let places = places.into_iter().filter_map(|(name, value)| Some(label(name, &scalar(value?))));
-    let common = places.fold(label("command", &run.command), |all, place| all + "," + &place);
+    let places = places.into_iter().filter_map(|(name, value)| Some(label(name, &clip(&scalar(value?)))));
+    let common = places.fold(label("command", &clip(&run.command)), |all, place| all + "," + &place);
     let software = path["software"].as_bool().map(|software| software.to_string()).unwrap_or_default();
     let mut metrics = Metrics { common, series: BTreeMap::new() };
     for verdict in [Verdict::Pass, Verdict::Warn, Verdict::Fail] {
