@@ -43,6 +43,17 @@ pub fn run(words: &[OsString]) -> Option<ExitCode> {
     })
 }
 
+/// Whether the command that `words` start with takes the rest, if it is one of these.
+#[cfg(test)]
+pub fn parse(words: &[OsString]) -> Option<Result<(), String>> {
+    let outcome = match perftest::COMMANDS.iter().find(|command| words[0] == command.name) {
+        Some(command) => perftest::parse(command, &words[1..]),
+        None if words[0] == pingpong::NAME => pingpong::parse(&words[1..]),
+        None => return None,
+    };
+    Some(outcome.map_err(|failure| format!("{failure:?}")))
+}
+
 /// One line of our own.
 fn remark(text: &str) {
     report::print_error(&format!("rdmakit: {}\n", report::escape(text)));

@@ -119,6 +119,11 @@ fn plan(words: &Words) -> Result<Plan> {
     })
 }
 
+#[cfg(test)]
+pub(super) fn parse(arguments: &[OsString]) -> Result<()> {
+    plan(&Words::parse(arguments, FLAGS, &[])?).map(drop)
+}
+
 pub(super) fn run(arguments: &[OsString], trail: &mut Trail) -> Result<()> {
     let words = Words::parse(arguments, FLAGS, &["-U --allow-cc-unprotected"])?;
     if words.has("help") {

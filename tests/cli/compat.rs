@@ -24,7 +24,7 @@ fn listening(mut command: Command, port: u16) -> Running {
 }
 
 /// The client and the server, each with its own line.
-fn on_soft(client: &str, server: &str) -> [Ended; 2] {
+pub fn on_soft(client: &str, server: &str) -> [Ended; 2] {
     let port = free_port().unwrap();
     let server = listening(rdmakit(&format!("{server} -d soft")), port);
     [run(&mut rdmakit(&format!("{client} -d soft -p {port} 127.0.0.1"))), server.wait()]

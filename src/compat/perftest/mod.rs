@@ -36,6 +36,11 @@ pub(super) const COMMANDS: &[Command] = &[
     Command { name: "ib_atomic_lat", mode: Mode::Latency, op: Op::FetchAdd },
 ];
 
+#[cfg(test)]
+pub(super) fn parse(command: &Command, arguments: &[OsString]) -> Result<()> {
+    options::Options::read(command, &Words::parse(arguments, flags::TAKEN, flags::REFUSED)?).map(drop)
+}
+
 pub(super) fn run(command: &Command, arguments: &[OsString], trail: &mut Trail) -> Result<()> {
     let words = Words::parse(arguments, flags::TAKEN, flags::REFUSED)?;
     if words.has("help") {
