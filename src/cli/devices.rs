@@ -59,7 +59,9 @@ impl Devices {
                     }
                     Err(finding) => {
                         report.devices(&snapshot);
-                        report.add(errors(Pick::default()).chain([*finding]));
+                        // With no device at all, advice about routes would mislead.
+                        let explained = snapshot.devices.is_empty() && errors(Pick::default()).count() > 0;
+                        report.add(errors(Pick::default()).chain((!explained).then_some(*finding)));
                     }
                 }
             }

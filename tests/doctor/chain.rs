@@ -24,6 +24,7 @@ fn no_rdma_device() {
     tree.add_function(BRIDGE, "0x020000", "0x8086").finds(&["error no-rdma-device"]).saying("node1");
     tree.run("doctor -d mlx5_0").finds(&["error no-rdma-device"]);
     tree.run("devices").finds(&["error no-rdma-device"]);
+    tree.run("devices --for 10.0.0.2").finds(&["error no-rdma-device"]);
 }
 
 #[test]
