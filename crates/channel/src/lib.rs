@@ -51,6 +51,12 @@ mod tests;
 mod wait;
 mod wire;
 
+/// Has the examples of the README and of the manual compiled.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../../../docs/channel.md")]
+struct Manual;
+
 #[cfg(feature = "tokio")]
 pub use asynchronous::AsyncChannel;
 pub use channel::{Channel, Monitor};
