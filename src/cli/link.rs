@@ -8,7 +8,7 @@ use std::process::ExitCode;
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
-  rdmakit link /usr/local/bin    scripts that call ib_write_bw then run rdmakit")]
+  rdmakit link ~/bin    with that first on PATH, scripts that call ib_write_bw run rdmakit")]
 pub struct Link {
     /// Where the links go; it is made if it is missing. No file in it is ever replaced
     dir: PathBuf,
@@ -32,6 +32,17 @@ impl Link {
                 .map_err(|error| Usage(format!("cannot make {}: {error}", link.display())))?;
             report::print(&format!("{} -> {}\n", link.display(), program.display()));
         }
+        // Otherwise a script would go on running the original, and nobody would notice.
+        if !compat::names().all(|name| on_path(name).is_some_and(|found| is_ours(&found))) {
+            let dir = std::path::absolute(&self.dir)?.display().to_string().replace('\'', r"'\''");
+            report::print_error(&format!(
+                "PATH does not lead to these links yet; for that, run:\n  export PATH='{dir}':\"$PATH\"\n"
+            ));
+        }
         Ok(report::done())
     }
+}
+
+fn on_path(name: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|dir| dir.join(name)).find(|file| file.is_file())
 }

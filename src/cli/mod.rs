@@ -2,12 +2,16 @@
 
 mod bw;
 mod check;
+mod completions;
 mod devices;
 mod doctor;
+#[cfg(test)]
+mod examples;
 mod governor;
 mod key;
 mod lat;
 mod link;
+mod man;
 mod mesh;
 mod options;
 mod ping;
@@ -37,8 +41,8 @@ Examples:
   rdmakit check                test this machine, with or without an adapter
   rdmakit check node2 --ssh    test the way to node2
 
-Also ib_write_bw, ib_read_bw, ib_send_bw, ib_atomic_bw, the four ib_*_lat and ibv_rc_pingpong, which take
-their originals' flags and talk to them.
+Also ib_write_bw, ib_read_bw, ib_send_bw, ib_atomic_bw, the four ib_*_lat and ibv_rc_pingpong,
+which take their originals' flags and talk to them; see `rdmakit ib_write_bw --help`.
 
 Exit status: 0 works, 1 RDMA is broken or too slow, 2 bad usage, 3 could not test.";
 
@@ -57,6 +61,9 @@ enum Command {
     Key(key::Key),
     Link(link::Link),
     Pipe(pipe::Pipe),
+    Completions(completions::Completions),
+    #[command(hide = true)]
+    Man(man::Man),
 }
 
 /// Why a command cannot start.
@@ -101,6 +108,8 @@ pub fn run(words: Vec<OsString>) -> ExitCode {
         Command::Key(command) => command.run(),
         Command::Link(command) => command.run(),
         Command::Pipe(command) => command.run(),
+        Command::Completions(command) => command.run(),
+        Command::Man(command) => command.run(),
     };
     outcome.unwrap_or_else(|Usage(reason)| refuse(&reason, &format!("error: {}\n", escape(&reason)), json))
 }
@@ -113,32 +122,4 @@ fn refuse(reason: &str, message: &str, json: bool) -> ExitCode {
     let mut report = Report::new("usage", Style { json, strict: false });
     report.add([BAD_USAGE.error(Side::Local, reason).fix("see `rdmakit help`")]);
     report.finish()
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::{CommandFactory, Parser};
-
-    #[test]
-    fn every_command_has_examples_that_parse() {
-        let program = super::Arguments::command();
-        program.clone().debug_assert();
-        for command in program.get_subcommands().chain([&program]) {
-            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-            let examples: Vec<_> = help.lines().filter_map(|line| line.strip_prefix("  rdmakit ")).collect();
-            assert!(!examples.is_empty(), "{} has no example", command.get_name());
-            for example in examples {
-                let words = example
-                    .split("  ")
-                    .next()
-                    .unwrap()
-                    .split(' ')
-                    .take_while(|word| !["<", ">", "|"].contains(word));
-                assert!(
-                    super::Arguments::try_parse_from(["rdmakit"].into_iter().chain(words)).is_ok(),
-                    "{example}"
-                );
-            }
-        }
-    }
 }

@@ -3,6 +3,8 @@
 mod adapter;
 mod compat;
 mod harness;
+mod installing;
+mod manual;
 mod measuring;
 mod modelled;
 mod pipe;

@@ -17,6 +17,18 @@ pub fn build_rdmakit() -> Result<PathBuf> {
     build(&["build", "--release", "--package", "rdmakit"], "bin", "rdmakit")
 }
 
+pub fn build_debug_rdmakit() -> Result<PathBuf> {
+    build(&["build", "--package", "rdmakit"], "bin", "rdmakit")
+}
+
+/// Links with Zig, which has the symbols of every glibc for every architecture.
+pub fn build_rdmakit_for(target: &str, glibc: &str) -> Result<PathBuf> {
+    let target = format!("{target}.{glibc}");
+    let strip = "--config=profile.release.strip=true";
+    let args = ["zigbuild", "--release", "--locked", strip, "--target", &target, "--package", "rdmakit"];
+    build(&args, "bin", "rdmakit")
+}
+
 pub fn build_test_adapter() -> Result<PathBuf> {
     build(&["build", "--package", "rdmakit-test-adapter"], "bin", "test-adapter")
 }
@@ -37,9 +49,14 @@ pub fn build_example(package: &str, example: &str) -> Result<PathBuf> {
     build(&["build", "--package", package], "example", example)
 }
 
+pub fn command() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(workspace());
+    cargo
+}
+
 fn build(args: &[&str], kind: &str, name: &str) -> Result<PathBuf> {
-    let messages = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
-        .current_dir(workspace())
+    let messages = command()
         .args(args)
         .args([&format!("--{kind}"), name, "--quiet", "--message-format=json-render-diagnostics"])
         .slow()?;

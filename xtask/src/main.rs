@@ -3,6 +3,7 @@
 mod adapter;
 mod bench;
 mod cargo;
+mod dist;
 mod lab;
 mod mesh;
 mod tool;
@@ -21,6 +22,8 @@ enum Task {
     Adapter(adapter::Args),
     /// Measure rdmakit beside its peers, and print a Markdown table
     Bench(bench::Args),
+    /// Make a tarball and a Debian package
+    Dist(dist::Args),
     /// Run scenarios on two virtual machines with kernel Soft-RoCE
     Lab(lab::Args),
     /// Measure bare UDP between two processes on loopback, the most that soft could reach
@@ -34,6 +37,7 @@ fn main() -> ExitCode {
     let outcome = wait::catch_interrupts().and_then(|()| match task {
         Task::Adapter(args) => adapter::main(args),
         Task::Bench(args) => bench::main(args),
+        Task::Dist(args) => dist::main(args),
         Task::Lab(args) => lab::main(args),
         Task::UdpLimit(args) => udp_limit::main(args),
         Task::Mesh(args) => mesh::main(args),

@@ -1,0 +1,60 @@
+//! The files that both packages install, below a prefix.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::cargo;
+use crate::tool::Tool;
+
+pub const UNIT: &str = "lib/systemd/system/rdmakit.service";
+pub const ZSH_COMPLETION: &str = "share/zsh/site-functions/_rdmakit";
+
+/// `generator` is a build of the program that runs on this machine.
+pub fn lay_out(prefix: &Path, program: &[u8], generator: &Path, notices: &str) -> Result<()> {
+    let source = cargo::workspace();
+    put_program(&prefix.join("bin/rdmakit"), program)?;
+    put(&prefix.join(UNIT), fs::read(source.join("packaging/rdmakit.service"))?)?;
+
+    // Off PATH, so that they neither replace nor hide perftest. Relative, so that any prefix will do.
+    let compat = prefix.join("lib/rdmakit/compat");
+    // Its advice on PATH is not for this directory.
+    Command::new(generator).arg("link").arg(&compat).env("PATH", &compat).quick()?;
+    for link in fs::read_dir(&compat)?.collect::<Result<Vec<_>, _>>()? {
+        fs::remove_file(link.path())?;
+        symlink("../../../bin/rdmakit", link.path())?;
+    }
+
+    Command::new(generator).arg("man").arg(prefix.join("share/man/man1")).quick()?;
+    for (shell, place) in [
+        ("bash", "share/bash-completion/completions/rdmakit"),
+        ("zsh", ZSH_COMPLETION),
+        ("fish", "share/fish/vendor_completions.d/rdmakit.fish"),
+    ] {
+        put(&prefix.join(place), Command::new(generator).args(["completions", shell]).quick()?)?;
+    }
+
+    // Laid out as in the checkout, so that the links between them hold.
+    let doc = prefix.join("share/doc/rdmakit");
+    let mut pages = ["README.md", "LICENSE-MIT", "LICENSE-APACHE"].map(|name| source.join(name)).to_vec();
+    for entry in fs::read_dir(source.join("docs"))? {
+        pages.push(entry?.path());
+    }
+    for page in pages {
+        put(&doc.join(page.strip_prefix(source)?), fs::read(&page)?)?;
+    }
+    put(&doc.join("THIRD-PARTY-LICENSES"), notices)
+}
+
+pub fn put(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    fs::create_dir_all(path.parent().context("a file needs a directory")?)?;
+    fs::write(path, contents).with_context(|| format!("writing {}", path.display()))
+}
+
+pub fn put_program(path: &Path, contents: &[u8]) -> Result<()> {
+    put(path, contents)?;
+    Ok(fs::set_permissions(path, Permissions::from_mode(0o755))?)
+}
