@@ -14,9 +14,9 @@ mod blame;
 mod campaign;
 mod crew;
 mod culprits;
-mod grave;
 #[cfg(test)]
 mod fuzz;
+mod grave;
 pub mod hostlist;
 pub mod launcher;
 mod matrix;

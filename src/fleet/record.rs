@@ -1,7 +1,7 @@
 //! What `mesh` adds to the JSON document. Its fields are a released interface: add, but never rename or remove.
 
-use crate::diagnose::{Verdict, setup_fix};
 use super::hostlist::MOST_HOSTS;
+use crate::diagnose::{Verdict, setup_fix};
 use serde::de::{DeserializeSeed, Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::borrow::Cow;
