@@ -76,12 +76,11 @@ proptest! {
         let mut agents = Agents(outcomes.collect::<Vec<_>>().into_iter().cycle());
         let plan = Plan {
             rails: Wanted::default(),
-            load: Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: 0, service_level: 0 },
+            load: Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: 0, service_level: 0, min_gbps: None },
             quick,
             many_to_one: converge.then(|| members[0].name.clone()),
             parallel: None,
             retests: 20,
-            min_gbps: None,
         };
         let sheets: Vec<_> = rails::find(&members, &plan.rails)
             .into_iter()

@@ -59,7 +59,7 @@ pub(super) fn ports(member: &Member) -> &[Port] {
 pub(super) fn has_address(port: &Port) -> bool {
     let of_gids =
         port.gids.iter().filter(|_| port.link_layer == LinkLayer::Ethernet).map(|slot| slot.gid.ip());
-    of_gids.chain(port.ipoib.iter().copied()).any(|ip| !is_link_local(ip))
+    of_gids.chain(port.addresses.iter().copied()).any(|ip| !is_link_local(ip))
 }
 
 /// Its active ports in the order of their names, less the RoCE ports that nobody gave an address, unless those are all.

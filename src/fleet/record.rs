@@ -174,7 +174,7 @@ impl Serialize for Pairs {
 }
 
 /// Reads the pairs, or `null`, and calls its function after each pair.
-pub(super) struct PairList<F>(pub(super) F);
+pub struct PairList<F>(pub F);
 
 impl<'de, F: FnMut()> DeserializeSeed<'de> for PairList<F> {
     type Value = Option<Pairs>;

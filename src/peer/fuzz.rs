@@ -121,7 +121,7 @@ fn plan() -> impl Strategy<Value = Plan> {
 fn order(reach: Reach) -> Order {
     let pick = Pick { device: Some(Name::new("soft")), ..Pick::default() };
     let picks = Pair { local: pick.clone(), remote: pick };
-    Order { reach, picks, mtu: None, traffic_class: 0, service_level: 0, flow_label: None }
+    Order { reach, picks, mtu: None, traffic_class: 0, service_level: 0, flow_label: None, cm: false }
 }
 
 /// Passes messages between a client and a server until either leaves, and spoils the answer at `turn`.

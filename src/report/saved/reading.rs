@@ -2,7 +2,7 @@
 //! each; all else takes many times its text, so there may be far less of it.
 
 use super::Object;
-use super::record::{PairList, Pairs};
+use crate::fleet::record::{PairList, Pairs};
 use crate::host::input;
 use serde::Deserializer;
 use serde::de::{DeserializeOwned, MapAccess, Visitor};
