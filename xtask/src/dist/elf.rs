@@ -1,5 +1,7 @@
 //! What a program asks of the host that runs it.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, ensure};
 use object::Endianness;
 use object::elf::{self, FileHeader64};
@@ -21,16 +23,16 @@ pub fn check(image: &[u8], glibc: &str) -> Result<Architecture> {
     // A static program could not load libibverbs.
     let (mut libraries, link) = sections.gnu_verneed(endian, image)?.context("not linked with glibc")?;
     let strings = sections.strings(endian, image, link)?;
-    let mut too_new = Vec::new();
+    let mut too_new = BTreeSet::new();
     while let Some((_, mut needs)) = libraries.next()? {
         while let Some(need) = needs.next()? {
             let name = String::from_utf8_lossy(need.name(endian, strings)?);
             if !provides(glibc, &name) {
-                too_new.push(name);
+                too_new.insert(name);
             }
         }
     }
-    ensure!(too_new.is_empty(), "it needs {}, which glibc {glibc} lacks", too_new.join(", "));
+    ensure!(too_new.is_empty(), "it needs {}, which glibc {glibc} lacks", Vec::from_iter(too_new).join(", "));
 
     let named = |target, kernel, debian| Architecture { target, kernel, debian };
     let known = [
