@@ -2,7 +2,7 @@
 
 mod adapter;
 mod compat;
-mod handshakes;
+mod fuzz;
 mod harness;
 mod inputs;
 mod load;
