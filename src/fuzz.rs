@@ -85,7 +85,7 @@ impl Edit {
             (value, 0) => *value = Value::Null,
             (value, 1 | 2) => *value = copy,
             (Value::Bool(yes), _) => *yes = !*yes,
-            (value @ Value::Null, 3..6) => *value = json!(self.how % 2 == 0),
+            (value @ Value::Null, 3..6) => *value = json!(self.how.is_multiple_of(2)),
             (value @ Value::Null, 6..10) | (value @ Value::String(_), _) => *value = text.into(),
             (value @ (Value::Null | Value::Number(_)), _) => *value = self.number.clone(),
             (Value::Array(items), _) if items.is_empty() => items.push(text.into()),
