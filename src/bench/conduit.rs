@@ -5,6 +5,7 @@ use super::{Address, Fault, Wiring};
 use crate::host::inventory::DeviceKind;
 use crate::host::numa;
 use rdmakit_channel::{Channel, Config, Endpoint, Error, Route};
+use rdmakit_verbs::ROCE_V2_PORT;
 
 pub struct Conduit {
     adapter: Adapter,
@@ -29,6 +30,7 @@ impl Conduit {
         let mut route = Route::new(adapter.at.port, adapter.at.gid_index);
         (route.pkey_index, route.mtu) = (adapter.at.pkey_index, Some(wiring.mtu));
         (route.peer_gid, route.peer_lid) = (peer.map(|peer| peer.gid), peer.map(|peer| peer.lid));
+        route.peer_udp_port = peer.map(|peer| peer.soft.map_or(ROCE_V2_PORT, |soft| soft.udp_port));
         let endpoint = Endpoint::new(&adapter.context, route, &config)
             .map_err(|error| adapter.or_memlock(error.into(), config.locked_memory()))?;
         Ok(Self { adapter, hello: endpoint.hello(), endpoint: Some(endpoint), channel: None })

@@ -175,7 +175,7 @@ impl Harness for Team {
     }
 
     /// The peer gives only its sum, so the members take turns until theirs matches.
-    fn settle(&mut self, sent: u64, _: &mut dyn Watch) -> Result<(), Fault> {
+    fn settle(&mut self, sent: u64, watch: &mut dyn Watch) -> Result<(), Fault> {
         let deadline = Instant::now() + Duration::from_secs(5);
         loop {
             let Some(received) =
@@ -187,6 +187,8 @@ impl Harness for Team {
                 return Ok(());
             } else if received > sent || Instant::now() > deadline {
                 return Err(Fault::WrongCount { sent, received });
+            } else if watch.check(received, Duration::ZERO) == Flow::Abandon {
+                return Err(Fault::Abandoned);
             }
         }
     }

@@ -7,7 +7,7 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{setsockopt, sockopt};
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
@@ -38,10 +38,8 @@ pub(super) struct Rendezvous {
 impl Rendezvous {
     /// Those of the preferred family come first.
     pub(super) fn addresses(&self, host: &str) -> Result<Vec<SocketAddr>> {
-        let found = (host, self.port)
-            .to_socket_addrs()
+        let mut addresses = crate::host::net::resolve(host, self.port)
             .map_err(|error| Failure::Peer(format!("cannot resolve {host}: {error}")))?;
-        let mut addresses: Vec<_> = found.collect();
         addresses.sort_by_key(|address| address.is_ipv6() != self.ipv6);
         Ok(addresses)
     }

@@ -50,7 +50,7 @@ fn outcome(state: &str, gbps: f32) -> serde_json::Value {
     let leg = |state| json!({ "state": state, "gbps": gbps, "ceiling_gbps": 92.6, "slowness": (gbps < 50.0).then_some("error") });
     let told = json!([{ "id": "x", "severity": "error", "side": "remote", "summary": "x", "evidence": ["x"], "fix": "x" }]);
     let outcome = json!({ "legs": [leg("measured"), leg(state)], "mtus": [1024, 1024], "bytes": 1, "causes": told, "remarks": told });
-    json!({ "done": { "tunnel": 0, "outcome": outcome } })
+    json!({ "type": "done", "tunnel": 0, "outcome": outcome })
 }
 
 proptest! {
@@ -64,8 +64,9 @@ proptest! {
         (quick, converge) in any::<(bool, bool)>(),
     ) {
         let mut members: Vec<_> = (0..hosts).map(|index| member(index, "a b")).collect();
-        let mut census = json!({ "census": members[1].census });
-        census["census"]["firmware"]["a"] = "22.39".into();
+        let mut census = json!(members[1].census);
+        census["type"] = "census".into();
+        census["firmware"]["a"] = "22.39".into();
         let Message::Census(census) = spoil(census, &of_census, &[]) else { return Ok(()) };
         members[1].census = Some(census);
         let mut said = vec![outcome("measured", 90.0); healthy];

@@ -1,4 +1,4 @@
-//! Asking devices that may never answer.
+//! Calls that may never return.
 
 use std::sync::mpsc;
 use std::time::{Duration, Instant};

@@ -1,10 +1,15 @@
 //! Network interfaces and routes.
 
+use super::gather::gather;
 use super::tree::Node;
 use crate::name::Name;
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::time::Duration;
+
+pub const RESOLVING: Duration = Duration::from_secs(10);
 
 /// One IP address of an interface that is up.
 #[derive(Clone, Debug)]
@@ -60,6 +65,13 @@ pub fn ipoib_port_guid(interface: &Name) -> Option<[u8; 8]> {
     let text = sysfs(interface).at("address").text()?;
     let bytes: Vec<u8> = text.split(':').filter_map(|byte| u8::from_str_radix(byte, 16).ok()).collect();
     bytes.get(12..)?.try_into().ok()
+}
+
+/// The resolver has no deadline of its own.
+pub fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+    let name = host.to_owned();
+    let answer = gather(vec![move || (name, port).to_socket_addrs()], RESOLVING).pop().flatten();
+    Ok(answer.ok_or(io::ErrorKind::TimedOut)??.collect())
 }
 
 /// The address that the kernel would send from to reach `destination`. No packet is sent.

@@ -15,7 +15,6 @@ use std::sync::mpsc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-const RESOLVE: Duration = Duration::from_secs(10);
 const CONNECT: Duration = Duration::from_secs(4);
 const GREETING: Duration = Duration::from_secs(5);
 const SSH_UNATTENDED: Duration = Duration::from_secs(60);
@@ -156,7 +155,8 @@ fn within<T: Send + 'static>(
 fn dial(host: &str, port: u16) -> Result<(TcpStream, SocketAddr), ReachError> {
     let name = host.to_owned();
     let unresolved = |error| ReachError::Resolve { host: host.into(), error };
-    let addresses = within(RESOLVE, move || (name, port).to_socket_addrs())?.map_err(unresolved)?;
+    let addresses =
+        within(crate::host::net::RESOLVING, move || (name, port).to_socket_addrs())?.map_err(unresolved)?;
     let mut failure = None;
     for address in addresses.take(4) {
         match within(2 * CONNECT, move || TcpStream::connect_timeout(&address, CONNECT))? {

@@ -125,7 +125,7 @@ impl Inquiry<'_> {
         let largest = pass.last().map(|tried| tried.path.mtu);
         let (wanted, over) = (self.path().mtu, largest.map_or(16, Mtu::bytes));
         let summary = format!(
-            "the path uses MTU {wanted}, but packets with over {over} bytes of payload never arrive {}",
+            "the path uses MTU {wanted}, but packets with over {over} bytes of payload are dropped {}",
             first_bad.direction()
         );
         let raise = match self.path().ends.local.port.link_layer {

@@ -44,12 +44,22 @@ pub struct Route {
     pub peer_gid: Option<Gid>,
     /// The same for the LID, which is what InfiniBand delivers by.
     pub peer_lid: Option<Lid>,
+    /// The same for the UDP port, which only a soft device can choose.
+    pub peer_udp_port: Option<u16>,
 }
 
 impl Route {
     /// The port's first partition, its full MTU and any peer.
     pub fn new(port: u8, gid_index: u8) -> Self {
-        Self { port, gid_index, pkey_index: 0, mtu: None, peer_gid: None, peer_lid: None }
+        Self {
+            port,
+            gid_index,
+            pkey_index: 0,
+            mtu: None,
+            peer_gid: None,
+            peer_lid: None,
+            peer_udp_port: None,
+        }
     }
 }
 
@@ -170,8 +180,10 @@ pub(super) fn partitions_meet(ours: u16, theirs: u16) -> bool {
 
 /// A device would accept most of these mismatches, and then lose every packet in silence.
 fn path(ours: &Hello, peer: &Hello, route: &Route) -> Result<Path> {
-    let expected =
-        route.peer_gid.is_none_or(|gid| gid == peer.gid) && route.peer_lid.is_none_or(|lid| lid == peer.lid);
+    let udp_port = peer.soft.map_or(rdmakit_verbs::ROCE_V2_PORT, |soft| soft.udp_port);
+    let expected = route.peer_gid.is_none_or(|gid| gid == peer.gid)
+        && route.peer_lid.is_none_or(|lid| lid == peer.lid)
+        && route.peer_udp_port.is_none_or(|port| port == udp_port);
     require(expected, || Error::Protocol("its hello names an address that is not its own"))?;
     require(ours.framing == peer.framing, || {
         Error::Unsupported("the two ends do not use the same one of InfiniBand, RoCE v1 and RoCE v2")
@@ -247,6 +259,8 @@ mod tests {
             assert!(matches!(path(&ours, &unfit, &route), Err(Error::Unsupported(_))), "{unfit:?}");
         }
         let elsewhere = Route { peer_lid: Some(Lid(9)), ..route };
+        assert!(matches!(path(&ours, &peer, &elsewhere), Err(Error::Protocol(_))));
+        let elsewhere = Route { peer_udp_port: Some(9), ..route };
         assert!(matches!(path(&ours, &peer, &elsewhere), Err(Error::Protocol(_))));
         route.peer_gid = Some(ours.gid);
         assert!(matches!(path(&ours, &peer, &route), Err(Error::Protocol(_))));

@@ -32,7 +32,8 @@ fn a_receive_times_out_in_both_modes_and_can_be_repeated() {
 
 #[test]
 fn descriptors_alone_carry_a_message_of_many_windows() {
-    let ((mut sender, _), (_, mut receiver)) = {
+    // Dropping an unused sender would tell its peer, and so wake the descriptor.
+    let ((mut sender, _unused), (_also_unused, mut receiver)) = {
         let (a, b) = pair();
         (a.split(), b.split())
     };

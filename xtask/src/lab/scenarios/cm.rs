@@ -33,6 +33,10 @@ fn faults_are_told_apart(lab: &Lab) -> Result<()> {
 }
 
 fn on_iwarp(lab: &Lab) -> Result<()> {
+    if lab.a.run("modinfo siw")?.status != 0 {
+        println!("      skipped: the guests' kernel has no siw module, so iWARP is not tested");
+        return Ok(());
+    }
     let siw = "rdma link delete rxe0 && modprobe siw && rdma link add siw0 type siw netdev eth0";
     let rxe = "rdma link delete siw0 && rdma link add rxe0 type rxe netdev eth0";
     let _devices = (lab.a.plant(siw, rxe)?, lab.b.plant(siw, rxe)?);

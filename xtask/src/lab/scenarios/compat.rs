@@ -138,7 +138,7 @@ fn full_flags(lab: &Lab) -> Result<()> {
     let lines = [
         "ib_write_bw -s 4096 -n 20 -R -T 104",
         "ib_write_bw -s 4096 -n 64 -l 8 -Q 8 -t 16 -m 512 -S 1 --tclass 104 --flow_label 5",
-        "ib_write_bw -s 4096 -n 20 --perform_warm_up --use_old_post_send",
+        "ib_write_bw -s 16384 -n 20 --perform_warm_up --use_old_post_send",
         "ib_write_bw -s 4096 -n 20 --reversed -u 18",
         "ib_write_bw -s 4096 -n 20 -b --report-both",
         "ib_send_bw -s 1024 -n 50 -r 64 --rate_limit 0.001 --rate_limit_type SW",
