@@ -195,14 +195,16 @@ pub(super) fn ports(context: &Context, addresses: &[net::Address]) -> rdmakit_ve
         // Some Ethernet drivers round the rate up to the next that verbs can express, 25 to 40 for one.
         let netdev_speed = gids.first().and_then(|slot| net::speed_gbps(slot.netdev.as_ref()?));
         let rate_gbps = port.rate_gbps.map(|rate| rate.min(netdev_speed.unwrap_or(rate)));
-        let guid =
-            gids.first().filter(|_| port.link_layer == LinkLayer::Infiniband).map(|slot| slot.gid.octets());
+        let first = gids.first().map(|slot| slot.gid.octets());
         let on_port = |address: &&net::Address| {
-            let is_netdev = |slot: &GidSlot| slot.netdev.as_ref() == Some(&address.interface);
-            attr.transport == Transport::Iwarp && gids.iter().any(is_netdev)
-                || guid.is_some_and(|gid| {
-                    net::ipoib_port_guid(&address.interface).is_some_and(|guid| gid[8..] == guid)
-                })
+            let hardware = || net::hardware_address(&address.interface);
+            first.is_some_and(|gid| match (attr.transport, port.link_layer) {
+                // An iWARP port's GID starts with its interface's MAC address.
+                (Transport::Iwarp, _) => hardware() == gid[..6],
+                // An IPoIB interface's 20-byte address ends with its port's GUID.
+                (_, LinkLayer::Infiniband) => hardware().get(12..) == Some(&gid[8..]),
+                _ => false,
+            })
         };
         Ok(Port {
             device: device.clone(),

@@ -60,11 +60,10 @@ pub fn speed_gbps(interface: &Name) -> Option<f64> {
         .map(|mbps| f64::from(mbps) / 1e3)
 }
 
-/// An IPoIB interface's 20-byte hardware address ends with its port's GUID.
-pub fn ipoib_port_guid(interface: &Name) -> Option<[u8; 8]> {
-    let text = sysfs(interface).at("address").text()?;
-    let bytes: Vec<u8> = text.split(':').filter_map(|byte| u8::from_str_radix(byte, 16).ok()).collect();
-    bytes.get(12..)?.try_into().ok()
+/// Empty if it cannot be read.
+pub fn hardware_address(interface: &Name) -> Vec<u8> {
+    let text = sysfs(interface).at("address").text().unwrap_or_default();
+    text.split(':').filter_map(|byte| u8::from_str_radix(byte, 16).ok()).collect()
 }
 
 /// The resolver has no deadline of its own.

@@ -222,10 +222,11 @@ impl QueuePair {
                     None => Err(BAD_RANGE),
                 },
                 (Provider::Soft(qp), Provider::Soft(list)) => match list.get(range) {
-                    Some(run) if !run.is_empty() => (0..)
-                        .step_by(each)
-                        .zip(run.chunks(each))
-                        .try_for_each(|(before, part)| qp.post(part).map_err(|error| error.after(before))),
+                    Some(run) if !run.is_empty() => {
+                        run.chunks(each).enumerate().try_for_each(|(index, part)| {
+                            qp.post(part).map_err(|error| error.after(index * each))
+                        })
+                    }
                     _ => Err(BAD_RANGE),
                 },
                 _ => Err(OTHER_CONTEXT),

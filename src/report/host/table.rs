@@ -114,25 +114,30 @@ pub(in crate::report) fn ports(snapshot: &Snapshot) -> String {
 }
 
 fn each_port(snapshot: &Snapshot) -> impl Iterator<Item = (String, &Port)> {
-    snapshot.devices.iter().flat_map(|device| {
-        device.ports.iter().map(move |port| (format!("{}/{}", device.name, port.number), port))
-    })
+    snapshot.devices.iter().flat_map(named_ports)
+}
+
+fn named_ports(device: &Device) -> impl Iterator<Item = (String, &Port)> {
+    device.ports.iter().map(move |port| (format!("{}/{}", device.name, port.number), port))
 }
 
 pub(in crate::report) fn gids(snapshot: &Snapshot) -> String {
-    let rows = each_port(snapshot).flat_map(|(name, port)| {
-        let chosen = preferred(port).map(|slot| slot.index);
-        port.gids.iter().map(move |slot| {
-            [
-                name.clone(),
-                slot.index.to_string(),
-                slot.gid.ip().to_string(),
-                cell((slot.gid_type != GidType::Unknown).then(|| path::protocol(slot.gid_type))),
-                cell(slot.netdev.as_ref()),
-                cell((chosen == Some(slot.index)).then_some("<- chosen")),
-            ]
-        })
-    });
+    // An iWARP port's GID only repeats its MAC address, and nothing is chosen by it.
+    let rows = snapshot.devices.iter().filter(|device| !device.iwarp).flat_map(named_ports).flat_map(
+        |(name, port)| {
+            let chosen = preferred(port).map(|slot| slot.index);
+            port.gids.iter().map(move |slot| {
+                [
+                    name.clone(),
+                    slot.index.to_string(),
+                    slot.gid.ip().to_string(),
+                    cell((slot.gid_type != GidType::Unknown).then(|| path::protocol(slot.gid_type))),
+                    cell(slot.netdev.as_ref()),
+                    cell((chosen == Some(slot.index)).then_some("<- chosen")),
+                ]
+            })
+        },
+    );
     table(["port", "index", "GID", "type", "netdev", ""], rows)
 }
 
