@@ -190,7 +190,7 @@ pub(super) fn ports(context: &Context, addresses: &[net::Address]) -> rdmakit_ve
     let (device, kind, attr) = (Name::new(context.name()), kind_of(context), context.attr());
     let describe = |number| {
         let port = context.query_port(number)?;
-        let gids: Vec<_> =
+        let mut gids: Vec<_> =
             context.gid_table(number)?.iter().map(|entry| gid_slot(entry, addresses)).collect();
         // Some Ethernet drivers round the rate up to the next that verbs can express, 25 to 40 for one.
         let netdev_speed = gids.first().and_then(|slot| net::speed_gbps(slot.netdev.as_ref()?));
@@ -206,6 +206,11 @@ pub(super) fn ports(context: &Context, addresses: &[net::Address]) -> rdmakit_ve
                 _ => false,
             })
         };
+        // Verbs name no interface for an iWARP port. VLANs share its address, and have longer names.
+        if let (Transport::Iwarp, Some(slot)) = (attr.transport, gids.first_mut()) {
+            let own = addresses.iter().filter(on_port).map(|address| &address.interface);
+            slot.netdev = own.min_by_key(|name| name.as_str().len()).cloned();
+        }
         Ok(Port {
             device: device.clone(),
             number,

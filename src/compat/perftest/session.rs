@@ -9,6 +9,7 @@ use crate::compat::cm::{CmLink, Switchboard};
 use crate::compat::control::{Control, News, go_on};
 use crate::compat::failure::{Failure, Result, Trail, require};
 use crate::compat::gauge::Vigil;
+use crate::compat::pingpong::LINGER;
 use crate::compat::remark;
 use crate::compat::site::{Site, Survey};
 use nix::unistd::{SysconfVar, sysconf};
@@ -322,6 +323,9 @@ impl<'a> Session<'a> {
         // Up to 6.16 the peer now writes a word that nobody reads, and fails if the socket has closed.
         if self.control.is_tcp() && self.terms.peer <= Version(616) {
             self.control.news(Duration::from_secs(5));
+        } else if self.site.path.is_iwarp() {
+            // Disconnecting fails the peer's last send if that has not completed yet.
+            self.control.news(LINGER);
         }
         Ok(())
     }
