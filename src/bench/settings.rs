@@ -6,7 +6,7 @@ use crate::host::inventory::Limits;
 use crate::units;
 
 const USUAL_DEPTH: u32 = 128;
-/// For messages that can fill a link: 128 of 64 KiB last only 170 us at 400 Gb/s, which an interrupt can outlast.
+/// For messages that can fill a link: 128 of 4 KiB last only 45 us at 100 Gb/s, which an interrupt can outlast.
 const BULK_DEPTH: u32 = 512;
 const USUAL_RECV_DEPTH: u32 = 512;
 const LOSSY_RECV_DEPTH: u32 = 16_000;
@@ -113,7 +113,7 @@ impl Settings {
             (Mode::Latency, true) => 2,
             (Mode::Latency, false) => 16,
             (Mode::Bandwidth, _) => (in_flight.min(self.in_flight) / qps / size)
-                .clamp(2, if size >= 16 << 10 { BULK_DEPTH } else { USUAL_DEPTH }),
+                .clamp(2, if size >= 1 << 10 { BULK_DEPTH } else { USUAL_DEPTH }),
         };
         let implied = self
             .post_list

@@ -1,8 +1,8 @@
 //! Joins the engine to the socket and the clock.
 //!
 //! Progress happens inside the caller's posts and polls. A background thread does it instead while
-//! the caller has stopped polling or may be asleep on an armed completion queue, and otherwise naps
-//! without taking the lock.
+//! the caller has stopped polling or may be asleep on an armed completion queue, and otherwise naps.
+//! The caller's polls keep putting its alarm back, since each waking would hold up a spinning thread.
 
 use super::engine::Engine;
 use super::outbox::Outbox;
@@ -10,6 +10,7 @@ use super::socket::{Inbox, Socket};
 use crate::{Completion, Result};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::HashMap;
 use std::io;
@@ -43,6 +44,8 @@ pub(super) struct State {
     outbox: Outbox,
     inbox: Inbox,
     thread: Thread,
+    /// When the caller last put the alarm back.
+    snoozed: Instant,
 }
 
 pub(super) struct Driver {
@@ -51,6 +54,8 @@ pub(super) struct Driver {
     state: Mutex<State>,
     polled: AtomicBool,
     wake: EventFd,
+    /// Ends a nap.
+    alarm: TimerFd,
 }
 
 pub(super) fn event_fd() -> io::Result<EventFd> {
@@ -70,8 +75,16 @@ impl Driver {
             outbox: Outbox::new(socket.local, socket.segments),
             inbox: Inbox::new(),
             thread: Thread::Napping,
+            snoozed: Instant::now(),
         };
-        Ok(Self { socket, state: Mutex::new(state), polled: AtomicBool::new(false), wake: event_fd()? })
+        let alarm = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
+        Ok(Self {
+            socket,
+            state: Mutex::new(state),
+            polled: AtomicBool::new(false),
+            wake: event_fd()?,
+            alarm,
+        })
     }
 
     /// While this is held, the engine touches no memory.
@@ -92,10 +105,14 @@ impl Driver {
         self.update(|state| {
             if !state.engine.shared.cqs.has_entries(cq) {
                 self.transmit(state);
-                self.receive(state);
-                // A caller that gets a completion is about to post or poll, and the acknowledgement
+                let now = self.receive(state);
+                if state.thread == Thread::Napping && now - state.snoozed > NAP / 2 {
+                    state.snoozed = now;
+                    self.set_alarm();
+                }
+                // A caller that is not about to sleep will post or poll again, and the acknowledgement
                 // can leave with that. This halves the system calls of a round trip.
-                if !state.engine.shared.cqs.has_entries(cq) || state.engine.shared.cqs.any_armed() {
+                if state.engine.shared.cqs.any_armed() {
                     self.transmit(state);
                 }
             }
@@ -111,7 +128,7 @@ impl Driver {
     }
 
     /// Timers come after packets: if this process was held up, the acknowledgement is there already.
-    fn receive(&self, state: &mut State) {
+    fn receive(&self, state: &mut State) -> Instant {
         let now = Instant::now();
         for _ in 0..RECEIVES_BEFORE_TIMERS {
             let emptied = self.socket.receive(&mut state.inbox, |from, index, datagram| {
@@ -122,6 +139,7 @@ impl Driver {
             }
         }
         state.engine.handle_timeout(now);
+        now
     }
 
     /// Signals the channels that are owed an event, and the thread if it is waiting for the wrong thing.
@@ -160,7 +178,7 @@ impl Driver {
             if self.polled.swap(false, Ordering::Relaxed) && !state.engine.shared.cqs.any_armed() {
                 state.thread = Thread::Napping;
                 drop(state);
-                while !self.sleep(None, Some(NAP)) && self.polled.swap(false, Ordering::Relaxed) {}
+                while !self.nap() && self.polled.swap(false, Ordering::Relaxed) {}
                 continue;
             }
             state.thread = Thread::Woken;
@@ -172,16 +190,27 @@ impl Driver {
             state.thread = Thread::Watching(until);
             drop(state);
             let events = if unsent { PollFlags::POLLIN | PollFlags::POLLOUT } else { PollFlags::POLLIN };
-            self.sleep(Some(events), until.map(|until| until.saturating_duration_since(Instant::now())));
+            self.sleep(
+                PollFd::new(self.socket.as_fd(), events),
+                until.map(|until| until.saturating_duration_since(Instant::now())),
+            );
         }
     }
 
+    /// Setting it also takes back an expiry. It fails only for a bad descriptor or time.
+    fn set_alarm(&self) {
+        let _ = self.alarm.set(Expiration::OneShot(NAP.into()), TimerSetTimeFlags::empty());
+    }
+
     /// Returns whether the thread was signalled.
-    fn sleep(&self, socket_events: Option<PollFlags>, timeout: Option<Duration>) -> bool {
-        let mut fds = [
-            PollFd::new(self.wake.as_fd(), PollFlags::POLLIN),
-            PollFd::new(self.socket.as_fd(), socket_events.unwrap_or(PollFlags::empty())),
-        ];
+    fn nap(&self) -> bool {
+        self.set_alarm();
+        self.sleep(PollFd::new(self.alarm.as_fd(), PollFlags::POLLIN), None)
+    }
+
+    /// Returns whether the thread was signalled.
+    fn sleep(&self, on: PollFd<'_>, timeout: Option<Duration>) -> bool {
+        let mut fds = [PollFd::new(self.wake.as_fd(), PollFlags::POLLIN), on];
         // An interrupted wait is only a short one.
         let _ = ppoll(&mut fds, timeout.map(Into::into), None);
         fds[0].any().unwrap_or(false) && self.wake.read().is_ok()
