@@ -16,6 +16,8 @@ const CONNECTING: Duration = Duration::from_secs(8);
 /// Longer than the client can take over one queue pair, so that the failure is the client's to describe.
 const AWAITING: Duration = Duration::from_secs(30);
 const SLICE: Duration = Duration::from_millis(50);
+const LOCAL_ERRNOS: [i32; 6] =
+    [libc::EACCES, libc::EPERM, libc::EMFILE, libc::ENFILE, libc::ENOMEM, libc::EOPNOTSUPP];
 
 /// The IP addresses of a path's two ports.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -46,7 +48,9 @@ fn failed(error: rdmakit_verbs::Error) -> Fault {
             Fault::Unsupported { what: format!("-R needs the package librdmacm; {error}") }
         }
         rdmakit_verbs::Error::NoCm => Fault::NoCm,
-        _ => Fault::Cm { text: error.to_string() },
+        // What is wrong within this host says nothing of the way to the other.
+        _ if error.raw_os_error().is_none_or(|errno| LOCAL_ERRNOS.contains(&errno)) => error.into(),
+        _ => Fault::Cm { refused: error.raw_os_error() == Some(libc::ECONNREFUSED), text: error.to_string() },
     }
 }
 
@@ -56,7 +60,7 @@ fn join(mut route: CmConnection, qp: &mut QueuePair, adapter: &Adapter) -> Resul
     if (route.device(), route.port()) != (at.device.as_str(), at.port) {
         let (device, port) = (crate::name::Name::new(route.device()), route.port());
         let text = format!("librdmacm goes through {device}/{port} rather than {}/{}", at.device, at.port);
-        return Err(Fault::Cm { text });
+        return Err(Fault::Cm { text, refused: false });
     }
     route.connect(qp, super::endpoint::MAX_READS, CONNECTING).map_err(failed)?;
     Ok(route)
@@ -115,7 +119,7 @@ impl Awaiting {
                     None => {}
                 }
             }
-            Err(Fault::Cm { text: "no connection request arrived".into() })
+            Err(Fault::Cm { text: "no connection request arrived".into(), refused: false })
         };
         qps.iter_mut().map(one).collect()
     }

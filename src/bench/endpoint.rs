@@ -137,6 +137,11 @@ impl Tag {
     }
 
     #[inline]
+    pub(super) fn shares_queue_with(self, other: Self) -> bool {
+        (self.0 ^ other.0) >> Self::LANE_SHIFT == 0
+    }
+
+    #[inline]
     pub(super) fn message(self) -> u64 {
         self.0 & ((1 << Self::LANE_SHIFT) - 1)
     }

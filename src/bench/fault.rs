@@ -18,9 +18,9 @@ pub enum Fault {
     /// The queue pair could not be given its peer's address.
     #[error("{text}")]
     Connect { text: String, errno: Option<i32> },
-    /// librdmacm made no connection.
+    /// librdmacm made no connection. If the peer `refused` it, the peer may know why.
     #[error("{text}")]
-    Cm { text: String },
+    Cm { text: String, refused: bool },
     #[error("librdmacm finds no /dev/infiniband/rdma_cm")]
     NoCm,
     #[error("the run needs {} of locked memory, and the limit is {}", bytes(*needed), bytes(*allowed))]
@@ -84,7 +84,7 @@ impl Fault {
         match self {
             Self::PortDown | Self::DeviceFatal | Self::DeviceGone { .. } => 0,
             Self::Completion { status: Status::FLUSHED, .. } => 4,
-            Self::Completion { status: Status::RETRY_EXCEEDED, .. } => 2,
+            Self::Completion { status: Status::RETRY_EXCEEDED, .. } | Self::Cm { refused: true, .. } => 2,
             Self::Stalled { .. } | Self::WrongCount { .. } => 3,
             Self::Abandoned => 5,
             _ => 1,

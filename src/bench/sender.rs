@@ -93,6 +93,19 @@ impl Sender {
         let room_ends = (lane.completed + cadence.depth).min(allowed);
         let (list, ring_len) = (cadence.list as usize, self.ring_len);
         let wrap = |cursor: usize| if cursor == ring_len { 0 } else { cursor };
+        if cadence.interval == cadence.list {
+            // Each list ends with a signal, so none is ever taken back. A shorter last one is left to the rest.
+            let (ends, before) = (room_ends.min(lane.goal), posted);
+            while posted + cadence.list <= ends {
+                posted += cadence.list;
+                lane.ring.set_signal(cursor + list - 1, Some(Tag::send(index, posted)));
+                qp.post_list(&mut lane.ring, cursor..cursor + list)?;
+                cursor = wrap(cursor + list);
+            }
+            if posted > before {
+                (lane.signalled, lane.next_signal) = (posted, cadence.after(posted, lane.goal));
+            }
+        }
         loop {
             // Whole lists with no signal in them are nearly all that a fast run posts.
             let plain_ends = room_ends.min(lane.next_signal.saturating_sub(1));

@@ -52,13 +52,16 @@ pub(super) fn send(
         let found = pulse.poll(endpoint, &mut room)?;
         // A window must end on a completion, or a long message would count in the wrong one.
         let arrived = (sample_due && !found.is_empty()).then(|| (source.completed(), started.elapsed()));
-        for completion in found {
+        for (index, completion) in found.iter().enumerate() {
             let tag = Tag::of(completion);
             match &mut receiver {
                 Some(receiver) if tag.is_receive() => receiver.complete(completion, &mut endpoint.qps)?,
                 _ => {
                     source.complete(tag)?;
-                    source.refill(tag.lane(), &mut endpoint.qps[tag.lane()])?;
+                    // One refill serves a row of completions from one queue.
+                    if found.get(index + 1).is_none_or(|next| !Tag::of(next).shares_queue_with(tag)) {
+                        source.refill(tag.lane(), &mut endpoint.qps[tag.lane()])?;
+                    }
                 }
             }
         }

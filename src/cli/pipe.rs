@@ -39,6 +39,8 @@ impl Pipe {
                 "pipe needs `rdmakit pipe --listen` at the other end, and cannot start that through --ssh"
                     .into(),
             ));
+        } else if self.test.rdma_cm {
+            return Err(Usage("pipe's channel does not connect through librdmacm, so it takes no -R".into()));
         } else if self.listen {
             return self.listen();
         }

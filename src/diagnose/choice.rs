@@ -71,7 +71,7 @@ pub fn no_path(why: &NoPath, views: &Pair<View>, unforced: Option<(&Path, bool)>
             .fix("use one protocol on both hosts; an Intel E810 changes with `devlink dev param set DEV name enable_roce value true cmode runtime`"),
         NoPath::Transport(host, port) => {
             let (what, tool) = match port.transport {
-                Transport::Iwarp => ("is iWARP, which connects only through librdmacm", "-R"),
+                Transport::Iwarp => ("is iWARP, which connects only through librdmacm", "`rdmakit check -R`"),
                 _ => ("has no reliable connections (RC), as EFA has none", "its maker's tools, such as fi_pingpong"),
             };
             UNSUPPORTED.error(*host, format!("unsupported: {port} on {} {what}", name(host))).fix(format!("test it with {tool}"))

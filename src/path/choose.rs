@@ -91,9 +91,14 @@ pub fn candidates_through_cm(views: &Pair<View>) -> Result<Candidates, NoPath> {
     let mut found = match (candidates(views), on(Transport::Iwarp, views)) {
         (Err(why), Err(NoPath::Transport(..))) => Err(why),
         (Err(NoPath::Transport(..)), iwarp) => iwarp,
-        (usual, Ok(iwarp)) if usual.is_err() || is_named(&iwarp.paths[0]) => Ok(iwarp),
+        (_, Ok(iwarp)) if is_named(&iwarp.paths[0]) => Ok(iwarp),
         (usual, _) => usual,
     }?;
+    let addressed = |path: &Path| !path.ends.any(|end| end.address.is_none());
+    if let usable @ 1.. = found.paths[..found.eligible].iter().filter(|path| addressed(path)).count() {
+        found.paths.retain(addressed);
+        found.eligible = usable;
+    }
     found.paths.iter_mut().for_each(|path| path.cm = true);
     Ok(found)
 }

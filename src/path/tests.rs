@@ -143,3 +143,23 @@ fn software_and_a_single_port_have_no_ceiling() {
     path.ends.remote = path.ends.local.clone();
     assert_eq!(ceiling(&path), None);
 }
+
+#[test]
+fn librdmacm_gets_the_ports_that_have_addresses() {
+    let host = |name, control, lid: u8, address| {
+        let second = Port { addresses: vec![ip(address)], ..infiniband("mlx5_1", lid + 1, 1) };
+        view(name, control, vec![infiniband("mlx5_0", lid, 1), second])
+    };
+    let mut views =
+        Pair { local: host("a", "192.0.2.1", 2, "10.1.0.1"), remote: host("b", "192.0.2.2", 4, "10.1.0.2") };
+    let found = super::candidates_through_cm(&views).unwrap();
+    assert_eq!((found.eligible, found.paths[0].ends.remote.address), (1, Some(ip("10.1.0.2"))));
+
+    for view in [&mut views.local, &mut views.remote] {
+        view.inventory.ports[1].transport = rdmakit_verbs::Transport::Iwarp;
+        view.inventory.ports[0].state = rdmakit_verbs::PortState::Down;
+    }
+    assert!(super::candidates_through_cm(&views).is_err(), "iWARP must not hide a port that is down");
+    (views.local.control, views.remote.control) = (Some(ip("10.1.0.1")), Some(ip("10.1.0.2")));
+    assert!(super::candidates_through_cm(&views).unwrap().paths[0].is_iwarp());
+}

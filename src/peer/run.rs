@@ -93,6 +93,9 @@ impl Session {
             (Err(_), Some(fault)) if fault.distance() == 0 => (None, 0),
             (finished, _) => finished?,
         };
+        if routes.is_err() && interrupt::requested() {
+            return Err(LinkError::Interrupted.into());
+        }
         let lost_there = remote.as_ref().and_then(Fault::partial_loss);
         let (remote, lost) =
             (remote.filter(|_| lost_there.is_none()), lost.saturating_add(lost_there.unwrap_or(0)));

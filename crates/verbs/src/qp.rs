@@ -202,7 +202,7 @@ impl QueuePair {
     }
 
     /// Posts a run of prepared requests with one doorbell.
-    #[inline]
+    #[inline(always)]
     pub fn post_list(&mut self, list: &mut SendList, range: Range<usize>) -> Result<()> {
         self.post_lists(list, range.clone(), range.len())
     }

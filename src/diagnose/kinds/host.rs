@@ -9,7 +9,7 @@ kinds! {
     VENDOR_STACK_KERNEL_MISMATCH = "vendor-stack-kernel-mismatch", Broken;
     /// RDMA devices are exclusive to network namespaces, and this one has none.
     NETNS_MODE = "netns-mode", Broken;
-    /// `ib_uverbs` (an error) or `rdma_ucm` (a note) is not loaded.
+    /// `ib_uverbs` (an error) or `rdma_ucm` (a note, but an error with `-R`) is not loaded.
     ACCESS_MODULES_MISSING = "access-modules-missing", Broken;
     /// The kernel has the device, but `/dev/infiniband` has no node for it.
     UVERBS_NODE_MISSING = "uverbs-node-missing", Broken;
@@ -33,7 +33,7 @@ kinds! {
     NO_IP_ADDRESS = "no-ip-address", Broken;
     /// The RoCE port's interface is in another network namespace, so the port has no GID here, or none of this namespace.
     CONTAINER_NO_ROCE_NETDEV = "container-no-roce-netdev", Broken;
-    /// An address is reached through no RDMA port, or no InfiniBand port has an IP address.
+    /// An address is reached through no RDMA port, or a port lacks the IP address that librdmacm needs.
     CM_ADDRESS_NOT_RDMA = "cm-address-not-rdma", Broken;
     /// Interfaces share a subnet and answer ARP for one another.
     SAME_SUBNET_ARP = "same-subnet-arp", Broken;

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-/// How long the caller must go without polling before the thread takes over. Far below any ACK time-out in use.
+/// The thread takes over once a whole nap has passed without a poll, so within two. Far below any ACK time-out in use.
 const NAP: Duration = Duration::from_millis(2);
 
 /// A flood must not keep the timers from ever running.
