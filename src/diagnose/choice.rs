@@ -147,6 +147,7 @@ pub fn remarks(path: &Path, unforced: &Path) -> Vec<Finding> {
 }
 
 /// `failed` were tried before `chosen`. On InfiniBand and between subnets, nothing says that they should pass.
+/// Nor need every address of the chosen ports carry RDMA, which is often kept to one VLAN.
 pub fn passed_over(failed: &[Path], chosen: &Path) -> Option<Finding> {
     let should_pass = |path: &&Path| {
         let Pair { local, remote } = path.ends.map(|end| end.gid.gid.ip());
@@ -156,7 +157,8 @@ pub fn passed_over(failed: &[Path], chosen: &Path) -> Option<Finding> {
             && one_subnet
             && path.rate_gbps() <= chosen.rate_gbps()
     };
-    let path = failed.iter().find(should_pass)?;
+    let ports = |path: &Path| path.ends.each().map(|(_, end)| end.port.to_string());
+    let path = failed.iter().filter(|path| ports(path) != ports(chosen)).find(should_pass)?;
     let finding = OTHER_PATH_FAILED.warning(
         Side::Path,
         "a probe failed between two other ports that share a subnet, so the test took the next pair",
@@ -327,14 +329,15 @@ mod tests {
 
     #[test]
     fn a_dead_rail_is_not_passed_over_in_silence() {
-        let rail = |address| {
+        let rail = |device, address| {
             let mut views = two_roce_hosts();
-            views.remote.inventory.ports[0] = crate::path::fixtures::roce("mlx5_0", 2, &[address]);
+            views.remote.inventory.ports[0] = crate::path::fixtures::roce(device, 2, &[address]);
             crate::path::fixtures::best(&views)
         };
-        let chosen = rail("10.0.0.2");
-        assert_eq!(passed_over(&[rail("10.0.0.3")], &chosen).unwrap().kind.id, "other-path-failed");
-        assert!(passed_over(&[rail("10.9.0.3")], &chosen).is_none() && passed_over(&[], &chosen).is_none());
+        let chosen = rail("mlx5_1", "10.0.0.2");
+        let finding = |device, address| passed_over(&[rail(device, address)], &chosen);
+        assert_eq!(finding("mlx5_0", "10.0.0.3").unwrap().kind.id, "other-path-failed");
+        assert!(finding("mlx5_0", "10.9.0.3").is_none() && finding("mlx5_1", "10.0.0.3").is_none());
     }
 
     #[test]
