@@ -5,7 +5,8 @@ use super::endpoint::Endpoint;
 use super::{Fault, Plan};
 use crate::host::inventory::DeviceKind;
 use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::time::TimeValLike;
+use nix::sys::time::{TimeSpec, TimeValLike};
+use nix::time::{ClockId, clock_gettime};
 use rdmakit_verbs::{Completion, Notify};
 use std::time::{Duration, Instant};
 
@@ -57,6 +58,8 @@ pub(super) struct Pulse<'a> {
     messages: u64,
     idle_polls: u32,
     yields: bool,
+    /// The coarse clock after the latest yield.
+    tick: Option<TimeSpec>,
     armed: bool,
     moved_at: (u64, Instant),
     events_read: Instant,
@@ -109,6 +112,7 @@ impl<'a> Pulse<'a> {
             messages: 0,
             idle_polls: 0,
             yields: endpoint.adapter.kind != DeviceKind::Adapter,
+            tick: None,
             armed: false,
             moved_at: (0, now),
             events_read: now,
@@ -162,8 +166,12 @@ impl<'a> Pulse<'a> {
             }
             None if self.idle_polls.is_multiple_of(POLLS_BEFORE_YIELD) => {
                 std::thread::yield_now();
-                // On a crowded machine each of these can take a whole time slice.
-                self.budget -= BUDGET / 16;
+                // On a crowded machine that can take a whole time slice. The coarse clock shows it, and is
+                // cheap even where the fine one is a timer that a hypervisor emulates.
+                let tick = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).ok();
+                if std::mem::replace(&mut self.tick, tick) != tick || tick.is_none() {
+                    self.budget = 0;
+                }
             }
             None => {}
         }
