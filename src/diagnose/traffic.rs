@@ -14,7 +14,9 @@ const GAPS_SEEN: &[&str] = &["out_of_sequence", "out_of_seq_request"];
 const GAPS_REPORTED: &[&str] = &["packet_seq_err", "rcvd_seq_err"];
 /// Gaps that a requester saw in the answers to its reads.
 const GAPS_IN_ANSWERS: &[&str] = &["implied_nak_seq_err"];
-const NOT_READY: &[&str] = &["out_of_buffer", "send_rnr_err"];
+/// Messages that found no receive, as the responder counts them, and as the requester does.
+const NOT_READY_SEEN: &[&str] = &["out_of_buffer", "send_rnr_err"];
+const NOT_READY_REPORTED: &[&str] = &["rnr_nak_retry_err", "rcvd_rnr_err"];
 const RETRIES: &[&str] = &["completer_retry_err", "local_ack_timeout_err", "roce_adp_retrans"];
 const BIT_ERRORS: &[&str] =
     &["symbol_error", "port_rcv_errors", "link_error_recovery", "rx_icrc_encapsulated"];
@@ -105,6 +107,29 @@ impl Traffic<'_> {
         bit_errors.chain(directions.iter().filter_map(|&from| self.loss(from, severity))).collect()
     }
 
+    /// How often a message of `from`'s found no receive.
+    fn refusals(&self, from: Host) -> u64 {
+        self.sum(from.other(), NOT_READY_SEEN).max(self.sum(from, NOT_READY_REPORTED))
+    }
+
+    /// For a test whose messages need receives, and which has no flow control.
+    pub fn slow_receiver(&self) -> Option<Finding> {
+        let from = [Host::Remote, Host::Local].into_iter().max_by_key(|&from| self.refusals(from))?;
+        let to = from.other();
+        let side = if self.path.is_one_port() { Side::Both } else { to.into() };
+        (self.refusals(from) >= SEVERAL).then(|| {
+            let summary = format!(
+                "the receiver on {} ran out of receives, so messages waited and were sent again; that is no loss in the network",
+                self.name(to)
+            );
+            RECEIVER_NOT_READY
+                .note(side, summary)
+                .all_evidence(self.grown(to, NOT_READY_SEEN))
+                .all_evidence(self.grown(from, NOT_READY_REPORTED))
+                .fix("give the receiver an idle core, or more receives with a larger `-t`; `--op write` needs none")
+        })
+    }
+
     fn loss(&self, from: Host, severity: Severity) -> Option<Finding> {
         let to = from.other();
         let way = format!("from {} to {}", self.name(from), self.name(to));
@@ -124,9 +149,10 @@ impl Traffic<'_> {
                     .fix("send less at once, as with `bw -t 2`, or raise net.core.rmem_max there"),
             );
         }
-        // What follows a message that found no receive is dropped on purpose, and counted as a gap.
-        let seen = self.sum(to, GAPS_SEEN).saturating_sub(self.sum(to, NOT_READY));
-        let gaps = seen.max(self.sum(from, GAPS_REPORTED)).saturating_add(self.sum(to, GAPS_IN_ANSWERS));
+        // What follows a message that found no receive is dropped on purpose, and both ends count a gap.
+        let in_requests = self.sum(to, GAPS_SEEN).max(self.sum(from, GAPS_REPORTED));
+        let gaps =
+            in_requests.saturating_sub(self.refusals(from)).saturating_add(self.sum(to, GAPS_IN_ANSWERS));
         let retries = self.sum(from, RETRIES).saturating_add(self.sum(to, RETRIES));
         let evidence = [
             self.describe_tally(from),
@@ -146,7 +172,7 @@ impl Traffic<'_> {
             None if gaps >= if self.path.is_software() { MANY } else { SEVERAL } => {
                 let share = gaps as f64 / self.packets.max(gaps) as f64;
                 let harmless = if self.path.is_software() { CPU_REORDERING } else { HARMLESS };
-let severity = if share < harmless && severity != Severity::Error { Severity::Note } else { severity };
+                let severity = if share < harmless && severity != Severity::Error { Severity::Note } else { severity };
                 let summary = format!("packets {way} are lost or reordered: {gaps} gaps, or about {}% of the test's packets", figure(100.0 * share));
                 LOSSY_FABRIC.at(severity, Side::Path, summary).fix(self.loss_fix()).evidence("the counters include other programs' traffic on these devices")
             }
@@ -287,11 +313,30 @@ mod tests {
                 .starts_with("Note soft-overrun")
         );
         assert!(impairments(LOSING, &[("rcvd_pkts", 5102)])[0].contains("out of order"));
-        assert_eq!(impairments(&[], &[("out_of_sequence", 40), ("out_of_buffer", 40)]), [""; 0]);
         assert_eq!(
             impairments(&[("sent_pkts", 11_666), ("rcvd_seq_err", 18)], &[("rcvd_pkts", 11_666)]),
             [""; 0]
         );
+    }
+
+    #[test]
+    fn a_slow_receiver_is_not_blamed_on_the_fabric() {
+        let rxe: (Growth, Growth) = (
+            &[("sent_pkts", 860), ("rcvd_seq_err", 23), ("rcvd_rnr_err", 25)],
+            &[("rcvd_pkts", 860), ("out_of_seq_request", 23), ("send_rnr_err", 25)],
+        );
+        let mlx5: (Growth, Growth) =
+            (&[("packet_seq_err", 40)], &[("out_of_sequence", 40), ("out_of_buffer", 40)]);
+        let only_reported: (Growth, Growth) = (&[("packet_seq_err", 40), ("rnr_nak_retry_err", 40)], &[]);
+        for (local, remote) in [rxe, mlx5, only_reported] {
+            assert_eq!(impairments(local, remote), [""; 0]);
+            let found = with(local, remote, |traffic| traffic.slow_receiver()).unwrap();
+            assert_eq!((found.kind.id, found.side), ("receiver-not-ready", Side::Remote));
+        }
+        let with_loss =
+            impairments(&[("packet_seq_err", 940)], &[("out_of_sequence", 940), ("out_of_buffer", 40)]);
+        assert!(with_loss[0].contains("900 gaps"), "{with_loss:?}");
+        assert!(with(LOSING, &[], |traffic| traffic.slow_receiver().is_none()));
     }
 
     #[test]

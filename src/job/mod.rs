@@ -96,6 +96,9 @@ impl Job {
         .flatten();
         let traffic = self.traffic(growth);
         let congestion = traffic.congestion().filter(|_| slowness.is_some());
+        let slow_receiver = traffic
+            .slow_receiver()
+            .filter(|_| results.iter().any(|rated| rated.measurement.plan.op.is_two_sided()));
         let mut findings: Findings =
             traffic.upheaval(false).into_iter().chain(traffic.impairments(false)).chain(congestion).collect();
         // A cause must not sort behind the failed figure that it explains.
@@ -114,7 +117,7 @@ impl Job {
             );
             self.add_audits(&mut findings);
         }
-        findings.into_iter().chain(speed::caveats(results)).collect()
+        findings.into_iter().chain(slow_receiver).chain(speed::caveats(results)).collect()
     }
 }
 

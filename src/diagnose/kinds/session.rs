@@ -31,6 +31,8 @@ kinds! {
     HOST_BUSY = "host-busy", Untested;
     /// The settings put too little in flight, or for too short a time, to show what the link can do.
     TEST_TOO_LIGHT = "test-too-light", Untested;
+    /// The test's own receiver fell behind, so the sender had to wait and repeat.
+    RECEIVER_NOT_READY = "receiver-not-ready", Untested;
     /// The soft device's socket overflowed. That loss is this host's, not the network's.
     SOFT_OVERRUN = "soft-overrun", Untested;
     /// The figure is above the derived ceiling, so the ceiling was wrong.

@@ -18,6 +18,7 @@ scenarios![
     peer_killed,
     strays_and_two_clients,
     too_light,
+    slow_receiver,
 ];
 
 const CHECK: &str = "check 198.18.0.2";
@@ -138,4 +139,16 @@ fn too_light(lab: &Lab) -> Result<()> {
     Diagnosis::new(passes(&lab.a, "bw 198.18.0.2 -s 2 -t 1")?, "pass", "test-too-light")?
         .says("rdmakit tune")
         .map(drop)
+}
+
+/// With one receive, an emulated guest cannot keep up with this machine, and both ends count gaps.
+fn slow_receiver(lab: &Lab) -> Result<()> {
+    let _server = expect::serve(&lab.b)?;
+    let report = passes(&lab.host, "bw 198.18.0.2 -d soft --op send -s 9001 -t 1 -n 300 --verify")?;
+    let mut findings = report["findings"].as_array().into_iter().flatten();
+    ensure!(
+        findings.any(|finding| finding["id"] == "receiver-not-ready" && finding["side"] == "remote"),
+        "{report:#}"
+    );
+    Ok(())
 }
