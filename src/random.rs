@@ -7,3 +7,8 @@ use std::hash::{BuildHasher, RandomState};
 pub fn word() -> u64 {
     RandomState::new().hash_one(0u8)
 }
+
+/// Neither it nor one that differs in its low byte is 0, which would leave the flow to the adapter.
+pub fn flow_label() -> u32 {
+    word() as u32 % 0xf_0000 + 0x100
+}

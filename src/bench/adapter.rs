@@ -153,7 +153,7 @@ impl Adapter {
 
     pub fn counters(&self) -> Counters {
         match self.context.soft_counters() {
-            Some(counters) => counters.into_iter().collect(),
+            Some(counters) => Counters::of_soft(&Node::this_machine(), counters),
             None => {
                 Counters::read(&Node::this_machine(), &self.at.device, self.at.port, self.netdev.as_ref())
             }

@@ -10,7 +10,7 @@ use rdmakit_verbs::{
 use serde::{Deserialize, Serialize};
 
 /// More outstanding reads than this gain nothing on any adapter.
-pub(super) const MAX_READS: u8 = 16;
+pub const MAX_READS: u8 = 16;
 
 /// The settings of a connection that both ends share.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -29,7 +29,7 @@ mod verifier;
 
 pub use adapter::{Adapter, Adapters, Attachment};
 pub use conduit::Conduit;
-pub use endpoint::{Address, Destination, Wiring};
+pub use endpoint::{Address, Destination, MAX_READS, Wiring};
 pub use fault::Fault;
 pub use features::{Features, Memory, Service};
 pub use harness::{Harness, harness, memory};

@@ -1,6 +1,6 @@
 use super::options::{Test, positive};
 use super::{Usage, ping, series};
-use crate::bench::{Limit, Mode, Op, Settings, Span};
+use crate::bench::{Latency, Limit, Mode, Op, Settings, Span};
 use crate::diagnose::speed::{self, Rated, SEVERAL_QPS};
 use crate::diagnose::{self, Finding};
 use crate::interrupt;
@@ -38,7 +38,7 @@ impl Check {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         self.test.run("check", |job, report| {
             let Some(ping) = ping::step(job, report, &ping::usual(), self.max_latency_us) else { return };
-            let round_trip = ping.measurement.latency.map_or(0.0, |latency| latency.p50_us * 1e-6);
+            let round_trip = ping.measurement.latency;
             let (mut results, mut several_qps) = (vec![ping], None);
             for op in [Op::Write, Op::Read, Op::Send] {
                 if op == Op::Send && job.path.is_iwarp() {
@@ -69,39 +69,52 @@ impl Check {
         &self,
         job: &mut Job,
         report: &Report,
-        (op, round_trip): (Op, f64),
+        (op, round_trip): (Op, Option<Latency>),
         several_qps: &mut Option<Finding>,
     ) -> Result<Rated, Findings> {
+        let (shortest_us, usual_us) = round_trip.map_or((0.0, 0.0), |trip| (trip.min_us, trip.p50_us));
         let few = Limit { count: Some(4), ..Limit::time(DRAIN) };
         let checked =
             Settings { verify: true, depth: Some(2), ..Settings::new(Mode::Bandwidth, op, SIZE, few) };
         let Span { messages, elapsed } = series::measure(job, report, &checked)?.measurement.span;
         // A run ends only when its queues have drained, which on a link that crawls could take minutes.
         // The round trip is left out, since a long link needs more in flight and not less.
-        let each = (elapsed.as_secs_f64() / messages as f64 - round_trip).max(1e-9);
+        let each = (elapsed.as_secs_f64() / messages as f64 - usual_us * 1e-6).max(1e-9);
         let in_flight = (f64::from(SIZE) * DRAIN.as_secs_f64() / each) as u32;
         let limit = Limit { time: Some(LONGEST), ..Limit::steady(STEADY) };
         let mut settings = Settings { in_flight, ..Settings::new(Mode::Bandwidth, op, SIZE, limit) };
-        let mut one = series::measure(job, report, &settings)?;
+        // A known label, so that a slow flow can be tried again.
+        let label = job.path.has_free_flow_label().then(crate::random::flow_label);
+        let alone = |job: &mut Job, label, settings: &Settings| {
+            job.on_flow(label, |job| series::measure(job, report, settings))
+        };
+        let mut one = alone(job, label, &settings)?;
         // Four messages can meet one hiccup, and the link must not be judged on the short queue that follows.
         let drains = (one.measurement.span.per_second() * f64::from(SIZE) * DRAIN.as_secs_f64()) as u32;
         let was_held_back = in_flight / SIZE <= one.measurement.plan.depth;
         settings.in_flight = in_flight.max(drains);
         if was_held_back && drains / 4 > in_flight {
-            one = series::measure(job, report, &settings)?;
+            one = alone(job, label, &settings)?;
         }
         let wanting = |rated: &Rated| {
             rated.slowness().is_some()
                 || !job.path.is_software()
                     && self.min_gbps.is_some_and(|minimum| rated.measurement.gbps() < minimum)
         };
-        if !wanting(&one) || one.measurement.partial || settings.in_flight < SEVERAL_QPS * SIZE {
-            return Ok(one);
+        if wanting(&one) && !one.measurement.partial && settings.in_flight >= SEVERAL_QPS * SIZE {
+            let many = series::measure(job, report, &Settings { qps: SEVERAL_QPS, ..settings.clone() })?;
+            let only_one_is_slow = many.slowness().is_none() && one.slowness().is_some();
+            if only_one_is_slow && one.measurement.rivals == 0 && several_qps.is_none() {
+                let path = job.path.clone();
+                let again = |label| alone(job, Some(label), &settings);
+                *several_qps = speed::one_against_many(&path, (&one, &many), label, again)?;
+            }
+            if many.measurement.gbps() > one.measurement.gbps() {
+                one = many;
+            }
         }
-        let many = series::measure(job, report, &Settings { qps: SEVERAL_QPS, ..settings })?;
-        if many.slowness().is_none() && one.slowness().is_some() && one.measurement.rivals == 0 {
-            several_qps.get_or_insert_with(|| speed::needs_several_qps(&job.path, &one, &many));
-        }
-        Ok(if many.measurement.gbps() > one.measurement.gbps() { many } else { one })
+        let mut best = one.over(shortest_us);
+        job.listen(&mut best);
+        Ok(best)
     }
 }

@@ -143,7 +143,10 @@ fn gid_kinds(slots: &Pair<GidSlot>, views: &Pair<View>, unforced: Option<(&Path,
 
 /// `unforced` is the path that is chosen with no GID index given.
 pub fn remarks(path: &Path, unforced: &Path) -> Vec<Finding> {
-    [second_rate_gid(path, unforced), mtu_mismatch(path), unequal_rates(path)].into_iter().flatten().collect()
+    [second_rate_gid(path, unforced), mtu_mismatch(path), unequal_rates(path), other_partition(path)]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// `failed` were tried before `chosen`. On InfiniBand and between subnets, nothing says that they should pass.
@@ -186,6 +189,19 @@ pub fn faster_path(ranked: &[Path], chosen: usize) -> Option<Finding> {
         false => FASTER_PATH.note(Side::Both, format!("{ports}, which the host's name leads to")),
     };
     Some(finding.evidence(faster.to_string()).fix(format!("test those with {}", flags_for(faster))))
+}
+
+/// Fabrics that keep tenants apart are set up like this on purpose.
+fn other_partition(path: &Path) -> Option<Finding> {
+    let side = Side::of(path.ends.map(|end| end.pkey_index != 0))?;
+    let indexes = path.ends.each().map(|(_, end)| format!("index {} on {}", end.pkey_index, end.host));
+    let finding = PKEY_MISMATCH
+        .note(
+            side,
+            "the ports cannot talk with P_Key index 0 on both, so programs that assume it will time out",
+        )
+        .fix(format!("give them the P_Key that this test took: {}", indexes.join(" and ")));
+    Some(finding)
 }
 
 fn unequal_rates(path: &Path) -> Option<Finding> {
@@ -325,6 +341,21 @@ mod tests {
         views.remote.inventory.ports[0].device = Name::new("rocep1s0");
         views.remote.pick.device = Some(Name::new("mlx5_bond_0"));
         assert_eq!(refusal(&views), ("device-names-differ", Side::Remote));
+    }
+
+    #[test]
+    fn a_partition_at_another_index_is_pointed_out() {
+        use crate::path::fixtures::{infiniband, view};
+        let mut views = Pair {
+            local: view("a", "192.168.0.1", vec![infiniband("mlx5_0", 1, 7)]),
+            remote: view("b", "192.168.0.2", vec![infiniband("mlx5_0", 2, 7)]),
+        };
+        assert_eq!(ids(&remarks(&best(&views), &best(&views))), []);
+        views.local.inventory.ports[0].pkeys = vec![(0, 0x7fff), (1, 0x8001)];
+        views.remote.inventory.ports[0].pkeys = vec![(0, 0x7fff), (3, 0x8001)];
+        let found = remarks(&best(&views), &best(&views));
+        assert_eq!(ids(&found), [("pkey-mismatch", Severity::Note, Side::Both)]);
+        assert!(found[0].fix.contains("index 1 on a and index 3 on b"), "{}", found[0].fix);
     }
 
     #[test]

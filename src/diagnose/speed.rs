@@ -2,8 +2,9 @@
 
 use super::kinds::*;
 use super::{Finding, Severity, Side};
-use crate::bench::{Direction, Measurement, Mode};
-use crate::path::{Ceiling, Path};
+use crate::bench::{Direction, MAX_READS, Measurement, Mode, Op};
+use crate::host::counters::Counters;
+use crate::path::{Ceiling, Host, Pair, Path};
 use crate::units::{bytes, figure};
 use std::time::Duration;
 
@@ -16,6 +17,10 @@ pub const SEVERAL_QPS: u32 = 16;
 pub const LINK_FILLING_SIZE: u32 = 4096;
 /// Above this share, a figure is beyond what the error of measurement explains.
 const IMPOSSIBLE: f64 = 1.01;
+/// Other traffic below this share of the ceiling explains nothing.
+const TRICKLE: f64 = 0.05;
+/// The share of a run from which a measuring thread's absence is worth a word.
+const NOTICEABLE: f64 = 0.03;
 
 /// A measurement beside the most that its path could carry.
 #[derive(Clone, Debug)]
@@ -24,6 +29,10 @@ pub struct Rated {
     /// `None` where there is none, or the figure shows that it was wrong.
     pub ceiling_gbps: Option<f64>,
     disproved_gbps: Option<f64>,
+    /// Whose port other programs loaded in this run's direction, and with how many Gb/s.
+    others: Option<(Host, f64)>,
+    /// The shortest round trip, if it is so long that what was in flight could not fill the link.
+    long_trip_us: Option<f64>,
 }
 
 impl Rated {
@@ -37,8 +46,52 @@ impl Rated {
         Self {
             ceiling_gbps: ceiling.filter(holds),
             disproved_gbps: ceiling.filter(|ceiling| !holds(ceiling)),
+            others: None,
+            long_trip_us: None,
             measurement,
         }
+    }
+
+    /// `growth` is that of the ports' counters over a `pause` in which the test sent nothing.
+    pub fn note_others(&mut self, growth: &Pair<Counters>, pause: Duration) {
+        let plan = &self.measurement.plan;
+        let (forward, reverse) = (plan.direction != Direction::Reverse, plan.direction != Direction::Forward);
+        let (outward, inward) = if plan.op == Op::Read { (reverse, forward) } else { (forward, reverse) };
+        let load = |(host, counters): (Host, &Counters)| {
+            let (sends, receives) = if host == Host::Local { (outward, inward) } else { (inward, outward) };
+            let bytes = f64::from(u8::from(sends)) * counters.bytes_sent() as f64
+                + f64::from(u8::from(receives)) * counters.bytes_received() as f64;
+            (host, bytes * 8e-9 / pause.as_secs_f64())
+        };
+        let heaviest = growth.each().map(load).into_iter().max_by(|a, b| a.1.total_cmp(&b.1));
+        self.others =
+            heaviest.filter(|&(_, gbps)| self.ceiling_gbps.is_some_and(|ceiling| gbps >= TRICKLE * ceiling));
+    }
+
+    pub fn others_gbps(&self) -> f64 {
+        self.others.map_or(0.0, |(_, gbps)| gbps)
+    }
+
+    /// Whether other programs' traffic is all that keeps it from passing.
+    pub fn is_crowded_out(&self) -> bool {
+        self.ceiling_gbps.is_some_and(|ceiling| {
+            self.others.is_some() && self.measurement.gbps() + self.others_gbps() >= PASS * ceiling
+        })
+    }
+
+    /// Takes the path's shortest round trip into account.
+    pub fn over(self, round_trip_us: f64) -> Self {
+        let window_gbps = self.in_flight() as f64 * 8e-3 / round_trip_us;
+        let binds =
+            self.share().is_some_and(|share| share < PASS) && self.measurement.gbps() >= PASS * window_gbps;
+        Self { long_trip_us: binds.then_some(round_trip_us), ..self }
+    }
+
+    /// The most bytes that the run had under way.
+    fn in_flight(&self) -> u64 {
+        let plan = &self.measurement.plan;
+        let depth = if plan.op.fetches() { plan.depth.min(MAX_READS.into()) } else { plan.depth };
+        u64::from(plan.size) * u64::from(depth) * u64::from(plan.qps)
     }
 
     pub fn share(&self) -> Option<f64> {
@@ -58,10 +111,11 @@ impl Rated {
         self.disproved_gbps.is_some()
     }
 
-    /// How bad it is, if it is too slow. A link cannot be failed for other clients' load, or for time in
-    /// which it was given nothing to carry.
+    /// How bad it is, if it is too slow. A link cannot be failed for its length, for others' load, or for
+    /// time in which it was given nothing to carry.
     pub fn slowness(&self) -> Option<Severity> {
-        let share = self.share().filter(|&share| share < PASS)?;
+        let share = self.share().filter(|&share| share < PASS && self.long_trip_us.is_none())?
+            + self.others_gbps() / self.ceiling_gbps?;
         Some(if share >= WARN * (1.0 - self.measurement.starved) || self.measurement.rivals > 0 {
             Severity::Warning
         } else {
@@ -70,15 +124,16 @@ impl Rated {
     }
 
     fn against_ceiling(&self) -> String {
-        let (share, ceiling) = (self.share().unwrap_or(0.0), self.ceiling_gbps.unwrap_or(0.0));
         let Measurement { plan, .. } = &self.measurement;
         let (gbps, plural) = (figure(self.measurement.gbps()), if plan.qps == 1 { "" } else { "s" });
+        let share = self.share().zip(self.ceiling_gbps);
+        let share =
+            share.map(|(share, ceiling)| format!(", {:.0}% of {}", (100.0 * share).floor(), figure(ceiling)));
         format!(
-            "{} reaches {gbps} Gb/s on {} queue pair{plural}, {:.0}% of {}",
+            "{} reaches {gbps} Gb/s on {} queue pair{plural}{}",
             plan.op,
             plan.qps,
-            (100.0 * share).floor(),
-            figure(ceiling)
+            share.unwrap_or_default()
         )
     }
 }
@@ -121,7 +176,31 @@ fn remarks(results: &[Rated]) -> Vec<Finding> {
                 .fix("compare the figure with the real link speed yourself; a bond's port may report one member's rate"),
         )
     });
-    rivals.into_iter().chain(exceeded).chain(host_busy(results)).collect()
+    let shared = rivals.or_else(|| port_in_use(results));
+    [shared, exceeded, host_busy(results), long_link(results)].into_iter().flatten().collect()
+}
+
+fn port_in_use(results: &[Rated]) -> Option<Finding> {
+    let (host, gbps) = results.iter().filter_map(|rated| rated.others).max_by(|a, b| a.1.total_cmp(&b.1))?;
+    let summary = format!(
+        "the port carried {} Gb/s of other traffic while the test paused, so these figures are not the link's best",
+        figure(gbps)
+    );
+    Some(PORT_SHARED.note(host, summary).fix(super::wording::WHEN_IDLE))
+}
+
+fn long_link(results: &[Rated]) -> Option<Finding> {
+    let round_trip_us = results.iter().find_map(|rated| rated.long_trip_us)?;
+    let bound = results.iter().filter(|rated| rated.long_trip_us.is_some());
+    let summary = format!(
+        "the round trip of {} us, and not the link's rate, limits these figures, so they are not judged",
+        figure(round_trip_us)
+    );
+    let finding = TEST_TOO_LIGHT
+        .note(Side::Path, summary)
+        .all_evidence(bound.map(|rated| format!("{}, with {} in flight", rated.against_ceiling(), bytes(rated.in_flight()))))
+        .fix("if the hosts are that far apart, keep more in flight, as with `rdmakit bw -q 64 -t 512`; if not, look at the route");
+    Some(finding)
 }
 
 fn host_busy(results: &[Rated]) -> Option<Finding> {
@@ -132,7 +211,7 @@ fn host_busy(results: &[Rated]) -> Option<Finding> {
         Direction::Both => Side::Both,
     };
     let percent = 100.0 * worst.measurement.starved;
-    (percent >= 3.0).then(|| {
+    (worst.measurement.starved >= NOTICEABLE).then(|| {
         HOST_BUSY
             .note(side, format!("other work kept the measuring thread off its CPU, so the link may have stood idle for {percent:.0}% of a run"))
             .fix("give it an idle core, as with `taskset -c CPU`, or keep more in flight with `bw -t`")
@@ -174,8 +253,39 @@ pub fn too_slow(results: &[Rated]) -> Option<Finding> {
     ))
 }
 
-/// For a link that `many` queue pairs filled and `one` did not.
-pub fn needs_several_qps(path: &Path, one: &Rated, many: &Rated) -> Finding {
+/// Why `many` queue pairs filled a link and `one` did not. Where flow labels choose the way, `label` is the
+/// one that it had, and `again` repeats it under any.
+pub fn one_against_many<E>(
+    path: &Path,
+    (one, many): (&Rated, &Rated),
+    label: Option<u32>,
+    mut again: impl FnMut(u32) -> Result<Rated, E>,
+) -> Result<Option<Finding>, E> {
+    const OTHER_FLOWS: u32 = 3;
+    let Some(label) = label else { return Ok(Some(needs_several_qps(path, one, many))) };
+    for other in (1..=OTHER_FLOWS).map(|step| label ^ step) {
+        let fast = again(other)?;
+        if fast.slowness().is_some() {
+            continue;
+        }
+        // Once may have been a hiccup.
+        let slow = again(label)?;
+        let undisturbed = slow.measurement.starved < NOTICEABLE && slow.measurement.rivals == 0;
+        let differs = undisturbed
+            && slow.slowness().is_some()
+            && slow.measurement.gbps() < PASS * fast.measurement.gbps();
+        return Ok(differs.then(|| {
+            let under = |(label, rated): (u32, &Rated)| format!("under flow label {label}, {}", rated.against_ceiling());
+            SOME_FLOWS_SLOW
+                .warning(Side::Path, "some flows are slow and others fill the path: one of several parallel links is slower, or busy")
+                .all_evidence([(label, one), (other, &fast), (label, &slow)].map(under))
+                .fix(format!("run `rdmakit bw --flow-label {label} -D 60`, and see which bond member or uplink carries it"))
+        }));
+    }
+    Ok(Some(needs_several_qps(path, one, many)))
+}
+
+fn needs_several_qps(path: &Path, one: &Rated, many: &Rated) -> Finding {
     let bonded = path.ends.map(|end| {
         [Some(&end.port.device), end.gid.netdev.as_ref()]
             .iter()
@@ -224,7 +334,7 @@ pub fn above_maximum<'a>(results: impl Iterator<Item = &'a Rated>, maximum_us: f
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bench::{Limit, Op, Settings, Span, Tally};
+    use crate::bench::{Limit, Settings, Span, Tally};
     use crate::path::fixtures::{best, two_roce_hosts};
 
     /// At 100 Gb/s and MTU 1024, with 64 KiB messages.
@@ -267,6 +377,47 @@ mod tests {
         assert_eq!(half.slowness(), Some(Severity::Error));
         half.measurement.starved = 0.5;
         assert_eq!((half.slowness(), caveats(&[half])[0].kind), (Some(Severity::Warning), &HOST_BUSY));
+    }
+
+    #[test]
+    fn a_running_job_excuses_only_what_it_takes_in_that_direction() {
+        let heard = |mib, counter: &str, gbps: u64| {
+            let mut rated = rated(mib);
+            let remote = [(counter, gbps * 1_000_000_000 / 32)].into_iter().collect();
+            rated.note_others(&Pair { local: Counters::default(), remote }, Duration::from_secs(1));
+            (
+                rated.slowness().unwrap(),
+                caveats(&[rated]).first().map(|finding| (finding.kind.id, finding.side)),
+            )
+        };
+        let shared = Some(("port-shared", Side::Remote));
+        assert_eq!(heard(5000.0, "port_rcv_data", 50), (Severity::Warning, shared));
+        assert_eq!(heard(1000.0, "port_rcv_data", 10), (Severity::Error, shared));
+        assert_eq!(heard(5000.0, "port_xmit_data", 50), (Severity::Error, None));
+        assert_eq!(heard(5000.0, "port_rcv_data", 1), (Severity::Error, None));
+    }
+
+    #[test]
+    fn a_link_is_not_failed_for_its_length() {
+        // 32 MiB are in flight, which a round trip of 20 ms turns into 1600 MiB a second.
+        let full_window = [rated(1590.0).over(20_000.0)];
+        assert_eq!((full_window[0].slowness(), caveats(&full_window)[0].kind), (None, &TEST_TOO_LIGHT));
+        for (mib, round_trip_us) in [(800.0, 20_000.0), (1590.0, 3.0), (1590.0, 0.0)] {
+            assert_eq!(rated(mib).over(round_trip_us).slowness(), Some(Severity::Error));
+        }
+    }
+
+    #[test]
+    fn a_slow_flow_is_told_from_a_bond_and_from_a_hiccup() {
+        let (path, one, many) = (best(&two_roce_hosts()), rated(2700.0), rated(22_000.0));
+        let explain = |is_slow: fn(u32) -> bool| {
+            let again = |label| Ok::<_, ()>(rated(if is_slow(label) { 2700.0 } else { 10_800.0 }));
+            one_against_many(&path, (&one, &many), Some(256), again).unwrap()
+        };
+        assert_eq!(explain(|label| label <= 257).unwrap().kind, &SOME_FLOWS_SLOW);
+        assert!(explain(|_| false).is_none());
+        let bond = explain(|_| true).unwrap();
+        assert!(bond.kind == &BOND_SINGLE_FLOW && !bond.evidence[1].contains('%'), "{:?}", bond.evidence);
     }
 
     #[test]

@@ -7,6 +7,7 @@ use super::{Finding, Severity, Side};
 use crate::host::counters::{self, Counters};
 use crate::path::{Host, Pair, Path};
 use crate::units::figure;
+use rdmakit_verbs::LinkLayer;
 
 /// Gaps that a responder saw in the requests, under mlx5's name and rxe's.
 const GAPS_SEEN: &[&str] = &["out_of_sequence", "out_of_seq_request"];
@@ -19,7 +20,7 @@ const NOT_READY_SEEN: &[&str] = &["out_of_buffer", "send_rnr_err"];
 const NOT_READY_REPORTED: &[&str] = &["rnr_nak_retry_err", "rcvd_rnr_err"];
 const RETRIES: &[&str] = &["completer_retry_err", "local_ack_timeout_err", "roce_adp_retrans"];
 const BIT_ERRORS: &[&str] =
-    &["symbol_error", "port_rcv_errors", "link_error_recovery", "rx_icrc_encapsulated"];
+    &["symbol_error", "port_rcv_errors", "link_error_recovery", "rx_icrc_encapsulated", counters::BAD_FRAMES];
 const FLAPS: &[&str] = &["link_downed", counters::CARRIER_CHANGES];
 const FAILOVERS: &[&str] = &[counters::BOND_LINK_FAILURES, counters::BOND_ACTIVE_MEMBER];
 const CONGESTION: &[&str] = &["rp_cnp_handled", "np_ecn_marked_roce_packets", "port_xmit_wait"];
@@ -30,9 +31,15 @@ const SEVERAL: u64 = 3;
 const MANY: u64 = 20;
 /// Loss below this share costs no bandwidth that can be measured.
 const HARMLESS: f64 = 1e-6;
+/// Loss below this share cannot take a link down to where it fails, unless it causes time-outs.
+const COSTLY: f64 = 1e-4;
+/// The most packets that one drop from a socket stands for, with GRO.
+const BATCH: u64 = 64;
 
 /// Software devices' packets pass through the kernel's queues for each CPU, which swap up to this share of them.
 const CPU_REORDERING: f64 = 5e-3;
+
+const NOT_ONLY_OURS: &str = "the counters include other programs' traffic on these devices";
 
 pub struct Traffic<'a> {
     pub path: &'a Path,
@@ -64,7 +71,10 @@ impl Traffic<'_> {
 
     /// How many packets `from` sent and how many the other received, where the devices count that.
     pub fn tally(&self, from: Host) -> Option<(u64, u64)> {
-        self.growth[from].get("sent_pkts").zip(self.growth[from.other()].get("rcvd_pkts"))
+        // A repeat that arrives when its queue pair has gone was not lost on the way.
+        let late = self.sum(from.other(), &["stray_pkts"]);
+        let received = self.growth[from.other()].get("rcvd_pkts").map(|count| count.saturating_add(late));
+        self.growth[from].get("sent_pkts").zip(received)
     }
 
     pub fn describe_tally(&self, from: Host) -> Option<String> {
@@ -82,13 +92,31 @@ impl Traffic<'_> {
         [Host::Local, Host::Remote].into_iter().find_map(|host| {
             let (end, name) = (&self.path.ends[host], self.name(host));
             let interface = end.gid.netdev.as_ref().unwrap_or(&end.port.device);
-            if let Some(evidence) = self.grown(host, FAILOVERS) {
+            if let Some(evidence) = self.grown(host, FAILOVERS).filter(|_| !self.kept_its_member(host)) {
                 let ending = if failed { ", which ended the run" } else { "" };
                 let finding = BOND_FAILOVER.at(severity, host, format!("the bond under {} on {name} failed over{ending}", end.port));
                 return Some(finding.evidence(evidence).fix(format!("find the member that lost its link in /proc/net/bonding (for {interface}), and check its cable and switch port")));
             }
             let finding = LINK_FLAP_ERRORS.at(severity, host, format!("the link of {} on {name} went down and came back", end.port));
             Some(finding.evidence(self.grown(host, FLAPS)?).fix("reseat or replace the cable and its modules; see the switch's log for the same moment"))
+        })
+    }
+
+    fn kept_its_member(&self, host: Host) -> bool {
+        self.growth[host].get(counters::BOND_ACTIVE_MEMBER) == Some(0)
+    }
+
+    /// A bond that lost a link and ends on the member that it began on. That need not have touched the test.
+    pub fn member_flap(&self) -> Option<Finding> {
+        [Host::Local, Host::Remote].into_iter().filter(|&host| self.kept_its_member(host)).find_map(|host| {
+            let evidence = self.grown(host, &[counters::BOND_LINK_FAILURES])?;
+            let summary = format!(
+                "a member of the bond under {} on {} lost its link during the test; the active member is still the same",
+                self.path.ends[host].port,
+                self.name(host)
+            );
+            let fix = "find it by its link failure count in /proc/net/bonding, and check its cable and switch port";
+            Some(BOND_DEGRADED.warning(host, summary).evidence(evidence).fix(fix))
         })
     }
 
@@ -130,10 +158,58 @@ impl Traffic<'_> {
         })
     }
 
+    /// Holes in what `from` sent.
+    fn gaps(&self, from: Host) -> u64 {
+        let to = from.other();
+        // What follows a message that found no receive is dropped on purpose, and both ends count a gap.
+        let in_requests = self.sum(to, GAPS_SEEN).max(self.sum(from, GAPS_REPORTED));
+        in_requests.saturating_sub(self.refusals(from)).saturating_add(self.sum(to, GAPS_IN_ANSWERS))
+    }
+
+    /// On both hosts. A device may count one retry under several names.
+    fn retries(&self) -> u64 {
+        let most = |host| RETRIES.iter().map(|name| self.sum(host, &[name])).max().unwrap_or(0);
+        most(Host::Local).saturating_add(most(Host::Remote))
+    }
+
+    /// Whether there was enough loss to explain a figure that fails.
+    pub fn loss_is_costly(&self) -> bool {
+        let gaps = self.gaps(Host::Local).saturating_add(self.gaps(Host::Remote));
+        self.retries() > 0 || gaps as f64 >= COSTLY * self.packets as f64
+    }
+
+    /// With one message in flight, loss leaves no gap. Other programs' time-outs are counted too, so it
+    /// takes a round trip of the test's own that lasted as long as one.
+    pub fn time_outs(&self, longest_round_trip_us: f64) -> Option<Finding> {
+        const TIME_OUT_US: f64 = 67_000.0;
+        (!self.path.is_software() && self.retries() >= SEVERAL && longest_round_trip_us >= TIME_OUT_US).then(|| {
+            let summary = format!(
+                "requests timed out and were sent again: packets between {} and {} are lost, or held up for long",
+                self.name(Host::Local),
+                self.name(Host::Remote)
+            );
+            LOSSY_FABRIC
+                .warning(Side::Path, summary)
+                .all_evidence([Host::Local, Host::Remote].into_iter().filter_map(|host| self.grown(host, RETRIES)))
+                .evidence(format!("the longest round trip took {} us", figure(longest_round_trip_us)))
+                .fix("`rdmakit check` shows the direction and the rate of loss")
+        })
+    }
+
     fn loss(&self, from: Host, severity: Severity) -> Option<Finding> {
         let to = from.other();
         let way = format!("from {} to {}", self.name(from), self.name(to));
-        if let Some(overruns) = self.growth[to].get("socket_overruns").filter(|&count| count > 0) {
+        // Whoever received more than was sent has counted another sender's packets.
+        let missing = self
+            .tally(from)
+            .filter(|&(sent, received)| !self.shared && received.saturating_sub(sent) < SEVERAL)
+            .map(|(sent, received)| (sent.saturating_sub(received), sent));
+        // The kernel counts a bad checksum as a drop from the socket too.
+        let overruns =
+            self.sum(to, &["socket_overruns"]).saturating_sub(self.sum(to, &[counters::UDP_BAD_CHECKSUMS]));
+        let unexplained =
+            missing.map_or(0, |(missing, _)| missing.saturating_sub(overruns.saturating_mul(BATCH)));
+        if overruns > 0 && unexplained < MANY {
             let summary = format!(
                 "the soft device on {} could not keep up, and its socket dropped packets; the network is not to blame",
                 self.name(to)
@@ -149,32 +225,26 @@ impl Traffic<'_> {
                     .fix("send less at once, as with `bw -t 2`, or raise net.core.rmem_max there"),
             );
         }
-        // What follows a message that found no receive is dropped on purpose, and both ends count a gap.
-        let in_requests = self.sum(to, GAPS_SEEN).max(self.sum(from, GAPS_REPORTED));
-        let gaps =
-            in_requests.saturating_sub(self.refusals(from)).saturating_add(self.sum(to, GAPS_IN_ANSWERS));
-        let retries = self.sum(from, RETRIES).saturating_add(self.sum(to, RETRIES));
+        let (gaps, retries) = (self.gaps(from), self.retries());
         let evidence = [
             self.describe_tally(from),
             self.grown(from, &[GAPS_REPORTED, RETRIES].concat()),
             self.grown(to, &[GAPS_SEEN, GAPS_IN_ANSWERS].concat()),
         ];
         // Every lost packet belongs to a retry, which repeats at most a window. More than that went to somebody else.
-        let missing = self
-            .tally(from)
-            .filter(|_| !self.shared)
-            .map(|(sent, received)| (sent.saturating_sub(received), sent));
         let finding = match missing.filter(|&(missing, _)| missing <= retries.saturating_mul(1024)) {
-            Some((missing @ SEVERAL.., sent)) if gaps >= SEVERAL || retries >= SEVERAL => self.vanished(to, (missing, sent), &way, severity),
+            Some((missing @ SEVERAL.., sent)) if gaps >= SEVERAL || retries >= SEVERAL => self
+                .vanished(to, (missing, sent), &way, severity)
+                .all_evidence((gaps < SEVERAL).then(|| NOT_ONLY_OURS.into())),
             Some((_, sent)) if gaps >= MANY && gaps as f64 > CPU_REORDERING * sent as f64 => LOSSY_FABRIC
                 .at(severity, Side::Path, format!("packets {way} arrive out of order, and RoCE sends everything after each such one again"))
                 .fix("have the switches and bonds balance by flow rather than by packet"),
             None if gaps >= if self.path.is_software() { MANY } else { SEVERAL } => {
-                let share = gaps as f64 / self.packets.max(gaps) as f64;
+                let share = gaps as f64 / self.tally(from).map_or(0, |(sent, _)| sent).max(self.packets).max(gaps) as f64;
                 let harmless = if self.path.is_software() { CPU_REORDERING } else { HARMLESS };
                 let severity = if share < harmless && severity != Severity::Error { Severity::Note } else { severity };
                 let summary = format!("packets {way} are lost or reordered: {gaps} gaps, or about {}% of the test's packets", figure(100.0 * share));
-                LOSSY_FABRIC.at(severity, Side::Path, summary).fix(self.loss_fix()).evidence("the counters include other programs' traffic on these devices")
+                LOSSY_FABRIC.at(severity, Side::Path, summary).fix(self.loss_fix()).evidence(NOT_ONLY_OURS)
             }
             _ => return None,
         };
@@ -205,7 +275,7 @@ impl Traffic<'_> {
                 .at(severity, Side::Path, format!("{percent}% of the packets {way} arrive damaged, and are sent again"))
                 .all_evidence(damaged.map(|count| format!("{count} packets reached {} and failed their checksum", self.name(to))))
                 .fix("look for CRC errors on each interface and switch port of the path, and replace the cable or module where they start"),
-            Some(..=0.15) => lossy("lost"),
+            Some(..=0.15) if self.sum(to, &["icrc_errors", counters::UDP_BAD_CHECKSUMS]) < SEVERAL => lossy("lost"),
             _ => lossy("lost or damaged; the counters cannot tell loss from corruption")
                 .evidence("to tell: loss shows as drops on the switch ports, corruption as CRC errors"),
         }
@@ -215,6 +285,9 @@ impl Traffic<'_> {
         let look = "look for drops and rate limits on each interface and switch port of the path";
         match self.path.traffic_class {
             _ if self.path.is_software() => look.into(),
+            _ if self.path.ends.local.port.link_layer == LinkLayer::Infiniband => {
+                "look for bit errors and discards on the links of the route, with `ibtracert` and `ibqueryerrors`".into()
+            }
             0 => format!(
                 "if the fabric has a lossless class, use it (often --tclass 104 or 106); otherwise {look}, and set up PFC and ECN"
             ),
@@ -312,11 +385,62 @@ mod tests {
             impairments(LOSING, &[("rcvd_pkts", 5055), ("socket_overruns", 9)])[0]
                 .starts_with("Note soft-overrun")
         );
+        let late = &[("sent_pkts", 900), ("completer_retry_err", 3), ("local_ack_timeout_err", 3)];
+        assert_eq!(impairments(late, &[("rcvd_pkts", 700), ("stray_pkts", 200)]), [""; 0]);
         assert!(impairments(LOSING, &[("rcvd_pkts", 5102)])[0].contains("out of order"));
         assert_eq!(
             impairments(&[("sent_pkts", 11_666), ("rcvd_seq_err", 18)], &[("rcvd_pkts", 11_666)]),
             [""; 0]
         );
+    }
+
+    #[test]
+    fn an_overrun_hides_neither_corruption_nor_loss() {
+        let damaged =
+            [("rcvd_pkts", 5055), ("icrc_errors", 0), ("socket_overruns", 45), ("udp_in_csum_errors", 45)];
+        assert!(impairments(LOSING, &damaged)[0].starts_with("Warning packet-corruption"));
+        // Damage to a header loses the packet before any checksum is tested.
+        let both = [("rcvd_pkts", 4800), ("icrc_errors", 0), ("udp_in_csum_errors", 30)];
+        assert!(impairments(LOSING, &both)[0].contains("lost or damaged"));
+        let lost = [("rcvd_pkts", 4800), ("icrc_errors", 0), ("socket_overruns", 1)];
+        assert!(impairments(LOSING, &lost)[0].starts_with("Warning lossy-fabric"));
+    }
+
+    #[test]
+    fn a_third_hosts_packets_do_not_turn_loss_into_reordering() {
+        let found = impairments(LOSING, &[("rcvd_pkts", 5115)]);
+        assert!(found[0].contains("lost or reordered"), "{found:?}");
+    }
+
+    #[test]
+    fn time_outs_count_only_if_the_test_felt_one() {
+        let felt = |local, us| with(local, &[], |traffic| traffic.time_outs(us).is_some());
+        assert!(felt(&[("local_ack_timeout_err", 20)], 540_000.0));
+        assert!(!felt(&[("local_ack_timeout_err", 20)], 12.0) && !felt(&[], 540_000.0));
+    }
+
+    #[test]
+    fn a_few_gaps_explain_no_failing_figure() {
+        let costly = |local| with(local, &[], |traffic| traffic.loss_is_costly());
+        assert!(!costly(&[("packet_seq_err", 12)]));
+        assert!(
+            costly(&[("packet_seq_err", 12_000)])
+                && costly(&[("packet_seq_err", 12), ("local_ack_timeout_err", 4)])
+        );
+    }
+
+    #[test]
+    fn a_standby_members_flap_is_no_failover() {
+        with(&[("bond_link_failures", 1), ("bond_active_member", 0)], &[], |traffic| {
+            assert!(traffic.upheaval(true).is_none());
+            assert_eq!(traffic.member_flap().unwrap().kind.id, "bond-degraded");
+        });
+        with(&[("bond_link_failures", 1)], &[], |traffic| {
+            assert!(
+                traffic.upheaval(true).is_some() && traffic.member_flap().is_none(),
+                "LACP has no active member"
+            );
+        });
     }
 
     #[test]

@@ -14,11 +14,16 @@ use std::fmt::Display;
 pub const RAISE_MEMLOCK: &str = "`ulimit -l unlimited`, after `* - memlock unlimited` in /etc/security/limits.conf and a new login; \
      for a service `LimitMEMLOCK=infinity`, for a container `--ulimit memlock=-1`";
 pub const CHECK_CABLING: &str = "check the cable, the switch port, and that both ends agree on speed and FEC";
+pub const WHEN_IDLE: &str = "run it again when no other program uses the port";
 pub const V1_DRAWBACKS: &str = "crosses no router, has no ECN, and uses one member of a bond";
 
 /// The fix for a finding that is about how a test was started, and says nothing against the hardware.
 pub fn setup_fix(id: &str) -> Option<&'static str> {
-    let fixes = [(&MEMLOCK_LIMIT, RAISE_MEMLOCK), (&UNSUPPORTED, "ask for less, or use another device")];
+    let fixes = [
+        (&MEMLOCK_LIMIT, RAISE_MEMLOCK),
+        (&PORT_SHARED, WHEN_IDLE),
+        (&UNSUPPORTED, "ask for less, or use another device"),
+    ];
     fixes.into_iter().find_map(|(kind, fix)| (kind.id == id).then_some(fix))
 }
 

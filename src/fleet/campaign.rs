@@ -183,6 +183,9 @@ impl<F: Field> Campaign<'_, F> {
         let (mut outcomes, _) = self.field.test(&self.sheet.rail, &[before.ends], purpose, self.plan.load);
         let Some(outcome) = outcomes.pop().flatten() else { return };
         self.sheet.keep_cause(index, &outcome);
+        if self.sheet.trials.len() == 1 {
+            self.sheet.yardstick.revise(&outcome.legs);
+        }
         let trial = &mut self.sheet.trials[index];
         // Noise only ever lowers a figure, so the best one is the link's.
         for (old, new) in trial.legs.iter_mut().zip(outcome.legs) {

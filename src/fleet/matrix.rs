@@ -146,11 +146,21 @@ impl Yardstick {
     }
 
     pub(super) fn relative(&self, leg: &Leg) -> Option<Severity> {
-        match leg.gbps / self.expected(leg.ceiling_gbps)? {
-            ..WARN => Some(Severity::Error),
+        let expected = self.expected(leg.ceiling_gbps)?;
+        match leg.gbps / expected {
+            ..WARN if leg.gbps + leg.others_gbps < WARN * expected => Some(Severity::Error),
+            ..WARN => Some(Severity::Warning),
             // CPUs differ by more than links do.
             ..PASS if !self.cpu_bound => Some(Severity::Warning),
             _ => None,
+        }
+    }
+
+    /// Two hosts have only their faster direction for a median, and on a CPU one sample of it may be luck.
+    pub(super) fn revise(&mut self, legs: &[Leg; 2]) {
+        let faster = legs[0].figure().zip(legs[1].figure()).map(|(one, other)| one.max(other));
+        if let Some(faster) = faster.filter(|_| self.cpu_bound) {
+            self.median = self.median.map(|median| median.min(faster));
         }
     }
 
@@ -182,5 +192,35 @@ impl Yardstick {
     pub(super) fn stands_out(&self, leg: &Leg) -> bool {
         leg.figure().is_some()
             && (self.relative(leg).is_some() || !self.all_low && self.absolute(leg).is_some())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fleet::record::State;
+
+    fn leg(gbps: f32) -> Leg {
+        Leg { state: State::Measured, gbps, ..Leg::default() }
+    }
+
+    fn of_two(legs: [f32; 2], cpu_bound: bool) -> Yardstick {
+        Yardstick::new(&[Trial { ends: [0, 1], legs: legs.map(leg), alone: 0 }], 2, cpu_bound, None)
+    }
+
+    #[test]
+    fn one_lucky_sample_does_not_condemn_the_other_direction() {
+        let after = |retest: [f32; 2]| {
+            let mut yardstick = of_two([2.0, 1.0], true);
+            yardstick.revise(&retest.map(leg));
+            yardstick.relative(&leg(1.0))
+        };
+        assert_eq!([after([1.1, 1.0]), after([1.9, 1.0])], [None, Some(Severity::Error)]);
+    }
+
+    #[test]
+    fn a_host_that_runs_a_job_only_warns() {
+        let relative = |others_gbps| of_two([90.0, 90.0], false).relative(&Leg { others_gbps, ..leg(45.0) });
+        assert_eq!([relative(0.0), relative(45.0)], [Some(Severity::Error), Some(Severity::Warning)]);
     }
 }

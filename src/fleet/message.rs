@@ -115,6 +115,9 @@ pub(super) struct Leg {
     pub(super) ceiling_gbps: Option<f32>,
     /// Against that ceiling.
     pub(super) slowness: Option<Severity>,
+    /// What other programs put on either port in this direction, if the figure was slow.
+    #[serde(default)]
+    pub(super) others_gbps: f32,
 }
 
 impl Leg {

@@ -114,6 +114,7 @@ impl Field for Simulation<'_> {
                 } else {
                     Severity::Warning
                 }),
+                others_gbps: 0.0,
             });
             let bytes = (legs[0].gbps * 1e9 / 8.0) as u64;
             (self.is_present(a) && self.is_present(b)).then(|| Outcome {

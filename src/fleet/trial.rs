@@ -62,6 +62,7 @@ fn leg(rated: &Rated) -> Leg {
         gbps: rated.measurement.gbps() as f32,
         ceiling_gbps: rated.ceiling_gbps.map(|ceiling| ceiling as f32),
         slowness: rated.slowness().filter(|_| rated.shows_the_link()),
+        others_gbps: rated.others_gbps() as f32,
     }
 }
 
@@ -97,6 +98,7 @@ fn both_ways(job: &mut Job, load: Load, outcome: &mut Outcome, explain: bool) ->
                 rated = many;
             }
         }
+        job.listen(&mut rated);
         outcome.legs[index] = leg(&rated);
         results.push(rated);
     }
@@ -110,10 +112,12 @@ fn explain_figures(job: &mut Job, load: Load, results: &[Rated], outcome: &mut O
     // A lowered ceiling explains a figure only if the figure reaches it.
     let at_ceiling = results.iter().all(|rated| rated.slowness().is_none());
     let limits = if at_ceiling { diagnose::choice::limits(&job.path, load.size) } else { Vec::new() };
+    let excused = results.iter().all(|rated| rated.slowness().is_none() || rated.is_crowded_out());
     let is_cause = |finding: &Finding| {
         let seen =
             [&LOSSY_FABRIC, &PACKET_CORRUPTION, &FABRIC_PATH_COLLISION, &BOND_FAILOVER, &LINK_FLAP_ERRORS];
         seen.contains(&finding.kind) && finding.severity > Severity::Note
+            || excused && *finding.kind == PORT_SHARED
             || at_ceiling && [&PCIE_LINK_LIMITED, &LINK_RATE_LOW].contains(&finding.kind)
     };
     for finding in job.review(results, false).into_iter().chain(limits).chain(job.remarks.clone()) {

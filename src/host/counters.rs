@@ -6,9 +6,20 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 /// Each read of these can be a command to the firmware, so only the ones that the rules use are read.
-const PORT_COUNTERS: [&str; 5] =
-    ["link_downed", "link_error_recovery", "symbol_error", "port_rcv_errors", "port_xmit_wait"];
+const PORT_COUNTERS: [&str; 7] = [
+    "link_downed",
+    "link_error_recovery",
+    "symbol_error",
+    "port_rcv_errors",
+    "port_xmit_wait",
+    SENT.0,
+    RECEIVED.0,
+];
 
+/// The port's count of four-byte words, and its interface's count of bytes.
+const SENT: (&str, &str) = ("port_xmit_data", "tx_bytes");
+const RECEIVED: (&str, &str) = ("port_rcv_data", "rx_bytes");
+pub const BAD_FRAMES: &str = "rx_crc_errors";
 pub const CARRIER_CHANGES: &str = "carrier_changes";
 pub const BOND_LINK_FAILURES: &str = "bond_link_failures";
 /// No count, but a number that differs when the active member does.
@@ -36,6 +47,24 @@ impl Counters {
         files.extend(PORT_COUNTERS.map(|name| port.at("counters").at(name)));
         let own = files.iter().filter_map(|file| Some((file.name(), file.number()?)));
         own.chain(netdev.into_iter().flat_map(|netdev| of_netdev(root, netdev))).chain(udp(root)).collect()
+    }
+
+    /// The soft device's own, and those of the UDP under it.
+    pub fn of_soft(root: &Node, own: Vec<(&'static str, u64)>) -> Self {
+        own.into_iter().chain(udp(root)).collect()
+    }
+
+    pub fn bytes_sent(&self) -> u64 {
+        self.bytes(SENT)
+    }
+
+    pub fn bytes_received(&self) -> u64 {
+        self.bytes(RECEIVED)
+    }
+
+    /// A RoCE port may leave out TCP and its interface RDMA, or either may count both, so they cannot be added.
+    fn bytes(&self, (words, bytes): (&str, &str)) -> u64 {
+        self.get(words).unwrap_or(0).saturating_mul(4).max(self.get(bytes).unwrap_or(0))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -80,7 +109,9 @@ fn of_netdev(root: &Node, netdev: &Name) -> Vec<(&'static str, u64)> {
         (BOND_LINK_FAILURES, failures),
         (BOND_ACTIVE_MEMBER, active),
     ];
-    all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+    let statistics =
+        [SENT.1, RECEIVED.1, BAD_FRAMES].map(|name| (name, own.at("statistics").at(name).number()));
+    all.into_iter().chain(statistics).filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
 /// The sums over IPv4, which has a line of names and a line of values, and IPv6, which has a line for each.
@@ -136,5 +167,13 @@ mod tests {
         ]);
         let expected = [("packet_seq_err", 7), (BOND_ACTIVE_MEMBER, 1), (UDP_DELIVERED, 4)];
         assert_eq!(after.since(&before), expected.into_iter().collect());
+
+        let (words, bytes) = (
+            "sys/class/infiniband/mlx5_0/ports/1/counters/port_xmit_data",
+            "sys/class/net/bond0/statistics/rx_bytes",
+        );
+        let before = read(&[(words, "100\n"), (bytes, "7\n")]);
+        let growth = read(&[(words, "350\n"), (bytes, "77\n")]).since(&before);
+        assert_eq!((growth.bytes_sent(), growth.bytes_received()), (1000, 70));
     }
 }

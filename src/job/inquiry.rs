@@ -5,6 +5,7 @@ use super::{Findings, Job};
 use crate::bench::Fault;
 use crate::diagnose::dead_path::{Inquiry, Tried};
 use crate::diagnose::kinds::MTU_SMALL;
+use crate::diagnose::speed::Rated;
 use crate::diagnose::traffic::Traffic;
 use crate::diagnose::{self, Finding, Severity};
 use crate::host::counters::Counters;
@@ -12,11 +13,12 @@ use crate::host::inventory::DeviceKind;
 use crate::path::{Host, Pair, Path, View};
 use crate::peer::RunError;
 use rdmakit_verbs::{GidType, LinkLayer, Mtu};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Drivers answer from a cache that is up to 10 ms old.
 const COUNTER_AGE: Duration = Duration::from_millis(12);
 const QUEUE_DRAIN: Duration = Duration::from_millis(150);
+const LISTENING: Duration = Duration::from_millis(100);
 const OTHER_FLOWS: u32 = 7;
 const MOST_OTHER_PATHS: usize = 12;
 /// Best effort, and the DSCPs that fabrics most often keep for RoCE: 26, 24 and 40.
@@ -34,10 +36,7 @@ impl Job {
             std::thread::sleep(pause);
             let now = self.session.counters(&self.path)?;
             let before = self.in_transit(&growth);
-            growth = Pair {
-                local: now.local.since(&self.baseline.local),
-                remote: now.remote.since(&self.baseline.remote),
-            };
+            growth = since(&now, &self.baseline);
             if [0, before].contains(&self.in_transit(&growth)) || self.shared {
                 break;
             }
@@ -77,24 +76,49 @@ impl Job {
         findings
     }
 
-    /// Adds what each host's audit says about the path's port, unless it has been said already.
-    pub(super) fn add_audits(&self, findings: &mut Findings) {
-        // Whatever keeps the snapshots from us shows in the test itself.
-        let Ok(snapshots) = self.session.snapshots() else { return };
-        let hosts = if self.path.is_one_port() { &[Host::Local][..] } else { &[Host::Local, Host::Remote] };
-        let said: Vec<_> = findings.iter().chain(&self.remarks).map(|finding| finding.kind).collect();
-        for &host in hosts {
-            let port = &self.path.ends[host].port;
-            let found = diagnose::audit::audit(&snapshots[host], host, Some((&port.device, port.number)));
+    fn audits(&self) -> &Findings {
+        self.audits.get_or_init(|| {
+            // Whatever keeps the snapshots from us shows in the test itself.
+            let Ok(snapshots) = self.session.snapshots() else { return Vec::new() };
+            let hosts =
+                if self.path.is_one_port() { &[Host::Local][..] } else { &[Host::Local, Host::Remote] };
+            let audit = |&host: &Host| {
+                let port = &self.path.ends[host].port;
+                diagnose::audit::audit(&snapshots[host], host, Some((&port.device, port.number)))
+            };
             // What a larger MTU would gain depends on both ends, so `limits` tells that. And the port has been
             // used, so nothing that the audit calls an error has stopped it.
-            let new = found
-                .into_iter()
-                .filter(|finding| !said.contains(&finding.kind) && *finding.kind != MTU_SMALL);
-            findings.extend(
-                new.map(|finding| Finding { severity: finding.severity.min(Severity::Warning), ..finding }),
-            );
+            let found = hosts.iter().flat_map(audit).filter(|finding| *finding.kind != MTU_SMALL);
+            found
+                .map(|finding| Finding { severity: finding.severity.min(Severity::Warning), ..finding })
+                .collect()
+        })
+    }
+
+    /// Adds what each host's audit says about the path's port, unless it has been said as gravely.
+    pub(super) fn add_audits(&self, findings: &mut Findings) {
+        let is_new = |new: &&Finding| {
+            !findings
+                .iter()
+                .chain(&self.remarks)
+                .any(|said| said.kind == new.kind && said.severity >= new.severity)
+        };
+        let new: Vec<_> = self.audits().iter().filter(is_new).cloned().collect();
+        findings.extend(new);
+    }
+
+    /// Looks for other programs' traffic on the ports, if a figure is slow. It takes a pause in the test.
+    pub fn listen(&mut self, rated: &mut Rated) {
+        if rated.slowness().is_none() || !self.baseline.any(|counters| !counters.is_empty()) {
+            return;
         }
+        std::thread::sleep(COUNTER_AGE);
+        let started = Instant::now();
+        // Whatever keeps the counters from us shows in the test itself.
+        let Ok(before) = self.session.counters(&self.path) else { return };
+        std::thread::sleep(LISTENING);
+        let Ok(after) = self.session.counters(&self.path) else { return };
+        rated.note_others(&since(&after, &before), started.elapsed());
     }
 
     pub(super) fn describe(&self, error: &RunError) -> Finding {
@@ -118,7 +142,7 @@ impl Job {
             }
         }
         // One flow label for all, or each would take its own way through bonds and switches.
-        let label = self.path.flow_label.unwrap_or(crate::random::word() as u32 % 0xf_0000 + 1);
+        let label = self.path.flow_label.unwrap_or_else(crate::random::flow_label);
         let flowing = |flow_label, path: &Path| Path { flow_label: Some(flow_label), ..path.clone() };
         let path = &flowing(label, &self.path);
         let hashed = path.ends.local.gid.gid_type == GidType::RoceV2;
@@ -151,18 +175,31 @@ impl Job {
         {
             return Err(error);
         }
-        Ok(Inquiry {
+        let mut full_flows = Vec::new();
+        if hashed && flows.iter().chain(&sizes).all(Tried::passed) {
+            let wanted: Vec<_> = flows.iter().map(|tried| (&tried.path, path.mtu.bytes())).collect();
+            let results = flows.iter().zip(self.session.probe(&wanted)?);
+            full_flows.extend(results.map(|(tried, result)| Tried { path: tried.path.clone(), result }));
+        }
+        let traffic = &self.traffic(growth);
+        let inquiry = Inquiry {
             views: &self.views,
-            traffic: &self.traffic(growth),
+            traffic,
+            audits: self.audits(),
             fault: (host, fault),
             small,
             flows,
+            full_flows,
             sizes,
             classes,
             others,
-        }
-        .explain())
+        };
+        Ok(inquiry.explain().into_iter().chain(traffic.member_flap()).collect())
     }
+}
+
+fn since(now: &Pair<Counters>, earlier: &Pair<Counters>) -> Pair<Counters> {
+    Pair { local: now.local.since(&earlier.local), remote: now.remote.since(&earlier.remote) }
 }
 
 /// A probe that failed for a reason within one host says nothing about the path.

@@ -6,12 +6,14 @@ mod inquiry;
 mod route;
 
 use crate::bench::{Features, Settings};
+use crate::diagnose::kinds::LOSSY_FABRIC;
 use crate::diagnose::speed::{self, Rated};
 use crate::diagnose::{self, Finding, Severity};
 use crate::host::counters::Counters;
 use crate::path::{Host, Pair, Path, Pick, View};
 use crate::peer::{Reach, RunError, Session};
 use rdmakit_verbs::Mtu;
+use std::cell::OnceCell;
 use std::sync::atomic::AtomicU64;
 
 /// Between whom to test, and what the user has fixed about the way.
@@ -42,6 +44,8 @@ pub struct Job {
     packets: u64,
     /// Whether another client's load has overlapped a run.
     shared: bool,
+    /// What each host's audit says about the path's port, once that has been asked.
+    audits: OnceCell<Findings>,
 }
 
 impl Job {
@@ -69,6 +73,15 @@ impl Job {
         self.packets = self.packets.saturating_add(measurement.completed.saturating_mul(per_message.into()));
         self.shared |= measurement.rivals > 0;
         Ok(Rated::new(&self.path, measurement))
+    }
+
+    /// Runs `test` with every queue pair under one flow label, and so on one way through bonds and switches.
+    pub fn on_flow<T>(&mut self, label: Option<u32>, test: impl FnOnce(&mut Self) -> T) -> T {
+        let usual = self.path.flow_label;
+        self.path.flow_label = label.or(usual);
+        let outcome = test(self);
+        self.path.flow_label = usual;
+        outcome
     }
 
     /// Sends all of `input` to a listener, and returns how many bytes that was.
@@ -101,12 +114,19 @@ impl Job {
             .filter(|_| results.iter().any(|rated| rated.measurement.plan.op.is_two_sided()));
         let mut findings: Findings =
             traffic.upheaval(false).into_iter().chain(traffic.impairments(false)).chain(congestion).collect();
+        if findings.is_empty() {
+            let round_trips = results.iter().filter_map(|rated| Some(rated.measurement.latency?.max_us));
+            findings.extend(round_trips.reduce(f64::max).and_then(|longest| traffic.time_outs(longest)));
+        }
         // A cause must not sort behind the failed figure that it explains.
-        if let Some(cause) =
-            findings.iter_mut().find(|finding| finding.severity == Severity::Warning).filter(|_| thorough)
-        {
+        let explains = |finding: &Finding| {
+            finding.severity == Severity::Warning
+                && (*finding.kind != LOSSY_FABRIC || traffic.loss_is_costly())
+        };
+        if let Some(cause) = findings.iter_mut().find(|finding| thorough && explains(finding)) {
             cause.severity = cause.severity.max(slowness.unwrap_or(Severity::Note));
         }
+        findings.extend(traffic.member_flap());
         if thorough || slowness.is_some() {
             let size = telling().map(|rated| rated.measurement.plan.size).max();
             let ceiling_holds = !results.iter().any(Rated::disproves_ceiling);

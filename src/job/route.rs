@@ -48,7 +48,17 @@ pub(super) fn settle(mut session: Session, order: &Order) -> Result<Job, Finding
         .chain(diagnose::choice::remarks(&path, unforced.as_ref().unwrap_or(&path)))
         .collect();
     let baseline = session.counters(&path).map_err(|error| vec![describe(&path, &error)])?;
-    Ok(Job { session, views, path, remarks, doomed, baseline, packets: 0, shared: false })
+    Ok(Job {
+        session,
+        views,
+        path,
+        remarks,
+        doomed,
+        baseline,
+        packets: 0,
+        shared: false,
+        audits: Default::default(),
+    })
 }
 
 /// Where the user's picks are in the way, a probe shows whether it would work without them.

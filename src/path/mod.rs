@@ -111,6 +111,11 @@ impl Path {
         self.ends.local.port.transport == Transport::Iwarp
     }
 
+    /// Whether the network may choose between parallel links by a flow label that the test picks.
+    pub fn has_free_flow_label(&self) -> bool {
+        self.ends.local.gid.gid_type == GidType::RoceV2 && self.flow_label.is_none() && !self.cm
+    }
+
     /// Whether a CPU, rather than a link, sets the pace.
     pub fn is_software(&self) -> bool {
         self.ends.any(|end| end.port.kind != DeviceKind::Adapter)

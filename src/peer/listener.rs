@@ -17,12 +17,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, Tc
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// How long a connection has to show that it is a client.
 const GREETING: Duration = Duration::from_secs(5);
 /// Beyond this many that have not, the oldest is dropped. A real client needs only a moment.
 const MOST_STRANGERS: usize = 128;
+const MOST_WAITING: usize = 16;
+const SEAT_WAIT: Duration = Duration::from_millis(500);
 
 /// The control connection must survive the MTU black hole that it is there to find. What a listener
 /// sets is announced to the client, so it holds in both directions.
@@ -76,6 +78,8 @@ struct Server<L> {
     policy: Policy,
     max_clients: usize,
     clients: AtomicUsize,
+    /// For a seat.
+    waiting: AtomicUsize,
     strangers: Mutex<VecDeque<Arc<TcpStream>>>,
     log: L,
 }
@@ -94,6 +98,7 @@ pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + 
         policy,
         max_clients: config.max_clients,
         clients: AtomicUsize::new(0),
+        waiting: AtomicUsize::new(0),
         strangers: Mutex::default(),
         log,
     });
@@ -155,18 +160,36 @@ impl<L: Fn(Event)> Server<L> {
             Ok(greeted) => greeted,
             Err(rejection) => return (self.log)(Event::TurnedAway(peer, rejection)),
         };
-        let _seat = Seat(&self.clients);
-        if self.clients.fetch_add(1, Ordering::Relaxed) >= self.max_clients {
+        let Some(_seat) = self.seat() else {
             let why = format!("the server has {} clients already (its --max-clients)", self.max_clients);
             let _ = link.send(&Reply::Failed { fault: Fault::Refused { why } });
             return (self.log)(Event::Full(peer));
-        }
+        };
         (self.log)(Event::Arrived(peer));
         (self.log)(Event::Left(peer, server::serve(link, first, &self.policy, ends)));
+    }
+
+    /// A client that has exited keeps its seat until its session is torn down, so a few may wait a moment.
+    fn seat(&self) -> Option<Seat<'_>> {
+        let (place, since) = (Seat::take(&self.waiting, MOST_WAITING), Instant::now());
+        loop {
+            let seat = Seat::take(&self.clients, self.max_clients);
+            if seat.is_some() || place.is_none() || since.elapsed() >= SEAT_WAIT {
+                return seat;
+            }
+            std::thread::sleep(SEAT_WAIT / 25);
+        }
     }
 }
 
 struct Seat<'a>(&'a AtomicUsize);
+
+impl<'a> Seat<'a> {
+    fn take(taken: &'a AtomicUsize, most: usize) -> Option<Self> {
+        let more = |count| (count < most).then(|| count + 1);
+        taken.fetch_update(Ordering::Relaxed, Ordering::Relaxed, more).ok().map(|_| Self(taken))
+    }
+}
 
 impl Drop for Seat<'_> {
     fn drop(&mut self) {

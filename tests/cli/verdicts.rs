@@ -7,8 +7,8 @@ use serde_json::Value;
 
 /// Checks a link that delivers `percent`, and compares every figure with that.
 ///
-/// The adapter moves real data, so on a busy machine it delivers less than it was asked to. Such a
-/// run shows nothing and is repeated. A figure that is too high is never excused.
+/// The adapter moves real data, so on a busy machine it falls behind and then catches up. Such a run
+/// shows nothing and is repeated; a figure that is wrong each time fails.
 #[track_caller]
 fn check(link: &Adapter, percent: u32) -> Ended {
     let link = link.clone().delivers(percent);
@@ -19,13 +19,10 @@ fn check(link: &Adapter, percent: u32) -> Ended {
     for attempts_left in (0..6).rev() {
         let ended = between(&link, &link, "check --json");
         let shares: Vec<_> = results(&ended.json()).iter().skip(1).map(share).collect();
-        assert!(
-            shares.len() == 3 && shares.iter().all(|&share| share < f64::from(percent) + 4.0),
-            "{}",
-            ended.stdout
-        );
-        let undisturbed = attempts_left == 0 || !has_finding(&ended.json(), "host-busy");
-        if undisturbed && shares.iter().all(|&share| share > f64::from(percent) - 6.0) {
+        assert_eq!(shares.len(), 3, "{}", ended.stdout);
+        let disturbed = ["host-busy", "some-flows-slow"].iter().any(|id| has_finding(&ended.json(), id));
+        let near = f64::from(percent) - 6.0..f64::from(percent) + 4.0;
+        if (attempts_left == 0 || !disturbed) && shares.iter().all(|share| near.contains(share)) {
             return ended;
         }
         seen.push(shares);

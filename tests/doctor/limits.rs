@@ -55,6 +55,11 @@ fn relaxed_ordering_off() {
 
 #[test]
 fn link_rate_low() {
+    Tree::infiniband(1)
+        .set(PORT, &[("rate", "25 Gb/sec (1X EDR)")])
+        .finds(&["warning link-rate-low"])
+        .saying("one lane");
+    Tree::roce().set(PORT, &[("rate", "25 Gb/sec (1X EDR)")]).finds(&[]);
     let slow = [("rate", "50 Gb/sec (2X EDR)")];
     Tree::infiniband(2).set(PORT, &slow).finds(&["note link-rate-low"]);
     let tree = Tree::infiniband(8);

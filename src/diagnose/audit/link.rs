@@ -85,9 +85,27 @@ pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
     };
     audit
         .adapters()
-        .flat_map(|place| [slower_than_siblings(audit, place), saturated(audit, place), no_guid(place)])
+        .flat_map(|place| {
+            [
+                one_lane(audit, place).or_else(|| slower_than_siblings(audit, place)),
+                saturated(audit, place),
+                no_guid(place),
+            ]
+        })
         .flatten()
         .collect()
+}
+
+/// InfiniBand links have four lanes, or two when split, and fall back to one when another fails to train.
+fn one_lane(audit: &Audit, place: Place) -> Option<Finding> {
+    let lanes = place.port.lanes.as_ref().filter(|lanes| lanes.as_str().starts_with("1X"))?;
+    // Hypervisors make up a virtual function's width.
+    let physical = place.function().is_some_and(|function| function.parent.is_none());
+    (place.port.link_layer == Some(LinkLayer::Infiniband) && physical).then(|| {
+        LINK_RATE_LOW
+            .warning(audit.side, format!("{place} on {} runs on one lane ({lanes})", audit.host))
+            .fix("unless it is meant to, reseat or replace its cable, and check the switch port's width with `ibportstate`")
+    })
 }
 
 /// Nothing on a host says what rate was ordered, but like cards on one fabric are usually cabled alike.

@@ -61,12 +61,16 @@ impl Tried {
 pub struct Inquiry<'a> {
     pub views: &'a Pair<View>,
     pub traffic: &'a Traffic<'a>,
+    /// What each host's audit says about its port.
+    pub audits: &'a [Finding],
     /// What ended the run.
     pub fault: (Host, &'a Fault),
     /// The failed path itself, with a few bytes.
     pub small: Tried,
     /// The same under other flow labels. All other probes share one, and so take one way through bonds and switches.
     pub flows: Vec<Tried>,
+    /// Those flows with one full packet, if `flows` and `sizes` all passed.
+    pub full_flows: Vec<Tried>,
     /// The same with one full packet of each MTU, smallest first.
     pub sizes: Vec<Tried>,
     /// The same in other traffic classes and service levels.
@@ -88,7 +92,10 @@ impl Inquiry<'_> {
             flows().filter(|tried| tried.went_unanswered() && tried.unconnected().is_none()).count();
         let causes = match self.small.passed() {
             _ if passing > 0 && dropped > 0 => vec![self.some_flows(passing, dropped)],
-            true => self.blackhole().map_or_else(|| self.traffic.impairments(true), |finding| vec![finding]),
+            true => self
+                .blackhole()
+                .or_else(|| self.narrow_flows())
+                .map_or_else(|| self.traffic.impairments(true), |finding| vec![finding]),
             // The same class and the same ports pass under other labels, so neither is to blame.
             false if passing > 0 => self.unconnected().into_iter().collect(),
             false => vec![
@@ -144,6 +151,29 @@ impl Inquiry<'_> {
                 .fix(format!("{raise}; until then, use -m {mtu}")),
             None => finding.evidence(format!("16 bytes pass; MTU {} fail", list(fail))).fix(raise),
         })
+    }
+
+    fn narrow_flows(&self) -> Option<Finding> {
+        let dropped: Vec<_> = self
+            .full_flows
+            .iter()
+            .filter(|tried| tried.went_unanswered() && tried.unconnected().is_none())
+            .collect();
+        let (first, mtu) = (dropped.first()?, self.path().mtu);
+        let summary = format!(
+            "full packets of MTU {mtu} are dropped {} on some flows: one of several parallel links has a smaller MTU, or damages long packets",
+            first.direction()
+        );
+        let flows = self.flows.len() + 1;
+        let finding = PATH_MTU_BLACKHOLE
+            .error(Side::Path, summary)
+            .evidence(format!("16 bytes pass under all {flows} flow labels; full packets fail under {}", dropped.len()))
+            .fix(format!(
+                "on every bond member and uplink of the path, look for an MTU below {} and for CRC errors; --flow-label {} takes the bad link",
+                interface_mtu(mtu),
+                first.path.flow_label?
+            ));
+        Some(finding)
     }
 
     fn wrong_class(&self) -> Option<Finding> {
@@ -324,9 +354,24 @@ impl Inquiry<'_> {
             hosts if hosts.is_empty() => "in the switches' ACLs or the cloud's security group".to_owned(),
             hosts => format!("in the firewall of {hosts}, and in any filter on the way"),
         };
-        DATA_PATH_FILTERED
-            .error(Side::Path, summary)
-            .fix(format!("allow {port} {}, {places}", flows.join(" and ")))
+        let allow = format!("allow {port} {}, {places}", flows.join(" and "));
+        // TCP does not mind which of a host's ports it arrives on.
+        let answers_any_arp = |host: Host| {
+            self.audits.iter().any(|finding| *finding.kind == SAME_SUBNET_ARP && finding.side == host.into())
+        };
+        match [Host::Local, Host::Remote]
+            .into_iter()
+            .find(|&to| !result[to.other()].arrived && answers_any_arp(to))
+        {
+            None => DATA_PATH_FILTERED.error(Side::Path, summary).fix(allow),
+            Some(to) => {
+                let (to, from) = (&path.ends[to], &path.ends[to.other()].host);
+                let interface = to.gid.netdev.as_ref().unwrap_or(&to.port.device);
+                DATA_PATH_FILTERED
+                    .error(Side::Path, format!("{summary}: they reach another port of {} that answered ARP, or a filter drops them", to.host))
+                    .fix(format!("to tell: if `ip neigh show {}` on {from} or its gateway is not the MAC address of {interface} on {}, mend same-subnet-arp; if it is, {allow}", to.gid.gid.ip(), to.host))
+            }
+        }
     }
 
     /// The path works now, or nearly.

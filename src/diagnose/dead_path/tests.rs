@@ -13,6 +13,15 @@ fn diagnose(
     connect: Option<i32>,
     carries: impl Fn(&Path, u32, Host) -> bool,
 ) -> Finding {
+    diagnose_audited((views, &[]), class, connect, carries)
+}
+
+fn diagnose_audited(
+    (views, audits): (&Pair<View>, &[Finding]),
+    class: u8,
+    connect: Option<i32>,
+    carries: impl Fn(&Path, u32, Host) -> bool,
+) -> Finding {
     let path = Path { traffic_class: class, ..best(views) };
     let probe = |probed: Path, size: u32| {
         let refused = connect.filter(|_| probed.ends.local.gid == path.ends.local.gid);
@@ -30,9 +39,13 @@ fn diagnose(
     let inquiry = Inquiry {
         views,
         traffic: &Traffic { path: &path, growth: Pair::default(), packets: 0, shared: false },
+        audits,
         fault: (Host::Local, &TWELVE),
         small: probe(path.clone(), 16),
         flows: (1..4).map(|label| probe(Path { flow_label: Some(label), ..path.clone() }, 16)).collect(),
+        full_flows: (1..4)
+            .map(|label| probe(Path { flow_label: Some(label), ..path.clone() }, path.mtu.bytes()))
+            .collect(),
         sizes: Mtu::ALL
             .iter()
             .filter(|&&mtu| mtu <= path.mtu)
@@ -194,6 +207,8 @@ fn a_probe_that_was_never_sent_is_no_dropped_flow() {
             fault: (Host::Local, &TWELVE),
             small: tried(None),
             flows: vec![tried(None), tried(Some(fault))],
+            audits: &[],
+            full_flows: Vec::new(),
             sizes: Vec::new(),
             classes: Vec::new(),
             others: Vec::new(),
@@ -218,4 +233,19 @@ fn a_dead_member_of_a_bond_is_not_a_class_or_a_size() {
         path.flow_label == Some(2) || path.traffic_class == 0
     });
     assert_says(finding, "some-flows-dropped", &["1 of 4"]);
+}
+
+#[test]
+fn a_small_mtu_on_one_of_several_links_is_not_called_loss_under_load() {
+    let finding =
+        diagnose(&two_roce_hosts(), 0, None, |path, size, _| path.flow_label != Some(2) || size < 512);
+    assert_says(finding, "path-mtu-blackhole", &["on some flows", "--flow-label 2"]);
+}
+
+#[test]
+fn arp_from_the_wrong_port_is_offered_only_where_the_packets_were_going() {
+    let (views, audits) = (two_roce_hosts(), [SAME_SUBNET_ARP.warning(Side::Remote, "")]);
+    let dropping = |sender| diagnose_audited((&views, &audits), 0, None, |_, _, from| from != sender);
+    assert_says(dropping(Host::Local), "data-path-filtered", &["another port of node2", "ip neigh", "4791"]);
+    assert!(!dropping(Host::Remote).summary.contains("ARP"));
 }

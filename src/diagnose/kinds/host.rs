@@ -49,9 +49,9 @@ kinds! {
     MTU_SMALL = "mtu-small", Broken;
     /// The link's error counters grew during the run, or are saturated.
     LINK_FLAP_ERRORS = "link-flap-errors", Broken;
-    /// The port is slower than its peer, than ports of the same model, or than the rest of its bond.
+    /// The port is slower than its peer, than ports of the same model, or than the rest of its bond; or it is InfiniBand on one lane.
     LINK_RATE_LOW = "link-rate-low", Broken;
-    /// A member of the bond under the port has no link.
+    /// A member of the bond under the port has no link, or lost it during the test.
     BOND_DEGRADED = "bond-degraded", Broken;
     /// The interface has neither PFC nor ECN on any priority, as far as they can be read.
     FLOW_CONTROL_OFF = "flow-control-off", Broken;

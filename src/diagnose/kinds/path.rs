@@ -9,7 +9,7 @@ kinds! {
     GID_INDEX_DRIFT = "gid-index-drift", Broken;
     /// One port is InfiniBand and the other Ethernet.
     LINK_LAYER_MISMATCH = "link-layer-mismatch", Broken;
-    /// The InfiniBand ports share no partition in which they may talk.
+    /// The InfiniBand ports share no partition in which they may talk. It is a note if they do, but not at index 0.
     PKEY_MISMATCH = "pkey-mismatch", Broken;
     /// The ports' active MTUs differ, so the smaller is used.
     MTU_MISMATCH = "mtu-mismatch", Broken;
@@ -35,6 +35,8 @@ kinds! {
     TRAFFIC_CLASS_MISMATCH = "traffic-class-mismatch", Broken;
     /// Probes that differ only in their flow labels pass or fail, as when one member of a bond is dead.
     SOME_FLOWS_DROPPED = "some-flows-dropped", Broken;
+    /// One flow label is slow each time, and another fills the path.
+    SOME_FLOWS_SLOW = "some-flows-slow", Broken;
     /// Both hosts have faster ports than the ones tested. It is a warning if a probe failed on them.
     FASTER_PATH = "faster-path", Broken;
     /// A probe failed between two ports on one subnet, and the test ran on another pair.

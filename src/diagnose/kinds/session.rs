@@ -25,7 +25,7 @@ kinds! {
     STREAM_FAILED = "stream-failed", Untested;
     /// The test was stopped early.
     INTERRUPTED = "interrupted", Untested;
-    /// Another client of the server loaded the same port meanwhile.
+    /// Another client of the server, or another program, loaded the same port meanwhile.
     PORT_SHARED = "port-shared", Untested;
     /// Other work kept the measuring thread from feeding the link.
     HOST_BUSY = "host-busy", Untested;

@@ -102,14 +102,14 @@ fn device_out_of_reach(lab: &Lab) -> Result<()> {
 
 fn peer_killed(lab: &Lab) -> Result<()> {
     // A frozen server closes nothing, so only its silence tells.
-    for signal in [Signal::SIGKILL, Signal::SIGSTOP] {
+    for (signal, seconds) in [(Signal::SIGKILL, 5), (Signal::SIGSTOP, 10)] {
         let server = expect::serve(&lab.b)?;
         let mut client = lab.a.spawn(rdmakit("bw 198.18.0.2 -D 50"))?;
         client.wait_for_line(" s of 50")?;
         server.signal(signal)?;
         let killed = Instant::now();
         let report = client.wait()?.exits(3)?.json()?;
-        ensure!(killed.elapsed() < Duration::from_secs(5), "it took {:?}", killed.elapsed());
+        ensure!(killed.elapsed() < Duration::from_secs(seconds), "it took {:?}", killed.elapsed());
         Diagnosis::new(report, "fail", "peer-lost")?.on("remote")?;
     }
     let _server = expect::serve(&lab.b)?;

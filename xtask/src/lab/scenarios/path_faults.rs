@@ -20,6 +20,7 @@ scenarios![
     separate_networks,
     one_class_dropped,
     corruption,
+    corruption_between_soft_devices,
     bond,
 ];
 
@@ -196,11 +197,22 @@ fn one_class_dropped(lab: &Lab) -> Result<()> {
 fn corruption(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     let _fault = queue(&lab.a, "eth0", "netem limit 10000 corrupt 2%")?;
-    let report = expect::report(&lab.a, &rdmakit(CHECK), 0)?;
+    names_corruption(expect::report(&lab.a, &rdmakit(CHECK), 0)?)
+}
+
+fn names_corruption(report: Value) -> Result<()> {
     let certain = report["findings"][0]["id"] == "packet-corruption";
     let diagnosis =
         Diagnosis::new(report, "warn", if certain { "packet-corruption" } else { "lossy-fabric" })?;
     diagnosis.says("from a to b")?.says(if certain { "damaged" } else { "corruption" }).map(drop)
+}
+
+/// The kernel counts a bad UDP checksum as it counts a full socket.
+fn corruption_between_soft_devices(lab: &Lab) -> Result<()> {
+    let _server = lab.b.serve(rdmakit("serve -d soft"), SERVE_PORT)?;
+    let _fault = queue(&lab.a, "eth0", "netem limit 10000 corrupt 5%")?;
+    let report = expect::report(&lab.a, &rdmakit("bw 198.18.0.2 -d soft -s 8K -t 16 -n 1000"), 0)?;
+    names_corruption(report)
 }
 
 fn bond(lab: &Lab) -> Result<()> {
