@@ -90,7 +90,13 @@ impl Rig {
     }
 
     fn build(adapter: Adapter, plan: &Plan, role: Role) -> Result<Self, Fault> {
-        let mut endpoint = Endpoint::new(adapter, &shape(plan, role))?;
+        let mut shape = shape(plan, role);
+        // An end that only keeps receives posted times nothing, and the kernel's device needs its CPU.
+        shape.events |= adapter.kind == DeviceKind::Kernel
+            && !plan.posts(role)
+            && plan.op.is_two_sided()
+            && !plan.features.service.can_lose();
+        let mut endpoint = Endpoint::new(adapter, &shape)?;
         let (mut outgoing, mut receiver) = (None, None);
         if plan.posts(role) {
             let granted = endpoint.qps.iter().map(|qp| qp.capacity().max_inline).min().unwrap_or(0);
