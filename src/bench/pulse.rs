@@ -2,7 +2,7 @@
 //! the clock, the deadline, asynchronous events, sleeping, and asking whether to go on.
 
 use super::endpoint::Endpoint;
-use super::{Fault, Plan};
+use super::{Fault, Mode, Plan};
 use crate::host::inventory::DeviceKind;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::{TimeSpec, TimeValLike};
@@ -58,12 +58,23 @@ pub(super) struct Pulse<'a> {
     messages: u64,
     idle_polls: u32,
     yields: bool,
-    /// The coarse clock after the latest yield.
-    tick: Option<TimeSpec>,
+    /// Paces the waits of a latency run, where a look at the clock is part of a sample.
+    tick: Option<Tick>,
     armed: bool,
     moved_at: (u64, Instant),
     events_read: Instant,
     stall: Option<Duration>,
+}
+
+/// The coarse clock, which is cheap even where the fine one is a timer that a hypervisor emulates.
+#[derive(Default)]
+struct Tick(Option<TimeSpec>);
+
+impl Tick {
+    fn has_passed(&mut self) -> bool {
+        let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).ok();
+        std::mem::replace(&mut self.0, now) != now || now.is_none()
+    }
 }
 
 /// What the kernel has counted for this thread. Asking takes a system call, so it is done only after a pause.
@@ -112,7 +123,7 @@ impl<'a> Pulse<'a> {
             messages: 0,
             idle_polls: 0,
             yields: endpoint.adapter.kind != DeviceKind::Adapter,
-            tick: None,
+            tick: (plan.mode == Mode::Latency).then(Tick::default),
             armed: false,
             moved_at: (0, now),
             events_read: now,
@@ -166,12 +177,11 @@ impl<'a> Pulse<'a> {
             }
             None if self.idle_polls.is_multiple_of(POLLS_BEFORE_YIELD) => {
                 std::thread::yield_now();
-                // On a crowded machine that can take a whole time slice. The coarse clock shows it, and is
-                // cheap even where the fine one is a timer that a hypervisor emulates.
-                let tick = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).ok();
-                if std::mem::replace(&mut self.tick, tick) != tick || tick.is_none() {
-                    self.budget = 0;
-                }
+                // On a crowded machine each of these can take a whole time slice.
+                self.budget -= match &mut self.tick {
+                    None => BUDGET / 16,
+                    Some(tick) => BUDGET * i64::from(tick.has_passed()),
+                };
             }
             None => {}
         }

@@ -105,9 +105,13 @@ impl Check {
             let many = series::measure(job, report, &Settings { qps: SEVERAL_QPS, ..settings.clone() })?;
             let only_one_is_slow = many.slowness().is_none() && one.slowness().is_some();
             if only_one_is_slow && one.measurement.rivals == 0 && several_qps.is_none() {
-                let path = job.path.clone();
-                let again = |label| alone(job, Some(label), &settings);
-                *several_qps = speed::one_against_many(&path, (&one, &many), label, again)?;
+                // Beside another program's queue pair, many of ours get a larger share than one.
+                job.listen(&mut one);
+                if !one.is_crowded_out() {
+                    let path = job.path.clone();
+                    let again = |label| alone(job, Some(label), &settings);
+                    *several_qps = speed::one_against_many(&path, (&one, &many), label, again)?;
+                }
             }
             if many.measurement.gbps() > one.measurement.gbps() {
                 one = many;

@@ -74,16 +74,21 @@ impl Rated {
 
     /// Whether other programs' traffic is all that keeps it from passing.
     pub fn is_crowded_out(&self) -> bool {
-        self.ceiling_gbps.is_some_and(|ceiling| {
-            self.others.is_some() && self.measurement.gbps() + self.others_gbps() >= PASS * ceiling
-        })
+        self.others.is_some() && self.reaches(PASS)
+    }
+
+    /// Whether it is this share of what other programs left free.
+    fn reaches(&self, share: f64) -> bool {
+        self.ceiling_gbps
+            .is_some_and(|ceiling| self.measurement.gbps() >= share * (ceiling - self.others_gbps()))
     }
 
     /// Takes the path's shortest round trip into account.
     pub fn over(self, round_trip_us: f64) -> Self {
         let window_gbps = self.in_flight() as f64 * 8e-3 / round_trip_us;
+        // A figure well above that shows that the round trip was a passing queue's.
         let binds =
-            self.share().is_some_and(|share| share < PASS) && self.measurement.gbps() >= PASS * window_gbps;
+            self.slowness().is_some() && (PASS..1.1).contains(&(self.measurement.gbps() / window_gbps));
         Self { long_trip_us: binds.then_some(round_trip_us), ..self }
     }
 
@@ -114,9 +119,9 @@ impl Rated {
     /// How bad it is, if it is too slow. A link cannot be failed for its length, for others' load, or for
     /// time in which it was given nothing to carry.
     pub fn slowness(&self) -> Option<Severity> {
-        let share = self.share().filter(|&share| share < PASS && self.long_trip_us.is_none())?
-            + self.others_gbps() / self.ceiling_gbps?;
-        Some(if share >= WARN * (1.0 - self.measurement.starved) || self.measurement.rivals > 0 {
+        self.share().filter(|&share| share < PASS)?;
+        let excused = self.long_trip_us.is_some() || self.measurement.rivals > 0;
+        Some(if excused || self.reaches(WARN * (1.0 - self.measurement.starved)) {
             Severity::Warning
         } else {
             Severity::Error
@@ -193,13 +198,13 @@ fn long_link(results: &[Rated]) -> Option<Finding> {
     let round_trip_us = results.iter().find_map(|rated| rated.long_trip_us)?;
     let bound = results.iter().filter(|rated| rated.long_trip_us.is_some());
     let summary = format!(
-        "the round trip of {} us, and not the link's rate, limits these figures, so they are not judged",
+        "the round trip of {} us, and not the link's rate, limits these figures",
         figure(round_trip_us)
     );
     let finding = TEST_TOO_LIGHT
-        .note(Side::Path, summary)
+        .warning(Side::Path, summary)
         .all_evidence(bound.map(|rated| format!("{}, with {} in flight", rated.against_ceiling(), bytes(rated.in_flight()))))
-        .fix("if the hosts are that far apart, keep more in flight, as with `rdmakit bw -q 64 -t 512`; if not, look at the route");
+        .fix("if the hosts are that far apart, keep more in flight, as with `rdmakit bw -q 64 -t 512`; if not, look at the route and at its queues");
     Some(finding)
 }
 
@@ -392,6 +397,7 @@ mod tests {
         };
         let shared = Some(("port-shared", Side::Remote));
         assert_eq!(heard(5000.0, "port_rcv_data", 50), (Severity::Warning, shared));
+        assert_eq!(heard(60.0, "port_rcv_data", 60), (Severity::Error, shared));
         assert_eq!(heard(1000.0, "port_rcv_data", 10), (Severity::Error, shared));
         assert_eq!(heard(5000.0, "port_xmit_data", 50), (Severity::Error, None));
         assert_eq!(heard(5000.0, "port_rcv_data", 1), (Severity::Error, None));
@@ -401,8 +407,11 @@ mod tests {
     fn a_link_is_not_failed_for_its_length() {
         // 32 MiB are in flight, which a round trip of 20 ms turns into 1600 MiB a second.
         let full_window = [rated(1590.0).over(20_000.0)];
-        assert_eq!((full_window[0].slowness(), caveats(&full_window)[0].kind), (None, &TEST_TOO_LIGHT));
-        for (mib, round_trip_us) in [(800.0, 20_000.0), (1590.0, 3.0), (1590.0, 0.0)] {
+        assert_eq!(
+            (full_window[0].slowness(), caveats(&full_window)[0].kind),
+            (Some(Severity::Warning), &TEST_TOO_LIGHT)
+        );
+        for (mib, round_trip_us) in [(800.0, 20_000.0), (4000.0, 20_000.0), (1590.0, 3.0), (1590.0, 0.0)] {
             assert_eq!(rated(mib).over(round_trip_us).slowness(), Some(Severity::Error));
         }
     }

@@ -15,12 +15,14 @@ const GAPS_SEEN: &[&str] = &["out_of_sequence", "out_of_seq_request"];
 const GAPS_REPORTED: &[&str] = &["packet_seq_err", "rcvd_seq_err"];
 /// Gaps that a requester saw in the answers to its reads.
 const GAPS_IN_ANSWERS: &[&str] = &["implied_nak_seq_err"];
-/// Messages that found no receive, as the responder counts them, and as the requester does.
-const NOT_READY_SEEN: &[&str] = &["out_of_buffer", "send_rnr_err"];
+/// Messages that found no receive, as the responder counts them.
+const NOT_READY_SEEN: &[&str] = &["out_of_buffer", SOFTWARE_NOT_READY];
+const SOFTWARE_NOT_READY: &str = "send_rnr_err";
+/// The same, as the requester does.
 const NOT_READY_REPORTED: &[&str] = &["rnr_nak_retry_err", "rcvd_rnr_err"];
 const RETRIES: &[&str] = &["completer_retry_err", "local_ack_timeout_err", "roce_adp_retrans"];
 const BIT_ERRORS: &[&str] =
-    &["symbol_error", "port_rcv_errors", "link_error_recovery", "rx_icrc_encapsulated", counters::BAD_FRAMES];
+    &["symbol_error", "port_rcv_errors", "link_error_recovery", "rx_icrc_encapsulated"];
 const FLAPS: &[&str] = &["link_downed", counters::CARRIER_CHANGES];
 const FAILOVERS: &[&str] = &[counters::BOND_LINK_FAILURES, counters::BOND_ACTIVE_MEMBER];
 const CONGESTION: &[&str] = &["rp_cnp_handled", "np_ecn_marked_roce_packets", "port_xmit_wait"];
@@ -104,18 +106,20 @@ impl Traffic<'_> {
 
     fn kept_its_member(&self, host: Host) -> bool {
         self.growth[host].get(counters::BOND_ACTIVE_MEMBER) == Some(0)
+            && self.sum(host, &[counters::BOND_ACTIVE_FAILURES]) == 0
     }
 
-    /// A bond that lost a link and ends on the member that it began on. That need not have touched the test.
+    /// A bond that lost a link which the test was not using.
     pub fn member_flap(&self) -> Option<Finding> {
         [Host::Local, Host::Remote].into_iter().filter(|&host| self.kept_its_member(host)).find_map(|host| {
             let evidence = self.grown(host, &[counters::BOND_LINK_FAILURES])?;
             let summary = format!(
-                "a member of the bond under {} on {} lost its link during the test; the active member is still the same",
+                "a standby member of the bond under {} on {} lost its link during the test",
                 self.path.ends[host].port,
                 self.name(host)
             );
-            let fix = "find it by its link failure count in /proc/net/bonding, and check its cable and switch port";
+            let fix =
+                "find it by its link failure count in /proc/net/bonding, and check its cable and switch port";
             Some(BOND_DEGRADED.warning(host, summary).evidence(evidence).fix(fix))
         })
     }
@@ -135,9 +139,9 @@ impl Traffic<'_> {
         bit_errors.chain(directions.iter().filter_map(|&from| self.loss(from, severity))).collect()
     }
 
-    /// How often a message of `from`'s found no receive.
+    /// How often a message of `from`'s found no receive. What only one end has counted is another program's.
     fn refusals(&self, from: Host) -> u64 {
-        self.sum(from.other(), NOT_READY_SEEN).max(self.sum(from, NOT_READY_REPORTED))
+        self.sum(from.other(), NOT_READY_SEEN).min(self.sum(from, NOT_READY_REPORTED))
     }
 
     /// For a test whose messages need receives, and which has no flow control.
@@ -147,7 +151,7 @@ impl Traffic<'_> {
         let side = if self.path.is_one_port() { Side::Both } else { to.into() };
         (self.refusals(from) >= SEVERAL).then(|| {
             let summary = format!(
-                "the receiver on {} ran out of receives, so messages waited and were sent again; that is no loss in the network",
+                "the receiver on {} ran out of receives, so messages waited and were sent again",
                 self.name(to)
             );
             RECEIVER_NOT_READY
@@ -161,9 +165,11 @@ impl Traffic<'_> {
     /// Holes in what `from` sent.
     fn gaps(&self, from: Host) -> u64 {
         let to = from.other();
-        // What follows a message that found no receive is dropped on purpose, and both ends count a gap.
-        let in_requests = self.sum(to, GAPS_SEEN).max(self.sum(from, GAPS_REPORTED));
-        in_requests.saturating_sub(self.refusals(from)).saturating_add(self.sum(to, GAPS_IN_ANSWERS))
+        // What follows a message that found no receive is dropped on purpose, and counted as a gap.
+        let seen = self.sum(to, GAPS_SEEN).saturating_sub(self.sum(to, NOT_READY_SEEN));
+        // Soft-RoCE even reports that gap. An adapter does not, and its refusals may be any program's.
+        let reported = self.sum(from, GAPS_REPORTED).saturating_sub(self.sum(to, &[SOFTWARE_NOT_READY]));
+        seen.max(reported).saturating_add(self.sum(to, GAPS_IN_ANSWERS))
     }
 
     /// On both hosts. A device may count one retry under several names.
@@ -435,6 +441,9 @@ mod tests {
             assert!(traffic.upheaval(true).is_none());
             assert_eq!(traffic.member_flap().unwrap().kind.id, "bond-degraded");
         });
+        let and_back =
+            [("bond_link_failures", 1), ("bond_active_member", 0), ("bond_active_link_failures", 1)];
+        assert!(with(&and_back, &[], |traffic| traffic.upheaval(true).is_some()));
         with(&[("bond_link_failures", 1)], &[], |traffic| {
             assert!(
                 traffic.upheaval(true).is_some() && traffic.member_flap().is_none(),
@@ -450,17 +459,16 @@ mod tests {
             &[("rcvd_pkts", 860), ("out_of_seq_request", 23), ("send_rnr_err", 25)],
         );
         let mlx5: (Growth, Growth) =
-            (&[("packet_seq_err", 40)], &[("out_of_sequence", 40), ("out_of_buffer", 40)]);
-        let only_reported: (Growth, Growth) = (&[("packet_seq_err", 40), ("rnr_nak_retry_err", 40)], &[]);
-        for (local, remote) in [rxe, mlx5, only_reported] {
+            (&[("rnr_nak_retry_err", 40)], &[("out_of_sequence", 40), ("out_of_buffer", 40)]);
+        for (local, remote) in [rxe, mlx5] {
             assert_eq!(impairments(local, remote), [""; 0]);
             let found = with(local, remote, |traffic| traffic.slow_receiver()).unwrap();
             assert_eq!((found.kind.id, found.side), ("receiver-not-ready", Side::Remote));
         }
-        let with_loss =
-            impairments(&[("packet_seq_err", 940)], &[("out_of_sequence", 940), ("out_of_buffer", 40)]);
-        assert!(with_loss[0].contains("900 gaps"), "{with_loss:?}");
-        assert!(with(LOSING, &[], |traffic| traffic.slow_receiver().is_none()));
+        let beside_a_job: (Growth, Growth) =
+            (&[("packet_seq_err", 900)], &[("out_of_sequence", 900), ("out_of_buffer", 5000)]);
+        assert!(impairments(beside_a_job.0, beside_a_job.1)[0].contains("900 gaps"));
+        assert!(with(beside_a_job.0, beside_a_job.1, |traffic| traffic.slow_receiver().is_none()));
     }
 
     #[test]

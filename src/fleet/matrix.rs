@@ -148,7 +148,7 @@ impl Yardstick {
     pub(super) fn relative(&self, leg: &Leg) -> Option<Severity> {
         let expected = self.expected(leg.ceiling_gbps)?;
         match leg.gbps / expected {
-            ..WARN if leg.gbps + leg.others_gbps < WARN * expected => Some(Severity::Error),
+            ..WARN if leg.gbps < WARN * (expected - leg.others_gbps) => Some(Severity::Error),
             ..WARN => Some(Severity::Warning),
             // CPUs differ by more than links do.
             ..PASS if !self.cpu_bound => Some(Severity::Warning),

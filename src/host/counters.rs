@@ -12,18 +12,19 @@ const PORT_COUNTERS: [&str; 7] = [
     "symbol_error",
     "port_rcv_errors",
     "port_xmit_wait",
-    SENT.0,
-    RECEIVED.0,
+    WORDS_SENT,
+    WORDS_RECEIVED,
 ];
 
-/// The port's count of four-byte words, and its interface's count of bytes.
-const SENT: (&str, &str) = ("port_xmit_data", "tx_bytes");
-const RECEIVED: (&str, &str) = ("port_rcv_data", "rx_bytes");
-pub const BAD_FRAMES: &str = "rx_crc_errors";
+/// Of four bytes each. A RoCE port may leave out TCP, but its interface's counts can be seconds old.
+const WORDS_SENT: &str = "port_xmit_data";
+const WORDS_RECEIVED: &str = "port_rcv_data";
 pub const CARRIER_CHANGES: &str = "carrier_changes";
 pub const BOND_LINK_FAILURES: &str = "bond_link_failures";
 /// No count, but a number that differs when the active member does.
 pub const BOND_ACTIVE_MEMBER: &str = "bond_active_member";
+/// That member's own link failures, whose growth means something only if it has not changed.
+pub const BOND_ACTIVE_FAILURES: &str = "bond_active_link_failures";
 /// For the whole host, whatever the port.
 pub const UDP_DELIVERED: &str = "udp_in_datagrams";
 pub const UDP_BAD_CHECKSUMS: &str = "udp_in_csum_errors";
@@ -55,16 +56,11 @@ impl Counters {
     }
 
     pub fn bytes_sent(&self) -> u64 {
-        self.bytes(SENT)
+        self.get(WORDS_SENT).unwrap_or(0).saturating_mul(4)
     }
 
     pub fn bytes_received(&self) -> u64 {
-        self.bytes(RECEIVED)
-    }
-
-    /// A RoCE port may leave out TCP and its interface RDMA, or either may count both, so they cannot be added.
-    fn bytes(&self, (words, bytes): (&str, &str)) -> u64 {
-        self.get(words).unwrap_or(0).saturating_mul(4).max(self.get(bytes).unwrap_or(0))
+        self.get(WORDS_RECEIVED).unwrap_or(0).saturating_mul(4)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -103,15 +99,15 @@ fn of_netdev(root: &Node, netdev: &Name) -> Vec<(&'static str, u64)> {
             .filter_map(|member| of_member(member, "bonding_slave/link_failure_count"))
             .fold(0, u64::saturating_add)
     });
-    let active = bonding.and_then(|bonding| of_member(&bonding.at("active_slave").text()?, "ifindex"));
+    let active = bonding.and_then(|bonding| bonding.at("active_slave").text());
+    let of_active = |file| of_member(active.as_ref()?, file);
     let all = [
         (CARRIER_CHANGES, own.at(CARRIER_CHANGES).number()),
         (BOND_LINK_FAILURES, failures),
-        (BOND_ACTIVE_MEMBER, active),
+        (BOND_ACTIVE_MEMBER, of_active("ifindex")),
+        (BOND_ACTIVE_FAILURES, of_active("bonding_slave/link_failure_count")),
     ];
-    let statistics =
-        [SENT.1, RECEIVED.1, BAD_FRAMES].map(|name| (name, own.at("statistics").at(name).number()));
-    all.into_iter().chain(statistics).filter_map(|(name, value)| Some((name, value?))).collect()
+    all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
 /// The sums over IPv4, which has a line of names and a line of values, and IPv6, which has a line for each.
@@ -168,12 +164,14 @@ mod tests {
         let expected = [("packet_seq_err", 7), (BOND_ACTIVE_MEMBER, 1), (UDP_DELIVERED, 4)];
         assert_eq!(after.since(&before), expected.into_iter().collect());
 
-        let (words, bytes) = (
-            "sys/class/infiniband/mlx5_0/ports/1/counters/port_xmit_data",
-            "sys/class/net/bond0/statistics/rx_bytes",
+        let words = "sys/class/infiniband/mlx5_0/ports/1/counters/port_xmit_data";
+        let failures = "sys/class/net/v0/bonding_slave/link_failure_count";
+        let before = read(&[(words, "100\n"), (failures, "2\n")]);
+        let growth = read(&[(words, "350\n"), (failures, "3\n")]).since(&before);
+        assert_eq!((growth.bytes_sent(), growth.bytes_received()), (1000, 0));
+        assert_eq!(
+            [BOND_ACTIVE_MEMBER, BOND_ACTIVE_FAILURES].map(|name| growth.get(name)),
+            [Some(0), Some(1)]
         );
-        let before = read(&[(words, "100\n"), (bytes, "7\n")]);
-        let growth = read(&[(words, "350\n"), (bytes, "77\n")]).since(&before);
-        assert_eq!((growth.bytes_sent(), growth.bytes_received()), (1000, 70));
     }
 }

@@ -127,6 +127,25 @@ impl Job {
 
     fn probe_around(&mut self, host: Host, fault: &Fault) -> Result<Findings, RunError> {
         let growth = self.growth()?;
+        let member_flap = self.traffic(growth.clone()).member_flap();
+        Ok(self.find_cause(host, fault, growth)?.into_iter().chain(member_flap).collect())
+    }
+
+    fn probe_full(&mut self, flows: &[&Tried]) -> Result<Vec<Tried>, RunError> {
+        if flows.is_empty() {
+            return Ok(Vec::new());
+        }
+        let wanted: Vec<_> = flows.iter().map(|tried| (&tried.path, tried.path.mtu.bytes())).collect();
+        let results = flows.iter().zip(self.session.probe(&wanted)?);
+        Ok(results.map(|(tried, result)| Tried { path: tried.path.clone(), result }).collect())
+    }
+
+    fn find_cause(
+        &mut self,
+        host: Host,
+        fault: &Fault,
+        growth: Pair<Counters>,
+    ) -> Result<Findings, RunError> {
         if let Some(upheaval) = self.traffic(growth.clone()).upheaval(true) {
             return Ok(vec![upheaval.evidence(format!("on {}: {fault}", self.path.ends[host].host))]);
         }
@@ -177,9 +196,10 @@ impl Job {
         }
         let mut full_flows = Vec::new();
         if hashed && flows.iter().chain(&sizes).all(Tried::passed) {
-            let wanted: Vec<_> = flows.iter().map(|tried| (&tried.path, path.mtu.bytes())).collect();
-            let results = flows.iter().zip(self.session.probe(&wanted)?);
-            full_flows.extend(results.map(|(tried, result)| Tried { path: tried.path.clone(), result }));
+            // One failure could be loss.
+            let first = self.probe_full(&flows.iter().collect::<Vec<_>>())?;
+            full_flows =
+                self.probe_full(&first.iter().filter(|tried| !tried.passed()).collect::<Vec<_>>())?;
         }
         let traffic = &self.traffic(growth);
         let inquiry = Inquiry {
@@ -194,7 +214,7 @@ impl Job {
             classes,
             others,
         };
-        Ok(inquiry.explain().into_iter().chain(traffic.member_flap()).collect())
+        Ok(inquiry.explain())
     }
 }
 

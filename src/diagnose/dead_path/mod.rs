@@ -69,7 +69,7 @@ pub struct Inquiry<'a> {
     pub small: Tried,
     /// The same under other flow labels. All other probes share one, and so take one way through bonds and switches.
     pub flows: Vec<Tried>,
-    /// Those flows with one full packet, if `flows` and `sizes` all passed.
+    /// If `flows` and `sizes` all passed: a second try of each flow on which a full packet failed.
     pub full_flows: Vec<Tried>,
     /// The same with one full packet of each MTU, smallest first.
     pub sizes: Vec<Tried>,
