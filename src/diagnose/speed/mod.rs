@@ -1,0 +1,218 @@
+//! What there is to say about figures.
+
+mod rated;
+
+pub use rated::Rated;
+
+use super::kinds::*;
+use super::{Finding, Side};
+use crate::bench::{Direction, Measurement};
+use crate::path::Path;
+use crate::units::{bytes, figure};
+use std::time::Duration;
+
+/// The shares of a ceiling from which a figure passes, and from which it is only a warning.
+pub const PASS: f64 = 0.85;
+pub const WARN: f64 = 0.60;
+/// With this many, a bond's hash is all but sure to use every member.
+pub const SEVERAL_QPS: u32 = 16;
+/// With smaller messages, the CPU or the adapter may set the pace of a healthy link.
+pub const LINK_FILLING_SIZE: u32 = 4096;
+/// The share of a run from which a measuring thread's absence is worth a word.
+const NOTICEABLE: f64 = 0.03;
+
+/// What a reader must know to read these figures rightly.
+pub fn caveats(results: &[Rated]) -> Vec<Finding> {
+    results.iter().filter_map(loss).chain(remarks(results)).collect()
+}
+
+fn loss(rated: &Rated) -> Option<Finding> {
+    let Measurement { lost, completed, plan, .. } = &rated.measurement;
+    let summary = format!(
+        "{lost} of {completed} messages of {} bytes were lost; the figure counts only those that arrived",
+        plan.size
+    );
+    (*lost > 0).then(|| MESSAGES_LOST.warning(Side::Path, summary).fix(super::run::LOSS_FIX))
+}
+
+fn remarks(results: &[Rated]) -> Vec<Finding> {
+    let rivals = results.iter().map(|rated| rated.measurement.rivals).max().filter(|&rivals| rivals > 0).map(
+        |rivals| {
+            let clients = if rivals == 1 {
+                "another client's load".into()
+            } else {
+                format!("{rivals} loads of other clients")
+            };
+            PORT_SHARED
+                .note(
+                    Side::Remote,
+                    format!("{clients} shared the server's port, so these figures are not the link's best"),
+                )
+                .fix("run it again when the server is idle")
+        },
+    );
+    let exceeded = results.iter().find_map(|rated| {
+        let (gbps, ceiling) = (figure(rated.measurement.gbps()), figure(rated.disproved_gbps?));
+        Some(
+            CEILING_EXCEEDED
+                .note(Side::Both, format!("{gbps} Gb/s is above the derived ceiling of {ceiling}, so that ceiling was wrong and no percentage is given"))
+                .fix("compare the figure with the real link speed yourself; a bond's port may report one member's rate"),
+        )
+    });
+    let shared = rivals.or_else(|| port_in_use(results));
+    [shared, exceeded, host_busy(results), long_link(results)].into_iter().flatten().collect()
+}
+
+fn port_in_use(results: &[Rated]) -> Option<Finding> {
+    let (host, gbps) = results.iter().filter_map(|rated| rated.others).max_by(|a, b| a.1.total_cmp(&b.1))?;
+    let summary = format!(
+        "the port carried {} Gb/s of other traffic while the test paused, so these figures are not the link's best",
+        figure(gbps)
+    );
+    Some(PORT_SHARED.note(host, summary).fix(super::wording::WHEN_IDLE))
+}
+
+fn long_link(results: &[Rated]) -> Option<Finding> {
+    let round_trip_us = results.iter().find_map(|rated| rated.long_trip_us)?;
+    let bound = results.iter().filter(|rated| rated.long_trip_us.is_some());
+    let summary = format!(
+        "the round trip of {} us, and not the link's rate, limits these figures",
+        figure(round_trip_us)
+    );
+    let finding = TEST_TOO_LIGHT
+        .warning(Side::Path, summary)
+        .all_evidence(bound.map(|rated| format!("{}, with {} in flight", rated.against_ceiling(), bytes(rated.in_flight()))))
+        .fix("if the hosts are that far apart, keep more in flight, as with `rdmakit bw -q 64 -t 512`; if not, look at the route and at its queues");
+    Some(finding)
+}
+
+fn host_busy(results: &[Rated]) -> Option<Finding> {
+    let worst = results.iter().max_by(|a, b| a.measurement.starved.total_cmp(&b.measurement.starved))?;
+    let side = match worst.measurement.plan.direction {
+        Direction::Forward => Side::Local,
+        Direction::Reverse => Side::Remote,
+        Direction::Both => Side::Both,
+    };
+    let percent = 100.0 * worst.measurement.starved;
+    (worst.measurement.starved >= NOTICEABLE).then(|| {
+        HOST_BUSY
+            .note(side, format!("other work kept the measuring thread off its CPU, so the link may have stood idle for {percent:.0}% of a run"))
+            .fix("give it an idle core, as with `taskset -c CPU`, or keep more in flight with `bw -t`")
+    })
+}
+
+/// For one figure that its own settings, rather than the network, kept low.
+pub fn too_light(rated: &Rated) -> Option<Finding> {
+    const ENOUGH_IN_FLIGHT: u64 = 64 << 10;
+    const ENOUGH_TIME: Duration = Duration::from_millis(1);
+    let Measurement { plan, span, .. } = &rated.measurement;
+    let in_flight = u64::from(plan.size) * u64::from(plan.depth) * u64::from(plan.qps);
+    let why = if in_flight < ENOUGH_IN_FLIGHT && !plan.op.is_atomic() {
+        format!(
+            "at most {} are in flight, so this figure shows the round trip and the CPU, and not the link",
+            bytes(in_flight)
+        )
+    } else if span.elapsed < ENOUGH_TIME && plan.limit.count.is_some() {
+        "the run was over within a millisecond, so this figure shows its start, and not the link".to_owned()
+    } else {
+        return None;
+    };
+    let finding = TEST_TOO_LIGHT
+        .note(Side::Local, why)
+        .fix("run `rdmakit tune` with the same options to see what each change gains");
+    rated.share().is_none_or(|share| share < PASS).then_some(finding)
+}
+
+/// `check`'s verdict on its bandwidth figures.
+pub fn too_slow(results: &[Rated]) -> Option<Finding> {
+    let slow: Vec<_> = results.iter().filter(|rated| rated.slowness().is_some()).collect();
+    let worst = slow.iter().filter_map(|rated| rated.share()).min_by(f64::total_cmp)?;
+    let summary = format!("bandwidth falls to {:.0}% of what this path can carry", (100.0 * worst).floor());
+    let finding =
+        BANDWIDTH_LOW.at(slow.iter().filter_map(|rated| rated.slowness()).max()?, Side::Path, summary);
+    Some(finding.all_evidence(slow.iter().map(|rated| rated.against_ceiling())).fix(
+        "deal with any other finding first; then run `rdmakit check` on each host alone, which tests its adapter and PCIe \
+         without the network, and against a third host, which tells a slow or busy link between these two from a slow host",
+    ))
+}
+
+/// Why `many` queue pairs filled a link and `one` did not. Where flow labels choose the way, `label` is the
+/// one that it had, and `again` repeats it under any.
+pub fn one_against_many<E>(
+    path: &Path,
+    (one, many): (&Rated, &Rated),
+    label: Option<u32>,
+    mut again: impl FnMut(u32) -> Result<Rated, E>,
+) -> Result<Option<Finding>, E> {
+    const OTHER_FLOWS: u32 = 3;
+    let Some(label) = label else { return Ok(Some(needs_several_qps(path, one, many))) };
+    for other in (1..=OTHER_FLOWS).map(|step| label ^ step) {
+        let fast = again(other)?;
+        if fast.slowness().is_some() {
+            continue;
+        }
+        // Once may have been a hiccup.
+        let slow = again(label)?;
+        let undisturbed = slow.measurement.starved < NOTICEABLE && slow.measurement.rivals == 0;
+        let differs = undisturbed
+            && slow.slowness().is_some()
+            && slow.measurement.gbps() < PASS * fast.measurement.gbps();
+        return Ok(differs.then(|| {
+            let under = |(label, rated): (u32, &Rated)| format!("under flow label {label}, {}", rated.against_ceiling());
+            SOME_FLOWS_SLOW
+                .warning(Side::Path, "some flows are slow and others fill the path: one of several parallel links is slower, or busy")
+                .all_evidence([(label, one), (other, &fast), (label, &slow)].map(under))
+                .fix(format!("run `rdmakit bw --flow-label {label} -D 60`, and see which bond member or uplink carries it"))
+        }));
+    }
+    Ok(Some(needs_several_qps(path, one, many)))
+}
+
+fn needs_several_qps(path: &Path, one: &Rated, many: &Rated) -> Finding {
+    let bonded = path.ends.map(|end| {
+        [Some(&end.port.device), end.gid.netdev.as_ref()]
+            .iter()
+            .flatten()
+            .any(|name| name.as_str().contains("bond"))
+    });
+    let finding = match Side::of(bonded) {
+        Some(side) => {
+            BOND_SINGLE_FLOW.note(side, "one queue pair rides one member of the bond; several fill it")
+        }
+        None => ONE_QP_LIMITED.note(Side::Path, "one queue pair does not fill this path; several do"),
+    };
+    finding
+        .all_evidence([one, many].map(Rated::against_ceiling))
+        .fix("have applications use several queue pairs, as NCCL_IB_QPS_PER_CONNECTION does")
+}
+
+/// A sweep passes if its best size does.
+pub fn below_minimum<'a>(results: impl Iterator<Item = &'a Rated>, minimum: f64) -> Option<Finding> {
+    let best = results.map(|rated| &rated.measurement).max_by(|a, b| a.gbps().total_cmp(&b.gbps()))?;
+    let summary =
+        format!("{} reaches {} Gb/s, below the {minimum} of --min-gbps", best.plan.op, figure(best.gbps()));
+    (best.gbps() < minimum).then(|| {
+        BELOW_MIN_GBPS
+            .error(Side::Path, summary)
+            .fix("deal with any other finding; `rdmakit check` compares the link with its ceiling")
+    })
+}
+
+/// A sweep passes if its best size does.
+pub fn above_maximum<'a>(results: impl Iterator<Item = &'a Rated>, maximum_us: f64) -> Option<Finding> {
+    let best =
+        results.filter_map(|rated| rated.measurement.latency).min_by(|a, b| a.p50_us.total_cmp(&b.p50_us))?;
+    let summary = format!(
+        "the median round trip is {} us, above the {maximum_us} of --max-latency-us",
+        figure(best.p50_us)
+    );
+    (best.p50_us > maximum_us).then(|| {
+        ABOVE_MAX_LATENCY
+            .error(Side::Path, summary)
+            .evidence(format!("the shortest is {} us", figure(best.min_us)))
+            .fix("if the shortest is too long as well, look at the route and the distance; if not, at queueing and busy CPUs")
+    })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,135 @@
+//! Judging one figure.
+
+use super::{LINK_FILLING_SIZE, PASS, WARN};
+use crate::bench::{Direction, MAX_READS, Measurement, Mode, Op};
+use crate::diagnose::Severity;
+use crate::host::counters::Counters;
+use crate::path::{Ceiling, Host, Pair, Path};
+use crate::units::figure;
+use std::time::Duration;
+
+/// Above this share, a figure is beyond what the error of measurement explains.
+const IMPOSSIBLE: f64 = 1.01;
+/// Other traffic below this share of the ceiling explains nothing.
+const TRICKLE: f64 = 0.05;
+
+/// A measurement beside the most that its path could carry.
+#[derive(Clone, Debug)]
+pub struct Rated {
+    pub measurement: Measurement,
+    /// `None` where there is none, or the figure shows that it was wrong.
+    pub ceiling_gbps: Option<f64>,
+    pub(super) disproved_gbps: Option<f64>,
+    /// Whose port other programs loaded in this run's direction, and with how many Gb/s.
+    pub(super) others: Option<(Host, f64)>,
+    /// The shortest round trip, if it is so long that what was in flight could not fill the link.
+    pub(super) long_trip_us: Option<f64>,
+}
+
+impl Rated {
+    pub fn new(path: &Path, measurement: Measurement) -> Self {
+        let plan = &measurement.plan;
+        let directions = if plan.direction == Direction::Both { 2.0 } else { 1.0 };
+        let ceiling = Ceiling::of(path, plan.size)
+            .filter(|_| plan.mode == Mode::Bandwidth && plan.features.rate.is_none())
+            .map(|ceiling| directions * ceiling.gbps);
+        let holds = |ceiling: &f64| measurement.gbps() <= IMPOSSIBLE * ceiling;
+        Self {
+            ceiling_gbps: ceiling.filter(holds),
+            disproved_gbps: ceiling.filter(|ceiling| !holds(ceiling)),
+            others: None,
+            long_trip_us: None,
+            measurement,
+        }
+    }
+
+    /// `growth` is that of the ports' counters over a `pause` in which the test sent nothing.
+    pub fn note_others(&mut self, growth: &Pair<Counters>, pause: Duration) {
+        let plan = &self.measurement.plan;
+        let (forward, reverse) = (plan.direction != Direction::Reverse, plan.direction != Direction::Forward);
+        let (outward, inward) = if plan.op == Op::Read { (reverse, forward) } else { (forward, reverse) };
+        let load = |(host, counters): (Host, &Counters)| {
+            let (sends, receives) = if host == Host::Local { (outward, inward) } else { (inward, outward) };
+            let bytes = f64::from(u8::from(sends)) * counters.bytes_sent() as f64
+                + f64::from(u8::from(receives)) * counters.bytes_received() as f64;
+            (host, bytes * 8e-9 / pause.as_secs_f64())
+        };
+        let heaviest = growth.each().map(load).into_iter().max_by(|a, b| a.1.total_cmp(&b.1));
+        self.others =
+            heaviest.filter(|&(_, gbps)| self.ceiling_gbps.is_some_and(|ceiling| gbps >= TRICKLE * ceiling));
+    }
+
+    pub fn others_gbps(&self) -> f64 {
+        self.others.map_or(0.0, |(_, gbps)| gbps)
+    }
+
+    /// Whether other programs' traffic is all that keeps it from passing.
+    pub fn is_crowded_out(&self) -> bool {
+        self.others.is_some() && self.reaches(PASS)
+    }
+
+    /// Whether it is this share of what other programs left free.
+    fn reaches(&self, share: f64) -> bool {
+        self.ceiling_gbps
+            .is_some_and(|ceiling| self.measurement.gbps() >= share * (ceiling - self.others_gbps()))
+    }
+
+    /// Takes the path's shortest round trip into account.
+    pub fn over(self, round_trip_us: f64) -> Self {
+        let window_gbps = self.in_flight() as f64 * 8e-3 / round_trip_us;
+        // A figure well above that shows that the round trip was a passing queue's.
+        let binds =
+            self.slowness().is_some() && (PASS..1.1).contains(&(self.measurement.gbps() / window_gbps));
+        Self { long_trip_us: binds.then_some(round_trip_us), ..self }
+    }
+
+    /// The most bytes that the run had under way.
+    pub(super) fn in_flight(&self) -> u64 {
+        let plan = &self.measurement.plan;
+        let depth = if plan.op.fetches() { plan.depth.min(MAX_READS.into()) } else { plan.depth };
+        u64::from(plan.size) * u64::from(depth) * u64::from(plan.qps)
+    }
+
+    pub fn share(&self) -> Option<f64> {
+        self.ceiling_gbps.map(|ceiling| self.measurement.gbps() / ceiling)
+    }
+
+    /// Whether its settings are ones with which a healthy link is filled.
+    pub fn shows_the_link(&self) -> bool {
+        let plan = &self.measurement.plan;
+        plan.mode == Mode::Bandwidth
+            && plan.size >= LINK_FILLING_SIZE
+            && plan.depth > 1
+            && plan.verify.is_none()
+    }
+
+    pub fn disproves_ceiling(&self) -> bool {
+        self.disproved_gbps.is_some()
+    }
+
+    /// How bad it is, if it is too slow. A link cannot be failed for its length, for others' load, or for
+    /// time in which it was given nothing to carry.
+    pub fn slowness(&self) -> Option<Severity> {
+        self.share().filter(|&share| share < PASS)?;
+        let excused = self.long_trip_us.is_some() || self.measurement.rivals > 0;
+        Some(if excused || self.reaches(WARN * (1.0 - self.measurement.starved)) {
+            Severity::Warning
+        } else {
+            Severity::Error
+        })
+    }
+
+    pub(super) fn against_ceiling(&self) -> String {
+        let Measurement { plan, .. } = &self.measurement;
+        let (gbps, plural) = (figure(self.measurement.gbps()), if plan.qps == 1 { "" } else { "s" });
+        let share = self.share().zip(self.ceiling_gbps);
+        let share =
+            share.map(|(share, ceiling)| format!(", {:.0}% of {}", (100.0 * share).floor(), figure(ceiling)));
+        format!(
+            "{} reaches {gbps} Gb/s on {} queue pair{plural}{}",
+            plan.op,
+            plan.qps,
+            share.unwrap_or_default()
+        )
+    }
+}
