@@ -5,6 +5,7 @@ use crate::bench::Fault;
 use crate::diagnose::{self, Finding, Severity, audit};
 use crate::host::inventory::SOFT;
 use crate::host::snapshot::Snapshot;
+use crate::host::{clock, tree::Node};
 use crate::path::{Host, Path, Pick};
 use crate::report;
 use std::process::ExitCode;
@@ -94,6 +95,13 @@ fn hint(fault: &Fault) -> Option<&'static str> {
 }
 
 impl Trail {
+    /// The originals count cycles, so a slow clock would make our latencies differ from theirs.
+    pub(super) fn mention_slow_clock(&self) {
+        let source = clock::source(&Node::this_machine());
+        let finding = self.path.as_ref().and_then(|path| diagnose::clock::caveat(&path.ends.local, source));
+        finding.iter().for_each(report::print_finding_as_error);
+    }
+
     /// Prints what is wrong with this host, apart from what has been `said`.
     fn audit(&self, said: Option<&Finding>) {
         if self.pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT) {

@@ -4,6 +4,7 @@
 
 pub mod audit;
 pub mod choice;
+pub mod clock;
 pub mod cm;
 pub mod dead_path;
 mod finding;

@@ -1,5 +1,6 @@
 //! Reads this machine. Nothing here judges what it finds.
 
+pub mod clock;
 pub mod counters;
 mod gather;
 pub mod governor;

@@ -5,11 +5,12 @@ mod fleet;
 mod inquiry;
 mod route;
 
-use crate::bench::{Features, Settings};
+use crate::bench::{Features, Role, Settings};
 use crate::diagnose::kinds::LOSSY_FABRIC;
 use crate::diagnose::speed::{self, Rated};
 use crate::diagnose::{self, Finding, Severity};
 use crate::host::counters::Counters;
+use crate::host::{clock, tree::Node};
 use crate::path::{Host, Pair, Path, Pick, View};
 use crate::peer::{Reach, RunError, Session};
 use rdmakit_verbs::Mtu;
@@ -127,6 +128,14 @@ impl Job {
             cause.severity = cause.severity.max(slowness.unwrap_or(Severity::Note));
         }
         findings.extend(traffic.member_flap());
+        let timed_here = |rated: &Rated| {
+            rated.measurement.latency.is_some() && rated.measurement.plan.initiates(Role::Client)
+        };
+        // An audit covers both hosts' clocks.
+        if !thorough && results.iter().any(timed_here) {
+            findings
+                .extend(diagnose::clock::caveat(&self.path.ends.local, clock::source(&Node::this_machine())));
+        }
         if thorough || slowness.is_some() {
             let size = telling().map(|rated| rated.measurement.plan.size).max();
             let ceiling_holds = !results.iter().any(Rated::disproves_ceiling);

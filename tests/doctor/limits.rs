@@ -165,6 +165,17 @@ fn numa_remote() {
 }
 
 #[test]
+fn slow_clock() {
+    let (tree, source) = (Tree::roce(), "sys/devices/system/clocksource/clocksource0/current_clocksource");
+    for fast in ["tsc\n", "kvm-clock\n", "arch_sys_counter\n", ""] {
+        tree.write(source, fast).finds(&[]);
+    }
+    tree.write(source, "hpet\n").finds(&["note slow-clock"]).saying("its clock source is hpet");
+    tree.write(source, "refined-jiffies\n").finds(&["warning slow-clock"]);
+    tree.set(DEVICE, &[("parent", "eth0")]).finds(&[]);
+}
+
+#[test]
 fn a_software_device_gets_no_notes_on_speed() {
     let tree = Tree::roce();
     tree.write("sys/devices/system/cpu/cpu0/cpufreq/scaling_governor", "powersave")

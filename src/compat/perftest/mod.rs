@@ -62,6 +62,9 @@ pub(super) fn run(command: &Command, arguments: &[OsString], trail: &mut Trail) 
         Mode::Bandwidth => bandwidth::run(&mut session, &table),
         Mode::Latency => latency::run(&mut session, &table),
     };
+    if outcome.is_ok() && command.mode == Mode::Latency {
+        trail.mention_slow_clock();
+    }
     outcome.map_err(|failure| match failure {
         Failure::Fault(_) | Failure::Peer(_) => session.station.port_fault().map_or(failure, Failure::Fault),
         other => other,

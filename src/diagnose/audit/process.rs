@@ -2,7 +2,7 @@
 
 use super::{Audit, Place, list};
 use crate::diagnose::kinds::*;
-use crate::diagnose::{Finding, Severity, wording};
+use crate::diagnose::{Finding, Severity, clock, wording};
 use crate::host::numa::parse_cpu_list;
 use crate::host::snapshot::{Device, Memlock, Quota};
 use crate::units::bytes;
@@ -17,7 +17,7 @@ pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
         Some(exhausted(audit, place.device, place.device.exhausted.as_ref()?, Severity::Warning))
     };
     let quotas = audit.usable.iter().filter_map(quota);
-    quotas.chain([memlock(audit), numa(audit), governor(audit)].into_iter().flatten()).collect()
+    quotas.chain([memlock(audit), numa(audit), governor(audit), clock(audit)].into_iter().flatten()).collect()
 }
 
 pub(super) fn exhausted(audit: &Audit, device: &Device, quota: &Quota, severity: Severity) -> Finding {
@@ -67,6 +67,11 @@ fn numa(audit: &Audit) -> Option<Finding> {
             "run under `numactl --cpunodebind={node} --membind={node}`, or give the job CPUs of that node"
         ));
     Some(finding)
+}
+
+fn clock(audit: &Audit) -> Option<Finding> {
+    audit.adapters().next()?;
+    clock::unfit(audit.side, audit.host, audit.snapshot.system.clock_source.as_ref()?)
 }
 
 fn governor(audit: &Audit) -> Option<Finding> {

@@ -63,6 +63,8 @@ kinds! {
     NUMA_REMOTE = "numa-remote", Broken;
     /// CPUs have a governor other than `performance`.
     CPU_POWER_STATE = "cpu-power-state", Broken;
+    /// The kernel keeps time by a source that is too slow or too coarse for timing round trips.
+    SLOW_CLOCK = "slow-clock", Broken;
     /// The GPU driver has no peer-memory module, and dma-buf is not known to work.
     GPU_MEMORY_UNREGISTRABLE = "gpu-memory-unregistrable", Broken;
     /// PCIe ACS redirects traffic between a GPU and an adapter under one switch.

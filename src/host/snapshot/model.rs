@@ -92,6 +92,7 @@ pub struct System {
     /// Whether the GPU driver can hand its memory to an adapter as a dma-buf.
     pub open_gpu_driver: Option<bool>,
     pub governors: BTreeMap<Name, u32>,
+    pub clock_source: Option<Name>,
     /// The locked-memory limit of the process that took the snapshot.
     pub memlock: Option<Memlock>,
     /// The CPUs on which that process may run, in the kernel's form.

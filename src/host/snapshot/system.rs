@@ -3,7 +3,7 @@
 use super::drivers::FAMILIES;
 use super::{FEW, Memlock, Module, Quota, System, label};
 use crate::host::tree::Node;
-use crate::host::{pcie, process};
+use crate::host::{clock, pcie, process};
 use crate::name::Name;
 use std::collections::BTreeMap;
 
@@ -45,6 +45,7 @@ pub(super) fn read(root: &Node, live: bool) -> System {
         open_gpu_driver: label(&root.at("proc/driver/nvidia/version"))
             .map(|version| version.contains("Open Kernel")),
         governors,
+        clock_source: clock::source(root),
         memlock: if live {
             Some(process::memlock_limit().map_or(Memlock::Unlimited, Memlock::Bytes))
         } else {
