@@ -109,13 +109,27 @@ proptest! {
     }
 
     #[test]
-    fn a_launcher_gives_a_rank_within_its_job(values in prop::collection::vec(text_of(&["1", "2", " ", "n[1-2]"]), 7)) {
-        let place = launcher::place(|name| Some(values[name.len() % 7].chars().take(name.len() % 5).collect()));
-        assert!(place.ok().flatten().is_none_or(|place| place.rank < place.size));
-    }
-
-    #[test]
     fn only_hexadecimal_is_relayed(text in text_of(&["0", "a", "F", "7f", "+", "é"])) {
         assert!(from_hex(&text).is_none_or(|bytes| to_hex(&bytes) == text.to_ascii_lowercase()));
     }
+}
+
+#[test]
+fn a_launcher_gives_a_rank_within_its_job() {
+    #[rustfmt::skip]
+    const VARIABLES: &[&str] = &[
+        "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "RANK", "WORLD_SIZE",
+        "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_STEP_NODELIST", "MASTER_ADDR",
+    ];
+    let value = prop_oneof![(0..5u32).prop_map(|number| number.to_string()), text_of(&["1", " ", "n[1-2]"])];
+    let values = prop::collection::vec(prop::option::of(value), VARIABLES.len());
+    let placed = std::cell::Cell::new(0);
+    proptest!(ProptestConfig::with_cases(2000), |(values in values)| {
+        let variable = |name: &str| values[VARIABLES.iter().position(|known| *known == name)?].clone();
+        if let Ok(Some(place)) = launcher::place(variable) {
+            assert!(place.rank < place.size);
+            placed.set(placed.get() + 1);
+        }
+    });
+    assert!(placed.get() >= 20, "only {} cases gave a rank", placed.get());
 }

@@ -146,3 +146,31 @@ pub(super) enum Reply {
 pub(super) fn program() -> String {
     format!("rdmakit {}", env!("CARGO_PKG_VERSION"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde::de::DeserializeOwned;
+    use serde_json::Value;
+    use std::collections::BTreeSet;
+
+    /// Checks that each line is encoded again with every field as it was, and counts the variants.
+    fn variants_that_survive<T: Serialize + DeserializeOwned>(lines: &str, tag: &str) -> usize {
+        let variant = |line: &str| {
+            let recorded: Value = serde_json::from_str(line).unwrap();
+            let again = serde_json::to_string(&serde_json::from_str::<T>(line).unwrap()).unwrap();
+            assert_eq!(again, line);
+            recorded[tag].to_string()
+        };
+        lines.lines().map(variant).collect::<BTreeSet<_>>().len()
+    }
+
+    /// Both ends share these types, so no test between them would notice a renamed field.
+    #[test]
+    fn released_messages_keep_their_bytes() {
+        let requests = include_str!("../../tests/released/0.1.0/requests.jsonl");
+        let replies = include_str!("../../tests/released/0.1.0/replies.jsonl");
+        assert_eq!(variants_that_survive::<Request>(requests, "request"), 14);
+        assert_eq!(variants_that_survive::<Reply>(replies, "reply"), 14);
+    }
+}

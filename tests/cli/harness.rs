@@ -5,6 +5,7 @@ use nix::unistd::Pid;
 use rdmakit_test_adapter::{Adapter, broken_rules};
 use serde_json::Value;
 use std::fs::File;
+use std::io::Write;
 use std::process::{Child, Command, Stdio};
 use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
@@ -24,6 +25,14 @@ pub fn together() -> RwLockReadGuard<'static, ()> {
 
 pub fn alone() -> RwLockWriteGuard<'static, ()> {
     MACHINE.write().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+/// Says aloud that a test cannot run here, and fails where every test must.
+#[track_caller]
+pub fn skip(why: &str) {
+    assert!(std::env::var_os("RDMAKIT_NO_SKIP").is_none(), "{why}");
+    // Unlike `eprintln!`, this is not captured by the test runner.
+    writeln!(std::io::stderr(), "SKIPPED: {why}").unwrap();
 }
 
 /// The program with these words as arguments, and the tests' key.

@@ -12,6 +12,7 @@ mod measuring;
 mod modelled;
 mod outputs;
 mod pipe;
+mod released;
 mod serving;
 mod ssh;
 mod verdicts;

@@ -2,7 +2,6 @@
 
 use crate::harness::*;
 use nix::sys::signal::Signal;
-use std::io::Write;
 
 const OPS: [&str; 7] = ["write", "read", "send", "write-imm", "fetch-add", "compare-swap", "channel"];
 
@@ -29,17 +28,25 @@ fn check_measures_everything_and_gives_software_no_percentage() {
     }
 }
 
+/// Whether this machine has an RDMA device, or a PCI function that is InfiniBand or Mellanox's.
+fn has_rdma_hardware() -> bool {
+    let entries = |folder| std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let is_adapter = |function: std::fs::DirEntry| {
+        let read = |name| std::fs::read_to_string(function.path().join(name)).unwrap_or_default();
+        read("vendor").trim() == "0x15b3"
+            || ["0x0207", "0x0c06"].iter().any(|class| read("class").starts_with(class))
+    };
+    entries("/sys/class/infiniband").count() > 0 || entries("/sys/bus/pci/devices").any(is_adapter)
+}
+
 #[test]
 fn soft_stands_in_only_aloud_and_only_with_no_host() {
     let _machine = together();
-    let ended = run(&mut rdmakit("ping --json"));
-    if ended.json()["path"]["local"]["device"] != "soft" {
-        return writeln!(
-            std::io::stderr(),
-            "SKIPPED: the fallback to soft needs a machine with no sign of RDMA"
-        )
-        .unwrap();
+    if has_rdma_hardware() {
+        return skip("the fallback to soft needs a machine with no sign of RDMA");
     }
+    let ended = run(&mut rdmakit("ping --json"));
+    assert_eq!(ended.json()["path"]["local"]["device"], "soft");
     assert_eq!(ended.reports(0, Some("no-rdma-device"))["verdict"], "warn");
     assert_eq!(
         run(&mut rdmakit("ping --json --strict")).reports(1, Some("no-rdma-device"))["verdict"],

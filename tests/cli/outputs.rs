@@ -2,7 +2,6 @@
 
 use crate::harness::*;
 use std::fs::{self, File};
-use std::io::Write;
 use std::process::{Command, Stdio};
 
 const RUN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/saved-runs/0.1.0-mesh.json");
@@ -78,8 +77,7 @@ fn a_file_that_does_not_fit_leaves_the_old_one_and_no_draft() {
         run(command.args(["-rm", "sh", "-c", &script, PROGRAM]).arg(folder.path()).args([RUN, SNAPSHOT]))
     };
     if on_small_disk("true").status != Some(0) {
-        assert!(std::env::var_os("RDMAKIT_NO_SKIP").is_none(), "needs a mount namespace");
-        return writeln!(std::io::stderr(), "SKIPPED: a small disk needs a mount namespace").unwrap();
+        return skip("a small disk needs a mount namespace");
     }
     for (words, status) in [
         (r#"report "$2" --html"#, 3),
@@ -94,4 +92,52 @@ fn a_file_that_does_not_fit_leaves_the_old_one_and_no_draft() {
             "{ended:?}"
         );
     }
+}
+
+#[test]
+fn a_saved_run_gives_the_files_that_the_run_itself_wrote() {
+    let _machine = together();
+    for (words, metric, shown) in [
+        (
+            "bw -d soft -a -n 2",
+            r#"rdmakit_bandwidth_bytes_per_second{command="bw",device="soft",port="1",op="write",size="8388608""#,
+            "<polyline",
+        ),
+        (
+            "check -d soft",
+            r#"rdmakit_round_trip_seconds{command="check",device="soft",port="1",op="ping""#,
+            "<td>send</td>",
+        ),
+        ("doctor", r#"rdmakit_verdict{command="doctor",verdict="fail"}"#, "rdmakit doctor"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |words: &str, name: &str| {
+            let ended = run(rdmakit(&format!(
+                "{words} --html {name}.html --csv {name}.csv --prometheus {name}.prom"
+            ))
+            .current_dir(&folder));
+            (
+                ended,
+                ["html", "csv", "prom"]
+                    .map(|kind| fs::read_to_string(folder.path().join(format!("{name}.{kind}"))).unwrap()),
+            )
+        };
+        let (ended, files) = write(&format!("{words} --json"), "live");
+        fs::write(folder.path().join("run.json"), ended.stdout).unwrap();
+        let (ended, again) = write("report run.json", "again");
+        assert_eq!((ended.status, &again), (Some(0), &files));
+        assert!(files[0].contains(shown) && files[2].contains(metric), "{files:#?}");
+        let heading = files[1].lines().next().unwrap();
+        assert!(words == "doctor" || heading.ends_with(",lost"), "a field has no fixed column: {heading}");
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 7);
+    }
+}
+
+#[test]
+fn a_file_that_cannot_be_written_is_no_success() {
+    let _machine = together();
+    let folder = tempfile::tempdir().unwrap();
+    let ended = run(rdmakit(&format!("ping -d soft -c 1 --html {}", "x".repeat(300))).current_dir(&folder));
+    assert!(ended.status == Some(3) && ended.stderr.contains("cannot write"), "{ended:#?}");
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
 }

@@ -7,8 +7,8 @@ use serde_json::Value;
 
 /// Checks a link that delivers `percent`, and compares every figure with that.
 ///
-/// The adapter moves real data, so on a busy machine it falls behind and then catches up. Such a run
-/// shows nothing and is repeated; a figure that is wrong each time fails.
+/// The adapter moves real data, so on a busy machine it falls behind and then catches up. A run that
+/// reports `host-busy` shows nothing and is repeated; any other wrong figure fails at once.
 #[track_caller]
 fn check(link: &Adapter, percent: u32) -> Ended {
     let link = link.clone().delivers(percent);
@@ -20,12 +20,15 @@ fn check(link: &Adapter, percent: u32) -> Ended {
         let ended = between(&link, &link, "check --json");
         let shares: Vec<_> = results(&ended.json()).iter().skip(1).map(share).collect();
         assert_eq!(shares.len(), 3, "{}", ended.stdout);
-        let disturbed = ["host-busy", "some-flows-slow"].iter().any(|id| has_finding(&ended.json(), id));
         let near = f64::from(percent) - 6.0..f64::from(percent) + 4.0;
-        if (attempts_left == 0 || !disturbed) && shares.iter().all(|share| near.contains(share)) {
+        let is_right = shares.iter().all(|share| near.contains(share));
+        seen.push(shares);
+        if attempts_left > 0 && has_finding(&ended.json(), "host-busy") {
+            continue;
+        } else if is_right {
             return ended;
         }
-        seen.push(shares);
+        break;
     }
     panic!("a link of {percent}% measured {seen:.0?}");
 }
