@@ -85,6 +85,9 @@ mod message_qp;
 mod pages;
 mod provider;
 mod qp;
+#[cfg(feature = "internal-unstable")]
+#[doc(hidden)]
+pub mod ranking;
 mod request;
 mod soft;
 mod srq;

@@ -7,6 +7,7 @@ use crate::error::require;
 use crate::flow::{CONTROL_SLOTS, Flow};
 use crate::wait::Patience;
 use crate::{Channel, Config, Error, Mode, Receiver, Result, Sender};
+use rdmakit_verbs::ranking::pkeys_match;
 use rdmakit_verbs::{
     Buffer, CompletionChannel, Connection, Context, Gid, GidType, GlobalRoute, Lid, MessageQpConfig,
     MessageQueuePair, Mtu, Path, PortState, Psn, Transport,
@@ -20,7 +21,6 @@ use std::sync::Arc;
 const INLINE: u32 = 128;
 /// 268 ms a try, so that a busy host is not taken for dead.
 const ACK_TIMEOUT: u8 = 16;
-const FULL_MEMBER: u16 = 0x8000;
 
 pub(super) const NO_IMMEDIATE: Error = Error::Unsupported(
     "the device has no reliable send with immediate data, which a channel needs; iWARP and EFA lack it",
@@ -173,11 +173,6 @@ impl fmt::Debug for Endpoint {
     }
 }
 
-/// Whether ports with these P_Keys can talk. Two limited members cannot.
-pub(super) fn partitions_meet(ours: u16, theirs: u16) -> bool {
-    (ours ^ theirs) & !FULL_MEMBER == 0 && (ours | theirs) & FULL_MEMBER != 0
-}
-
 /// A device would accept most of these mismatches, and then lose every packet in silence.
 fn path(ours: &Hello, peer: &Hello, route: &Route) -> Result<Path> {
     let udp_port = peer.soft.map_or(rdmakit_verbs::ROCE_V2_PORT, |soft| soft.udp_port);
@@ -188,7 +183,7 @@ fn path(ours: &Hello, peer: &Hello, route: &Route) -> Result<Path> {
     require(ours.framing == peer.framing, || {
         Error::Unsupported("the two ends do not use the same one of InfiniBand, RoCE v1 and RoCE v2")
     })?;
-    require(partitions_meet(ours.pkey, peer.pkey), || NO_PARTITION)?;
+    require(pkeys_match(ours.pkey, peer.pkey), || NO_PARTITION)?;
     let global = GlobalRoute::new(route.gid_index, peer.gid);
     if ours.framing == GidType::Infiniband {
         let routed = ours.gid.octets()[..8] != peer.gid.octets()[..8];

@@ -1,7 +1,8 @@
 //! Which device, port, GID and partition stand for a local IP address.
 
-use super::endpoint::{NO_IMMEDIATE, partitions_meet};
+use super::endpoint::NO_IMMEDIATE;
 use crate::{Error, Result};
+use rdmakit_verbs::ranking::{FULL_MEMBER, GidRank, pkeys_match};
 use rdmakit_verbs::{Context, Device, GidEntry, GidType, PortState, Transport};
 use std::net::IpAddr;
 
@@ -17,8 +18,8 @@ pub(super) struct Port {
 /// How well a GID stands for an address, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fit {
-    RoceV2,
-    RoceV1,
+    /// The GID is the address.
+    Roce(GidRank),
     /// The address is on this port's IP-over-InfiniBand interface.
     Ipoib,
     /// InfiniBand needs no IP address, so any port may do.
@@ -55,8 +56,7 @@ impl Ipoib {
 
 fn fit(gid_type: GidType, gid: rdmakit_verbs::Gid, local: IpAddr, ipoib: Option<Ipoib>) -> Option<Fit> {
     match gid_type {
-        GidType::RoceV2 if gid.ip() == local => Some(Fit::RoceV2),
-        GidType::RoceV1 if gid.ip() == local => Some(Fit::RoceV1),
+        GidType::RoceV1 | GidType::RoceV2 if gid.ip() == local => Some(Fit::Roce(GidRank::of(gid_type, gid))),
         GidType::Infiniband => match ipoib {
             Some(ipoib) => (gid.octets()[8..] == ipoib.port_guid).then_some(Fit::Ipoib),
             None => Some(Fit::AnyInfiniband),
@@ -114,17 +114,11 @@ fn candidates(device: &Device, local: IpAddr, ipoib: Option<Ipoib>) -> Result<Ve
             let mut partitions: Vec<_> =
                 context.pkey_table(number)?.iter().map(|entry| (entry.index, entry.pkey)).collect();
             partitions
-                .retain(|&(_, pkey)| ipoib.is_none_or(|ipoib| partitions_meet(pkey, ipoib.pkey | 0x8000)));
+                .retain(|&(_, pkey)| ipoib.is_none_or(|ipoib| pkeys_match(pkey, ipoib.pkey | FULL_MEMBER)));
             found.push((fit, Port { context: context.clone(), number, gid, partitions }));
         }
     }
     Ok(found)
-}
-
-/// The index of the partition to use. Both ends reach the same one: the highest, which is the default if they share it.
-pub(super) fn shared_partition(ours: &[(u16, u16)], theirs: &[u16]) -> Option<u16> {
-    let usable = ours.iter().filter(|&&(_, pkey)| theirs.iter().any(|&other| partitions_meet(pkey, other)));
-    usable.max_by_key(|(_, pkey)| (pkey & 0x7fff, *pkey)).map(|&(index, _)| index)
 }
 
 #[cfg(test)]
@@ -161,15 +155,5 @@ mod tests {
         assert!(matches!(why(&[Some(NO_IMMEDIATE)], None), Error::Unsupported(_)));
         assert!(matches!(why(&[None, Some(NO_IMMEDIATE)], None), Error::NoDevice { .. }));
         assert!(matches!(why(&[Some(broken), None, Some(NO_IMMEDIATE)], None), Error::Device(_)));
-    }
-
-    #[test]
-    fn both_ends_choose_the_same_partition() {
-        // Both are only limited members of the default one.
-        let a = [(0, 0x7fff), (1, 0x8002), (2, 0x0005)];
-        let b = [(0, 0x8005), (3, 0x7fff), (4, 0x8002)];
-        assert_eq!(shared_partition(&a, &b.map(|(_, pkey)| pkey)), Some(2));
-        assert_eq!(shared_partition(&b, &a.map(|(_, pkey)| pkey)), Some(0));
-        assert_eq!(shared_partition(&a, &[0x7fff, 0x8009]), None);
     }
 }

@@ -6,11 +6,11 @@
 use super::endpoint::{Endpoint, NO_PARTITION, Route};
 use super::handshake::{Handshake, is_transient};
 use super::hello::Hello;
-use super::select::{port_for, shared_partition};
+use super::select::port_for;
 use crate::wait::{Patience, sleep_on};
 use crate::{Channel, Config, DeviceChoice, Error, Result};
 use nix::sys::socket::{setsockopt, sockopt};
-use rdmakit_verbs::{Context, GidType, ROCE_V2_PORT, SoftConfig};
+use rdmakit_verbs::{Context, GidType, ROCE_V2_PORT, SoftConfig, ranking};
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -124,7 +124,7 @@ fn negotiate(
             (Context::open_soft(&SoftConfig::new(local))?, Route::new(1, 0))
         }
     };
-    route.pkey_index = shared_partition(&partitions, &offer.pkeys).ok_or(NO_PARTITION)?;
+    route.pkey_index = ranking::pkey_index(&partitions, offer.pkeys.iter().copied()).ok_or(NO_PARTITION)?;
     route.peer_gid = by_ip.then(|| peer.ip().into());
 
     let mut endpoint = Endpoint::new(&context, route, config)?;
