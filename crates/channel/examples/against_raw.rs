@@ -1,4 +1,4 @@
-//! Compares the channel with bare sends, between two busy-polling threads on the soft device.
+//! Compares the channel's speed with that of bare sends, between two busy-polling threads on the soft device.
 //!
 //! The rounds alternate, so that a change in the machine's load falls on both alike.
 
@@ -14,9 +14,9 @@ const LARGE: usize = 64 << 10;
 const LARGE_COUNT: usize = 2048;
 const SMALL: usize = 64;
 const SMALL_COUNT: usize = 3000;
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// As cheap as sends get: one buffer for everything, and RNR retries in place of flow control.
+/// The cheapest possible sends: one buffer for everything, and RNR retries in place of flow control.
 struct Raw {
     qp: QueuePair,
     send_cq: CompletionQueue,
@@ -49,19 +49,19 @@ impl Raw {
 fn next(cq: &mut CompletionQueue) -> Outcome<Completion> {
     let (mut done, start) = ([Completion::default()], Instant::now());
     while cq.poll(&mut done)? == 0 {
-        if start.elapsed() > PATIENCE {
+        if start.elapsed() > TIMEOUT {
             return Err("no completion".into());
         }
     }
     if done[0].status().is_success() { Ok(done[0]) } else { Err(done[0].status().to_string().into()) }
 }
 
-trait Link: Send {
+trait Messenger: Send {
     fn put(&mut self, len: usize) -> Outcome<()>;
     fn get(&mut self) -> Outcome<()>;
 }
 
-impl Link for Raw {
+impl Messenger for Raw {
     fn put(&mut self, len: usize) -> Outcome<()> {
         if self.posted - self.retired == DEPTH {
             self.retired = next(&mut self.send_cq)?.id() as usize;
@@ -78,13 +78,13 @@ impl Link for Raw {
     }
 }
 
-/// Sends in place, or copies from `source`.
-struct Channelled {
+/// A channel that sends in place, or copies each message from `source`.
+struct ChannelEnd {
     channel: Channel,
     source: Option<Vec<u8>>,
 }
 
-impl Link for Channelled {
+impl Messenger for ChannelEnd {
     fn put(&mut self, len: usize) -> Outcome<()> {
         let (sender, _) = self.channel.halves();
         if let Some(source) = &self.source {
@@ -112,21 +112,21 @@ fn raw() -> Outcome<[Raw; 2]> {
     Ok([a, b])
 }
 
-fn channel(copies: bool) -> Outcome<[Channelled; 2]> {
+fn channel(copies: bool) -> Outcome<[ChannelEnd; 2]> {
     let mut config = Config::default();
-    (config.mode, config.depth, config.timeout) = (Mode::BusyPoll, DEPTH as u32, Some(PATIENCE));
+    (config.mode, config.depth, config.timeout) = (Mode::BusyPoll, DEPTH as u32, Some(TIMEOUT));
     let [a, b] = contexts()?.map(|context| Endpoint::new(&context, Route::new(1, 0), &config));
     let (a, b) = (a?, b?);
     let (hello_a, hello_b) = (a.hello(), b.hello());
     let channels = [a.connect(&hello_b)?, b.connect(&hello_a)?];
-    let mut ends = channels.map(|channel| Channelled { channel, source: Some(vec![1; LARGE]) });
+    let mut ends = channels.map(|channel| ChannelEnd { channel, source: Some(vec![1; LARGE]) });
     // A buffer that was never written is the kernel's one page of zeros, which would flatter the figure.
     gigabits(&mut ends)?;
     ends.iter_mut().filter(|_| !copies).for_each(|end| end.source = None);
     Ok(ends)
 }
 
-fn gigabits([a, b]: &mut [impl Link; 2]) -> Outcome<f64> {
+fn gigabits([a, b]: &mut [impl Messenger; 2]) -> Outcome<f64> {
     std::thread::scope(|scope| {
         let sink = scope.spawn(|| (0..LARGE_COUNT).try_for_each(|_| b.get()).and_then(|()| b.put(1)));
         let start = Instant::now();
@@ -138,7 +138,7 @@ fn gigabits([a, b]: &mut [impl Link; 2]) -> Outcome<f64> {
     })
 }
 
-fn round_trip_us([a, b]: &mut [impl Link; 2]) -> Outcome<f64> {
+fn round_trip_us([a, b]: &mut [impl Messenger; 2]) -> Outcome<f64> {
     std::thread::scope(|scope| {
         let echo = scope.spawn(|| (0..SMALL_COUNT).try_for_each(|_| b.get().and_then(|()| b.put(SMALL))));
         let trip = |_| {

@@ -1,3 +1,5 @@
+//! Sends "hello" to the echo server, and prints the reply.
+
 use rdmakit_channel::{Channel, Config, DeviceChoice, Result};
 
 fn main() -> Result<()> {

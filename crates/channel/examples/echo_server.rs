@@ -1,3 +1,5 @@
+//! Accepts one channel, and sends each message back.
+
 use rdmakit_channel::{Config, DeviceChoice, Listener, Result};
 
 fn main() -> Result<()> {

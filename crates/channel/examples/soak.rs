@@ -11,7 +11,7 @@ type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 const USAGE: &str = "usage: soak listen|connect ADDRESS:PORT COUNT [--soft] [--idle]";
 const BUFFER: usize = 4096;
 
-/// From empty to longer than the window, and the same on both hosts for one seed.
+/// Messages from empty to longer than the window. One seed gives the same messages on both hosts.
 fn messages(seed: u64, count: usize) -> impl Iterator<Item = Vec<u8>> {
     let mut random = fastrand::Rng::with_seed(seed);
     (0..count).map(move |index| {

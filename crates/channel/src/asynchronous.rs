@@ -1,7 +1,7 @@
-//! The byte stream under tokio.
+//! `AsyncChannel`: the channel as a tokio byte stream.
 
 use crate::error::require;
-use crate::wait::Host;
+use crate::wait::EngineLock;
 use crate::{Channel, Error, Mode, Result};
 use std::io::{self, BufRead, ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -52,7 +52,8 @@ impl AsyncChannel {
     }
 }
 
-/// The call comes first, because only a call that would block arms the descriptor.
+/// Repeats `call` until it no longer would block. The call precedes the first wait, because only a call that
+/// would block arms the descriptor.
 fn drive<T>(
     descriptor: &AsyncFd<OwnedFd>,
     context: &mut Context<'_>,

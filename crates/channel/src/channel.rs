@@ -1,4 +1,4 @@
-//! Both halves together.
+//! `Channel`: a `Sender` and a `Receiver` together.
 
 use crate::engine::Want;
 use crate::wait::wait;
@@ -33,10 +33,10 @@ impl Channel {
     /// more than we have read, this fails with [`Error::Unread`](crate::Error::Unread); read on, and
     /// call it again. It waits as the sending half does.
     pub fn close(&mut self) -> Result<()> {
-        let mut patience = self.sender.patience;
+        let mut deadline = self.sender.deadline;
         self.sender.start_finishing();
-        self.receiver.expect_end(&mut patience)?;
-        wait(&*self.sender.shared, Want::Receipt, &mut patience, |engine| engine.receipt())
+        self.receiver.expect_end(&mut deadline)?;
+        wait(&*self.sender.shared, Want::Receipt, &mut deadline, |engine| engine.receipt())
     }
 
     /// Limits each later call on either half.
@@ -52,7 +52,8 @@ impl Channel {
 
     /// Gives up both halves, for two threads to own. The connection lasts until both are dropped.
     ///
-    /// To the peer, a dropped [`Receiver`] is a reader that has stopped: its sends wait once the window is full.
+    /// To the peer, a dropped [`Receiver`] is a reader that has stopped: its sends wait once the window is
+    /// full.
     pub fn split(mut self) -> (Sender, Receiver) {
         self.sender.split = true;
         (self.sender, self.receiver)

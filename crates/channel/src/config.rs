@@ -18,9 +18,9 @@ const QUEUE_ENTRY: u64 = 1 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mode {
-    /// It sleeps until the device raises an event.
+    /// The call sleeps until the device raises an event.
     Event,
-    /// It spins, for the lowest latency. The halves' descriptors say nothing.
+    /// The call spins, for the lowest latency. The halves' descriptors do not signal readiness.
     BusyPoll,
 }
 
@@ -28,10 +28,10 @@ pub enum Mode {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceChoice {
-    /// The one that has the set-up connection's local address, or else an active InfiniBand port.
-    /// Never the built-in device.
+    /// The device that has the set-up connection's local address, or else an active InfiniBand port. Never
+    /// the built-in device.
     Auto,
-    /// The same, among the ports of the device with this name.
+    /// As `Auto`, among the ports of the device with this name.
     Named(String),
     /// The built-in software device, on the set-up connection's local address.
     Soft,

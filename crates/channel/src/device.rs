@@ -1,8 +1,9 @@
-//! The engine's wire and host on a real queue pair.
+//! Runs the channel's engine on a real queue pair: implements `Wire` and `EngineLock` with verbs, eventfds
+//! and epoll.
 
 use crate::engine::Engine;
 use crate::flow::Post;
-use crate::wait::{Host, sleep_on};
+use crate::wait::{EngineLock, sleep_on};
 use crate::wire::{Arrival, Half, Wire};
 use crate::{Error, Mode, Result};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
@@ -15,37 +16,38 @@ use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-/// How often a spinning call spends a system call on the set-up connection.
-const GLANCE: Duration = Duration::from_millis(10);
+/// How often a spinning call spends a system call to check the set-up connection.
+const PEER_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
 pub(crate) struct DeviceWire {
     qp: MessageQueuePair,
-    /// Only in event mode.
+    /// The completion channel, in event mode.
     events: Option<CompletionChannel>,
-    bells: [EventFd; 2],
-    /// The set-up connection, if it is ours: non-blocking, and silent while the peer lives.
-    lifeline: Option<TcpStream>,
-    glanced: Instant,
+    wakeups: [EventFd; 2],
+    /// The TCP set-up connection, if the channel made one. It is non-blocking, and silent while the peer
+    /// lives.
+    setup_stream: Option<TcpStream>,
+    peer_checked: Instant,
 }
 
 impl DeviceWire {
     pub(crate) fn new(
         qp: MessageQueuePair,
         events: Option<CompletionChannel>,
-        lifeline: Option<TcpStream>,
+        setup_stream: Option<TcpStream>,
     ) -> Result<Self> {
-        let bell = || {
+        let wakeup = || {
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).map_err(Error::io("eventfd"))
         };
-        Ok(Self { qp, events, bells: [bell()?, bell()?], lifeline, glanced: Instant::now() })
+        Ok(Self { qp, events, wakeups: [wakeup()?, wakeup()?], setup_stream, peer_checked: Instant::now() })
     }
 
     fn descriptor(&self, half: Half) -> nix::Result<Epoll> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let sources = [
-            Some(self.bells[half as usize].as_fd()),
+            Some(self.wakeups[half as usize].as_fd()),
             self.events.as_ref().map(AsFd::as_fd),
-            self.lifeline.as_ref().map(AsFd::as_fd),
+            self.setup_stream.as_ref().map(AsFd::as_fd),
         ];
         for source in sources.into_iter().flatten() {
             epoll.add(source, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
@@ -92,7 +94,7 @@ impl Wire for DeviceWire {
             }
             None => failure = failure.or(Some(completion.status())),
         })?;
-        // A flush only echoes a failure, and the send queue may have the cause.
+        // A flushed receive only follows from another failure, whose status may be in the send queue.
         if failure == Some(Status::FLUSHED) {
             self.poll_send(drop)?;
         }
@@ -110,10 +112,10 @@ impl Wire for DeviceWire {
     fn take_events(&mut self) -> Result<()> {
         match &self.events {
             Some(events) => drop(events.wait(Duration::ZERO)?),
-            None if self.glanced.elapsed() < GLANCE => return Ok(()),
-            None => self.glanced = Instant::now(),
+            None if self.peer_checked.elapsed() < PEER_CHECK_INTERVAL => return Ok(()),
+            None => self.peer_checked = Instant::now(),
         }
-        match self.lifeline.as_mut().map(|lifeline| lifeline.read(&mut [0])) {
+        match self.setup_stream.as_mut().map(|setup_stream| setup_stream.read(&mut [0])) {
             None => Ok(()),
             Some(Err(error)) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
                 Ok(())
@@ -123,20 +125,20 @@ impl Wire for DeviceWire {
         }
     }
 
-    fn set_bell(&mut self, half: Half, rung: bool) {
-        // The engine alternates the two, so the count is 0 or 1 and neither can fail.
-        let bell = &self.bells[half as usize];
-        let _ = if rung { bell.write(1).map(drop) } else { bell.read().map(drop) };
+    fn set_wakeup(&mut self, half: Half, is_set: bool) {
+        // The engine sets and clears in turn, so the count is 0 or 1 and neither call can fail.
+        let wakeup = &self.wakeups[half as usize];
+        let _ = if is_set { wakeup.write(1).map(drop) } else { wakeup.read().map(drop) };
     }
 
     fn abort(&mut self) {
-        // The channel has its error already, and either of these may be what broke.
+        // Errors are ignored: the channel has its error already, and either of these may be what broke.
         let _ = self.qp.abort();
-        let _ = self.lifeline.as_ref().map(|lifeline| lifeline.shutdown(Shutdown::Both));
+        let _ = self.setup_stream.as_ref().map(|setup_stream| setup_stream.shutdown(Shutdown::Both));
     }
 }
 
-/// What the two halves share.
+/// The engine and the descriptors that the sender and the receiver share.
 pub(crate) struct Shared {
     /// A fair lock, since a spinning half takes it nearly all the time.
     engine: Mutex<Engine<DeviceWire>>,
@@ -156,7 +158,7 @@ impl Shared {
     }
 }
 
-impl Host for Shared {
+impl EngineLock for Shared {
     type Wire = DeviceWire;
 
     fn mode(&self) -> Mode {

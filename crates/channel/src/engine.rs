@@ -1,6 +1,7 @@
-//! One end of a channel: moves buffers as [`Flow`] allows, and knows which half waits for what.
+//! The state machine of one end of a channel. It posts and polls buffers as [`Flow`] allows, and records what
+//! each half (the sender and the receiver) is waiting for.
 //!
-//! It never blocks, and has no clock or lock of its own.
+//! The engine never blocks, and has no clock or lock of its own.
 
 use crate::error::require;
 use crate::flow::{Flow, Shortage};
@@ -12,13 +13,13 @@ use std::collections::VecDeque;
 /// What a call waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Want {
-    /// The right to send one piece.
+    /// A credit and a send slot for one piece of a message.
     Room,
     /// An empty backlog.
     Flushed,
-    /// The arrival of our end at the peer's device.
+    /// The arrival of this end's `End` at the peer's device.
     Ended,
-    /// The peer's word that it has read everything, and the delivery of ours if that is due.
+    /// The peer's receipt for everything sent, and the delivery of this end's receipt if that is due.
     Receipt,
     /// A piece to read, or the end.
     Piece,
@@ -39,18 +40,18 @@ pub(crate) enum Step {
     PollRecv,
 }
 
-/// What must happen between finding nothing and sleeping.
+/// What a half must do between finding nothing and sleeping.
 ///
-/// Arming covers only later completions, so both queues are polled after it. Events are taken nowhere
-/// else, so a half that takes the event on which the other sleeps always arms again for both.
+/// Arming covers only later completions, so both queues are polled after it. Events are taken nowhere else,
+/// so a half that takes the event on which the other sleeps always arms again for both.
 pub(crate) const BEFORE_SLEEP: [Step; 5] =
     [Step::TakeEvents, Step::ArmSend, Step::ArmRecv, Step::PollSend, Step::PollRecv];
 
 #[derive(Clone, Copy, Debug, Hash)]
 pub(crate) struct Sizes {
-    /// The most that we put into one send.
+    /// The most bytes in one send.
     pub(crate) piece: usize,
-    /// The longest message that we accept.
+    /// The longest message that this end accepts.
     pub(crate) max_message: usize,
 }
 
@@ -68,7 +69,8 @@ pub(crate) struct Engine<W: Wire> {
     pub(crate) flow: Flow,
     pub(crate) stats: Stats,
     sizes: Sizes,
-    /// One for each free data slot, less one that the sender may be filling. The warmest is last.
+    /// One buffer for each free data slot, less one that the sender may be filling. The most recently used is
+    /// last.
     free: Vec<W::Buffer>,
     /// The rest of a message whose call could not wait for it, from `backlog_sent` on.
     backlog: Vec<u8>,
@@ -78,16 +80,16 @@ pub(crate) struct Engine<W: Wire> {
     /// The length so far of the message that is arriving.
     incoming: usize,
     finishing: bool,
-    /// The application has asked for more while the inbox was empty, and has not had any since.
-    starved: bool,
+    /// The application has asked for more while the inbox was empty, and has had nothing since.
+    reader_waiting: bool,
     failure: Option<Error>,
-    /// By half: what it sleeps for, and whether its bell has been rung.
+    /// For each half: what it is sleeping for, and whether its wake-up descriptor has been set.
     parked: [Option<Want>; 2],
-    rung: [bool; 2],
+    wakeup_set: [bool; 2],
 }
 
 impl<W: Wire> Engine<W> {
-    /// The receives are posted already. `free` has a buffer for each data slot.
+    /// `wire` has its receives posted already. `free` has a buffer for each data slot.
     pub(crate) fn new(wire: W, flow: Flow, free: Vec<W::Buffer>, sizes: Sizes) -> Self {
         Self {
             wire,
@@ -101,14 +103,14 @@ impl<W: Wire> Engine<W> {
             inbox: VecDeque::new(),
             incoming: 0,
             finishing: false,
-            starved: false,
+            reader_waiting: false,
             failure: None,
             parked: [None; 2],
-            rung: [false; 2],
+            wakeup_set: [false; 2],
         }
     }
 
-    /// Whether a call for `want` has its outcome, good or bad.
+    /// Whether a call that waits for `want` can return, with success or an error.
     pub(crate) fn ready(&self, want: Want) -> bool {
         self.failure.is_some()
             || match want {
@@ -126,12 +128,12 @@ impl<W: Wire> Engine<W> {
     pub(crate) fn attempt(&mut self, want: Want) -> bool {
         let half = want.half();
         self.parked[half as usize] = None;
-        if std::mem::take(&mut self.rung[half as usize]) {
-            self.wire.set_bell(half, false);
+        if std::mem::take(&mut self.wakeup_set[half as usize]) {
+            self.wire.set_wakeup(half, false);
         }
         if want == Want::Piece && self.inbox.is_empty() {
-            self.starved = true;
-            self.run(Self::pump);
+            self.reader_waiting = true;
+            self.run(Self::send_pending);
         }
         if !self.ready(want) && self.flow.needs_completions() {
             self.step(Step::PollSend);
@@ -144,28 +146,31 @@ impl<W: Wire> Engine<W> {
 
     pub(crate) fn step(&mut self, step: Step) {
         self.run(|engine| match step {
-            Step::TakeEvents => engine.wire.take_events().inspect_err(|_| engine.salvage()),
+            Step::TakeEvents => engine.wire.take_events().inspect_err(|_| engine.drain_receives()),
             Step::ArmSend => engine.wire.arm_send(),
             Step::ArmRecv => engine.wire.arm_recv(),
-            Step::PollSend => {
-                engine.poll_send().inspect_err(|_| engine.salvage()).and_then(|()| engine.pump())
-            }
-            Step::PollRecv => engine.poll_recv().and_then(|()| engine.pump()),
+            Step::PollSend => engine
+                .poll_send()
+                .inspect_err(|_| engine.drain_receives())
+                .and_then(|()| engine.send_pending()),
+            Step::PollRecv => engine.poll_recv().and_then(|()| engine.send_pending()),
         });
     }
 
-    /// Follows [`BEFORE_SLEEP`]. Returns whether the half may now sleep on its descriptor.
+    /// Records that a half is going to sleep, after [`BEFORE_SLEEP`]. Returns false if `want` has become
+    /// ready.
     pub(crate) fn park(&mut self, want: Want) -> bool {
         let sleeps = !self.ready(want);
         self.parked[want.half() as usize] = sleeps.then_some(want);
         sleeps
     }
 
-    /// Ends every turn with the engine: one half may have polled what the other sleeps for.
+    /// Wakes each sleeping half whose wait is over. Runs before every unlock, since one half may have polled
+    /// what the other sleeps for.
     pub(crate) fn wake_sleepers(&mut self) {
         for want in self.parked.into_iter().flatten() {
-            if self.ready(want) && !std::mem::replace(&mut self.rung[want.half() as usize], true) {
-                self.wire.set_bell(want.half(), true);
+            if self.ready(want) && !std::mem::replace(&mut self.wakeup_set[want.half() as usize], true) {
+                self.wire.set_wakeup(want.half(), true);
             }
         }
     }
@@ -211,22 +216,23 @@ impl<W: Wire> Engine<W> {
     /// Keeps the rest of a message that has been started, for later calls on either half to send.
     pub(crate) fn defer(&mut self, rest: &[u8]) {
         self.backlog = rest.to_vec();
-        self.run(Self::pump);
+        self.run(Self::send_pending);
     }
 
-    /// Sends the end once the backlog has gone.
+    /// Sends the `End` once the backlog has been sent.
     pub(crate) fn finish(&mut self) {
         self.finishing = true;
-        self.run(Self::pump);
+        self.run(Self::send_pending);
     }
 
-    /// The sender has gone. Unless its end lacks only a slot, the peer is told that none will come.
+    /// Handles the drop of the sender. Unless its `End` is only waiting for a slot, the peer is told that
+    /// none will come.
     pub(crate) fn abandon(&mut self) {
         if !self.finishing || !self.backlog.is_empty() {
             (self.backlog, self.backlog_sent) = (Vec::new(), 0);
             self.flow.abandon();
         }
-        // Grants that completed long ago may still hold every control slot.
+        // Credit grants that completed long ago may still hold every control slot, until they are polled.
         self.step(Step::PollSend);
     }
 
@@ -235,7 +241,7 @@ impl<W: Wire> Engine<W> {
         if self.flow.end_delivered() { Ok(()) } else { self.alive() }
     }
 
-    /// The outcome of [`Want::Receipt`]. A peer that has confirmed is free to vanish.
+    /// The outcome of [`Want::Receipt`]. Once the peer has confirmed, its loss is no error.
     pub(crate) fn receipt(&self) -> Result<()> {
         if self.flow.confirmed() { Ok(()) } else { self.alive() }
     }
@@ -250,30 +256,30 @@ impl<W: Wire> Engine<W> {
             None if self.flow.peer_has_abandoned() => Err(Error::Abandoned),
             None if !self.flow.peer_has_ended() => self.alive().and(Err(Error::WouldBlock)),
             piece => {
-                self.starved &= piece.is_none();
+                self.reader_waiting &= piece.is_none();
                 Ok(piece)
             }
         }
     }
 
-    /// The application has read a piece. Its buffer is posted before its credit is counted.
+    /// Takes back a piece that the application has read. Its buffer is posted before its credit is counted.
     pub(crate) fn release(&mut self, piece: Piece<W::Buffer>) {
         self.run(|engine| {
             engine.wire.post_recv(piece.buffer)?;
             engine.flow.handle_read();
-            engine.pump()
+            engine.send_pending()
         });
-        // A reader with a full inbox polls for nothing else, and its grant must not wait for that.
+        // A reader with a full inbox never polls, so the slot for its credit grant must be freed here.
         if self.flow.grant_needs_slot() {
             self.step(Step::PollSend);
         }
     }
 
-    /// Somebody else has found the peer dead.
+    /// Fails the channel because its owner has learnt by other means that the peer is dead.
     #[cfg(feature = "internal-unstable")]
     pub(crate) fn peer_lost(&mut self) {
         self.run(|engine| {
-            engine.salvage();
+            engine.drain_receives();
             Err(Error::PeerLost)
         });
     }
@@ -283,7 +289,7 @@ impl<W: Wire> Engine<W> {
         self.free.len() + self.inbox.len()
     }
 
-    /// Does nothing once the channel has failed, and makes the first error final.
+    /// Runs `act` unless the channel has failed. The first error is kept, and aborts the queue pair.
     #[inline]
     fn run(&mut self, act: impl FnOnce(&mut Self) -> Result<()>) {
         if self.failure.is_none()
@@ -294,8 +300,9 @@ impl<W: Wire> Engine<W> {
         }
     }
 
-    /// Bad news can overtake the peer's last messages. Its error is the one to report, not this poll's.
-    fn salvage(&mut self) {
+    /// Collects the peer's last messages, which news of a failure can overtake. This poll's own error is
+    /// ignored in favour of that failure.
+    fn drain_receives(&mut self) {
         let _ = self.poll_recv();
     }
 
@@ -332,7 +339,7 @@ impl<W: Wire> Engine<W> {
     }
 
     /// Sends all that is due and allowed.
-    fn pump(&mut self) -> Result<()> {
+    fn send_pending(&mut self) -> Result<()> {
         while !self.backlog.is_empty()
             && self.flow.shortage().is_none()
             && let Some(mut buffer) = self.free.pop()
@@ -347,7 +354,7 @@ impl<W: Wire> Engine<W> {
             self.post_data(buffer, len, self.backlog.is_empty())?;
         }
         // Two ends that both finish, with nothing left to read, must not wait for each other.
-        let read_to_end = self.starved || self.finishing;
+        let read_to_end = self.reader_waiting || self.finishing;
         while let Some(post) = self.flow.send_control(self.finishing && self.backlog.is_empty(), read_to_end)
         {
             self.wire.post_send(post, None)?;

@@ -1,3 +1,5 @@
+//! The channel's error type, and its mapping to `io::Error`.
+
 use rdmakit_verbs::Status;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
@@ -26,7 +28,7 @@ pub enum Error {
     #[error("a message of {len} bytes is over the limit of {limit}")]
     #[non_exhaustive]
     TooLarge {
-        /// Its length.
+        /// The message's length.
         len: usize,
         /// The most that would have been taken.
         limit: usize,
@@ -47,10 +49,10 @@ pub enum Error {
     #[error("the peer refused the channel: {reason}")]
     #[non_exhaustive]
     Refused {
-        /// Its own words, cut down to a line of printable ASCII.
+        /// The peer's reason, cut down to a line of printable ASCII.
         reason: String,
     },
-    /// The peer broke the rule that this names.
+    /// The peer broke a rule of the protocol. The text names the rule.
     #[error("the peer broke the channel's protocol: {0}")]
     Protocol(&'static str),
     /// A send or a receive failed on the device.
@@ -76,7 +78,7 @@ pub enum Error {
         /// The name.
         name: String,
     },
-    /// A setting or an argument breaks the rule that this names.
+    /// A setting or an argument is not allowed. The text names the rule.
     #[error("{0}")]
     Invalid(&'static str),
     /// The operating system refused.
@@ -91,7 +93,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// For `map_err`.
+    /// A function for `map_err` that wraps an I/O error with what was being done.
     pub(crate) fn io<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
         move |cause| Self::Io { action, cause: Arc::new(cause.into()) }
     }
@@ -106,7 +108,7 @@ impl From<rdmakit_verbs::Error> for Error {
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match &error {
-            // This one is routine, so it must not allocate.
+            // `WouldBlock` is routine, so it must not allocate.
             Error::WouldBlock => return ErrorKind::WouldBlock.into(),
             Error::TimedOut => ErrorKind::TimedOut,
             Error::TooLarge { .. } | Error::Invalid(_) => ErrorKind::InvalidInput,

@@ -49,7 +49,7 @@ enum Inbound {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Flow {
-    /// Our data slots when none is in use, which is also the peer's allowance of credits.
+    /// The number of data slots in the send queue, which is also the peer's allowance of credits.
     window: u32,
     peer_window: u32,
     peer_sleeps: bool,
@@ -69,7 +69,7 @@ pub(crate) struct Flow {
 }
 
 impl Flow {
-    /// Both depths exceed [`CONTROL_SLOTS`], and a window fits the header's 16 bits.
+    /// Both depths must exceed [`CONTROL_SLOTS`], and each window must fit the header's 16 bits.
     pub(crate) fn new(depth: u32, peer_depth: u32, peer_sleeps: bool) -> Self {
         let (window, peer_window) = (depth - CONTROL_SLOTS, peer_depth - CONTROL_SLOTS);
         Self {
@@ -108,8 +108,8 @@ impl Flow {
         self.unsolicited += 1;
         // Fewer than a window go unsignalled, so a full send queue always has a completion coming.
         let signalled = self.unsignalled > self.window / 4;
-        // The peer may sleep through a piece only if another is sure to follow at once. Waking it
-        // now and then besides keeps a long message moving.
+        // The peer may sleep through a piece only if another is sure to follow at once. It is also woken now
+        // and then within a long message, to keep that moving.
         let pauses = last || self.shortage().is_some();
         let solicited = pauses || self.unsolicited > self.window.min(self.peer_window) / 4;
         Some(self.post(if last { Kind::Last } else { Kind::Part }, signalled, solicited))
@@ -168,13 +168,13 @@ impl Flow {
         Post { header, signalled, solicited: solicited && self.peer_sleeps }
     }
 
-    /// A polled completion has retired a send.
+    /// Frees the slot of a send that a polled completion has retired.
     pub(crate) fn handle_retired(&mut self, data: bool) {
         *(if data { &mut self.slots } else { &mut self.control_slots }) += 1;
         self.until_end = self.until_end.saturating_sub((!data).into());
     }
 
-    /// A send has arrived. Nothing in it is trusted.
+    /// Accounts for a send from the peer, and checks it against every rule.
     pub(crate) fn handle_arrival(&mut self, header: Header) -> Result<()> {
         let rule = |holds, broken| require(holds, || Error::Protocol(broken));
         let granted = u32::from(header.credits);
@@ -205,7 +205,7 @@ impl Flow {
         Ok(())
     }
 
-    /// The application has read a piece, and its buffer has been posted again.
+    /// Accounts for a piece that the application has read, and whose buffer has been posted again.
     pub(crate) fn handle_read(&mut self) {
         self.unread -= 1;
         self.owed += 1;
@@ -251,7 +251,7 @@ impl Flow {
         self.confirmed() && !owes_receipt
     }
 
-    /// The credits on hand, and the peer's that are unread or owed.
+    /// The credits that this end holds, and those of the peer that are unread or not yet returned.
     #[cfg(test)]
     pub(crate) fn balances(&self) -> (u32, u32) {
         (self.credits, self.unread + self.owed)

@@ -1,7 +1,7 @@
-//! The immediate value of a send. Payloads have no header of their own.
+//! The header of each send, which travels as its immediate value. Payloads have no header of their own.
 //!
-//! The top 4 bits are the kind and the low 16 the credits returned. The rest, and the unused kinds,
-//! may be used only towards a peer whose hello has offered a feature that defines them.
+//! The top 4 bits are the kind and the low 16 the credits returned. The rest, and the unused kinds, may be
+//! used only towards a peer whose hello has offered a feature that defines them.
 
 use crate::{Error, Result};
 

@@ -56,7 +56,7 @@ mod tests;
 mod wait;
 mod wire;
 
-/// Has the examples of the README and of the manual compiled.
+/// Makes the examples in the README and in the manual doctests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../../../docs/channel.md")]
@@ -81,7 +81,7 @@ pub use {
     setup::{Endpoint, Route},
 };
 
-/// Users rely on these traits, and a private field could take them away unnoticed.
+/// Checks at compile time that the public types keep these traits, which a private field could take away.
 const _: () = {
     const fn shareable<T: Send + Sync + Unpin + std::fmt::Debug>() {}
     shareable::<(Channel, Sender, Receiver, Listener, Config, Stats, Error)>();

@@ -1,8 +1,8 @@
-//! Reaching a channel from a thread that owns neither half.
+//! `Monitor`: reads a channel's counters, or declares its peer dead, from a thread that owns neither half.
 
 use crate::device::Shared;
 use crate::engine::Engine;
-use crate::wait::Host;
+use crate::wait::EngineLock;
 use crate::{Channel, Stats};
 use std::sync::{Arc, Weak};
 

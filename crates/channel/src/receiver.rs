@@ -1,9 +1,9 @@
-//! The half that receives.
+//! `Receiver`: the half of a channel that receives, as whole messages or as a byte stream.
 
 use crate::device::Shared;
 use crate::engine::{Engine, Piece, Want};
 use crate::error::require;
-use crate::wait::{Host, Patience, wait};
+use crate::wait::{Deadline, EngineLock, wait};
 use crate::wire::Half;
 use crate::{Error, Result};
 use rdmakit_verbs::Buffer;
@@ -15,21 +15,22 @@ use std::{fmt, io};
 /// The receiving half of a [`Channel`](crate::Channel).
 pub struct Receiver {
     shared: Arc<Shared>,
-    pub(crate) patience: Patience,
-    /// The piece that the application is looking at, of which it has had `consumed` bytes.
+    pub(crate) deadline: Deadline,
+    /// The piece that the application is reading. It has had the first `consumed` bytes.
     piece: Option<Piece<Buffer>>,
     consumed: usize,
-    /// The pieces of a longer message so far, of which the application has had `joined_consumed` bytes.
+    /// The pieces of a longer message, joined so far. The application has had the first `joined_consumed`
+    /// bytes.
     joined: Vec<u8>,
     joined_consumed: usize,
     max_message: usize,
 }
 
 impl Receiver {
-    pub(crate) fn new(shared: Arc<Shared>, patience: Patience, max_message: usize) -> Self {
+    pub(crate) fn new(shared: Arc<Shared>, deadline: Deadline, max_message: usize) -> Self {
         Self {
             shared,
-            patience,
+            deadline,
             piece: None,
             consumed: 0,
             joined: Vec::new(),
@@ -43,11 +44,11 @@ impl Receiver {
     /// A message that fits one buffer is lent in place, with no copy, and counts as read when the next
     /// call starts. After [`Read`](io::Read) has taken part of a message, this gives the rest.
     pub fn recv(&mut self) -> Result<Option<&[u8]>> {
-        let mut patience = self.patience;
+        let mut deadline = self.deadline;
         // A piece that `read` has left unfinished is the start of the answer.
         let mut have_piece = self.has_unconsumed_piece();
         loop {
-            if !std::mem::take(&mut have_piece) && !self.next_piece(&mut patience)? {
+            if !std::mem::take(&mut have_piece) && !self.next_piece(&mut deadline)? {
                 return Ok(None);
             }
             let Some(Piece { len, last, .. }) = self.piece else { return Ok(None) };
@@ -66,22 +67,23 @@ impl Receiver {
 
     /// Limits each later call, which then fails with [`Error::TimedOut`].
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
-        self.patience.timeout = timeout;
+        self.deadline.timeout = timeout;
     }
 
     /// Makes later calls fail with [`Error::WouldBlock`] rather than wait.
     pub fn set_nonblocking(&mut self, nonblocking: bool) {
-        self.patience.nonblocking = nonblocking;
+        self.deadline.nonblocking = nonblocking;
     }
 
     /// Waits for the peer's end, and fails if anything comes before it.
-    pub(crate) fn expect_end(&mut self, patience: &mut Patience) -> Result<()> {
+    pub(crate) fn expect_end(&mut self, deadline: &mut Deadline) -> Result<()> {
         require(!self.has_unconsumed_piece() && self.joined_consumed == self.joined.len(), || Error::Unread)?;
         self.release();
-        wait(&*self.shared, Want::Piece, patience, |engine| require(!engine.has_unread(), || Error::Unread))
+        wait(&*self.shared, Want::Piece, deadline, |engine| require(!engine.has_unread(), || Error::Unread))
     }
 
-    /// Doubles as a `Vec` would, but never past the limit, which the engine holds messages to.
+    /// How much to reserve in `joined` for `more` bytes. It doubles as a `Vec` would, but never past
+    /// `max_message`.
     fn growth(&self, more: usize) -> usize {
         let (len, needed) = (self.joined.len(), self.joined.len() + more);
         if needed <= self.joined.capacity() { 0 } else { needed.max(self.max_message.min(2 * len)) - len }
@@ -97,14 +99,14 @@ impl Receiver {
         }
     }
 
-    /// Lets go of what has been read and waits for more. Returns false at the end.
-    fn next_piece(&mut self, patience: &mut Patience) -> Result<bool> {
+    /// Releases what has been read and waits for the next piece. Returns false at the peer's end.
+    fn next_piece(&mut self, deadline: &mut Deadline) -> Result<bool> {
         if self.joined_consumed == self.joined.len() {
             self.joined.clear();
             self.joined_consumed = 0;
         }
         self.release();
-        self.piece = wait(&*self.shared, Want::Piece, patience, Engine::take_piece)?;
+        self.piece = wait(&*self.shared, Want::Piece, deadline, Engine::take_piece)?;
         self.consumed = 0;
         Ok(self.piece.is_some())
     }
@@ -117,8 +119,8 @@ impl io::BufRead for Receiver {
         if self.joined_consumed < self.joined.len() {
             return Ok(&self.joined[self.joined_consumed..]);
         }
-        let mut patience = self.patience;
-        while !self.has_unconsumed_piece() && self.next_piece(&mut patience)? {}
+        let mut deadline = self.deadline;
+        while !self.has_unconsumed_piece() && self.next_piece(&mut deadline)? {}
         Ok(self.piece.as_ref().map_or(&[], |piece| &piece.buffer[self.consumed..piece.len]))
     }
 

@@ -1,9 +1,9 @@
-//! The half that sends.
+//! `Sender`: the half of a channel that sends, as whole messages or as a byte stream.
 
 use crate::device::Shared;
 use crate::engine::{Engine, Want};
 use crate::error::require;
-use crate::wait::{Host, Patience, wait};
+use crate::wait::{Deadline, EngineLock, wait};
 use crate::wire::Half;
 use crate::{Error, Result, Stats};
 use rdmakit_verbs::Buffer;
@@ -18,8 +18,9 @@ use std::{fmt, io};
 /// the peer then gets an error rather than an end: [`Error::Abandoned`] while our receiver lives on.
 pub struct Sender {
     pub(crate) shared: Arc<Shared>,
-    pub(crate) patience: Patience,
-    /// The connection may outlive it. Otherwise the peer learns of its drop by losing that.
+    pub(crate) deadline: Deadline,
+    /// Whether the receiver, and so the connection, may outlive this sender. If so, dropping the sender must
+    /// tell the peer.
     pub(crate) split: bool,
     reserved: Option<Buffer>,
     piece_size: usize,
@@ -29,11 +30,11 @@ pub struct Sender {
 impl Sender {
     pub(crate) fn new(
         shared: Arc<Shared>,
-        patience: Patience,
+        deadline: Deadline,
         piece_size: usize,
         max_message: usize,
     ) -> Self {
-        Self { shared, patience, split: false, reserved: None, piece_size, max_message }
+        Self { shared, deadline, split: false, reserved: None, piece_size, max_message }
     }
 
     /// Copies a message out and sends it, waiting while the peer has no room.
@@ -45,9 +46,9 @@ impl Sender {
         let (len, limit) = (message.len(), self.max_message);
         require(len <= limit, || Error::TooLarge { len, limit })?;
         self.cancel_reservation();
-        let (mut patience, mut rest) = (self.patience, message);
+        let (mut deadline, mut rest) = (self.deadline, message);
         loop {
-            match wait(&*self.shared, Want::Room, &mut patience, |engine| engine.send_piece(rest)) {
+            match wait(&*self.shared, Want::Room, &mut deadline, |engine| engine.send_piece(rest)) {
                 Ok(None) => return Ok(()),
                 Ok(Some(more)) => rest = more,
                 Err(error) if rest.len() == len => return Err(error),
@@ -68,7 +69,7 @@ impl Sender {
     pub fn reserve(&mut self) -> Result<&mut [u8]> {
         let buffer = match self.reserved.take() {
             Some(buffer) => buffer,
-            None => wait(&*self.shared, Want::Room, &mut { self.patience }, Engine::take_buffer)?,
+            None => wait(&*self.shared, Want::Room, &mut { self.deadline }, Engine::take_buffer)?,
         };
         Ok(&mut self.reserved.insert(buffer)[..self.piece_size])
     }
@@ -82,7 +83,7 @@ impl Sender {
 
     /// Waits until every message taken so far has been handed to the device.
     pub fn flush(&mut self) -> Result<()> {
-        wait(&*self.shared, Want::Flushed, &mut { self.patience }, |engine| engine.alive())
+        wait(&*self.shared, Want::Flushed, &mut { self.deadline }, |engine| engine.alive())
     }
 
     /// Ends this direction, and waits until everything has reached the peer's device. The peer can then
@@ -92,7 +93,7 @@ impl Sender {
     /// has seen the end gives no receipt while it waits for room to send.
     pub fn shutdown(&mut self) -> Result<()> {
         self.start_finishing();
-        wait(&*self.shared, Want::Ended, &mut { self.patience }, |engine| engine.ended())
+        wait(&*self.shared, Want::Ended, &mut { self.deadline }, |engine| engine.ended())
     }
 
     /// Ends this direction, and waits until the peer's application has read everything and has come
@@ -102,7 +103,7 @@ impl Sender {
     /// wait for each other. [`Channel::close`](crate::Channel::close) lets go of it first.
     pub fn finish(&mut self) -> Result<()> {
         self.start_finishing();
-        wait(&*self.shared, Want::Receipt, &mut { self.patience }, |engine| engine.receipt())
+        wait(&*self.shared, Want::Receipt, &mut { self.deadline }, |engine| engine.receipt())
     }
 
     /// The longest message that the peer accepts.
@@ -117,12 +118,12 @@ impl Sender {
 
     /// Limits each later call, which then fails with [`Error::TimedOut`].
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
-        self.patience.timeout = timeout;
+        self.deadline.timeout = timeout;
     }
 
     /// Makes later calls fail with [`Error::WouldBlock`] rather than wait.
     pub fn set_nonblocking(&mut self, nonblocking: bool) {
-        self.patience.nonblocking = nonblocking;
+        self.deadline.nonblocking = nonblocking;
     }
 
     pub(crate) fn start_finishing(&mut self) {

@@ -1,3 +1,5 @@
+//! The counters that say why a channel has waited.
+
 /// Why one end has waited. A call counts as one wait, however long it lasts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]

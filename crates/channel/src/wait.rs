@@ -1,4 +1,5 @@
-//! How a call waits for the engine, which it shares with the other half's thread.
+//! How a blocking call waits for the engine, which it shares with the other half's thread: by sleeping or by
+//! spinning, up to its deadline.
 
 use crate::engine::{BEFORE_SLEEP, Engine, Step, Want};
 use crate::wire::{Half, Wire};
@@ -11,8 +12,8 @@ use std::time::{Duration, Instant};
 /// How often a spinning call offers its processor to a thread that it may be waiting for.
 const SPINS_PER_YIELD: u32 = 64;
 
-/// The lock around an engine, and the halves' descriptors. Tests put loom's here.
-pub(crate) trait Host {
+/// The lock around an engine, and the descriptors that its halves sleep on. Tests implement this with loom.
+pub(crate) trait EngineLock {
     type Wire: Wire;
 
     fn mode(&self) -> Mode;
@@ -22,7 +23,7 @@ pub(crate) trait Host {
     /// Sleeps until the half's descriptor is readable or `limit` passes. It may return early.
     fn sleep(&self, half: Half, limit: Option<Duration>) -> Result<()>;
 
-    /// Takes a turn with the engine.
+    /// Runs `act` under the lock, and then wakes any half whose wait it has ended.
     #[inline]
     fn with<T>(&self, act: impl FnOnce(&mut Engine<Self::Wire>) -> T) -> T {
         self.lock(|engine| {
@@ -35,14 +36,14 @@ pub(crate) trait Host {
 
 /// How long one call may wait. Each call takes a fresh copy.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Patience {
+pub(crate) struct Deadline {
     pub(crate) nonblocking: bool,
     pub(crate) timeout: Option<Duration>,
-    /// When the call first had to wait, so that one that does not never reads the clock.
+    /// When the call first had to wait. A call that never waits never reads the clock.
     since: Option<Instant>,
 }
 
-impl Patience {
+impl Deadline {
     pub(crate) fn new(timeout: Option<Duration>) -> Self {
         Self { timeout, ..Self::default() }
     }
@@ -60,18 +61,18 @@ impl Patience {
     }
 }
 
-/// Waits until `want` is ready, and runs `act` in the same turn.
+/// Waits until `want` is ready, and runs `act` without releasing the lock in between.
 #[inline]
-pub(crate) fn wait<H: Host, T>(
-    host: &H,
+pub(crate) fn wait<H: EngineLock, T>(
+    shared: &H,
     want: Want,
-    patience: &mut Patience,
+    deadline: &mut Deadline,
     mut act: impl FnMut(&mut Engine<H::Wire>) -> Result<T>,
 ) -> Result<T> {
-    let sleeps = host.mode() == Mode::Event;
+    let sleeps = shared.mode() == Mode::Event;
     let (mut waited, mut spins) = (false, 0u32);
     loop {
-        let outcome = host.with(|engine| {
+        let outcome = shared.with(|engine| {
             if waited && sleeps {
                 let stats = &mut engine.stats;
                 *(if want == Want::Piece {
@@ -99,10 +100,10 @@ pub(crate) fn wait<H: Host, T>(
             return outcome;
         }
         waited = true;
-        let left = patience.left()?;
+        let left = deadline.left()?;
         spins = spins.wrapping_add(1);
         if sleeps {
-            host.sleep(want.half(), left)?;
+            shared.sleep(want.half(), left)?;
         } else if spins % SPINS_PER_YIELD == 0 {
             std::thread::yield_now();
         } else {

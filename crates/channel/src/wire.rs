@@ -1,4 +1,5 @@
-//! What the engine needs of a queue pair and of the operating system. Tests put a simulated one here.
+//! `Wire`: what the channel's engine needs of a queue pair and of the operating system. Tests implement it
+//! with a simulation.
 
 use crate::Result;
 use crate::flow::Post;
@@ -19,8 +20,8 @@ pub(crate) struct Arrival<Buffer> {
     pub(crate) immediate: Option<u32>,
 }
 
-/// Each half has a descriptor, which is readable while an event is pending, its bell is rung, or
-/// the peer is known to be gone.
+/// Each half has a descriptor, which is readable while an event is pending, its wake-up is set, or the peer
+/// is known to be gone.
 pub(crate) trait Wire {
     type Buffer: DerefMut<Target = [u8]>;
 
@@ -43,7 +44,7 @@ pub(crate) trait Wire {
     /// Clears the pending events, and fails if the peer is known to be gone.
     fn take_events(&mut self) -> Result<()>;
 
-    fn set_bell(&mut self, half: Half, rung: bool);
+    fn set_wakeup(&mut self, half: Half, is_set: bool);
 
     /// Stops the queue pair, and lets the peer know if there is a way to.
     fn abort(&mut self);

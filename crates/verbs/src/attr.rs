@@ -1,4 +1,4 @@
-//! What a device says about itself.
+//! The attributes of devices and ports, their GID and P_Key tables, and asynchronous events.
 
 use crate::{Gid, Lid, Mtu, QpNumber};
 
@@ -11,7 +11,7 @@ pub enum Transport {
     Infiniband,
     /// iWARP, which connects only through librdmacm.
     Iwarp,
-    /// One with no reliable connections, such as EFA's or usNIC's.
+    /// A transport with no reliable connections, such as EFA's or usNIC's.
     #[cfg_attr(feature = "serde", serde(other))]
     Other,
 }
@@ -30,7 +30,7 @@ pub struct DeviceAttr {
     pub vendor_id: u32,
     /// The model.
     pub vendor_part_id: u32,
-    /// How many ports it has. They count from 1.
+    /// The number of ports. Port numbers start at 1.
     pub ports: u8,
     /// The most queue pairs.
     pub max_qps: u32,
@@ -42,7 +42,7 @@ pub struct DeviceAttr {
     pub max_initiator_depth: u8,
     /// The most reads and atomics that one queue pair can be answering.
     pub max_responder_resources: u8,
-    /// Whether it has fetch-and-add and compare-and-swap.
+    /// Whether the device has fetch-and-add and compare-and-swap.
     pub atomics: bool,
 }
 
@@ -73,7 +73,7 @@ pub enum LinkLayer {
     Infiniband,
     /// Ethernet: peers are addressed by GID.
     Ethernet,
-    /// Neither.
+    /// Neither InfiniBand nor Ethernet.
     #[cfg_attr(feature = "serde", serde(other))]
     Unknown,
 }
@@ -123,7 +123,8 @@ pub enum GidType {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GidEntry {
-    /// The slot. An address may come back in another after a link flap, so look it up for each connection.
+    /// The index in the table. An address may get another index after a link flap, so look it up for each
+    /// connection.
     pub index: u8,
     /// The address.
     pub gid: Gid,
@@ -137,7 +138,7 @@ pub struct GidEntry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PkeyEntry {
-    /// The slot.
+    /// The index in the table.
     pub index: u16,
     /// The partition's number, with the top bit set for a full member.
     pub pkey: u16,

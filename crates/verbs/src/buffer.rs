@@ -1,4 +1,5 @@
-//! Registered bytes that belong either to the program or to the device, never to both.
+//! `Buffer`: registered memory that can be used as a `[u8]`, because either the program or the device owns it
+//! at any moment, never both.
 
 #![allow(unsafe_code)]
 
@@ -15,7 +16,7 @@ use std::sync::Arc;
 /// Posting it moves it into a [`MessageQueuePair`](crate::MessageQueuePair), which gives it back
 /// once the device has finished with it. No peer has a key to it.
 pub struct Buffer {
-    /// Shared with the other buffers of one allocation, which cover other parts of it. It never
+    /// Shared with the other buffers of one allocation, which cover other parts of it. The region never
     /// leaves this module, so nothing else can name these bytes.
     region: Arc<MemoryRegion>,
     offset: usize,
@@ -23,7 +24,7 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// Each takes a multiple of this many bytes, so that no two share a cache line.
+    /// Each buffer takes a multiple of this many bytes, so that no two share a cache line.
     pub const ALIGNMENT: usize = 128;
 
     pub(crate) fn allocate(pd: &ProtectionDomain, count: usize, len: usize) -> Result<Vec<Self>> {
@@ -36,8 +37,8 @@ impl Buffer {
             .collect())
     }
 
-    /// Names its first `len` bytes for a request. Whoever posts that must keep the buffer out of
-    /// reach until the request has completed.
+    /// The first `len` bytes, for a work request. The caller must not touch the buffer until the request has
+    /// completed.
     #[inline]
     pub(crate) fn prefix(&self, len: usize) -> Result<Slice<'_>> {
         require(len <= self.len, "the message is longer than its buffer")?;

@@ -5,7 +5,8 @@ use crate::{Error, Gid, QueuePair, Result, system};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-/// Takes requests for reliable connections on a port of librdmacm's own, which is not a TCP port.
+/// Listens for reliable connections on a librdmacm port, which is separate from the TCP port of the same
+/// number.
 pub struct CmListener {
     id: system::CmId,
     address: SocketAddr,
@@ -24,16 +25,17 @@ impl CmListener {
         self.address
     }
 
-    /// The next request, or `None` if none came within `timeout`. Dropping a request refuses it.
+    /// The next connection request, or `None` if none came within `timeout`. Dropping a request refuses it.
     ///
     /// # Errors
-    /// `ENODEV` when its device is removed. It gets no more requests after that.
+    /// `ENODEV` when the listener's device is removed. No more requests arrive after that.
     pub fn next_request(&mut self, timeout: Duration) -> Result<Option<CmConnection>> {
         Ok(self.id.next_request(timeout)?.map(CmConnection::new))
     }
 }
 
-/// The way to one peer, for one queue pair. Dropping it tells the peer that the connection has ended.
+/// A librdmacm connection to one peer, for one queue pair. Dropping it tells the peer that the connection has
+/// ended.
 pub struct CmConnection {
     id: system::CmId,
     device: String,
@@ -48,7 +50,7 @@ impl CmConnection {
         Self { id, device, port, gid, ended: false }
     }
 
-    /// Finds the way to a listener at `to`. Each of the two steps may take `timeout`.
+    /// Resolves the address of a listener at `to`, and then the route to it. Each step may take `timeout`.
     pub fn resolve(from: Option<IpAddr>, to: SocketAddr, tos: Option<u8>, timeout: Duration) -> Result<Self> {
         system::CmId::resolve(from, to, tos, timeout).map(Self::new)
     }

@@ -1,4 +1,4 @@
-//! The record of a finished work request.
+//! Work completions and their statuses.
 
 use crate::QpNumber;
 use crate::system::abi;
@@ -10,7 +10,7 @@ use std::fmt;
 pub struct Status(u32);
 
 impl Status {
-    /// It worked.
+    /// The request succeeded.
     pub const SUCCESS: Self = Self(0);
     /// The message was longer than the receive buffer, or than the port allows.
     pub const LOCAL_LENGTH: Self = Self(1);
@@ -122,13 +122,13 @@ impl Completion {
         self.0.wr_id
     }
 
-    /// How it ended.
+    /// How the request ended.
     #[inline]
     pub fn status(&self) -> Status {
         Status(self.0.status)
     }
 
-    /// The queue pair that it was posted to.
+    /// The queue pair that the request was posted to.
     #[inline]
     pub fn qp(&self) -> QpNumber {
         QpNumber::new(self.0.qp_num)

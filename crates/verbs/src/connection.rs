@@ -1,4 +1,4 @@
-//! What a queue pair must know to reach its peer.
+//! The parameters that connect a queue pair to its peer: the path, the packet numbers, time-outs and retries.
 
 use crate::error::require;
 use crate::{Gid, Lid, Mtu, Psn, QpNumber, Result};
@@ -7,7 +7,7 @@ use crate::{Gid, Lid, Mtu, Psn, QpNumber, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GlobalRoute {
-    /// The slot of our GID. Both GIDs must be of one type and one address family.
+    /// The index of the local GID. Both GIDs must be of one type and one address family.
     pub local_gid_index: u8,
     /// The peer's GID.
     pub remote_gid: Gid,
@@ -32,9 +32,9 @@ impl GlobalRoute {
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct SoftEndpoint {
-    /// The UDP port that it listens on.
+    /// The UDP port that the device listens on.
     pub udp_port: u16,
-    /// The size of its socket's receive buffer, as the kernel counts it.
+    /// The size of the device's socket receive buffer, as the kernel counts it.
     pub receive_buffer: u32,
 }
 
@@ -45,7 +45,7 @@ impl SoftEndpoint {
     }
 }
 
-/// The way to a peer's port.
+/// How packets are addressed to a peer's port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Path {
@@ -75,7 +75,7 @@ impl Path {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Connection {
-    /// The way to the peer.
+    /// How packets are addressed to the peer.
     pub path: Path,
     /// Must be the same on both ends, and at most either port's active MTU.
     pub mtu: Mtu,
@@ -118,7 +118,8 @@ impl Connection {
         }
     }
 
-    /// Drivers mask these fields rather than refuse them, which would change their meaning silently.
+    /// Refuses values that do not fit their fields. Drivers would mask them, and so silently change their
+    /// meaning.
     pub(crate) fn check_ranges(&self) -> Result<()> {
         require(self.path.service_level < 16, "a service level is 0 to 15")?;
         require(self.path.global.is_none_or(|route| route.flow_label < 1 << 20), "a flow label has 20 bits")?;

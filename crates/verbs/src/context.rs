@@ -25,7 +25,7 @@ impl Device {
         self.0.name()
     }
 
-    /// Opens it.
+    /// Opens the device.
     pub fn open(&self) -> Result<Context> {
         Ok(Context(Provider::System(Arc::new(self.0.open()?))))
     }

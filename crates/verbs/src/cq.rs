@@ -19,7 +19,7 @@ pub enum Notify {
     Solicited,
 }
 
-/// Where finished work requests are collected.
+/// A queue of finished work requests.
 pub struct CompletionQueue {
     pub(crate) handle: Provider<Arc<system::Cq>, Arc<soft::Cq>>,
     has_channel: bool,

@@ -1,4 +1,4 @@
-//! `Debug` for the handles, which show what identifies them and none of a provider's insides.
+//! `Debug` for the public handles. Each shows what identifies it, and none of the provider's internals.
 
 use crate::{
     CmConnection, CmListener, CompletionChannel, CompletionQueue, Context, Device, MemoryRegion,

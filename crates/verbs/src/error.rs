@@ -1,3 +1,5 @@
+//! The library's error type.
+
 use std::io;
 
 /// The result of a verb.
@@ -43,7 +45,7 @@ pub enum Error {
         /// How many requests of the list went in before it filled.
         posted: usize,
     },
-    /// The arguments break a rule of the verbs, which this names.
+    /// The arguments break a rule of the verbs. The text names the rule.
     #[error("{0}")]
     Invalid(&'static str),
 }
@@ -68,7 +70,7 @@ impl Error {
         Self::os(verb, io::Error::last_os_error())
     }
 
-    /// For a list of which `before` requests went in by earlier calls.
+    /// Adds to `QueueFull`'s count the `before` requests of the same list that earlier calls posted.
     #[cold]
     pub(crate) fn after(self, before: usize) -> Self {
         match self {

@@ -1,4 +1,4 @@
-//! The small values that name things on an RDMA network.
+//! Newtypes for PSNs, queue pair numbers, keys, LIDs, GIDs and MTUs.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
@@ -138,7 +138,7 @@ impl Mtu {
         self as u32
     }
 
-    /// As `ibv_mtu` numbers it.
+    /// The value of this size in `enum ibv_mtu`.
     pub(crate) const fn code(self) -> u32 {
         (self.bytes() / 128).ilog2()
     }

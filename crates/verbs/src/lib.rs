@@ -78,7 +78,6 @@ mod cq;
 mod debug;
 mod error;
 mod ids;
-mod kept;
 mod memory;
 #[cfg(feature = "internal-unstable")]
 mod message_qp;
@@ -89,6 +88,7 @@ mod qp;
 #[doc(hidden)]
 pub mod ranking;
 mod request;
+mod retained_regions;
 mod soft;
 mod srq;
 mod system;
@@ -117,7 +117,7 @@ pub use {
     soft::internal_unstable_engine,
 };
 
-/// Users rely on these traits, and a private field could take them away unnoticed.
+/// Checks at compile time that the public types keep these traits, which a private field could take away.
 const _: () = {
     const fn shareable<T: Send + Sync + Unpin + std::fmt::Debug>() {}
     shareable::<(Device, Context, ProtectionDomain, MemoryRegion, Slice<'_>, Error)>();

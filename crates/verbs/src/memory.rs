@@ -1,4 +1,5 @@
-//! Registered memory.
+//! Memory regions: allocating and registering memory, copying in and out, and naming slices for work
+//! requests.
 
 #![allow(unsafe_code)]
 
@@ -19,15 +20,15 @@ use std::sync::Arc;
 pub struct Access(pub(crate) u32);
 
 impl Access {
-    /// The device may only read it, as the source of sends and writes.
+    /// The device may only read the memory, as the source of sends and writes.
     pub const NONE: Self = Self(0);
     /// The device may put received messages and the results of reads and atomics there.
     pub const LOCAL_WRITE: Self = Self(abi::IBV_ACCESS_LOCAL_WRITE);
-    /// Peers may write it. Includes [`Access::LOCAL_WRITE`], as adapters demand.
+    /// Peers may write the memory. Includes [`Access::LOCAL_WRITE`], as adapters demand.
     pub const REMOTE_WRITE: Self = Self(abi::IBV_ACCESS_REMOTE_WRITE | abi::IBV_ACCESS_LOCAL_WRITE);
-    /// Peers may read it.
+    /// Peers may read the memory.
     pub const REMOTE_READ: Self = Self(abi::IBV_ACCESS_REMOTE_READ);
-    /// Peers may use atomics on it. Includes [`Access::LOCAL_WRITE`], as adapters demand.
+    /// Peers may use atomics on the memory. Includes [`Access::LOCAL_WRITE`], as adapters demand.
     pub const REMOTE_ATOMIC: Self = Self(abi::IBV_ACCESS_REMOTE_ATOMIC | abi::IBV_ACCESS_LOCAL_WRITE);
     /// Lets the adapter reorder its writes on PCIe, which some hosts need for full speed. Ignored where
     /// it is not offered. Only a completion then proves that data has arrived; a last byte does not.
@@ -64,7 +65,7 @@ impl RemoteAddress {
     }
 }
 
-/// What lies behind a memory region.
+/// The kind of memory that a region is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backing {
@@ -74,21 +75,21 @@ pub enum Backing {
     HugePages,
     /// Pages that the adapter faults in as it needs them.
     OnDemand,
-    /// The same under a key for the whole address space, which is why it allows no remote access.
+    /// On-demand pages under one key for the whole address space. For that reason it allows no remote access.
     #[cfg(feature = "internal-unstable")]
     #[doc(hidden)]
     ImplicitOnDemand,
-    /// The adapter's own memory. It cannot be sent inline, and adapters may demand that copies in and
-    /// out are aligned to 4 bytes.
+    /// The adapter's own memory. Adapters may demand that copies in and out are aligned to 4 bytes.
     ///
-    /// No message of 64 bytes or less may arrive in it, whether received or read. mlx5 delivers those in
-    /// the completion, and the processor then copies them to an address that is only an offset.
+    /// The processor cannot reach it, so it cannot be sent inline. It takes receives and the results of reads
+    /// and atomics only on a queue pair that was made while `MLX5_SCATTER_TO_CQE` was `0`, and never from a
+    /// shared receive queue.
     #[cfg(feature = "internal-unstable")]
     #[doc(hidden)]
     Device,
 }
 
-enum Store {
+enum Storage {
     Host(Pages),
     Device(system::DeviceMemory),
 }
@@ -96,8 +97,8 @@ enum Store {
 /// Memory and its registration, shared by a [`MemoryRegion`] and the queues that have used it.
 pub(crate) struct Registration {
     handle: Provider<system::Mr, soft::Mr>,
-    store: ManuallyDrop<Store>,
-    /// As requests name it. On the device it is 0.
+    storage: ManuallyDrop<Storage>,
+    /// The address that work requests use for the first byte. Device memory starts at 0.
     address: u64,
     len: usize,
     pub(crate) pd: ProtectionDomain,
@@ -105,7 +106,7 @@ pub(crate) struct Registration {
 
 impl Registration {
     pub(crate) fn is_on_device(&self) -> bool {
-        matches!(*self.store, Store::Device(_))
+        matches!(*self.storage, Storage::Device(_))
     }
 }
 
@@ -115,7 +116,7 @@ impl Drop for Registration {
         let released = unsafe { either!(&self.handle, mr => mr.deregister()) };
         if released {
             // SAFETY: no device can reach the memory now, and it is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.store) };
+            unsafe { ManuallyDrop::drop(&mut self.storage) };
         }
     }
 }
@@ -159,22 +160,22 @@ pub struct MemoryRegion(Arc<Registration>);
 impl MemoryRegion {
     pub(crate) fn new(pd: &ProtectionDomain, len: usize, access: Access, backing: Backing) -> Result<Self> {
         require(len > 0, "a memory region cannot be empty")?;
-        let (handle, address, store) = match (&*pd.0, backing) {
+        let (handle, address, storage) = match (&*pd.0, backing) {
             #[cfg(feature = "internal-unstable")]
             (Provider::System(pd), Backing::Device) => {
                 let memory = system::DeviceMemory::zeroed(pd, len)?;
                 // SAFETY: `Registration` frees the memory only after deregistering it.
-                (Provider::System(unsafe { memory.register(len, access)? }), 0, Store::Device(memory))
+                (Provider::System(unsafe { memory.register(len, access)? }), 0, Storage::Device(memory))
             }
             _ => {
                 let pages = if backing == Backing::HugePages { Pages::huge(len)? } else { Pages::new(len)? };
                 let address = pages.start().as_ptr().expose_provenance() as u64;
-                (register_pages(pd, &pages, access, backing)?, address, Store::Host(pages))
+                (register_pages(pd, &pages, access, backing)?, address, Storage::Host(pages))
             }
         };
         Ok(Self(Arc::new(Registration {
             handle,
-            store: ManuallyDrop::new(store),
+            storage: ManuallyDrop::new(storage),
             address,
             len,
             pd: pd.clone(),
@@ -193,17 +194,17 @@ impl MemoryRegion {
         (0..len).step_by(STEP).try_for_each(|at| mr.prefetch(self.slice(at..len.min(at + STEP))?.sge))
     }
 
-    /// Its length in bytes.
+    /// The length in bytes.
     pub fn size(&self) -> usize {
         self.0.len
     }
 
-    /// What a peer needs to reach its first byte.
+    /// The address of the first byte, and the key that a peer needs to reach it.
     pub fn remote_address(&self) -> RemoteAddress {
         RemoteAddress { address: self.address(), key: either!(&self.0.handle, mr => mr.remote_key()) }
     }
 
-    /// Names a part of it, shorter than 2 GiB, for a work request.
+    /// Names a part of the region, shorter than 2 GiB, for a work request.
     #[inline]
     pub fn slice(&self, range: Range<usize>) -> Result<Slice<'_>> {
         let len = range.end.checked_sub(range.start).ok_or(OUT_OF_BOUNDS)?;
@@ -218,10 +219,10 @@ impl MemoryRegion {
     pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         self.check(offset, out.len())?;
         let _paused = self.pause_soft();
-        match &*self.0.store {
+        match &*self.0.storage {
             // SAFETY: in bounds. No reference to the bytes exists, since a `Buffer` never lends its region.
-            Store::Host(pages) => unsafe { pages.read(offset, out) },
-            Store::Device(memory) => memory.read(offset, out)?,
+            Storage::Host(pages) => unsafe { pages.read(offset, out) },
+            Storage::Device(memory) => memory.read(offset, out)?,
         }
         Ok(())
     }
@@ -230,19 +231,19 @@ impl MemoryRegion {
     pub fn write_at(&mut self, offset: usize, data: &[u8]) -> Result<()> {
         self.check(offset, data.len())?;
         let _paused = self.pause_soft();
-        match &*self.0.store {
+        match &*self.0.storage {
             // SAFETY: in bounds. No reference to the bytes exists, since a `Buffer` never lends its region.
-            Store::Host(pages) => unsafe { pages.write(offset, data) },
-            Store::Device(memory) => memory.write(offset, data)?,
+            Storage::Host(pages) => unsafe { pages.write(offset, data) },
+            Storage::Device(memory) => memory.write(offset, data)?,
         }
         Ok(())
     }
 
-    /// Only for a region in this host's memory.
+    /// The first byte. Panics unless the region is in host memory.
     pub(crate) fn start(&self) -> NonNull<u8> {
-        match &*self.0.store {
-            Store::Host(pages) => pages.start(),
-            Store::Device(_) => unreachable!("buffers are never on the device"),
+        match &*self.0.storage {
+            Storage::Host(pages) => pages.start(),
+            Storage::Device(_) => unreachable!("buffers are never on the device"),
         }
     }
 
@@ -266,7 +267,7 @@ impl MemoryRegion {
     }
 }
 
-/// To mlx5 the next bit of a length marks inline data.
+/// mlx5 uses the top bit of a 32-bit length to mark inline data.
 pub(crate) const LONGEST_SLICE: usize = (1 << 31) - 1;
 const OUT_OF_BOUNDS: Error = Error::Invalid("the range lies outside the memory region");
 
@@ -292,7 +293,7 @@ impl fmt::Debug for Slice<'_> {
 mod tests {
     use crate::{Access, Context, Error, SoftConfig};
 
-    /// On soft, which pins nothing, so the pages are never touched.
+    /// Runs on soft, which pins nothing, so the 2 GiB are never touched.
     #[test]
     fn a_slice_is_shorter_than_2_gib() {
         let context = Context::open_soft(&SoftConfig::new("127.0.0.1:0".parse().unwrap())).unwrap();

@@ -1,9 +1,9 @@
-//! A queue pair whose requests own their buffers.
+//! `MessageQueuePair`: a queue pair whose requests own their buffers, as the channel needs.
 //!
-//! [`Buffer`] lends out references, so its soundness rests on this file: a posted buffer comes back
-//! only on the device's own word. The protection domain and both completion queues are private, so
-//! no other request can complete there and no caller can supply a completion. Dropping the queue
-//! pair drops the buffers in flight unseen, and forgetting it leaks them.
+//! [`Buffer`] lends out references, so its soundness rests on this file: a posted buffer comes back only once
+//! the device has completed its request. The protection domain and both completion queues are private, so no
+//! other request can complete there and no caller can supply a completion. Dropping the queue pair drops the
+//! buffers in flight, and forgetting it leaks them.
 
 use crate::{
     Buffer, Completion, CompletionChannel, CompletionQueue, Connection, Context, Error, Notify,
@@ -14,15 +14,15 @@ use std::collections::VecDeque;
 const BATCH: usize = 16;
 const UNKNOWN_REQUEST: Error = Error::Invalid("the device completed a request that is not outstanding");
 
-/// What to make a [`MessageQueuePair`] with.
+/// The settings of a new [`MessageQueuePair`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct MessageQpConfig<'a> {
     /// The device's port.
     pub port: u8,
-    /// The slot of a partition that the peer's port belongs to as well.
+    /// The P_Key index of a partition that the peer's port belongs to as well.
     pub pkey_index: u16,
-    /// The depths are exact. The inline size is a wish, and messages that fit it go inline.
+    /// The depths are exact. The device may grant a smaller inline size; messages that fit it go inline.
     pub capacity: QpCapacity,
     /// Where [`MessageQueuePair::arm_send`] and [`MessageQueuePair::arm_recv`] raise their events.
     pub channel: Option<&'a CompletionChannel>,
@@ -50,7 +50,7 @@ pub struct Message {
     pub solicited: bool,
 }
 
-/// What the requests of one work queue own, oldest first. Their ids count up from 0.
+/// The buffers of one work queue's outstanding requests, oldest first. Request ids count up from 0.
 struct InFlight<T> {
     owned: VecDeque<T>,
     oldest: u64,
@@ -64,7 +64,8 @@ impl<T> InFlight<T> {
         Ok(Self { owned: VecDeque::with_capacity(depth as usize), oldest: 0, depth: depth as usize, cq })
     }
 
-    /// Devices round depths up, but the completion queue has room only for the depth asked for.
+    /// The id for the next request, or `QueueFull`. A device may grant a deeper work queue, but the
+    /// completion queue has room only for the depth asked for.
     fn next_id(&self) -> Result<u64> {
         if self.owned.len() == self.depth {
             return Err(Error::QueueFull { posted: 0 });
@@ -72,8 +73,8 @@ impl<T> InFlight<T> {
         Ok(self.oldest + self.owned.len() as u64)
     }
 
-    /// A work queue completes in order, so a completion also covers the requests before its own,
-    /// which are handed over with `None`.
+    /// Passes each finished request's buffer to `each`. A work queue completes in order, so a completion also
+    /// covers the requests before its own, which are passed with `None`.
     #[inline]
     fn poll(&mut self, batch: &mut [Completion], mut each: impl FnMut(T, Option<&Completion>)) -> Result<()> {
         loop {
@@ -108,14 +109,15 @@ pub struct MessageQueuePair {
 }
 
 impl MessageQueuePair {
-    /// Makes one, ready to have receives posted.
+    /// Makes a queue pair that is ready to have receives posted.
     pub fn new(context: &Context, config: &MessageQpConfig<'_>) -> Result<Self> {
         let pd = context.alloc_pd()?;
         let sends = InFlight::new(context, config.capacity.send_depth, config.channel)?;
         let receives = InFlight::new(context, config.capacity.recv_depth, config.channel)?;
         let mut wanted = QpConfig::new(&sends.cq, &receives.cq);
         (wanted.port, wanted.pkey_index, wanted.capacity) = (config.port, config.pkey_index, config.capacity);
-        // SAFETY: `sends` counts the slots, and gives no id while they are all in use.
+        // The `ibv_wr_*` calls are sound here: `sends` counts the slots, and gives no id while all are in
+        // use.
         #[allow(unsafe_code)]
         unsafe {
             wanted.allow_extended_posts()
@@ -126,7 +128,8 @@ impl MessageQueuePair {
 
     /// Registers `count` zeroed buffers of `len` bytes, which only this queue pair accepts.
     ///
-    /// They take `len` rounded up to [`Buffer::ALIGNMENT`] each, until they and the queue pair are dropped.
+    /// Each takes `len` rounded up to [`Buffer::ALIGNMENT`], until all of them and the queue pair are
+    /// dropped.
     pub fn allocate(&self, count: usize, len: usize) -> Result<Vec<Buffer>> {
         Buffer::allocate(&self.pd, count, len)
     }
@@ -141,7 +144,8 @@ impl MessageQueuePair {
         self.qp.connect(connection)
     }
 
-    /// Moves it to the error state, after which polling gives back the buffers of the flushed requests.
+    /// Moves the queue pair to the error state, after which polling gives back the buffers of the flushed
+    /// requests.
     pub fn abort(&mut self) -> Result<()> {
         self.qp.abort()
     }

@@ -1,4 +1,4 @@
-//! Anonymous memory that a device may touch at any time.
+//! `Pages`: an anonymous mapping, with copies in and out that are safe while a device is using it.
 
 #![allow(unsafe_code)]
 

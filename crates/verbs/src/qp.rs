@@ -1,12 +1,12 @@
-//! Queue pairs.
+//! Queue pairs: making and connecting them, and checking each work request before it is posted.
 
 #![allow(unsafe_code)]
 
 use crate::error::require;
-use crate::kept::Kept;
 use crate::provider::{OTHER_CONTEXT, Provider, either};
 use crate::request::Operation;
-use crate::srq::Shared;
+use crate::retained_regions::RetainedRegions;
+use crate::srq::SrqInner;
 use crate::{
     Access, CompletionQueue, Connection, Error, ProtectionDomain, QpNumber, Result, SendList, SendRequest,
     SharedReceiveQueue, Slice, soft, system,
@@ -15,7 +15,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// How much a queue pair holds.
+/// The sizes of a queue pair's queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QpCapacity {
@@ -45,7 +45,7 @@ pub enum QpType {
     },
 }
 
-/// What to make a queue pair with.
+/// The settings of a new queue pair.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct QpConfig<'a> {
@@ -55,16 +55,16 @@ pub struct QpConfig<'a> {
     pub recv_cq: &'a CompletionQueue,
     /// The device's port.
     pub port: u8,
-    /// The slot of a partition that the peer's port belongs to as well.
+    /// The P_Key index of a partition that the peer's port belongs to as well.
     pub pkey_index: u16,
-    /// The depths are a minimum. The inline size is a wish, lowered until the device agrees.
+    /// The depths are a minimum. The inline size is lowered until the device accepts it.
     pub capacity: QpCapacity,
     /// The operations that the peer may start.
     pub remote_access: Access,
     pub(crate) classic_post: bool,
     /// The transport service.
     pub kind: QpType,
-    /// Where its receives come from, in place of a queue of its own.
+    /// A shared receive queue to use in place of the queue pair's own.
     pub shared_receives: Option<&'a SharedReceiveQueue>,
 }
 
@@ -105,12 +105,13 @@ impl<'a> QpConfig<'a> {
 pub struct QueuePair {
     pub(crate) handle: Provider<system::Qp, soft::Qp>,
     kind: QpType,
-    shared_receives: Option<Arc<Shared>>,
+    shared_receives: Option<Arc<SrqInner>>,
     pd: ProtectionDomain,
     capacity: QpCapacity,
-    /// Ties a `SendList` to this queue pair. Numbers and addresses get reused; this does not.
+    /// Ties a `SendList` to this queue pair. Unlike a queue pair number or an address, a serial is never
+    /// reused.
     serial: u64,
-    regions: Kept,
+    regions: RetainedRegions,
 }
 
 impl QueuePair {
@@ -133,7 +134,7 @@ impl QueuePair {
             shared_receives,
             pd: pd.clone(),
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
-            regions: Kept::default(),
+            regions: RetainedRegions::default(),
         })
     }
 
@@ -147,20 +148,22 @@ impl QueuePair {
         self.capacity
     }
 
-    /// Whether it posts with the `ibv_wr_*` calls.
+    /// Whether the queue pair posts with the `ibv_wr_*` calls.
     #[cfg(feature = "internal-unstable")]
     #[doc(hidden)]
     pub fn posts_extended(&self) -> bool {
         matches!(&self.handle, Provider::System(qp) if qp.is_extended())
     }
 
-    /// Moves it to ready-to-send. On RoCE this resolves the peer's address, which can block for seconds.
+    /// Moves the queue pair to ready-to-send. On RoCE this resolves the peer's address, which can block for
+    /// seconds.
     pub fn connect(&mut self, connection: &Connection) -> Result<()> {
         connection.check_ranges()?;
         either!(&mut self.handle, qp => qp.connect(connection))
     }
 
-    /// Ends the connection for good: moves it to the error state, in which every request completes as flushed.
+    /// Ends the connection for good: moves the queue pair to the error state, in which every request
+    /// completes as flushed.
     pub fn abort(&mut self) -> Result<()> {
         either!(&mut self.handle, qp => qp.flush())
     }
@@ -169,7 +172,7 @@ impl QueuePair {
     #[inline]
     pub fn post_recv(&mut self, id: u64, buffer: Slice<'_>) -> Result<()> {
         require(self.shared_receives.is_none(), "its receives are posted to the shared queue")?;
-        self.regions.keep(buffer, &self.pd)?;
+        self.regions.retain(buffer, &self.pd)?;
         match &mut self.handle {
             // SAFETY: the buffer lies in a region that is kept until the queue pair is destroyed.
             Provider::System(qp) => unsafe { qp.post_recv(id, buffer.sge) },
@@ -180,7 +183,7 @@ impl QueuePair {
     /// Posts one request.
     #[inline]
     pub fn post_send(&mut self, request: &SendRequest<'_>) -> Result<()> {
-        self.admit(request)?;
+        self.check_and_retain(request)?;
         // SAFETY: the request was checked, and its region is kept until the queue pair is destroyed.
         unsafe {
             match &mut self.handle {
@@ -192,7 +195,7 @@ impl QueuePair {
 
     /// Builds requests once, for [`post_list`](Self::post_list) to post many times.
     pub fn prepare(&mut self, requests: &[SendRequest<'_>]) -> Result<SendList> {
-        requests.iter().try_for_each(|request| self.admit(request))?;
+        requests.iter().try_for_each(|request| self.check_and_retain(request))?;
         let work = requests.iter().map(|request| request.work);
         let requests = match self.handle {
             Provider::System(_) => Provider::System(system::Chain::new(work)),
@@ -235,7 +238,7 @@ impl QueuePair {
     }
 
     #[inline]
-    fn admit(&mut self, request: &SendRequest<'_>) -> Result<()> {
+    fn check_and_retain(&mut self, request: &SendRequest<'_>) -> Result<()> {
         request.work.check(self.capacity.max_inline)?;
         let carried = match self.kind {
             QpType::Rc => true,
@@ -243,10 +246,9 @@ impl QueuePair {
             QpType::Ud { .. } => matches!(request.work.operation, Operation::Send),
         };
         require(carried, "this type of queue pair does not carry that operation")?;
-        // Inline data is read by the processor, to which an address on the device means nothing.
         let on_device = || request.local.region.is_some_and(|region| region.is_on_device());
         require(!(request.work.inline && on_device()), "device memory cannot be sent inline")?;
-        self.regions.keep(request.local, &self.pd)
+        self.regions.retain(request.local, &self.pd)
     }
 }
 

@@ -4,7 +4,7 @@ use crate::error::require;
 use crate::provider::Provider;
 use crate::{CompletionKind, RemoteAddress, Result, Slice, system};
 
-/// A range of local memory as a device names it.
+/// A scatter/gather entry: a range of local memory and its key.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sge {
     pub(crate) address: u64,
@@ -43,7 +43,7 @@ impl Operation {
     }
 }
 
-/// A request as both providers take it, with no hold on its memory.
+/// A send request in the form that both providers take. It does not keep its memory registered.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Work {
     pub(crate) id: u64,
@@ -107,7 +107,8 @@ impl<'a> SendRequest<'a> {
         Self::new(Operation::Atomic(target, Atomic::FetchAdd { add }), result)
     }
 
-    /// Replaces a 64-bit number in the peer's memory if it equals `compare`, and puts its old value in `result`.
+    /// Replaces a 64-bit number in the peer's memory if it equals `compare`, and puts its old value in
+    /// `result`.
     pub fn compare_swap(result: Slice<'a>, target: RemoteAddress, compare: u64, swap: u64) -> Self {
         Self::new(Operation::Atomic(target, Atomic::CompareSwap { compare, swap }), result)
     }

@@ -1,22 +1,22 @@
-//! One queue of receives for several queue pairs.
+//! Shared receive queues: one queue of receives for several queue pairs.
 
 #![allow(unsafe_code)]
 
-use crate::kept::Kept;
 use crate::provider::Provider;
+use crate::retained_regions::RetainedRegions;
 use crate::{Error, ProtectionDomain, Result, Slice, system};
 use parking_lot::Mutex;
 use std::sync::Arc;
 
-/// The queue itself, which its queue pairs keep alive.
-pub(crate) struct Shared {
+/// The provider's queue, which lives until its `SharedReceiveQueue` and all its queue pairs are dropped.
+pub(crate) struct SrqInner {
     pub(crate) handle: system::Srq,
     pub(crate) pd: ProtectionDomain,
-    /// The handle's, once that has been dropped.
-    regions: Mutex<Kept>,
+    /// The regions of the posted receives, moved here when the `SharedReceiveQueue` is dropped.
+    regions: Mutex<RetainedRegions>,
 }
 
-impl Drop for Shared {
+impl Drop for SrqInner {
     fn drop(&mut self) {
         // SAFETY: the handle is not used again.
         if !unsafe { self.handle.destroy() } {
@@ -29,9 +29,9 @@ impl Drop for Shared {
 ///
 /// It keeps every region that a receive has named until it and its queue pairs are dropped.
 pub struct SharedReceiveQueue {
-    pub(crate) shared: Arc<Shared>,
-    /// Here rather than in `shared`, so that posting takes no lock.
-    regions: Kept,
+    pub(crate) shared: Arc<SrqInner>,
+    /// Kept here rather than in `shared`, so that posting takes no lock.
+    regions: RetainedRegions,
 }
 
 impl SharedReceiveQueue {
@@ -41,15 +41,15 @@ impl SharedReceiveQueue {
         };
         let handle = system::Srq::new(system, depth)?;
         Ok(Self {
-            shared: Arc::new(Shared { handle, pd: pd.clone(), regions: Mutex::default() }),
-            regions: Kept::default(),
+            shared: Arc::new(SrqInner { handle, pd: pd.clone(), regions: Mutex::default() }),
+            regions: RetainedRegions::default(),
         })
     }
 
     /// Posts a buffer for the next message that arrives on any of its queue pairs.
     #[inline]
     pub fn post_recv(&mut self, id: u64, buffer: Slice<'_>) -> Result<()> {
-        self.regions.keep(buffer, &self.shared.pd)?;
+        self.regions.retain(buffer, &self.shared.pd)?;
         // SAFETY: the buffer lies in a region that is kept until the queue is destroyed.
         unsafe { self.shared.handle.post_recv(id, buffer.sge) }
     }

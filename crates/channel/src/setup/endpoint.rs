@@ -1,11 +1,11 @@
-//! Set-up in two steps, for a caller that has its own way to reach the peer.
+//! Sets a channel up in two steps, for a caller that carries the hellos between the ends itself.
 
 use super::hello::Hello;
 use crate::device::{DeviceWire, Shared};
 use crate::engine::{Engine, Sizes};
 use crate::error::require;
 use crate::flow::{CONTROL_SLOTS, Flow};
-use crate::wait::Patience;
+use crate::wait::Deadline;
 use crate::{Channel, Config, Error, Mode, Receiver, Result, Sender};
 use rdmakit_verbs::ranking::pkeys_match;
 use rdmakit_verbs::{
@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 /// Messages up to this size go inside their work request, which saves an adapter a read of memory.
 const INLINE: u32 = 128;
-/// 268 ms a try, so that a busy host is not taken for dead.
+/// The code for 268 ms a try, so that a busy host is not taken for dead.
 const ACK_TIMEOUT: u8 = 16;
 
 pub(super) const NO_IMMEDIATE: Error = Error::Unsupported(
@@ -28,23 +28,23 @@ pub(super) const NO_IMMEDIATE: Error = Error::Unsupported(
 pub(super) const NO_PARTITION: Error =
     Error::Unsupported("the two ports share no partition in which one is a full member");
 
-/// Where on a device an [`Endpoint`] sits, and what it expects of the peer.
+/// The port, GID and partition that an [`Endpoint`] uses, and the address that it expects of the peer.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Route {
     /// The device's port, counting from 1.
     pub port: u8,
-    /// The slot of our GID.
+    /// The index of the local GID.
     pub gid_index: u8,
-    /// The slot of a partition that the peer's port belongs to as well.
+    /// The P_Key index of a partition that the peer's port belongs to as well.
     pub pkey_index: u16,
     /// A limit on the path MTU, which is otherwise the smaller of the two ports'.
     pub mtu: Option<Mtu>,
     /// Refuse a hello with any other GID, so that the peer cannot aim our traffic at a third host.
     pub peer_gid: Option<Gid>,
-    /// The same for the LID, which is what InfiniBand delivers by.
+    /// Refuse any other LID, which is what InfiniBand delivers by.
     pub peer_lid: Option<Lid>,
-    /// The same for the UDP port, which only a soft device can choose.
+    /// Refuse any other UDP port, which only a soft device can choose.
     pub peer_udp_port: Option<u16>,
 }
 
@@ -107,7 +107,7 @@ impl Endpoint {
         let hello = Hello {
             sleeps,
             needs_global_route: port.global_route_required,
-            framing: gid.gid_type,
+            gid_type: gid.gid_type,
             depth: config.depth,
             buffer_size: config.buffer_size,
             max_message: config.max_message,
@@ -131,12 +131,12 @@ impl Endpoint {
     /// Connects to the end that made `peer_hello`. On RoCE this can block for seconds.
     #[cfg(feature = "internal-unstable")]
     pub fn connect(mut self, peer_hello: &[u8]) -> Result<Channel> {
-        let peer = self.reach(peer_hello)?;
+        let peer = self.connect_qp(peer_hello)?;
         self.start(&peer, None)
     }
 
-    /// Makes the queue pair ready to send.
-    pub(super) fn reach(&mut self, peer_hello: &[u8]) -> Result<Hello> {
+    /// Makes the queue pair ready to send, and returns the peer's decoded hello.
+    pub(super) fn connect_qp(&mut self, peer_hello: &[u8]) -> Result<Hello> {
         let (ours, peer) = (&self.hello, Hello::decode(peer_hello)?);
         let mut path = path(ours, &peer, &self.route)?;
         path.service_level = self.config.service_level;
@@ -150,19 +150,19 @@ impl Endpoint {
         Ok(peer)
     }
 
-    pub(super) fn start(self, peer: &Hello, lifeline: Option<TcpStream>) -> Result<Channel> {
+    pub(super) fn start(self, peer: &Hello, setup_stream: Option<TcpStream>) -> Result<Channel> {
         let Self { qp, events, send_buffers, config, .. } = self;
         let piece = config.buffer_size.min(peer.buffer_size).min(peer.max_message);
         let engine = Engine::new(
-            DeviceWire::new(qp, events, lifeline)?,
+            DeviceWire::new(qp, events, setup_stream)?,
             Flow::new(config.depth, peer.depth, peer.sleeps),
             send_buffers,
             Sizes { piece, max_message: config.max_message },
         );
-        let (shared, patience) = (Arc::new(Shared::new(engine, config.mode)?), Patience::new(config.timeout));
+        let (shared, deadline) = (Arc::new(Shared::new(engine, config.mode)?), Deadline::new(config.timeout));
         Ok(Channel {
-            sender: Sender::new(Arc::clone(&shared), patience, piece, peer.max_message),
-            receiver: Receiver::new(shared, patience, config.max_message),
+            sender: Sender::new(Arc::clone(&shared), deadline, piece, peer.max_message),
+            receiver: Receiver::new(shared, deadline, config.max_message),
         })
     }
 }
@@ -173,19 +173,20 @@ impl fmt::Debug for Endpoint {
     }
 }
 
-/// A device would accept most of these mismatches, and then lose every packet in silence.
+/// The path to the peer, unless the two hellos cannot work together. A device would accept most of these
+/// mismatches, and then silently lose every packet.
 fn path(ours: &Hello, peer: &Hello, route: &Route) -> Result<Path> {
     let udp_port = peer.soft.map_or(rdmakit_verbs::ROCE_V2_PORT, |soft| soft.udp_port);
     let expected = route.peer_gid.is_none_or(|gid| gid == peer.gid)
         && route.peer_lid.is_none_or(|lid| lid == peer.lid)
         && route.peer_udp_port.is_none_or(|port| port == udp_port);
     require(expected, || Error::Protocol("its hello names an address that is not its own"))?;
-    require(ours.framing == peer.framing, || {
+    require(ours.gid_type == peer.gid_type, || {
         Error::Unsupported("the two ends do not use the same one of InfiniBand, RoCE v1 and RoCE v2")
     })?;
     require(pkeys_match(ours.pkey, peer.pkey), || NO_PARTITION)?;
     let global = GlobalRoute::new(route.gid_index, peer.gid);
-    if ours.framing == GidType::Infiniband {
+    if ours.gid_type == GidType::Infiniband {
         let routed = ours.gid.octets()[..8] != peer.gid.octets()[..8];
         let mut path = Path::lid(peer.lid);
         path.global = (routed || ours.needs_global_route || peer.needs_global_route).then_some(global);
@@ -211,11 +212,11 @@ mod tests {
     use super::*;
     use rdmakit_verbs::{Lid, QpNumber, SoftEndpoint};
 
-    fn end(framing: GidType, gid: &str, lid: u16) -> Hello {
+    fn end(gid_type: GidType, gid: &str, lid: u16) -> Hello {
         Hello {
             sleeps: true,
-            needs_global_route: framing != GidType::Infiniband,
-            framing,
+            needs_global_route: gid_type != GidType::Infiniband,
+            gid_type,
             depth: 16,
             buffer_size: 64,
             max_message: 64,
@@ -245,7 +246,7 @@ mod tests {
         let mut route = Route::new(1, 3);
         assert_eq!(path(&ours, &peer, &route).unwrap(), Path::global(GlobalRoute::new(3, peer.gid)));
         for unfit in [
-            Hello { framing: GidType::RoceV1, ..peer },
+            Hello { gid_type: GidType::RoceV1, ..peer },
             Hello { pkey: 0x7fff, ..peer },
             Hello { pkey: 0x8001, ..peer },
             Hello { soft: Some(SoftEndpoint::new(5000, 1 << 20)), ..peer },

@@ -1,12 +1,12 @@
-//! The frames of set-up by address.
+//! The framing of the TCP handshake.
 //!
-//! Each end sends the magic, and then frames of a 16-bit length and that many bytes, reading the
-//! peer's after each. A length with its top bit set marks a refusal, which is the last frame: one byte
-//! of code, and a reason in ASCII for people. This release sends code 0, and takes any.
+//! Each end sends the magic, and then frames of a 16-bit length and that many bytes, reading the peer's after
+//! each. A length with its top bit set marks a refusal, which is the last frame: one byte of code, and a
+//! reason in ASCII for people. This release sends code 0, and takes any.
 
-use super::hello::{FOREIGN, MAGIC};
+use super::hello::{MAGIC, NOT_A_CHANNEL};
 use crate::error::require;
-use crate::wait::{Patience, sleep_on};
+use crate::wait::{Deadline, sleep_on};
 use crate::{Error, Result};
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -18,23 +18,23 @@ const REFUSAL: u16 = 0x8000;
 const NO_CODE: u8 = 0;
 const MAX_REASON: usize = 256;
 
-/// One deadline covers all of it, so a peer cannot stretch it by trickling bytes.
+/// A handshake in progress. One deadline covers all of it, so a peer cannot stretch it by trickling bytes.
 pub(super) struct Handshake {
     pub(super) stream: TcpStream,
-    patience: Patience,
+    deadline: Deadline,
 }
 
 impl Handshake {
-    /// `stream` is non-blocking.
+    /// `stream` must be non-blocking.
     pub(super) fn new(stream: TcpStream, timeout: Duration) -> Self {
-        Self { stream, patience: Patience::new(Some(timeout)) }
+        Self { stream, deadline: Deadline::new(Some(timeout)) }
     }
 
     pub(super) fn greet(&mut self) -> Result<()> {
         self.write(&MAGIC)?;
         let mut magic = [0; MAGIC.len()];
         self.read(&mut magic)?;
-        require(magic == MAGIC, || FOREIGN)
+        require(magic == MAGIC, || NOT_A_CHANNEL)
     }
 
     pub(super) fn exchange(&mut self, frame: &[u8]) -> Result<Vec<u8>> {
@@ -50,43 +50,43 @@ impl Handshake {
         Ok(frame)
     }
 
-    /// Tells the peer why we give up, in place of our next frame.
+    /// Tells the peer why this end gives up, in place of the next frame.
     pub(super) fn refuse(&mut self, why: &Error) {
         if !matches!(why, Error::Refused { .. } | Error::PeerLost) {
             let frame: Vec<_> =
                 [NO_CODE].into_iter().chain(why.to_string().bytes().take(MAX_REASON)).collect();
-            // Our own error is the one to report.
+            // A failure to write is ignored, since `why` is the error to report.
             let _ = self.write(&[&(REFUSAL | frame.len() as u16).to_be_bytes(), &frame[..]].concat());
         }
     }
 
     /// The whole handshake fits the smallest socket buffer, so this never has to wait.
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.stream.write_all(bytes).map_err(broken)
+        self.stream.write_all(bytes).map_err(io_error)
     }
 
     fn read(&mut self, mut out: &mut [u8]) -> Result<()> {
         while !out.is_empty() {
-            let left = self.patience.left()?;
+            let left = self.deadline.left()?;
             match self.stream.read(out) {
                 Ok(0) => return Err(Error::PeerLost),
                 Ok(count) => out = &mut out[count..],
                 Err(error) if is_transient(&error) => sleep_on(self.stream.as_fd(), left)?,
-                Err(error) => return Err(broken(error)),
+                Err(error) => return Err(io_error(error)),
             }
         }
         Ok(())
     }
 }
 
-fn broken(error: io::Error) -> Error {
+fn io_error(error: io::Error) -> Error {
     match error.kind() {
         ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Error::PeerLost,
         _ => Error::io("the handshake")(error),
     }
 }
 
-/// The text will be printed, so a peer gets no say in its length and no control characters.
+/// The reason in a refusal. It will be printed, so its length is limited and control characters are replaced.
 fn reason(refusal: &[u8]) -> String {
     let printable = |&byte: &u8| if matches!(byte, b' '..=b'~') { char::from(byte) } else { '?' };
     refusal.iter().skip(1).take(MAX_REASON).map(printable).collect()

@@ -1,8 +1,8 @@
-//! What one end tells the other before any RDMA traffic. Numbers are big-endian.
+//! The hello: what one end of a channel tells the other before any RDMA traffic. Numbers are big-endian.
 //!
-//! Both ends use the highest version that they share, and a feature only if both set its bit. A later
-//! release keeps these fields and may append more. This one ignores the fields, flags and features that
-//! it does not know, so a release that demands one must raise `oldest_version`.
+//! Both ends use the highest version that they share, and a feature only if both set its bit. A later release
+//! keeps these fields and may append more. This one ignores the fields, flags and features that it does not
+//! know, so a release that demands one must raise `oldest_version`.
 
 use crate::config::{BUFFER_SIZES, DEPTHS};
 use crate::error::require;
@@ -10,7 +10,7 @@ use crate::{Error, Result};
 use rdmakit_verbs::{Gid, GidType, Lid, Mtu, Psn, QpNumber, SoftEndpoint};
 
 pub(super) const MAGIC: [u8; 4] = *b"RKCH";
-pub(super) const FOREIGN: Error = Error::Protocol("it is not a channel");
+pub(super) const NOT_A_CHANNEL: Error = Error::Protocol("it is not a channel");
 const MALFORMED: Error = Error::Protocol("its hello is malformed");
 
 const VERSION: u8 = 1;
@@ -18,14 +18,14 @@ const LARGEST_MTU: u32 = Mtu::ALL[Mtu::ALL.len() - 1].bytes();
 const FEATURES: u32 = 0;
 const SLEEPS: u8 = 1;
 const NEEDS_GLOBAL_ROUTE: u8 = 2;
-const FRAMINGS: [GidType; 3] = [GidType::Infiniband, GidType::RoceV1, GidType::RoceV2];
+const GID_TYPES: [GidType; 3] = [GidType::Infiniband, GidType::RoceV1, GidType::RoceV2];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Hello {
-    /// Whether it waits for events, and so needs the solicited flag.
+    /// Whether the end waits for events, and so needs the solicited flag.
     pub(super) sleeps: bool,
     pub(super) needs_global_route: bool,
-    pub(super) framing: GidType,
+    pub(super) gid_type: GidType,
     pub(super) depth: u32,
     pub(super) buffer_size: usize,
     pub(super) max_message: usize,
@@ -42,12 +42,13 @@ impl Hello {
     pub(super) fn encode(&self) -> Vec<u8> {
         let flags =
             (u8::from(self.sleeps) * SLEEPS) | (u8::from(self.needs_global_route) * NEEDS_GLOBAL_ROUTE);
-        let framing = FRAMINGS.iter().position(|&known| known == self.framing).map_or(u8::MAX, |at| at as u8);
+        let gid_type =
+            GID_TYPES.iter().position(|&known| known == self.gid_type).map_or(u8::MAX, |at| at as u8);
         let soft = self.soft.unwrap_or(SoftEndpoint::new(0, 0));
         let (newest_version, oldest_version) = (VERSION, VERSION);
         let fields: &[&[u8]] = &[
             &MAGIC,
-            &[newest_version, oldest_version, flags, framing],
+            &[newest_version, oldest_version, flags, gid_type],
             &FEATURES.to_be_bytes(),
             &self.depth.to_be_bytes(),
             &(self.buffer_size as u32).to_be_bytes(),
@@ -66,8 +67,8 @@ impl Hello {
 
     pub(super) fn decode(mut bytes: &[u8]) -> Result<Self> {
         let bytes = &mut bytes;
-        require(take(bytes).is_ok_and(|magic| magic == MAGIC), || FOREIGN)?;
-        let [newest_version, oldest_version, flags, framing] = take(bytes)?;
+        require(take(bytes).is_ok_and(|magic| magic == MAGIC), || NOT_A_CHANNEL)?;
+        let [newest_version, oldest_version, flags, gid_type] = take(bytes)?;
         require((oldest_version..=newest_version).contains(&VERSION), || {
             Error::Unsupported("the peer speaks only other versions of the channel's protocol")
         })?;
@@ -75,9 +76,10 @@ impl Hello {
         let hello = Self {
             sleeps: flags & SLEEPS != 0,
             needs_global_route: flags & NEEDS_GLOBAL_ROUTE != 0,
-            framing: FRAMINGS.get(usize::from(framing)).copied().unwrap_or(GidType::Unknown),
+            gid_type: GID_TYPES.get(usize::from(gid_type)).copied().unwrap_or(GidType::Unknown),
             depth: u32::from_be_bytes(take(bytes)?),
-            // Only the smaller of the two ends' is used, so a later release may have larger ones. MTUs too.
+            // Only the smaller of the two ends' buffer sizes and MTUs is used, so a later release may offer
+            // larger ones.
             buffer_size: (u32::from_be_bytes(take(bytes)?) as usize).min(*BUFFER_SIZES.end()),
             max_message: u64::from_be_bytes(take(bytes)?).try_into().unwrap_or(usize::MAX),
             qp: QpNumber::new(u32::from_be_bytes(take(bytes)?)),
@@ -110,7 +112,7 @@ mod tests {
         Hello {
             sleeps: true,
             needs_global_route: false,
-            framing: GidType::RoceV2,
+            gid_type: GidType::RoceV2,
             depth: 16,
             buffer_size: 0x1000,
             max_message: 0x10_0000,

@@ -1,4 +1,4 @@
-//! From a device, or from a bare address, to a connected channel.
+//! Setting a channel up: by address over TCP, or in two steps on a device that the caller has opened.
 
 mod endpoint;
 mod handshake;

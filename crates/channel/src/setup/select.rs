@@ -1,4 +1,4 @@
-//! Which device, port, GID and partition stand for a local IP address.
+//! Chooses the device, port, GID and partitions for the local IP address of the set-up connection.
 
 use super::endpoint::NO_IMMEDIATE;
 use crate::{Error, Result};
@@ -7,7 +7,7 @@ use rdmakit_verbs::{Context, Device, GidEntry, GidType, PortState, Transport};
 use std::net::IpAddr;
 
 /// A port of an adapter that can reach the peer.
-pub(super) struct Port {
+pub(super) struct SelectedPort {
     pub(super) context: Context,
     pub(super) number: u8,
     pub(super) gid: GidEntry,
@@ -15,7 +15,7 @@ pub(super) struct Port {
     pub(super) partitions: Vec<(u16, u16)>,
 }
 
-/// How well a GID stands for an address, best first.
+/// How well a GID matches an address, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fit {
     /// The GID is the address.
@@ -26,7 +26,7 @@ enum Fit {
     AnyInfiniband,
 }
 
-/// What an IP-over-InfiniBand interface sits on.
+/// The port and the partition of an IP-over-InfiniBand interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Ipoib {
     port_guid: [u8; 8],
@@ -46,7 +46,7 @@ impl Ipoib {
         Self::parse(&read("address")?, &read("pkey")?)
     }
 
-    /// The hardware address has 20 bytes, and ends with the port's GUID.
+    /// Reads the interface's sysfs files. The hardware address has 20 bytes, and ends with the port's GUID.
     fn parse(address: &str, pkey: &str) -> Option<Self> {
         let bytes = address.trim().split(':').map(|byte| u8::from_str_radix(byte, 16).ok());
         let port_guid = bytes.collect::<Option<Vec<_>>>()?.get(12..)?.try_into().ok()?;
@@ -66,7 +66,7 @@ fn fit(gid_type: GidType, gid: rdmakit_verbs::Gid, local: IpAddr, ipoib: Option<
 }
 
 /// The best active port for `local`, among all devices or the one called `name`.
-pub(super) fn port_for(local: IpAddr, name: Option<&str>) -> Result<Port> {
+pub(super) fn port_for(local: IpAddr, name: Option<&str>) -> Result<SelectedPort> {
     let devices = match Device::list() {
         // The kernel has no RDMA support.
         Err(error) if error.raw_os_error() == Some(nix::libc::ENOSYS) => Vec::new(),
@@ -79,26 +79,26 @@ pub(super) fn port_for(local: IpAddr, name: Option<&str>) -> Result<Port> {
     let found = outcomes.iter_mut().flatten().flat_map(std::mem::take);
     match found.min_by_key(|(fit, _)| *fit) {
         Some((_, port)) => Ok(port),
-        None => Err(why_none(outcomes.into_iter().map(Result::err).collect(), local, name)),
+        None => Err(no_port_error(outcomes.into_iter().map(Result::err).collect(), local, name)),
     }
 }
 
-/// `troubles` has an entry for each device that was looked at.
-fn why_none(troubles: Vec<Option<Error>>, address: IpAddr, name: Option<&str>) -> Error {
-    // A broken device may be the one with the address. One of the wrong kind matters only if all are.
-    let closeness = |trouble: &Option<Error>| match trouble {
+/// The likeliest reason why no port was found. `errors` has an entry for each device that was looked at.
+fn no_port_error(errors: Vec<Option<Error>>, address: IpAddr, name: Option<&str>) -> Error {
+    // A broken device may be the one with the address. A device of the wrong kind matters only if all are.
+    let likelihood = |error: &Option<Error>| match error {
         Some(Error::Unsupported(_)) => 0,
         None => 1,
         Some(_) => 2,
     };
-    match (troubles.into_iter().max_by_key(closeness), name) {
-        (Some(Some(trouble)), _) => trouble,
+    match (errors.into_iter().max_by_key(likelihood), name) {
+        (Some(Some(error)), _) => error,
         (None, Some(name)) => Error::UnknownDevice { name: name.into() },
         _ => Error::NoDevice { address },
     }
 }
 
-fn candidates(device: &Device, local: IpAddr, ipoib: Option<Ipoib>) -> Result<Vec<(Fit, Port)>> {
+fn candidates(device: &Device, local: IpAddr, ipoib: Option<Ipoib>) -> Result<Vec<(Fit, SelectedPort)>> {
     let context = device.open()?;
     if context.attr().transport != Transport::Infiniband {
         return Err(NO_IMMEDIATE);
@@ -115,7 +115,7 @@ fn candidates(device: &Device, local: IpAddr, ipoib: Option<Ipoib>) -> Result<Ve
                 context.pkey_table(number)?.iter().map(|entry| (entry.index, entry.pkey)).collect();
             partitions
                 .retain(|&(_, pkey)| ipoib.is_none_or(|ipoib| pkeys_match(pkey, ipoib.pkey | FULL_MEMBER)));
-            found.push((fit, Port { context: context.clone(), number, gid, partitions }));
+            found.push((fit, SelectedPort { context: context.clone(), number, gid, partitions }));
         }
     }
     Ok(found)
@@ -147,7 +147,8 @@ mod tests {
 
     #[test]
     fn the_lack_of_a_port_is_put_down_to_its_likeliest_cause() {
-        let why = |troubles: &[Option<Error>], name| why_none(troubles.to_vec(), [192, 0, 2, 1].into(), name);
+        let why =
+            |errors: &[Option<Error>], name| no_port_error(errors.to_vec(), [192, 0, 2, 1].into(), name);
         let broken = Error::from(rdmakit_verbs::Error::Invalid("broken"));
         assert!(matches!(why(&[], None), Error::NoDevice { .. }));
         assert!(matches!(why(&[], Some("mxl5_0")), Error::UnknownDevice { .. }));

@@ -7,7 +7,7 @@ use super::endpoint::{Endpoint, NO_PARTITION, Route};
 use super::handshake::{Handshake, is_transient};
 use super::hello::Hello;
 use super::select::port_for;
-use crate::wait::{Patience, sleep_on};
+use crate::wait::{Deadline, sleep_on};
 use crate::{Channel, Config, DeviceChoice, Error, Result};
 use nix::sys::socket::{setsockopt, sockopt};
 use rdmakit_verbs::{Context, GidType, ROCE_V2_PORT, SoftConfig, ranking};
@@ -53,11 +53,11 @@ impl Listener {
     /// An error concerns one client, and the listener stays usable. A silent client holds the call
     /// for [`Config::setup_timeout`], so a busy server accepts from several threads.
     pub fn accept(&self) -> Result<(Channel, SocketAddr)> {
-        let mut patience = Patience::new(self.timeout);
+        let mut deadline = Deadline::new(self.timeout);
         loop {
             match self.socket.accept() {
                 Ok((stream, peer)) => return Ok((establish(stream, &self.config)?, peer)),
-                Err(error) if is_transient(&error) => sleep_on(self.as_fd(), patience.left()?)?,
+                Err(error) if is_transient(&error) => sleep_on(self.as_fd(), deadline.left()?)?,
                 Err(error) => return Err(Error::io("accepting")(error)),
             }
         }
@@ -88,16 +88,17 @@ impl Channel {
 
 fn establish(stream: TcpStream, config: &Config) -> Result<Channel> {
     let (local, peer) = prepare(&stream, config.keepalive).map_err(Error::io("preparing the socket"))?;
-    let mut talk = Handshake::new(stream, config.setup_timeout);
-    talk.greet()?;
-    let (endpoint, hello) = negotiate(&mut talk, local, peer, config).inspect_err(|why| talk.refuse(why))?;
-    talk.exchange(&[])?;
-    endpoint.start(&hello, Some(talk.stream))
+    let mut handshake = Handshake::new(stream, config.setup_timeout);
+    handshake.greet()?;
+    let (endpoint, hello) =
+        negotiate(&mut handshake, local, peer, config).inspect_err(|why| handshake.refuse(why))?;
+    handshake.exchange(&[])?;
+    endpoint.start(&hello, Some(handshake.stream))
 }
 
-/// Gives our end, ready to send, and the peer's hello.
+/// Exchanges offers and hellos. Returns this end, ready to send, and the peer's hello.
 fn negotiate(
-    talk: &mut Handshake,
+    handshake: &mut Handshake,
     mut local: SocketAddr,
     peer: SocketAddr,
     config: &Config,
@@ -113,9 +114,9 @@ fn negotiate(
         adapter.as_ref().map_or(vec![(0, DEFAULT_PARTITION)], |port| port.partitions.clone());
     partitions.truncate(MAX_PARTITIONS);
 
-    // A queue pair is made in its partition, and soft on its UDP port, so both precede the hello.
+    // The offer precedes the hello, because the queue pair needs the partition and soft needs the UDP port.
     let offer = Offer { soft: adapter.is_none(), pkeys: partitions.iter().map(|&(_, pkey)| pkey).collect() };
-    let offer = Offer::decode(&talk.exchange(&offer.encode())?)?;
+    let offer = Offer::decode(&handshake.exchange(&offer.encode())?)?;
     let by_ip = adapter.as_ref().is_none_or(|port| port.gid.gid_type != GidType::Infiniband);
     let (context, mut route) = match adapter {
         Some(port) => (port.context, Route::new(port.number, port.gid.index)),
@@ -128,12 +129,12 @@ fn negotiate(
     route.peer_gid = by_ip.then(|| peer.ip().into());
 
     let mut endpoint = Endpoint::new(&context, route, config)?;
-    let hello = talk.exchange(&endpoint.hello())?;
-    let hello = endpoint.reach(&hello)?;
+    let hello = handshake.exchange(&endpoint.hello())?;
+    let hello = endpoint.connect_qp(&hello)?;
     Ok((endpoint, hello))
 }
 
-/// Returns the local and the peer's address.
+/// Sets the socket's options, keepalive among them. Returns the local and the peer's address.
 fn prepare(stream: &TcpStream, keepalive: Duration) -> io::Result<(SocketAddr, SocketAddr)> {
     stream.set_nodelay(true)?;
     stream.set_nonblocking(true)?;
@@ -148,7 +149,8 @@ fn prepare(stream: &TcpStream, keepalive: Duration) -> io::Result<(SocketAddr, S
     Ok((stream.local_addr()?, stream.peer_addr()?))
 }
 
-/// Flags, a count and that many P_Keys. Other flags and further bytes are for later releases.
+/// The first frame: flags, a count and that many P_Keys. Other flags and further bytes are for later
+/// releases.
 struct Offer {
     soft: bool,
     pkeys: Vec<u16>,

@@ -1,4 +1,4 @@
-//! Hellos and headers from a peer that keeps no rule.
+//! Fuzzes the channel with hellos and headers from a peer that follows no rule.
 
 use super::sim::{Byte, pair};
 use crate::engine::{Step, Want};
@@ -7,7 +7,8 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use rdmakit_verbs::{Context, SoftConfig};
 
-/// A hello's GID and UDP port, which stay, so that packets reach only the test's own socket.
+/// The bytes of a hello's GID and UDP port. They are never changed, so packets reach only the test's own
+/// socket.
 const ADDRESS: std::ops::Range<usize> = 44..62;
 
 #[derive(Clone, Debug)]
@@ -39,31 +40,37 @@ proptest! {
     #![proptest_config(ProptestConfig::with_cases(500))]
 
     #[test]
-    fn no_header_overflows_a_queue(depths in [4..12u32, 4..12u32], moves in prop::collection::vec(a_move(), 0..80)) {
-        let [mut victim, _] = pair(depths);
+    fn no_header_overflows_a_queue(
+        depths in [4..12u32, 4..12u32],
+        moves in prop::collection::vec(a_move(), 0..80),
+    ) {
+        let [mut end, _] = pair(depths);
         for step in moves {
             match step {
-                Move::Arrive(immediate, len) => victim.wire.inject(immediate, Some((Byte([1]), len)), true),
-                Move::Read if victim.attempt(Want::Piece) => {
-                    if let Ok(Some(piece)) = victim.take_piece() {
+                Move::Arrive(immediate, len) => end.wire.inject(immediate, Some((Byte([1]), len)), true),
+                Move::Read if end.attempt(Want::Piece) => {
+                    if let Ok(Some(piece)) = end.take_piece() {
                         assert!(piece.len <= piece.buffer.len());
-                        victim.release(piece);
+                        end.release(piece);
                     }
                 }
-                Move::Send if victim.attempt(Want::Room) => drop(victim.send_piece(&[1])),
-                Move::Finish => victim.finish(),
+                Move::Send if end.attempt(Want::Room) => drop(end.send_piece(&[1])),
+                Move::Finish => end.finish(),
                 _ => {
-                    (victim.wire.delivered, victim.wire.acked) = (victim.wire.sends.len(), victim.wire.sends.len());
-                    victim.step(Step::PollRecv);
+                    (end.wire.delivered, end.wire.acked) = (end.wire.sends.len(), end.wire.sends.len());
+                    end.step(Step::PollRecv);
                 }
             }
-            assert!(!victim.wire.overflowed && matches!(victim.alive(), Ok(()) | Err(Error::Protocol(_))));
+            assert!(!end.wire.overflowed && matches!(end.alive(), Ok(()) | Err(Error::Protocol(_))));
         }
     }
 
     #[test]
     fn a_hello_is_refused_or_gives_a_channel_that_keeps_its_limit(
-        changes in prop::collection::vec((any::<Index>(), prop_oneof![select(&[0, 1, 0x7f, 0xff][..]), any::<u8>()]), 1..5),
+        changes in prop::collection::vec(
+            (any::<Index>(), prop_oneof![select(&[0, 1, 0x7f, 0xff][..]), any::<u8>()]),
+            1..5,
+        ),
         len in prop_oneof![4 => Just(66), 1 => 0..80usize],
     ) {
         let context = Context::open_soft(&SoftConfig::new(([127, 0, 0, 1], 0).into())).unwrap();

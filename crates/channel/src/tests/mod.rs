@@ -1,4 +1,4 @@
-//! The shipped engine on a simulated device.
+//! Tests of the channel's real engine on a simulated queue pair.
 
 mod fuzz;
 mod model;

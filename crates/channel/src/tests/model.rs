@@ -1,7 +1,7 @@
-//! Every interleaving of two ends' threads and their devices, at small depths.
+//! Model-checks the channel: every interleaving of two ends' threads and their devices, at small depths.
 //!
-//! The threads call the shipped engine as `wait` does, but one step at a time, so that a device can
-//! move between any two.
+//! The threads call the real engine as `wait` does, but one step at a time, so that a device can move between
+//! any two.
 
 use super::sim::{Byte, End, pair};
 use crate::engine::{BEFORE_SLEEP, Piece, Step, Want};
@@ -11,7 +11,7 @@ use crate::wire::Half;
 use stateright::{Checker, HasDiscoveries, Model, Property};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 
-/// Every message is a run of these, so its bytes tell their own place.
+/// Every message is a run of these, so each byte shows its own position.
 const BYTES: [u8; 8] = [1, 2, 3, 4, 5, 6, 7, 8];
 
 const OVERFLOW: &str = "3: the send queue never overflows";
@@ -37,7 +37,7 @@ struct Scenario {
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 enum Thread {
     Calling,
-    /// It holds the engine's lock, and this step of `before_sleep` is next.
+    /// The thread holds the engine's lock, and this step of `before_sleep` is next.
     Preparing(usize),
     Asleep,
     Done,
@@ -175,7 +175,7 @@ impl Scenario {
         actions.is_empty()
     }
 
-    /// Each of the sender's credits is in exactly one place.
+    /// Whether each of the sender's credits is in exactly one place.
     fn credits_add_up(&self, from: &End, to: &End, window: u32) -> bool {
         let spent = from.wire.on_the_way().chain(to.wire.unpolled()).filter(|header| header.kind.is_data());
         let returning =
@@ -317,7 +317,7 @@ impl Model for Scenario {
     }
 }
 
-/// Explores every state. `reached` names the corners that the scenario is there to reach.
+/// Explores every state. `reached` names the corner cases that the scenario must reach.
 fn verify(scenario: Scenario, reached: &[&'static str]) {
     let checker = scenario.checker().spawn_dfs().join();
     for (name, path) in checker.discoveries() {

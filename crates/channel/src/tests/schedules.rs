@@ -1,4 +1,4 @@
-//! Nine orders of events that have broken, or would break, simpler designs. Depth 16 is a window of 13.
+//! Tests of fixed orders of events that would break simpler designs. Depth 16 gives a window of 13.
 
 use super::sim::{Byte, End, forged, pair};
 use crate::Error;
@@ -50,7 +50,7 @@ fn sleeps(end: &mut End, want: Want) -> bool {
     end.park(want) && !end.wire.readable(want.half())
 }
 
-/// A has spent its window and has credits again, but has seen no completion.
+/// Two ends, of which the first has spent its window and has credits again, but has seen no completion.
 fn credits_before_completions(merged: bool) -> [End; 2] {
     let [mut a, mut b] = pair([16, 16]);
     a.wire.merged = merged.then_some(0);
@@ -63,7 +63,7 @@ fn credits_before_completions(merged: bool) -> [End; 2] {
 }
 
 #[test]
-fn t1_a_credit_does_not_free_a_send_slot() {
+fn a_credit_does_not_free_a_send_slot() {
     let [mut a, _] = credits_before_completions(false);
     assert_eq!((send(&mut a, 99), a.flow.shortage()), (0, Some(Shortage::Slots)));
     a.count_wait(Want::Room);
@@ -76,7 +76,7 @@ fn t1_a_credit_does_not_free_a_send_slot() {
 }
 
 #[test]
-fn t2_grants_have_their_own_slots_and_wait_for_them() {
+fn grants_have_their_own_slots_and_wait_for_them() {
     let [mut a, mut b] = pair([16, 16]);
     assert_eq!(send(&mut a, 99), WINDOW);
     let mut streamed = 0;
@@ -98,7 +98,7 @@ fn t2_grants_have_their_own_slots_and_wait_for_them() {
 }
 
 #[test]
-fn t3_a_send_completion_wakes_a_sender() {
+fn a_send_completion_wakes_a_sender() {
     let [mut a, mut b] = credits_before_completions(false);
     assert_eq!(read(&mut b, 99), 5);
     assert!(b.wire.on_the_way().next().is_none() && sleeps(&mut a, Want::Room));
@@ -107,7 +107,7 @@ fn t3_a_send_completion_wakes_a_sender() {
 }
 
 #[test]
-fn t4_a_completion_at_any_step_before_sleep_is_noticed() {
+fn a_completion_at_any_step_before_sleep_is_noticed() {
     for want in [Want::Piece, Want::Room] {
         for moment in 0..=BEFORE_SLEEP.len() {
             let [mut a, mut b] = credits_before_completions(false);
@@ -128,7 +128,7 @@ fn t4_a_completion_at_any_step_before_sleep_is_noticed() {
 }
 
 #[test]
-fn t5_two_full_windows_do_not_deadlock() {
+fn two_full_windows_do_not_deadlock() {
     let [mut a, mut b] = pair([16, 16]);
     assert_eq!([send(&mut a, 99), send(&mut b, 99)], [WINDOW; 2]);
     exchange(&mut a, &mut b);
@@ -144,7 +144,7 @@ fn t5_two_full_windows_do_not_deadlock() {
 }
 
 #[test]
-fn t6_the_wire_goes_quiet_when_traffic_stops() {
+fn the_wire_goes_quiet_when_traffic_stops() {
     let [mut a, mut b] = pair([16, 16]);
     let (mut sent, mut grants) = (0, [0; 2]);
     for _ in 0..100 {
@@ -160,9 +160,9 @@ fn t6_the_wire_goes_quiet_when_traffic_stops() {
     assert!([a, b].iter_mut().all(|end| sleeps(end, Want::Piece) && end.wire.is_quiet()));
 }
 
-/// That the device gives each buffer back once is in rdmakit-verbs' conformance suite.
+/// rdmakit-verbs' conformance suite tests that the device gives each buffer back once.
 #[test]
-fn t7_a_failure_with_full_windows_keeps_what_arrived_and_posts_no_more() {
+fn a_failure_with_full_windows_keeps_what_arrived_and_posts_no_more() {
     let [mut a, mut b] = pair([16, 16]);
     assert_eq!([send(&mut a, 99), send(&mut b, 99)], [WINDOW; 2]);
     deliver(&mut b, &mut a);
@@ -174,9 +174,9 @@ fn t7_a_failure_with_full_windows_keeps_what_arrived_and_posts_no_more() {
     assert_eq!((a.wire.sends.len(), a.wire.receives), (WINDOW, 3));
 }
 
-/// A channel never reuses a queue pair or a completion queue, so this one needs a real device.
+/// Needs a real device, since it tests that a channel never reuses a queue pair or a completion queue.
 #[test]
-fn t8_nothing_of_an_earlier_channel_reaches_the_next() {
+fn nothing_of_an_earlier_channel_reaches_the_next() {
     use crate::{Config, Endpoint, Route};
     use rdmakit_verbs::{Context, SoftConfig};
     let context = Context::open_soft(&SoftConfig::new("127.0.0.1:0".parse().unwrap())).unwrap();
@@ -194,7 +194,7 @@ fn t8_nothing_of_an_earlier_channel_reaches_the_next() {
 }
 
 #[test]
-fn t9_unequal_depths_meet_no_rnr_and_a_forged_grant_is_an_error() {
+fn unequal_depths_meet_no_rnr_and_a_forged_grant_is_an_error() {
     let [mut shallow, mut deep] = pair([16, 4096]);
     let mut moved = [0; 2];
     for round in 0..1000 {
@@ -237,13 +237,13 @@ fn each_breach_of_the_protocol_is_an_error() {
         vec![(part, data); 101],
     ];
     for sends in breaches {
-        let [mut victim, _] = pair([128, 128]);
+        let [mut receiver, _] = pair([128, 128]);
         for &(immediate, payload) in &sends {
-            assert!(victim.alive().is_ok(), "{sends:?}");
-            victim.wire.inject(immediate, payload, true);
-            victim.step(Step::PollRecv);
+            assert!(receiver.alive().is_ok(), "{sends:?}");
+            receiver.wire.inject(immediate, payload, true);
+            receiver.step(Step::PollRecv);
         }
-        assert!(matches!(victim.alive(), Err(Error::Protocol(_))) && victim.wire.failed, "{sends:?}");
+        assert!(matches!(receiver.alive(), Err(Error::Protocol(_))) && receiver.wire.failed, "{sends:?}");
     }
 }
 

@@ -1,4 +1,5 @@
-//! A queue pair with exact depths, one-shot arming and no RNR retries, whose every move is the test's.
+//! A simulated queue pair with exact depths, one-shot arming and no RNR retries. The test triggers each
+//! delivery and completion.
 
 use crate::engine::{Engine, Sizes};
 use crate::flow::{CONTROL_SLOTS, Flow, Post};
@@ -29,7 +30,7 @@ impl std::ops::DerefMut for Byte {
 
 pub(super) type End = Engine<Sim>;
 
-/// Counters steer nothing, so states that differ only in them are one state to the model checker.
+/// The counters affect no behaviour, so states that differ only in them are one state to the model checker.
 impl Hash for Stats {
     fn hash<H: Hasher>(&self, _: &mut H) {}
 }
@@ -59,7 +60,7 @@ pub(super) struct Sim {
     armed_send: bool,
     armed_recv: bool,
     event: bool,
-    bells: [bool; 2],
+    wakeups: [bool; 2],
     pub(super) failed: bool,
     pub(super) overflowed: bool,
     pub(super) met_rnr: bool,
@@ -80,7 +81,7 @@ pub(super) fn pair(depths: [u32; 2]) -> [End; 2] {
 
 impl Sim {
     pub(super) fn readable(&self, half: Half) -> bool {
-        self.event || self.bells[half as usize]
+        self.event || self.wakeups[half as usize]
     }
 
     /// Moves the oldest send that is on its way into `peer`. Returns whether there was one.
@@ -189,8 +190,8 @@ impl Wire for Sim {
         Ok(())
     }
 
-    fn set_bell(&mut self, half: Half, rung: bool) {
-        self.bells[half as usize] = rung;
+    fn set_wakeup(&mut self, half: Half, is_set: bool) {
+        self.wakeups[half as usize] = is_set;
     }
 
     fn abort(&mut self) {

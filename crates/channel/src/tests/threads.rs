@@ -1,8 +1,8 @@
-//! The shipped waiting loop under loom, which fails if any order of the threads leaves one asleep.
+//! Tests the real waiting loop under loom, which fails if any order of the threads leaves one asleep.
 
 use super::sim::{End, Sim, pair};
 use crate::engine::{Engine, Want};
-use crate::wait::{Host, Patience, wait};
+use crate::wait::{Deadline, EngineLock, wait};
 use crate::wire::Half;
 use crate::{Error, Mode, Result};
 use loom::sync::{Condvar, Mutex};
@@ -10,13 +10,13 @@ use loom::thread::{self, JoinHandle};
 use std::sync::Arc;
 use std::time::Duration;
 
-struct LoomHost {
+struct LoomLock {
     engine: Mutex<End>,
     /// Stands for the kernel, which lets a sleeper go only while its descriptor is readable.
     descriptors: [Condvar; 2],
 }
 
-impl Host for LoomHost {
+impl EngineLock for LoomLock {
     type Wire = Sim;
 
     fn mode(&self) -> Mode {
@@ -42,22 +42,22 @@ impl Host for LoomHost {
 }
 
 /// An end whose only credit and only slot are spent, and its peer, which has read that message.
-fn blocked_end() -> (Arc<LoomHost>, End) {
+fn blocked_end() -> (Arc<LoomLock>, End) {
     let [mut ours, mut peer] = pair([4, 4]);
     ours.send_piece(&[1]).unwrap();
     ours.wire.deliver(&mut peer.wire);
     assert!(peer.attempt(Want::Piece));
     let piece = peer.take_piece().unwrap().unwrap();
     peer.release(piece);
-    (Arc::new(LoomHost { engine: Mutex::new(ours), descriptors: [Condvar::new(), Condvar::new()] }), peer)
+    (Arc::new(LoomLock { engine: Mutex::new(ours), descriptors: [Condvar::new(), Condvar::new()] }), peer)
 }
 
 /// Starts a thread that sends a byte, and one that receives a byte.
-fn both_halves(host: &Arc<LoomHost>) -> (JoinHandle<Result<()>>, JoinHandle<Result<u8>>) {
+fn both_halves(host: &Arc<LoomLock>) -> (JoinHandle<Result<()>>, JoinHandle<Result<u8>>) {
     let (sender, receiver) = (Arc::clone(host), Arc::clone(host));
     let send =
-        move || wait(&*sender, Want::Room, &mut Patience::default(), |end| end.send_piece(&[2]).map(drop));
-    let receive = move || wait(&*receiver, Want::Piece, &mut Patience::default(), Engine::take_piece);
+        move || wait(&*sender, Want::Room, &mut Deadline::default(), |end| end.send_piece(&[2]).map(drop));
+    let receive = move || wait(&*receiver, Want::Piece, &mut Deadline::default(), Engine::take_piece);
     (thread::spawn(send), thread::spawn(move || receive().map(|piece| piece.unwrap().buffer[0])))
 }
 
@@ -73,7 +73,8 @@ fn either_half_may_poll_what_the_other_waits_for() {
         let (host, mut peer) = blocked_end();
         peer.send_piece(&[9]).unwrap();
         let (sender, receiver) = both_halves(&host);
-        // A device rings no bell, so it takes the bare lock. The grant comes first, then the message.
+        // A device sets no wake-up descriptor, so it takes the bare lock. The grant comes first, then the
+        // message.
         host.lock(|end| end.wire.acknowledge());
         host.lock(|end| while peer.wire.deliver(&mut end.wire) {});
         sender.join().unwrap().unwrap();

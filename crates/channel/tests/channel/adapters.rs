@@ -1,4 +1,4 @@
-//! Choosing a device by address, and keeping the rules of real adapters.
+//! Tests on the strict test adapter: choosing a device by address, and keeping the rules of real adapters.
 //!
 //! The adapter replaces libibverbs for a whole process, so each test runs itself again for each host.
 

@@ -1,3 +1,5 @@
+//! Tests of `AsyncChannel` under tokio.
+
 use crate::assert_fails;
 use crate::fixture::*;
 use rdmakit_channel::*;
@@ -23,7 +25,7 @@ async fn one_thread_echoes_a_stream_of_many_windows() {
         let mut echoed = Vec::new();
         from_b.read_to_end(&mut echoed).await.map(|_| echoed)
     });
-    let all = tokio::time::timeout(PATIENCE, async { tokio::try_join!(writer, echo, reader) });
+    let all = tokio::time::timeout(TIMEOUT, async { tokio::try_join!(writer, echo, reader) });
     let (written, copied, echoed) = all.await.unwrap().unwrap();
     written.and(copied).unwrap();
     assert!(echoed.unwrap() == data);
@@ -45,7 +47,7 @@ async fn a_shutdown_does_not_wait_for_a_server_that_answers_first() {
         server.write_all(&answer).await?;
         server.finish().await
     };
-    tokio::time::timeout(PATIENCE, async { tokio::try_join!(asking, answering) }).await.unwrap().unwrap();
+    tokio::time::timeout(TIMEOUT, async { tokio::try_join!(asking, answering) }).await.unwrap().unwrap();
     assert!(got == answer);
 }
 
@@ -57,7 +59,7 @@ async fn what_was_shut_down_can_be_read_after_its_writer_has_left() {
         a.write_all(&data).await?;
         a.shutdown().await
     };
-    tokio::time::timeout(PATIENCE, writing).await.unwrap().unwrap();
+    tokio::time::timeout(TIMEOUT, writing).await.unwrap().unwrap();
     assert!(tokio::time::timeout(QUIET, a.finish()).await.is_err(), "nothing has been read");
     drop(a);
     let mut got = Vec::new();

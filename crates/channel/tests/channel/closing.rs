@@ -1,3 +1,5 @@
+//! Tests of how a channel ends: in order, with unread data, or by the loss of a peer.
+
 use crate::assert_fails;
 use crate::fixture::*;
 use rdmakit_channel::*;
@@ -19,7 +21,7 @@ fn finishing_waits_until_the_reader_comes_back_for_more() {
     assert_eq!(b.recv().unwrap(), None);
     assert_eq!(b.recv().unwrap(), None);
     drop(b);
-    sender.set_timeout(Some(PATIENCE));
+    sender.set_timeout(Some(TIMEOUT));
     sender.finish().unwrap();
     a.close().unwrap();
 }

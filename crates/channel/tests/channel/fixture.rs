@@ -1,11 +1,13 @@
+//! Helpers that make connected channels on the soft device.
+
 use nix::poll::{PollFd, PollFlags, ppoll};
 use rdmakit_channel::*;
 use rdmakit_verbs::{Context, SoftConfig};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-/// A passing test never waits this out.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+/// A time-out that a passing test never reaches.
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 /// How long to watch for something that must not happen.
 pub const QUIET: Duration = Duration::from_millis(100);
 pub const BUFFER: usize = 1024;
@@ -14,7 +16,7 @@ pub const WINDOW: usize = 13;
 /// Depth 16 and small buffers, so that little data fills a window.
 pub fn config() -> Config {
     let mut config = Config::default();
-    (config.device, config.timeout) = (DeviceChoice::Soft, Some(PATIENCE));
+    (config.device, config.timeout) = (DeviceChoice::Soft, Some(TIMEOUT));
     (config.depth, config.buffer_size) = (16, BUFFER);
     config
 }
@@ -27,7 +29,7 @@ pub fn adjusted(adjust: impl FnOnce(&mut Config)) -> Config {
 
 pub fn listen(address: &str, config: &Config) -> Listener {
     let mut listener = Listener::bind(address, config).unwrap();
-    listener.set_timeout(Some(PATIENCE));
+    listener.set_timeout(Some(TIMEOUT));
     listener
 }
 
@@ -47,7 +49,7 @@ pub fn soft() -> Context {
     Context::open_soft(&SoftConfig::new("127.0.0.1:0".parse().unwrap())).unwrap()
 }
 
-/// Set up in two steps, so with no connection to tell of a dead peer.
+/// Two ends set up with `Endpoint`, so with no TCP connection to reveal a dead peer.
 pub fn bare_pair(contexts: [&Context; 2], config: &Config) -> (Channel, Channel) {
     let [a, b] = contexts.map(|context| Endpoint::new(context, Route::new(1, 0), config).unwrap());
     let (hello_a, hello_b) = (a.hello(), b.hello());
@@ -68,7 +70,7 @@ pub fn readable(fd: &impl AsFd, within: Duration) -> bool {
 pub fn eventually(mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIMEOUT);
         std::thread::sleep(Duration::from_millis(1));
     }
 }

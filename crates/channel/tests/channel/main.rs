@@ -1,4 +1,4 @@
-//! The public API, over loopback: on the soft device, and on the strict test adapter.
+//! Tests of the channel's public API over loopback: on the soft device, and on the strict test adapter.
 
 mod adapters;
 mod asynchronous;

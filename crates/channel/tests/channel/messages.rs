@@ -1,3 +1,5 @@
+//! Tests of sending and receiving whole messages.
+
 use crate::assert_fails;
 use crate::fixture::*;
 use rdmakit_channel::*;

@@ -1,3 +1,5 @@
+//! Tests of set-up: listeners, refusals, time-outs and settings.
+
 use crate::assert_fails;
 use crate::fixture::*;
 use rdmakit_channel::*;

@@ -1,3 +1,5 @@
+//! Tests of the channel as a byte stream.
+
 use crate::assert_fails;
 use crate::fixture::*;
 use rdmakit_channel::Error;
@@ -42,7 +44,7 @@ fn reads_and_receives_can_be_mixed() {
     a.send(&message).unwrap();
     b.set_timeout(Some(QUIET));
     assert_fails!(b.recv(), Error::TimedOut);
-    b.set_timeout(Some(PATIENCE));
+    b.set_timeout(Some(TIMEOUT));
     b.read_exact(&mut start).unwrap();
     a.halves().0.set_nonblocking(false);
     std::thread::scope(|scope| {

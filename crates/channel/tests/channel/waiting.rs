@@ -1,3 +1,5 @@
+//! Tests of blocking, time-outs, non-blocking calls and wake-ups.
+
 use crate::assert_fails;
 use crate::fixture::*;
 use rdmakit_channel::*;
@@ -13,7 +15,7 @@ fn a_reader_that_stops_holds_the_sender_to_one_window() {
     assert_eq!((stats.credit_waits, stats.slot_waits), (1, 0));
 
     (0..WINDOW as u8).for_each(|number| assert_eq!(b.recv().unwrap(), Some(&[number][..])));
-    a.set_timeout(Some(PATIENCE));
+    a.set_timeout(Some(TIMEOUT));
     a.send(b"now").unwrap();
     assert_eq!(b.recv().unwrap(), Some(&b"now"[..]));
 }
@@ -25,7 +27,7 @@ fn a_receive_times_out_in_both_modes_and_can_be_repeated() {
         b.set_timeout(Some(QUIET));
         assert_fails!(b.recv(), Error::TimedOut);
         a.send(b"late").unwrap();
-        b.set_timeout(Some(PATIENCE));
+        b.set_timeout(Some(TIMEOUT));
         assert_eq!(b.recv().unwrap(), Some(&b"late"[..]));
     }
 }
@@ -48,11 +50,11 @@ fn descriptors_alone_carry_a_message_of_many_windows() {
     scope(|scope| {
         scope.spawn(|| {
             while let Err(error) = sender.flush() {
-                assert!(matches!(error, Error::WouldBlock) && readable(&sender, PATIENCE));
+                assert!(matches!(error, Error::WouldBlock) && readable(&sender, TIMEOUT));
             }
         });
         loop {
-            assert!(readable(&receiver, PATIENCE));
+            assert!(readable(&receiver, TIMEOUT));
             match receiver.recv() {
                 Err(Error::WouldBlock) => {}
                 outcome => break assert!(outcome.unwrap() == Some(&message)),

@@ -1,4 +1,4 @@
-//! Opening the soft device, and what it says about itself.
+//! Opening the soft device, and answering queries about it and its one port.
 
 use super::driver::Driver;
 use super::engine::{MAX_MESSAGE, MAX_OBJECTS, MAX_READS};
@@ -30,7 +30,7 @@ pub struct SoftConfig {
 }
 
 impl SoftConfig {
-    /// The device on `address`, with batches.
+    /// The settings for a device on `address`, with offload on.
     pub fn new(address: SocketAddr) -> Self {
         Self { address, offload: true }
     }
@@ -103,7 +103,7 @@ impl Device {
         &self.attr
     }
 
-    /// `None` once the address has been taken away.
+    /// The interface that has the device's address, or `None` once the address has been removed.
     fn interface(&self, port: u8) -> Result<Option<Interface>> {
         check_port(port)?;
         Ok(Interface::with_address(self.driver.socket.local))

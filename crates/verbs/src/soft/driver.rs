@@ -1,8 +1,8 @@
-//! Joins the engine to the socket and the clock.
+//! Runs the soft device: joins its protocol engine to the UDP socket and the clock.
 //!
-//! Progress happens inside the caller's posts and polls. A background thread does it instead while
-//! the caller has stopped polling or may be asleep on an armed completion queue, and otherwise naps.
-//! The caller's polls keep putting its alarm back, since each waking would hold up a spinning thread.
+//! Progress happens inside the caller's posts and polls. A background thread takes over when the caller has
+//! stopped polling, or may be asleep on an armed completion queue. Otherwise the thread sleeps on a timer,
+//! which the caller's polls keep postponing, since each wake-up would hold up a spinning caller.
 
 use super::engine::Engine;
 use super::outbox::Outbox;
@@ -19,20 +19,21 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-/// The thread takes over once a whole nap has passed without a poll, so within two. Far below any ACK time-out in use.
-const NAP: Duration = Duration::from_millis(2);
+/// The thread takes over once a whole interval has passed without a poll, so within two. That is far below
+/// any ACK time-out in use.
+const IDLE_INTERVAL: Duration = Duration::from_millis(2);
 
-/// A flood must not keep the timers from ever running.
+/// Timers run after at most this many receive calls, so that a flood of packets cannot starve them.
 const RECEIVES_BEFORE_TIMERS: usize = 8;
 
 /// What the background thread is blocked on.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Thread {
-    /// A nap, after which it looks whether the caller is still polling.
-    Napping,
+enum ThreadState {
+    /// The idle timer, after which the thread checks whether the caller is still polling.
+    Idle,
     /// The socket, until this time if any.
     Watching(Option<Instant>),
-    /// Nothing for long: it has been signalled.
+    /// Nothing: the thread has been signalled, or is running.
     Woken,
     Stopping,
 }
@@ -43,9 +44,9 @@ pub(super) struct State {
     pub(super) channels: HashMap<u32, Arc<EventFd>>,
     outbox: Outbox,
     inbox: Inbox,
-    thread: Thread,
-    /// When the caller last put the alarm back.
-    snoozed: Instant,
+    thread: ThreadState,
+    /// When a poll last postponed the idle timer.
+    timer_restarted: Instant,
 }
 
 pub(super) struct Driver {
@@ -54,15 +55,15 @@ pub(super) struct Driver {
     state: Mutex<State>,
     polled: AtomicBool,
     wake: EventFd,
-    /// Ends a nap.
-    alarm: TimerFd,
+    /// Expires when the caller has not polled for `IDLE_INTERVAL`.
+    idle_timer: TimerFd,
 }
 
 pub(super) fn event_fd() -> io::Result<EventFd> {
     Ok(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?)
 }
 
-/// Fails only if the count is at its maximum, and the descriptor is readable then.
+/// Makes `fd` readable. The write fails only if the count is at its maximum, when it is readable anyway.
 fn signal(fd: &EventFd) {
     let _ = fd.write(1);
 }
@@ -74,29 +75,29 @@ impl Driver {
             channels: HashMap::new(),
             outbox: Outbox::new(socket.local, socket.segments),
             inbox: Inbox::new(),
-            thread: Thread::Napping,
-            snoozed: Instant::now(),
+            thread: ThreadState::Idle,
+            timer_restarted: Instant::now(),
         };
-        let alarm = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
+        let idle_timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
         Ok(Self {
             socket,
             state: Mutex::new(state),
             polled: AtomicBool::new(false),
             wake: event_fd()?,
-            alarm,
+            idle_timer,
         })
     }
 
-    /// While this is held, the engine touches no memory.
+    /// While the guard is held, the engine touches no registered memory.
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock()
     }
 
-    /// Changes the engine, then sees that whoever needs to know of it does.
+    /// Applies `change`, and then wakes whoever it affects.
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.lock();
         let outcome = change(&mut state);
-        self.settle(&mut state);
+        self.wake_waiters(&mut state);
         outcome
     }
 
@@ -106,9 +107,9 @@ impl Driver {
             if !state.engine.shared.cqs.has_entries(cq) {
                 self.transmit(state);
                 let now = self.receive(state);
-                if state.thread == Thread::Napping && now - state.snoozed > NAP / 2 {
-                    state.snoozed = now;
-                    self.set_alarm();
+                if state.thread == ThreadState::Idle && now - state.timer_restarted > IDLE_INTERVAL / 2 {
+                    state.timer_restarted = now;
+                    self.restart_idle_timer();
                 }
                 // A caller that is not about to sleep will post or poll again, and the acknowledgement
                 // can leave with that. This halves the system calls of a round trip.
@@ -127,7 +128,8 @@ impl Driver {
         state.engine.shared.counters.send_err += self.socket.send(&mut state.outbox);
     }
 
-    /// Timers come after packets: if this process was held up, the acknowledgement is there already.
+    /// Handles waiting packets and then timers, and returns the time. Packets come first: if this process was
+    /// held up, the acknowledgement that a timer waits for may have arrived.
     fn receive(&self, state: &mut State) -> Instant {
         let now = Instant::now();
         for _ in 0..RECEIVES_BEFORE_TIMERS {
@@ -142,29 +144,30 @@ impl Driver {
         now
     }
 
-    /// Signals the channels that are owed an event, and the thread if it is waiting for the wrong thing.
-    fn settle(&self, state: &mut State) {
+    /// Signals the completion channels that are owed an event, and the background thread if it now has other
+    /// work.
+    fn wake_waiters(&self, state: &mut State) {
         for cq in state.engine.shared.cqs.fired.drain(..) {
             state.channels.get(&cq).inspect(|channel| signal(channel));
         }
         let engine = &state.engine;
         let needed = match state.thread {
-            Thread::Napping => engine.shared.cqs.any_armed(),
-            Thread::Watching(until) => {
+            ThreadState::Idle => engine.shared.cqs.any_armed(),
+            ThreadState::Watching(until) => {
                 let sooner =
                     engine.deadline().is_some_and(|deadline| until.is_none_or(|until| deadline < until));
                 sooner || engine.wants_to_transmit() || !state.outbox.is_empty()
             }
-            Thread::Woken | Thread::Stopping => false,
+            ThreadState::Woken | ThreadState::Stopping => false,
         };
         if needed {
-            state.thread = Thread::Woken;
+            state.thread = ThreadState::Woken;
             signal(&self.wake);
         }
     }
 
     pub(super) fn stop(&self) {
-        self.lock().thread = Thread::Stopping;
+        self.lock().thread = ThreadState::Stopping;
         signal(&self.wake);
     }
 
@@ -172,22 +175,22 @@ impl Driver {
     pub(super) fn run(&self) {
         loop {
             let mut state = self.lock();
-            if state.thread == Thread::Stopping {
+            if state.thread == ThreadState::Stopping {
                 return;
             }
             if self.polled.swap(false, Ordering::Relaxed) && !state.engine.shared.cqs.any_armed() {
-                state.thread = Thread::Napping;
+                state.thread = ThreadState::Idle;
                 drop(state);
-                while !self.nap() && self.polled.swap(false, Ordering::Relaxed) {}
+                while !self.sleep_while_idle() && self.polled.swap(false, Ordering::Relaxed) {}
                 continue;
             }
-            state.thread = Thread::Woken;
+            state.thread = ThreadState::Woken;
             self.receive(&mut state);
             self.transmit(&mut state);
-            self.settle(&mut state);
+            self.wake_waiters(&mut state);
             let until = state.engine.deadline();
             let unsent = state.engine.wants_to_transmit() || !state.outbox.is_empty();
-            state.thread = Thread::Watching(until);
+            state.thread = ThreadState::Watching(until);
             drop(state);
             let events = if unsent { PollFlags::POLLIN | PollFlags::POLLOUT } else { PollFlags::POLLIN };
             self.sleep(
@@ -197,21 +200,21 @@ impl Driver {
         }
     }
 
-    /// Setting it also takes back an expiry. It fails only for a bad descriptor or time.
-    fn set_alarm(&self) {
-        let _ = self.alarm.set(Expiration::OneShot(NAP.into()), TimerSetTimeFlags::empty());
+    /// Restarts the idle timer, which also clears an expiry. This fails only for a bad descriptor or time.
+    fn restart_idle_timer(&self) {
+        let _ = self.idle_timer.set(Expiration::OneShot(IDLE_INTERVAL.into()), TimerSetTimeFlags::empty());
     }
 
-    /// Returns whether the thread was signalled.
-    fn nap(&self) -> bool {
-        self.set_alarm();
-        self.sleep(PollFd::new(self.alarm.as_fd(), PollFlags::POLLIN), None)
+    /// Sleeps until the idle timer expires. Returns whether the thread was signalled instead.
+    fn sleep_while_idle(&self) -> bool {
+        self.restart_idle_timer();
+        self.sleep(PollFd::new(self.idle_timer.as_fd(), PollFlags::POLLIN), None)
     }
 
-    /// Returns whether the thread was signalled.
+    /// Sleeps until `on` is ready or `timeout` passes. Returns whether the thread was signalled.
     fn sleep(&self, on: PollFd<'_>, timeout: Option<Duration>) -> bool {
         let mut fds = [PollFd::new(self.wake.as_fd(), PollFlags::POLLIN), on];
-        // An interrupted wait is only a short one.
+        // An interrupted wait only returns early, which the caller allows for.
         let _ = ppoll(&mut fds, timeout.map(Into::into), None);
         fds[0].any().unwrap_or(false) && self.wake.read().is_ok()
     }

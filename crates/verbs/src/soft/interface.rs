@@ -1,4 +1,4 @@
-//! The network interface under the soft device.
+//! Finds the network interface that has the soft device's address.
 
 use super::socket::socket_address;
 use nix::net::if_::{InterfaceFlags, if_nametoindex};

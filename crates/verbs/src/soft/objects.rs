@@ -1,11 +1,12 @@
-//! Handles on the engine's objects, with the same methods as the system provider's.
+//! The soft device's protection domains, regions, completion queues and queue pairs, with the same methods as
+//! the system provider's.
 
 #![allow(unsafe_code)]
 
 use super::Device;
 use super::device::check_port;
 use super::driver::event_fd;
-use super::engine::{Domain, Identity};
+use super::engine::{Domain, QpIdentity};
 use crate::error::require;
 use crate::provider::OTHER_CONTEXT;
 use crate::request::{Sge, Work};
@@ -145,7 +146,7 @@ impl Qp {
             QpCapacity { max_inline: config.capacity.max_inline.min(MAX_INLINE), ..config.capacity };
         let deepest = capacity.send_depth.max(capacity.recv_depth);
         require(deepest <= device.attr().max_queue_depth, "a deeper work queue than the device allows")?;
-        let id = Identity {
+        let id = QpIdentity {
             number: QpNumber::new(0),
             domain: pd.domain,
             send_cq: send_cq.id,
@@ -217,7 +218,8 @@ impl Qp {
     pub(crate) fn destroy(&mut self) -> bool {
         let driver = &self.device.driver;
         driver.update(|state| {
-            // The acknowledgement of the last message received may still be waiting for company.
+            // The acknowledgement of the last message received may still be waiting to leave with a later
+            // packet.
             driver.transmit(state);
             state.engine.destroy_qp(self.number);
         });

@@ -1,4 +1,5 @@
-//! Packets waiting to be sent, sealed with their ICRCs and laid out in segmentation-offload batches.
+//! The soft device's outgoing packets, complete with ICRCs and grouped into batches for UDP segmentation
+//! offload.
 
 use super::wire::icrc::{self, Flow};
 use super::wire::{MAX_OVERHEAD, Packet};
@@ -10,7 +11,7 @@ use std::net::SocketAddr;
 pub(crate) const MAX_SEGMENTS: u16 = 64;
 /// What fits in one UDP datagram of either family, before segmentation.
 const MAX_BATCH_BYTES: usize = 65_507;
-/// How much is gathered before it must be sent. Small enough to stay in the processor's cache.
+/// The outbox counts as full at this many bytes, which is small enough to stay in the processor's cache.
 const HIGH_WATER: usize = 256 << 10;
 
 /// Where a queue pair's packets go.
@@ -95,15 +96,15 @@ impl Outbox {
         }
     }
 
-    /// From now on, and for what is waiting, makes each packet a send of its own.
+    /// Makes each packet a send of its own, including those that are waiting.
     pub(crate) fn stop_batching(&mut self) {
         self.batching = false;
         for batch in std::mem::take(&mut self.batches) {
             let flow = Flow { from: self.local, to: batch.to.address };
             for start in (batch.start..batch.start + batch.len).step_by(batch.segment_len) {
                 let len = batch.segment_len.min(batch.start + batch.len - start);
-                let (covered, seal) = self.bytes[start..][..len].split_at_mut(len - icrc::LEN);
-                seal.copy_from_slice(&icrc::compute(&flow, 0, covered));
+                let (covered, trailer) = self.bytes[start..][..len].split_at_mut(len - icrc::LEN);
+                trailer.copy_from_slice(&icrc::compute(&flow, 0, covered));
                 self.batches.push_back(Batch { segment_len: len, segments: 1, start, len, ..batch });
             }
         }
@@ -116,7 +117,7 @@ mod tests {
     use crate::soft::wire::{Body, Position};
     use crate::{Psn, QpNumber};
 
-    /// Each batch as the identifications with which its packets verify.
+    /// For each batch, the IPv4 identifications with which its packets verify.
     fn identifications(outbox: &Outbox) -> Vec<Vec<u16>> {
         let of = |(batch, bytes): (&Batch, &[u8])| {
             let flow = Flow { from: outbox.local, to: batch.to.address };
@@ -129,7 +130,7 @@ mod tests {
     }
 
     #[test]
-    fn a_longer_or_shorter_packet_ends_a_batch_and_the_fallback_reseals() {
+    fn a_longer_or_shorter_packet_ends_a_batch_and_unbatching_recomputes_icrcs() {
         let address = "127.0.0.1:4791".parse().unwrap();
         let mut outbox = Outbox::new(address, true);
         for len in [256, 256, 8, 8, 256] {

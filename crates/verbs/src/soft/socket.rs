@@ -1,6 +1,6 @@
-//! The UDP socket, used a batch at a time.
+//! The soft device's UDP socket, which sends and receives in batches.
 //!
-//! It is never connected, and has path MTU discovery set to "do". Only then does Linux give an IPv4
+//! The socket is never connected, and has path MTU discovery set to "do". Only then does Linux give an IPv4
 //! datagram the identification 0, and the segments of a batch 0, 1, 2..., as the ICRCs assume.
 
 #![allow(unsafe_code)]
@@ -15,11 +15,11 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr;
 
 /// How many sends, or receives, one system call makes.
-const CALL: usize = 16;
+const MESSAGES_PER_CALL: usize = 16;
 /// The most that the kernel joins into one receive.
 const RECEIVE_LEN: usize = 1 << 16;
-/// Asked for; the kernel grants no more than its limit.
-const BUFFER_WISH: c_int = 4 << 20;
+/// The socket buffer size that is asked for. The kernel grants no more than its limit.
+const REQUESTED_BUFFER: c_int = 4 << 20;
 const DEFAULT_HOP_LIMIT: u8 = 64;
 
 // From linux/udp.h, which the libc crate has for only some targets.
@@ -49,12 +49,12 @@ impl Socket {
             // Adapters leave the UDP checksum 0, which IPv6 otherwise drops.
             socket.set(libc::IPPROTO_UDP, UDP_NO_CHECK6_RX, 1)?;
         }
-        socket.set(libc::SOL_SOCKET, libc::SO_RCVBUF, BUFFER_WISH)?;
-        socket.set(libc::SOL_SOCKET, libc::SO_SNDBUF, BUFFER_WISH)?;
+        socket.set(libc::SOL_SOCKET, libc::SO_RCVBUF, REQUESTED_BUFFER)?;
+        socket.set(libc::SOL_SOCKET, libc::SO_SNDBUF, REQUESTED_BUFFER)?;
         [socket.receive_buffer] = socket.get(libc::SO_RCVBUF)?;
         if offload {
             socket.segments = socket.set(libc::IPPROTO_UDP, UDP_SEGMENT, 0).is_ok();
-            // A kernel without it delivers datagrams one by one, which works too.
+            // A kernel without GRO delivers datagrams one by one, which works too.
             let _ = socket.set(libc::IPPROTO_UDP, UDP_GRO, 1);
         }
         Ok(socket)
@@ -103,7 +103,7 @@ impl Socket {
                 Ok(sent) => outbox.discard(sent),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                // The ways in which an interface or a tunnel declines to segment.
+                // An interface or a tunnel that cannot segment gives one of these errors.
                 Err(error)
                     if segments > 1 && matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL)) =>
                 {
@@ -119,13 +119,16 @@ impl Socket {
     }
 
     fn send_some(&self, outbox: &Outbox) -> io::Result<usize> {
-        let mut parts = [const { MaybeUninit::<Part>::uninit() }; CALL];
-        let mut messages = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; CALL];
+        let mut parts = [const { MaybeUninit::<MessageParts>::uninit() }; MESSAGES_PER_CALL];
+        let mut messages = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; MESSAGES_PER_CALL];
         let mut count = 0;
         for ((batch, bytes), (part, message)) in outbox.batches().zip(parts.iter_mut().zip(&mut messages)) {
             let data = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
-            let part =
-                part.write(Part { address: batch.to.address.into(), data, control: Control::default() });
+            let part = part.write(MessageParts {
+                address: batch.to.address.into(),
+                data,
+                control: Control::default(),
+            });
             let control_len = part.control.describe(batch);
             message.write(part.header(part.address.len(), control_len));
             count += 1;
@@ -135,11 +138,11 @@ impl Socket {
         usize::try_from(sent).map_err(|_| io::Error::last_os_error())
     }
 
-    /// Hands what is waiting to `deliver`, each datagram with its sender and its place in its batch.
-    /// Returns whether it has emptied the socket.
+    /// Passes each waiting datagram to `deliver`, with its sender and its place in its batch. Returns whether
+    /// the socket is now empty.
     pub(crate) fn receive(&self, inbox: &mut Inbox, mut deliver: impl FnMut(SocketAddr, u16, &[u8])) -> bool {
         let Inbox { bytes, parts, wanted } = inbox;
-        let mut messages = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; CALL];
+        let mut messages = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; MESSAGES_PER_CALL];
         let places = parts.iter_mut().zip(bytes.chunks_exact_mut(RECEIVE_LEN)).zip(&mut messages);
         for ((part, buffer), message) in places.take(*wanted) {
             part.data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
@@ -153,7 +156,7 @@ impl Socket {
             std::slice::from_raw_parts(messages, usize::try_from(count).unwrap_or(0))
         };
         let emptied = messages.len() < *wanted;
-        *wanted = (4 * messages.len()).clamp(1, CALL);
+        *wanted = (4 * messages.len()).clamp(1, MESSAGES_PER_CALL);
         for ((message, part), buffer) in
             messages.iter().zip(parts.iter()).zip(bytes.chunks_exact(RECEIVE_LEN))
         {
@@ -183,9 +186,9 @@ pub(super) fn socket_address(address: &SockaddrStorage) -> Option<SocketAddr> {
 /// Room for what one system call can receive.
 pub(crate) struct Inbox {
     bytes: Vec<u8>,
-    parts: Box<[Part; CALL]>,
-    /// How many to ask for next, from 1 to `CALL`. After a silence it is one, since the kernel would
-    /// otherwise look for a second before it hands over the first.
+    parts: Box<[MessageParts; MESSAGES_PER_CALL]>,
+    /// How many messages the next call asks for, from 1 to `MESSAGES_PER_CALL`. After a silence it is one,
+    /// since the kernel would otherwise look for a second before it returns the first.
     wanted: usize,
 }
 
@@ -196,23 +199,27 @@ impl Inbox {
     pub(crate) fn new() -> Self {
         // An IPv6 address, so that the storage's own idea of its length suits both families.
         let address = SocketAddr::from(([0; 16], 0)).into();
-        let part = |_| Part {
+        let part = |_| MessageParts {
             address,
             data: libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 },
             control: Control::default(),
         };
-        Self { bytes: vec![0; CALL * RECEIVE_LEN], parts: Box::new(std::array::from_fn(part)), wanted: 1 }
+        Self {
+            bytes: vec![0; MESSAGES_PER_CALL * RECEIVE_LEN],
+            parts: Box::new(std::array::from_fn(part)),
+            wanted: 1,
+        }
     }
 }
 
-/// What a message header points to.
-struct Part {
+/// The address, data and control messages that one `mmsghdr` points to.
+struct MessageParts {
     address: SockaddrStorage,
     data: libc::iovec,
     control: Control,
 }
 
-impl Part {
+impl MessageParts {
     fn header(&mut self, address_len: libc::socklen_t, control_len: usize) -> libc::mmsghdr {
         // SAFETY: all zeros is a valid header, with nothing in it.
         let mut message: libc::mmsghdr = unsafe { std::mem::zeroed() };
@@ -229,7 +236,7 @@ impl Part {
 /// A control message that holds one number, in the kernel's layout.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Note {
+struct ControlMessage {
     len: usize,
     level: c_int,
     name: c_int,
@@ -238,10 +245,11 @@ struct Note {
 
 #[derive(Default)]
 #[repr(C)]
-struct Control([Note; 3]);
+struct Control([ControlMessage; 3]);
 
 impl Control {
-    /// Says how `batch` differs from the socket's defaults, and returns the length used.
+    /// Adds a control message for each way in which `batch` differs from the socket's defaults, and returns
+    /// their length.
     fn describe(&mut self, batch: &Batch) -> usize {
         let (level, class, hops) = match batch.to.address {
             SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TOS, libc::IP_TTL),
@@ -249,9 +257,14 @@ impl Control {
         };
         let mut used = 0;
         let mut add = |level, name, value: &[u8]| {
-            let note = &mut self.0[used];
-            *note = Note { len: std::mem::offset_of!(Note, value) + value.len(), level, name, value: [0; 4] };
-            note.value[..value.len()].copy_from_slice(value);
+            let message = &mut self.0[used];
+            *message = ControlMessage {
+                len: std::mem::offset_of!(ControlMessage, value) + value.len(),
+                level,
+                name,
+                value: [0; 4],
+            };
+            message.value[..value.len()].copy_from_slice(value);
             used += 1;
         };
         if batch.segments > 1 {
@@ -263,18 +276,20 @@ impl Control {
         if batch.to.hop_limit != DEFAULT_HOP_LIMIT {
             add(level, hops, &c_int::from(batch.to.hop_limit).to_ne_bytes());
         }
-        used * size_of::<Note>()
+        used * size_of::<ControlMessage>()
     }
 
-    /// The length of the datagrams that the kernel joined, which is the only note that we ask for.
+    /// The length of the datagrams that GRO joined. That is the only control message that the socket asks
+    /// for.
     fn segment_len(&self, control_len: usize) -> Option<usize> {
-        let note = &self.0[0];
-        let joined = control_len > 0 && (note.level, note.name) == (libc::IPPROTO_UDP, UDP_GRO);
-        usize::try_from(c_int::from_ne_bytes(note.value)).ok().filter(|&len| joined && len > 0)
+        let message = &self.0[0];
+        let joined = control_len > 0 && (message.level, message.name) == (libc::IPPROTO_UDP, UDP_GRO);
+        usize::try_from(c_int::from_ne_bytes(message.value)).ok().filter(|&len| joined && len > 0)
     }
 }
 
-/// The MTU of the interface called `name`. sysfs may belong to another network namespace; a socket cannot.
+/// The MTU of the interface called `name`. It is read through a socket, since sysfs may show another network
+/// namespace.
 pub(super) fn interface_mtu(socket: BorrowedFd<'_>, name: &str) -> Option<u32> {
     // SAFETY: all zeros is a valid request.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };

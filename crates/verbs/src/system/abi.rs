@@ -443,8 +443,8 @@ structs! {
         events_completed: u32,
     }
 
-    /// Only read through a pointer, a field at a time: the calls for operations that the queue pair was
-    /// not made with are null, and later libraries append more.
+    /// Read only through a pointer, a field at a time: the calls for operations that the queue pair was not
+    /// made with are null, and later libraries append more.
     struct ibv_qp_ex {
         qp_base: ibv_qp,
         comp_mask: u64,

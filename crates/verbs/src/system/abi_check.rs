@@ -1,4 +1,4 @@
-//! Has a C compiler compare our idea of the ABI with the real headers.
+//! A test in which a C compiler compares the sizes, offsets and constants of `abi.rs` with the real headers.
 
 use super::abi;
 use crate::{CompletionKind, Mtu, Status};
@@ -14,7 +14,7 @@ pub(super) struct Layout {
 }
 
 pub(super) struct Field {
-    /// Ours, then the C member's if that differs.
+    /// The field's name in Rust, then the C member's if that differs.
     pub(super) names: &'static [&'static str],
     pub(super) offset: usize,
     pub(super) size: usize,
@@ -28,7 +28,7 @@ fn claims(header: &str) -> Vec<(String, i64)> {
     let mut claims: Vec<_> = abi::CONSTANTS.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
     let mut claim = |expression: String, value: usize| claims.push((expression, value as i64));
     for Layout { name, size, fields } in abi::STRUCTS {
-        // The library is told the size of the first, and allocates the others itself.
+        // These sizes may differ: the library is told the size of the first, and allocates the others itself.
         if !["ibv_port_attr", "ibv_qp_ex", "ibv_cq_ex", "ibv_dm", "rdma_cm_id", "rdma_cm_event"]
             .contains(name)
         {
@@ -107,7 +107,7 @@ fn layouts_and_constants_match_the_real_headers() {
     let header = std::fs::metadata(CM_HEADER).and_then(|_| std::fs::read_to_string(HEADER));
     let (Ok(header), Ok(_)) = (header, Command::new("cc").arg("--version").output()) else {
         assert!(std::env::var_os("RDMAKIT_NO_SKIP").is_none(), "needs cc, {HEADER} and {CM_HEADER}");
-        // Straight to the descriptor, since the harness hides what a passing test prints.
+        // Written directly to standard error, since the test harness hides what a passing test prints.
         writeln!(std::io::stderr(), "SKIPPED: the ABI check needs cc, {HEADER} and {CM_HEADER}").unwrap();
         return;
     };

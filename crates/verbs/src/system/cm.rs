@@ -1,4 +1,5 @@
-//! librdmacm's identifiers. Queue pairs stay ours: it only says which attributes to give them.
+//! Connecting through librdmacm. This library makes the queue pairs and moves them between states; librdmacm
+//! only supplies their attributes.
 
 use super::abi::*;
 use super::library::CmLibrary;
@@ -14,7 +15,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::time::{Duration, Instant};
 
-/// 0.64 ms, where librdmacm's own choice is 655.
+/// The code for 0.64 ms. librdmacm's own choice is 655 ms.
 const MIN_RNR_TIMER: u8 = 12;
 
 struct Channel {
@@ -49,7 +50,7 @@ impl Drop for Channel {
     }
 }
 
-/// Already acknowledged.
+/// A copy of a librdmacm event that has already been acknowledged.
 struct Event {
     kind: u32,
     status: c_int,
@@ -58,11 +59,11 @@ struct Event {
     reads: (u8, u8),
 }
 
-/// Each has a channel of its own, so that no event waits behind another's.
+/// An `rdma_cm_id`. Each has an event channel of its own, so that its events never wait behind another's.
 pub(crate) struct Id {
     raw: Raw<rdma_cm_id>,
     channel: Channel,
-    /// The reads of the request, if the peer made this connection.
+    /// The read depths in the peer's request, if the peer started this connection.
     requested: Option<(u8, u8)>,
 }
 
@@ -162,7 +163,7 @@ impl Id {
         )?;
         let (library, attr) = (self.channel.library, qp.pd.context.attr());
         let most = self.requested.unwrap_or((u8::MAX, u8::MAX));
-        let mut wish = rdma_conn_param {
+        let mut params = rdma_conn_param {
             initiator_depth: reads.min(attr.max_initiator_depth).min(most.0),
             responder_resources: reads.min(attr.max_responder_resources).min(most.1),
             retry_count: 7,
@@ -172,16 +173,16 @@ impl Id {
             qp_num: qp.number().get(),
             ..Default::default()
         };
-        self.move_to(IBV_QPS_INIT, qp, &wish)?;
+        self.move_to(IBV_QPS_INIT, qp, &params)?;
         if self.requested.is_some() {
-            [IBV_QPS_RTR, IBV_QPS_RTS].into_iter().try_for_each(|state| self.move_to(state, qp, &wish))?;
+            [IBV_QPS_RTR, IBV_QPS_RTS].into_iter().try_for_each(|state| self.move_to(state, qp, &params))?;
             // SAFETY: the identifier is alive, and the parameters hold no pointer.
-            check("rdma_accept", unsafe { (library.rdma_accept)(self.raw.get(), &mut wish) })?;
+            check("rdma_accept", unsafe { (library.rdma_accept)(self.raw.get(), &mut params) })?;
             return self.expect("rdma_accept", &[RDMA_CM_EVENT_ESTABLISHED], timeout).map(drop);
         }
         let establish = library.rdma_establish.ok_or(Error::unsupported("rdma_establish"))?;
         // SAFETY: as above.
-        check("rdma_connect", unsafe { (library.rdma_connect)(self.raw.get(), &mut wish) })?;
+        check("rdma_connect", unsafe { (library.rdma_connect)(self.raw.get(), &mut params) })?;
         let answer = self.expect(
             "rdma_connect",
             &[RDMA_CM_EVENT_CONNECT_RESPONSE, RDMA_CM_EVENT_ESTABLISHED],
@@ -191,20 +192,21 @@ impl Id {
         if answer.kind == RDMA_CM_EVENT_ESTABLISHED {
             return Ok(());
         }
-        wish.initiator_depth = wish.initiator_depth.min(answer.reads.0);
-        [IBV_QPS_RTR, IBV_QPS_RTS].into_iter().try_for_each(|state| self.move_to(state, qp, &wish))?;
+        params.initiator_depth = params.initiator_depth.min(answer.reads.0);
+        [IBV_QPS_RTR, IBV_QPS_RTS].into_iter().try_for_each(|state| self.move_to(state, qp, &params))?;
         // SAFETY: the identifier is alive.
         check("rdma_establish", unsafe { establish(self.raw.get()) })
     }
 
-    fn move_to(&mut self, qp_state: u32, qp: &mut Qp, wish: &rdma_conn_param) -> Result<()> {
-        let ask = self.channel.library.rdma_init_qp_attr.ok_or(Error::unsupported("rdma_init_qp_attr"))?;
+    fn move_to(&mut self, qp_state: u32, qp: &mut Qp, params: &rdma_conn_param) -> Result<()> {
+        let init_qp_attr =
+            self.channel.library.rdma_init_qp_attr.ok_or(Error::unsupported("rdma_init_qp_attr"))?;
         let (mut attr, mut mask) = (ibv_qp_attr { qp_state, ..Default::default() }, 0);
         // SAFETY: the identifier is alive, and the call writes only the attributes and their mask.
-        check("rdma_init_qp_attr", unsafe { ask(self.raw.get(), &mut attr, &mut mask) })?;
-        (attr.max_rd_atomic, attr.max_dest_rd_atomic) = (wish.initiator_depth, wish.responder_resources);
+        check("rdma_init_qp_attr", unsafe { init_qp_attr(self.raw.get(), &mut attr, &mut mask) })?;
+        (attr.max_rd_atomic, attr.max_dest_rd_atomic) = (params.initiator_depth, params.responder_resources);
         attr.min_rnr_timer = MIN_RNR_TIMER;
-        // The peer keeps the rights that the queue pair was made with.
+        // The access flags are left out, so the peer keeps the rights that the queue pair was made with.
         qp.set("ibv_modify_qp for librdmacm", attr, mask & !IBV_QP_ACCESS_FLAGS)
     }
 
@@ -257,7 +259,8 @@ impl Id {
     }
 }
 
-/// A listener's other events, such as a change of address, do not end its wait.
+/// Waits for a connection request. A listener's other events, such as a change of address, do not end the
+/// wait.
 fn await_request(
     timeout: Duration,
     mut next_event: impl FnMut(Duration) -> Result<Option<Event>>,

@@ -13,7 +13,7 @@ pub(crate) struct Context {
     handle: Handle,
     name: String,
     attr: DeviceAttr,
-    /// The device's directory in sysfs, for what old libraries cannot be asked.
+    /// The device's directory in sysfs, for GID attributes that old libraries cannot report.
     pub(super) sysfs: PathBuf,
 }
 

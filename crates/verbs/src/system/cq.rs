@@ -1,4 +1,4 @@
-//! Completion queues and channels.
+//! libibverbs' completion queues and completion channels.
 
 use super::abi::{self, ibv_comp_channel, ibv_cq};
 use super::{Context, Raw, check, set_nonblocking};
@@ -29,7 +29,8 @@ impl Channel {
         unsafe { BorrowedFd::borrow_raw((*self.raw.get()).fd) }
     }
 
-    /// Each event is acknowledged at once, since destroying a queue waits for that.
+    /// Takes all waiting events and returns whether there was any. Each is acknowledged at once, since
+    /// destroying a queue waits for that.
     pub(crate) fn take_events(&self) -> Result<bool> {
         let library = self.context.library();
         let mut any = false;
@@ -60,7 +61,7 @@ pub(crate) struct Cq {
     raw: Raw<ibv_cq>,
     poll: abi::PollCq,
     notify: Option<abi::ReqNotifyCq>,
-    /// Whether it is the start of an `ibv_cq_ex` that records timestamps.
+    /// Whether `raw` points to an `ibv_cq_ex` that records timestamps.
     timestamps: bool,
     _channel: Option<Arc<Channel>>,
     pub(super) context: Arc<Context>,

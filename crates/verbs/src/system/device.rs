@@ -1,4 +1,4 @@
-//! The list of devices.
+//! Listing and opening libibverbs' devices.
 
 use super::abi::ibv_device;
 use super::library::Library;
@@ -6,7 +6,7 @@ use super::{Context, Raw, text};
 use crate::Result;
 use std::sync::Arc;
 
-/// Its devices can be opened only while it lives. Contexts outlive it.
+/// The result of `ibv_get_device_list`. Its devices can be opened only while it lives, but stay open after.
 struct List {
     raw: Raw<*mut ibv_device>,
     library: &'static Library,

@@ -1,4 +1,4 @@
-//! Memory on the adapter itself.
+//! Device memory (`ibv_dm`): memory on the adapter itself.
 
 use super::abi::{self, before_context, ibv_dm};
 use super::{Mr, Pd, Raw, check};

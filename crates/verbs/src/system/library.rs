@@ -17,21 +17,25 @@ macro_rules! functions {
         }
 
         impl $name {
-            /// Loads it on first use. A failure is not remembered, so a server picks up a library installed later.
+            /// Loads the library on first use. A failure is not remembered, so a server picks up a library
+            /// that is installed later.
             pub(super) fn get() -> Result<&'static Self> {
                 static LOADED: OnceLock<$name> = OnceLock::new();
                 if let Some(library) = LOADED.get() {
                     return Ok(library);
                 }
                 let failed = |error| $error(loader_text(error));
-                // SAFETY: its initialisers have no preconditions.
+                // SAFETY: the library's initialisers have no preconditions.
                 let library = unsafe { libloading::Library::new($file) }.map_err(failed)?;
-                // Providers hold pointers into it and register exit handlers, so it must stay.
+                // Providers hold pointers into the library and register exit handlers, so it is never
+                // unloaded.
                 let functions = Self::resolve(Box::leak(Box::new(library))).map_err(failed)?;
                 Ok(LOADED.get_or_init(|| functions))
             }
 
-            fn resolve(library: &'static libloading::Library) -> std::result::Result<Self, libloading::Error> {
+            fn resolve(
+                library: &'static libloading::Library,
+            ) -> std::result::Result<Self, libloading::Error> {
                 // SAFETY: the signatures are those of each symbol's default version, which is what
                 // `dlsym` finds, and the library is never unloaded.
                 unsafe {

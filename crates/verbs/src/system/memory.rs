@@ -1,4 +1,4 @@
-//! Protection domains and memory registration.
+//! libibverbs' protection domains and memory registration.
 
 use super::abi::{self, IBV_ACCESS_RELAXED_ORDERING, ibv_mr, ibv_pd};
 use super::{Context, Raw, check};
@@ -44,7 +44,8 @@ impl Mr {
         let (library, address) = (pd.context.library(), start.cast());
         // SAFETY: the caller vouches for the memory.
         unsafe {
-            // Only the newer entry point knows optional flags. A device that refuses one is asked again without.
+            // Only the newer entry point knows optional flags. A device that refuses one is asked again
+            // without it.
             let mut raw = match library.ibv_reg_mr_iova2 {
                 Some(register) if access.allows(Access::RELAXED_ORDERING) => {
                     register(pd.raw(), address, len, start.addr() as u64, access.0)

@@ -1,4 +1,4 @@
-//! A port's state and tables.
+//! Querying a port through libibverbs: its state, its rate, and its GID and P_Key tables.
 
 use super::abi::{self, ibv_gid_entry, ibv_port_attr};
 use super::{Context, check};
@@ -61,10 +61,10 @@ impl Context {
         // A path names its GID in eight bits, so later slots are of no use.
         let slots = (0..=u8::MAX).take(usize::try_from(attr.gid_tbl_len).unwrap_or(0));
         let entries = slots.filter_map(|index| self.gid_entry(port, index, link_layer));
-        Ok(entries.filter(|entry| !is_hole(entry.gid)).collect())
+        Ok(entries.filter(|entry| !is_unused(entry.gid)).collect())
     }
 
-    /// An empty slot fails to read, as does one that belongs to another network namespace.
+    /// `None` for a slot that cannot be read: it is empty, or belongs to another network namespace.
     fn gid_entry(&self, port: u8, index: u8, link_layer: LinkLayer) -> Option<GidEntry> {
         let Some(query) = self.library()._ibv_query_gid_ex else {
             return self.gid_entry_of_old_library(port, index, link_layer);
@@ -126,7 +126,7 @@ pub(super) fn gid(raw: [u64; 2]) -> Gid {
 }
 
 /// Unused slots read as zeros, or on InfiniBand as the subnet prefix alone.
-fn is_hole(gid: Gid) -> bool {
+fn is_unused(gid: Gid) -> bool {
     let [prefix, id] = transmute!(gid.octets());
     let (prefix, id): ([u8; 8], [u8; 8]) = (prefix, id);
     id == [0; 8] && (prefix == [0; 8] || prefix[0] == 0xfe)
@@ -173,9 +173,9 @@ mod tests {
     }
 
     #[test]
-    fn both_forms_of_an_unused_slot_are_holes() {
-        let hole = |text: &str| is_hole(text.parse::<std::net::IpAddr>().unwrap().into());
-        assert!(hole("::") && hole("fe80::"));
-        assert!(!hole("fe80::1") && !hole("10.0.0.1") && !hole("2001:db8::"));
+    fn both_forms_of_an_unused_slot_are_recognised() {
+        let unused = |text: &str| is_unused(text.parse::<std::net::IpAddr>().unwrap().into());
+        assert!(unused("::") && unused("fe80::"));
+        assert!(!unused("fe80::1") && !unused("10.0.0.1") && !unused("2001:db8::"));
     }
 }

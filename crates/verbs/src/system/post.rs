@@ -1,4 +1,5 @@
-//! Posting work requests: the hot path.
+//! Posting work requests through libibverbs, with `ibv_post_send` or the `ibv_wr_*` calls. This is the hot
+//! path.
 
 use super::abi::*;
 use super::{Qp, check};
@@ -9,15 +10,15 @@ use std::ffi::c_int;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 
-/// A send request beside its one scatter entry.
+/// An `ibv_send_wr` together with its one scatter entry.
 #[repr(C)]
-pub(crate) struct Link {
+pub(crate) struct SendWr {
     wr: ibv_send_wr,
     sge: ibv_sge,
 }
 
-impl Link {
-    /// `next` and `sg_list` are left null, for whoever knows where the link ends up.
+impl SendWr {
+    /// `next` and `sg_list` are left null. The caller sets them once the request is at its final address.
     #[inline]
     fn new(work: &Work) -> Self {
         let with_immediate = work.immediate.is_some();
@@ -59,7 +60,7 @@ impl Link {
     }
 }
 
-/// An empty message has no scatter entry: to mlx5 a length of 0 means 2 GiB.
+/// The number of scatter entries. An empty message has none, since to mlx5 a length of 0 means 2 GiB.
 pub(super) fn entries(local: Sge) -> c_int {
     (local.len > 0).into()
 }
@@ -68,50 +69,52 @@ pub(super) fn sge(local: Sge) -> ibv_sge {
     ibv_sge { addr: local.address, length: local.len, lkey: local.key }
 }
 
-/// Requests in libibverbs' form, each linked to the next. They point into their own allocation, so
-/// it is held by a raw pointer, which moving the chain leaves valid.
-pub(crate) struct Chain(NonNull<[Link]>);
+/// Requests in libibverbs' form, each linked to the next. The requests point into their own allocation, so
+/// that is held by a raw pointer, which stays valid when the chain moves.
+pub(crate) struct Chain(NonNull<[SendWr]>);
 
 // SAFETY: the chain owns its allocation, and every access takes `&mut self`.
 unsafe impl Send for Chain {}
 // SAFETY: as above.
 unsafe impl Sync for Chain {}
 
-/// The first and last of some consecutive links.
+/// The first and last of some consecutive requests of a chain.
 pub(crate) struct Run {
-    first: *mut Link,
-    last: *mut Link,
+    first: *mut SendWr,
+    last: *mut SendWr,
 }
 
 impl Chain {
     pub(crate) fn new(work: impl Iterator<Item = Work>) -> Self {
-        let links = NonNull::from(Box::leak(work.map(|work| Link::new(&work)).collect::<Box<[_]>>()));
-        for index in 0..links.len() {
-            // SAFETY: within the allocation. The last `next` points just past it, and is never
-            // followed, because a run's last link is cut while the run is posted.
+        let requests = NonNull::from(Box::leak(work.map(|work| SendWr::new(&work)).collect::<Box<[_]>>()));
+        for index in 0..requests.len() {
+            // SAFETY: within the allocation. The last `next` points just past it, and is never followed,
+            // because the `next` of a run's last request is null while the run is posted.
             unsafe {
-                let link = links.cast::<Link>().as_ptr().add(index);
-                (*link).wr.sg_list = &raw mut (*link).sge;
-                (*link).wr.next = link.add(1).cast();
+                let request = requests.cast::<SendWr>().as_ptr().add(index);
+                (*request).wr.sg_list = &raw mut (*request).sge;
+                (*request).wr.next = request.add(1).cast();
             }
         }
-        Self(links)
+        Self(requests)
     }
 
     #[inline]
     pub(crate) fn set_signal(&mut self, index: usize, id: Option<u64>) {
         assert!(index < self.0.len(), "no request {index} in a list of {}", self.0.len());
         // SAFETY: within the allocation, and the device reads a request only while it is being posted.
-        let wr = unsafe { &mut (*self.0.cast::<Link>().as_ptr().add(index)).wr };
+        let wr = unsafe { &mut (*self.0.cast::<SendWr>().as_ptr().add(index)).wr };
         wr.wr_id = id.unwrap_or(0);
         wr.send_flags = wr.send_flags & !IBV_SEND_SIGNALED | if id.is_some() { IBV_SEND_SIGNALED } else { 0 };
     }
 
     #[inline]
     pub(crate) fn run(&mut self, range: Range<usize>) -> Option<Run> {
-        let links = self.0.cast::<Link>().as_ptr();
-        (range.start < range.end && range.end <= self.0.len())
-            .then(|| Run { first: links.wrapping_add(range.start), last: links.wrapping_add(range.end - 1) })
+        let requests = self.0.cast::<SendWr>().as_ptr();
+        (range.start < range.end && range.end <= self.0.len()).then(|| Run {
+            first: requests.wrapping_add(range.start),
+            last: requests.wrapping_add(range.end - 1),
+        })
     }
 }
 
@@ -141,12 +144,12 @@ impl Qp {
     /// As for [`Qp::post`].
     #[inline]
     pub(crate) unsafe fn post_one(&mut self, work: &Work) -> Result<()> {
-        let mut link = Link::new(work);
-        let link = &raw mut link;
-        // SAFETY: the link outlives the call; the caller vouches for the rest.
+        let mut request = SendWr::new(work);
+        let request = &raw mut request;
+        // SAFETY: the request outlives the call; the caller vouches for the rest.
         unsafe {
-            (*link).wr.sg_list = &raw mut (*link).sge;
-            self.post(Run { first: link, last: link }, 1)
+            (*request).wr.sg_list = &raw mut (*request).sge;
+            self.post(Run { first: request, last: request }, 1)
         }
     }
 
@@ -165,10 +168,11 @@ impl Qp {
             if let QpType::Ud { qkey } = self.kind {
                 self.address_datagrams(&run, qkey)?;
             }
-            // In locals, since the compiler must assume that each call changes whatever else it can reach.
+            // Copied to locals, since the compiler must assume that each call changes whatever else it can
+            // reach.
             let (post_send, qp) = (self.post_send, self.raw.get());
             let (mut first, end) = (run.first, run.last.add(1));
-            let step = each.min(end.offset_from_unsigned(first)) * size_of::<Link>();
+            let step = each.min(end.offset_from_unsigned(first)) * size_of::<SendWr>();
             let mut refused = ptr::null_mut();
             while first < end {
                 let after = first.wrapping_byte_add(step).min(end);
@@ -177,7 +181,7 @@ impl Qp {
                 (*after.sub(1)).wr.next = after.cast();
                 if code != 0 {
                     let posted = refused.addr().max(first.addr()) - run.first.addr();
-                    return refusal("ibv_post_send", code, posted / size_of::<Link>());
+                    return refusal("ibv_post_send", code, posted / size_of::<SendWr>());
                 }
                 first = after;
             }
@@ -190,7 +194,7 @@ impl Qp {
     #[inline(never)]
     unsafe fn address_datagrams(&self, run: &Run, qkey: u32) -> Result<()> {
         let (ah, qp) = self.destination.as_ref().ok_or(Error::Invalid("the queue pair is not connected"))?;
-        // SAFETY: the links lie within the run, and the device reads them only while they are posted.
+        // SAFETY: the requests lie within the run, and the device reads them only while they are posted.
         unsafe {
             for index in 0..=run.last.offset_from_unsigned(run.first) {
                 (*run.first.add(index)).wr.wr.ud =
@@ -205,15 +209,16 @@ impl Qp {
     #[inline(never)]
     unsafe fn post_extended(&self, qp: *mut ibv_qp_ex, run: Run, each: usize) -> Result<()> {
         // SAFETY: the queue pair was made with every operation used here, so those calls are set.
-        // Each opcode reads the member of the union that `Link::new` wrote for it.
+        // Each opcode reads the member of the union that `SendWr::new` wrote for it.
         unsafe {
-            let links = std::slice::from_raw_parts(run.first, run.last.offset_from_unsigned(run.first) + 1);
+            let requests =
+                std::slice::from_raw_parts(run.first, run.last.offset_from_unsigned(run.first) + 1);
             let possible =
-                self.atomics || links.iter().all(|link| link.wr.opcode < IBV_WR_ATOMIC_CMP_AND_SWP);
+                self.atomics || requests.iter().all(|request| request.wr.opcode < IBV_WR_ATOMIC_CMP_AND_SWP);
             require(possible, "the device has no atomics")?;
-            for (index, part) in links.chunks(each).enumerate() {
+            for (index, part) in requests.chunks(each).enumerate() {
                 ((*qp).wr_start)(qp);
-                for Link { wr, sge } in part {
+                for SendWr { wr, sge } in part {
                     (*qp).wr_id = wr.wr_id;
                     (*qp).wr_flags = wr.send_flags;
                     match wr.opcode {
@@ -249,7 +254,7 @@ impl Qp {
                         ((*qp).wr_set_sge)(qp, sge.lkey, sge.addr, sge.length);
                     }
                 }
-                // A refusal takes back the whole part.
+                // On failure none of this part has been posted.
                 match ((*qp).wr_complete)(qp) {
                     0 => {}
                     code => return refusal("ibv_wr_complete", code, index * each),

@@ -1,4 +1,4 @@
-//! Creating queue pairs and moving them between states.
+//! Creating libibverbs' queue pairs and moving them between states.
 
 use super::abi::{self, *};
 use super::{Cq, Pd, Raw, check};
@@ -10,7 +10,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use zerocopy::transmute;
 
-/// No query gives a device's inline limit, so a refused size is followed by these, which adapters are known to have.
+/// The inline sizes that adapters are known to have. No query gives a device's limit, so after a refusal
+/// these are tried in turn.
 const INLINE_STEPS: [u32; 12] = [912, 828, 512, 256, 236, 220, 128, 96, 64, 48, 32, 0];
 
 pub(crate) struct Qp {
@@ -234,7 +235,7 @@ fn create_classic(pd: &Pd, mut attr: ibv_qp_init_attr_ex) -> Result<Created> {
     Ok(Created { raw, extended: None, cap: attr.cap })
 }
 
-/// A device that lacks any of the operations refuses, and the classic call is used instead.
+/// Makes a queue pair for the `ibv_wr_*` calls. `None` if the device lacks any of the operations.
 fn create_extended(pd: &Pd, mut attr: ibv_qp_init_attr_ex) -> Option<Created> {
     let context = &pd.context;
     let to_extended = context.library().ibv_qp_to_qp_ex?;

@@ -1,4 +1,4 @@
-//! Shared receive queues.
+//! libibverbs' shared receive queues.
 
 use super::abi::{self, ibv_recv_wr, ibv_srq, ibv_srq_init_attr};
 use super::{Pd, Raw, post};

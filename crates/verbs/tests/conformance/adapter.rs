@@ -1,12 +1,13 @@
-//! The `system` cases on the strict test adapter. Each gets a process of its own, since a process has
-//! only one libibverbs.
+//! Runs the `system` cases on the strict test adapter. Each case gets a process of its own, since a process
+//! has only one libibverbs.
 
 use crate::Case;
 use libtest_mimic::{Completion, Failed, Trial};
 use rdmakit_test_adapter::{Adapter, Process, Profile, Rule, broken_rules};
 use std::process::Command;
 
-/// What a case breaks on purpose. The adapter must report just that, and nothing for any other case.
+/// The rules that some cases break on purpose. The adapter must report just those, and nothing for any other
+/// case.
 const ON_PURPOSE: [(&str, &[Rule]); 6] = [
     ("a_wrong_key_is_refused", &[Rule::RemoteKey]),
     ("a_range_past_the_end_is_refused", &[Rule::RemoteKey]),
@@ -16,7 +17,7 @@ const ON_PURPOSE: [(&str, &[Rule]); 6] = [
     ("a_message_longer_than_its_receive_fails_both_ends", &[Rule::ReceiveLength, Rule::RemoteRequest]),
 ];
 
-/// What a profile lacks. Any other skip would hide a device that the library failed to find.
+/// The cases that a profile may skip. Any other skip would hide a device that the library failed to find.
 const LACKS: [(&str, &str); 1] = [("minimal", "atomics")];
 
 pub fn trials(cases: &[Case]) -> impl Iterator<Item = Trial> {

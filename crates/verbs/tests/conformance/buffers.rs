@@ -1,4 +1,4 @@
-//! Buffers that move into a queue pair and back.
+//! Cases for `Buffer` and `MessageQueuePair`: buffers move into a queue pair and come back.
 
 use crate::fixture::*;
 use rdmakit_verbs::*;
@@ -44,7 +44,7 @@ fn message(buffer: Buffer, len: usize, signalled: bool) -> Message {
     message
 }
 
-/// Each is filled with its own index.
+/// `count` buffers, each filled with its own index.
 fn numbered(qp: &MessageQueuePair, count: usize) -> Vec<Buffer> {
     let mut buffers = qp.allocate(count, SIZE).unwrap();
     (0..).zip(&mut buffers).for_each(|(index, buffer)| buffer.fill(index));
@@ -57,7 +57,7 @@ fn post_receives(qp: &mut MessageQueuePair, count: usize) {
 
 fn received(qp: &mut MessageQueuePair, count: usize) -> Vec<(Buffer, Completion)> {
     let mut all = Vec::new();
-    eventually(PATIENCE, || {
+    eventually(TIMEOUT, || {
         qp.poll_recv(|buffer, completion| all.push((buffer, *completion))).unwrap();
         (all.len() >= count).then_some(())
     })
@@ -67,7 +67,7 @@ fn received(qp: &mut MessageQueuePair, count: usize) -> Vec<(Buffer, Completion)
 
 fn retired(qp: &mut MessageQueuePair, count: usize) -> Vec<(Option<u8>, Status)> {
     let mut all = Vec::new();
-    eventually(PATIENCE, || {
+    eventually(TIMEOUT, || {
         qp.poll_send(|buffer, status| all.push((buffer.map(|buffer| buffer[0]), status))).unwrap();
         (all.len() >= count).then_some(())
     })

@@ -1,4 +1,4 @@
-//! What is refused, and how it is reported.
+//! Cases for requests that are refused, and for how the refusal is reported.
 
 use crate::fixture::*;
 use rdmakit_verbs::{Access, Error, RemoteAddress, RemoteKey, SendRequest, Status};
@@ -15,7 +15,7 @@ crate::cases![
     misuse_is_caught_before_the_device_sees_it,
 ];
 
-/// A write to `place` fails, and so does the request after it.
+/// Checks that a write to `place` fails, and that the request after it is flushed.
 #[track_caller]
 fn assert_refused(a: &mut End, place: RemoteAddress) {
     a.fill(0..64, 1);

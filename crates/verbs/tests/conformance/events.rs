@@ -1,4 +1,4 @@
-//! Sleeping on a completion channel.
+//! Cases for sleeping on a completion channel.
 
 use crate::fixture::*;
 use rdmakit_verbs::{CompletionKind as Kind, Notify, SendRequest};
@@ -26,7 +26,7 @@ fn arming_gives_one_event(target: &Target) -> Result<(), Skip> {
     b.recv_cq.arm(Notify::All).unwrap();
     assert!(!wakes(&b, QUIET));
     a.post(0..8, |slice| SendRequest::send(slice).signalled(9));
-    assert!(wakes(&b, PATIENCE) && wakes(&a, PATIENCE));
+    assert!(wakes(&b, TIMEOUT) && wakes(&a, TIMEOUT));
     assert_done(b.received(), 1, Kind::Receive);
 
     a.qp.post_send(&SendRequest::send(a.region.slice(0..8).unwrap())).unwrap();
@@ -45,7 +45,7 @@ fn solicited_arming_sleeps_through_other_messages(target: &Target) -> Result<(),
     assert!(!wakes(&b, QUIET));
 
     a.post(0..8, |slice| SendRequest::send(slice).solicited().signalled(9));
-    assert!(wakes(&b, PATIENCE));
+    assert!(wakes(&b, TIMEOUT));
     (1..3).for_each(|id| assert_done(b.received(), id, Kind::Receive));
     assert_done(a.sent(), 9, Kind::Send);
     assert!(!wakes(&a, QUIET), "the flag is for the peer only");
@@ -57,7 +57,7 @@ fn a_failure_wakes_solicited_arming(target: &Target) -> Result<(), Skip> {
     a.post_recv(1, 0..8);
     a.recv_cq.arm(Notify::Solicited).unwrap();
     a.qp.abort().unwrap();
-    assert!(wakes(&a, PATIENCE));
+    assert!(wakes(&a, TIMEOUT));
     Ok(())
 }
 
@@ -66,10 +66,10 @@ fn an_unread_event_does_not_block_teardown(target: &Target) -> Result<(), Skip> 
     for (id, read) in [(1, true), (2, false)] {
         a.send_cq.arm(Notify::All).unwrap();
         a.post(0..8, |slice| SendRequest::write(slice, b.at(0)).signalled(id));
-        assert!(!read || wakes(&a, PATIENCE));
+        assert!(!read || wakes(&a, TIMEOUT));
         assert_done(a.sent(), id, Kind::Write);
     }
     let teardown = std::thread::spawn(move || drop(a));
-    assert!(eventually(PATIENCE, || teardown.is_finished().then_some(())).is_some());
+    assert!(eventually(TIMEOUT, || teardown.is_finished().then_some(())).is_some());
     Ok(())
 }

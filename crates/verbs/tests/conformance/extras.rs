@@ -1,4 +1,4 @@
-//! What only some devices have. Each either works or is refused as unsupported.
+//! Cases for features that only some devices have. Each feature either works or is refused as unsupported.
 
 use crate::fixture::*;
 use rdmakit_verbs::*;
@@ -15,7 +15,8 @@ crate::cases![
 
 type Outcome = std::result::Result<(), Skip>;
 
-/// The lab sets the variable: its device has all that the `kernel_` cases need.
+/// `None` if the device lacks the feature. With `RDMAKIT_KERNEL_DEVICE` set, as in the lab, no feature may be
+/// lacking.
 fn offered<T>(result: Result<T>) -> Option<T> {
     let may_lack = std::env::var_os("RDMAKIT_KERNEL_DEVICE").is_none();
     let refusal = |error: Error| assert!(may_lack && matches!(error, Error::Unsupported { .. }), "{error}");
@@ -39,7 +40,8 @@ fn join(a: &mut End, b: &mut End) {
     b.connect(a, (Psn::new(2), Psn::new(1)), &Setup::default());
 }
 
-/// `b` has a receive posted at the start of its region, in which the payload follows `header` bytes.
+/// Sends 100 bytes from `a` to `b`, which has a receive posted at the start of its region. The payload
+/// follows `header` bytes there.
 fn deliver(a: &mut End, b: &mut End, header: usize) {
     let data = a.fill(0..100, 1);
     a.post(0..100, |source| SendRequest::send(source).signalled(1));
@@ -90,18 +92,18 @@ fn kernel_librdmacm_connects_and_tells_of_the_end(target: &Target) -> Outcome {
     let Some(mut listener) = offered(CmListener::bind(SocketAddr::new(entry.gid.ip(), 0), None)) else {
         return Ok(());
     };
-    let mut route = CmConnection::resolve(None, listener.local_addr(), None, PATIENCE).unwrap();
+    let mut route = CmConnection::resolve(None, listener.local_addr(), None, TIMEOUT).unwrap();
     assert_eq!((route.device(), route.port(), route.gid()), (a.context.name(), a.port, entry.gid));
     b.post_recv(2, 0..200);
     let mut accepted = std::thread::scope(|scope| {
-        scope.spawn(|| route.connect(&mut a.qp, 1, PATIENCE).unwrap());
-        let mut request = listener.next_request(PATIENCE).unwrap().unwrap();
-        request.connect(&mut b.qp, 1, PATIENCE).map(|()| request).unwrap()
+        scope.spawn(|| route.connect(&mut a.qp, 1, TIMEOUT).unwrap());
+        let mut request = listener.next_request(TIMEOUT).unwrap().unwrap();
+        request.connect(&mut b.qp, 1, TIMEOUT).map(|()| request).unwrap()
     });
     deliver(&mut a, &mut b, 0);
     assert!(!accepted.has_ended().unwrap());
     drop(route);
-    assert!(eventually(PATIENCE, || accepted.has_ended().unwrap().then_some(())).is_some());
+    assert!(eventually(TIMEOUT, || accepted.has_ended().unwrap().then_some(())).is_some());
     Ok(())
 }
 
@@ -132,7 +134,7 @@ fn timestamps_do_not_go_back(target: &Target) -> Outcome {
     let [first, second] = [5, 6].map(|id| {
         b.post_recv(id, 0..8);
         a.post(0..8, |source| SendRequest::send(source).signalled(id));
-        let (completion, ticks) = eventually(PATIENCE, || b.recv_cq.poll_timestamped().unwrap()).unwrap();
+        let (completion, ticks) = eventually(TIMEOUT, || b.recv_cq.poll_timestamped().unwrap()).unwrap();
         assert_done(completion, id, CompletionKind::Receive);
         ticks
     });

@@ -1,11 +1,11 @@
-//! Two connected queue pairs on the provider under test.
+//! The conformance suite's fixture: two connected queue pairs on the provider under test.
 
 use rdmakit_verbs::*;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 /// Long enough for an emulated machine under load. A passing test never waits it out.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 /// How long to watch for something that must not happen.
 pub const QUIET: Duration = Duration::from_millis(150);
 pub const REGION: usize = 256 << 10;
@@ -164,11 +164,11 @@ impl End {
     }
 
     pub fn sent(&mut self) -> Completion {
-        next(&mut self.send_cq, PATIENCE).expect("no send completion")
+        next(&mut self.send_cq, TIMEOUT).expect("no send completion")
     }
 
     pub fn received(&mut self) -> Completion {
-        next(&mut self.recv_cq, PATIENCE).expect("no receive completion")
+        next(&mut self.recv_cq, TIMEOUT).expect("no receive completion")
     }
 }
 
@@ -177,8 +177,8 @@ pub fn best_gid(context: &Context, port: u8) -> GidEntry {
     table.min_by_key(|entry| (entry.gid_type != GidType::RoceV2, !entry.gid.ip().is_ipv4())).unwrap()
 }
 
-pub fn eventually<T>(patience: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
-    let deadline = Instant::now() + patience;
+pub fn eventually<T>(timeout: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    let deadline = Instant::now() + timeout;
     loop {
         let found = look();
         if found.is_some() || Instant::now() > deadline {
@@ -188,9 +188,9 @@ pub fn eventually<T>(patience: Duration, mut look: impl FnMut() -> Option<T>) ->
     }
 }
 
-pub fn next(cq: &mut CompletionQueue, patience: Duration) -> Option<Completion> {
+pub fn next(cq: &mut CompletionQueue, timeout: Duration) -> Option<Completion> {
     let mut found = [Completion::default()];
-    eventually(patience, || (cq.poll(&mut found).unwrap() == 1).then_some(found[0]))
+    eventually(timeout, || (cq.poll(&mut found).unwrap() == 1).then_some(found[0]))
 }
 
 #[track_caller]

@@ -1,6 +1,6 @@
-//! One suite for both providers. The `system` cases use the first active port that libibverbs lists,
-//! connected to itself, and are skipped aloud where there is none or it lacks a feature. They
-//! run again on each profile of the test adapter.
+//! The conformance suite, which runs on both providers. The `system` cases use the first active port that
+//! libibverbs lists, connected to itself, and are skipped aloud where there is none or it lacks a feature.
+//! They run again on each profile of the test adapter.
 
 mod adapter;
 mod buffers;

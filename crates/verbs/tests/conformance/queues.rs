@@ -1,4 +1,4 @@
-//! Post lists, signalling and depths.
+//! Cases for post lists, signalling and queue depths.
 
 use crate::fixture::*;
 use rdmakit_verbs::{CompletionKind as Kind, Error, SendRequest, Status};
@@ -101,7 +101,7 @@ fn a_slot_is_free_only_once_polled(target: &Target) -> Result<(), Skip> {
     let data = a.fill(0..depth, 1);
     (0..depth)
         .for_each(|at| a.post(at..at + 1, |slice| SendRequest::write(slice, b.at(at)).signalled(at as u64)));
-    eventually(PATIENCE, || (b.bytes(0..depth) == data).then_some(())).expect("the writes never arrived");
+    eventually(TIMEOUT, || (b.bytes(0..depth) == data).then_some(())).expect("the writes never arrived");
     std::thread::sleep(QUIET);
     let post = |a: &mut End| a.try_post(0..1, |slice| SendRequest::write(slice, b.at(0)).signalled(0));
     assert!(matches!(post(&mut a), Err(Error::QueueFull { .. })));

@@ -1,4 +1,4 @@
-//! Each operation moves the right bytes to the right place.
+//! Cases that check that each operation moves the right bytes to the right place.
 
 use crate::fixture::*;
 use rdmakit_verbs::{Access, CompletionKind as Kind, PortState, SendRequest, Slice};
@@ -32,9 +32,9 @@ fn the_port_describes_itself(target: &Target) -> Result<(), Skip> {
     Ok(())
 }
 
-/// `data` lies at `offset`, and the bytes on either side are untouched.
+/// Checks that `data` lies at `offset`, and that the bytes on either side are untouched.
 #[track_caller]
-fn assert_landed(end: &End, offset: usize, data: &[u8]) {
+fn assert_arrived(end: &End, offset: usize, data: &[u8]) {
     assert!(
         end.bytes(offset - 1..offset + data.len() + 1) == [&[0], data, &[0]].concat(),
         "{} bytes",
@@ -52,7 +52,7 @@ fn sends_of_every_length(target: &Target) -> Result<(), Skip> {
         assert_done(received, 7, Kind::Receive);
         assert_eq!((received.received_bytes(), received.immediate()), (Some(len as u32), None));
         assert_eq!(received.qp(), b.qp.number());
-        assert_landed(&b, 5, &data);
+        assert_arrived(&b, 5, &data);
         assert_done(a.sent(), 8, Kind::Send);
     }
     Ok(())
@@ -64,7 +64,7 @@ fn writes_of_every_length(target: &Target) -> Result<(), Skip> {
         let data = a.fill(3..3 + len, len as u64);
         a.post(3..3 + len, |slice| SendRequest::write(slice, b.at(5)).signalled(1));
         assert_done(a.sent(), 1, Kind::Write);
-        assert_landed(&b, 5, &data);
+        assert_arrived(&b, 5, &data);
     }
     Ok(())
 }
@@ -75,7 +75,7 @@ fn reads_of_every_length(target: &Target) -> Result<(), Skip> {
         let data = b.fill(3..3 + len, len as u64);
         a.post(5..5 + len, |slice| SendRequest::read(slice, b.at(3)).signalled(1));
         assert_done(a.sent(), 1, Kind::Read);
-        assert_landed(&a, 5, &data);
+        assert_arrived(&a, 5, &data);
     }
     Ok(())
 }
@@ -93,7 +93,7 @@ fn immediates_arrive(target: &Target) -> Result<(), Skip> {
         let received = b.received();
         assert_done(received, id, kind);
         assert_eq!((received.immediate(), received.received_bytes()), (Some(immediate), Some(5000)));
-        assert_landed(&b, offset, &data);
+        assert_arrived(&b, offset, &data);
     }
     assert_eq!(b.bytes(7000..7008), [0; 8], "a write leaves the receive's buffer alone");
     Ok(())
@@ -133,19 +133,20 @@ fn atomics(target: &Target) -> Result<(), Skip> {
 }
 
 fn inline_data_is_copied_when_posted(target: &Target) -> Result<(), Skip> {
-    // More than any device grants, so the wish has to be lowered.
+    // More than any device grants, so the library has to lower the size.
     let (mut a, mut b) = target.pair_with(Setup { max_inline: 5000, ..Setup::default() })?;
     let len = a.qp.capacity().max_inline as usize;
     if len == 0 {
         return Err(Skip("the device has no inline data".into()));
     }
     let data = a.fill(0..len, 1);
-    // With no receive yet, it can only arrive by being sent again, after the source has changed.
+    // With no receive posted yet, the message can arrive only as a retransmission, after the source has
+    // changed.
     a.post(0..len, |slice| SendRequest::send(slice).inline().signalled(1));
     a.fill(0..len, 2);
     b.post_recv(2, 1..REGION);
     assert_eq!(b.received().received_bytes(), Some(len as u32));
-    assert_landed(&b, 1, &data);
+    assert_arrived(&b, 1, &data);
     assert_done(a.sent(), 1, Kind::Send);
     assert!(a.try_post(0..len + 1, |slice| SendRequest::send(slice).inline()).is_err());
     Ok(())
@@ -171,7 +172,7 @@ fn a_request_keeps_its_region_alive(target: &Target) -> Result<(), Skip> {
     drop(source);
     b.post_recv(2, 1..5000);
     assert_done(b.received(), 2, Kind::Receive);
-    assert_landed(&b, 1, &[9; 4096]);
+    assert_arrived(&b, 1, &[9; 4096]);
     Ok(())
 }
 
@@ -182,6 +183,6 @@ fn relaxed_ordering_is_never_refused(target: &Target) -> Result<(), Skip> {
     b.qp.post_recv(1, Slice::EMPTY).unwrap();
     a.post(0..9000, |slice| SendRequest::write(slice, b.at(1)).immediate(0));
     assert_done(b.received(), 1, Kind::ReceiveWrite);
-    assert_landed(&b, 1, &data);
+    assert_arrived(&b, 1, &data);
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Completion queues and their one-shot notification.
+//! The soft device's completion queues and their one-shot notification.
 
 use super::table::Table;
 use crate::{Completion, Notify};
@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 /// The work queue slots that polling an entry gives back.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Frees {
-    /// Those of the first this many requests ever posted to the send queue.
+    /// The slots of all requests up to this count, which runs from the first ever posted to the send queue.
     SendsUpTo(u64),
     Receive,
 }

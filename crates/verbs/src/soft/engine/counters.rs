@@ -1,4 +1,4 @@
-//! What the device has seen. Where kernel Soft-RoCE counts the same thing, the name is its name.
+//! The soft device's counters. Where kernel Soft-RoCE counts the same thing, the name is the same.
 
 macro_rules! counters {
     ($($(#[$doc:meta])* $name:ident,)*) => {
@@ -21,13 +21,13 @@ counters! {
     duplicate_request,
     /// Gaps seen in the peer's requests.
     out_of_seq_request,
-    /// Gaps that the peer reported in ours.
+    /// Gaps in this end's requests that the peer reported.
     rcvd_seq_err,
     rcvd_rnr_err,
     send_rnr_err,
-    /// Times that we went back and sent again, whatever the reason.
+    /// Retransmissions, whatever the reason.
     completer_retry_err,
-    /// Those of them that a time-out caused.
+    /// The retransmissions that a time-out caused.
     local_ack_timeout_err,
     retry_exceeded_err,
     /// Packets that the socket refused.

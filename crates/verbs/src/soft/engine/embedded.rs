@@ -1,12 +1,12 @@
-//! The engine's queue pairs for an owner that brings its own memory and its own lossless wire: the
-//! test adapter. Not part of the API.
+//! The soft engine's queue pairs without its socket, for the test adapter, which brings its own memory and
+//! its own lossless wire. Not part of the API.
 
 #![allow(unsafe_code)]
 
 use super::completions::Frees;
-use super::link::{Link, Shared};
 use super::qp::Qp;
-use super::{Domain, Identity};
+use super::qp_params::{QpParams, Shared};
+use super::{Domain, QpIdentity};
 use crate::request::{Sge, Work};
 use crate::soft::outbox::Outbox;
 use crate::soft::wire::{MAX_OVERHEAD, Packet};
@@ -22,13 +22,13 @@ use std::time::Instant;
 pub const PACKET_OVERHEAD: usize = MAX_OVERHEAD;
 /// The owner routes packets, so every end has this address, which is never sent to.
 const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
-/// How many batches one call sends before it lets the owner read acknowledgements.
+/// How many rounds of batches one `transmit` sends before it lets the owner read acknowledgements.
 const TURNS: usize = 8;
 
 /// Registered memory as a request names it: address, length and key.
 pub type Buffer = (u64, u32, u32);
 
-/// What all queue pairs share.
+/// The memory regions and completion queues that all queue pairs share.
 #[derive(Default)]
 pub struct Core(Shared);
 
@@ -58,11 +58,11 @@ impl Core {
     }
 }
 
-/// A request that has ended. Each work queue's come in the order of posting.
+/// A request that has ended. Those of one work queue come in the order of posting.
 pub enum Finished {
-    /// From the send queue, signalled or not.
+    /// A request of the send queue, signalled or not.
     Send(Completion),
-    /// From the receive queue, and whether its sender marked it solicited.
+    /// A receive, and whether its sender marked it solicited.
     Receive(Completion, bool),
 }
 
@@ -82,7 +82,7 @@ impl Endpoint {
         max_inline: u32,
     ) -> Option<Self> {
         let cq = core.0.cqs.create(send_depth as usize + recv_depth as usize)?;
-        let id = Identity {
+        let id = QpIdentity {
             number: QpNumber::new(0),
             domain: Domain(domain),
             send_cq: cq,
@@ -93,7 +93,7 @@ impl Endpoint {
         Some(Self { qp, outbox: Outbox::new(ADDRESS, true) })
     }
 
-    /// Gives back what it holds of the core.
+    /// Frees the queue pair's completion queue and its share of the window.
     pub fn destroy(mut self, core: &mut Core) {
         self.qp.requester.abandon(&mut core.0);
         core.0.cqs.destroy(self.qp.id.send_cq);
@@ -109,10 +109,10 @@ impl Endpoint {
         let path = Path::global(GlobalRoute::new(0, ADDRESS.ip().into()));
         let connection = Connection { path, ..*connection };
         connection.check_ranges()?;
-        let mut link = Link::new(ADDRESS, 0, &connection)?;
-        // A lossless wire pushes back by itself.
-        link.window = usize::MAX;
-        self.qp.link = Some(link);
+        let mut params = QpParams::new(ADDRESS, 0, &connection)?;
+        // A lossless wire applies its own back-pressure, so no window is needed.
+        params.window = usize::MAX;
+        self.qp.params = Some(params);
         Ok(())
     }
 
@@ -207,7 +207,7 @@ impl Endpoint {
         })
     }
 
-    /// A failure that no completion tells of.
+    /// Takes a failure that no completion reports.
     pub fn poll_event(&mut self) -> Option<AsyncEvent> {
         self.qp.event.take()
     }

@@ -7,8 +7,8 @@ mod completions;
 mod counters;
 #[cfg(feature = "internal-unstable")]
 pub mod embedded;
-mod link;
 mod qp;
+mod qp_params;
 mod regions;
 mod replies;
 mod requester;
@@ -18,7 +18,7 @@ mod table;
 mod tests;
 mod window;
 
-pub(crate) use qp::Identity;
+pub(crate) use qp::QpIdentity;
 pub(crate) use regions::Domain;
 pub(crate) use table::CAPACITY as MAX_OBJECTS;
 
@@ -28,8 +28,8 @@ use super::wire::icrc::{self, Flow};
 use crate::request::{Sge, Work};
 use crate::{AsyncEvent, Completion, Connection, Error, QpCapacity, QpNumber, Result};
 use completions::{Cqs, Frees};
-use link::{Link, Shared};
 use qp::Qp;
+use qp_params::{QpParams, Shared};
 use requester::Turn;
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -38,7 +38,8 @@ use table::Table;
 
 /// The most reads and atomics outstanding on one queue pair, in either role.
 pub(crate) const MAX_READS: u8 = 16;
-/// At the smallest MTU this takes a quarter of all PSNs, which leaves a repeat distinct from a new request.
+/// The longest message. At the smallest MTU it takes a quarter of all PSNs, so a retransmission can still be
+/// told from a new request.
 pub(crate) const MAX_MESSAGE: u32 = 1 << 30;
 
 pub(crate) struct Engine {
@@ -56,7 +57,7 @@ struct Schedule {
     responders: VecDeque<u32>,
     /// The first requester in line found the window full.
     blocked: bool,
-    /// No timer is due before this. It may be early, since timers mostly move later.
+    /// No timer is due before this. It may be too early, since it is not updated when a timer is postponed.
     earliest: Option<Instant>,
 }
 
@@ -91,13 +92,13 @@ impl Engine {
     }
 
     /// The engine chooses the number; the one in `id` is ignored.
-    pub(crate) fn create_qp(&mut self, id: Identity, capacity: QpCapacity) -> Option<QpNumber> {
+    pub(crate) fn create_qp(&mut self, id: QpIdentity, capacity: QpCapacity) -> Option<QpNumber> {
         self.qps
-            .insert(|number| Qp::new(Identity { number: QpNumber::new(number), ..id }, capacity))
+            .insert(|number| Qp::new(QpIdentity { number: QpNumber::new(number), ..id }, capacity))
             .map(QpNumber::new)
     }
 
-    /// No completion outlives its queue pair, whose number may be used again.
+    /// Also removes the queue pair's waiting completions, since its number may be used again.
     pub(crate) fn destroy_qp(&mut self, number: QpNumber) {
         let Some(mut qp) = self.qps.remove(number.get()) else { return };
         qp.requester.abandon(&mut self.shared);
@@ -121,8 +122,8 @@ impl Engine {
     }
 
     pub(crate) fn connect(&mut self, number: QpNumber, connection: &Connection) -> Result<()> {
-        let link = Link::new(self.local, self.receive_buffer, connection)?;
-        self.with_qp(number, |qp, _| qp.connect(link, connection))
+        let params = QpParams::new(self.local, self.receive_buffer, connection)?;
+        self.with_qp(number, |qp, _| qp.connect(params, connection))
     }
 
     pub(crate) fn flush(&mut self, number: QpNumber) -> Result<()> {
@@ -173,16 +174,17 @@ impl Engine {
         };
         let Ok(packet) = Packet::parse(datagram) else { return counters.malformed_pkts += 1 };
         // An adapter varies its source port, but a soft peer sends from the one that it listens on.
-        let is_peer = |link: &Link| {
-            link.to.address.ip() == from.ip() && (!link.peer_is_soft || link.to.address.port() == from.port())
+        let is_peer = |params: &QpParams| {
+            params.to.address.ip() == from.ip()
+                && (!params.peer_is_soft || params.to.address.port() == from.port())
         };
         let Some(qp) =
-            self.qps.get_mut(packet.dest_qp.get()).filter(|qp| qp.link.as_ref().is_some_and(is_peer))
+            self.qps.get_mut(packet.dest_qp.get()).filter(|qp| qp.params.as_ref().is_some_and(is_peer))
         else {
             return counters.stray_pkts += 1;
         };
         // Solving for any identification would leave only 16 bits of the check.
-        if id >= MAX_SEGMENTS && qp.link.as_ref().is_some_and(|link| link.peer_is_soft) {
+        if id >= MAX_SEGMENTS && qp.params.as_ref().is_some_and(|params| params.peer_is_soft) {
             return counters.icrc_errors += 1;
         }
         counters.rcvd_pkts += 1;
@@ -207,9 +209,9 @@ impl Engine {
         !self.schedule.responders.is_empty() || !self.schedule.requesters.is_empty() && !self.schedule.blocked
     }
 
-    /// Gives the waiting halves turns until none has more to send or the outbox is full.
+    /// Lets the waiting requesters and responders send in turn, until none has more or the outbox is full.
     ///
-    /// Requests go before replies, so that an acknowledgement can ride as the short last segment of their batch.
+    /// Requests go before replies, so that an acknowledgement can be the short last segment of their batch.
     pub(crate) fn transmit(&mut self, now: Instant, outbox: &mut Outbox) {
         while self.wants_to_transmit() && !outbox.is_full() {
             self.requester_turn(now, outbox);
@@ -230,7 +232,8 @@ impl Engine {
         let before = self.shared.in_flight;
         match qp.send_requests(now, &mut self.shared, outbox) {
             Turn::Idle => qp.requester_queued = false,
-            // One that got nothing keeps its place, or small messages could starve large ones for good.
+            // A requester that sent nothing keeps its place, or small messages could starve large ones for
+            // good.
             Turn::Blocked if self.shared.in_flight == before => {
                 schedule.requesters.push_front(number);
                 schedule.blocked = true;

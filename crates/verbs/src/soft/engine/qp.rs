@@ -1,6 +1,6 @@
-//! A queue pair: its two halves, and the states that they go through together.
+//! A soft queue pair: its requester and its responder, and the states that they go through together.
 
-use super::link::{Link, Shared};
+use super::qp_params::{QpParams, Shared};
 use super::regions::Domain;
 use super::requester::{Requester, Turn};
 use super::responder::{Refusal, Responder};
@@ -12,7 +12,7 @@ use std::time::Instant;
 
 /// What is fixed when a queue pair is made.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Identity {
+pub(crate) struct QpIdentity {
     pub(crate) number: QpNumber,
     pub(crate) domain: Domain,
     pub(crate) send_cq: u32,
@@ -21,24 +21,24 @@ pub(crate) struct Identity {
 }
 
 pub(super) struct Qp {
-    pub(super) id: Identity,
-    /// `None` until it is connected.
-    pub(super) link: Option<Link>,
+    pub(super) id: QpIdentity,
+    /// `None` until the queue pair is connected.
+    pub(super) params: Option<QpParams>,
     failed: bool,
     pub(super) requester: Requester,
     pub(super) responder: Responder,
-    /// A failure that no completion tells of.
+    /// A failure that no completion reports.
     pub(super) event: Option<AsyncEvent>,
-    /// Whether each half is in the engine's queue for a turn at sending.
+    /// Whether the requester, and the responder, are in the engine's queues for a turn at sending.
     pub(super) requester_queued: bool,
     pub(super) responder_queued: bool,
 }
 
 impl Qp {
-    pub(super) fn new(id: Identity, capacity: QpCapacity) -> Self {
+    pub(super) fn new(id: QpIdentity, capacity: QpCapacity) -> Self {
         Self {
             id,
-            link: None,
+            params: None,
             failed: false,
             requester: Requester::new(capacity.send_depth, capacity.max_inline),
             responder: Responder::new(capacity.recv_depth),
@@ -48,25 +48,29 @@ impl Qp {
         }
     }
 
-    pub(super) fn connect(&mut self, link: Link, connection: &Connection) -> Result<()> {
-        if self.link.is_some() || self.failed {
+    pub(super) fn connect(&mut self, params: QpParams, connection: &Connection) -> Result<()> {
+        if self.params.is_some() || self.failed {
             return Err(Error::errno("moving the queue pair to RTR", libc::EINVAL));
         }
         self.requester.start(connection.local_psn);
         self.responder.start(connection.remote_psn);
-        self.link = Some(link);
+        self.params = Some(params);
         Ok(())
     }
 
     /// Requests are taken in the error state too, and complete as flushed.
     pub(super) fn post_send(&mut self, work: &Work, inline: &[u8], shared: &mut Shared) -> Result<()> {
-        if self.link.is_none() && !self.failed {
+        if self.params.is_none() && !self.failed {
             return Err(Error::errno("posting before RTS", libc::EINVAL));
         }
         if self.requester.is_full() {
             return Err(Error::QueueFull { posted: 0 });
         }
-        self.requester.post(work, self.link.as_ref().map_or(1, |link| link.packets(work.local.len)), inline);
+        self.requester.post(
+            work,
+            self.params.as_ref().map_or(1, |params| params.packets(work.local.len)),
+            inline,
+        );
         if self.failed {
             self.flush(shared);
         }
@@ -84,36 +88,36 @@ impl Qp {
     }
 
     pub(super) fn handle(&mut self, now: Instant, packet: &Packet<'_>, shared: &mut Shared) {
-        let (Some(link), false) = (&self.link, self.failed) else { return };
+        let (Some(params), false) = (&self.params, self.failed) else { return };
         if packet.body.is_request() {
-            if let Err(refusal) = self.responder.handle(packet, (&self.id, link), shared) {
+            if let Err(refusal) = self.responder.handle(packet, (&self.id, params), shared) {
                 self.responder_failed(refusal, shared);
             }
-        } else if let Err(status) = self.requester.handle(now, packet, (&self.id, link), shared) {
+        } else if let Err(status) = self.requester.handle(now, packet, (&self.id, params), shared) {
             self.requester_failed(status, shared);
         }
     }
 
     pub(super) fn handle_timeout(&mut self, now: Instant, shared: &mut Shared) {
         if let Some(Err(status)) =
-            self.link.as_ref().map(|link| self.requester.handle_timeout(now, link, shared))
+            self.params.as_ref().map(|params| self.requester.handle_timeout(now, params, shared))
         {
             self.requester_failed(status, shared);
         }
     }
 
     pub(super) fn send_requests(&mut self, now: Instant, shared: &mut Shared, outbox: &mut Outbox) -> Turn {
-        let Some(link) = &self.link else { return Turn::Idle };
-        self.requester.transmit(now, (&self.id, link), shared, outbox).unwrap_or_else(|status| {
+        let Some(params) = &self.params else { return Turn::Idle };
+        self.requester.transmit(now, (&self.id, params), shared, outbox).unwrap_or_else(|status| {
             self.requester_failed(status, shared);
             Turn::Idle
         })
     }
 
-    /// Goes on in the error state, so that the NAK which explains it still leaves.
+    /// Also runs in the error state, so that the NAK which explains the error is still sent.
     pub(super) fn send_replies(&mut self, shared: &mut Shared, outbox: &mut Outbox) {
         if let Some(Err(refusal)) =
-            self.link.as_ref().map(|link| self.responder.transmit((&self.id, link), shared, outbox))
+            self.params.as_ref().map(|params| self.responder.transmit((&self.id, params), shared, outbox))
         {
             self.responder_failed(refusal, shared);
         }

@@ -1,4 +1,4 @@
-//! Registered memory: the only way from a key and an address to bytes.
+//! The soft device's table of registered memory. Every access by key and address is checked here.
 
 #![allow(unsafe_code)]
 
@@ -14,7 +14,7 @@ pub(crate) struct Domain(pub(crate) u64);
 struct Region {
     domain: Domain,
     start: NonNull<u8>,
-    /// What requests call the first byte.
+    /// The address that requests use for the first byte.
     address: u64,
     len: usize,
     access: Access,

@@ -1,15 +1,16 @@
-//! What a responder owes its peer, in the order in which it must leave.
+//! The queue of acknowledgements, read responses and atomic results that a soft responder has yet to send.
 
-use super::link::{Link, Shared};
-use super::qp::Identity;
+use super::qp::QpIdentity;
+use super::qp_params::{QpParams, Shared};
 use super::window;
 use crate::soft::outbox::Outbox;
 use crate::soft::wire::{Body, Nak, Position, Range, Syndrome};
 use crate::{Access, Psn};
 use std::collections::VecDeque;
 
-/// Beyond this many, what a peer can ask for again is dropped, so that it cannot make the queue grow.
-const MOST: usize = 256;
+/// The longest queue. Beyond it, replies that the peer can ask for again are dropped, so a peer cannot make
+/// it grow.
+const MAX_QUEUED: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Reply {
@@ -24,15 +25,16 @@ pub(super) enum Reply {
     },
 }
 
-struct Owed {
+struct QueuedReply {
     psn: Psn,
     reply: Reply,
-    /// It answers a read or an atomic for the first time, so it counts against the responder's resources.
+    /// Whether this answers a read or an atomic for the first time, and so counts against the responder's
+    /// resources.
     counted: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Replies(VecDeque<Owed>);
+pub(super) struct Replies(VecDeque<QueuedReply>);
 
 impl Replies {
     pub(super) fn is_empty(&self) -> bool {
@@ -40,25 +42,27 @@ impl Replies {
     }
 
     pub(super) fn fetches(&self) -> usize {
-        self.0.iter().filter(|owed| owed.counted).count()
+        self.0.iter().filter(|queued| queued.counted).count()
     }
 
-    /// Acknowledgements are cumulative, so a later one replaces one that has not left.
+    /// Queues an ACK or a NAK. Acknowledgements are cumulative, so a later one replaces an ACK that has not
+    /// been sent.
     pub(super) fn acknowledge(&mut self, psn: Psn, syndrome: Syndrome) {
-        let last_is_plain = self.0.back().is_some_and(|owed| owed.reply == Reply::Ack(Syndrome::Ack));
-        if last_is_plain || self.0.len() >= MOST {
+        let last_is_plain = self.0.back().is_some_and(|queued| queued.reply == Reply::Ack(Syndrome::Ack));
+        if last_is_plain || self.0.len() >= MAX_QUEUED {
             self.0.pop_back();
         }
-        self.0.push_back(Owed { psn, reply: Reply::Ack(syndrome), counted: false });
+        self.0.push_back(QueuedReply { psn, reply: Reply::Ack(syndrome), counted: false });
     }
 
-    /// A `repeated` request means that the peer went back to `psn`, and will ask again for all after it.
+    /// Queues a response. A `repeated` request means that the peer went back to `psn`, and will ask again for
+    /// all after it.
     pub(super) fn push(&mut self, psn: Psn, reply: Reply, repeated: bool) {
         if repeated {
-            self.0.retain(|owed| owed.psn.since(psn) < 0);
+            self.0.retain(|queued| queued.psn.since(psn) < 0);
         }
-        if !repeated || self.0.len() < MOST {
-            self.0.push_back(Owed { psn, reply, counted: !repeated });
+        if !repeated || self.0.len() < MAX_QUEUED {
+            self.0.push_back(QueuedReply { psn, reply, counted: !repeated });
         }
     }
 
@@ -66,20 +70,20 @@ impl Replies {
     pub(super) fn transmit(
         &mut self,
         msn: u32,
-        (id, link): (&Identity, &Link),
+        (id, params): (&QpIdentity, &QpParams),
         shared: &mut Shared,
         outbox: &mut Outbox,
     ) -> Result<(), Nak> {
-        for _ in 0..window::piece(link.mtu) {
-            let Some(owed) = self.0.front_mut() else { break };
-            let psn = owed.psn;
-            let (body, payload, done) = match &mut owed.reply {
+        for _ in 0..window::piece(params.mtu) {
+            let Some(queued) = self.0.front_mut() else { break };
+            let psn = queued.psn;
+            let (body, payload, done) = match &mut queued.reply {
                 Reply::Ack(syndrome) => (Body::Ack { syndrome: *syndrome, msn }, &[][..], true),
                 Reply::Atomic { original } => {
                     (Body::AtomicResponse { original: *original, msn }, &[][..], true)
                 }
                 Reply::Read { rest, first } => {
-                    let part = Range { start: rest.start, len: rest.len.min(link.mtu) };
+                    let part = Range { start: rest.start, len: rest.len.min(params.mtu) };
                     let Some(payload) = shared.regions.bytes(id.domain, part.into(), Access::REMOTE_READ)
                     else {
                         self.0.clear();
@@ -88,11 +92,11 @@ impl Replies {
                     };
                     *rest = Range { start: rest.start.offset(part.len.into()), len: rest.len - part.len };
                     let position = Position { first: std::mem::take(first), last: rest.len == 0 };
-                    owed.psn = psn.plus(1);
+                    queued.psn = psn.plus(1);
                     (Body::ReadResponse { position, msn }, payload, position.last)
                 }
             };
-            link.send(&link.packet(psn, body, payload), outbox, &mut shared.counters);
+            params.send(&params.packet(psn, body, payload), outbox, &mut shared.counters);
             if done {
                 self.0.pop_front();
             }

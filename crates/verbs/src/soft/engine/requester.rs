@@ -1,11 +1,11 @@
-//! The half of a queue pair that sends requests and sees them through: go-back-N over the send queue.
+//! The requester: the half of a soft queue pair that sends requests, and retransmits them by go-back-N.
 //!
-//! Packets are counted from 0 in 64 bits, and become 24-bit PSNs only on the wire, so no comparison
-//! here has to think about the wrap. Always `acked <= next <= sent <= tail`.
+//! Packets are counted from 0 in 64 bits, and become 24-bit PSNs only on the wire, so no comparison here has
+//! to allow for the wrap. Always `acked <= next <= sent <= tail`.
 
 use super::completions::{Entry, Frees};
-use super::link::{Link, Shared};
-use super::qp::Identity;
+use super::qp::QpIdentity;
+use super::qp_params::{QpParams, Shared};
 use super::window;
 use crate::request::{Operation, Sge, Work};
 use crate::soft::outbox::Outbox;
@@ -27,8 +27,8 @@ struct Request {
     end: u64,
 }
 
-/// A piece of a message that is on its way.
-struct Flight {
+/// A piece of a message that has been sent and not yet acknowledged.
+struct SentPiece {
     end: u64,
     charge: usize,
     fetches: bool,
@@ -38,7 +38,7 @@ struct Flight {
 enum Timer {
     Off,
     Ack(Instant),
-    /// Nothing is sent until then.
+    /// The peer had no receive. Nothing is sent until this time.
     NotReady(Instant),
 }
 
@@ -47,7 +47,7 @@ enum Timer {
 pub(super) enum Turn {
     /// Nothing can be sent until a post, a response or a timer.
     Idle,
-    /// It had its share.
+    /// The requester has sent its share, and has more.
     More,
     /// The device's window is full.
     Blocked,
@@ -63,15 +63,16 @@ pub(super) struct Requester {
     /// The highest that `next` has been.
     sent: u64,
     tail: u64,
-    /// Requests ever completed, and those of them whose slots a poll has given back.
+    /// How many requests have ever completed, and how many of their slots a poll has freed.
     completed: u64,
     freed: u64,
-    flights: VecDeque<Flight>,
+    in_flight_pieces: VecDeque<SentPiece>,
     fetching: usize,
     timer: Timer,
     retries_used: u8,
     rnr_retries_used: u8,
-    /// We went back and have made no progress since, so further signs of the same gap are old news.
+    /// Set from a retransmission until the next progress, so that further reports of the same gap are
+    /// ignored.
     recovering: bool,
     depth: u64,
     max_inline: usize,
@@ -91,7 +92,7 @@ impl Requester {
             tail: 0,
             completed: 0,
             freed: 0,
-            flights: VecDeque::new(),
+            in_flight_pieces: VecDeque::new(),
             fetching: 0,
             timer: Timer::Off,
             retries_used: 0,
@@ -115,7 +116,7 @@ impl Requester {
         self.freed = count;
     }
 
-    /// The queue is not full, and `inline` is the payload of an inline request.
+    /// Queues a request. The queue must not be full. `inline` is the payload of an inline request.
     pub(super) fn post(&mut self, work: &Work, packets: u64, inline: &[u8]) {
         let at = self.inline_offset(self.queue.len());
         self.inline[at..][..inline.len()].copy_from_slice(inline);
@@ -138,15 +139,15 @@ impl Requester {
         }
     }
 
-    /// Sends about one batch. An error is the oldest request's.
+    /// Sends about one batch. An error is the status with which the oldest request fails.
     pub(super) fn transmit(
         &mut self,
         now: Instant,
-        (id, link): (&Identity, &Link),
+        (id, params): (&QpIdentity, &QpParams),
         shared: &mut Shared,
         outbox: &mut Outbox,
     ) -> Result<Turn, Status> {
-        let piece = window::piece(link.mtu);
+        let piece = window::piece(params.mtu);
         let (mut packets, mut bytes) = (0, 0);
         while self.has_work() {
             if packets >= 64 || bytes >= 64 << 10 {
@@ -154,18 +155,18 @@ impl Requester {
             }
             let request = &self.queue[self.cursor];
             let fetches = request.work.operation.fetches();
-            if fetches && self.fetching >= link.initiator_depth {
+            if fetches && self.fetching >= params.initiator_depth {
                 break;
             }
             // Pieces start at fixed places, so a repeated read lies within one that the peer has seen.
             let end = request.end.min(self.next + piece - (self.next - request.start) % piece);
-            let per_packet = request.work.local.len.min(link.mtu);
+            let per_packet = request.work.local.len.min(params.mtu);
             let charge = (end - self.next) as usize * window::charge(per_packet);
-            if shared.in_flight > 0 && shared.in_flight + charge > link.window {
+            if shared.in_flight > 0 && shared.in_flight + charge > params.window {
                 return Ok(Turn::Blocked);
             }
-            if self.send_piece(end, (id, link), shared, outbox).is_none() {
-                // Requests complete in order, so it fails once it is the oldest.
+            if self.send_piece(end, (id, params), shared, outbox).is_none() {
+                // Requests complete in order, so this one fails only once it is the oldest.
                 return if self.cursor == 0 { Err(Status::LOCAL_PROTECTION) } else { Ok(Turn::Idle) };
             }
             self.cursor += usize::from(end == request.end);
@@ -173,11 +174,11 @@ impl Requester {
             bytes += (end - self.next) * u64::from(per_packet);
             self.next = end;
             self.sent = self.sent.max(end);
-            self.flights.push_back(Flight { end, charge, fetches });
+            self.in_flight_pieces.push_back(SentPiece { end, charge, fetches });
             self.fetching += usize::from(fetches);
             shared.in_flight += charge;
             if self.timer == Timer::Off {
-                self.restart_timer(now, link);
+                self.restart_timer(now, params);
             }
         }
         Ok(Turn::Idle)
@@ -187,22 +188,22 @@ impl Requester {
     fn send_piece(
         &self,
         end: u64,
-        (id, link): (&Identity, &Link),
+        (id, params): (&QpIdentity, &QpParams),
         shared: &mut Shared,
         outbox: &mut Outbox,
     ) -> Option<()> {
         let request = &self.queue[self.cursor];
         let Work { operation, local, immediate, .. } = request.work;
         let offset_of =
-            |packet: u64| ((packet - request.start) * u64::from(link.mtu)).min(local.len.into()) as u32;
+            |packet: u64| ((packet - request.start) * u64::from(params.mtu)).min(local.len.into()) as u32;
         let data = if request.work.inline {
             &self.inline[self.inline_offset(self.cursor)..][..local.len as usize]
         } else {
             let needed = if operation.fetches() { Access::LOCAL_WRITE } else { Access::NONE };
             shared.regions.bytes(id.domain, local, needed)?
         };
-        let asks = if operation.fetches() { self.next + 1 } else { end };
-        for packet in self.next..asks {
+        let packets_end = if operation.fetches() { self.next + 1 } else { end };
+        for packet in self.next..packets_end {
             let position = Position { first: packet == request.start, last: packet + 1 == request.end };
             let immediate = immediate.filter(|_| position.last);
             let offset = offset_of(packet);
@@ -222,20 +223,20 @@ impl Requester {
             let wakes = matches!(operation, Operation::Send) || immediate.is_some();
             let packet = Packet {
                 solicited: request.work.solicited && position.last && wakes,
-                ack_request: packet + 1 == asks,
-                ..link.packet(self.first_psn.plus(packet), body, payload)
+                ack_request: packet + 1 == packets_end,
+                ..params.packet(self.first_psn.plus(packet), body, payload)
             };
-            link.send(&packet, outbox, &mut shared.counters);
+            params.send(&packet, outbox, &mut shared.counters);
         }
         Some(())
     }
 
-    /// Takes an acknowledgement or a response. An error is the oldest request's.
+    /// Handles an acknowledgement or a response. An error is the status with which the oldest request fails.
     pub(super) fn handle(
         &mut self,
         now: Instant,
         packet: &Packet<'_>,
-        (id, link): (&Identity, &Link),
+        (id, params): (&QpIdentity, &QpParams),
         shared: &mut Shared,
     ) -> Result<(), Status> {
         let ahead = u64::try_from(packet.psn.since(self.first_psn.plus(self.acked)));
@@ -247,17 +248,17 @@ impl Requester {
         let covered = number + u64::from(matches!(packet.body, Body::Ack { syndrome: Syndrome::Ack, .. }));
         while self.acked < covered {
             if self.queue[0].work.operation.fetches() {
-                return self.note_gap(link, shared);
+                return self.note_gap(params, shared);
             }
-            self.advance(now, covered.min(self.queue[0].end), (id, link), shared);
+            self.advance(now, covered.min(self.queue[0].end), (id, params), shared);
         }
         match packet.body {
             Body::Ack { syndrome: Syndrome::NotReady(code), .. } => {
-                self.wait_for_receiver(now, code, link, shared)
+                self.wait_for_receiver(now, code, params, shared)
             }
             Body::Ack { syndrome: Syndrome::Nak(Nak::Sequence), .. } => {
                 shared.counters.rcvd_seq_err += 1;
-                self.note_gap(link, shared)
+                self.note_gap(params, shared)
             }
             Body::Ack { syndrome: Syndrome::Nak(Nak::InvalidRequest), .. } => {
                 Err(Status::REMOTE_INVALID_REQUEST)
@@ -266,8 +267,8 @@ impl Requester {
             Body::Ack { syndrome: Syndrome::Nak(Nak::RemoteOperation), .. } => Err(Status::REMOTE_OPERATION),
             Body::Ack { syndrome: Syndrome::Ack, .. } => Ok(()),
             _ => {
-                self.store_response(packet, (id, link), shared)?;
-                self.advance(now, number + 1, (id, link), shared);
+                self.store_response(packet, (id, params), shared)?;
+                self.advance(now, number + 1, (id, params), shared);
                 Ok(())
             }
         }
@@ -277,12 +278,12 @@ impl Requester {
     fn store_response(
         &self,
         packet: &Packet<'_>,
-        (id, link): (&Identity, &Link),
+        (id, params): (&QpIdentity, &QpParams),
         shared: &mut Shared,
     ) -> Result<(), Status> {
         let Request { work, start, .. } = &self.queue[0];
-        let offset = (self.acked - start) as u32 * link.mtu;
-        let len = (work.local.len - offset).min(link.mtu);
+        let offset = (self.acked - start) as u32 * params.mtu;
+        let len = (work.local.len - offset).min(params.mtu);
         let original;
         let data = match (packet.body, work.operation) {
             (Body::ReadResponse { .. }, Operation::Read(_)) => packet.payload,
@@ -305,34 +306,40 @@ impl Requester {
     }
 
     /// Marks everything before `to` as done. `to` lies within the oldest request.
-    fn advance(&mut self, now: Instant, to: u64, (id, link): (&Identity, &Link), shared: &mut Shared) {
+    fn advance(
+        &mut self,
+        now: Instant,
+        to: u64,
+        (id, params): (&QpIdentity, &QpParams),
+        shared: &mut Shared,
+    ) {
         self.acked = to;
         self.next = self.next.max(to);
         (self.retries_used, self.rnr_retries_used, self.recovering) = (0, 0, false);
-        while self.flights.front().is_some_and(|flight| flight.end <= to) {
-            self.land(shared);
+        while self.in_flight_pieces.front().is_some_and(|piece| piece.end <= to) {
+            self.retire_piece(shared);
         }
         if to == self.queue[0].end {
             self.complete(Status::SUCCESS, id, shared);
         }
-        self.restart_timer(now, link);
+        self.restart_timer(now, params);
     }
 
-    fn land(&mut self, shared: &mut Shared) {
-        if let Some(flight) = self.flights.pop_front() {
-            shared.in_flight -= flight.charge;
-            self.fetching -= usize::from(flight.fetches);
+    fn retire_piece(&mut self, shared: &mut Shared) {
+        if let Some(piece) = self.in_flight_pieces.pop_front() {
+            shared.in_flight -= piece.charge;
+            self.fetching -= usize::from(piece.fetches);
         }
     }
 
-    fn restart_timer(&mut self, now: Instant, link: &Link) {
-        self.timer = link
+    fn restart_timer(&mut self, now: Instant, params: &QpParams) {
+        self.timer = params
             .ack_timeout
             .filter(|_| self.acked < self.next)
             .map_or(Timer::Off, |wait| Timer::Ack(now + wait));
     }
 
-    fn complete(&mut self, status: Status, id: &Identity, shared: &mut Shared) {
+    fn complete(&mut self, status: Status, id: &QpIdentity, shared: &mut Shared) {
         let Some(Request { work, .. }) = self.queue.pop_front() else { return };
         self.cursor = self.cursor.saturating_sub(1);
         self.completed += 1;
@@ -349,12 +356,12 @@ impl Requester {
         );
     }
 
-    fn note_gap(&mut self, link: &Link, shared: &mut Shared) -> Result<(), Status> {
-        if self.recovering { Ok(()) } else { self.retry(link, shared) }
+    fn note_gap(&mut self, params: &QpParams, shared: &mut Shared) -> Result<(), Status> {
+        if self.recovering { Ok(()) } else { self.retry(params, shared) }
     }
 
-    fn retry(&mut self, link: &Link, shared: &mut Shared) -> Result<(), Status> {
-        if self.retries_used >= link.retries {
+    fn retry(&mut self, params: &QpParams, shared: &mut Shared) -> Result<(), Status> {
+        if self.retries_used >= params.retries {
             shared.counters.retry_exceeded_err += 1;
             return Err(Status::RETRY_EXCEEDED);
         }
@@ -368,14 +375,14 @@ impl Requester {
         &mut self,
         now: Instant,
         code: u8,
-        link: &Link,
+        params: &QpParams,
         shared: &mut Shared,
     ) -> Result<(), Status> {
         if matches!(self.timer, Timer::NotReady(_)) {
             return Ok(());
         }
         shared.counters.rcvd_rnr_err += 1;
-        if link.rnr_retries.is_some_and(|limit| self.rnr_retries_used >= limit) {
+        if params.rnr_retries.is_some_and(|limit| self.rnr_retries_used >= limit) {
             return Err(Status::RNR_RETRY_EXCEEDED);
         }
         self.rnr_retries_used = self.rnr_retries_used.saturating_add(1);
@@ -387,23 +394,23 @@ impl Requester {
     }
 
     fn go_back(&mut self, shared: &mut Shared) {
-        while !self.flights.is_empty() {
-            self.land(shared);
+        while !self.in_flight_pieces.is_empty() {
+            self.retire_piece(shared);
         }
         (self.next, self.cursor, self.timer, self.recovering) = (self.acked, 0, Timer::Off, true);
     }
 
-    /// An error is the oldest request's.
+    /// Acts on the timer if it is due. An error is the status with which the oldest request fails.
     pub(super) fn handle_timeout(
         &mut self,
         now: Instant,
-        link: &Link,
+        params: &QpParams,
         shared: &mut Shared,
     ) -> Result<(), Status> {
         match self.timer {
             Timer::Ack(at) if at <= now => {
                 shared.counters.local_ack_timeout_err += 1;
-                return self.retry(link, shared);
+                return self.retry(params, shared);
             }
             Timer::NotReady(at) if at <= now => self.timer = Timer::Off,
             _ => {}
@@ -418,7 +425,7 @@ impl Requester {
     }
 
     /// Completes the oldest request with `status`, and the rest as flushed.
-    pub(super) fn fail(&mut self, status: Status, id: &Identity, shared: &mut Shared) {
+    pub(super) fn fail(&mut self, status: Status, id: &QpIdentity, shared: &mut Shared) {
         self.abandon(shared);
         self.complete(status, id, shared);
         while !self.queue.is_empty() {

@@ -1,8 +1,8 @@
-//! The half of a queue pair that carries out the peer's requests, strictly in order.
+//! The responder: the half of a soft queue pair that carries out the peer's requests, strictly in order.
 
 use super::completions::{Entry, Frees};
-use super::link::{Link, Shared};
-use super::qp::Identity;
+use super::qp::QpIdentity;
+use super::qp_params::{QpParams, Shared};
 use super::replies::{Replies, Reply};
 use crate::request::{Atomic, Sge};
 use crate::soft::outbox::Outbox;
@@ -27,7 +27,7 @@ const FORBIDDEN: Refusal = Refusal::Request(Nak::RemoteAccess);
 /// A message of which some packets have arrived.
 #[derive(Clone, Copy)]
 enum Inbound {
-    /// It fills the oldest receive.
+    /// A send, which fills the oldest receive.
     Send {
         received: u32,
     },
@@ -40,7 +40,7 @@ enum Inbound {
 pub(super) struct Responder {
     expected: Psn,
     msn: u32,
-    /// The peer has been told about `expected`. Whatever else it had sent is dropped in silence.
+    /// A NAK for `expected` has been queued. Later packets are dropped silently until that one arrives.
     refused: bool,
     inbound: Option<Inbound>,
     receives: VecDeque<(u64, Sge)>,
@@ -71,7 +71,7 @@ impl Responder {
         self.expected = first_psn;
     }
 
-    /// Returns whether there was room.
+    /// Queues a receive, and returns whether there was room.
     pub(super) fn post(&mut self, id: u64, buffer: Sge) -> bool {
         let room = self.slots_used < self.depth;
         if room {
@@ -89,21 +89,21 @@ impl Responder {
         !self.replies.is_empty()
     }
 
-    /// An error ends the connection. The peer's NAK is already queued.
+    /// Sends the queued replies. An error ends the connection, and its NAK is already queued.
     pub(super) fn transmit(
         &mut self,
-        on: (&Identity, &Link),
+        on: (&QpIdentity, &QpParams),
         shared: &mut Shared,
         outbox: &mut Outbox,
     ) -> Result<(), Refusal> {
         self.replies.transmit(self.msn, on, shared, outbox).map_err(Refusal::Request)
     }
 
-    /// An error ends the connection. The peer's NAK is already queued.
+    /// Handles a request packet. An error ends the connection, and its NAK is already queued.
     pub(super) fn handle(
         &mut self,
         packet: &Packet<'_>,
-        on: (&Identity, &Link),
+        on: (&QpIdentity, &QpParams),
         shared: &mut Shared,
     ) -> Result<(), Refusal> {
         match packet.psn.since(self.expected) {
@@ -147,17 +147,17 @@ impl Responder {
         outcome.map(drop)
     }
 
-    /// Returns how many PSNs the request takes.
+    /// Carries out a request packet, and returns how many PSNs it takes.
     fn execute(
         &mut self,
         packet: &Packet<'_>,
-        (id, link): (&Identity, &Link),
+        (id, params): (&QpIdentity, &QpParams),
         shared: &mut Shared,
     ) -> Result<u64, Refusal> {
         let fits = |last: bool| {
-            packet.payload.len() == link.mtu as usize || last && packet.payload.len() < link.mtu as usize
+            packet.payload.len() == params.mtu as usize || last && packet.payload.len() < params.mtu as usize
         };
-        let can_fetch = self.inbound.is_none() && self.replies.fetches() < link.responder_resources;
+        let can_fetch = self.inbound.is_none() && self.replies.fetches() < params.responder_resources;
         match (packet.body, self.inbound) {
             (Body::Send { position: Position { first: true, last }, immediate }, None) if fits(last) => {
                 self.send(packet, 0, (last, immediate), id, shared)?;
@@ -180,7 +180,7 @@ impl Responder {
             (Body::Read(range), _) if can_fetch => {
                 permit(range, Access::REMOTE_READ, id, shared)?;
                 self.replies.push(packet.psn, Reply::Read { rest: range, first: true }, false);
-                return Ok(link.packets(range.len));
+                return Ok(params.packets(range.len));
             }
             (Body::Atomic(target, atomic), _) if can_fetch && target.address % 8 == 0 => {
                 let original = apply(target, atomic, id, shared)?;
@@ -200,7 +200,7 @@ impl Responder {
         packet: &Packet<'_>,
         offset: u32,
         (last, immediate): (bool, Option<u32>),
-        id: &Identity,
+        id: &QpIdentity,
         shared: &mut Shared,
     ) -> Result<(), Refusal> {
         let &(_, buffer) = self.receives.front().ok_or(Refusal::NotReady)?;
@@ -226,7 +226,7 @@ impl Responder {
         packet: &Packet<'_>,
         (range, offset): (Range, u32),
         (last, immediate): (bool, Option<u32>),
-        id: &Identity,
+        id: &QpIdentity,
         shared: &mut Shared,
     ) -> Result<(), Refusal> {
         let len = packet.payload.len() as u32;
@@ -253,13 +253,13 @@ impl Responder {
         Ok(())
     }
 
-    /// Answers again a request that was carried out before. One that makes no sense is dropped,
-    /// as the specification has it, since it may be a stray from an earlier connection.
-    fn repeat(&mut self, packet: &Packet<'_>, (id, link): (&Identity, &Link), shared: &Shared) {
+    /// Answers again a request that was carried out before. One that makes no sense is dropped, as the
+    /// specification demands, since it may be a stray from an earlier connection.
+    fn repeat(&mut self, packet: &Packet<'_>, (id, params): (&QpIdentity, &QpParams), shared: &Shared) {
         match packet.body {
             Body::Read(range) => {
                 let behind = self.expected.since(packet.psn).unsigned_abs();
-                if link.packets(range.len) <= behind.into()
+                if params.packets(range.len) <= behind.into()
                     && permit(range, Access::REMOTE_READ, id, shared).is_ok()
                 {
                     self.replies.push(packet.psn, Reply::Read { rest: range, first: true }, true);
@@ -281,7 +281,7 @@ impl Responder {
         &mut self,
         completion: impl FnOnce(u64) -> Completion,
         solicited: bool,
-        id: &Identity,
+        id: &QpIdentity,
         shared: &mut Shared,
     ) {
         if let Some((wr_id, _)) = self.receives.pop_front() {
@@ -292,7 +292,7 @@ impl Responder {
     }
 
     /// Completes the oldest receive with `status`, and the rest as flushed.
-    pub(super) fn fail(&mut self, mut status: Status, id: &Identity, shared: &mut Shared) {
+    pub(super) fn fail(&mut self, mut status: Status, id: &QpIdentity, shared: &mut Shared) {
         self.inbound = None;
         while !self.receives.is_empty() {
             self.complete(|wr_id| Completion::failed(wr_id, id.number, status), false, id, shared);
@@ -308,14 +308,19 @@ impl From<Range> for Sge {
 }
 
 /// Checks the whole of a request against the queue pair's rights and the region's, before a byte is touched.
-fn permit(range: Range, needed: Access, id: &Identity, shared: &Shared) -> Result<(), Refusal> {
+fn permit(range: Range, needed: Access, id: &QpIdentity, shared: &Shared) -> Result<(), Refusal> {
     if !(id.remote_access | Access::LOCAL_WRITE).allows(needed) || range.len > super::MAX_MESSAGE {
         return Err(INVALID);
     }
     shared.regions.bytes(id.domain, range.into(), needed).map(drop).ok_or(FORBIDDEN)
 }
 
-fn apply(target: RemoteAddress, atomic: Atomic, id: &Identity, shared: &mut Shared) -> Result<u64, Refusal> {
+fn apply(
+    target: RemoteAddress,
+    atomic: Atomic,
+    id: &QpIdentity,
+    shared: &mut Shared,
+) -> Result<u64, Refusal> {
     let range = Range { start: target, len: 8 };
     permit(range, Access::REMOTE_ATOMIC, id, shared)?;
     let bytes = shared.regions.bytes_mut(id.domain, range.into(), Access::REMOTE_ATOMIC);

@@ -1,4 +1,4 @@
-//! Objects by number, for the numbers that arrive in packets.
+//! A table of the soft device's queue pairs, completion queues or regions, by the number that names each.
 
 /// A number is a slot and a generation, so a stale one finds nothing. It fits a queue pair's 24 bits
 /// and is never one of the reserved low values.

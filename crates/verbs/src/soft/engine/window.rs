@@ -1,20 +1,20 @@
-//! How much may be in flight.
+//! How much data the soft device may have in flight.
 //!
-//! RoCE has no window of its own, since it expects the network to pause a sender. A UDP socket drops
-//! instead, so soft keeps what is in flight below what the receiving socket can hold.
+//! RoCE has no window of its own, since it expects the network to pause a sender. A UDP socket drops instead,
+//! so soft keeps what is in flight below what the receiving socket can hold.
 
 use crate::soft::wire::MAX_OVERHEAD;
 
 /// What Linux grants a socket under its usual limit of 208 KiB, which it doubles for bookkeeping.
 pub(super) const USUAL_BUFFER: u32 = 2 * 212_992;
 
-/// More in flight than this only falls out of the processors' caches.
-const MOST: usize = 1 << 20;
+/// The largest window. More in flight only falls out of the processors' caches.
+const MAX_WINDOW: usize = 1 << 20;
 
-/// The kernel returns the room of datagrams already read a quarter of the buffer at a time, and
-/// acknowledgements need a little.
+/// The window for a socket buffer of this size. The kernel frees the room of datagrams already read a quarter
+/// of the buffer at a time, and acknowledgements need a little too.
 pub(super) fn limit(receive_buffer: u32) -> usize {
-    (receive_buffer as usize / 100 * 72).min(MOST)
+    (receive_buffer as usize / 100 * 72).min(MAX_WINDOW)
 }
 
 /// What the kernel charges a socket for one packet that arrives outside a batch: its buffer, rounded

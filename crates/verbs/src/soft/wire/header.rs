@@ -1,4 +1,4 @@
-//! The transport headers, byte for byte (InfiniBand Architecture Specification, volume 1, chapter 9).
+//! The layouts of RoCE's transport headers (InfiniBand Architecture Specification, volume 1, chapter 9).
 
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};

@@ -1,4 +1,5 @@
-//! Packets as typed values: checked once when parsed, and valid by construction when emitted.
+//! Parsing and emitting RoCEv2 packets. A packet is checked once when parsed, and is valid by construction
+//! when emitted.
 
 use super::header::{AtomicEth, Bth, Reth, opcode};
 use super::icrc;

@@ -1,3 +1,5 @@
+//! Tests of the packet format and the ICRC, against published packets and by round trips.
+
 use super::icrc::{self, Flow};
 use super::packet::Malformed;
 use super::*;
@@ -13,7 +15,8 @@ fn flow(from: &str, to: &str) -> Flow {
     Flow { from: from.parse().unwrap(), to: to.parse().unwrap() }
 }
 
-// The five packets below are the ones that scapy's RoCE tests use. The first was captured from a ConnectX-4 Lx.
+// The five packets below are the ones that scapy's RoCE tests use. The first was captured from a ConnectX-4
+// Lx.
 const CNP: &str = "8100ffff4000011800000000 00000000000000000000000000000000 82fd002a";
 const UC_SEND: &str = "2460ffff000000d300cf1710 4630818be28935d90e9a95505401be885e500000";
 const V1_WRITE: &str = "0a70ffff0000010a80a788bc 000055d4c0726000000047b300000005 0000000001000000 e3d856bb";
@@ -32,8 +35,8 @@ fn icrc_matches_the_published_roce_v2_packets() {
     }
 }
 
-/// Soft never sends RoCE v1, so the masking of its route header is done here. What these show is that
-/// our transport headers are, to the bit, what an adapter's ICRC was computed over.
+/// Soft never sends RoCE v1, so the test masks the route header itself. These packets show that soft's
+/// transport headers are, to the bit, what an adapter's ICRC was computed over.
 #[test]
 fn published_roce_v1_packets_parse_and_are_emitted_with_the_same_icrc() {
     let start = RemoteAddress { address: 0x55d4_c072_6000, key: RemoteKey(0x47b3) };

@@ -1,4 +1,4 @@
-//! Every byte arrives once and in order, whatever the link does.
+//! Tests that every byte arrives once and in order despite loss, duplication, reordering and corruption.
 
 use super::network::{Faults, MEMORY, Network};
 use crate::request::{Atomic, Operation};

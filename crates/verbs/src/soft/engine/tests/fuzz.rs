@@ -1,4 +1,4 @@
-//! Real traffic whose packets are spoilt on the way, and given valid ICRCs again.
+//! Fuzzes the soft engine: real traffic whose packets are damaged or forged on the way, with valid ICRCs.
 
 #![allow(unsafe_code)]
 
@@ -16,7 +16,7 @@ use std::time::Duration;
 /// Each region has this many bytes, and as many on either side that belong to none.
 const REGION: usize = 2048;
 const ARENA: usize = 15 * REGION;
-/// What fills the readable region, and all else.
+/// `PUBLIC` fills the readable region, and `SECRET` everything else.
 const PUBLIC: u8 = 0x52;
 const SECRET: u8 = 0xee;
 
@@ -27,14 +27,14 @@ enum Area {
     Readable,
     Atomic,
     /// For receives, and for what reads and atomics fetch.
-    Landing,
+    Destination,
     Source,
     OtherDomain,
     Deregistered,
 }
 
-use Area::{Deregistered, Landing, OtherDomain, Readable, Source, Writable};
-const AREAS: [Area; 7] = [Writable, Readable, Area::Atomic, Landing, Source, OtherDomain, Deregistered];
+use Area::{Deregistered, Destination, OtherDomain, Readable, Source, Writable};
+const AREAS: [Area; 7] = [Writable, Readable, Area::Atomic, Destination, Source, OtherDomain, Deregistered];
 
 impl Area {
     fn start(self) -> usize {
@@ -45,7 +45,7 @@ impl Area {
 struct Arena {
     pages: Pages,
     keys: [u32; 7],
-    /// By byte: whether a peer may change it.
+    /// For each byte of the pages, whether a peer may change it.
     granted: Vec<bool>,
 }
 
@@ -100,7 +100,7 @@ impl Arena {
     }
 }
 
-/// A request that an application posts, to which the peer has no objection.
+/// A valid request, as an application would post it.
 #[derive(Clone, Debug)]
 struct Post {
     from: usize,
@@ -119,14 +119,14 @@ impl Post {
         let (operation, local) = match kind {
             0 => (Operation::Send, source),
             1 => (Operation::Write(target(Writable)), source),
-            2 => (Operation::Read(target(Readable)), arenas[from].grant(Landing, offset, len)),
+            2 => (Operation::Read(target(Readable)), arenas[from].grant(Destination, offset, len)),
             _ => {
                 let add = Operation::Atomic(target(Area::Atomic), Atomic::FetchAdd { add: 1 });
-                (add, arenas[from].grant(Landing, offset, 8))
+                (add, arenas[from].grant(Destination, offset, 8))
             }
         };
         if kind == 0 || kind == 1 && immediate.is_some() {
-            hosts[to].post_recv(0, arenas[to].grant(Landing, offset, len));
+            hosts[to].post_recv(0, arenas[to].grant(Destination, offset, len));
         }
         hosts[from].post(1, operation, local, immediate.filter(|_| kind < 2));
     }
@@ -140,12 +140,12 @@ fn post() -> impl Strategy<Value = Post> {
 
 /// What happens to one packet.
 #[derive(Clone, Debug)]
-enum Mishap {
+enum PacketFault {
     None,
     Lost,
-    /// A copy comes after it, with its number moved by so much.
-    Echoed(i32),
-    /// Another comes before it, with the same number or one close by.
+    /// A copy follows the packet, with its PSN moved by this much.
+    Duplicated(i32),
+    /// A forged packet comes first, with the same PSN or one close by.
     Forged {
         step: i32,
         kind: u8,
@@ -159,33 +159,34 @@ enum Mishap {
     Resized(usize),
 }
 
-fn mishap() -> impl Strategy<Value = Mishap> {
+fn packet_fault() -> impl Strategy<Value = PacketFault> {
     let step =
         || prop_oneof![4 => Just(0), 3 => -6..6, 1 => select(&[1 << 23, (1 << 23) - 1, (1 << 23) + 1][..])];
     let end = REGION as i64;
     let offset =
         prop_oneof![Just(0), -9..9i64, end - 520..end + 9, select(vec![end - 8, end, i64::MAX, i64::MIN])];
     let len = || prop_oneof![0..17u32, Just(256), 250..520u32];
-    let long = prop_oneof![2 => Just(None), 2 => len().prop_map(Some), 1 => select(&[1 << 30, u32::MAX][..]).prop_map(Some)];
+    let huge = select(&[1 << 30, u32::MAX][..]);
+    let long = prop_oneof![2 => Just(None), 2 => len().prop_map(Some), 1 => huge.prop_map(Some)];
     let forged = (step(), 0..7u8, select(&AREAS[..]), offset, long, len(), any::<[bool; 3]>()).prop_map(
         |(step, kind, area, offset, len, payload, flags)| {
             let (len, payload) = (len.unwrap_or(payload), payload as usize);
-            Mishap::Forged { step, kind, area, offset, len, payload, flags }
+            PacketFault::Forged { step, kind, area, offset, len, payload, flags }
         },
     );
     prop_oneof![
-        30 => Just(Mishap::None),
-        2 => Just(Mishap::Lost),
-        2 => step().prop_map(Mishap::Echoed),
+        30 => Just(PacketFault::None),
+        2 => Just(PacketFault::Lost),
+        2 => step().prop_map(PacketFault::Duplicated),
         8 => forged,
-        3 => any::<(Index, u8)>().prop_map(|(at, byte)| Mishap::HeaderByte(at, byte)),
-        1 => (0..300usize).prop_map(Mishap::Resized),
+        3 => any::<(Index, u8)>().prop_map(|(at, byte)| PacketFault::HeaderByte(at, byte)),
+        1 => (0..300usize).prop_map(PacketFault::Resized),
     ]
 }
 
-impl Mishap {
+impl PacketFault {
     /// What arrives in place of `datagram`, without ICRCs.
-    fn strike(&self, datagram: &[u8], victim: &Arena) -> Vec<Vec<u8>> {
+    fn apply(&self, datagram: &[u8], receiver: &Arena) -> Vec<Vec<u8>> {
         let (packet, mut bytes) =
             (Packet::parse(datagram).unwrap(), datagram[..datagram.len() - icrc::LEN].to_vec());
         let moved = |step: i32, body, payload| {
@@ -197,10 +198,10 @@ impl Mishap {
         match *self {
             Self::None => {}
             Self::Lost => return Vec::new(),
-            Self::Echoed(step) => return vec![bytes, moved(step, packet.body, packet.payload)],
+            Self::Duplicated(step) => return vec![bytes, moved(step, packet.body, packet.payload)],
             Self::Forged { step, kind, area, offset, len, payload, flags: [first, last, more] } => {
                 let (range, position) =
-                    (Range { start: victim.remote(area, offset), len }, Position { first, last });
+                    (Range { start: receiver.remote(area, offset), len }, Position { first, last });
                 let immediate = (last && more).then_some(len);
                 let naks = [Nak::Sequence, Nak::InvalidRequest, Nak::RemoteAccess, Nak::RemoteOperation];
                 let syndrome = match (first, last) {
@@ -233,7 +234,7 @@ impl Mishap {
 fn exchange<'a>(
     net: &mut Network,
     arenas: &[Arena; 2],
-    mishaps: &mut impl Iterator<Item = &'a Mishap>,
+    faults: &mut impl Iterator<Item = &'a PacketFault>,
 ) -> bool {
     let mut any = false;
     for (from, to) in [(0, 1), (1, 0)] {
@@ -242,7 +243,7 @@ fn exchange<'a>(
             let packet = Packet::parse(&datagram).unwrap();
             let leaks = packet.payload.iter().any(|&byte| byte != PUBLIC);
             assert!(!leaks || !matches!(packet.body, Body::ReadResponse { .. }), "{packet:?}");
-            for mut bytes in mishaps.next().unwrap_or(&Mishap::None).strike(&datagram, &arenas[to]) {
+            for mut bytes in faults.next().unwrap_or(&PacketFault::None).apply(&datagram, &arenas[to]) {
                 bytes.extend(icrc::compute(&flow, 0, &bytes));
                 net.hosts[to].engine.handle_datagram(net.now, flow.from, 0, &bytes);
             }
@@ -258,7 +259,7 @@ proptest! {
     #[test]
     fn no_packet_reaches_beyond_its_grant_or_strands_a_request(
         posts in prop::collection::vec(post(), 1..8),
-        mishaps in prop::collection::vec(mishap(), 0..40),
+        faults in prop::collection::vec(packet_fault(), 0..40),
         first_psn in prop_oneof![Just(0), 0xff_fff0..0x100_0000u32],
         peer_buffer in select(&[0, 4096, 1 << 20, u32::MAX][..]),
         ipv6: bool,
@@ -270,9 +271,9 @@ proptest! {
         });
         arenas = net.hosts.each_mut().map(Arena::new);
         posts.iter().for_each(|post| post.on(&mut net.hosts, &mut arenas));
-        let mut mishaps = mishaps.iter();
+        let mut faults = faults.iter();
         for _ in 0..200 {
-            if !exchange(&mut net, &arenas, &mut mishaps) {
+            if !exchange(&mut net, &arenas, &mut faults) {
                 net.now += Duration::from_secs(1);
                 net.hosts.iter_mut().for_each(|host| host.engine.handle_timeout(net.now));
             }

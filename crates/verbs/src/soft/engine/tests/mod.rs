@@ -1,4 +1,4 @@
-//! Two engines on a virtual clock, joined by a link that misbehaves to order.
+//! Tests of the soft engine: two engines on a virtual clock, joined by a link with injected faults.
 
 mod faults;
 mod fuzz;

@@ -1,6 +1,9 @@
+//! The tests' simulated network: two hosts with one connected queue pair each, a faulty link and a virtual
+//! clock.
+
 #![allow(unsafe_code)]
 
-use super::super::{Domain, Engine, Identity, window};
+use super::super::{Domain, Engine, QpIdentity, window};
 use crate::pages::Pages;
 use crate::request::{Operation, Sge, Work};
 use crate::soft::outbox::Outbox;
@@ -14,7 +17,7 @@ pub const DEPTH: u32 = 256;
 const DOMAIN: Domain = Domain(0);
 const LATENCY: Duration = Duration::from_micros(5);
 
-/// The chance of each mishap, for each packet.
+/// The probability of each fault, for each packet.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Faults {
     pub loss: f64,
@@ -45,7 +48,7 @@ impl Host {
             unsafe { engine.shared.regions.insert(DOMAIN, pages.start(), MEMORY, remote_access) }.unwrap();
         let cq = engine.shared.cqs.create(2 * DEPTH as usize).unwrap();
         let id =
-            Identity { number: QpNumber::new(0), domain: DOMAIN, send_cq: cq, recv_cq: cq, remote_access };
+            QpIdentity { number: QpNumber::new(0), domain: DOMAIN, send_cq: cq, recv_cq: cq, remote_access };
         let qp =
             engine.create_qp(id, QpCapacity { send_depth: DEPTH, recv_depth: DEPTH, max_inline: 0 }).unwrap();
         Self {
@@ -98,7 +101,7 @@ pub struct Network {
     /// The most that was ever on its way to one host, as a socket would charge it.
     pub peak_charge: usize,
     random: fastrand::Rng,
-    /// By arrival time and a serial number: the receiver and the datagram.
+    /// The receiving host and the datagram, keyed by arrival time and a serial number.
     on_the_wire: BTreeMap<(Instant, u64), (usize, Vec<u8>)>,
     serial: u64,
 }

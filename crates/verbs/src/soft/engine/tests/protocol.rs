@@ -1,4 +1,4 @@
-//! Timers, limits and what a hostile peer cannot do.
+//! Tests of the soft engine's timers and limits, and of what a hostile peer cannot do.
 
 use super::super::window;
 use super::network::{DEPTH, MEMORY, Network};
@@ -14,9 +14,9 @@ fn post_write(network: &mut Network, id: u64, len: usize) {
 }
 
 /// Gives a changed datagram a valid ICRC again.
-fn reseal(network: &Network, from: std::net::SocketAddr, id: u16, datagram: &mut [u8]) {
-    let (covered, seal) = datagram.split_last_chunk_mut().unwrap();
-    *seal = icrc::compute(&Flow { from, to: network.hosts[1].address }, id, covered);
+fn recompute_icrc(network: &Network, from: std::net::SocketAddr, id: u16, datagram: &mut [u8]) {
+    let (covered, trailer) = datagram.split_last_chunk_mut().unwrap();
+    *trailer = icrc::compute(&Flow { from, to: network.hosts[1].address }, id, covered);
 }
 
 #[test]
@@ -88,7 +88,7 @@ fn a_packet_from_anybody_but_the_peer_is_dropped() {
     post_write(&mut network, 1, 8);
     let mut datagram = network.capture(0).remove(0);
     for stranger in ["192.0.2.3:4791", "192.0.2.1:4792"].map(|address| address.parse().unwrap()) {
-        reseal(&network, stranger, 0, &mut datagram);
+        recompute_icrc(&network, stranger, 0, &mut datagram);
         network.hosts[1].engine.handle_datagram(network.now, stranger, 0, &datagram);
     }
     assert_eq!(network.hosts[1].engine.shared.counters.stray_pkts, 2);
@@ -103,7 +103,7 @@ fn only_a_foreign_peer_may_use_any_ipv4_identification() {
         });
         post_write(&mut network, 1, 8);
         let (from, mut datagram) = (network.hosts[0].address, network.capture(0).remove(0));
-        reseal(&network, from, 0x718c, &mut datagram);
+        recompute_icrc(&network, from, 0x718c, &mut datagram);
         network.hosts[1].engine.handle_datagram(network.now, from, 0, &datagram);
         assert_eq!(network.hosts[1].memory(0, 8) == [0xaa; 8], !soft);
     }
@@ -115,7 +115,7 @@ fn a_write_cannot_outgrow_the_length_that_was_checked() {
     post_write(&mut network, 1, 3000);
     let (from, mut datagrams) = (network.hosts[0].address, network.capture(0));
     datagrams[0][24..28].copy_from_slice(&1500u32.to_be_bytes());
-    reseal(&network, from, 0, &mut datagrams[0]);
+    recompute_icrc(&network, from, 0, &mut datagrams[0]);
     datagrams
         .iter()
         .for_each(|datagram| network.hosts[1].engine.handle_datagram(network.now, from, 0, datagram));
@@ -155,7 +155,7 @@ fn mangled_packets_with_good_icrcs_never_panic_or_wedge_the_engine() {
             let place = [0, 0, 1, 11, random.usize(12..32)][random.usize(..5)];
             datagram[place] = if place == 0 { random.u8(..0x16) } else { random.u8(..) };
             datagram.truncate([20, 28, 32, 44, 4096, 4096][random.usize(..6)]);
-            reseal(&network, from, 0, &mut datagram);
+            recompute_icrc(&network, from, 0, &mut datagram);
             network.hosts[1].engine.handle_datagram(network.now, from, 0, &datagram);
         }
         network.run();

@@ -1,4 +1,5 @@
-//! What a connected queue pair's two halves share: the settings, and the way out.
+//! What the requester and the responder of a soft queue pair both use: the connection's parameters, and the
+//! state of the whole device.
 
 use super::counters::Counters;
 use super::regions::Regions;
@@ -21,12 +22,12 @@ pub(crate) struct Shared {
 }
 
 #[derive(Debug)]
-pub(super) struct Link {
+pub(super) struct QpParams {
     pub(super) to: Destination,
     pub(super) peer_is_soft: bool,
     remote_qp: QpNumber,
     pub(super) mtu: u32,
-    /// The most that `Shared::in_flight` may reach by our sending.
+    /// This queue pair sends only while `Shared::in_flight` stays within this.
     pub(super) window: usize,
     pub(super) ack_timeout: Option<Duration>,
     pub(super) retries: u8,
@@ -37,7 +38,7 @@ pub(super) struct Link {
     pub(super) responder_resources: usize,
 }
 
-impl Link {
+impl QpParams {
     pub(super) fn new(local: SocketAddr, receive_buffer: u32, connection: &Connection) -> Result<Self> {
         let refuse = |errno| Err(Error::errno("moving the queue pair to RTR", errno));
         let Some(route) = connection.path.global else { return refuse(libc::EINVAL) };
@@ -75,7 +76,7 @@ impl Link {
         })
     }
 
-    /// How many packets a message of `len` bytes takes. An empty one takes one.
+    /// How many packets a message of `len` bytes takes. An empty message takes one.
     pub(super) fn packets(&self, len: u32) -> u64 {
         len.div_ceil(self.mtu).max(1).into()
     }

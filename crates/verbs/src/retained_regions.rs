@@ -1,4 +1,4 @@
-//! The regions that a work queue's requests have named, which must outlive the queue.
+//! Keeps memory regions registered for as long as a work queue that has used them exists.
 
 use crate::error::require;
 use crate::memory::Registration;
@@ -7,16 +7,16 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 #[derive(Default)]
-pub(crate) struct Kept {
+pub(crate) struct RetainedRegions {
     by_address: HashMap<usize, Arc<Registration>>,
-    /// The last two keys looked up: one for sends and one for receives, typically.
+    /// The addresses of the last two regions looked up, which saves a hash on most posts.
     recent: [usize; 2],
 }
 
-impl Kept {
-    /// `pd` is the queue's own.
+impl RetainedRegions {
+    /// Holds on to the region of `slice`, after checking that it is in `pd`, the queue's protection domain.
     #[inline]
-    pub(crate) fn keep(&mut self, slice: Slice<'_>, pd: &ProtectionDomain) -> Result<()> {
+    pub(crate) fn retain(&mut self, slice: Slice<'_>, pd: &ProtectionDomain) -> Result<()> {
         let Some(region) = slice.region else { return Ok(()) };
         let key = Arc::as_ptr(region).addr();
         if !self.recent.contains(&key) {
@@ -27,7 +27,8 @@ impl Kept {
         Ok(())
     }
 
-    /// For a queue that the device would not destroy, and whose requests it may still run.
+    /// Keeps the regions for ever. For a queue that the device would not destroy, and whose requests it may
+    /// still run.
     pub(crate) fn leak(&mut self) {
         std::mem::forget(std::mem::take(self));
     }
