@@ -33,7 +33,7 @@ debug! {
     SharedReceiveQueue {}
 }
 
-#[cfg(feature = "internal-unstable")]
+#[cfg(feature = "internal-channel")]
 use crate::MessageQueuePair;
-#[cfg(feature = "internal-unstable")]
+#[cfg(feature = "internal-channel")]
 debug! { MessageQueuePair { number } }

@@ -21,8 +21,8 @@
 //! # Stability
 //!
 //! Later releases keep what this documentation shows. That excludes the wording of errors, the numbers
-//! that casting an enum gives unless it states them, and the hidden items of the `internal-unstable`
-//! feature, which is for rdmakit's own packages.
+//! that casting an enum gives unless it states them, and the hidden items of the `internal-channel` and
+//! `internal-unstable` features, which are for rdmakit's own packages.
 //!
 //! # Example
 //!
@@ -68,7 +68,7 @@
 )]
 
 mod attr;
-#[cfg(feature = "internal-unstable")]
+#[cfg(feature = "internal-channel")]
 mod buffer;
 mod cm;
 mod completion;
@@ -79,12 +79,12 @@ mod debug;
 mod error;
 mod ids;
 mod memory;
-#[cfg(feature = "internal-unstable")]
+#[cfg(feature = "internal-channel")]
 mod message_qp;
 mod pages;
 mod provider;
 mod qp;
-#[cfg(feature = "internal-unstable")]
+#[cfg(feature = "internal-channel")]
 #[doc(hidden)]
 pub mod ranking;
 mod request;
@@ -111,10 +111,12 @@ pub use srq::SharedReceiveQueue;
 
 #[cfg(feature = "internal-unstable")]
 #[doc(hidden)]
+pub use soft::internal_unstable_engine;
+#[cfg(feature = "internal-channel")]
+#[doc(hidden)]
 pub use {
     buffer::Buffer,
     message_qp::{Message, MessageQpConfig, MessageQueuePair},
-    soft::internal_unstable_engine,
 };
 
 /// Checks at compile time that the public types keep these traits, which a private field could take away.

@@ -104,12 +104,6 @@ pub(crate) struct Registration {
     pub(crate) pd: ProtectionDomain,
 }
 
-impl Registration {
-    pub(crate) fn is_on_device(&self) -> bool {
-        matches!(*self.storage, Storage::Device(_))
-    }
-}
-
 impl Drop for Registration {
     fn drop(&mut self) {
         // SAFETY: the handle is not used again.
@@ -281,6 +275,16 @@ pub struct Slice<'a> {
 impl Slice<'_> {
     /// No bytes at all, for a message that carries only an immediate value or nothing.
     pub const EMPTY: Self = Self { sge: Sge { address: 0, len: 0, key: 0 }, region: None };
+
+    /// Whether the processor can use the slice's address as a pointer. A provider does that to copy inline
+    /// data, and to deliver a small message that came inside its completion (scatter to CQE).
+    #[inline]
+    pub(crate) fn is_cpu_reachable(&self) -> bool {
+        self.region.is_none_or(|region| match *region.storage {
+            Storage::Host(_) => true,
+            Storage::Device(_) => false,
+        })
+    }
 }
 
 impl fmt::Debug for Slice<'_> {

@@ -118,10 +118,7 @@ impl MessageQueuePair {
         (wanted.port, wanted.pkey_index, wanted.capacity) = (config.port, config.pkey_index, config.capacity);
         // The `ibv_wr_*` calls are sound here: `sends` counts the slots, and gives no id while all are in
         // use.
-        #[allow(unsafe_code)]
-        unsafe {
-            wanted.allow_extended_posts()
-        };
+        wanted.classic_post = false;
         let qp = pd.create_qp(&wanted)?;
         Ok(Self { qp, pd, sends, receives, batch: [Completion::default(); BATCH] })
     }

@@ -112,6 +112,9 @@ pub struct QueuePair {
     /// reused.
     serial: u64,
     regions: RetainedRegions,
+    /// Whether the provider may take a small message from its completion, and have the processor copy it to
+    /// the buffer's address. mlx5 does so up to 64 bytes.
+    scatters_to_cqe: bool,
 }
 
 impl QueuePair {
@@ -121,6 +124,8 @@ impl QueuePair {
         let shared_receives = config.shared_receives.map(|queue| Arc::clone(&queue.shared));
         let same_domain = shared_receives.as_ref().is_none_or(|shared| shared.pd.is(pd));
         require(same_domain, "the shared receive queue belongs to another protection domain")?;
+        // mlx5's provider reads this variable as it makes each queue pair.
+        let scatters_to_cqe = std::env::var_os("MLX5_SCATTER_TO_CQE").is_none_or(|value| value != "0");
         let handle = match (&*pd.0, &config.send_cq.handle, &config.recv_cq.handle) {
             (System(pd), System(send), System(recv)) => System(system::Qp::new(pd, send, recv, config)?),
             (Soft(_), ..) if config.kind != QpType::Rc => return Err(Error::unsupported("UC or UD on soft")),
@@ -135,6 +140,7 @@ impl QueuePair {
             pd: pd.clone(),
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             regions: RetainedRegions::default(),
+            scatters_to_cqe,
         })
     }
 
@@ -172,6 +178,7 @@ impl QueuePair {
     #[inline]
     pub fn post_recv(&mut self, id: u64, buffer: Slice<'_>) -> Result<()> {
         require(self.shared_receives.is_none(), "its receives are posted to the shared queue")?;
+        self.check_destination(buffer)?;
         self.regions.retain(buffer, &self.pd)?;
         match &mut self.handle {
             // SAFETY: the buffer lies in a region that is kept until the queue pair is destroyed.
@@ -246,9 +253,24 @@ impl QueuePair {
             QpType::Ud { .. } => matches!(request.work.operation, Operation::Send),
         };
         require(carried, "this type of queue pair does not carry that operation")?;
-        let on_device = || request.local.region.is_some_and(|region| region.is_on_device());
-        require(!(request.work.inline && on_device()), "device memory cannot be sent inline")?;
+        require(
+            !request.work.inline || request.local.is_cpu_reachable(),
+            "inline data needs memory that the processor can reach",
+        )?;
+        if request.work.operation.fetches() {
+            self.check_destination(request.local)?;
+        }
         self.regions.retain(request.local, &self.pd)
+    }
+
+    /// Checks the buffer of a receive, a read or an atomic. The peer chooses the length of what arrives, so
+    /// no buffer is too large for the processor to write to it.
+    #[inline]
+    fn check_destination(&self, buffer: Slice<'_>) -> Result<()> {
+        require(
+            buffer.is_cpu_reachable() || !self.scatters_to_cqe,
+            "data can arrive in memory that the processor cannot reach only with MLX5_SCATTER_TO_CQE=0",
+        )
     }
 }
 

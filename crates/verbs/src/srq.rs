@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use crate::error::require;
 use crate::provider::Provider;
 use crate::retained_regions::RetainedRegions;
 use crate::{Error, ProtectionDomain, Result, Slice, system};
@@ -49,6 +50,8 @@ impl SharedReceiveQueue {
     /// Posts a buffer for the next message that arrives on any of its queue pairs.
     #[inline]
     pub fn post_recv(&mut self, id: u64, buffer: Slice<'_>) -> Result<()> {
+        // Any queue pair may use this receive, including one that scatters to its completions.
+        require(buffer.is_cpu_reachable(), "a shared receive needs memory that the processor can reach")?;
         self.regions.retain(buffer, &self.shared.pd)?;
         // SAFETY: the buffer lies in a region that is kept until the queue is destroyed.
         unsafe { self.shared.handle.post_recv(id, buffer.sge) }

@@ -121,3 +121,14 @@ fn the_manual_shows_the_examples_that_are_compiled() {
         assert!(manual.contains(&read(example)), "{example} differs from the manual");
     }
 }
+
+#[test]
+fn the_channels_users_get_none_of_the_verbs_librarys_unstable_items() {
+    let tree = std::process::Command::new(env!("CARGO"))
+        .args(["tree", "--frozen", "--package", "rdmakit-channel", "--all-features", "--edges", "normal"])
+        .args(["--depth", "1", "--format", "{lib} [{f}]"])
+        .output()
+        .unwrap();
+    let listing = String::from_utf8_lossy(&tree.stdout);
+    assert!(listing.contains("rdmakit_verbs [internal-channel]"), "{tree:?}");
+}

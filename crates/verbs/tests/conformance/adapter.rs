@@ -45,6 +45,8 @@ fn run(profile: &Profile, provider: &str, case: &str) -> Result<Completion, Fail
     };
     let mut command = Command::new(std::env::current_exe()?);
     command.envs(environment).args(["--exact", &format!("{provider}::{case}")]);
+    // Device memory takes receives only with scatter to CQE off, so one profile runs each way.
+    command.env("MLX5_SCATTER_TO_CQE", if profile.name == Profile::CONNECTX_IB.name { "0" } else { "1" });
     let ended = Process::start(&mut command)?.wait()?;
 
     let on_purpose = ON_PURPOSE.iter().filter(|(name, _)| *name == case).flat_map(|(_, rules)| *rules);

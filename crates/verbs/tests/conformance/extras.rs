@@ -9,7 +9,8 @@ crate::cases![
     kernel_ud_leaves_room_for_a_header,
     kernel_shared_receives_outlive_their_handle,
     kernel_librdmacm_connects_and_tells_of_the_end,
-    other_memory_carries_messages,
+    on_demand_memory_carries_messages,
+    the_processor_is_never_given_a_device_memory_offset,
     timestamps_do_not_go_back,
 ];
 
@@ -107,20 +108,43 @@ fn kernel_librdmacm_connects_and_tells_of_the_end(target: &Target) -> Outcome {
     Ok(())
 }
 
-fn other_memory_carries_messages(target: &Target) -> Outcome {
-    for backing in [Backing::OnDemand, Backing::Device] {
-        let (mut a, mut b) = target.pair_with(Setup { max_inline: 32, ..Setup::default() })?;
-        let register = |end: &End| offered(end.pd.register_backed(256, Access::LOCAL_WRITE, backing));
-        let (Some(source), Some(sink)) = (register(&a), register(&b)) else { continue };
-        (a.region, b.region) = (source, sink);
-        b.post_recv(2, 0..200);
-        deliver(&mut a, &mut b, 0);
-        assert!(
-            backing != Backing::Device
-                || a.try_post(0..8, |source| SendRequest::send(source).inline()).is_err()
-        );
-        assert!(a.pd.register_backed(256, Access::REMOTE_READ, Backing::ImplicitOnDemand).is_err());
+fn on_demand_memory_carries_messages(target: &Target) -> Outcome {
+    let (mut a, mut b) = target.pair()?;
+    let register = |end: &End| offered(end.pd.register_backed(256, Access::LOCAL_WRITE, Backing::OnDemand));
+    let (Some(source), Some(sink)) = (register(&a), register(&b)) else { return Ok(()) };
+    (a.region, b.region) = (source, sink);
+    b.post_recv(2, 0..200);
+    deliver(&mut a, &mut b, 0);
+    assert!(a.pd.register_backed(256, Access::REMOTE_READ, Backing::ImplicitOnDemand).is_err());
+    Ok(())
+}
+
+fn the_processor_is_never_given_a_device_memory_offset(target: &Target) -> Outcome {
+    let (mut a, mut b) = target.pair_with(Setup { max_inline: 32, ..Setup::default() })?;
+    let register = |end: &End| offered(end.pd.register_backed(256, Access::LOCAL_WRITE, Backing::Device));
+    let Some(source) = register(&a) else { return Ok(()) };
+    let sink = register(&b).unwrap();
+    let refused = |outcome: Result<()>| matches!(outcome, Err(Error::Invalid(_)));
+    let (word, remote) = (source.slice(0..8).unwrap(), b.at(0));
+    assert!(refused(a.qp.post_send(&SendRequest::send(word).inline())));
+    if let Some(mut shared) = offered(a.pd.create_srq(4)) {
+        assert!(refused(shared.post_recv(1, word)));
     }
+    if std::env::var_os("MLX5_SCATTER_TO_CQE").is_some_and(|value| value == "0") {
+        b.region = sink;
+    } else {
+        assert!(refused(b.qp.post_recv(1, sink.slice(0..200).unwrap())));
+        for request in [
+            SendRequest::read(word, remote),
+            SendRequest::fetch_add(word, remote, 1),
+            SendRequest::compare_swap(word, remote, 0, 1),
+        ] {
+            assert!(refused(a.qp.post_send(&request)) && refused(a.qp.prepare(&[request]).map(drop)));
+        }
+    }
+    a.region = source;
+    b.post_recv(2, 0..200);
+    deliver(&mut a, &mut b, 0);
     Ok(())
 }
 
