@@ -1,4 +1,4 @@
-//! Putting a program on the adapter.
+//! `Adapter`: describes a simulated host, and starts programs with the test adapter as their libibverbs.
 
 use crate::Profile;
 use crate::settings::{Settings, VARIABLE};
@@ -15,7 +15,8 @@ use std::time::{Duration, UNIX_EPOCH};
 use std::{env, fs};
 
 const LIBRARY: &str = "librdmakit_test_adapter.so";
-/// The real ones of the last three need libibverbs' private symbols, so the adapter stands in for them too.
+/// The libraries that the adapter stands in for. The real versions of the last three need libibverbs' private
+/// symbols.
 const NAMES: [&str; 4] = ["libibverbs.so.1", "librdmacm.so.1", "libmlx5.so.1", "libefa.so.1"];
 
 /// One host on a modelled fabric. Clone it and call [`host`](Self::host) to get another on the same fabric.
@@ -32,7 +33,8 @@ impl Adapter {
     /// Host 1 on a new fabric, which no other test can reach.
     pub fn new(profile: &Profile) -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(0);
-        // Containers may share a network namespace and repeat each other's process numbers.
+        // The time is added because containers may share a network namespace and repeat each other's process
+        // ids.
         let salt = UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos();
         let serial = NEXT.fetch_add(1, Ordering::Relaxed);
         Self::valid(format!("{} fabric={}-{serial}-{salt}", profile.name, process::id()))
@@ -52,7 +54,7 @@ impl Adapter {
         Self::valid(format!("{} {key}={value}", self.words))
     }
 
-    /// Gives it the GUIDs, LIDs and address of host `number`, from 1 to 254.
+    /// Uses the GUIDs, LIDs and address of host `number`, from 1 to 254.
     pub fn host(self, number: u8) -> Self {
         self.set("host", number)
     }
@@ -62,7 +64,7 @@ impl Adapter {
         self.set("delivers", percent)
     }
 
-    /// Splits the port's rate among `members`, of which each flow label rides one.
+    /// Splits the port's rate among the `members` of a bond. Each flow label uses one member.
     pub fn bond(self, members: u8) -> Self {
         self.set("bond", members)
     }
@@ -92,7 +94,7 @@ impl Adapter {
         self.set("mtu", bytes)
     }
 
-    /// Packets to or from this host vanish if they are larger than a path MTU of `bytes` would make them.
+    /// Drops packets to or from this host that are larger than a path MTU of `bytes` would make them.
     pub fn black_hole_above(self, bytes: u32) -> Self {
         self.set("black-hole-above", bytes)
     }
@@ -107,7 +109,7 @@ impl Adapter {
         self.set("roce", format_args!("v{version}"))
     }
 
-    /// The loopback address in its IPv4 GIDs.
+    /// The loopback address in this host's IPv4 GIDs.
     pub fn address(&self) -> Ipv4Addr {
         Ipv4Addr::new(127, 0, 0, self.settings.host)
     }
@@ -132,7 +134,7 @@ impl Adapter {
     }
 }
 
-/// A folder, beside the shared library, in which it goes by the names that programs look for.
+/// A folder of symbolic links to the shared library, under the names that programs look for.
 fn library_folder() -> io::Result<PathBuf> {
     let program = env::current_exe()?;
     // Tests lie in `deps`, programs one level above it, and examples beside it.
@@ -163,7 +165,7 @@ pub fn free_port() -> io::Result<u16> {
         .ok_or(ErrorKind::AddrInUse.into())
 }
 
-/// Never listens, since a child forked meanwhile would keep a listener, and the port, until its exec.
+/// Binds without listening: a child forked meanwhile would keep a listener, and so the port, until its exec.
 fn can_bind(port: u16) -> nix::Result<()> {
     let probe = socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
     setsockopt(&probe, sockopt::ReuseAddr, &true)?;

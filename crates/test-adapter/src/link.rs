@@ -1,6 +1,7 @@
-//! When a link of a given speed would have finished each request. Owns no clock.
+//! The test adapter's model of a link: works out when a link of a given speed would have finished each
+//! request.
 //!
-//! The engine moves data as fast as it can, and the request's completion is held back until then.
+//! The engine moves data as fast as it can, and each request's completion is held back until that time.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -10,7 +11,7 @@ const CATCH_UP: Duration = Duration::from_millis(500);
 /// A completion polled this long after it was due means that the process was held up.
 const STALL: Duration = Duration::from_millis(1);
 
-/// Which way a request's data goes. The two do not compete.
+/// Which way a request's data goes. Each direction has the full rate.
 #[derive(Clone, Copy)]
 pub(crate) enum Direction {
     Out,
@@ -21,7 +22,7 @@ pub(crate) enum Direction {
 #[derive(Default)]
 struct Lane {
     free_at: Option<Instant>,
-    /// Shared with each booking.
+    /// Each booking holds a clone, so the count shows whether any is outstanding.
     backlog: Arc<()>,
 }
 
@@ -38,7 +39,7 @@ impl Booking {
     }
 }
 
-/// The queue pairs that share a flow label, and so a member.
+/// The queue pairs that share a flow label, and so a member of the bond.
 pub(crate) struct Flow {
     label: u32,
     member: usize,
@@ -60,7 +61,7 @@ impl Link {
         }
     }
 
-    /// A new label takes the member with the fewest: a hash that is never unlucky.
+    /// The flow for `label`. A new label takes the member with the fewest flows, as a perfect hash would.
     pub(crate) fn flow(&mut self, label: u32) -> Arc<Flow> {
         self.flows.retain(|flow| flow.strong_count() > 0);
         let flows: Vec<_> = self.flows.iter().filter_map(Weak::upgrade).collect();
@@ -73,11 +74,11 @@ impl Link {
         flow
     }
 
-    /// Books `bytes` of wire, overhead included.
+    /// Reserves the time to carry `bytes`, overhead included.
     ///
-    /// While completions are outstanding the program is in the middle of a run, and a late post is
-    /// taken for this machine's fault: it starts where the last one ended. An idle lane saves nothing
-    /// up, so a run is never faster than the link.
+    /// While completions are outstanding the program is in the middle of a run, so a late post is blamed on
+    /// this machine's load, and starts where the last one ended. An idle lane saves no time up, so a run is
+    /// never faster than the link.
     pub(crate) fn book(&mut self, now: Instant, flow: &Flow, direction: Direction, bytes: u64) -> Booking {
         let lane = &mut self.members[flow.member][direction as usize];
         let busy = Arc::strong_count(&lane.backlog) > 1;

@@ -1,7 +1,7 @@
 //! The post and poll of the `no-data` profile, which move nothing and cost next to nothing, so that a
 //! program's own speed shows. A request completes when the modelled link would have finished it.
 //!
-//! They take no lock and look nothing up: their state lies behind the struct that the program holds.
+//! These functions take no lock and look nothing up: their state follows the struct that the program holds.
 //! In return the program must use a completion queue and its queue pairs from one thread at a time.
 
 #![allow(unsafe_code)]
@@ -27,7 +27,7 @@ fn now() -> Time {
     EPOCH.elapsed().as_nanos() as Time * NANOSECOND
 }
 
-/// All zeros is a link that is infinitely fast.
+/// The costs of the modelled link. All zeros is a link that is infinitely fast.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Model {
     pub(crate) link_per_byte: f64,
@@ -42,8 +42,8 @@ impl Model {
         8.0 * NANOSECOND as f64 / gbps
     }
 
-    /// Spends the doorbell's time, and gives the moment after it.
-    fn ring(&self) -> Time {
+    /// Spins for the doorbell's time, and returns the moment after it.
+    fn ring_doorbell(&self) -> Time {
         let mut time = now();
         let until = time + self.doorbell;
         while time < until {
@@ -72,7 +72,7 @@ pub(crate) struct RawQp {
     signal_all: u32,
     depth: u64,
     posted: u64,
-    /// How many of those a poll has given back.
+    /// How many of the posted requests' slots a poll has freed.
     freed: u64,
     free_at: Time,
 }
@@ -118,7 +118,7 @@ impl RawQp {
     /// # Safety
     /// The queue pair and its completion queue are alive, and not in [`post_send`] or [`poll_cq`].
     pub(crate) unsafe fn clear(qp: *mut Self) {
-        // SAFETY: the caller vouches for both.
+        // SAFETY: the caller vouches for the queue pair and its completion queue.
         unsafe {
             (*qp).freed = (*qp).posted;
             (*(*qp).verbs.qp_base.send_cq.cast::<RawCq>()).pending.retain(|entry| entry.qp != qp);
@@ -163,7 +163,7 @@ unsafe fn post<const TIMED: bool>(
     // vouches that both are this thread's, that the list is readable and that `bad` is writable.
     unsafe {
         let cq = (*qp).verbs.qp_base.send_cq.cast::<RawCq>();
-        let model = if TIMED { (*qp).model.map(|model| (model, model.ring())) } else { None };
+        let model = if TIMED { (*qp).model.map(|model| (model, model.ring_doorbell())) } else { None };
         let (mut posted, full, signal_all) = ((*qp).posted, (*qp).freed + (*qp).depth, (*qp).signal_all);
         let mut code = 0;
         while let Some(wr) = next.as_ref() {
@@ -201,7 +201,7 @@ unsafe fn post<const TIMED: bool>(
 /// # Safety
 /// The queue is alive, and this thread's.
 unsafe fn complete(cq: *mut RawCq, completion: Completion) {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller vouches for the queue.
     unsafe {
         if (*cq).pending.len() < (*cq).verbs._base.cqe as usize {
             (*cq).pending.push_back(completion);

@@ -1,8 +1,8 @@
-//! A device's one port: its addresses, its state, and the paths that it accepts.
+//! The one port of a test adapter's device: its addresses, its state, and the paths that it accepts.
 
 use crate::abi::ibv_ah_attr;
 use crate::link::Link;
-use crate::profile::{Fabric, Framing, Origin};
+use crate::profile::{Fabric, GidType, Origin};
 use crate::rule::{Rule, Verb};
 use crate::settings::{PortState, Settings};
 use crate::wire::Envelope;
@@ -14,7 +14,7 @@ use std::time::Instant;
 const GUID_PREFIX: u64 = 0x0200_00ff_fe00_0000;
 const LINK_LOCAL: u64 = 0xfe80 << 48;
 
-/// Every address of host N ends in the byte N, which is all the routing that the fabric needs.
+/// Every address of host N ends in the byte N, which is all that the fabric routes by.
 pub(crate) struct Port {
     pub(crate) settings: &'static Settings,
     device: usize,
@@ -22,14 +22,22 @@ pub(crate) struct Port {
     pub(crate) link: Link,
     carried: u64,
     first_packet: Option<Instant>,
-    /// It has gone down, and the contexts have not been told yet.
-    fell: bool,
+    /// The port has gone down, and the contexts have not been told yet.
+    went_down: bool,
 }
 
 impl Port {
     pub(crate) fn new(settings: &'static Settings, device: usize) -> Self {
         let link = Link::new(settings.profile.data_rate() * settings.delivers / 100.0, settings.bond);
-        Self { settings, device, state: settings.state, link, carried: 0, first_packet: None, fell: false }
+        Self {
+            settings,
+            device,
+            state: settings.state,
+            link,
+            carried: 0,
+            first_packet: None,
+            went_down: false,
+        }
     }
 
     fn cabled(&self) -> bool {
@@ -40,7 +48,7 @@ impl Port {
         self.settings.profile.fabric == Fabric::Infiniband
     }
 
-    /// Ports reach each other only if they agree on this.
+    /// Identifies the port's network. Ports reach each other only if this is equal.
     pub(crate) fn network(&self) -> [u8; 2] {
         [self.settings.profile.fabric as u8, if self.cabled() { 0 } else { self.settings.host }]
     }
@@ -59,12 +67,12 @@ impl Port {
         LINK_LOCAL | u64::from(self.settings.subnet)
     }
 
-    pub(crate) fn gid(&self, index: u32) -> Option<(Ipv6Addr, Framing)> {
+    pub(crate) fn gid(&self, index: u32) -> Option<(Ipv6Addr, GidType)> {
         let settings = self.settings;
         let gids = settings.profile.gids.iter();
         let mut gids =
-            gids.filter(|(_, framing, _)| settings.only_framing.is_none_or(|only| only == *framing));
-        gids.find_map(|&(slot, framing, origin)| {
+            gids.filter(|(_, gid_type, _)| settings.only_gid_type.is_none_or(|only| only == *gid_type));
+        gids.find_map(|&(slot, gid_type, origin)| {
             let (slot, gid) = match origin {
                 Origin::Guid => {
                     (slot, (u128::from(self.subnet_prefix()) << 64 | u128::from(self.guid())).into())
@@ -73,7 +81,7 @@ impl Port {
                     (slot + settings.gid_shift, Ipv4Addr::new(127, 0, 0, settings.host).to_ipv6_mapped())
                 }
             };
-            (u32::from(slot) == index).then_some((gid, framing))
+            (u32::from(slot) == index).then_some((gid, gid_type))
         })
     }
 
@@ -83,7 +91,7 @@ impl Port {
         (index < self.settings.profile.pkey_slots).then_some(pkey)
     }
 
-    /// Counts traffic, and says whether the port carries it.
+    /// Counts traffic towards the `down-after` limits, and returns whether the port is still up.
     pub(crate) fn carry(&mut self, now: Instant, bytes: usize) -> bool {
         self.first_packet.get_or_insert(now);
         self.carried += bytes as u64;
@@ -97,16 +105,16 @@ impl Port {
     fn expire(&mut self, now: Instant) {
         let age = self.first_packet.map(|first| now.saturating_duration_since(first));
         let old = self.settings.down_after.is_some_and(|limit| age.is_some_and(|age| age >= limit));
-        let worn = self.settings.down_after_bytes.is_some_and(|limit| self.carried > limit);
-        if self.state == PortState::Active && (old || worn) {
-            (self.state, self.fell) = (PortState::Down, true);
+        let over_bytes = self.settings.down_after_bytes.is_some_and(|limit| self.carried > limit);
+        if self.state == PortState::Active && (old || over_bytes) {
+            (self.state, self.went_down) = (PortState::Down, true);
         }
     }
 
-    /// True once, when the port has gone down.
-    pub(crate) fn has_fallen(&mut self, now: Instant) -> bool {
+    /// Returns true once, when the port has gone down.
+    pub(crate) fn take_went_down(&mut self, now: Instant) -> bool {
         self.expire(now);
-        std::mem::take(&mut self.fell)
+        std::mem::take(&mut self.went_down)
     }
 
     /// Checks a path, and gives the addresses that packets along it carry.
@@ -133,19 +141,19 @@ impl Port {
             Rule::GlobalRoute.require(optional, format_args!("this port needs a global route header"))?;
             return Ok(envelope);
         }
-        let (source, framing) = self.gid(route.sgid_index.into()).ok_or_else(|| {
+        let (source, gid_type) = self.gid(route.sgid_index.into()).ok_or_else(|| {
             Rule::GidIndex.refuse(Errno::ENODATA, format_args!("GID slot {} is empty", route.sgid_index))
         })?;
         let target = Ipv6Addr::from(route.dgid.raw);
         if !self.is_infiniband() {
             self.find_neighbour(source, target)?;
         }
-        if framing == Framing::RoceV2 && route.hop_limit < 64 {
-            // Adapters take it, and it works until the day that there is a router.
+        if gid_type == GidType::RoceV2 && route.hop_limit < 64 {
+            // Only reported: adapters accept it, and it works until there is a router on the path.
             Rule::HopLimit
                 .report(format_args!("{} is below 64, so routers may drop packets", route.hop_limit));
         }
-        (envelope.global, envelope.framing, envelope.hop_limit) = (1, framing as u8, route.hop_limit);
+        (envelope.global, envelope.gid_type, envelope.hop_limit) = (1, gid_type as u8, route.hop_limit);
         (envelope.source, envelope.target) = (source.octets(), target.octets());
         Ok(envelope)
     }

@@ -5,10 +5,10 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// Long enough for a machine under load. A passing test never waits it out.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// Long enough for a machine under load. A passing test never reaches it.
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Killed when dropped.
+/// A child process with its output captured. It is killed when dropped.
 pub struct Process {
     child: Child,
     readers: Vec<JoinHandle<String>>,
@@ -38,8 +38,8 @@ impl Process {
         Ok(Self { child, readers: readers.into_iter().flatten().collect() })
     }
 
-    /// Waits until something listens on TCP `port`, or the process ends. It looks without connecting,
-    /// since stock servers accept only once.
+    /// Waits until something listens on TCP `port`, or the process ends. This reads /proc rather than
+    /// connecting, since stock servers accept only once.
     pub fn await_listener(&mut self, port: u16) -> io::Result<()> {
         const LISTEN: &str = "0A";
         let suffix = format!(":{port:04X}");
@@ -54,7 +54,7 @@ impl Process {
         })
     }
 
-    /// Waits for it to end. One that takes too long is killed, which its status then shows.
+    /// Waits for the process to end. One that takes too long is killed, which its status then shows.
     pub fn wait(mut self) -> io::Result<Ended> {
         if until(|| Ok(self.child.try_wait()?.is_some())).is_err() {
             self.child.kill()?;
@@ -78,7 +78,7 @@ impl Drop for Process {
 }
 
 fn until(mut done: impl FnMut() -> io::Result<bool>) -> io::Result<()> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !done()? {
         if Instant::now() > deadline {
             return Err(ErrorKind::TimedOut.into());

@@ -1,17 +1,18 @@
-//! The kinds of adapter, as data. The figures are plausible for each kind; none was measured on one.
+//! The kinds of adapter that the test adapter can imitate. The figures are plausible for each kind; none was
+//! measured on one.
 
 /// What a port's cable carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fabric {
     Roce,
     Infiniband,
-    /// Has no reliable connections.
+    /// Amazon's EFA, which has no reliable connections.
     Efa,
 }
 
 /// How packets from a GID are framed, numbered as `ibv_gid_type` is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Framing {
+pub(crate) enum GidType {
     Infiniband,
     RoceV1,
     RoceV2,
@@ -28,7 +29,7 @@ pub(crate) enum Origin {
 #[derive(Debug)]
 pub(crate) struct Device {
     pub(crate) name: &'static str,
-    /// Whether it leads to other hosts. One that does not is active all the same, on a fabric of its own.
+    /// Whether the port leads to other hosts. One that does not is still active, on a fabric of its own.
     pub(crate) cabled: bool,
 }
 
@@ -36,13 +37,13 @@ pub(crate) struct Device {
 /// a busy machine still carries it.
 #[derive(Debug)]
 pub struct Profile {
-    /// Its name on the command line.
+    /// The profile's name on the command line.
     pub name: &'static str,
     pub(crate) fabric: Fabric,
     pub(crate) devices: &'static [Device],
     pub(crate) vendor: u32,
     pub(crate) part: u32,
-    pub(crate) gids: &'static [(u8, Framing, Origin)],
+    pub(crate) gids: &'static [(u8, GidType, Origin)],
     pub(crate) gid_slots: u8,
     pub(crate) pkeys: &'static [u16],
     pub(crate) pkey_slots: u16,
@@ -76,10 +77,10 @@ impl Profile {
         vendor: 0x02c9,
         part: 4119,
         gids: &[
-            (0, Framing::RoceV1, Origin::Guid),
-            (1, Framing::RoceV2, Origin::Guid),
-            (4, Framing::RoceV1, Origin::Ipv4),
-            (5, Framing::RoceV2, Origin::Ipv4),
+            (0, GidType::RoceV1, Origin::Guid),
+            (1, GidType::RoceV2, Origin::Guid),
+            (4, GidType::RoceV1, Origin::Ipv4),
+            (5, GidType::RoceV2, Origin::Ipv4),
         ],
         gid_slots: 255,
         pkeys: &[0xffff],
@@ -104,7 +105,7 @@ impl Profile {
         name: "connectx-ib",
         fabric: Fabric::Infiniband,
         devices: &[Device { name: "mlx5_0", cabled: false }, Device { name: "mlx5_1", cabled: true }],
-        gids: &[(0, Framing::Infiniband, Origin::Guid)],
+        gids: &[(0, GidType::Infiniband, Origin::Guid)],
         gid_slots: 8,
         pkey_slots: 128,
         ..Self::CONNECTX_ROCE
@@ -116,7 +117,7 @@ impl Profile {
         devices: &[Device { name: "minimal0", cabled: true }],
         vendor: 0x02_0000,
         part: 1,
-        gids: &[(0, Framing::RoceV2, Origin::Guid), (1, Framing::RoceV2, Origin::Ipv4)],
+        gids: &[(0, GidType::RoceV2, Origin::Guid), (1, GidType::RoceV2, Origin::Ipv4)],
         gid_slots: 8,
         mtu: 1024,
         extended: false,
@@ -139,7 +140,7 @@ impl Profile {
         devices: &[Device { name: "efa_0", cabled: true }],
         vendor: 0x1d0f,
         part: 0xefa1,
-        gids: &[(0, Framing::Infiniband, Origin::Guid)],
+        gids: &[(0, GidType::Infiniband, Origin::Guid)],
         gid_slots: 1,
         mtu: 4096,
         max_depth: 4096,

@@ -1,4 +1,4 @@
-//! The rules, and how the adapter says that one has come into play.
+//! The rules that the test adapter enforces, and how it reports a breach on standard error.
 
 use nix::errno::Errno;
 use std::fmt::Arguments;
@@ -22,7 +22,7 @@ macro_rules! rules {
         impl Rule {
             pub const ALL: &[Self] = &[$($(Self::$rule,)*)*];
 
-            /// Its name in reports.
+            /// The rule's name in reports.
             pub fn name(self) -> &'static str {
                 match self { $($(Self::$rule => $name,)*)* }
             }
@@ -81,11 +81,12 @@ rules! {
 }
 
 impl Rule {
-    /// Says so the first time only, since a loop may break a rule a million times a second.
+    /// Prints the rule and `detail`, the first time only, since a loop may break a rule a million times a
+    /// second.
     pub(crate) fn report(self, detail: Arguments<'_>) {
-        static SAID: AtomicU64 = AtomicU64::new(0);
+        static REPORTED: AtomicU64 = AtomicU64::new(0);
         let bit = 1 << self as u32;
-        if SAID.fetch_or(bit, Ordering::Relaxed) & bit == 0 {
+        if REPORTED.fetch_or(bit, Ordering::Relaxed) & bit == 0 {
             // One write, so that processes do not interleave.
             let line = format!("{}{}: {detail}\n", self.prefix(), self.name());
             let _ = std::io::stderr().write_all(line.as_bytes());

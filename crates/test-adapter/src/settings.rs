@@ -1,7 +1,7 @@
-//! One host: a profile and what overrides it, as read from the environment.
+//! The test adapter's settings for one host: a profile and its overrides, read from an environment variable.
 
 use crate::no_data::{Model, NANOSECOND};
-use crate::profile::{Framing, Profile};
+use crate::profile::{GidType, Profile};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
@@ -20,7 +20,7 @@ pub(crate) enum PortState {
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) profile: &'static Profile,
-    /// Only hosts that agree on this can reach each other.
+    /// Only hosts with the same fabric name can reach each other.
     pub(crate) fabric: String,
     pub(crate) host: u8,
     pub(crate) delivers: f64,
@@ -31,7 +31,7 @@ pub(crate) struct Settings {
     pub(crate) mtu: u32,
     pub(crate) black_hole_above: u32,
     pub(crate) pkeys: Vec<u16>,
-    pub(crate) only_framing: Option<Framing>,
+    pub(crate) only_gid_type: Option<GidType>,
     pub(crate) gid_shift: u8,
     pub(crate) routers: u8,
     pub(crate) subnet: u8,
@@ -60,7 +60,7 @@ impl FromStr for Settings {
             mtu: profile.mtu,
             black_hole_above: 4096,
             pkeys: profile.pkeys.to_vec(),
-            only_framing: None,
+            only_gid_type: None,
             gid_shift: 0,
             routers: 0,
             subnet: 0,
@@ -79,7 +79,7 @@ impl Settings {
     fn set(&mut self, key: &str, value: &str) -> Option<()> {
         let profile = self.profile;
         match (key, value) {
-            // Each would be ignored, and a figure taken for what it is not.
+            // Settings that this profile would ignore are refused, so that no figure is misread.
             ("gbps" | "qp-gbps" | "latency-ns" | "doorbell-ns", _) if profile.moves_data => return None,
             (
                 "delivers" | "bond" | "down-after-bytes" | "down-after-ms" | "black-hole-above" | "routers",
@@ -89,7 +89,7 @@ impl Settings {
             ("qp-gbps", _) => self.model.qp_per_byte = Model::per_byte(within(value, 0.01..=10_000.0)?),
             ("latency-ns", _) => self.model.latency = within(value, 0..=1_000_000_000)? * NANOSECOND,
             ("doorbell-ns", _) => self.model.doorbell = within(value, 0..=1_000_000)? * NANOSECOND,
-            // It becomes part of a socket's name, which is short.
+            // The name becomes part of a socket's name, whose length is limited.
             ("fabric", _) if value.len() <= 48 => self.fabric = value.into(),
             ("host", _) => self.host = within(value, 1..=254)?,
             ("delivers", _) => self.delivers = within(value, 0.1..=1000.0)?,
@@ -105,8 +105,8 @@ impl Settings {
                 let parse = |pkey: &str| u16::from_str_radix(pkey.trim_start_matches("0x"), 16).ok();
                 self.pkeys = value.split(',').map(parse).collect::<Option<_>>()?;
             }
-            ("roce", "v1") => self.only_framing = Some(Framing::RoceV1),
-            ("roce", "v2") => self.only_framing = Some(Framing::RoceV2),
+            ("roce", "v1") => self.only_gid_type = Some(GidType::RoceV1),
+            ("roce", "v2") => self.only_gid_type = Some(GidType::RoceV2),
             ("gid-shift", _) => {
                 let last = profile.gids.last().map_or(0, |&(slot, ..)| slot);
                 self.gid_shift = within(value, 0..=profile.gid_slots - 1 - last)?;

@@ -1,10 +1,11 @@
-//! The fabric: who hears whom, and the sockets that carry packets between processes.
+//! The test adapter's fabric: which packets reach which port, and the sockets that carry them between
+//! processes.
 //!
 //! Each queue pair has a Unix datagram socket whose abstract name holds its fabric, host and number. These
 //! push back instead of dropping, as a lossless network does, and need no port, file or privilege.
 
 use crate::port::Port;
-use crate::profile::Framing;
+use crate::profile::GidType;
 use crate::rule::{Rule, Verb};
 use crate::settings::Settings;
 use nix::errno::Errno;
@@ -17,7 +18,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Room for an envelope and the engine's largest batch.
 pub(crate) const DATAGRAM: usize = size_of::<Envelope>() + (64 << 10);
-/// Enough in flight to ride out a time slice. The kernel grants no more than its limit.
+/// Enough in flight to last through a time slice. The kernel grants no more than its limit.
 const SEND_BUFFER: usize = 2 << 20;
 const FULL_MEMBER: u16 = 0x8000;
 
@@ -36,7 +37,7 @@ pub(crate) struct Envelope {
     pub(crate) pkey: u16,
     pub(crate) network: [u8; 2],
     pub(crate) global: u8,
-    pub(crate) framing: u8,
+    pub(crate) gid_type: u8,
     pub(crate) hop_limit: u8,
     pub(crate) routers: u8,
     pub(crate) subnet: u8,
@@ -55,16 +56,16 @@ impl Envelope {
 
     /// What `len` bytes of payload take of the wire, with each packet's headers, preamble and gap.
     pub(crate) fn wire_bytes(&self, len: u32) -> u64 {
-        let overhead = match self.framing {
-            framing if framing == Framing::RoceV1 as u8 => 94,
-            framing if framing == Framing::RoceV2 as u8 && self.is_ipv4() => 82,
-            framing if framing == Framing::RoceV2 as u8 => 102,
+        let overhead = match self.gid_type {
+            gid_type if gid_type == GidType::RoceV1 as u8 => 94,
+            gid_type if gid_type == GidType::RoceV2 as u8 && self.is_ipv4() => 82,
+            gid_type if gid_type == GidType::RoceV2 as u8 => 102,
             _ => 26 + 40 * u64::from(self.global),
         };
         u64::from(len) + u64::from(len.div_ceil(self.mtu).max(1)) * overhead
     }
 
-    /// Whether the fabric brings this to `port`.
+    /// Checks that the fabric delivers these packets to `port`.
     pub(crate) fn reaches(&self, port: &Port) -> Verb {
         let settings = port.settings;
         let same_subnet = self.subnet == settings.subnet;
@@ -80,16 +81,17 @@ impl Envelope {
             format_args!("packets for LID {} and GID {} are lost", self.lid, Ipv6Addr::from(self.target)),
         )?;
         let routers = self.routers.max(settings.routers);
-        let routable = self.framing == Framing::RoceV2 as u8 && self.is_ipv4() && self.hop_limit > routers;
+        let routable = self.gid_type == GidType::RoceV2 as u8 && self.is_ipv4() && self.hop_limit > routers;
         Rule::Unreachable.require(
             routers == 0 || port.is_infiniband() || routable,
             format_args!("routers pass only RoCE v2 over IPv4 with a hop limit above {routers}"),
         )
     }
 
-    /// Whether a queue pair whose own packets carry `ours` takes this for its peer's.
-    pub(crate) fn suits(&self, ours: &Self) -> Verb {
-        Rule::GidType.require(self.framing == ours.framing, format_args!("one end is RoCE v1 and one v2"))?;
+    /// Checks that a queue pair whose own packets carry `ours` accepts these as its peer's.
+    pub(crate) fn matches_peer(&self, ours: &Self) -> Verb {
+        Rule::GidType
+            .require(self.gid_type == ours.gid_type, format_args!("one end is RoCE v1 and one v2"))?;
         Rule::Unreachable.require(
             self.lid != 0 || (self.source, self.target) == (ours.target, ours.source),
             format_args!("the two ends' paths name different pairs of GIDs"),
@@ -104,7 +106,7 @@ impl Envelope {
         )
     }
 
-    /// Whether every switch between the sender and `port` passes a packet of `len` bytes.
+    /// Checks that every switch between the sender and `port` passes a packet of `len` bytes.
     pub(crate) fn fits(&self, port: &Port, len: usize) -> Verb {
         let limit = self.black_hole_above.min(port.settings.black_hole_above);
         Rule::BlackHole.require(
@@ -136,10 +138,11 @@ impl Socket {
         let _ = socket::connect(self.0.as_raw_fd(), peer);
     }
 
-    /// Returns false if it must be offered again. Any other failure is a loss on the way.
+    /// Sends a batch. Returns false if it must be sent again later; any other failure counts as a loss on the
+    /// way.
     pub(crate) fn send(&self, to: &UnixAddr, envelope: &Envelope, packets: &[u8]) -> bool {
         let parts = [IoSlice::new(envelope.as_bytes()), IoSlice::new(packets)];
-        // Always by name: a plain send to a peer that has exited discards what that peer sent last.
+        // Always addressed by name: a plain send to a peer that has exited discards what that peer sent last.
         let sent = socket::sendmsg(self.0.as_raw_fd(), &parts, &[], MsgFlags::MSG_NOSIGNAL, Some(to));
         !matches!(sent, Err(Errno::EAGAIN | Errno::EINTR))
     }
@@ -183,7 +186,7 @@ mod tests {
     }
 
     #[test]
-    fn each_framing_has_its_overhead() {
+    fn each_gid_type_has_its_overhead() {
         let (roce, infiniband) = (port("connectx-roce"), port("connectx-ib"));
         let cost = |port, index| envelope(port, port, index).wire_bytes(1025) - 1025;
         assert_eq!([5, 1, 4].map(|index| cost(&roce, Some(index))), [2 * 82, 2 * 102, 2 * 94]);

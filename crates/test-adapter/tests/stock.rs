@@ -1,5 +1,5 @@
-//! Unmodified rdma-core and perftest programs on the adapter. They were built against the real
-//! library, so they show that its ABI is the real one.
+//! Runs unmodified rdma-core and perftest programs on the test adapter. They were built against the real
+//! library, so they show that the adapter's ABI is the real one.
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use rdmakit_test_adapter::{Adapter, Ended, Process, Profile, broken_rules, free_port, notes};
@@ -38,7 +38,7 @@ fn works(profile: &Profile, line: &str, result: &str) -> Result<(), Failed> {
     Ok(())
 }
 
-/// The two connect, but the client's retries run out.
+/// Checks that the two connect, but the client's retries run out.
 fn is_cut_off(here: &Adapter, there: &Adapter, line: &str) -> Result<(), Failed> {
     let client = pair(here, there, line, drop)?;
     assert!(!client.status.success() && notes(&client.stderr).contains(&"retries"), "{client:#?}");

@@ -1,4 +1,4 @@
-//! Has a C compiler compare the adapter's ABI with the real header.
+//! A test in which a C compiler compares the test adapter's structs and constants with the real header.
 
 use std::fmt::Write as _;
 use std::io::Write as _;
@@ -8,7 +8,7 @@ use std::process::Command;
 pub(super) type Layout = (&'static str, usize, &'static [(&'static str, usize, usize)]);
 
 const HEADER: &str = "/usr/include/infiniband/verbs.h";
-/// Releases add members to the end of these, so ours may be shorter.
+/// rdma-core's releases add members to the end of these structs, so the adapter's may be shorter.
 const GROWING: [&str; 4] = ["ibv_port_attr", "ibv_device_attr_ex", "ibv_qp_ex", "ibv_dm"];
 
 fn claims() -> Vec<String> {
@@ -16,7 +16,7 @@ fn claims() -> Vec<String> {
     let mut claims: Vec<_> = constants.collect();
     for &(name, size, members) in [super::device::LAYOUTS, super::queues::LAYOUTS].concat().iter() {
         let c = format!("{} {name}", if name == "ibv_gid" { "union" } else { "struct" });
-        // This one grows at its start, so its members are found from its end.
+        // `verbs_context` grows at its start, so its members are found from its end.
         let from_end = name == "verbs_context";
         let relation = if from_end || GROWING.contains(&name) { ">=" } else { "==" };
         claims.push(format!("sizeof({c}) {relation} {size}"));
@@ -37,7 +37,7 @@ fn claims() -> Vec<String> {
 fn the_abi_is_the_headers() {
     if !std::path::Path::new(HEADER).exists() || Command::new("cc").arg("--version").output().is_err() {
         assert!(std::env::var_os("RDMAKIT_NO_SKIP").is_none(), "needs cc and {HEADER}");
-        // The harness would hide `eprintln!`.
+        // Written directly to standard error, since the test harness would hide `eprintln!`.
         writeln!(std::io::stderr(), "SKIPPED: the test adapter's ABI check needs cc and {HEADER}").unwrap();
         return;
     }

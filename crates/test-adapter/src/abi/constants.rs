@@ -1,4 +1,4 @@
-//! The enumerations' values, each in the type of the member that holds it.
+//! libibverbs' constants, each in the type of the struct member that holds it.
 
 macro_rules! constants {
     ($($type:ty { $($name:ident = $value:expr,)* })*) => {

@@ -1,4 +1,5 @@
-//! Devices, ports and memory. Two underscores in a name stand for the dot before a nested member.
+//! libibverbs' structs for devices, ports and memory. Two underscores in a name stand for the dot before a
+//! nested member.
 
 use super::queues::*;
 use libc::pthread_mutex_t;
@@ -40,7 +41,8 @@ structs! {
         _before_cq: [usize; 15],
         create_cq_ex: function!((*mut ibv_context, *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex),
         _private: usize,
-        query_device_ex: function!((*mut ibv_context, *const c_void, *mut ibv_device_attr_ex, usize) -> c_int),
+        query_device_ex:
+            function!((*mut ibv_context, *const c_void, *mut ibv_device_attr_ex, usize) -> c_int),
         _before_qp: [usize; 5],
         create_qp_ex: function!((*mut ibv_context, *mut ibv_qp_init_attr_ex) -> *mut ibv_qp),
         _after_qp: [usize; 4],

@@ -1,4 +1,5 @@
-//! libibverbs' ABI, written from `infiniband/verbs.h` and on purpose not shared with the product's binding.
+//! libibverbs' ABI, written from `infiniband/verbs.h`. It is not shared with rdmakit-verbs' binding, so that
+//! a mistake in one shows against the other.
 //!
 //! A member whose name starts with an underscore stands for some that the adapter never touches.
 

@@ -1,4 +1,4 @@
-//! Completion queues, classic and extended, and their channels.
+//! The C entry points for completion queues, classic and extended, and their channels.
 
 use super::{Locked, await_event, call, code, object};
 use crate::abi::*;
@@ -9,10 +9,10 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::time::Duration;
 
-/// An adapter has a processor of its own, but this one shares the program's. So a thread that keeps
-/// polling in vain sleeps now and then, until anything happens or the nap is over.
-const POLLS_BEFORE_NAP: u32 = 32;
-const NAP: Duration = Duration::from_millis(1);
+/// A real adapter has its own processor, but this one shares the program's. So after this many empty polls a
+/// thread sleeps, until anything happens or `IDLE_SLEEP` has passed.
+const POLLS_BEFORE_SLEEP: u32 = 32;
+const IDLE_SLEEP: Duration = Duration::from_millis(1);
 
 thread_local! {
     static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) };
@@ -21,9 +21,9 @@ thread_local! {
 fn poll_first(nic: &mut Locked, cq: Handle) -> Verb<Option<Entry>> {
     let entry = nic.poll(cq, true)?;
     let misses = if entry.is_some() { 0 } else { EMPTY_POLLS.get() + 1 };
-    EMPTY_POLLS.set(misses % POLLS_BEFORE_NAP);
-    if misses == POLLS_BEFORE_NAP && !nic.has_completions() {
-        nic.wait(NAP);
+    EMPTY_POLLS.set(misses % POLLS_BEFORE_SLEEP);
+    if misses == POLLS_BEFORE_SLEEP && !nic.has_completions() {
+        nic.wait(IDLE_SLEEP);
     }
     Ok(entry)
 }
@@ -79,7 +79,7 @@ pub unsafe extern "C" fn ibv_get_cq_event(
     user: *mut *mut c_void,
 ) -> c_int {
     let Ok(event) = await_event(|nic| nic.next_cq_event(channel.into())) else { return -1 };
-    // SAFETY: both are writable.
+    // SAFETY: the caller passes two writable pointers.
     unsafe { (*cq, *user) = (event.0.pointer(), event.1.pointer()) };
     0
 }
@@ -120,7 +120,7 @@ pub(super) unsafe extern "C" fn create_cq_ex(
         read_qp_num: reader!(u32, entry => entry.wc.qp_num).filter(|_| wanted(IBV_WC_EX_WITH_QP_NUM)),
         read_completion_ts: reader!(u64, entry => entry.timestamp)
             .filter(|_| wanted(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP)),
-        // These mean something only for datagrams.
+        // These four have a meaning only for datagrams.
         read_src_qp: reader!(u32, entry => entry.wc.src_qp),
         read_slid: reader!(u32, entry => entry.wc.slid.into()),
         read_sl: reader!(u8, entry => entry.wc.sl),
@@ -138,21 +138,21 @@ pub(super) unsafe extern "C" fn create_cq_ex(
     })
 }
 
-fn show(nic: &mut Nic, cq: *mut ibv_cq_ex, entry: Option<Entry>) -> Verb {
+fn set_current(nic: &mut Nic, cq: *mut ibv_cq_ex, entry: Option<Entry>) -> Verb {
     let entry = entry.ok_or(Errno::ENOENT)?;
     let current = nic.current(cq.into())?;
-    // SAFETY: the adapter has just found the queue to be alive, and only its poller reads these.
+    // SAFETY: the adapter has just found the queue to be alive, and only its poller reads these members.
     unsafe { ((*cq).status, (*cq).wr_id) = (entry.wc.status, entry.wc.wr_id) };
     *current = Some(entry);
     Ok(())
 }
 
 extern "C" fn start_poll(cq: *mut ibv_cq_ex, _attr: *mut c_void) -> c_int {
-    code(|nic| poll_first(nic, cq.into()).and_then(|entry| show(nic, cq, entry)))
+    code(|nic| poll_first(nic, cq.into()).and_then(|entry| set_current(nic, cq, entry)))
 }
 
 extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
-    code(|nic| nic.poll(cq.into(), false).and_then(|entry| show(nic, cq, entry)))
+    code(|nic| nic.poll(cq.into(), false).and_then(|entry| set_current(nic, cq, entry)))
 }
 
 extern "C" fn end_poll(cq: *mut ibv_cq_ex) {

@@ -1,9 +1,9 @@
-//! Listing, opening and querying devices, and their asynchronous events.
+//! The C entry points that list, open and query devices, and read their asynchronous events.
 
 use super::{await_event, call, code, completions, fill, memory, object, queue_pairs, status, work};
 use crate::abi::*;
 use crate::no_data;
-use crate::profile::Framing;
+use crate::profile::GidType;
 use nix::errno::Errno;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::offset_of;
@@ -29,7 +29,7 @@ pub unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_free_device_list(list: *mut *mut ibv_device) {
-    // SAFETY: it came from `calloc`.
+    // SAFETY: the list came from `calloc`.
     unsafe { libc::free(list.cast()) }
 }
 
@@ -156,7 +156,7 @@ unsafe extern "C" fn ibv_query_gid_type(
 ) -> c_int {
     let Some(entry) = gid_or_zeros(context, port, index) else { return -1 };
     // SAFETY: `out` is writable.
-    unsafe { out.write((entry.gid_type == Framing::RoceV2 as u32).into()) };
+    unsafe { out.write((entry.gid_type == GidType::RoceV2 as u32).into()) };
     0
 }
 
@@ -228,6 +228,6 @@ pub unsafe extern "C" fn ibv_get_async_event(context: *mut ibv_context, out: *mu
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event) {
-    // SAFETY: `ibv_get_async_event` filled it.
+    // SAFETY: `ibv_get_async_event` filled the event.
     code(|nic| nic.ack_async_event(unsafe { &*event }));
 }

@@ -1,4 +1,4 @@
-//! Protection domains, memory regions and device memory.
+//! The C entry points for protection domains, memory regions and device memory.
 
 use super::{code, object};
 use crate::abi::*;

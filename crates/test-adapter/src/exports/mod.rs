@@ -1,16 +1,16 @@
-//! The functions that programs call, by name or through a struct. They turn C's arguments into the
-//! adapter's, and its results into each function's own error convention.
+//! The C functions that programs call, by name or through a struct. Each turns C's arguments into the
+//! adapter's, and the result into that function's own error convention.
 //!
 //! # Safety
 //! Each function's contract is that of its manual page in rdma-core.
 
 #![allow(unsafe_code, clippy::missing_safety_doc)]
 
-mod absent;
 mod completions;
 mod device;
 mod memory;
 mod queue_pairs;
+mod unsupported;
 mod work;
 
 pub use completions::*;
@@ -28,7 +28,7 @@ use std::ffi::c_int;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-/// Sets `errno` last, when nothing can change it any more.
+/// Runs a verb under the lock. On failure `errno` is set last, when nothing can change it any more.
 fn call<T>(verb: impl FnOnce(&mut Locked) -> Verb<T>) -> Verb<T> {
     Locked::acquire().and_then(|mut nic| verb(&mut nic)).inspect_err(|errno| errno.set())
 }
@@ -38,12 +38,12 @@ fn code(verb: impl FnOnce(&mut Locked) -> Verb) -> c_int {
     call(verb).map_or_else(|errno| errno as c_int, |()| 0)
 }
 
-/// For those that return 0 or -1.
+/// For the functions that return 0 or -1.
 fn status(verb: impl FnOnce(&mut Locked) -> Verb) -> c_int {
     call(verb).map_or(-1, |()| 0)
 }
 
-/// For those that return an object or null.
+/// For the functions that return an object or null.
 fn object<T>(verb: impl FnOnce(&mut Locked) -> Verb<*mut T>) -> *mut T {
     call(verb).unwrap_or(std::ptr::null_mut())
 }
@@ -78,6 +78,6 @@ unsafe fn fill<T>(out: *mut T, room: usize, value: T) {
 /// # Safety
 /// Unless `count` is 0, `first` points to that many values, which outlive the slice.
 unsafe fn list<'a, T>(first: *const T, count: usize) -> &'a [T] {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller vouches for the values.
     if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(first, count) } }
 }

@@ -1,4 +1,4 @@
-//! Making, changing and destroying queue pairs.
+//! The C entry points that make, change, query and destroy queue pairs.
 
 use super::{code, object, work};
 use crate::abi::*;
@@ -59,7 +59,7 @@ pub unsafe extern "C" fn ibv_query_qp(
     _mask: c_int,
     init: *mut ibv_qp_init_attr,
 ) -> c_int {
-    // SAFETY: both are writable.
+    // SAFETY: the caller passes two writable pointers.
     code(|nic| nic.query_qp(qp.into()).map(|found| unsafe { (*attr, *init) = found }))
 }
 

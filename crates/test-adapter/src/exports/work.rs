@@ -1,4 +1,4 @@
-//! Posting work requests: as lists, and through the `ibv_wr_*` calls.
+//! The C entry points that post work requests: as lists, and through the `ibv_wr_*` calls.
 
 use super::{code, list};
 use crate::abi::*;
@@ -15,7 +15,7 @@ unsafe fn entries<'a>(first: *const ibv_sge, count: c_int) -> Verb<&'a [ibv_sge]
     let count = count
         .try_into()
         .map_err(|_| Rule::Capacity.refuse(Errno::EINVAL, format_args!("num_sge is {count}")))?;
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller vouches for the entries.
     Ok(unsafe { list(first, count) })
 }
 
@@ -29,7 +29,7 @@ unsafe fn copy_inline(
     let mut bytes = Vec::new();
     for (start, len) in parts {
         nic.check_inline(qp, len.saturating_add(bytes.len()))?;
-        // SAFETY: the caller vouches for it.
+        // SAFETY: the caller vouches for the part.
         bytes.extend_from_slice(unsafe { list(start, len) });
     }
     Ok(Payload::Inline(bytes))
@@ -38,7 +38,7 @@ unsafe fn copy_inline(
 /// # Safety
 /// The request's scatter list is readable, and so is its data if it is inline.
 unsafe fn read_request(nic: &mut Nic, qp: Handle, wr: &ibv_send_wr) -> Verb<Request> {
-    // SAFETY: the caller vouches for both.
+    // SAFETY: the caller vouches for the scatter list and the data.
     let payload = unsafe {
         let entries = entries(wr.sg_list, wr.num_sge)?;
         let part =
@@ -82,7 +82,7 @@ pub(super) unsafe extern "C" fn post_send(
             }
         }
         // The requests before a refused one stay posted.
-        outcome.and(nic.ring(qp, now))
+        outcome.and(nic.ring_doorbell(qp, now))
     })
 }
 

@@ -1,4 +1,4 @@
-//! A queue pair's states and attributes.
+//! The test adapter's `ibv_modify_qp` and `ibv_query_qp`: checks each state transition and its attributes.
 
 #![allow(unsafe_code)]
 
@@ -14,11 +14,11 @@ use rdmakit_verbs::{Connection, Lid, Mtu, Path, Psn, QpNumber};
 use std::ffi::c_int;
 use std::time::Instant;
 
-/// Adapters raise a short time-out to a floor of their own. This one, 67 ms, also keeps a peer that
+/// Adapters raise a short ACK time-out to a minimum of their own. This minimum, 67 ms, also keeps a peer that
 /// is waiting for a processor from looking dead.
 const MIN_TIMEOUT: u8 = 14;
 
-/// The attributes that a move needs, and those that it allows besides, for reliable connections.
+/// The attributes that a transition needs, and those that it allows besides, for reliable connections.
 fn attributes_of(from: u32, to: u32) -> Option<(c_int, c_int)> {
     const PORT: c_int = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
     const PEER: c_int = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
@@ -118,7 +118,7 @@ fn route(attr: &ibv_qp_attr, number: u32, port: &mut Port) -> Verb<Route> {
 }
 
 impl Qp {
-    /// Tells the engine the attributes, which have been checked.
+    /// Passes the checked attributes to the engine.
     fn configure(&mut self) -> Verb {
         let attr = &self.queues.attr;
         self.endpoint.allow(attr.qp_access_flags);
@@ -135,8 +135,8 @@ impl Qp {
         self.endpoint.configure(&connection).or(Err(Errno::EINVAL))
     }
 
-    /// Like libibverbs, only a modify and a query bring the program's copy of the state up to date.
-    fn show_state(&self) {
+    /// Updates the state in the program's `ibv_qp`. As in libibverbs, only a modify and a query do that.
+    fn publish_state(&self) {
         // SAFETY: the struct is ours, and a program does not read the member during those calls.
         unsafe { (*self.raw.get()).verbs.qp_base.state = self.queues.attr.qp_state };
     }
@@ -168,12 +168,12 @@ impl Nic {
                 qp.configure()?;
             }
         }
-        self.qps.get(handle).map(|qp| qp.show_state())
+        self.qps.get(handle).map(|qp| qp.publish_state())
     }
 
     pub(crate) fn query_qp(&mut self, handle: Handle) -> Verb<(ibv_qp_attr, ibv_qp_init_attr)> {
         let qp = self.qps.get(handle)?;
-        qp.show_state();
+        qp.publish_state();
         let init = ibv_qp_init_attr {
             qp_context: qp.user.pointer(),
             send_cq: qp.cqs[0].pointer(),

@@ -1,4 +1,4 @@
-//! Completion queues and their channels.
+//! The test adapter's completion queues and completion channels.
 
 use super::device::CLOCK_KHZ;
 use super::events::Events;
@@ -15,7 +15,7 @@ use std::time::Instant;
 pub(super) struct Channel {
     _raw: Owned<ibv_comp_channel>,
     context: Handle,
-    /// Each is a queue and the program's own pointer for it.
+    /// Each event is a completion queue and the program's `cq_context` for it.
     pub(super) events: Events<(Handle, Handle)>,
 }
 
@@ -69,7 +69,7 @@ impl Nic {
         self.channels.remove(channel).map(drop)
     }
 
-    /// `raw` holds the extended functions, if any.
+    /// Makes a completion queue. `raw` holds the extended functions, if any.
     pub(crate) fn create_cq(
         &mut self,
         context: Handle,
@@ -162,8 +162,9 @@ impl Nic {
         if cq.overrun {
             return Err(Errno::EOVERFLOW);
         }
-        // After a stall the last completion waits for the next poll, so that the program posts again
-        // before the link looks idle. Not with a channel, where a short poll may send it to sleep.
+        // After a stall the last completion waits for the next poll, so that the program posts again before
+        // the link looks idle. That is not done with a channel, where a short poll may send the program to
+        // sleep.
         let booking = cq.entries.front().and_then(|entry| entry.booking.as_ref());
         if !first
             && cq.channel.is_none()

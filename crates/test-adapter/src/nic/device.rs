@@ -1,4 +1,4 @@
-//! Devices, contexts, and what they say about themselves.
+//! The test adapter's devices and contexts, and its answers to queries about devices, ports and GIDs.
 
 use super::events::Events;
 use super::{Handle, Nic, Owned};
@@ -12,7 +12,7 @@ use std::mem::offset_of;
 
 pub(super) const DEVICE_MEMORY: usize = 128 << 10;
 pub(super) const CLOCK_KHZ: u64 = 156_250;
-/// What the engine's tables hold.
+/// The capacity of the engine's tables.
 const MAX_OBJECTS: u32 = 1 << 16;
 
 pub(super) struct Context {
@@ -29,7 +29,8 @@ pub(super) fn mtu_code(bytes: u32) -> u32 {
     bytes.ilog2() - 7
 }
 
-/// Its sysfs paths are empty: it has no entry, and must not borrow a real device's.
+/// The `ibv_device` for a profile's device. The sysfs paths are empty, so that no real device's files are
+/// read.
 pub(super) fn describe(profile: &Profile, index: usize) -> ibv_device {
     let (node_type, transport_type) = match profile.fabric {
         Fabric::Efa => (IBV_NODE_UNSPECIFIED, IBV_TRANSPORT_UNSPECIFIED),
@@ -57,7 +58,7 @@ impl Nic {
         Ok(self.ports[self.device_index(device)?].guid().to_be())
     }
 
-    /// `raw` holds the functions.
+    /// Opens a device. `raw` holds the functions.
     pub(crate) fn open(&mut self, device: Handle, mut raw: verbs_context) -> Verb<*mut ibv_context> {
         let (index, events) = (self.device_index(device)?, Events::new()?);
         let context = &mut raw.context;
@@ -68,7 +69,8 @@ impl Nic {
         Ok(self.contexts.insert(pointer, Context { _raw: raw, device: index, events }))
     }
 
-    /// As in the kernel, whatever is left on it stops working. The structs leak, as libibverbs' do.
+    /// Closes a context. As in the kernel, objects left on it stop working. Their structs leak, as
+    /// libibverbs' do.
     pub(crate) fn close(&mut self, context: Handle) -> Verb {
         while let Some(qp) = self.qps.find(|qp| qp.context == context) {
             self.remove_qp(qp)?;
@@ -110,7 +112,7 @@ impl Nic {
             phys_port_cnt: 1,
             ..Default::default()
         };
-        // Only a profile that has all this offers the extended query.
+        // Only a profile that has all these features offers the extended query.
         Ok(ibv_device_attr_ex {
             orig_attr,
             odp_caps__general_caps: IBV_ODP_SUPPORT,
@@ -149,7 +151,7 @@ impl Nic {
             max_msg_sz: profile.max_message,
             pkey_tbl_len: profile.pkey_slots,
             lid: port.lid(),
-            // Host 255 is the manager's.
+            // The subnet manager is on host 255.
             sm_lid: if port.lid() == 0 { 0 } else { port.lid() | 0xff },
             max_vl_num: 1,
             // 1X SDR, or 4X EDR.
@@ -171,7 +173,7 @@ impl Nic {
         let (port, roce) = (self.port(context, number)?, profile.fabric == Fabric::Roce);
         let mut entry = ibv_gid_entry { gid_index: index, port_num: number, ..Default::default() };
         match port.gid(index) {
-            Some((gid, framing)) => (entry.gid.raw, entry.gid_type) = (gid.octets(), framing as u32),
+            Some((gid, gid_type)) => (entry.gid.raw, entry.gid_type) = (gid.octets(), gid_type as u32),
             None if index >= profile.gid_slots.into() => return Err(Errno::EINVAL),
             None if roce => return Err(Errno::ENODATA),
             None => entry.gid.raw[..8].copy_from_slice(&port.subnet_prefix().to_be_bytes()),

@@ -1,4 +1,5 @@
-//! The thread that plays the adapter's own processor: it answers peers whatever the program is doing.
+//! The test adapter's background thread. Like a real adapter's processor, it answers peers whatever the
+//! program is doing.
 
 use super::{Handle, Locked};
 use crate::rule::Verb;
@@ -10,51 +11,52 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// The longest sleep. Below any time-out, so that starting a timer never has to wake the thread.
+/// The longest sleep. It is below any time-out, so that starting a timer never has to wake the thread.
 const TICK: Duration = Duration::from_millis(20);
 
 pub(super) struct Driver {
-    alarm: Arc<EventFd>,
-    /// `None` while it is awake or has been woken.
+    wakeup: Arc<EventFd>,
+    /// `None` while the thread is awake or has been woken.
     asleep_until: Option<Instant>,
 }
 
 impl Driver {
     pub(super) fn start() -> std::io::Result<Self> {
-        let alarm = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
-        let shared = Arc::clone(&alarm);
-        // The program's signals are not for a thread that it does not know it has.
+        let wakeup = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+        let shared = Arc::clone(&wakeup);
+        // Signals are blocked in the thread, since the program does not know that it exists.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let spawned = std::thread::Builder::new().name("test-adapter".into()).spawn(move || run(&shared));
         mask.thread_set_mask()?;
-        spawned.map(|_| Self { alarm, asleep_until: None })
+        spawned.map(|_| Self { wakeup, asleep_until: None })
     }
 
     pub(super) fn wake(&mut self) {
         if self.asleep_until.take().is_some() {
-            let _ = self.alarm.write(1);
+            let _ = self.wakeup.write(1);
         }
     }
 
-    /// Sees that the thread runs by `deadline`, and watches for room in a `congested` socket.
-    pub(super) fn need(&mut self, deadline: Option<Instant>, congested: bool) {
+    /// Makes sure that the thread runs by `deadline`, and that it watches for room in a `congested` socket.
+    pub(super) fn schedule(&mut self, deadline: Option<Instant>, congested: bool) {
         if congested || deadline.is_some_and(|deadline| Some(deadline) < self.asleep_until) {
             self.wake();
         }
     }
 }
 
-/// A queue pair as the thread left it. Holding the socket keeps its descriptor from being reused.
-struct Watch {
+/// A queue pair's socket that the thread sleeps on. Holding the socket keeps its descriptor from being
+/// reused.
+struct WatchedSocket {
     socket: Arc<Socket>,
     qp: Handle,
     events: PollFlags,
 }
 
-/// Asks that this thread run as soon as it wakes, as an adapter would, on a machine whose processors
-/// are all busy. Anyone may have the short time slice (from Linux 6.12); the priority takes a privilege.
+/// Asks that this thread run as soon as it wakes, even on a machine whose processors are all busy. Anyone may
+/// have the short time slice (from Linux 6.12); the priority needs a privilege.
 #[allow(unsafe_code)]
-fn hurry() {
+fn raise_priority() {
     for nice in [0, -10] {
         // SAFETY: the struct is plain integers, and the call only reads it.
         unsafe {
@@ -65,14 +67,14 @@ fn hurry() {
     }
 }
 
-fn run(alarm: &EventFd) -> Verb {
-    hurry();
+fn run(wakeup: &EventFd) -> Verb {
+    raise_priority();
     let mut buffer = vec![0; DATAGRAM];
     let mut nic = Locked::acquire()?;
     loop {
         let until =
             nic.qps.iter().filter_map(|(_, qp)| qp.deadline()).fold(Instant::now() + TICK, Instant::min);
-        let watch = |(handle, qp): (Handle, &super::qp::Qp)| Watch {
+        let watch = |(handle, qp): (Handle, &super::qp::Qp)| WatchedSocket {
             socket: Arc::clone(&qp.socket),
             qp: handle,
             events: PollFlags::POLLIN
@@ -81,29 +83,29 @@ fn run(alarm: &EventFd) -> Verb {
         let watched: Vec<_> = nic.qps.iter().map(watch).collect();
         nic.driver.asleep_until = Some(until);
         drop(nic);
-        let ready = sleep(alarm, &watched, until);
+        let ready = sleep(wakeup, &watched, until);
         nic = Locked::acquire()?;
         nic.driver.asleep_until = None;
 
         let now = Instant::now();
-        nic.announce_fallen_ports(now);
+        nic.raise_port_down_events(now);
         let due = nic.qps.iter().filter(|(handle, qp)| {
             ready.contains(handle) || qp.deadline().is_some_and(|deadline| deadline <= now)
         });
         for qp in due.map(|(handle, _)| handle).collect::<Vec<_>>() {
-            // What fails here has been reported, and must not stop the other queue pairs.
+            // A failure here has been reported, and must not stop the other queue pairs.
             let _ = nic.receive(qp, now, &mut buffer).and_then(|()| nic.advance(qp, now));
         }
     }
 }
 
-/// Gives the queue pairs whose sockets are ready.
-fn sleep(alarm: &EventFd, watched: &[Watch], until: Instant) -> Vec<Handle> {
+/// Sleeps until `until` or an event, and returns the queue pairs whose sockets are ready.
+fn sleep(wakeup: &EventFd, watched: &[WatchedSocket], until: Instant) -> Vec<Handle> {
     let sockets = watched.iter().map(|watch| PollFd::new(watch.socket.as_fd(), watch.events));
-    let mut fds: Vec<_> = sockets.chain([PollFd::new(alarm.as_fd(), PollFlags::POLLIN)]).collect();
+    let mut fds: Vec<_> = sockets.chain([PollFd::new(wakeup.as_fd(), PollFlags::POLLIN)]).collect();
     let _ = ppoll(&mut fds, Some(until.saturating_duration_since(Instant::now()).into()), None);
     if fds.last().and_then(PollFd::any) == Some(true) {
-        let _ = alarm.read();
+        let _ = wakeup.read();
     }
     watched.iter().zip(&fds).filter(|(_, fd)| fd.any() == Some(true)).map(|(watch, _)| watch.qp).collect()
 }

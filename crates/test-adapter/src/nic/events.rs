@@ -1,4 +1,5 @@
-//! Asynchronous and completion events: their descriptors, and who has yet to acknowledge one.
+//! The test adapter's asynchronous and completion events: their descriptors, and the counts of those not yet
+//! acknowledged.
 
 use super::lock::announce_progress;
 use super::{Handle, Locked, Nic};
@@ -12,7 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// How long a destroy waits for another thread's acknowledgement, where libibverbs waits for ever.
-const ACK_PATIENCE: Duration = Duration::from_secs(2);
+const ACK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Events and a descriptor that is readable exactly while there are any.
 pub(super) struct Events<T> {
@@ -43,7 +44,7 @@ impl<T> Events<T> {
         Ok(event)
     }
 
-    /// Unread events go with their object.
+    /// Drops the unread events of an object that is being destroyed.
     pub(super) fn forget(&mut self, stale: impl Fn(&T) -> bool) {
         self.waiting.retain(|event| {
             if stale(event) {
@@ -54,7 +55,7 @@ impl<T> Events<T> {
     }
 }
 
-/// An event, or the descriptor that will tell of one.
+/// An event, or the descriptor to wait on for one.
 pub(crate) type Next<T> = Verb<Result<T, Arc<EventFd>>>;
 
 impl Nic {
@@ -64,13 +65,13 @@ impl Nic {
         }
     }
 
-    pub(super) fn announce_fallen_ports(&mut self, now: Instant) {
+    pub(super) fn raise_port_down_events(&mut self, now: Instant) {
         let mut element = [0; size_of::<usize>()];
         element[..4].copy_from_slice(&1u32.to_ne_bytes());
         let event =
             ibv_async_event { element: usize::from_ne_bytes(element), event_type: IBV_EVENT_PORT_ERR };
         for (device, port) in self.ports.iter_mut().enumerate() {
-            if port.has_fallen(now) {
+            if port.take_went_down(now) {
                 let contexts = self.contexts.values_mut().filter(|context| context.device == device);
                 contexts.for_each(|context| context.events.push(event));
             }
@@ -101,7 +102,7 @@ impl Nic {
         self.unacknowledged(event)?.map_or(Ok(()), |count| acknowledge(count, 1))
     }
 
-    /// Gives the queue and the program's own pointer for it.
+    /// The next event's completion queue, and the program's `cq_context` for it.
     pub(crate) fn next_cq_event(&mut self, channel: Handle) -> Next<(Handle, Handle)> {
         let next = self.channels.get(channel)?.events.pop();
         if let Ok((cq, _)) = next {
@@ -116,7 +117,7 @@ impl Nic {
 
     /// Waits, with the lock released, until `count` gives 0.
     pub(super) fn await_acks(nic: &mut Locked, count: impl Fn(&mut Self) -> Verb<u32>) -> Verb {
-        let deadline = Instant::now() + ACK_PATIENCE;
+        let deadline = Instant::now() + ACK_TIMEOUT;
         while count(nic)? > 0 {
             let detail =
                 format_args!("an event is not acknowledged, so libibverbs would hang in this destroy");

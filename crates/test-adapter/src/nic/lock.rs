@@ -1,6 +1,6 @@
-//! The one lock, and waiting under it.
+//! The one lock around the test adapter's state, and waiting for progress under it.
 //!
-//! It is the standard library's, which sleeps when contended. One that yields first gives away a whole
+//! The lock is the standard library's, which sleeps when contended. One that yields first gives away a whole
 //! time slice on a busy machine, and the link then falls short of its rate.
 
 use super::Nic;
@@ -13,17 +13,17 @@ use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 static PROGRESS: Condvar = Condvar::new();
-/// Changed and read only under the lock. Saves a system call when nobody waits.
+/// How many threads wait for `PROGRESS`, which saves a system call when none does. Used only under the lock.
 static WAITERS: AtomicUsize = AtomicUsize::new(0);
 
-/// Tells of whatever a program may be waiting for: a completion, a write, an acknowledged event.
+/// Wakes threads that wait for a completion, a write or an acknowledged event.
 pub(super) fn announce_progress() {
     if WAITERS.swap(0, Ordering::Relaxed) > 0 {
         PROGRESS.notify_all();
     }
 }
 
-/// The adapter, locked. It lacks its guard only inside [`wait`](Self::wait).
+/// The adapter, locked. The guard is absent only inside [`wait`](Self::wait).
 pub(crate) struct Locked(Option<MutexGuard<'static, Nic>>);
 
 impl Locked {

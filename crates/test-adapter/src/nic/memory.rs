@@ -1,4 +1,4 @@
-//! Protection domains, memory regions and device memory.
+//! The test adapter's protection domains, memory regions and device memory.
 
 #![allow(unsafe_code)]
 
@@ -9,7 +9,7 @@ use crate::rule::{Rule, Verb};
 use nix::errno::Errno;
 use std::ptr::NonNull;
 
-/// What sets a local key apart from the remote one, so that neither works in the other's place.
+/// The bit in which a local key differs from the remote one, so that neither works in the other's place.
 pub(super) const LOCAL_KEY: u32 = 1 << 30;
 
 pub(super) struct Domain {
@@ -56,7 +56,7 @@ impl Nic {
     ) -> Verb<*mut ibv_mr> {
         const KNOWN: u32 = (IBV_ACCESS_HUGETLB << 1) - 1;
         let context = self.domains.get(domain)?.context;
-        // Optional flags, relaxed ordering among them, are wishes that a device may ignore.
+        // A device may ignore the optional flags, relaxed ordering among them.
         let access = access & !IBV_ACCESS_OPTIONAL_RANGE;
         Rule::Registration
             .require(access & !KNOWN == 0, format_args!("unknown access flags in {access:#x}"))?;
@@ -92,7 +92,7 @@ impl Nic {
         Ok(())
     }
 
-    /// `raw` holds the context and the functions.
+    /// Allocates device memory. `raw` holds the context and the functions.
     pub(crate) fn alloc_dm(&mut self, raw: ibv_dm, len: usize) -> Verb<*mut ibv_dm> {
         self.contexts.get(raw.context.into())?;
         let free =
@@ -108,7 +108,7 @@ impl Nic {
         self.device_memory.remove(memory).map(drop)
     }
 
-    /// A part of it, valid for as long as the lock is held.
+    /// A range of device memory, valid for as long as the lock is held.
     pub(crate) fn dm_bytes(&mut self, memory: Handle, offset: u64, len: usize) -> Verb<*mut [u8]> {
         let bytes = self.device_memory.get(memory)?.bytes.get();
         let inside = offset.checked_add(len as u64).is_some_and(|end| end <= bytes.len() as u64);

@@ -1,7 +1,7 @@
-//! The verbs objects of one process, and the rules about them.
+//! `Nic`: the test adapter's verbs objects in one process, and the checks on their use.
 //!
-//! Everything is behind one lock. A program's pointers serve only as names here, so a stale one is
-//! reported and never followed.
+//! Everything is behind one lock. A program's pointers serve only as keys here, so a stale one is reported
+//! and never followed.
 
 mod connect;
 mod cq;
@@ -67,7 +67,7 @@ impl Nic {
             channels: Table::new("completion channel"),
             cqs: Table::new("completion queue"),
             qps: Table::new("queue pair"),
-            // Ends that had the same numbers would hide a mix-up of the two.
+            // Each process starts elsewhere, since equal numbers at both ends would hide a mix-up of the two.
             next_qp: std::process::id().wrapping_mul(1021),
             driver: driver::Driver::start().map_err(|error| format!("cannot start: {error}"))?,
         })

@@ -1,4 +1,4 @@
-//! Work requests: what is checked as they are posted.
+//! The test adapter's checks on work requests as they are posted, and the batches of the `ibv_wr_*` calls.
 
 use super::memory::LOCAL_KEY;
 use super::qp::Qp;
@@ -88,7 +88,7 @@ impl Request {
         Ok(())
     }
 
-    /// The engine's form of it, and its completion's opcode.
+    /// The request in the engine's form, and its completion's opcode.
     fn translate(&self) -> (SendRequest<'static>, u32) {
         let (none, remote) =
             (Slice::EMPTY, RemoteAddress { address: self.address, key: RemoteKey(self.key) });
@@ -131,14 +131,14 @@ impl Qp {
 }
 
 impl Nic {
-    /// Comes before the bytes are read.
+    /// Checks an inline length. Call this before reading the bytes.
     pub(crate) fn check_inline(&mut self, qp: Handle, len: usize) -> Verb {
         let granted = self.qps.get(qp)?.cap.max_inline_data;
         Rule::Capacity
             .require(len <= granted as usize, format_args!("{len} bytes inline; {granted} were granted"))
     }
 
-    /// Queues a request, which leaves at the next [`ring`](Self::ring).
+    /// Queues a request, which leaves at the next [`ring_doorbell`](Self::ring_doorbell).
     pub(crate) fn post_send(&mut self, handle: Handle, request: &Request, now: Instant) -> Verb {
         request.check(self.profile())?;
         let qp = self.qps.get(handle)?;
@@ -223,12 +223,12 @@ impl Nic {
         requests.iter().try_for_each(|request| request.check(self.profile()))?;
         self.qps.get(qp)?.require_send_slots(requests.len())?;
         requests.iter().try_for_each(|request| self.post_send(qp, request, now))?;
-        self.ring(qp, now)
+        self.ring_doorbell(qp, now)
     }
 
-    /// The doorbell. A lone request leaves at once. More are left to the driver, since a program that
-    /// did that work itself would be held up in the middle of it, with the lock in its hands.
-    pub(crate) fn ring(&mut self, handle: Handle, now: Instant) -> Verb {
+    /// Starts the posted requests. A lone request leaves at once. More are left to the background thread,
+    /// since the program's own thread could be pre-empted in the middle of that work while it holds the lock.
+    pub(crate) fn ring_doorbell(&mut self, handle: Handle, now: Instant) -> Verb {
         let queues = &mut self.qps.get(handle)?.queues;
         if queues.sends.len() <= 1 || queues.attr.qp_state != IBV_QPS_RTS {
             return self.advance(handle, now);

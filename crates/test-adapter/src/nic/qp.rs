@@ -1,4 +1,4 @@
-//! Making and destroying queue pairs.
+//! The test adapter's queue pairs: making them within the profile's limits, resetting and destroying them.
 
 use super::post::{Batch, Posted};
 use super::{Handle, Locked, Nic, Owned};
@@ -24,18 +24,18 @@ pub(super) struct Route {
     pub(super) flow: Arc<Flow>,
 }
 
-/// All that a move to RESET clears.
+/// The part of a queue pair that a move to RESET clears.
 #[derive(Default)]
 pub(super) struct Queues {
     pub(super) attr: ibv_qp_attr,
     pub(super) route: Option<Route>,
     /// Requests whose completions the program cannot see yet.
     pub(super) sends: VecDeque<Posted>,
-    /// How many of those the engine has finished.
+    /// How many of `sends` the engine has finished.
     pub(super) finished: usize,
-    /// Requests that have ended with no completion since the last that had one.
-    pub(super) silent: u32,
-    /// Slots that no poll has given back.
+    /// Unsignalled requests that have ended since the last completion.
+    pub(super) unsignalled: u32,
+    /// Slots that no poll has freed yet.
     pub(super) send_slots: u32,
     pub(super) recv_slots: u32,
     pub(super) batch: Option<Batch>,
@@ -49,12 +49,12 @@ pub(super) struct Qp {
     pub(super) context: Handle,
     pub(super) device: usize,
     pub(super) domain: Handle,
-    /// For sends, then for receives.
+    /// The completion queues for sends and for receives.
     pub(super) cqs: [Handle; 2],
     pub(super) user: Handle,
     pub(super) cap: ibv_qp_cap,
     pub(super) signal_all: bool,
-    /// What the `ibv_wr_*` calls may post, if it was made for them.
+    /// The `send_ops_flags`, if the queue pair was made for the `ibv_wr_*` calls.
     pub(super) operations: Option<u64>,
     pub(super) socket: Arc<Socket>,
     pub(super) endpoint: Endpoint,
@@ -68,7 +68,8 @@ fn endpoint(core: &mut Core, domain: Handle, cap: &ibv_qp_cap) -> Verb<Endpoint>
 }
 
 impl Nic {
-    /// Writes what it granted to `attr`. `raw` holds the extended functions, if any.
+    /// Makes a queue pair, and writes the capacities granted to `attr`. `raw` holds the extended functions,
+    /// if any.
     pub(crate) fn create_qp(
         &mut self,
         attr: &mut ibv_qp_init_attr_ex,
@@ -158,7 +159,7 @@ impl Nic {
         })
     }
 
-    /// Other processes of this host have numbers too. Binding the socket is what claims one.
+    /// Claims a queue pair number by binding its socket, since other processes of this host have numbers too.
     fn take_number(&mut self) -> Verb<(u32, Socket)> {
         for _ in 0..1 << 16 {
             self.next_qp = self.next_qp.wrapping_add(1);
@@ -201,8 +202,8 @@ impl Nic {
     #[allow(unsafe_code)]
     fn forget_completions(&mut self, qp: Handle) -> Verb {
         if !self.profile().moves_data {
-            // SAFETY: it is in the table, a completion queue in use cannot be destroyed, and on this
-            // profile the program keeps both to one thread at a time.
+            // SAFETY: the queue pair is in the table, a completion queue in use cannot be destroyed, and on
+            // this profile the program keeps both to one thread at a time.
             unsafe { RawQp::clear(self.qps.get(qp)?.raw.get()) };
         }
         self.cqs.values_mut().for_each(|cq| cq.entries.retain(|entry| entry.qp != qp));

@@ -1,4 +1,4 @@
-//! Objects by the pointers that a program knows them by.
+//! Tables of the test adapter's objects, keyed by the pointers that the program holds.
 
 #![allow(unsafe_code)]
 
@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use std::collections::BTreeMap;
 use std::ptr::{self, NonNull};
 
-/// A program's pointer, as a name.
+/// A program's pointer, used only as a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Handle(pub(crate) usize);
 
@@ -26,7 +26,7 @@ impl Handle {
 /// An allocation that the program may read and write too, so no reference to it is ever made.
 pub(crate) struct Owned<T: ?Sized>(NonNull<T>);
 
-// SAFETY: it is used only for C structs and bytes, which belong to no thread.
+// SAFETY: `Owned` is used only for C structs and bytes, which belong to no thread.
 unsafe impl<T: ?Sized> Send for Owned<T> {}
 
 impl<T> Owned<T> {
@@ -64,7 +64,7 @@ impl<T> Table<T> {
         Self { kind, objects: BTreeMap::new() }
     }
 
-    /// Gives `pointer` back, for the program.
+    /// Adds an object, and returns `pointer` for the program.
     pub(super) fn insert<C>(&mut self, pointer: *mut C, object: T) -> *mut C {
         self.objects.insert(pointer.into(), object);
         pointer
@@ -90,7 +90,7 @@ impl<T> Table<T> {
         self.iter().find(|(_, object)| wanted(object)).map(|(handle, _)| handle)
     }
 
-    /// Refuses to destroy a parent while one of these `uses` it.
+    /// Refuses to destroy a parent while an object of this table `uses` it.
     pub(super) fn require_none(&self, uses: impl Fn(&T) -> bool) -> Verb {
         let unused = self.find(uses).is_none();
         Rule::DestroyOrder.require_or(Errno::EBUSY, unused, format_args!("a {} still uses it", self.kind))

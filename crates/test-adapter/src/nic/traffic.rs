@@ -1,4 +1,5 @@
-//! Packets between the engine and the fabric, and completions from the engine to the program.
+//! Moves the test adapter's packets between the engine and the fabric, and its completions from the engine to
+//! the program.
 
 use super::cq::Frees;
 use super::lock::announce_progress;
@@ -14,7 +15,7 @@ use rdmakit_verbs::{AsyncEvent, Completion, CompletionKind};
 use std::time::Instant;
 
 /// How many batches one queue pair takes in before the others, and the program, get a turn.
-const TURN: usize = 8;
+const BATCHES_PER_TURN: usize = 8;
 
 impl Queues {
     /// When the oldest finished request may complete. Only a signalled one is worth waking for.
@@ -51,9 +52,9 @@ impl Qp {
         let from_peer = envelope.source_qp == attr.dest_qp_num;
         Rule::Unreachable
             .require(from_peer, format_args!("a queue pair is connected to another than its sender"))?;
-        envelope.suits(&route.envelope)?;
+        envelope.matches_peer(&route.envelope)?;
         if envelope.read_depth > attr.max_dest_rd_atomic.max(1) {
-            // The engine refuses only if that many really are outstanding, as an adapter does.
+            // Only reported: the engine refuses if that many really are outstanding, as an adapter does.
             let (theirs, ours) = (envelope.read_depth, attr.max_dest_rd_atomic);
             Rule::ReadDepth
                 .report(format_args!("the peer's max_rd_atomic is {theirs}, and we answer {ours}"));
@@ -62,7 +63,7 @@ impl Qp {
     }
 }
 
-fn explain(status: u32) {
+fn report_failure(status: u32) {
     let (rule, detail) = match status {
         IBV_WC_LOC_LEN_ERR => (Rule::ReceiveLength, "a message was longer than its receive"),
         IBV_WC_LOC_PROT_ERR => (Rule::LocalKey, "the local key, range or rights do not fit the region"),
@@ -78,10 +79,10 @@ fn explain(status: u32) {
     rule.report(format_args!("{detail} (status {status})"));
 }
 
-/// The members that a failed completion leaves undefined hold nonsense, to trip whoever reads them.
+/// A failed completion. Its undefined members hold nonsense, to catch a program that reads them.
 fn failure(wr_id: u64, status: u32) -> ibv_wc {
     const JUNK: u32 = 0xdead_beef;
-    explain(status);
+    report_failure(status);
     ibv_wc {
         wr_id,
         status,
@@ -107,11 +108,12 @@ fn received(done: &Completion) -> ibv_wc {
 }
 
 impl Nic {
-    /// Hands the engine what has arrived, and then the time: after a stall, the acknowledgement is there already.
+    /// Passes waiting packets to the engine, and only then runs its timer: after a stall, the acknowledgement
+    /// may have arrived.
     pub(super) fn receive(&mut self, handle: Handle, now: Instant, buffer: &mut [u8]) -> Verb {
         let qp = self.qps.get(handle)?;
         let port = &mut self.ports[qp.device];
-        for _ in 0..TURN {
+        for _ in 0..BATCHES_PER_TURN {
             let Some((envelope, packets)) = qp.socket.receive(buffer) else { break };
             if port.carry(now, packets.len()) && qp.admit(&envelope, port).is_ok() {
                 let packets = packets.chunks(envelope.packet_len.max(1) as usize);
@@ -142,12 +144,12 @@ impl Nic {
                 taken
             });
         }
-        // Before any completion that it explains.
-        self.announce_fallen_ports(now);
+        // A port's event must precede any failed completion that it explains.
+        self.raise_port_down_events(now);
         self.collect(handle, now)?;
         self.release(handle, now)?;
         let qp = self.qps.get(handle)?;
-        self.driver.need(qp.deadline(), qp.queues.congested);
+        self.driver.schedule(qp.deadline(), qp.queues.congested);
         Ok(())
     }
 
@@ -191,9 +193,9 @@ impl Nic {
         loop {
             let qp = self.qps.get(handle)?;
             let Some(posted) = qp.queues.release(now) else { return Ok(()) };
-            qp.queues.silent += 1;
+            qp.queues.unsignalled += 1;
             if posted.signalled {
-                let frees = Frees::Sends(std::mem::take(&mut qp.queues.silent));
+                let frees = Frees::Sends(std::mem::take(&mut qp.queues.unsignalled));
                 let (cq, wc) = (qp.cqs[0], ibv_wc { qp_num: qp.number, ..posted.wc });
                 let entry =
                     Entry { wc, timestamp: self.ticks(now), qp: handle, frees, booking: posted.booking };

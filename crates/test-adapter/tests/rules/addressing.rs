@@ -1,6 +1,6 @@
-//! Transitions, paths, and what the fabric does with packets.
+//! Cases for the rules on state transitions and paths, and for packets that the fabric drops.
 
-use crate::rig::*;
+use crate::fixture::*;
 use std::net::Ipv4Addr;
 
 crate::cases! {
@@ -10,7 +10,7 @@ crate::cases! {
     a_reset_queue_pair_connects_again on "minimal" => [];
     roce_needs_a_global_route on "connectx-roce" => [GlobalRoute];
     a_port_can_demand_a_global_route on "connectx-ib grh-required=true" => [GlobalRoute];
-    a_hole_is_no_source on "connectx-roce gid-shift=2" => [GidIndex];
+    an_empty_gid_slot_is_no_source on "connectx-roce gid-shift=2" => [GidIndex];
     families_must_match on "connectx-roce" => [GidFamily];
     a_router_drops_a_low_hop_limit on "connectx-roce routers=1" => [HopLimit, Unreachable];
     a_router_drops_roce_v1 on "connectx-roce routers=1 roce=v1" => [Unreachable];
@@ -28,7 +28,7 @@ crate::cases! {
     a_port_goes_down_after_so_long on "connectx-ib down-after-ms=30" => [PortDown, Retries];
 }
 
-/// A write never arrives between ends that `adjust` has set up.
+/// Checks that a write never arrives between ends that `adjust` has set up.
 fn assert_lost(length: u32, adjust: impl FnOnce(&mut End, &mut End)) {
     let (a, b) = pair_with(|a, b| {
         a.give_up_soon();
@@ -89,7 +89,7 @@ fn a_port_can_demand_a_global_route() {
     assert_arrives(8, |a, b| (a.attr.ah_attr.is_global, b.attr.ah_attr.is_global) = (1, 1));
 }
 
-fn a_hole_is_no_source() {
+fn an_empty_gid_slot_is_no_source() {
     assert_eq!(Device::open(0).gids().iter().map(|entry| entry.gid_index).collect::<Vec<_>>(), [0, 1, 6, 7]);
     assert_eq!(rtr_with(|attr| attr.ah_attr.grh.sgid_index = 5), ENODATA);
 }

@@ -1,10 +1,10 @@
-//! Breaks each rule, through the C functions, and sees the refusal and its report. Each case gets a
-//! process of its own, since settings and reports belong to a process.
+//! Breaks each of the test adapter's rules through the C functions, and checks the refusal and its report.
+//! Each case gets a process of its own, since settings and reports belong to a process.
 
 mod addressing;
+mod fixture;
 mod objects;
 mod requests;
-mod rig;
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use rdmakit_test_adapter::{Adapter, Process, Rule, broken_rules, notes};
@@ -16,7 +16,7 @@ const CASE: &str = "RDMAKIT_RULE_CASE";
 pub struct Case {
     name: &'static str,
     settings: &'static str,
-    /// All of these are reported, and no other rule is reported as broken.
+    /// The rules that must be reported. No other may be reported as broken.
     reports: &'static [Rule],
     body: fn(),
 }

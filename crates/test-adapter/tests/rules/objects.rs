@@ -1,8 +1,8 @@
-//! Making and destroying things, their limits, and their events.
+//! Cases for the rules on making and destroying objects, their limits, and their events.
 
 #![allow(unsafe_code)]
 
-use crate::rig::*;
+use crate::fixture::*;
 
 crate::cases! {
     a_destroyed_object_is_gone on "minimal" => [Handle];
@@ -57,7 +57,7 @@ fn asynchronous_events_must_be_acknowledged() {
     let mut event = b.device.async_event();
     assert_eq!((event.event_type, event.element), (IBV_EVENT_QP_ACCESS_ERR, b.qp.addr()));
     assert_eq!(ibv_destroy_qp(b.qp), EBUSY);
-    // SAFETY: it is the event that was read.
+    // SAFETY: this is the event that was read.
     unsafe { ibv_ack_async_event(&mut event) };
     assert_eq!(ibv_destroy_qp(b.qp), 0);
 }
@@ -100,7 +100,7 @@ fn remote_write_needs_local_write() {
 }
 
 fn only_mapped_memory_registers() {
-    // SAFETY: nothing is ever mapped at the first page, so it is refused.
+    // SAFETY: nothing is ever mapped at the first page, so the call is refused.
     let mr = unsafe { ibv_reg_mr(Device::open(0).pd, std::ptr::without_provenance_mut(8), 8, 0) };
     assert_eq!(made(mr), Err(EFAULT));
 }

@@ -1,8 +1,8 @@
-//! Work requests, and how they complete.
+//! Cases for the rules on work requests and their completions.
 
 #![allow(unsafe_code)]
 
-use crate::rig::*;
+use crate::fixture::*;
 
 crate::cases! {
     nothing_is_posted_too_early on "minimal" => [Start];
@@ -134,20 +134,23 @@ fn a_faulty_batch_posts_nothing() {
 
 fn a_slot_is_free_only_once_a_completion_is_polled() {
     let (a, b) = pair();
-    let silent = ibv_send_wr { send_flags: 0, ..a.write(8, &b) };
+    let unsignalled = ibv_send_wr { send_flags: 0, ..a.write(8, &b) };
     a.device.arm();
-    assert!([silent, silent, silent, a.write(8, &b)].iter().all(|&wr| a.post(wr) == 0));
+    assert!([unsignalled, unsignalled, unsignalled, a.write(8, &b)].iter().all(|&wr| a.post(wr) == 0));
     a.device.cq_event();
-    assert_eq!((a.post(silent), a.device.poll().status), (ENOMEM, IBV_WC_SUCCESS));
-    assert_eq!([silent; 5].map(|wr| a.post(wr)), [0, 0, 0, 0, ENOMEM]);
+    assert_eq!((a.post(unsignalled), a.device.poll().status), (ENOMEM, IBV_WC_SUCCESS));
+    assert_eq!([unsignalled; 5].map(|wr| a.post(wr)), [0, 0, 0, 0, ENOMEM]);
     assert_eq!([8; 5].map(|length| a.post_recv(length)), [0, 0, 0, 0, ENOMEM]);
 }
 
 fn a_failure_completes_everything_and_tells_little() {
     let (a, b) = pair();
     let mut wrong = ibv_sge { lkey: read(a.mr).rkey, ..read(a.entry(8)) };
-    let silent = |wr_id| ibv_send_wr { wr_id, send_flags: 0, ..a.write(8, &b) };
-    assert_eq!([a.post(ibv_send_wr { sg_list: &mut wrong, ..silent(1) }), a.post(silent(2))], [0; 2]);
+    let unsignalled = |wr_id| ibv_send_wr { wr_id, send_flags: 0, ..a.write(8, &b) };
+    assert_eq!(
+        [a.post(ibv_send_wr { sg_list: &mut wrong, ..unsignalled(1) }), a.post(unsignalled(2))],
+        [0; 2]
+    );
     for expected in [(1, IBV_WC_LOC_PROT_ERR), (2, IBV_WC_WR_FLUSH_ERR)] {
         let wc = a.device.poll();
         assert_eq!(((wc.wr_id, wc.status), wc.qp_num), (expected, read(a.qp).qp_num));

@@ -1,4 +1,5 @@
-//! Queue pairs made with the C functions, with nothing in between to prevent a mistake.
+//! The rule tests' fixture: queue pairs made with the C functions, with nothing in between to prevent a
+//! mistake.
 //!
 //! A case is a short process, so nothing is ever freed and every pointer stays valid.
 
@@ -51,7 +52,7 @@ pub fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// A context with one of everything but a queue pair.
+/// An open context with a protection domain, a completion channel and a completion queue.
 pub struct Device {
     pub context: *mut ibv_context,
     pub pd: *mut ibv_pd,
@@ -116,7 +117,7 @@ impl Device {
     /// What `ibv_poll_cq` returns for one entry, and that entry.
     pub fn try_poll(&self) -> (c_int, ibv_wc) {
         let mut wc = ibv_wc::default();
-        // SAFETY: there is room for one.
+        // SAFETY: `wc` has room for one completion.
         (unsafe { read(self.context).ops__poll_cq.unwrap()(self.cq, 1, &mut wc) }, wc)
     }
 
@@ -125,7 +126,7 @@ impl Device {
     }
 
     pub fn arm(&self) {
-        // SAFETY: it takes no memory.
+        // SAFETY: the call takes no memory.
         assert_eq!(unsafe { read(self.context).ops__req_notify_cq.unwrap()(self.cq, 0) }, 0);
     }
 
@@ -157,7 +158,7 @@ pub struct End {
     pub device: Device,
     pub qp: *mut ibv_qp,
     pub mr: *mut ibv_mr,
-    /// What the next moves will pass.
+    /// The attributes that the next transitions will pass.
     pub attr: ibv_qp_attr,
 }
 
@@ -167,7 +168,7 @@ impl End {
         Self { device, qp, mr, attr: Default::default() }
     }
 
-    /// Chooses attributes with which it would reach `peer`.
+    /// Chooses attributes with which this end would reach `peer`.
     pub fn aim_at(&mut self, peer: &Self) {
         let (ours, theirs) = (self.device.gids().pop().unwrap(), peer.device.gids().pop().unwrap());
         let grh = ibv_global_route {
@@ -187,7 +188,7 @@ impl End {
             max_rd_atomic: 1,
             max_dest_rd_atomic: 1,
             min_rnr_timer: 12,
-            // Over two seconds in all, so that a busy machine does not use them up.
+            // Over two seconds in all, so that a busy machine does not use the retries up.
             timeout: 16,
             retry_cnt: 7,
             ..Default::default()
@@ -204,7 +205,7 @@ impl End {
         unsafe { ibv_modify_qp(self.qp, &mut ibv_qp_attr { qp_state, ..self.attr }, mask) }
     }
 
-    /// Moves it to INIT, and gives the outcome of the move to RTR.
+    /// Moves the queue pair to INIT, and returns the outcome of the move to RTR.
     pub fn try_rtr(&self) -> c_int {
         assert_eq!(self.modify(IBV_QPS_INIT, TO_INIT), 0);
         self.modify(IBV_QPS_RTR, TO_RTR)
@@ -259,7 +260,7 @@ impl End {
     }
 }
 
-/// A key that a read or a write finds, whatever the byte order.
+/// `key` in both halves of a word, so that a read or a write finds it whatever the byte order.
 pub fn both_halves(key: u32) -> u64 {
     u64::from(key) << 32 | u64::from(key)
 }

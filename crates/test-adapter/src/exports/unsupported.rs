@@ -1,5 +1,5 @@
-//! What stock programs link against but the adapter does not model. Each of these refuses in its own
-//! convention, and ignores its arguments, which C's calling conventions allow.
+//! Stubs for the functions that stock programs link against but the test adapter does not model. Each fails
+//! in its own error convention, and ignores its arguments, which C's calling conventions allow.
 
 use crate::rule::Rule;
 use nix::errno::Errno;
@@ -29,9 +29,9 @@ refusing! {
         mlx5dv_crypto_login mlx5dv_dek_destroy mlx5dv_destroy_mkey mlx5dv_devx_general_cmd mlx5dv_query_device
     ]
     c_int = -1 => [
-        rdma_accept rdma_ack_cm_event rdma_bind_addr rdma_connect rdma_create_id rdma_create_qp rdma_create_qp_ex
-        rdma_destroy_id rdma_disconnect rdma_get_cm_event rdma_getaddrinfo rdma_listen rdma_reject
-        rdma_resolve_addr rdma_resolve_route rdma_set_option
+        rdma_accept rdma_ack_cm_event rdma_bind_addr rdma_connect rdma_create_id rdma_create_qp
+        rdma_create_qp_ex rdma_destroy_id rdma_disconnect rdma_get_cm_event rdma_getaddrinfo rdma_listen
+        rdma_reject rdma_resolve_addr rdma_resolve_route rdma_set_option
     ]
     () = {} => [rdma_destroy_event_channel rdma_destroy_qp rdma_freeaddrinfo]
 }
