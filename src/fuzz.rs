@@ -146,7 +146,7 @@ pub fn assert_inert(shown: &str) {
 
 /// A fix may be pasted into a shell.
 #[track_caller]
-pub fn assert_safe_fixes(findings: &[crate::diagnose::Finding]) {
+pub fn assert_safe_fixes(findings: &[crate::model::Finding]) {
     for finding in findings {
         assert!(!finding.fix.contains("$(x)"), "{finding:?}");
     }

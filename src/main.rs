@@ -14,6 +14,7 @@ mod host;
 mod interrupt;
 mod job;
 mod median;
+mod model;
 mod name;
 mod path;
 mod peer;

@@ -1,10 +1,10 @@
 //! Opening the port and GID that a path starts from.
 
-use super::{Fault, Op, Plan};
 use crate::host::inventory::{self, DeviceKind, SOFT};
 use crate::host::{counters::Counters, net, process, tree::Node};
+use crate::model::{Fault, Host, Op, Plan};
 use crate::name::Name;
-use crate::path::{Host, Path};
+use crate::path::Path;
 use rdmakit_verbs::{
     Access, AsyncEvent, Context, Device, Gid, GidType, PortAttr, PortState, ProtectionDomain, ROCE_V2_PORT,
     SoftConfig, Transport,
@@ -21,7 +21,7 @@ const MOST_OPEN: usize = 64;
 
 /// One end of a path, as its own host needs to know it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Attachment {
+pub struct PortSelection {
     pub device: Name,
     pub port: u8,
     pub gid: Gid,
@@ -32,7 +32,7 @@ pub struct Attachment {
     pub peer_is_soft: bool,
 }
 
-impl Attachment {
+impl PortSelection {
     pub fn of(path: &Path, host: Host) -> Self {
         let end = &path.ends[host];
         Self {
@@ -56,7 +56,7 @@ pub struct Adapter {
     pub(super) attr: PortAttr,
     netdev: Option<Name>,
     /// With the index that the GID has now.
-    pub(super) at: Attachment,
+    pub(super) at: PortSelection,
 }
 
 /// The devices that one session has opened, each with a protection domain of the session's own.
@@ -64,7 +64,7 @@ pub struct Adapter {
 pub struct Adapters(HashMap<(Name, Option<SocketAddr>), (Context, ProtectionDomain)>);
 
 impl Adapters {
-    pub fn attach(&mut self, at: &Attachment) -> Result<Adapter, Fault> {
+    pub fn attach(&mut self, at: &PortSelection) -> Result<Adapter, Fault> {
         let udp_port = if at.peer_is_soft { 0 } else { ROCE_V2_PORT };
         let soft = (at.device.as_str() == SOFT).then(|| SocketAddr::new(at.gid.ip(), udp_port));
         let key = (at.device.clone(), soft);
@@ -89,7 +89,7 @@ impl Adapters {
         let mut table = context.gid_table(at.port)?;
         table.retain(|entry| entry.gid == at.gid && entry.gid_type == at.gid_type);
         let entry = table.iter().min_by_key(|entry| entry.index != at.gid_index).ok_or(Fault::GidGone)?;
-        let at = Attachment { gid_index: entry.index, ..at.clone() };
+        let at = PortSelection { gid_index: entry.index, ..at.clone() };
         let netdev = entry.ifindex.and_then(net::interface_name);
         Ok(Adapter { kind: inventory::kind_of(&context), context, pd, attr, netdev, at })
     }

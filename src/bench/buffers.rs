@@ -1,7 +1,8 @@
 //! Where each message lies in registered memory, and the request that moves it.
 
+use super::Grid;
 use super::pattern::Pattern;
-use super::{Fault, Grid, Memory, Mode, Op, Plan, Role};
+use crate::model::{Fault, Memory, Mode, Op, Plan, Role};
 use rdmakit_verbs::{Access, MemoryRegion, ProtectionDomain, RemoteAddress, SendRequest, Slice};
 
 /// The widest that cache lines come.

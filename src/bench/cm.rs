@@ -2,7 +2,8 @@
 //!
 //! The client dials one queue pair after another, so the server's are paired with them in order.
 
-use super::{Adapter, Fault};
+use super::Adapter;
+use crate::model::Fault;
 use crate::path::Path;
 use rdmakit_verbs::{CmConnection, CmListener, QueuePair};
 use serde::{Deserialize, Serialize};
@@ -62,7 +63,7 @@ fn join(mut route: CmConnection, qp: &mut QueuePair, adapter: &Adapter) -> Resul
         let text = format!("librdmacm goes through {device}/{port} rather than {}/{}", at.device, at.port);
         return Err(Fault::Cm { text, refused: false });
     }
-    route.connect(qp, super::endpoint::MAX_READS, CONNECTING).map_err(failed)?;
+    route.connect(qp, crate::model::MAX_READS, CONNECTING).map_err(failed)?;
     Ok(route)
 }
 

@@ -1,7 +1,7 @@
 //! One end's queue pairs and their completion queue.
 
 use super::adapter::Adapter;
-use super::{Fault, Features};
+use crate::model::{Fault, Features, MAX_READS};
 use crate::path::Path;
 use rdmakit_verbs::{
     Access, Completion, CompletionChannel, CompletionQueue, Connection, Context, Gid, GlobalRoute, Lid, Mtu,
@@ -9,12 +9,9 @@ use rdmakit_verbs::{
 };
 use serde::{Deserialize, Serialize};
 
-/// More outstanding reads than this gain nothing on any adapter.
-pub const MAX_READS: u8 = 16;
-
 /// The settings of a connection that both ends share.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Wiring {
+pub struct ConnectionParams {
     /// The most that may be used. Each end lowers it to both ports' active MTUs.
     pub mtu: Mtu,
     pub traffic_class: u8,
@@ -25,7 +22,7 @@ pub struct Wiring {
     pub flow_label: Option<u32>,
 }
 
-impl Wiring {
+impl ConnectionParams {
     pub fn of(path: &Path) -> Self {
         Self {
             mtu: path.mtu,
@@ -228,7 +225,7 @@ impl Endpoint {
         Address { qps, target, responder_resources: self.responder_resources(), ..Address::of(&self.adapter) }
     }
 
-    pub(super) fn connect(&mut self, peer: &Address, wiring: &Wiring) -> Result<(), Fault> {
+    pub(super) fn connect(&mut self, peer: &Address, wiring: &ConnectionParams) -> Result<(), Fault> {
         if peer.qps.len() != self.qps.len() {
             return Err(Fault::Refused { why: "the two ends have different numbers of queue pairs".into() });
         }

@@ -5,13 +5,12 @@
 
 use super::buffers::Outgoing;
 use super::endpoint::{Endpoint, Tag};
-use super::measurement::Span;
 use super::meter::Meter;
 use super::pattern::Pattern;
-use super::pulse::Pulse;
+use super::periodic_checks::PeriodicChecks;
 use super::receiver::Receiver;
 use super::verifier::Checks;
-use super::{Fault, Latency, Op, Plan, Tally};
+use crate::model::{Fault, InitiatorStats, Latency, Op, Plan, Span};
 use hdrhistogram::Histogram;
 use rdmakit_verbs::Completion;
 use std::time::{Duration, Instant};
@@ -19,13 +18,13 @@ use std::time::{Duration, Instant};
 /// Adapters that place packets out of order can deliver a last byte early. This is how long the rest may take.
 const STRAGGLERS: Duration = Duration::from_millis(200);
 
-pub(super) struct Rally<'a, 'w> {
+pub(super) struct LatencyLoop<'a, 'w> {
     plan: &'a Plan,
     checks: Option<Checks>,
     endpoint: &'a mut Endpoint,
     outgoing: &'a mut Outgoing,
     receiver: Option<&'a mut Receiver>,
-    pulse: Pulse<'w>,
+    pulse: PeriodicChecks<'w>,
     /// Finished round trips.
     round: u64,
     /// This round's queue pair, and its message's number on it.
@@ -39,12 +38,12 @@ pub(super) struct Rally<'a, 'w> {
     counts_rounds: bool,
 }
 
-impl<'a, 'w> Rally<'a, 'w> {
+impl<'a, 'w> LatencyLoop<'a, 'w> {
     pub(super) fn new(
         (plan, checks): (&'a Plan, Option<Checks>),
         endpoint: &'a mut Endpoint,
         (outgoing, receiver): (&'a mut Outgoing, Option<&'a mut Receiver>),
-        pulse: Pulse<'w>,
+        pulse: PeriodicChecks<'w>,
     ) -> Self {
         let completed = vec![0; endpoint.qps.len()];
         Self {
@@ -63,7 +62,7 @@ impl<'a, 'w> Rally<'a, 'w> {
         }
     }
 
-    pub(super) fn initiate(mut self) -> Result<Tally, Fault> {
+    pub(super) fn initiate(mut self) -> Result<InitiatorStats, Fault> {
         let limit = self.plan.limit;
         let goal = limit.count.map_or(u64::MAX, |count| count * u64::from(self.plan.qps));
         let mut meter = limit.steady.map(|span| Meter::new(span, 200));
@@ -88,7 +87,12 @@ impl<'a, 'w> Rally<'a, 'w> {
             steady = meter.as_mut().is_some_and(|meter| meter.sample(whole).is_some());
         }
         // Steadiness only says when to stop: the figures are of every sample.
-        Ok(Tally { whole, steady: steady.then_some(whole), latency: samples.summary(), ..Tally::default() })
+        Ok(InitiatorStats {
+            whole,
+            steady: steady.then_some(whole),
+            latency: samples.summary(),
+            ..InitiatorStats::default()
+        })
     }
 
     /// Answers until the watcher says stop.

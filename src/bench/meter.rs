@@ -3,7 +3,7 @@
 //! The run is cut into windows that start and end on a completion. The figure is the rate over the
 //! latest few, once they agree. They are consecutive, so a stall among them is never left out.
 
-use super::measurement::Span;
+use crate::model::Span;
 use std::collections::VecDeque;
 use std::time::Duration;
 

@@ -1,42 +1,34 @@
-//! Runs a validated [`Plan`] on connected queue pairs and gives a [`Tally`]. Nothing here prints, or
+//! Runs a validated [`Plan`] on connected queue pairs and gives a [`InitiatorStats`]. Nothing here prints, or
 //! knows how the two ends found each other.
 
 mod adapter;
 mod buffers;
-mod channel;
+mod channel_endpoint;
+mod channel_runner;
 pub mod cm;
-mod conduit;
+mod compat_runner;
 mod endpoint;
-mod fault;
-mod features;
-mod harness;
 mod latency;
-mod measurement;
 mod meter;
 mod pacer;
 mod pattern;
-mod plan;
+mod periodic_checks;
 mod probe;
-mod pulse;
+mod qp_runner;
 mod receiver;
-mod rig;
+mod runner;
 mod sender;
 mod settings;
-mod station;
 mod stream;
-mod team;
+mod threaded_runner;
 mod verifier;
 
-pub use adapter::{Adapter, Adapters, Attachment};
-pub use conduit::Conduit;
-pub use endpoint::{Address, Destination, MAX_READS, Wiring};
-pub use fault::Fault;
-pub use features::{Features, Memory, Service};
-pub use harness::{Harness, harness, memory};
-pub use measurement::{Latency, Measurement, Span, Tally};
-pub use plan::{Direction, Inline, Limit, MAX_QPS, MAX_SIZE, Mode, Op, Plan, Role};
+pub use adapter::{Adapter, Adapters, PortSelection};
+pub use channel_endpoint::ChannelEndpoint;
+pub use compat_runner::{CompatRunner, Grid};
+pub use endpoint::{Address, ConnectionParams, Destination};
+pub use periodic_checks::{Flow, RunControl};
 pub use probe::{Nonce, Probe};
-pub use pulse::{Flow, Watch};
-pub use rig::Rig;
+pub use qp_runner::QpRunner;
+pub use runner::{Runner, harness, memory};
 pub use settings::Settings;
-pub use station::{Grid, Station};

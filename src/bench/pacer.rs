@@ -3,7 +3,7 @@
 use super::endpoint::Tag;
 use super::sender::Sender;
 use super::stream::Source;
-use super::{Fault, Plan};
+use crate::model::{Fault, Plan};
 use rdmakit_verbs::QueuePair;
 use std::time::Instant;
 

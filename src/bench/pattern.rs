@@ -1,7 +1,7 @@
 //! Payloads that differ by message and by offset, so that data which is stale, misplaced or meant for
 //! another message cannot pass for right.
 
-use super::Role;
+use crate::model::Role;
 
 /// An endless stream of bytes that both ends can work out.
 #[derive(Clone, Copy)]

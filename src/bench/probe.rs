@@ -5,7 +5,8 @@
 
 use super::adapter::Adapter;
 use super::endpoint::{Endpoint, Shape};
-use super::{Address, Fault, Features, Wiring};
+use super::{Address, ConnectionParams};
+use crate::model::{Fault, Features};
 use rdmakit_verbs::{Access, Completion, MemoryRegion, RemoteAddress, SendRequest};
 use std::time::{Duration, Instant};
 
@@ -65,14 +66,16 @@ impl Probe {
     }
 
     /// Connects them side by side, since each can block for seconds on a neighbour that does not answer.
-    pub fn connect_all<'a>(probes: impl Iterator<Item = (&'a mut Result<Self, Fault>, &'a Address, Wiring)>) {
+    pub fn connect_all<'a>(
+        probes: impl Iterator<Item = (&'a mut Result<Self, Fault>, &'a Address, ConnectionParams)>,
+    ) {
         std::thread::scope(|scope| {
             for (slot, peer, wiring) in probes {
                 let connect = move || {
                     let Ok(probe) = slot else { return };
                     probe.target = peer.target;
                     // The client chooses this, and a short one would make a stream of the retries.
-                    let wiring = Wiring { ack_timeout: wiring.ack_timeout.max(14), ..wiring };
+                    let wiring = ConnectionParams { ack_timeout: wiring.ack_timeout.max(14), ..wiring };
                     if let Err(fault) = probe.endpoint.connect(peer, &wiring) {
                         *slot = Err(fault);
                     }

@@ -3,7 +3,7 @@
 use super::buffers::Buffer;
 use super::endpoint::{Endpoint, Tag};
 use super::pattern::Pattern;
-use super::{Fault, Op, Plan, Role};
+use crate::model::{Fault, Op, Plan, Role};
 use rdmakit_verbs::{Completion, QueuePair, SharedReceiveQueue, Slice};
 
 pub(super) struct Receiver {

@@ -3,18 +3,18 @@
 use super::buffers::Outgoing;
 use super::endpoint::Tag;
 use super::stream::Source;
-use super::{Fault, Plan};
+use crate::model::{Fault, Plan};
 use rdmakit_verbs::{QueuePair, SendList};
 
 /// Which of a queue pair's messages ask for a completion. Messages count from 1.
 #[derive(Clone, Copy, Debug)]
-struct Cadence {
+struct SignalPolicy {
     depth: u64,
     list: u64,
     interval: u64,
 }
 
-impl Cadence {
+impl SignalPolicy {
     fn new(plan: &Plan) -> Self {
         let (depth, list, asked) =
             (u64::from(plan.depth), u64::from(plan.post_list), u64::from(plan.signal_every));
@@ -45,7 +45,7 @@ struct Lane {
 
 pub(super) struct Sender {
     lanes: Vec<Lane>,
-    cadence: Cadence,
+    cadence: SignalPolicy,
     ring_len: usize,
     completed: u64,
 }
@@ -57,7 +57,7 @@ impl Sender {
         qps: &mut [QueuePair],
         goal: u64,
     ) -> Result<Self, Fault> {
-        let cadence = Cadence::new(plan);
+        let cadence = SignalPolicy::new(plan);
         let ring_len = outgoing.buffer.layout.slots.next_multiple_of(plan.post_list as usize);
         let lane = |(lane, qp): (usize, &mut QueuePair)| {
             let requests = (0..ring_len as u64).map(|slot| outgoing.plain_request(lane, slot));
@@ -167,7 +167,8 @@ impl Source for Sender {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bench::{Limit, Mode, Op, Settings};
+    use crate::bench::Settings;
+    use crate::model::{Limit, Mode, Op};
 
     #[test]
     fn a_queue_with_no_room_for_a_list_always_has_a_signal_on_its_way() {
@@ -178,7 +179,7 @@ mod tests {
             let base = Settings::new(Mode::Bandwidth, Op::Write, 8, Limit::count(1));
             let settings =
                 Settings { depth: Some(depth), post_list: list, signal_every: Some(every), ..base };
-            let cadence = Cadence::new(&settings.plan(limits, false).unwrap());
+            let cadence = SignalPolicy::new(&settings.plan(limits, false).unwrap());
             let mut completed = 0;
             while completed < 100 {
                 // The worst case: everything up to `completed` is known, and as much as fits is posted.

@@ -1,8 +1,7 @@
 //! From what the user asked for to a plan. Only what was left open is adapted to the devices.
 
-use super::plan::{Direction, Inline, Limit, Mode, Op, Plan};
-use super::{Fault, Features};
 use crate::host::inventory::Limits;
+use crate::model::{Direction, Fault, Features, Inline, Limit, Mode, Op, Plan};
 use crate::units;
 
 const USUAL_DEPTH: u32 = 128;

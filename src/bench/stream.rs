@@ -1,11 +1,10 @@
 //! The bandwidth loops. They allocate nothing, take no lock and read no clock for each message.
 
 use super::endpoint::{Endpoint, Tag};
-use super::measurement::Span;
 use super::meter::Meter;
-use super::pulse::Pulse;
+use super::periodic_checks::PeriodicChecks;
 use super::receiver::Receiver;
-use super::{Fault, Limit, Plan, Tally};
+use crate::model::{Fault, InitiatorStats, Limit, Plan, Span};
 use rdmakit_verbs::{Completion, QueuePair};
 use std::time::Instant;
 
@@ -37,8 +36,8 @@ pub(super) fn send(
     source: &mut impl Source,
     endpoint: &mut Endpoint,
     mut receiver: Option<&mut Receiver>,
-    pulse: &mut Pulse<'_>,
-) -> Result<Tally, Fault> {
+    pulse: &mut PeriodicChecks<'_>,
+) -> Result<InitiatorStats, Fault> {
     let mut room = [Completion::default(); POLL_BATCH];
     let mut goal = limit.count.map_or(u64::MAX, |count| count * u64::from(plan.qps));
     let least = u64::from(plan.qps) * u64::from((8 * plan.signal_every.max(plan.post_list)).max(plan.depth));
@@ -81,11 +80,11 @@ pub(super) fn send(
             }
         }
         if messages >= goal {
-            return Ok(Tally {
+            return Ok(InitiatorStats {
                 whole: Span { messages, elapsed: started.elapsed() },
                 steady,
                 starved: pulse.starved,
-                ..Tally::default()
+                ..InitiatorStats::default()
             });
         }
     }
@@ -95,8 +94,8 @@ pub(super) fn send(
 pub(super) fn receive(
     endpoint: &mut Endpoint,
     receiver: &mut Receiver,
-    pulse: &mut Pulse<'_>,
-    done: impl Fn(&Receiver, &Pulse<'_>) -> bool,
+    pulse: &mut PeriodicChecks<'_>,
+    done: impl Fn(&Receiver, &PeriodicChecks<'_>) -> bool,
 ) -> Result<(), Fault> {
     let mut room = [Completion::default(); POLL_BATCH];
     while !done(receiver, pulse) {

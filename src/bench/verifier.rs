@@ -5,7 +5,7 @@ use super::buffers::Outgoing;
 use super::endpoint::Tag;
 use super::pattern::{Pattern, mix};
 use super::stream::Source;
-use super::{Fault, Op, Plan, Role};
+use crate::model::{Fault, Op, Plan, Role};
 use rdmakit_verbs::{QueuePair, SendRequest};
 
 #[derive(Clone, Copy)]

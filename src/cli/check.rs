@@ -1,10 +1,11 @@
 use super::options::{Test, positive};
 use super::{Usage, ping, series};
-use crate::bench::{Latency, Limit, Mode, Op, Settings, Span};
-use crate::diagnose::speed::{self, Rated, SEVERAL_QPS};
-use crate::diagnose::{self, Finding};
+use crate::bench::Settings;
+use crate::diagnose;
+use crate::diagnose::speed::{self, JudgedMeasurement, SEVERAL_QPS};
 use crate::interrupt;
 use crate::job::{Findings, Job};
+use crate::model::{Finding, Latency, Limit, Mode, Op, Span};
 use crate::report::Report;
 use clap::Args;
 use std::process::ExitCode;
@@ -51,7 +52,7 @@ impl Check {
             }
             // A figure that was cut short is not one to pass or fail a link on.
             if interrupt::requested() {
-                return report.add([diagnose::reach::interrupted()]);
+                return report.add([diagnose::connect::interrupted()]);
             }
             report.add(job.review(&results, true));
             report.add(speed::too_slow(&results));
@@ -71,7 +72,7 @@ impl Check {
         report: &Report,
         (op, round_trip): (Op, Option<Latency>),
         several_qps: &mut Option<Finding>,
-    ) -> Result<Rated, Findings> {
+    ) -> Result<JudgedMeasurement, Findings> {
         let (shortest_us, usual_us) = round_trip.map_or((0.0, 0.0), |trip| (trip.min_us, trip.p50_us));
         let few = Limit { count: Some(4), ..Limit::time(DRAIN) };
         let checked =
@@ -96,7 +97,7 @@ impl Check {
         if was_held_back && drains / 4 > in_flight {
             one = alone(job, label, &settings)?;
         }
-        let wanting = |rated: &Rated| {
+        let wanting = |rated: &JudgedMeasurement| {
             rated.slowness().is_some()
                 || !job.path.is_software()
                     && self.min_gbps.is_some_and(|minimum| rated.measurement.gbps() < minimum)

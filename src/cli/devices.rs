@@ -1,10 +1,9 @@
 use super::Usage;
 use super::doctor::Source;
-use crate::diagnose::Severity;
 use crate::diagnose::audit::{self, audit_pick};
 use crate::host::net;
-use crate::path::Pick;
-use crate::peer::IpAndPort;
+use crate::model::{IpAndPort, Severity};
+use crate::path::PortFilter;
 use crate::report::{Report, Style};
 use clap::Args;
 use std::net::IpAddr;
@@ -43,7 +42,7 @@ impl Devices {
                 report.devices(&snapshot);
                 // A listing judges nothing, but an empty one needs a reason.
                 if snapshot.devices.is_empty() {
-                    report.add(errors(Pick::default()));
+                    report.add(errors(PortFilter::default()));
                 }
             }
             Some(address) => {
@@ -51,7 +50,7 @@ impl Devices {
                 match audit::way_to(&snapshot, address, asked) {
                     Ok(way) => {
                         report.way(&snapshot, address, &way);
-                        report.add(errors(Pick {
+                        report.add(errors(PortFilter {
                             device: Some(way.device.name.clone()),
                             port: Some(way.port.number),
                             gid_index: None,
@@ -60,8 +59,9 @@ impl Devices {
                     Err(finding) => {
                         report.devices(&snapshot);
                         // With no device at all, advice about routes would mislead.
-                        let explained = snapshot.devices.is_empty() && errors(Pick::default()).count() > 0;
-                        report.add(errors(Pick::default()).chain((!explained).then_some(*finding)));
+                        let explained =
+                            snapshot.devices.is_empty() && errors(PortFilter::default()).count() > 0;
+                        report.add(errors(PortFilter::default()).chain((!explained).then_some(*finding)));
                     }
                 }
             }

@@ -1,8 +1,8 @@
 use super::Usage;
 use super::options::{Test, positive};
 use super::series::{self, Series};
-use crate::bench::Mode;
 use crate::diagnose::speed;
+use crate::model::Mode;
 use clap::Args;
 use std::process::ExitCode;
 

@@ -9,12 +9,12 @@ use std::process::ExitCode;
 #[command(after_help = "\
 Examples:
   rdmakit link ~/bin    with that first on PATH, scripts that call ib_write_bw run rdmakit")]
-pub struct Link {
+pub struct LinkCommand {
     /// Where the links go; it is made if it is missing. No file in it is ever replaced
     dir: PathBuf,
 }
 
-impl Link {
+impl LinkCommand {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         let program = std::env::current_exe()?.canonicalize()?;
         let is_ours = |link: &PathBuf| link.canonicalize().is_ok_and(|target| target == program);

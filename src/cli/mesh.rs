@@ -1,11 +1,12 @@
 use super::Usage;
 use super::options::{Credentials, LocalPort, Output, message_size, mtu, positive};
-use crate::diagnose::{Finding, Outcome};
-use crate::fleet::launcher::{self, Place};
-use crate::fleet::muster::{self, Meeting};
-use crate::fleet::{self, Crew, Load, Plan, Wanted, agent, hostlist};
+use crate::fleet::launcher::{self, RankInfo};
+use crate::fleet::startup::{self, Rendezvous};
+use crate::fleet::{self, AgentPool, Load, MeshPlan, RailFilter, agent};
+use crate::host::input::{self, Input};
+use crate::model::{Finding, IpAndPort, Outcome, Target, hostlist};
 use crate::name::Name;
-use crate::peer::{Auth, IpAndPort, Target, Trunk};
+use crate::peer::{AgentConnection, Auth};
 use crate::report::{Steps, escape, print_error};
 use crate::units;
 use clap::{ArgGroup, Args, value_parser};
@@ -113,11 +114,11 @@ fn member_ends(who: &str, outcome: Result<(), String>) -> ExitCode {
 impl Mesh {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         if self.stdio {
-            let served = Trunk::stdio().and_then(|trunk| Ok(agent::serve(&trunk, None)?));
+            let served = AgentConnection::stdio().and_then(|trunk| Ok(agent::serve(&trunk, None)?));
             return Ok(member_ends("mesh", served.map_err(|error| error.to_string())));
         }
         let crew = match self.targets()? {
-            Some(targets) => Ok(muster::over_ssh(&targets, self.copy, self.timeout)),
+            Some(targets) => Ok(startup::over_ssh(&targets, self.copy, self.timeout)),
             None => {
                 let (place, meeting) = self.meeting()?;
                 if place.rank > 0 {
@@ -125,10 +126,10 @@ impl Mesh {
                         |why: Finding| [vec![why.summary], why.evidence, vec![why.fix]].concat().join("; ");
                     return Ok(member_ends(
                         &format!("rank {}", place.rank),
-                        muster::follow(&place, &meeting).map_err(told),
+                        startup::follow(&place, &meeting).map_err(told),
                     ));
                 }
-                muster::lead(place, &meeting)
+                startup::lead(place, &meeting)
             }
         };
         Ok(self.coordinate(crew))
@@ -137,7 +138,7 @@ impl Mesh {
     fn targets(&self) -> Result<Option<Vec<Target>>, Usage> {
         let targets = match (&self.hosts, &self.hostfile) {
             (Some(list), _) => hostlist::parse(list).map_err(|why| Usage(format!("--hosts: {why}")))?,
-            (_, Some(file)) => hostlist::read(file).map_err(Usage)?,
+            (_, Some(file)) => read_hostfile(file).map_err(Usage)?,
             _ => return Ok(None),
         };
         if let [only] = &targets[..] {
@@ -148,7 +149,7 @@ impl Mesh {
         Ok(Some(targets))
     }
 
-    fn meeting(&self) -> Result<(Place, Meeting), Usage> {
+    fn meeting(&self) -> Result<(RankInfo, Rendezvous), Usage> {
         let place = launcher::place(|name| std::env::var(name).ok()).map_err(Usage)?;
         let place =
             place.ok_or_else(|| Usage("start it under srun or mpirun, or give --hosts LIST --ssh".into()))?;
@@ -174,13 +175,13 @@ impl Mesh {
         }
         // Ranks that meet on loopback need no port that others can see.
         let bind = bind.or(host.parse().ok().filter(IpAddr::is_loopback));
-        let port = given.or(port).unwrap_or(muster::DEFAULT_PORT);
-        Ok((place, Meeting { host, port, bind, auth, timeout: self.timeout }))
+        let port = given.or(port).unwrap_or(startup::DEFAULT_PORT);
+        Ok((place, Rendezvous { host, port, bind, auth, timeout: self.timeout }))
     }
 
-    fn coordinate(&self, crew: Result<Crew, Finding>) -> ExitCode {
-        let plan = Plan {
-            rails: Wanted { pick: self.local.pick(), subnets: self.rail.clone() },
+    fn coordinate(&self, crew: Result<AgentPool, Finding>) -> ExitCode {
+        let plan = MeshPlan {
+            rails: RailFilter { pick: self.local.pick(), subnets: self.rail.clone() },
             load: Load {
                 size: self.size,
                 time: self.duration,
@@ -202,4 +203,13 @@ impl Mesh {
         report.add(findings);
         report.finish()
     }
+}
+
+/// The error names the file, and the line if one is to blame.
+fn read_hostfile(path: &std::path::Path) -> Result<Vec<Target>, String> {
+    // Some schedulers list a host once for each of its cores.
+    const LONGEST_FILE: u64 = 16 << 20;
+    let text = Input::open(path).and_then(|file| input::text(file, LONGEST_FILE));
+    let hosts = text.map_err(|error| error.to_string()).and_then(|text| hostlist::parse(&text));
+    hosts.map_err(|why| format!("{}: {why}", path.display()))
 }

@@ -22,7 +22,7 @@ mod serve;
 mod tune;
 
 use crate::diagnose::kinds::BAD_USAGE;
-use crate::diagnose::{Outcome, Side};
+use crate::model::{Outcome, Side};
 use crate::report::{Report, Style, done, escape, print, print_error};
 use clap::{Parser, Subcommand};
 use std::ffi::OsString;
@@ -59,7 +59,7 @@ enum Command {
     Report(report::Report),
     Serve(serve::Serve),
     Key(key::Key),
-    Link(link::Link),
+    Link(link::LinkCommand),
     Pipe(pipe::Pipe),
     Completions(completions::Completions),
     #[command(hide = true)]

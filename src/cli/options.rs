@@ -1,12 +1,12 @@
 //! The options that several commands share.
 
 use super::Usage;
-use crate::bench::MAX_SIZE;
-use crate::job::{Job, Order};
+use crate::job::{Job, JobSpec};
+use crate::model::{MAX_SIZE, Pair, Target};
 use crate::name::Name;
-use crate::path::{Pair, Pick};
+use crate::path::PortFilter;
 use crate::peer::key::Key;
-use crate::peer::{Auth, DEFAULT_PORT, Reach, Target};
+use crate::peer::{Auth, DEFAULT_PORT, PeerSpec};
 use crate::report::{Report, Style};
 use crate::units;
 use clap::{Args, value_parser};
@@ -51,8 +51,8 @@ pub struct LocalPort {
 }
 
 impl LocalPort {
-    pub fn pick(&self) -> Pick {
-        Pick { device: self.device.clone(), port: self.ib_port, gid_index: self.gid_index }
+    pub fn pick(&self) -> PortFilter {
+        PortFilter { device: self.device.clone(), port: self.ib_port, gid_index: self.gid_index }
     }
 }
 
@@ -146,14 +146,14 @@ pub struct Test {
 }
 
 impl Test {
-    fn reach(&self) -> Result<Reach, Usage> {
+    fn reach(&self) -> Result<PeerSpec, Usage> {
         let Some(target) = self.host.clone() else {
-            return self
-                .port
-                .map_or(Ok(Reach::Here), |_| Err(Usage("-p is a server's port, so it needs a HOST".into())));
+            return self.port.map_or(Ok(PeerSpec::Here), |_| {
+                Err(Usage("-p is a server's port, so it needs a HOST".into()))
+            });
         };
         if self.ssh {
-            return Ok(Reach::Ssh { target, copy: self.copy });
+            return Ok(PeerSpec::Ssh { target, copy: self.copy });
         } else if target.user.is_some() {
             return Err(Usage(format!("{target} names a user, which only --ssh can use")));
         }
@@ -164,7 +164,7 @@ impl Test {
             (_, Some(0)) => return Err(Usage("a server cannot be at port 0".into())),
             (named, flag) => named.or(flag).unwrap_or(DEFAULT_PORT),
         };
-        Ok(Reach::Serve { target, port, auth: self.credentials.auth()? })
+        Ok(PeerSpec::Serve { target, port, auth: self.credentials.auth()? })
     }
 
     /// The arguments that reach the same peer by the same way, each after a space. The MTU is left out.
@@ -214,9 +214,9 @@ impl Test {
         measure: impl FnOnce(&mut Job, &mut Report),
     ) -> Result<ExitCode, Usage> {
         let remote =
-            Pick { device: self.remote_device.clone(), port: None, gid_index: self.remote_gid_index };
+            PortFilter { device: self.remote_device.clone(), port: None, gid_index: self.remote_gid_index };
         let picks = Pair { local: self.local.pick(), remote };
-        let order = Order {
+        let order = JobSpec {
             reach: self.reach()?,
             picks,
             mtu: self.mtu,

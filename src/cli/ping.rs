@@ -1,8 +1,9 @@
 use super::options::{Test, message_size, positive};
 use super::{Usage, series};
-use crate::bench::{Limit, Mode, Op, Settings};
-use crate::diagnose::speed::{self, Rated};
+use crate::bench::Settings;
+use crate::diagnose::speed::{self, JudgedMeasurement};
 use crate::job::Job;
+use crate::model::{Limit, Mode, Op};
 use crate::report::Report;
 use clap::{Args, value_parser};
 use std::process::ExitCode;
@@ -42,7 +43,7 @@ pub(super) fn step(
     report: &mut Report,
     settings: &Settings,
     maximum_us: Option<f64>,
-) -> Option<Rated> {
+) -> Option<JudgedMeasurement> {
     let outcome = series::measure(job, report, settings);
     let rated = report.outcome("ping", outcome)?;
     report.add(maximum_us.and_then(|maximum| speed::above_maximum([&rated].into_iter(), maximum)));

@@ -1,7 +1,8 @@
 use super::options::Test;
 use super::{Usage, serve};
+use crate::model::IpAndPort;
+use crate::peer::Sink;
 use crate::peer::listener::{self, Config, Event};
-use crate::peer::{IpAndPort, Sink};
 use crate::report::{self, Log, print_error};
 use crate::units::figure;
 use clap::Args;
@@ -64,7 +65,7 @@ impl Pipe {
     /// Standard output is the stream, so everything else goes to standard error.
     fn listen(&self) -> Result<ExitCode, Usage> {
         let sink = Arc::new(Sink::new(std::io::stdout().as_fd().try_clone_to_owned()?.into()));
-        let door = match serve::Door::open(&self.test.credentials, self.bind, self.test.port)? {
+        let door = match serve::KeyedListener::open(&self.test.credentials, self.bind, self.test.port)? {
             Ok(door) => door,
             Err(why) => return serve::fail(&why),
         };

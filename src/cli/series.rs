@@ -2,11 +2,12 @@
 
 use super::Usage;
 use super::options::message_size;
-use crate::bench::{Direction, Features, Limit, MAX_QPS, Memory, Mode, Op, Service, Settings};
+use crate::bench::Settings;
+use crate::diagnose;
 use crate::diagnose::kinds::INTERRUPTED;
-use crate::diagnose::speed::Rated;
-use crate::diagnose::{self, Finding, Side};
+use crate::diagnose::speed::JudgedMeasurement;
 use crate::job::{Findings, Job};
+use crate::model::{Direction, Features, Finding, Limit, MAX_QPS, Memory, Mode, Op, Service, Side};
 use crate::report::Report;
 use crate::{interrupt, units};
 use clap::{Args, value_parser};
@@ -119,7 +120,7 @@ impl Series {
 }
 
 /// One run, with its progress shown. A run that was stopped before anything completed has no figure.
-pub fn measure(job: &mut Job, report: &Report, settings: &Settings) -> Result<Rated, Findings> {
+pub fn measure(job: &mut Job, report: &Report, settings: &Settings) -> Result<JudgedMeasurement, Findings> {
     let rated = if interrupt::requested() {
         None
     } else {
@@ -127,7 +128,7 @@ pub fn measure(job: &mut Job, report: &Report, settings: &Settings) -> Result<Ra
     };
     rated
         .filter(|rated| rated.measurement.span.messages > 0)
-        .ok_or_else(|| vec![diagnose::reach::interrupted()])
+        .ok_or_else(|| vec![diagnose::connect::interrupted()])
 }
 
 /// Figures that were measured stand, although the rest was not.
@@ -138,7 +139,7 @@ pub fn stopped_early() -> Finding {
 }
 
 /// Runs until one fails or the user stops it, and returns what was measured.
-pub fn run(job: &mut Job, report: &mut Report, runs: &[Settings]) -> Vec<Rated> {
+pub fn run(job: &mut Job, report: &mut Report, runs: &[Settings]) -> Vec<JudgedMeasurement> {
     let (mut results, mut failed) = (Vec::new(), false);
     for settings in runs {
         match measure(job, report, settings) {
@@ -162,7 +163,7 @@ pub fn run(job: &mut Job, report: &mut Report, runs: &[Settings]) -> Vec<Rated> 
     if interrupt::requested() && !results.is_empty() {
         report.add([stopped_early()]);
     }
-    let first_direction = |rated: &&Rated| {
+    let first_direction = |rated: &&JudgedMeasurement| {
         runs.first().is_some_and(|first| first.direction == rated.measurement.plan.direction)
     };
     let sweep: Vec<_> = results.iter().filter(first_direction).collect();

@@ -1,10 +1,10 @@
 use super::Usage;
 use super::options::{Credentials, LocalPort};
 use crate::diagnose::kinds::CONTROL_CHANNEL_BLOCKED;
-use crate::diagnose::{Outcome, Side};
+use crate::model::{IpAndPort, Outcome, Side};
 use crate::peer::key::{self, Key};
 use crate::peer::listener::{self, Config, Event};
-use crate::peer::{self, Auth, Caps, DEFAULT_PORT, IpAndPort};
+use crate::peer::{self, Auth, Caps, DEFAULT_PORT};
 use crate::report::{self, Log, Report, Style, escape, print, print_error};
 use crate::{host, units};
 use clap::{Args, value_parser};
@@ -64,7 +64,7 @@ impl Serve {
             return peer::serve_stdio()
                 .map_or_else(|error| fail(&error.to_string()), |()| Ok(ExitCode::SUCCESS));
         }
-        let door = match Door::open(&self.credentials, self.bind, self.port)? {
+        let door = match KeyedListener::open(&self.credentials, self.bind, self.port)? {
             Ok(door) => door,
             Err(why) if self.json => {
                 let mut report = Report::new("serve", Style { json: true, strict: false });
@@ -96,14 +96,14 @@ impl Serve {
 }
 
 /// A listening socket, and the key to it.
-pub(super) struct Door {
+pub(super) struct KeyedListener {
     pub(super) socket: TcpListener,
     pub(super) key: Option<Key>,
     address: SocketAddr,
     key_is_new: bool,
 }
 
-impl Door {
+impl KeyedListener {
     /// The inner error says why the port cannot be had.
     pub(super) fn open(
         credentials: &Credentials,

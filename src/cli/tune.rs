@@ -1,11 +1,12 @@
 use super::options::{Test, message_size};
 use super::{Usage, series};
-use crate::bench::{Limit, MAX_QPS, Mode, Op, Settings};
+use crate::bench::Settings;
 use crate::diagnose;
 use crate::diagnose::kinds::{MEMLOCK_LIMIT, SERVER_LIMIT, UNSUPPORTED};
-use crate::diagnose::speed::Rated;
+use crate::diagnose::speed::JudgedMeasurement;
 use crate::host::inventory::DeviceKind;
 use crate::job::{Findings, Job};
+use crate::model::{Limit, MAX_QPS, Mode, Op};
 use crate::path::{Ceiling, Path};
 use crate::report::{Best, Report};
 use crate::tune::{Bench, Bottleneck, Knob, Point, Room, Search};
@@ -73,10 +74,10 @@ fn settings(op: Op, point: &Point, limit: Limit) -> Settings {
 }
 
 impl Trials<'_> {
-    fn measure(&mut self, point: &Point, limit: Limit) -> Result<Rated, Findings> {
+    fn measure(&mut self, point: &Point, limit: Limit) -> Result<JudgedMeasurement, Findings> {
         self.job.path.mtu = point.mtu;
         let rated = self.job.measure(&settings(self.op, point, limit), &AtomicU64::default())?;
-        if rated.measurement.partial { Err(vec![diagnose::reach::interrupted()]) } else { Ok(rated) }
+        if rated.measurement.partial { Err(vec![diagnose::connect::interrupted()]) } else { Ok(rated) }
     }
 }
 
@@ -187,7 +188,7 @@ impl Tune {
 }
 
 /// The limit as far as the figure alone shows it.
-fn apparent_limit(path: &Path, best: &Rated) -> Bottleneck {
+fn apparent_limit(path: &Path, best: &JudgedMeasurement) -> Bottleneck {
     let gbps = best.measurement.gbps();
     match Ceiling::of(path, best.measurement.plan.size) {
         Some(ceiling)

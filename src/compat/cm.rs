@@ -18,13 +18,13 @@ const RESOLVING: Duration = Duration::from_secs(3);
 const ATTEMPTS: u32 = 50;
 
 /// Gives the way to the peer for one queue pair after another.
-pub(super) struct Switchboard {
+pub(super) struct CmConnector {
     rendezvous: Rendezvous,
     tos: Option<u8>,
     listener: Option<CmListener>,
 }
 
-impl Switchboard {
+impl CmConnector {
     pub(super) fn new(rendezvous: &Rendezvous, tos: Option<u8>) -> Result<Self> {
         let listen = || CmListener::bind(rendezvous.listening_address(), tos);
         Ok(Self {
@@ -98,7 +98,7 @@ pub(super) struct CmLink {
 impl CmLink {
     pub(super) fn open(mut route: CmConnection) -> Result<Self> {
         let device = Device::list()?.into_iter().find(|device| device.name() == route.device());
-        let gone = || crate::bench::Fault::DeviceGone { device: crate::name::Name::new(route.device()) };
+        let gone = || crate::model::Fault::DeviceGone { device: crate::name::Name::new(route.device()) };
         let context = device.ok_or_else(gone)?.open()?;
         let (pd, channel) = (context.alloc_pd()?, context.create_completion_channel()?);
         let cq = context.create_cq(2 * RECEIVES as u32, Some(&channel))?;

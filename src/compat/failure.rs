@@ -1,12 +1,12 @@
 //! Why a compatible command stopped, and the local diagnosis that goes with it.
 
 use super::remark;
-use crate::bench::Fault;
-use crate::diagnose::{self, Finding, Severity, audit};
+use crate::diagnose::{self, audit};
 use crate::host::inventory::SOFT;
 use crate::host::snapshot::Snapshot;
 use crate::host::{clock, tree::Node};
-use crate::path::{Host, Path, Pick};
+use crate::model::{Fault, Finding, Host, Severity};
+use crate::path::{Path, PortFilter};
 use crate::report;
 use std::process::ExitCode;
 
@@ -43,8 +43,8 @@ pub(super) fn require(holds: bool, text: &str) -> Result<()> {
 
 /// How far a command had come.
 #[derive(Default)]
-pub(super) struct Trail {
-    pub(super) pick: Pick,
+pub(super) struct FailureContext {
+    pub(super) pick: PortFilter,
     /// With our own end in both places, since the peer's is not known.
     pub(super) path: Option<Path>,
     /// The original's status for a failure from here on, if that is not 1.
@@ -52,7 +52,7 @@ pub(super) struct Trail {
 }
 
 impl Failure {
-    pub(super) fn report(self, trail: &Trail) -> ExitCode {
+    pub(super) fn report(self, trail: &FailureContext) -> ExitCode {
         let mut status = 1;
         match self {
             Self::Shown => {}
@@ -94,7 +94,7 @@ fn hint(fault: &Fault) -> Option<&'static str> {
     }
 }
 
-impl Trail {
+impl FailureContext {
     /// The originals count cycles, so a slow clock would make our latencies differ from theirs.
     pub(super) fn mention_slow_clock(&self) {
         let source = clock::source(&Node::this_machine());

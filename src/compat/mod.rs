@@ -6,11 +6,11 @@
 mod cm;
 mod control;
 mod failure;
-mod gauge;
 mod getopt;
+mod opened_port;
 mod perftest;
 mod pingpong;
-mod site;
+mod run_monitor;
 
 use crate::report;
 use std::ffi::OsString;
@@ -31,7 +31,7 @@ pub fn run(words: &[OsString]) -> Option<ExitCode> {
     let (at, name) = (0..)
         .zip(candidates)
         .find_map(|(at, word)| Some((at, names().find(|name| word == Some(name.as_ref()))?)))?;
-    let mut trail = failure::Trail::default();
+    let mut trail = failure::FailureContext::default();
     let outcome = match perftest::COMMANDS.iter().find(|command| command.name == name) {
         Some(command) => perftest::run(command, &words[at + 1..], &mut trail),
         None => pingpong::run(&words[at + 1..], &mut trail),

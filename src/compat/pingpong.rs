@@ -2,16 +2,14 @@
 
 use super::DEFAULT_PORT;
 use super::control::{Control, Rendezvous};
-use super::failure::{Failure, Result, Trail};
-use super::gauge::{Gauge, Length};
+use super::failure::{Failure, FailureContext, Result};
 use super::getopt::{self, Flag, Words};
-use super::site::{Site, Survey};
-use crate::bench::{
-    Direction, Fault, Features, Grid, Inline, Limit, MAX_SIZE, Memory, Mode, Op, Plan, Role, Span, Station,
-    Wiring,
-};
+use super::opened_port::{OpenedPort, Survey};
+use super::run_monitor::{Length, RunMonitor};
+use crate::bench::{CompatRunner, ConnectionParams, Grid};
+use crate::model::{Direction, Fault, Features, Inline, Limit, MAX_SIZE, Memory, Mode, Op, Plan, Role, Span};
 use crate::name::Name;
-use crate::path::Pick;
+use crate::path::PortFilter;
 use crate::report::print;
 use rdmakit_verbs::{Gid, Lid, Mtu, Psn, QpNumber};
 use std::ffi::OsString;
@@ -128,7 +126,7 @@ pub(super) fn parse(arguments: &[OsString]) -> Result<()> {
     plan(&Words::parse(arguments, FLAGS, &[])?).map(drop)
 }
 
-pub(super) fn run(arguments: &[OsString], trail: &mut Trail) -> Result<()> {
+pub(super) fn run(arguments: &[OsString], trail: &mut FailureContext) -> Result<()> {
     let words = Words::parse(arguments, FLAGS, &["-U --allow-cc-unprotected"])?;
     if words.has("help") {
         print(&getopt::help(NAME, FLAGS));
@@ -146,7 +144,7 @@ pub(super) fn run(arguments: &[OsString], trail: &mut Trail) -> Result<()> {
     }
     let mtu = super::perftest::mtu(&words)?.unwrap_or(Mtu::B1024);
     let service_level = words.number("sl", 0..=15)?.unwrap_or(0);
-    let pick = Pick {
+    let pick = PortFilter {
         device: words.text("ib-dev").map(Name::new),
         port: words.number("ib-port", 1..=u8::MAX)?,
         gid_index: words.number("gid-idx", 0..=u8::MAX)?,
@@ -167,13 +165,14 @@ pub(super) fn run(arguments: &[OsString], trail: &mut Trail) -> Result<()> {
         plan.recv_depth = plan.recv_depth.min(site.adapter.deepest_queue());
     }
     let mut station = equip(&site, &plan, &words)?;
-    let wiring = Wiring { mtu, service_level, flow_label: Some(0), ..Wiring::of(&site.path) };
+    let wiring =
+        ConnectionParams { mtu, service_level, flow_label: Some(0), ..ConnectionParams::of(&site.path) };
     introduce(&mut control, &site, &mut station, wiring)?;
     let first = control.leads;
     drop(control);
 
     let rounds = plan.limit.count.unwrap_or(1);
-    let (mut gauge, started) = (Gauge::new(None, Length::Count(rounds)), Instant::now());
+    let (mut gauge, started) = (RunMonitor::new(None, Length::Count(rounds)), Instant::now());
     let outcome = station.volley(&plan, first, &mut Vec::new(), &mut gauge);
     let outcome = outcome.map(|()| Span { messages: rounds, elapsed: started.elapsed() });
     print_results(&plan, gauge.conclude(outcome)?, &station);
@@ -190,14 +189,14 @@ pub(super) fn run(arguments: &[OsString], trail: &mut Trail) -> Result<()> {
     Ok(())
 }
 
-fn equip(site: &Site, plan: &Plan, words: &Words) -> Result<Station> {
+fn equip(site: &OpenedPort, plan: &Plan, words: &Words) -> Result<CompatRunner> {
     let lacks = |what: &str| Fault::Unsupported {
         what: format!("{} offers no {what}", site.path.ends.local.port.device),
     };
     let is_lack = |fault: &Fault| matches!(fault, Fault::Verb { errno: Some(libc::EOPNOTSUPP), .. });
     let inline = if plan.features.memory == Memory::Pinned && plan.size <= 220 { plan.size } else { 0 };
     let mut station =
-        Station::new(site.adapter.clone(), plan, Role::Client, Grid { page: PAGE, line: 64 }, inline)
+        CompatRunner::new(site.adapter.clone(), plan, Role::Client, Grid { page: PAGE, line: 64 }, inline)
             .map_err(|fault| {
                 if plan.features.timestamps && is_lack(&fault) {
                     lacks("completion timestamps (-t)")
@@ -220,12 +219,17 @@ fn equip(site: &Site, plan: &Plan, words: &Words) -> Result<Station> {
 }
 
 /// The server is ready to receive before it answers, and the client then says `done`.
-fn introduce(control: &mut Control, site: &Site, station: &mut Station, wiring: Wiring) -> Result<()> {
+fn introduce(
+    control: &mut Control,
+    site: &OpenedPort,
+    station: &mut CompatRunner,
+    wiring: ConnectionParams,
+) -> Result<()> {
     let address = station.address();
     let (qp, psn) = address.qps[0];
     let no_gid = Gid::from([0; 16]);
     let ours = Card {
-        lid: Site::advertised_lid(&address),
+        lid: OpenedPort::advertised_lid(&address),
         qp,
         psn,
         gid: if wiring.global { address.gid } else { no_gid },
@@ -258,7 +262,7 @@ fn introduce(control: &mut Control, site: &Site, station: &mut Station, wiring: 
     Ok(())
 }
 
-fn print_results(plan: &Plan, span: Span, station: &Station) {
+fn print_results(plan: &Plan, span: Span, station: &CompatRunner) {
     let (bytes, seconds) = (2 * u64::from(plan.size) * span.messages, span.elapsed.as_secs_f64());
     print(&format!(
         "{bytes} bytes in {seconds:.2} seconds = {:.2} Mbit/sec\n",

@@ -2,10 +2,10 @@
 
 use super::kinds::*;
 use super::wording::{self, describe, interface_mtu};
-use super::{Finding, Severity, Side};
 use crate::host::inventory::{DeviceKind, GidSlot, Port};
 use crate::host::net::{is_link_local, same_subnet};
-use crate::path::{Ceiling, Host, NoPath, Pair, Path, View};
+use crate::model::{Finding, Host, Pair, Severity, Side};
+use crate::path::{Ceiling, HostView, NoPath, Path};
 use crate::units::figure;
 use rdmakit_verbs::{GidType, LinkLayer, PortState, Transport};
 
@@ -42,7 +42,7 @@ pub fn another_device_works(host: Host, working: &Path) -> Finding {
 }
 
 /// `unforced` is the path that is chosen with no GID index given, and whether a probe passed on it.
-pub fn no_path(why: &NoPath, views: &Pair<View>, unforced: Option<(&Path, bool)>) -> Finding {
+pub fn no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path, bool)>) -> Finding {
     let name = |host: &Host| &views[*host].inventory.host;
     let ports = |host: &Host| views[*host].inventory.ports.iter();
     let listing = |host: &Host| {
@@ -113,7 +113,7 @@ pub(super) fn inactive(host: Host, name: &crate::name::Name, port: &Port) -> Fin
     wording::port_down(host, name, port, port.state, netdev(port))
 }
 
-fn gid_kinds(slots: &Pair<GidSlot>, views: &Pair<View>, unforced: Option<(&Path, bool)>) -> Finding {
+fn gid_kinds(slots: &Pair<GidSlot>, views: &Pair<HostView>, unforced: Option<(&Path, bool)>) -> Finding {
     let what = if slots.local.gid_type == slots.remote.gid_type { "address family" } else { "RoCE version" };
     let astray = |host| {
         views[host].pick.gid_index.is_some()
@@ -322,11 +322,10 @@ fn mtu_small(path: &Path, size: u32, ceiling: Ceiling) -> Option<Finding> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::pcie;
     use crate::name::Name;
     use crate::path::fixtures::{best, two_roce_hosts};
 
-    fn refusal(views: &Pair<View>) -> (&'static str, Side) {
+    fn refusal(views: &Pair<HostView>) -> (&'static str, Side) {
         let finding = no_path(&crate::path::candidates(views).unwrap_err(), views, None);
         (finding.kind.id, finding.side)
     }
@@ -411,7 +410,7 @@ mod tests {
             "{noted:?}"
         );
         path.ends.local.port.pcie =
-            Some(pcie::Link { function: Name::new("0000:01:00.0"), lanes: 8, speed: 8.0 });
+            Some(crate::model::PcieLink { function: Name::new("0000:01:00.0"), lanes: 8, speed: 8.0 });
         assert_eq!(ids(&limits(&path, 65_536)), [("pcie-link-limited", Severity::Warning, Side::Local)]);
     }
 }

@@ -4,11 +4,11 @@
 //! would make some samples too short. Nor is the cycle counter read instead, since a kernel that passes over
 //! it may have seen it leap.
 
-use super::Finding;
 use super::kinds::SLOW_CLOCK;
 use crate::host::inventory::DeviceKind;
+use crate::model::{Finding, Host};
 use crate::name::Name;
-use crate::path::{End, Host};
+use crate::path::End;
 
 /// For round trips that this host timed. A software device's are too long for it to matter.
 pub fn caveat(local: &End, source: Option<Name>) -> Option<Finding> {

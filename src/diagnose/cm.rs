@@ -1,11 +1,9 @@
 //! Connections through librdmacm.
 
-use super::Finding;
 use super::kinds::*;
-use crate::bench::Fault;
-use crate::diagnose::Side;
 use crate::host::inventory::DeviceKind;
-use crate::path::{Host, Path};
+use crate::model::{Fault, Finding, Host, Side};
+use crate::path::Path;
 use rdmakit_verbs::LinkLayer;
 
 /// Why librdmacm cannot connect `path`, if it is to and that shows without trying.

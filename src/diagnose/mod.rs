@@ -6,16 +6,12 @@ pub mod audit;
 pub mod choice;
 pub mod clock;
 pub mod cm;
+pub mod connect;
 pub mod dead_path;
-mod finding;
 pub mod kinds;
-pub mod reach;
 pub mod run;
 pub mod speed;
-mod told;
 pub mod traffic;
 mod wording;
 
-pub use finding::{Finding, Kind, Outcome, Severity, Side, Verdict};
-pub use told::Told;
-pub use wording::setup_fix;
+pub use wording::{hosts_to_pull, setup_fix};

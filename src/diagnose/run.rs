@@ -1,10 +1,10 @@
 //! What a fault on one end says by itself.
 
+use super::choice;
 use super::kinds::*;
-use super::{Finding, Side, choice};
-use crate::bench::Fault;
 use crate::host::inventory::Port;
-use crate::path::{Host, Path};
+use crate::model::{Fault, Finding, Host, Side};
+use crate::path::Path;
 use crate::units::bytes;
 use rdmakit_verbs::PortState;
 

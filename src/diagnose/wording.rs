@@ -1,12 +1,13 @@
 //! What the audit of one host and the test of a path both have to say.
 
-use super::Finding;
 use super::kinds::*;
 use crate::host::inventory::GidSlot;
 use crate::host::net::is_link_local;
-use crate::host::pcie::Link;
+use crate::model::fleet::Fleet;
+use crate::model::hostlist;
+use crate::model::{Finding, Host, PcieLink};
 use crate::name::Name;
-use crate::path::{self, Host};
+use crate::path;
 use crate::units::figure;
 use rdmakit_verbs::{GidType, Mtu, PortState};
 use std::fmt::Display;
@@ -61,7 +62,7 @@ pub fn port_down(
 }
 
 /// `link_gbps` is the payload that the cable could carry.
-pub fn pcie_limited(host: Host, name: &Name, port: impl Display, link: &Link, link_gbps: f64) -> Finding {
+pub fn pcie_limited(host: Host, name: &Name, port: impl Display, link: &PcieLink, link_gbps: f64) -> Finding {
     let (held, free) = (figure(link.payload_gbps()), figure(link_gbps));
     PCIE_LINK_LIMITED
         .warning(host, format!("PCIe holds {port} on {name} to {held} Gb/s, of the {free} that the link could carry"))
@@ -82,4 +83,14 @@ pub fn raise_mtu(netdev: &Name, mtu: Mtu, peers: impl Display) -> String {
         "`ip link set {netdev} mtu {}`, and the same on {peers} and on every switch between them",
         interface_mtu(mtu)
     )
+}
+
+/// The hosts to take out of service, folded. A pair or a split blames no host, and neither does a setting.
+pub fn hosts_to_pull(fleet: &Fleet) -> String {
+    let blamed = fleet
+        .culprits
+        .iter()
+        .filter(|culprit| culprit.peer.is_none() && setup_fix(&culprit.finding).is_none());
+    let names: Vec<_> = blamed.map(|culprit| Name::new(&culprit.host)).collect();
+    hostlist::fold(names.iter().map(Name::as_str))
 }

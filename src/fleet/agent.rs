@@ -1,15 +1,15 @@
 //! A member of a fleet: it does as the coordinator says, and ends when that does.
 
-use super::launcher::Place;
-use super::message::{Census, Join, Message, from_hex, to_hex};
-use super::trial;
+use super::launcher::RankInfo;
+use super::message::{HostPorts, Join, Message, from_hex, to_hex};
+use super::pair_test;
 use crate::host::inventory::Inventory;
 use crate::host::snapshot::Snapshot;
 use crate::host::{self, tree::Node};
 use crate::interrupt;
+use crate::model::{ControlError, Pair};
 use crate::name::Name;
-use crate::path::Pair;
-use crate::peer::{self, LinkError, Outlet, Trunk};
+use crate::peer::{self, AgentConnection, ControlSender};
 use rdmakit_verbs::{Device, PortState};
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
@@ -24,7 +24,7 @@ const TICK: Duration = Duration::from_millis(100);
 const AWAIT_OTHERS: Duration = Duration::from_secs(90);
 
 /// One of the hosts that ssh starts has no `place`.
-pub fn serve(trunk: &Trunk, place: Option<&Place>) -> Result<(), LinkError> {
+pub fn serve(trunk: &AgentConnection, place: Option<&RankInfo>) -> Result<(), ControlError> {
     host::process::raise_descriptor_limit();
     let mut agent = Agent { outlet: trunk.outlet(), tunnels: HashMap::new(), go: None, threads: Vec::new() };
     agent.outlet.send(&Message::Join(Join {
@@ -43,7 +43,7 @@ pub fn serve(trunk: &Trunk, place: Option<&Place>) -> Result<(), LinkError> {
             None => {}
         }
     }
-    agent.outlet.send(&Message::Leaving).and(Err(LinkError::Interrupted))
+    agent.outlet.send(&Message::Leaving).and(Err(ControlError::Interrupted))
 }
 
 /// Containers of one kernel have ports of their own if they have a network of their own.
@@ -53,7 +53,7 @@ fn machine() -> String {
     format!("{} {boot} {}", host::name(), network.display())
 }
 
-fn census(soft: bool) -> Census {
+fn census(soft: bool) -> HostPorts {
     let devices = if soft { Vec::new() } else { Device::list().unwrap_or_default() };
     let firmware =
         |device: &Device| Some((Name::new(device.name()), device.open().ok()?.attr().firmware.clone()));
@@ -61,7 +61,7 @@ fn census(soft: bool) -> Census {
     // Only sysfs tells, and reading it all is worth its time only where a port waits for a subnet manager.
     let waiting = inventory.ports.iter().any(|port| port.state == PortState::Init);
     let seen = if waiting { Snapshot::of_tree(&Node::this_machine()).devices } else { Vec::new() };
-    Census {
+    HostPorts {
         inventory,
         firmware: devices.iter().filter_map(firmware).collect(),
         management: seen.into_iter().filter(|device| device.management).map(|device| device.name).collect(),
@@ -69,7 +69,7 @@ fn census(soft: bool) -> Census {
 }
 
 struct Agent {
-    outlet: Outlet,
+    outlet: ControlSender,
     tunnels: HashMap<u64, UnixStream>,
     go: Option<mpsc::Sender<()>>,
     threads: Vec<JoinHandle<()>>,
@@ -82,13 +82,13 @@ impl Agent {
         let outlet = self.outlet.clone();
         match message {
             Message::TakeCensus { soft } => {
-                self.spawn(move || drop(outlet.send(&Message::Census(census(soft)))))
+                self.spawn(move || drop(outlet.send(&Message::HostPorts(census(soft)))))
             }
             Message::Test { tunnel, peer, task } => {
                 let (stream, (go, started)) = (self.open(tunnel, peer)?, mpsc::channel());
                 self.go = Some(go);
                 self.spawn(move || {
-                    let outcome = trial::run(stream, &task, || {
+                    let outcome = pair_test::run(stream, &task, || {
                         let _ = outlet.send(&Message::Ready { tunnel });
                         let _ = started.recv_timeout(AWAIT_OTHERS);
                     });
@@ -170,7 +170,7 @@ mod tests {
 
     #[test]
     fn a_message_of_a_later_version_is_skipped_and_a_broken_one_is_not() {
-        let [near, far] = Trunk::pair().unwrap();
+        let [near, far] = AgentConnection::pair().unwrap();
         for message in [json!({ "type": "sing", "verses": [1, 2] }), json!(Message::Finish)] {
             near.outlet().send(&message).unwrap();
         }

@@ -1,28 +1,29 @@
 //! A proven suspect as a culprit and its finding.
 
-use super::culprits::{Suspect, Trouble, Way, Who};
-use super::matrix::{PASS, Sheet, Trial};
-use super::message::{Leg, Load, Outcome};
-use super::record::Culprit;
+use super::culprits::{FaultDirection, Scope, Suspect, Symptom};
+use super::matrix::{PASS, PairResult, RailResults};
+use super::message::{DirectionResult, Load, PairOutcome};
 use super::{Member, folded};
 use crate::diagnose::kinds::{BANDWIDTH_LOW, BELOW_MIN_GBPS, SLOWER_THAN_FLEET, TRANSFER_FAILED};
-use crate::diagnose::{Finding, Severity, Side, Told, setup_fix};
+use crate::diagnose::setup_fix;
 use crate::median::median;
+use crate::model::fleet::Culprit;
+use crate::model::{Finding, FindingRecord, Severity, Side};
 use crate::units::figure;
 use std::cmp::Reverse;
 
-pub(super) struct Case<'a> {
+pub(super) struct Evidence<'a> {
     pub(super) members: &'a [Member],
-    pub(super) sheet: &'a Sheet,
+    pub(super) sheet: &'a RailResults,
     pub(super) suspect: &'a Suspect,
     /// Named only where there are several, and this is not the same on all.
     pub(super) rail: Option<&'a str>,
 }
 
 /// Of one suspect's cases on all rails, the one that speaks for them.
-pub(super) fn worst<'a, 'b>(cases: &'a [Case<'b>]) -> Option<(&'a Case<'b>, Finding)> {
+pub(super) fn worst<'a, 'b>(cases: &'a [Evidence<'b>]) -> Option<(&'a Evidence<'b>, Finding)> {
     let judge =
-        |case: &'a Case<'b>| (case, case.finding(), case.typical().first().map_or(0.0, |leg| leg.gbps));
+        |case: &'a Evidence<'b>| (case, case.finding(), case.typical().first().map_or(0.0, |leg| leg.gbps));
     let mut judged: Vec<_> = cases.iter().map(judge).collect();
     let weight = |finding: &Finding| (Reverse(finding.severity), finding.kind.outcome as u8);
     judged.sort_by(|a, b| weight(&a.1).cmp(&weight(&b.1)).then(a.2.total_cmp(&b.2)));
@@ -35,16 +36,16 @@ pub(super) fn worst<'a, 'b>(cases: &'a [Case<'b>]) -> Option<(&'a Case<'b>, Find
     Some((case, worst.clone().all_evidence(rails)))
 }
 
-impl Case<'_> {
+impl Evidence<'_> {
     fn name(&self, member: u32) -> &str {
         self.members[member as usize].name.as_str()
     }
 
-    fn trials(&self) -> impl Iterator<Item = &Trial> {
+    fn trials(&self) -> impl Iterator<Item = &PairResult> {
         self.suspect.trials.iter().map(|&index| &self.sheet.trials[index])
     }
 
-    fn diagnosis(&self) -> Option<(&Trial, &Outcome)> {
+    fn diagnosis(&self) -> Option<(&PairResult, &PairOutcome)> {
         self.suspect
             .trials
             .iter()
@@ -53,14 +54,15 @@ impl Case<'_> {
 
     /// The diagnosis's root cause, with the host that it lies in, if it lies in one. A cause in a host's
     /// healthy partner is not why that host is bad with everybody.
-    fn cause(&self) -> Option<(&Told, Option<u32>)> {
+    fn cause(&self) -> Option<(&FindingRecord, Option<u32>)> {
         let (trial, outcome) = self.diagnosis()?;
         // A failure comes with the hosts' audits, whose warnings did not stop anything.
-        let counts =
-            |cause: &&Told| self.suspect.trouble == Trouble::Slow || cause.severity == Severity::Error;
+        let counts = |cause: &&FindingRecord| {
+            self.suspect.trouble == Symptom::Slow || cause.severity == Severity::Error
+        };
         let mut causes = outcome.causes.iter().filter(counts).map(|cause| (cause, trial.seat(cause)));
         causes.find(
-            |&(_, seat)| !matches!((&self.suspect.who, seat), (Who::Host(host), Some(seat)) if *host != seat),
+            |&(_, seat)| !matches!((&self.suspect.who, seat), (Scope::Host(host), Some(seat)) if *host != seat),
         )
     }
 
@@ -69,15 +71,15 @@ impl Case<'_> {
         let one_host = if self.rail.is_some() { "port" } else { "host" };
         let mut way = self.suspect.way(self.sheet);
         let (host, peer, scope) = match &self.suspect.who {
-            Who::Everyone => return None,
-            Who::Host(host) => (self.name(*host).into(), None, one_host),
-            Who::Groups(groups) => (
+            Scope::Everyone => return None,
+            Scope::Host(host) => (self.name(*host).into(), None, one_host),
+            Scope::Groups(groups) => (
                 folded(self.members, groups[0].clone()),
                 Some(folded(self.members, groups[1..].concat())),
                 "groups",
             ),
             // Two hosts have no third to tell them apart, but the diagnosis may.
-            &Who::Pair([a, b]) => {
+            &Scope::Pair([a, b]) => {
                 match self.cause().and_then(|(_, seat)| seat).filter(|_| self.sheet.trials.len() == 1) {
                     Some(host) => {
                         way = None;
@@ -101,30 +103,30 @@ impl Case<'_> {
     /// What is wrong, up to the verb: "traffic from a to its partners".
     fn subject(&self) -> String {
         let (ours, theirs) = match &self.suspect.who {
-            Who::Everyone => return "RDMA between all of the hosts".into(),
-            Who::Host(host) => {
+            Scope::Everyone => return "RDMA between all of the hosts".into(),
+            Scope::Host(host) => {
                 (self.name(*host).into(), format!("{} other hosts", self.suspect.trials.len()))
             }
-            Who::Pair([a, b]) => (self.name(*a).into(), self.name(*b).into()),
-            Who::Groups(groups) => {
+            Scope::Pair([a, b]) => (self.name(*a).into(), self.name(*b).into()),
+            Scope::Groups(groups) => {
                 let others: Vec<_> =
                     groups[1..].iter().map(|group| folded(self.members, group.clone())).collect();
                 (folded(self.members, groups[0].clone()), others.join(" and "))
             }
         };
         match self.suspect.way(self.sheet) {
-            Some(Way::Out) => format!("RDMA from {ours} to {theirs}"),
-            Some(Way::In) => format!("RDMA from {theirs} to {ours}"),
+            Some(FaultDirection::Out) => format!("RDMA from {ours} to {theirs}"),
+            Some(FaultDirection::In) => format!("RDMA from {theirs} to {ours}"),
             _ => format!("RDMA between {ours} and {theirs}"),
         }
     }
 
     pub(super) fn finding(&self) -> Finding {
-        let side = if matches!(self.suspect.who, Who::Host(_)) { Side::Remote } else { Side::Path };
+        let side = if matches!(self.suspect.who, Scope::Host(_)) { Side::Remote } else { Side::Path };
         let subject = self.subject() + &self.rail.map(|rail| format!(" on rail {rail}")).unwrap_or_default();
         let mut finding = match self.suspect.trouble {
-            Trouble::Broken => TRANSFER_FAILED.error(side, format!("{subject} fails")),
-            Trouble::Slow => self.slowness(side, &subject),
+            Symptom::Broken => TRANSFER_FAILED.error(side, format!("{subject} fails")),
+            Symptom::Slow => self.slowness(side, &subject),
         };
         let alone: usize = self.trials().map(|trial| usize::from(trial.alone)).sum();
         finding.evidence.push(format!("{alone} more tests with nothing else running gave the same"));
@@ -139,22 +141,22 @@ impl Case<'_> {
     }
 
     /// The figures that speak against it, as their trials and senders.
-    fn low_legs(&self) -> impl Iterator<Item = (&Trial, usize)> {
+    fn low_legs(&self) -> impl Iterator<Item = (&PairResult, usize)> {
         let yardstick = &self.sheet.yardstick;
         let legs = self.trials().flat_map(|trial| [(trial, 0), (trial, 1)]);
         legs.filter(move |&(trial, sender)| {
             let leg = &trial.legs[sender];
-            self.suspect.who == Who::Everyone && leg.figure().and(yardstick.grade(leg)).is_some()
+            self.suspect.who == Scope::Everyone && leg.figure().and(yardstick.grade(leg)).is_some()
                 || yardstick.stands_out(leg)
         })
     }
 
     /// The median leg of each direction that is slow, the worse first.
-    fn typical(&self) -> Vec<Leg> {
+    fn typical(&self) -> Vec<DirectionResult> {
         let directions: &[_] = match self.suspect.way(self.sheet) {
-            Some(Way::Out) => &[Some(true)],
-            Some(Way::In) => &[Some(false)],
-            Some(Way::Both) => &[Some(true), Some(false)],
+            Some(FaultDirection::Out) => &[Some(true)],
+            Some(FaultDirection::In) => &[Some(false)],
+            Some(FaultDirection::Both) => &[Some(true), Some(false)],
             None => &[None],
         };
         let middle = |outwards: &Option<bool>| {
@@ -166,13 +168,13 @@ impl Case<'_> {
             legs.into_iter().find(|leg| leg.gbps == gbps)
         };
         let mut legs: Vec<_> = directions.iter().filter_map(middle).collect();
-        let grade = |leg: &Leg| Reverse(self.sheet.yardstick.grade(leg));
+        let grade = |leg: &DirectionResult| Reverse(self.sheet.yardstick.grade(leg));
         legs.sort_by(|a, b| grade(a).cmp(&grade(b)).then(a.gbps.total_cmp(&b.gbps)));
         legs
     }
 
     /// A figure, and what it falls short of.
-    fn measures(&self, leg: &Leg) -> String {
+    fn measures(&self, leg: &DirectionResult) -> String {
         let yardstick = &self.sheet.yardstick;
         let share = |what: &str, of: f32| {
             format!("{:.0}% of {what} of {}", (100.0 * leg.gbps / of).floor(), figure(of.into()))
@@ -239,13 +241,13 @@ impl Case<'_> {
 
     fn fix(&self) -> String {
         let first = match &self.suspect.who {
-            Who::Host(host) => format!(
+            Scope::Host(host) => format!(
                 "take {} out of service, and look at its port, cable, switch port and filters",
                 self.name(*host)
             ),
-            Who::Groups(_) => "look at the links, routes and filters between the groups' switches".into(),
-            Who::Pair(_) => "look at the route and the filters between these two".into(),
-            Who::Everyone => {
+            Scope::Groups(_) => "look at the links, routes and filters between the groups' switches".into(),
+            Scope::Pair(_) => "look at the route and the filters between these two".into(),
+            Scope::Everyone => {
                 "look at what all the hosts share: these options, their settings, and the switches".into()
             }
         };

@@ -4,21 +4,21 @@
 //! others, is the culprit. Bad pairs between groups are a split. What remains is blamed pair by pair.
 //! This is done first for what is broken, and then among the rest for what is slow.
 
-use super::matrix::{Sheet, Trial};
-use super::message::Leg;
-use super::record::State;
+use super::matrix::{PairResult, RailResults};
+use super::message::DirectionResult;
+use crate::model::fleet::State;
 
 /// A suspect is a culprit once its pairs have been bad this often with nothing else running.
 const PROOFS: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Trouble {
+pub(super) enum Symptom {
     Broken,
     Slow,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Who {
+pub(super) enum Scope {
     Host(u32),
     /// Smallest first.
     Groups(Vec<Vec<u32>>),
@@ -28,21 +28,21 @@ pub(super) enum Who {
 
 /// As the host, the first group or the first of the pair sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Way {
+pub(super) enum FaultDirection {
     Out,
     In,
     Both,
 }
 
 pub(super) struct Suspect {
-    pub(super) who: Who,
-    pub(super) trouble: Trouble,
+    pub(super) who: Scope,
+    pub(super) trouble: Symptom,
     /// The bad trials that speak against it.
     pub(super) trials: Vec<usize>,
 }
 
-impl Trouble {
-    fn in_trial(self, sheet: &Sheet, trial: &Trial) -> bool {
+impl Symptom {
+    fn in_trial(self, sheet: &RailResults, trial: &PairResult) -> bool {
         match self {
             Self::Broken => trial.is_broken(),
             Self::Slow => trial.legs.iter().any(|leg| sheet.yardstick.stands_out(leg)),
@@ -50,9 +50,9 @@ impl Trouble {
     }
 
     /// By sender. A test that failed outright does not tell which direction is at fault.
-    pub(super) fn in_legs(self, sheet: &Sheet, trial: &Trial) -> [bool; 2] {
+    pub(super) fn in_legs(self, sheet: &RailResults, trial: &PairResult) -> [bool; 2] {
         let vague = trial.legs.iter().all(|leg| leg.state == State::Failed);
-        trial.legs.map(|leg: Leg| match self {
+        trial.legs.map(|leg: DirectionResult| match self {
             Self::Broken => !vague && matches!(leg.state, State::Blocked | State::Failed),
             Self::Slow => sheet.yardstick.stands_out(&leg),
         })
@@ -60,20 +60,20 @@ impl Trouble {
 }
 
 impl Suspect {
-    pub(super) fn is_proven(&self, sheet: &Sheet) -> bool {
+    pub(super) fn is_proven(&self, sheet: &RailResults) -> bool {
         self.trials.iter().map(|&index| usize::from(sheet.trials[index].alone)).sum::<usize>() >= PROOFS
     }
 
     /// Which end of `trial` it is, if either.
-    pub(super) fn end_in(&self, trial: &Trial) -> Option<usize> {
+    pub(super) fn end_in(&self, trial: &PairResult) -> Option<usize> {
         trial.ends.iter().position(|end| match &self.who {
-            Who::Host(host) | Who::Pair([host, _]) => end == host,
-            Who::Groups(groups) => groups[0].binary_search(end).is_ok(),
-            Who::Everyone => false,
+            Scope::Host(host) | Scope::Pair([host, _]) => end == host,
+            Scope::Groups(groups) => groups[0].binary_search(end).is_ok(),
+            Scope::Everyone => false,
         })
     }
 
-    pub(super) fn way(&self, sheet: &Sheet) -> Option<Way> {
+    pub(super) fn way(&self, sheet: &RailResults) -> Option<FaultDirection> {
         let (mut out, mut back, mut both) = (0, 0, 0);
         for trial in self.trials.iter().map(|&index| &sheet.trials[index]) {
             if let Some(end) = self.end_in(trial) {
@@ -83,21 +83,21 @@ impl Suspect {
             }
         }
         // If a host's packets reach anybody, that direction works, and a split explains the rest.
-        if self.trouble == Trouble::Broken && matches!(self.who, Who::Host(_)) && out.max(back) > both {
+        if self.trouble == Symptom::Broken && matches!(self.who, Scope::Host(_)) && out.max(back) > both {
             (out, back) = (out - both, back - both);
         }
         // A stray bad figure the other way does not change the picture.
         match (out, back) {
             (0, 0) => None,
-            _ if out > 2 * back => Some(Way::Out),
-            _ if back > 2 * out => Some(Way::In),
-            _ => Some(Way::Both),
+            _ if out > 2 * back => Some(FaultDirection::Out),
+            _ if back > 2 * out => Some(FaultDirection::In),
+            _ => Some(FaultDirection::Both),
         }
     }
 }
 
 /// The hosts that count, as good pairs connect them: largest group first, each in order.
-pub(super) fn groups(sheet: &Sheet, counts: &[bool], trouble: Trouble) -> Vec<Vec<u32>> {
+pub(super) fn groups(sheet: &RailResults, counts: &[bool], trouble: Symptom) -> Vec<Vec<u32>> {
     let mut leader: Vec<u32> = (0..counts.len() as u32).collect();
     let root = |leader: &mut [u32], mut host: u32| {
         while leader[host as usize] != host {
@@ -122,20 +122,20 @@ pub(super) fn groups(sheet: &Sheet, counts: &[bool], trouble: Trouble) -> Vec<Ve
 }
 
 /// `present` is by member. The pairs of a host that is gone say nothing of their other ends.
-pub(super) fn find(sheet: &Sheet, present: &[bool]) -> Vec<Suspect> {
+pub(super) fn find(sheet: &RailResults, present: &[bool]) -> Vec<Suspect> {
     let mut counts = present.to_vec();
-    [Trouble::Broken, Trouble::Slow]
+    [Symptom::Broken, Symptom::Slow]
         .into_iter()
         .flat_map(|trouble| explain(sheet, &mut counts, trouble))
         .collect()
 }
 
 /// A host that is blamed counts no longer.
-fn explain(sheet: &Sheet, counts: &mut [bool], trouble: Trouble) -> Vec<Suspect> {
+fn explain(sheet: &RailResults, counts: &mut [bool], trouble: Symptom) -> Vec<Suspect> {
     let ends = |index: usize| sheet.trials[index].ends.map(|end| end as usize);
     let (mut bad, mut good) = (Vec::new(), vec![0; counts.len()]);
     for (index, trial) in sheet.trials.iter().enumerate() {
-        if ends(index).iter().any(|&end| !counts[end]) || trouble == Trouble::Slow && trial.is_broken() {
+        if ends(index).iter().any(|&end| !counts[end]) || trouble == Symptom::Slow && trial.is_broken() {
             continue;
         }
         match trouble.in_trial(sheet, trial) {
@@ -145,7 +145,7 @@ fn explain(sheet: &Sheet, counts: &mut [bool], trouble: Trouble) -> Vec<Suspect>
     }
     let suspect = |who, trials| Suspect { who, trouble, trials };
     if bad.len() >= 3 && good.iter().all(|&count| count == 0) {
-        return vec![suspect(Who::Everyone, bad)];
+        return vec![suspect(Scope::Everyone, bad)];
     }
 
     let mut against = vec![Vec::new(); counts.len()];
@@ -158,7 +158,7 @@ fn explain(sheet: &Sheet, counts: &mut [bool], trouble: Trouble) -> Vec<Suspect>
     let mut suspects = Vec::new();
     let mut blame = |counts: &mut [bool], host: usize, trials| {
         counts[host] = false;
-        suspects.push(suspect(Who::Host(host as u32), trials));
+        suspects.push(suspect(Scope::Host(host as u32), trials));
     };
     for host in (0..counts.len()).filter(|&host| good[host] == 0 && against[host].len() >= 2) {
         blame(counts, host, against[host].clone());
@@ -191,7 +191,7 @@ fn explain(sheet: &Sheet, counts: &mut [bool], trouble: Trouble) -> Vec<Suspect>
             .for_each(|group| involved[group] = true);
         let sides =
             groups.into_iter().zip(involved).filter_map(|(group, involved)| involved.then_some(group));
-        suspects.push(suspect(Who::Groups(sides.rev().collect()), across));
+        suspects.push(suspect(Scope::Groups(sides.rev().collect()), across));
     } else {
         rest.extend(across);
     }
@@ -202,7 +202,7 @@ fn explain(sheet: &Sheet, counts: &mut [bool], trouble: Trouble) -> Vec<Suspect>
             [false, true] => [b, a],
             _ => [a.min(b), a.max(b)],
         };
-        suspect(Who::Pair(pair), vec![index])
+        suspect(Scope::Pair(pair), vec![index])
     }));
     suspects
 }

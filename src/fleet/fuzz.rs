@@ -1,11 +1,12 @@
 //! Spoilt host lists, and whole campaigns on agents whose messages are spoilt.
 
-use super::campaign::{self, Field};
-use super::message::{Message, Outcome, Purpose, from_hex, to_hex};
+use super::message::{Message, PairOutcome, Purpose, from_hex, to_hex};
+use super::rail_test::{self, PairTester};
 use super::rails::Rail;
 use super::tests::member;
 use super::*;
 use crate::fuzz::{edits, spoil, text_of};
+use crate::model::hostlist;
 use crate::report::saved::{Run, check_formats};
 use proptest::prelude::*;
 use serde_json::json;
@@ -20,9 +21,9 @@ const LIST: &[&str] = &[
 const WORDS: &[&str] = &["measured", "blocked", "unanswered", "error", "warning", "down", "kernel", "a", "b"];
 
 /// Gives the same few outcomes in turn, whatever was asked.
-struct Agents(std::iter::Cycle<std::vec::IntoIter<Outcome>>);
+struct Agents(std::iter::Cycle<std::vec::IntoIter<PairOutcome>>);
 
-impl Field for Agents {
+impl PairTester for Agents {
     fn is_present(&self, _: u32) -> bool {
         true
     }
@@ -41,7 +42,7 @@ impl Field for Agents {
         pairs: &[[u32; 2]],
         _: Purpose,
         _: Load,
-    ) -> (Vec<Option<Outcome>>, Duration) {
+    ) -> (Vec<Option<PairOutcome>>, Duration) {
         (pairs.iter().map(|_| self.0.next()).collect(), Duration::from_secs(1))
     }
 }
@@ -67,7 +68,7 @@ proptest! {
         let mut census = json!(members[1].census);
         census["type"] = "census".into();
         census["firmware"]["a"] = "22.39".into();
-        let Message::Census(census) = spoil(census, &of_census, &[]) else { return Ok(()) };
+        let Message::HostPorts(census) = spoil(census, &of_census, &[]) else { return Ok(()) };
         members[1].census = Some(census);
         let mut said = vec![outcome("measured", 90.0); healthy];
         said.extend([outcome("measured", 20.0), outcome("blocked", 90.0)]);
@@ -75,8 +76,8 @@ proptest! {
             if let Message::Done { outcome, .. } = message { Some(outcome) } else { None }
         });
         let mut agents = Agents(outcomes.collect::<Vec<_>>().into_iter().cycle());
-        let plan = Plan {
-            rails: Wanted::default(),
+        let plan = MeshPlan {
+            rails: RailFilter::default(),
             load: Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: 0, service_level: 0, min_gbps: None },
             quick,
             many_to_one: converge.then(|| members[0].name.clone()),
@@ -85,7 +86,7 @@ proptest! {
         };
         let sheets: Vec<_> = rails::find(&members, &plan.rails)
             .into_iter()
-            .map(|rail| campaign::run(&mut agents, rail, &plan, converge.then_some(0), &|_| {}))
+            .map(|rail| rail_test::run(&mut agents, rail, &plan, converge.then_some(0), &|_| {}))
             .collect();
         let (fleet, findings) = summary::of(&members, &sheets, &plan, false);
         let mut document = json!(fleet);

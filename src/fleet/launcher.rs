@@ -1,7 +1,7 @@
 //! This process's place in a job, from the variables that its launcher sets.
 
-use super::hostlist::{self, MOST_HOSTS};
-use crate::peer::Target;
+use crate::model::Target;
+use crate::model::hostlist::{self, MOST_HOSTS};
 
 /// The variables for rank and size, innermost launcher first: mpirun and torchrun inherit Slurm's.
 const LAUNCHERS: [(&str, &str); 5] = [
@@ -13,7 +13,7 @@ const LAUNCHERS: [(&str, &str); 5] = [
 ];
 
 #[derive(Debug)]
-pub struct Place {
+pub struct RankInfo {
     pub rank: u32,
     pub size: u32,
     /// Keeps two jobs that share a key and a port apart. It is no secret, and proves nothing.
@@ -27,7 +27,7 @@ pub struct Place {
 }
 
 /// `None` if no launcher started this process.
-pub fn place(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Place>, String> {
+pub fn place(variable: impl Fn(&str) -> Option<String>) -> Result<Option<RankInfo>, String> {
     let get = |name: &str| variable(name).filter(|value| !value.is_empty());
     let Some((rank_name, size_name)) =
         LAUNCHERS.into_iter().find(|(rank, size)| get(rank).and(get(size)).is_some())
@@ -64,7 +64,7 @@ pub fn place(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Place>,
             .cloned()
             .or_else(|| list("SLURM_JOB_NODELIST").or(list("SLURM_NODELIST"))?.into_iter().next()),
     };
-    Ok(Some(Place {
+    Ok(Some(RankInfo {
         rank,
         size,
         job: get("SLURM_JOB_ID").or(get("PMIX_NAMESPACE")).unwrap_or_default(),

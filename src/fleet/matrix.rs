@@ -1,11 +1,12 @@
 //! What is known of one rail, and how a figure on it is judged.
 
 use super::Member;
-use super::message::{Leg, Load, Outcome};
+use super::message::{DirectionResult, Load, PairOutcome};
 use super::rails::Rail;
 use crate::diagnose::kinds::{ADAPTER_FAULT, DATA_CORRUPTION};
-use crate::diagnose::{Severity, Side, Told, speed};
+use crate::diagnose::speed;
 use crate::median::median;
+use crate::model::{FindingRecord, Severity, Side};
 use rdmakit_verbs::Mtu;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
@@ -19,16 +20,16 @@ const MOST_CAUSES: usize = 10_000;
 
 /// One pair, both ways.
 #[derive(Clone, Copy)]
-pub(super) struct Trial {
+pub(super) struct PairResult {
     /// The client first.
     pub(super) ends: [u32; 2],
     /// By sender.
-    pub(super) legs: [Leg; 2],
+    pub(super) legs: [DirectionResult; 2],
     /// How often it has been tested with nothing else running.
     pub(super) alone: u8,
 }
 
-impl Trial {
+impl PairResult {
     pub(super) fn is_broken(&self) -> bool {
         self.legs.iter().any(|leg| leg.figure().is_none())
     }
@@ -38,44 +39,44 @@ impl Trial {
     }
 
     /// The host that a cause lies in, if it lies in one.
-    pub(super) fn seat(&self, cause: &Told) -> Option<u32> {
+    pub(super) fn seat(&self, cause: &FindingRecord) -> Option<u32> {
         [Side::Local, Side::Remote].iter().position(|&side| side == cause.side).map(|end| self.ends[end])
     }
 }
 
 /// Many senders to one host.
-pub(super) struct Convergence {
+pub(super) struct IncastResult {
     pub(super) target: u32,
-    pub(super) senders: Vec<(u32, Outcome)>,
+    pub(super) senders: Vec<(u32, PairOutcome)>,
     pub(super) elapsed: Duration,
 }
 
-pub(super) struct Sheet {
+pub(super) struct RailResults {
     pub(super) rail: Rail,
     pub(super) load: Load,
-    pub(super) trials: Vec<Trial>,
-    pub(super) yardstick: Yardstick,
+    pub(super) trials: Vec<PairResult>,
+    pub(super) yardstick: Thresholds,
     /// By trial, for those that were explained.
-    pub(super) diagnoses: HashMap<usize, Outcome>,
+    pub(super) diagnoses: HashMap<usize, PairOutcome>,
     /// By trial: why it broke, where its client said.
-    pub(super) causes: BTreeMap<usize, Told>,
+    pub(super) causes: BTreeMap<usize, FindingRecord>,
     /// The trials that passed alone, and whether they had been broken rather than slow.
     pub(super) cleared: Vec<(usize, bool)>,
     /// By member, as the tests found it. The soft device has none until it is opened.
     pub(super) mtus: Vec<Option<Mtu>>,
     /// By member: the most that a link to any partner could carry, whatever PCIe allows.
     pub(super) link_gbps: Vec<f32>,
-    pub(super) convergence: Option<Convergence>,
+    pub(super) convergence: Option<IncastResult>,
 }
 
 /// No load excuses these, so once is enough and no retest clears them.
-fn is_grave(cause: &Told) -> bool {
+fn is_grave(cause: &FindingRecord) -> bool {
     cause.severity == Severity::Error && [DATA_CORRUPTION.id, ADAPTER_FAULT.id].contains(&cause.id.as_str())
 }
 
-impl Sheet {
+impl RailResults {
     /// A trial keeps its first cause, unless a grave one follows.
-    pub(super) fn keep_cause(&mut self, trial: usize, outcome: &Outcome) {
+    pub(super) fn keep_cause(&mut self, trial: usize, outcome: &PairOutcome) {
         let broken = outcome.legs.iter().any(|leg| leg.figure().is_none());
         let Some(cause) = outcome.causes.first().filter(|_| broken && self.grave(trial).is_none()) else {
             return;
@@ -85,7 +86,7 @@ impl Sheet {
         }
     }
 
-    pub(super) fn grave(&self, trial: usize) -> Option<&Told> {
+    pub(super) fn grave(&self, trial: usize) -> Option<&FindingRecord> {
         self.causes.get(&trial).filter(|cause| is_grave(cause))
     }
 
@@ -97,7 +98,7 @@ impl Sheet {
     ) -> Vec<String> {
         let mut seen = HashSet::new();
         let causes = trials.into_iter().filter_map(|index| Some((index, self.causes.get(&index)?)));
-        let quote = |(index, cause): (usize, &Told)| {
+        let quote = |(index, cause): (usize, &FindingRecord)| {
             format!("{} failed with {}: {}", self.trials[index].names(members), cause.id, cause.summary)
         };
         causes.filter(|(_, cause)| seen.insert(&cause.id)).take(5).map(quote).collect()
@@ -105,7 +106,7 @@ impl Sheet {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Yardstick {
+pub(super) struct Thresholds {
     pub(super) median: Option<f32>,
     pub(super) minimum: Option<f32>,
     /// The devices are software, or the messages too small to fill a link.
@@ -114,9 +115,9 @@ pub(super) struct Yardstick {
     pub(super) all_low: bool,
 }
 
-impl Yardstick {
+impl Thresholds {
     /// The median is that of the hosts' medians: one slow host of three is in most pairs, but is still one host.
-    pub(super) fn new(trials: &[Trial], hosts: usize, cpu_bound: bool, minimum: Option<f32>) -> Self {
+    pub(super) fn new(trials: &[PairResult], hosts: usize, cpu_bound: bool, minimum: Option<f32>) -> Self {
         let (mut by_host, mut low, mut all) = (vec![Vec::new(); hosts], 0, 0);
         let mut yardstick = Self { median: None, minimum, cpu_bound, all_low: false };
         for trial in trials {
@@ -132,11 +133,11 @@ impl Yardstick {
         yardstick
     }
 
-    pub(super) fn absolute(&self, leg: &Leg) -> Option<Severity> {
+    pub(super) fn absolute(&self, leg: &DirectionResult) -> Option<Severity> {
         leg.slowness.max(self.missed_minimum(leg).map(|_| Severity::Error))
     }
 
-    pub(super) fn missed_minimum(&self, leg: &Leg) -> Option<f32> {
+    pub(super) fn missed_minimum(&self, leg: &DirectionResult) -> Option<f32> {
         self.minimum.filter(|&minimum| leg.gbps < minimum)
     }
 
@@ -145,7 +146,7 @@ impl Yardstick {
         self.median.map(|median| ceiling_gbps.map_or(median, |ceiling| ceiling.min(median)))
     }
 
-    pub(super) fn relative(&self, leg: &Leg) -> Option<Severity> {
+    pub(super) fn relative(&self, leg: &DirectionResult) -> Option<Severity> {
         let expected = self.expected(leg.ceiling_gbps)?;
         match leg.gbps / expected {
             ..WARN if leg.gbps < WARN * (expected - leg.others_gbps) => Some(Severity::Error),
@@ -157,7 +158,7 @@ impl Yardstick {
     }
 
     /// Two hosts have only their faster direction for a median, and on a CPU one sample of it may be luck.
-    pub(super) fn revise(&mut self, legs: &[Leg; 2]) {
+    pub(super) fn revise(&mut self, legs: &[DirectionResult; 2]) {
         let faster = legs[0].figure().zip(legs[1].figure()).map(|(one, other)| one.max(other));
         if let Some(faster) = faster.filter(|_| self.cpu_bound) {
             self.median = self.median.map(|median| median.min(faster));
@@ -166,7 +167,7 @@ impl Yardstick {
 
     /// Whether a good part of the hosts run at full rate with each other, clearly above the low figures.
     /// What all hosts share cannot be the cause then.
-    pub(super) fn has_healthy_part(&self, trials: &[Trial]) -> bool {
+    pub(super) fn has_healthy_part(&self, trials: &[PairResult]) -> bool {
         let (mut hosts, mut healthy, mut good, mut low) =
             (HashSet::new(), HashSet::new(), Vec::new(), Vec::new());
         for trial in trials.iter().filter(|trial| !trial.is_broken()) {
@@ -184,12 +185,12 @@ impl Yardstick {
         healthy.len() >= 3 && 4 * healthy.len() >= hosts.len() && 10 * clearly_low >= 9 * low.len()
     }
 
-    pub(super) fn grade(&self, leg: &Leg) -> Option<Severity> {
+    pub(super) fn grade(&self, leg: &DirectionResult) -> Option<Severity> {
         leg.figure().map_or(Some(Severity::Error), |_| self.absolute(leg).max(self.relative(leg)))
     }
 
     /// Whether a figure is slow in a way that sets it apart from the fleet.
-    pub(super) fn stands_out(&self, leg: &Leg) -> bool {
+    pub(super) fn stands_out(&self, leg: &DirectionResult) -> bool {
         leg.figure().is_some()
             && (self.relative(leg).is_some() || !self.all_low && self.absolute(leg).is_some())
     }
@@ -198,14 +199,14 @@ impl Yardstick {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fleet::record::State;
+    use crate::model::fleet::State;
 
-    fn leg(gbps: f32) -> Leg {
-        Leg { state: State::Measured, gbps, ..Leg::default() }
+    fn leg(gbps: f32) -> DirectionResult {
+        DirectionResult { state: State::Measured, gbps, ..DirectionResult::default() }
     }
 
-    fn of_two(legs: [f32; 2], cpu_bound: bool) -> Yardstick {
-        Yardstick::new(&[Trial { ends: [0, 1], legs: legs.map(leg), alone: 0 }], 2, cpu_bound, None)
+    fn of_two(legs: [f32; 2], cpu_bound: bool) -> Thresholds {
+        Thresholds::new(&[PairResult { ends: [0, 1], legs: legs.map(leg), alone: 0 }], 2, cpu_bound, None)
     }
 
     #[test]
@@ -220,7 +221,8 @@ mod tests {
 
     #[test]
     fn a_host_that_runs_a_job_only_warns() {
-        let relative = |others_gbps| of_two([90.0, 90.0], false).relative(&Leg { others_gbps, ..leg(45.0) });
+        let relative =
+            |others_gbps| of_two([90.0, 90.0], false).relative(&DirectionResult { others_gbps, ..leg(45.0) });
         assert_eq!([relative(0.0), relative(45.0)], [Some(Severity::Error), Some(Severity::Warning)]);
     }
 }

@@ -2,11 +2,11 @@
 //!
 //! This is a released interface: later versions may add messages and optional fields, and change nothing.
 
-use super::record::State;
-use crate::diagnose::{Severity, Told};
 use crate::host::inventory::Inventory;
+use crate::model::fleet::State;
+use crate::model::{FindingRecord, Severity};
 use crate::name::Name;
-use crate::path::Pick;
+use crate::path::PortFilter;
 use rdmakit_verbs::Mtu;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -22,7 +22,7 @@ pub(super) enum Message {
     TakeCensus {
         soft: bool,
     },
-    Census(Census),
+    HostPorts(HostPorts),
     /// Be the client of a test.
     Test {
         tunnel: u64,
@@ -48,7 +48,7 @@ pub(super) enum Message {
     Go,
     Done {
         tunnel: u64,
-        outcome: Outcome,
+        outcome: PairOutcome,
     },
     /// A signal has told the agent to stop.
     Leaving,
@@ -70,7 +70,7 @@ pub(super) struct Join {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Census {
+pub(super) struct HostPorts {
     pub(super) inventory: Inventory,
     /// By device.
     pub(super) firmware: BTreeMap<Name, String>,
@@ -103,13 +103,13 @@ pub(super) enum Purpose {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Task {
     pub(super) purpose: Purpose,
-    pub(super) picks: [Pick; 2],
+    pub(super) picks: [PortFilter; 2],
     pub(super) load: Load,
 }
 
 /// One direction of a pair.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Leg {
+pub(super) struct DirectionResult {
     pub(super) state: State,
     pub(super) gbps: f32,
     pub(super) ceiling_gbps: Option<f32>,
@@ -120,7 +120,7 @@ pub(super) struct Leg {
     pub(super) others_gbps: f32,
 }
 
-impl Leg {
+impl DirectionResult {
     pub(super) fn figure(&self) -> Option<f32> {
         (self.state == State::Measured).then_some(self.gbps)
     }
@@ -128,18 +128,18 @@ impl Leg {
 
 /// Each array has the client's first.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Outcome {
+pub(super) struct PairOutcome {
     /// By sender.
-    pub(super) legs: [Leg; 2],
+    pub(super) legs: [DirectionResult; 2],
     pub(super) mtus: Option<[Mtu; 2]>,
     /// The payload that the ports and cables alone would allow, in large messages.
     pub(super) link_gbps: Option<f32>,
     /// What the client delivered.
     pub(super) bytes: u64,
     /// Why it failed or was slow, root cause first.
-    pub(super) causes: Vec<Told>,
+    pub(super) causes: Vec<FindingRecord>,
     /// What else is amiss, with nothing to show that it is the cause.
-    pub(super) remarks: Vec<Told>,
+    pub(super) remarks: Vec<FindingRecord>,
 }
 
 pub(super) fn to_hex(bytes: &[u8]) -> String {

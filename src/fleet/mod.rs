@@ -3,46 +3,44 @@
 //! One coordinator holds a link to an agent on each host. It tells agents which pairs to test, and relays
 //! the control sessions of those tests, so that hosts need no way to each other but the one under test.
 //!
-//! - Who takes part: `hostlist`, `launcher`, `muster`, `rails`.
+//! - Who takes part: `hostlist`, `launcher`, `startup`, `rails`.
 //! - Collecting: `crew` on the coordinator; `agent` and `trial` on each host.
 //! - Choosing what to test: `schedule`, `campaign`.
 //! - Judging, with no I/O: `matrix`, `culprits`, `blame`, `grave`, `survey`, `summary`.
 //! - The result, for `report` to show: `record`.
 
 pub mod agent;
+mod agent_pool;
 mod blame;
-mod campaign;
-mod crew;
 mod culprits;
 #[cfg(test)]
 mod fuzz;
-mod grave;
-pub mod hostlist;
+mod hard_errors;
 pub mod launcher;
 mod matrix;
 mod message;
-pub mod muster;
+mod pair_test;
+mod rail_test;
 mod rails;
-pub mod record;
 mod schedule;
+pub mod startup;
 mod summary;
 mod survey;
 #[cfg(test)]
 pub mod tests;
-mod trial;
 
-pub use crew::Crew;
+pub use agent_pool::AgentPool;
 pub use message::Load;
-pub use rails::Wanted;
+pub use rails::RailFilter;
 
 use crate::diagnose::kinds::BAD_USAGE;
-use crate::diagnose::{Finding, Side};
+use crate::model::fleet::Fleet;
+use crate::model::{Finding, Side, hostlist};
 use crate::name::Name;
-use record::Fleet;
 
 /// What the user asked for.
-pub struct Plan {
-    pub rails: Wanted,
+pub struct MeshPlan {
+    pub rails: RailFilter,
     pub load: Load,
     /// A few rounds, and not all pairs.
     pub quick: bool,
@@ -57,13 +55,17 @@ struct Member {
     name: Name,
     /// Whether it ever answered, as a host of its own.
     joined: bool,
-    census: Option<message::Census>,
+    census: Option<message::HostPorts>,
     /// Why it is not taking part, or no longer.
     gone: Option<Finding>,
 }
 
 /// `progress` gets a line for each step.
-pub fn run(mut crew: Crew, plan: &Plan, progress: &dyn Fn(&str)) -> Result<(Fleet, Vec<Finding>), Finding> {
+pub fn run(
+    mut crew: AgentPool,
+    plan: &MeshPlan,
+    progress: &dyn Fn(&str),
+) -> Result<(Fleet, Vec<Finding>), Finding> {
     let target = plan.many_to_one.as_ref().map(|name| {
         crew.members.iter().position(|member| member.name == *name).ok_or_else(|| {
             let names = hostlist::fold(crew.members.iter().map(|member| member.name.as_str()));
@@ -76,7 +78,7 @@ pub fn run(mut crew: Crew, plan: &Plan, progress: &dyn Fn(&str)) -> Result<(Flee
     crew.take_census(plan);
     let rails = rails::find(&crew.members, &plan.rails);
     let sheets: Vec<_> =
-        rails.into_iter().map(|rail| campaign::run(&mut crew, rail, plan, target, progress)).collect();
+        rails.into_iter().map(|rail| rail_test::run(&mut crew, rail, plan, target, progress)).collect();
     Ok(summary::of(&crew.dismiss(), &sheets, plan, crate::interrupt::requested()))
 }
 

@@ -1,11 +1,11 @@
 //! Which port of each host is tested against which port of the others.
 
 use super::Member;
-use super::hostlist::natural;
 use crate::host::inventory::{DeviceKind, Port, SOFT};
 use crate::host::net::{is_link_local, same_subnet};
+use crate::model::hostlist::natural;
 use crate::name::Name;
-use crate::path::Pick;
+use crate::path::PortFilter;
 use rdmakit_verbs::{GidType, LinkLayer, PortState};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -15,13 +15,13 @@ const MOST_RAILS: usize = 255;
 
 /// What the user has fixed, on every host alike.
 #[derive(Default)]
-pub struct Wanted {
-    pub pick: Pick,
+pub struct RailFilter {
+    pub pick: PortFilter,
     /// A rail for each of these networks, as an address and a prefix length.
     pub subnets: Vec<(IpAddr, u8)>,
 }
 
-impl Wanted {
+impl RailFilter {
     pub(super) fn is_soft(&self) -> bool {
         self.pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT)
     }
@@ -35,7 +35,7 @@ impl Wanted {
 pub(super) struct Rail {
     pub(super) name: String,
     /// By member. One that has no port on this rail has none.
-    pub(super) picks: Vec<Option<Pick>>,
+    pub(super) picks: Vec<Option<PortFilter>>,
     /// The built-in device.
     pub(super) soft: bool,
     /// CPUs set the pace, rather than links.
@@ -63,7 +63,7 @@ pub(super) fn has_address(port: &Port) -> bool {
 }
 
 /// Its active ports in the order of their names, less the RoCE ports that nobody gave an address, unless those are all.
-pub(super) fn in_use<'a>(member: &'a Member, wanted: &Wanted) -> Vec<&'a Port> {
+pub(super) fn in_use<'a>(member: &'a Member, wanted: &RailFilter) -> Vec<&'a Port> {
     let mut active: Vec<_> =
         ports(member).iter().filter(|port| port.state == PortState::Active && wanted.allows(port)).collect();
     let addressed = |port: &&Port| port.link_layer != LinkLayer::Ethernet || has_address(port);
@@ -74,11 +74,11 @@ pub(super) fn in_use<'a>(member: &'a Member, wanted: &Wanted) -> Vec<&'a Port> {
     active
 }
 
-fn pick(port: &Port, gid_index: Option<u8>) -> Pick {
-    Pick { device: Some(port.device.clone()), port: Some(port.number), gid_index }
+fn pick(port: &Port, gid_index: Option<u8>) -> PortFilter {
+    PortFilter { device: Some(port.device.clone()), port: Some(port.number), gid_index }
 }
 
-pub(super) fn find(members: &[Member], wanted: &Wanted) -> Vec<Rail> {
+pub(super) fn find(members: &[Member], wanted: &RailFilter) -> Vec<Rail> {
     let mut found = match &wanted.subnets[..] {
         [] => by_name(members, wanted),
         subnets => subnets.iter().map(|&subnet| by_subnet(members, wanted, subnet)).collect(),
@@ -102,9 +102,9 @@ pub(super) fn find(members: &[Member], wanted: &Wanted) -> Vec<Rail> {
 
 fn by_subnet(
     members: &[Member],
-    wanted: &Wanted,
+    wanted: &RailFilter,
     (network, len): (IpAddr, u8),
-) -> (String, Vec<Option<Pick>>) {
+) -> (String, Vec<Option<PortFilter>>) {
     let inside = |ip| same_subnet(ip, network, len);
     let on_rail = |port: &Port| {
         let slot = port.gids.iter().find(|slot| slot.gid_type == GidType::RoceV2 && inside(slot.gid.ip()));
@@ -119,7 +119,7 @@ fn by_subnet(
 
 /// A name that most hosts use is a rail, so a host that has lost an adapter does not shift its others.
 /// Hosts that name their ports otherwise fill the rails in order.
-fn by_name(members: &[Member], wanted: &Wanted) -> Vec<(String, Vec<Option<Pick>>)> {
+fn by_name(members: &[Member], wanted: &RailFilter) -> Vec<(String, Vec<Option<PortFilter>>)> {
     let mut spare: Vec<_> = members.iter().map(|member| in_use(member, wanted)).collect();
     let mut counts: Vec<_> = spare.iter().map(Vec::len).filter(|&count| count > 0).collect();
     counts.sort_unstable();
@@ -155,9 +155,9 @@ mod tests {
     use crate::fleet::tests::member;
 
     /// Each host is its devices, with `!` before one that is down.
-    fn rails(hosts: &[&str], wanted: &Wanted) -> Vec<String> {
+    fn rails(hosts: &[&str], wanted: &RailFilter) -> Vec<String> {
         let members: Vec<_> = (0..).zip(hosts).map(|(index, devices)| member(index, devices)).collect();
-        let device = |pick: &Option<Pick>| {
+        let device = |pick: &Option<PortFilter>| {
             pick.as_ref().and_then(|pick| pick.device.as_ref()).map_or("-".into(), Name::to_string)
         };
         find(&members, wanted)
@@ -168,7 +168,7 @@ mod tests {
 
     #[test]
     fn rails_follow_names_and_then_order() {
-        let any = Wanted::default();
+        let any = RailFilter::default();
         assert_eq!(rails(&["a b", "a b", "b", "!a b"], &any), ["a a - a", "b b b b"]);
         assert_eq!(rails(&["a b", "a b", "x2 x10"], &any), ["a a x2", "b b x10"]);
         assert_eq!(rails(&["a", "x"], &any), ["a x"]);
@@ -178,7 +178,7 @@ mod tests {
 
     #[test]
     fn a_subnet_is_a_rail_of_the_ports_that_are_in_it() {
-        let wanted = Wanted { subnets: vec![("10.1.0.0".parse().unwrap(), 16)], ..Wanted::default() };
+        let wanted = RailFilter { subnets: vec![("10.1.0.0".parse().unwrap(), 16)], ..RailFilter::default() };
         assert_eq!(rails(&["a b", "b", "a"], &wanted), ["b b -"]);
     }
 }

@@ -1,14 +1,14 @@
 //! From the sheets of all rails to the record and the findings, root cause first.
 
-use super::blame::{self, Case};
-use super::culprits::{self, Suspect, Trouble, Who};
-use super::matrix::{Convergence, Sheet, WARN};
-use super::record::{Cell, Culprit, Fleet, Host, ManyToOne, Rail};
-use super::{Member, Plan, folded, grave, survey};
-use crate::diagnose::Verdict;
+use super::blame::{self, Evidence};
+use super::culprits::{self, Scope, Suspect, Symptom};
+use super::matrix::{IncastResult, RailResults, WARN};
+use super::{Member, MeshPlan, folded, hard_errors, survey};
+use crate::diagnose;
 use crate::diagnose::kinds::*;
 use crate::diagnose::speed::LINK_FILLING_SIZE;
-use crate::diagnose::{self, Finding, Severity, Side};
+use crate::model::fleet::{Cell, Culprit, Fleet, HostRecord, ManyToOne, RailRecord};
+use crate::model::{Finding, Severity, Side, Verdict};
 use crate::units::figure;
 use std::collections::{BTreeMap, HashMap};
 
@@ -17,13 +17,18 @@ const LEAST_SHARE: f32 = 0.1;
 
 struct Summary<'a> {
     members: &'a [Member],
-    sheets: &'a [Sheet],
+    sheets: &'a [RailResults],
     present: Vec<bool>,
     fleet: Fleet,
     findings: Vec<Finding>,
 }
 
-pub(super) fn of(members: &[Member], sheets: &[Sheet], plan: &Plan, stopped: bool) -> (Fleet, Vec<Finding>) {
+pub(super) fn of(
+    members: &[Member],
+    sheets: &[RailResults],
+    plan: &MeshPlan,
+    stopped: bool,
+) -> (Fleet, Vec<Finding>) {
     let present = members.iter().map(|member| member.gone.is_none()).collect();
     let mut summary = Summary { members, sheets, present, fleet: Fleet::default(), findings: Vec::new() };
     summary.record();
@@ -47,7 +52,7 @@ pub(super) fn of(members: &[Member], sheets: &[Sheet], plan: &Plan, stopped: boo
         findings.push(TEST_TOO_LIGHT.note(Side::Local, summary).fix("leave out -s to test the links"));
     }
     if stopped {
-        findings.push(diagnose::reach::interrupted());
+        findings.push(diagnose::connect::interrupted());
     } else if plan.many_to_one.is_some() && fleet.many_to_one.len() < sheets.len() {
         let summary =
             "the many-to-one load was left out where its receiver, or every sender, was missing or at fault";
@@ -65,7 +70,7 @@ impl<'a> Summary<'a> {
         self.members[member as usize].name.to_string()
     }
 
-    fn rail_name(&self, sheet: &'a Sheet) -> Option<&'a str> {
+    fn rail_name(&self, sheet: &'a RailResults) -> Option<&'a str> {
         (self.sheets.len() > 1).then_some(&sheet.rail.name)
     }
 
@@ -75,7 +80,7 @@ impl<'a> Summary<'a> {
             let ports = sheets
                 .iter()
                 .filter_map(|sheet| Some((sheet.rail.name.clone(), survey::facts(members, sheet, index)?)));
-            fleet.hosts.push(Host {
+            fleet.hosts.push(HostRecord {
                 name: member.name.to_string(),
                 lost: member.gone.is_some(),
                 ports: ports.collect(),
@@ -85,7 +90,7 @@ impl<'a> Summary<'a> {
         for (rail, sheet) in (0..=u8::MAX).zip(sheets) {
             let name = sheet.rail.name.clone();
             fleet.pairs.rails.push(name.clone());
-            fleet.rails.push(Rail {
+            fleet.rails.push(RailRecord {
                 name,
                 median_gbps: sheet.yardstick.median,
                 software: sheet.rail.software,
@@ -120,7 +125,7 @@ impl<'a> Summary<'a> {
         }
     }
 
-    fn accuse(&mut self, case: &Case<'_>, finding: Finding) {
+    fn accuse(&mut self, case: &Evidence<'_>, finding: Finding) {
         self.fleet.culprits.extend(case.culprit(&finding));
         self.findings.push(finding);
     }
@@ -143,9 +148,9 @@ impl<'a> Summary<'a> {
             };
             let alike = proven.iter().filter(|other| same(other));
             let cases: Vec<_> =
-                alike.map(|(sheet, _, suspect)| Case { members, sheet, suspect, rail: None }).collect();
+                alike.map(|(sheet, _, suspect)| Evidence { members, sheet, suspect, rail: None }).collect();
             if cases.len() < self.sheets.len() {
-                let case = Case { members, sheet, suspect, rail: self.rail_name(sheet) };
+                let case = Evidence { members, sheet, suspect, rail: self.rail_name(sheet) };
                 self.accuse(&case, case.finding());
             } else if let Some((case, finding)) =
                 (proven.iter().position(same) == Some(index)).then(|| blame::worst(&cases)).flatten()
@@ -158,31 +163,32 @@ impl<'a> Summary<'a> {
         self.findings.extend(doubts);
     }
 
-    fn grave(&mut self, sheet: &'a Sheet, proven: &[Suspect]) {
+    fn grave(&mut self, sheet: &'a RailResults, proven: &[Suspect]) {
         let mut told = HashMap::new();
         for suspect in proven {
             let trials: Vec<_> =
                 suspect.trials.iter().filter(|&&index| sheet.grave(index).is_some()).collect();
             if !trials.is_empty() {
-                let id = Case { members: self.members, sheet, suspect, rail: None }.finding().kind.id;
+                let id = Evidence { members: self.members, sheet, suspect, rail: None }.finding().kind.id;
                 told.extend(trials.into_iter().map(|&index| (index, id)));
             }
         }
         let is_told = |index: usize, id: &str| told.get(&index).is_some_and(|told| *told == id);
-        for (finding, culprits) in grave::findings(self.members, sheet, self.rail_name(sheet), is_told) {
+        for (finding, culprits) in hard_errors::findings(self.members, sheet, self.rail_name(sheet), is_told)
+        {
             self.fleet.culprits.extend(culprits);
             self.findings.push(finding);
         }
     }
 
-    fn examples(&self, sheet: &Sheet, trials: impl Iterator<Item = usize>) -> String {
+    fn examples(&self, sheet: &RailResults, trials: impl Iterator<Item = usize>) -> String {
         let pair = |index: usize| sheet.trials[index].names(self.members);
         format!("such as {}", trials.take(5).map(pair).collect::<Vec<_>>().join(", "))
     }
 
     /// A pair that does not work at all fails the run, proven or not; it only names nobody.
-    fn unproven(&self, sheet: &Sheet, suspects: &[Suspect]) -> Option<Finding> {
-        let broken = suspects.iter().any(|suspect| suspect.trouble == Trouble::Broken);
+    fn unproven(&self, sheet: &RailResults, suspects: &[Suspect]) -> Option<Finding> {
+        let broken = suspects.iter().any(|suspect| suspect.trouble == Symptom::Broken);
         let trials = || suspects.iter().flat_map(|suspect| suspect.trials.iter().copied());
         let summary = format!(
             "{} pairs on rail {} were slow or failed, and were not tested alone often enough to blame anybody",
@@ -202,7 +208,7 @@ impl<'a> Summary<'a> {
         })
     }
 
-    fn cleared(&mut self, sheet: &Sheet) {
+    fn cleared(&mut self, sheet: &RailResults) {
         if sheet.cleared.is_empty() {
             return;
         }
@@ -228,7 +234,7 @@ impl<'a> Summary<'a> {
     }
 
     /// Where nearly all figures are low, and stayed so alone, no host is to blame.
-    fn whole_fleet(&mut self, sheet: &'a Sheet) {
+    fn whole_fleet(&mut self, sheet: &'a RailResults) {
         let yardstick = &sheet.yardstick;
         let low = |&index: &usize| {
             let trial = &sheet.trials[index];
@@ -237,9 +243,10 @@ impl<'a> Summary<'a> {
                 && trial.legs.iter().any(|leg| yardstick.grade(leg).is_some())
         };
         let trials = (0..sheet.trials.len()).filter(|index| yardstick.all_low && low(index)).collect();
-        let suspect = Suspect { who: Who::Everyone, trouble: Trouble::Slow, trials };
+        let suspect = Suspect { who: Scope::Everyone, trouble: Symptom::Slow, trials };
         if suspect.trials.iter().any(|&index| sheet.trials[index].alone > 0) {
-            let case = Case { members: self.members, sheet, suspect: &suspect, rail: self.rail_name(sheet) };
+            let case =
+                Evidence { members: self.members, sheet, suspect: &suspect, rail: self.rail_name(sheet) };
             self.accuse(&case, case.finding());
         }
     }
@@ -258,7 +265,7 @@ impl<'a> Summary<'a> {
         self.findings.push(finding);
     }
 
-    fn missing_ports(&mut self, sheet: &'a Sheet) {
+    fn missing_ports(&mut self, sheet: &'a RailResults) {
         let counted = |&member: &u32| self.members[member as usize].census.is_some();
         let (without, with): (Vec<_>, Vec<_>) = (0..self.members.len() as u32)
             .filter(counted)
@@ -296,7 +303,7 @@ impl<'a> Summary<'a> {
         }
     }
 
-    fn convergence(&mut self, sheet: &Sheet, Convergence { target, senders, elapsed }: &Convergence) {
+    fn convergence(&mut self, sheet: &RailResults, IncastResult { target, senders, elapsed }: &IncastResult) {
         let bits: f64 = senders.iter().map(|(_, outcome)| 8.0 * outcome.bytes as f64).sum();
         let (to, rail) = (self.name(*target), sheet.rail.name.clone());
         let total = (bits / 1e9 / elapsed.as_secs_f64().max(1e-3)) as f32;

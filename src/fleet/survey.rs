@@ -1,33 +1,33 @@
 //! What the hosts' ports are, which differ from the rest, and which were left out.
 
-use super::matrix::Sheet;
-use super::rails::{self, Wanted};
-use super::{Member, folded, record};
+use super::matrix::RailResults;
+use super::rails::{self, RailFilter};
+use super::{Member, folded};
 use crate::diagnose::kinds::*;
-use crate::diagnose::{Finding, Severity, Side};
 use crate::host::inventory::{DeviceKind, Port};
+use crate::model::{Finding, Severity, Side, fleet};
 use crate::units::figure;
 use rdmakit_verbs::{LinkLayer, Mtu, PortState};
 use std::collections::BTreeMap;
 
-type Fact = fn(&record::Port) -> Option<String>;
+type Fact = fn(&fleet::PortSummary) -> Option<String>;
 
 /// The name in a sentence, how much a difference matters, and the value.
 const COMPARED: [(&str, Severity, Fact); 4] = [
-    ("rate", Severity::Warning, record::Port::rate),
+    ("rate", Severity::Warning, fleet::PortSummary::rate),
     ("PCIe link", Severity::Warning, |port| port.pcie.as_ref().map(ToString::to_string)),
     ("MTU", Severity::Warning, |port| port.active_mtu.map(|mtu| mtu.to_string())),
     ("firmware", Severity::Note, |port| port.firmware.clone()),
 ];
 
-pub(super) fn facts(members: &[Member], sheet: &Sheet, member: usize) -> Option<record::Port> {
+pub(super) fn facts(members: &[Member], sheet: &RailResults, member: usize) -> Option<fleet::PortSummary> {
     let port = sheet.rail.port(members, member)?;
     let firmware =
         members[member].census.as_ref()?.firmware.get(&port.device).filter(|version| !version.is_empty());
     // A port that is down reports a rate and an MTU that it does not have.
     let active = port.state == PortState::Active;
     let mtu = sheet.mtus[member].or((active && port.kind != DeviceKind::Soft).then_some(port.active_mtu));
-    Some(record::Port {
+    Some(fleet::PortSummary {
         device: port.device.to_string(),
         port: port.number,
         data_gbps: port.rate_gbps.filter(|_| active),
@@ -37,7 +37,7 @@ pub(super) fn facts(members: &[Member], sheet: &Sheet, member: usize) -> Option<
     })
 }
 
-pub(super) fn differences(members: &[Member], sheet: &Sheet) -> Vec<Finding> {
+pub(super) fn differences(members: &[Member], sheet: &RailResults) -> Vec<Finding> {
     let all: Vec<_> = (0..members.len()).map(|member| facts(members, sheet, member)).collect();
     let compare = |(what, severity, fact): (&str, Severity, Fact)| {
         let mut by_value: BTreeMap<String, Vec<u32>> = BTreeMap::new();
@@ -68,9 +68,9 @@ pub(super) fn differences(members: &[Member], sheet: &Sheet) -> Vec<Finding> {
 
 /// Which hosts each line is about.
 #[derive(Default)]
-struct Tally(BTreeMap<String, Vec<u32>>);
+struct ValueCounts(BTreeMap<String, Vec<u32>>);
 
-impl Tally {
+impl ValueCounts {
     fn add(&mut self, line: String, member: usize) {
         self.0.entry(line).or_default().push(member as u32);
     }
@@ -84,8 +84,8 @@ impl Tally {
 }
 
 /// Such a link lowers the ceiling, so no figure shows it, and nor does a comparison if all hosts have it.
-pub(super) fn narrow_pcie(members: &[Member], sheets: &[Sheet]) -> Option<Finding> {
-    let mut narrow = Tally::default();
+pub(super) fn narrow_pcie(members: &[Member], sheets: &[RailResults]) -> Option<Finding> {
+    let mut narrow = ValueCounts::default();
     for (sheet, member) in
         sheets.iter().flat_map(|sheet| (0..members.len()).map(move |member| (sheet, member)))
     {
@@ -112,8 +112,12 @@ pub(super) fn narrow_pcie(members: &[Member], sheets: &[Sheet]) -> Option<Findin
 }
 
 /// The ports that are on no rail, unless the user chose the rails. One that most hosts have lost is among them.
-pub(super) fn untested_ports(members: &[Member], sheets: &[Sheet], wanted: &Wanted) -> Vec<Finding> {
-    let [mut unmanaged, mut down, mut active] = <[Tally; 3]>::default();
+pub(super) fn untested_ports(
+    members: &[Member],
+    sheets: &[RailResults],
+    wanted: &RailFilter,
+) -> Vec<Finding> {
+    let [mut unmanaged, mut down, mut active] = <[ValueCounts; 3]>::default();
     for (index, member) in members.iter().enumerate().filter(|_| wanted.subnets.is_empty()) {
         let tested: Vec<_> = sheets.iter().filter_map(|sheet| sheet.rail.port(members, index)).collect();
         let is_left_out = |port: &&Port| !tested.iter().any(|tested| std::ptr::eq(*tested, *port));

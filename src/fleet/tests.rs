@@ -1,13 +1,14 @@
 //! Whole campaigns on simulated fleets.
 
-use super::campaign::{self, Field};
-use super::message::{Census, Leg, Outcome, Purpose};
+use super::message::{DirectionResult, HostPorts, PairOutcome, Purpose};
+use super::rail_test::{self, PairTester};
 use super::rails::Rail;
-use super::record::State;
 use super::*;
+use crate::diagnose::hosts_to_pull;
 use crate::diagnose::kinds::*;
-use crate::diagnose::{Severity, Verdict};
 use crate::host::inventory::Inventory;
+use crate::model::fleet::State;
+use crate::model::{Severity, Verdict};
 use crate::path::fixtures::roce;
 use rdmakit_verbs::{LinkLayer, Mtu, PortState};
 use std::collections::HashSet;
@@ -32,7 +33,7 @@ pub(super) fn member(index: u32, devices: &str) -> Member {
     Member {
         name,
         joined: true,
-        census: Some(Census { inventory, firmware: Default::default(), management: Vec::new() }),
+        census: Some(HostPorts { inventory, firmware: Default::default(), management: Vec::new() }),
         gone: None,
     }
 }
@@ -69,7 +70,7 @@ struct Simulation<'a> {
     rounds: usize,
 }
 
-impl Field for Simulation<'_> {
+impl PairTester for Simulation<'_> {
     fn is_present(&self, member: u32) -> bool {
         self.dies.is_none_or(|(host, after)| host != member || self.rounds <= after)
     }
@@ -88,7 +89,7 @@ impl Field for Simulation<'_> {
         pairs: &[[u32; 2]],
         purpose: Purpose,
         _: Load,
-    ) -> (Vec<Option<Outcome>>, Duration) {
+    ) -> (Vec<Option<PairOutcome>>, Duration) {
         self.rounds += 1;
         let mut busy = HashSet::new();
         assert!(purpose == Purpose::Converge || pairs.as_flattened().iter().all(|&host| busy.insert(host)));
@@ -96,12 +97,12 @@ impl Field for Simulation<'_> {
             if let Some(cause) =
                 (self.mishap)(&Flow { from: a, to: b, rail: &rail.name, company: pairs.len() })
             {
-                return Some(Outcome { causes: vec![cause.into()], ..Outcome::default() });
+                return Some(PairOutcome { causes: vec![cause.into()], ..PairOutcome::default() });
             }
             let shares = [(a, b), (b, a)]
                 .map(|(from, to)| (self.fabric)(&Flow { from, to, rail: &rail.name, company: pairs.len() }));
             let rate = share(self.quirks.half_rate.is_some_and(|host| [a, b].contains(&host)), 0.5);
-            let legs = shares.map(|share| Leg {
+            let legs = shares.map(|share| DirectionResult {
                 state: match share {
                     0.0 => State::Blocked,
                     _ if shares.contains(&0.0) => State::Unanswered,
@@ -117,11 +118,11 @@ impl Field for Simulation<'_> {
                 others_gbps: 0.0,
             });
             let bytes = (legs[0].gbps * 1e9 / 8.0) as u64;
-            (self.is_present(a) && self.is_present(b)).then(|| Outcome {
+            (self.is_present(a) && self.is_present(b)).then(|| PairOutcome {
                 legs,
                 bytes,
                 link_gbps: Some(rate * CEILING),
-                ..Outcome::default()
+                ..PairOutcome::default()
             })
         };
         (pairs.iter().map(outcome).collect(), Duration::from_secs(1) + self.quirks.overhead)
@@ -130,7 +131,7 @@ impl Field for Simulation<'_> {
 
 struct Setup {
     members: Vec<Member>,
-    plan: Plan,
+    plan: MeshPlan,
     dies: Option<(u32, usize)>,
     mishap: Mishap,
     quirks: Quirks,
@@ -145,8 +146,8 @@ fn fleet(hosts: u32, devices: &str) -> Setup {
         service_level: 0,
         min_gbps: None,
     };
-    let plan = Plan {
-        rails: Wanted::default(),
+    let plan = MeshPlan {
+        rails: RailFilter::default(),
         load,
         quick: false,
         many_to_one: None,
@@ -175,11 +176,11 @@ impl Setup {
         let rails = rails::find(&self.members, &self.plan.rails);
         let sheets: Vec<_> = rails
             .into_iter()
-            .map(|rail| campaign::run(&mut field, rail, &self.plan, target, &|_| {}))
+            .map(|rail| rail_test::run(&mut field, rail, &self.plan, target, &|_| {}))
             .collect();
         if let Some((host, _)) = self.dies {
             self.members[host as usize].gone =
-                Some(crate::diagnose::reach::lost(&crate::peer::LinkError::Silent));
+                Some(crate::diagnose::connect::lost(&crate::model::ControlError::Silent));
         }
         summary::of(&self.members, &sheets, &self.plan, false)
     }
@@ -302,12 +303,12 @@ fn one_rail_is_a_port_and_all_rails_are_the_host() {
 fn hosts_that_differ_are_reported_and_not_blamed() {
     let mut setup = fleet(8, "a");
     for (index, member) in setup.members.iter_mut().enumerate() {
-        let Census { inventory, firmware, .. } = member.census.as_mut().unwrap();
+        let HostPorts { inventory, firmware, .. } = member.census.as_mut().unwrap();
         firmware.insert(Name::new("a"), if index < 2 { "22.31" } else { "22.39" }.into());
         let port = &mut inventory.ports[0];
         port.active_mtu = if index == 3 { Mtu::B512 } else { Mtu::B1024 };
         port.rate_gbps = Some(if index == 4 { 200.0 } else { 100.0 });
-        port.pcie = Some(crate::host::pcie::Link {
+        port.pcie = Some(crate::model::PcieLink {
             function: Name::new("f"),
             lanes: if index == 5 { 8 } else { 16 },
             speed: 16.0,
@@ -373,7 +374,7 @@ fn a_pair_that_passes_alone_keeps_its_cause() {
 fn a_warning_hides_no_error() {
     let fails_at = |setup: Setup, fabric: Fabric<'_>, words: &str| {
         let (fleet, findings) = setup.run(fabric);
-        assert_eq!((fleet.hosts_to_pull().as_str(), findings.len()), ("n1", 1), "{findings:?}");
+        assert_eq!((hosts_to_pull(&fleet).as_str(), findings.len()), ("n1", 1), "{findings:?}");
         assert!(
             findings[0].severity == Severity::Error && findings[0].summary.contains(words),
             "{findings:?}"
@@ -416,7 +417,7 @@ fn half_a_fleet_that_is_slow_is_named() {
         let first = if hosts == 8 { 4 } else { 28 };
         let (fleet, _) =
             fleet(hosts, "a").quick(quick).run(&|flow| share(flow.from.max(flow.to) >= first, 0.3));
-        assert_eq!(fleet.hosts_to_pull(), slow, "{hosts} hosts, quick: {quick}");
+        assert_eq!(hosts_to_pull(&fleet), slow, "{hosts} hosts, quick: {quick}");
     }
 }
 
@@ -452,7 +453,7 @@ fn a_fleet_that_never_met_has_no_culprits() {
         let (fleet, findings) = without_logins(hosts, &["Permission denied"; 3]);
         assert!(fleet.culprits.is_empty() && findings[0].summary.starts_with("n[0-2]: ssh"), "{findings:?}");
     }
-    assert_eq!(without_logins(5, &["Permission denied"; 3]).0.hosts_to_pull(), "n[0-2]");
+    assert_eq!(hosts_to_pull(&without_logins(5, &["Permission denied"; 3]).0), "n[0-2]");
 }
 
 #[test]
@@ -474,7 +475,7 @@ fn a_setting_is_no_reason_to_pull_a_host() {
     let unable: Mishap = |flow| flow.touches(2).then(|| UNSUPPORTED.error(Side::Both, ""));
     for mishap in [limited, unable] {
         let (record, findings) = Setup { mishap, ..fleet(8, "a") }.run(&|_| 1.0);
-        assert_eq!((record.culprits[0].host.as_str(), record.hosts_to_pull().as_str()), ("n2", ""));
+        assert_eq!((record.culprits[0].host.as_str(), hosts_to_pull(&record).as_str()), ("n2", ""));
         assert!(!findings[0].fix.contains("cable"), "{findings:?}");
     }
     let (_, ids) = Setup { mishap: unable, ..fleet(8, "a") }.verdict(&|flow| share(flow.from == 6, 0.0));
@@ -489,12 +490,12 @@ fn a_rail_that_every_host_has_lost_is_no_pass() {
         (down.kind, down.severity, down.evidence[0].as_str()),
         (&PORT_DOWN, Severity::Warning, "b/1: n[0-3]")
     );
-    let with = |change: fn(&mut Census)| {
+    let with = |change: fn(&mut HostPorts)| {
         let mut setup = fleet(4, "a !b");
         setup.members.iter_mut().flat_map(|member| &mut member.census).for_each(change);
         setup.verdict(&|_| 1.0).1
     };
-    fn unmanaged(census: &mut Census) {
+    fn unmanaged(census: &mut HostPorts) {
         let port = &mut census.inventory.ports[1];
         (port.link_layer, port.state) = (LinkLayer::Infiniband, PortState::Init);
     }
@@ -517,7 +518,7 @@ fn narrow_pcie_links_on_every_host_are_one_warning() {
             .flat_map(|member| &mut member.census)
             .flat_map(|census| &mut census.inventory.ports)
         {
-            port.pcie = Some(crate::host::pcie::Link { function: Name::new("f"), lanes, speed: 8.0 });
+            port.pcie = Some(crate::model::PcieLink { function: Name::new("f"), lanes, speed: 8.0 });
         }
         setup.run(&|_| 1.0)
     };

@@ -55,7 +55,7 @@ pub struct Port {
     /// The IP addresses that its GIDs do not show: those of its IPoIB interfaces, or of an iWARP port.
     pub addresses: Vec<IpAddr>,
     pub limits: Limits,
-    pub pcie: Option<pcie::Link>,
+    pub pcie: Option<crate::model::PcieLink>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

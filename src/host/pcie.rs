@@ -1,56 +1,24 @@
 //! The PCIe links between an adapter and memory.
 
 use super::tree::Node;
+use crate::model::PcieLink;
 use crate::name::Name;
-use serde::{Deserialize, Serialize};
-
-/// One link, as the function at one of its ends reports it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Link {
-    pub function: Name,
-    pub lanes: u8,
-    /// Gigatransfers a second on each lane.
-    pub speed: f64,
-}
-
-impl Link {
-    pub fn narrowest<'a>(links: impl IntoIterator<Item = &'a Self>) -> Option<&'a Self> {
-        links.into_iter().min_by(|a, b| a.payload_gbps().total_cmp(&b.payload_gbps()))
-    }
-
-    /// What is left for payload. A 256-byte packet, the usual largest, takes 24 bytes of framing and header.
-    pub fn payload_gbps(&self) -> f64 {
-        let coding = match self.speed {
-            ..6.0 => 8.0 / 10.0,
-            ..33.0 => 128.0 / 130.0,
-            // From generation 6, flits of 256 bytes carry 242.
-            _ => 242.0 / 256.0,
-        };
-        f64::from(self.lanes) * self.speed * coding * 256.0 / 280.0
-    }
-}
-
-impl std::fmt::Display for Link {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "x{} at {} GT/s", self.lanes, self.speed)
-    }
-}
 
 /// The slowest link from the RDMA device up to the root, unless a hypervisor makes the figures up.
-pub fn narrowest(root: &Node, device: &Name) -> Option<Link> {
+pub fn narrowest(root: &Node, device: &Name) -> Option<PcieLink> {
     let function = root.at("sys/class/infiniband").at(device.as_str()).at("device");
     // A virtual function has no link of its own.
     let function = Some(function.at("physfn")).filter(Node::exists).unwrap_or(function);
     let links: Vec<_> = function.ancestry().iter().filter_map(|hop| link(hop, "current")).collect();
-    Link::narrowest(&links).cloned().filter(|_| !is_virtual_machine(root))
+    PcieLink::narrowest(&links).cloned().filter(|_| !is_virtual_machine(root))
 }
 
 /// A function's `current` or `max` link.
-pub fn link(hop: &Node, which: &str) -> Option<Link> {
+pub fn link(hop: &Node, which: &str) -> Option<PcieLink> {
     let lanes = hop.at(format!("{which}_link_width")).number().filter(|lanes| (1..=32).contains(lanes))?;
     let speed =
         hop.at(format!("{which}_link_speed")).number().filter(|speed| (2.5..=256.0).contains(speed))?;
-    Some(Link { function: Name::new(hop.name()), lanes, speed })
+    Some(PcieLink { function: Name::new(hop.name()), lanes, speed })
 }
 
 pub fn is_virtual_machine(root: &Node) -> bool {

@@ -2,14 +2,14 @@
 
 use super::route::{SMALL, without_picks};
 use super::{Findings, Job};
-use crate::path::View;
-use crate::peer::ProbeResult;
+use crate::model::ProbeResult;
+use crate::path::HostView;
 
 impl Job {
     /// The ports were picked to test them all, so a failure must not be put down to a wrong pick. And
     /// the session is relayed, so it does not show that TCP passes between the two hosts.
     pub fn join_fleet(&mut self) {
-        self.views = without_picks(&self.views).map(|view| View { control: None, ..view.clone() });
+        self.views = without_picks(&self.views).map(|view| HostView { control: None, ..view.clone() });
     }
 
     /// A few bytes each way, which tells soon whether a direction is dead, though not why.

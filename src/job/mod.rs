@@ -1,26 +1,27 @@
 //! What every test of two ends goes through: reach the peer, settle on a path, measure, and turn
 //! whatever goes wrong into findings.
 
+mod evidence;
 mod fleet;
-mod inquiry;
 mod route;
 
-use crate::bench::{Features, Role, Settings};
+use crate::bench::Settings;
+use crate::diagnose;
 use crate::diagnose::kinds::LOSSY_FABRIC;
-use crate::diagnose::speed::{self, Rated};
-use crate::diagnose::{self, Finding, Severity};
+use crate::diagnose::speed::{self, JudgedMeasurement};
 use crate::host::counters::Counters;
 use crate::host::{clock, tree::Node};
-use crate::path::{Host, Pair, Path, Pick, View};
-use crate::peer::{Reach, RunError, Session};
+use crate::model::{Features, Finding, Host, Pair, Role, Severity};
+use crate::path::{HostView, Path, PortFilter};
+use crate::peer::{ClientSession, PeerSpec, RunError};
 use rdmakit_verbs::Mtu;
 use std::cell::OnceCell;
 use std::sync::atomic::AtomicU64;
 
 /// Between whom to test, and what the user has fixed about the way.
-pub struct Order {
-    pub reach: Reach,
-    pub picks: Pair<Pick>,
+pub struct JobSpec {
+    pub reach: PeerSpec,
+    pub picks: Pair<PortFilter>,
     pub mtu: Option<Mtu>,
     pub traffic_class: u8,
     pub service_level: u8,
@@ -33,8 +34,8 @@ pub struct Order {
 pub type Findings = Vec<Finding>;
 
 pub struct Job {
-    session: Session,
-    views: Pair<View>,
+    session: ClientSession,
+    views: Pair<HostView>,
     pub path: Path,
     /// What is worth saying about the path before anything has been measured.
     pub remarks: Findings,
@@ -50,14 +51,18 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn start(order: &Order) -> Result<Self, Findings> {
+    pub fn start(order: &JobSpec) -> Result<Self, Findings> {
         let session =
-            Session::open(&order.reach).map_err(|error| vec![diagnose::reach::unreached(&error)])?;
+            ClientSession::open(&order.reach).map_err(|error| vec![diagnose::connect::unreached(&error)])?;
         route::settle(session, order)
     }
 
     /// `progress` follows the number of messages completed.
-    pub fn measure(&mut self, settings: &Settings, progress: &AtomicU64) -> Result<Rated, Findings> {
+    pub fn measure(
+        &mut self,
+        settings: &Settings,
+        progress: &AtomicU64,
+    ) -> Result<JudgedMeasurement, Findings> {
         // Three milliseconds of the link are enough, and on a slow port more would only take long to drain.
         let enough = self.path.rate_gbps().map_or(u32::MAX, |gbps| ((gbps * 3e6 / 8.0) as u32).max(8 << 20));
         let features = Features { cm: self.path.cm, ..settings.features };
@@ -73,7 +78,7 @@ impl Job {
         let per_message = measurement.plan.size.div_ceil(self.path.mtu.bytes());
         self.packets = self.packets.saturating_add(measurement.completed.saturating_mul(per_message.into()));
         self.shared |= measurement.rivals > 0;
-        Ok(Rated::new(&self.path, measurement))
+        Ok(JudgedMeasurement::new(&self.path, measurement))
     }
 
     /// Runs `test` with every queue pair under one flow label, and so on one way through bonds and switches.
@@ -95,7 +100,7 @@ impl Job {
 
     /// What there is to say about runs that all completed, root cause first. The hosts are audited if a
     /// figure needs explaining, or to be `thorough`.
-    pub fn review(&mut self, results: &[Rated], thorough: bool) -> Findings {
+    pub fn review(&mut self, results: &[JudgedMeasurement], thorough: bool) -> Findings {
         let growth = match self.growth() {
             Ok(growth) => growth,
             Err(error) => return vec![self.describe(&error)],
@@ -103,9 +108,9 @@ impl Job {
         let telling = || results.iter().filter(|rated| rated.shows_the_link());
         // Of a sweep, only the best size says what the link can do.
         let slowness = if thorough {
-            telling().map(Rated::slowness).max()
+            telling().map(JudgedMeasurement::slowness).max()
         } else {
-            telling().map(Rated::slowness).min()
+            telling().map(JudgedMeasurement::slowness).min()
         }
         .flatten();
         let traffic = self.traffic(growth);
@@ -128,7 +133,7 @@ impl Job {
             cause.severity = cause.severity.max(slowness.unwrap_or(Severity::Note));
         }
         findings.extend(traffic.member_flap());
-        let timed_here = |rated: &Rated| {
+        let timed_here = |rated: &JudgedMeasurement| {
             rated.measurement.latency.is_some() && rated.measurement.plan.initiates(Role::Client)
         };
         // An audit covers both hosts' clocks.
@@ -138,7 +143,7 @@ impl Job {
         }
         if thorough || slowness.is_some() {
             let size = telling().map(|rated| rated.measurement.plan.size).max();
-            let ceiling_holds = !results.iter().any(Rated::disproves_ceiling);
+            let ceiling_holds = !results.iter().any(JudgedMeasurement::disproves_ceiling);
             findings.extend(
                 size.filter(|_| ceiling_holds)
                     .map(|size| diagnose::choice::limits(&self.path, size))
@@ -152,7 +157,7 @@ impl Job {
 
 fn describe(path: &Path, error: &RunError) -> Finding {
     match error {
-        RunError::Link(error) => diagnose::reach::lost(error),
+        RunError::Control(error) => diagnose::connect::lost(error),
         RunError::Fault(host, fault) => diagnose::run::fault(path, *host, fault),
     }
 }

@@ -1,23 +1,24 @@
 //! From a session to a path that both ends have opened.
 
-use super::{Findings, Job, Order, describe};
+use super::{Findings, Job, JobSpec, describe};
+use crate::diagnose;
 use crate::diagnose::kinds::{NO_RDMA_DEVICE, SERVER_LIMIT, UNSUPPORTED};
-use crate::diagnose::{self, Finding, Severity, Side};
 use crate::host::inventory::{self, Inventory, SOFT};
 use crate::host::tree::Node;
+use crate::model::{Finding, Pair, Severity, Side};
 use crate::name::Name;
-use crate::path::{self, Candidates, NoPath, Pair, Path, Pick, View};
-use crate::peer::{Reach, RunError, Session};
+use crate::path::{self, Candidates, HostView, NoPath, Path, PortFilter};
+use crate::peer::{ClientSession, PeerSpec, RunError};
 
 /// Enough for every pair of four rails, and for the likely pairs of more.
 const MOST_TRIED: usize = 16;
 /// A nonce and nothing more, so that no MTU can be in its way.
 pub(super) const SMALL: u32 = 16;
 
-pub(super) fn settle(mut session: Session, order: &Order) -> Result<Job, Findings> {
+pub(super) fn settle(mut session: ClientSession, order: &JobSpec) -> Result<Job, Findings> {
     let (local, picks, fallback) = local_inventory(order);
     let views = session.survey(local, picks).map_err(|error| match error {
-        RunError::Link(error) => vec![diagnose::reach::lost(&error)],
+        RunError::Control(error) => vec![diagnose::connect::lost(&error)],
         RunError::Fault(host, fault) => {
             vec![SERVER_LIMIT.error(host, fault.to_string()).fix("look at the server's output")]
         }
@@ -62,7 +63,12 @@ pub(super) fn settle(mut session: Session, order: &Order) -> Result<Job, Finding
 }
 
 /// Where the user's picks are in the way, a probe shows whether it would work without them.
-fn no_path(session: &mut Session, why: &NoPath, views: &Pair<View>, unforced: Option<&Path>) -> Findings {
+fn no_path(
+    session: &mut ClientSession,
+    why: &NoPath,
+    views: &Pair<HostView>,
+    unforced: Option<&Path>,
+) -> Findings {
     if let NoPath::NoDevice(host) | NoPath::NoGid(host, _) | NoPath::NoSuchDevice(host, _) = why {
         // Verbs say only that nothing is there. The host's audit finds the first thing that is missing.
         let gaps = session
@@ -89,11 +95,11 @@ fn no_path(session: &mut Session, why: &NoPath, views: &Pair<View>, unforced: Op
 }
 
 /// This host's ports, the picks with their defaults filled in, and a warning if soft stands in unasked.
-fn local_inventory(order: &Order) -> (Inventory, Pair<Pick>, Option<Finding>) {
-    let (mut picks, here) = (order.picks.clone(), matches!(order.reach, Reach::Here));
+fn local_inventory(order: &JobSpec) -> (Inventory, Pair<PortFilter>, Option<Finding>) {
+    let (mut picks, here) = (order.picks.clone(), matches!(order.reach, PeerSpec::Here));
     if here && picks.remote.device.is_none() {
         picks.remote =
-            Pick { gid_index: picks.remote.gid_index.or(picks.local.gid_index), ..picks.local.clone() };
+            PortFilter { gid_index: picks.remote.gid_index.or(picks.local.gid_index), ..picks.local.clone() };
     }
     if picks.local.device.as_ref().is_some_and(|device| device.as_str() == SOFT) {
         return (Inventory::soft(), picks, None);
@@ -111,16 +117,16 @@ fn local_inventory(order: &Order) -> (Inventory, Pair<Pick>, Option<Finding>) {
     (Inventory::soft(), picks, Some(warning))
 }
 
-pub(super) fn without_picks(views: &Pair<View>) -> Pair<View> {
-    views.map(|view| View { pick: Pick::default(), ..view.clone() })
+pub(super) fn without_picks(views: &Pair<HostView>) -> Pair<HostView> {
+    views.map(|view| HostView { pick: PortFilter::default(), ..view.clone() })
 }
 
-fn without_gid_picks(views: &Pair<View>) -> Pair<View> {
-    views.map(|view| View { pick: Pick { gid_index: None, ..view.pick.clone() }, ..view.clone() })
+fn without_gid_picks(views: &Pair<HostView>) -> Pair<HostView> {
+    views.map(|view| HostView { pick: PortFilter { gid_index: None, ..view.pick.clone() }, ..view.clone() })
 }
 
 /// With this traffic class and service level.
-pub(super) fn candidates(views: &Pair<View>, class: (u8, u8)) -> Result<Candidates, NoPath> {
+pub(super) fn candidates(views: &Pair<HostView>, class: (u8, u8)) -> Result<Candidates, NoPath> {
     path::candidates(views).map(|found| in_class(found, class))
 }
 
@@ -134,7 +140,7 @@ fn in_class(mut found: Candidates, class: (u8, u8)) -> Candidates {
 /// Where the routes leave a choice, only a probe can make it. Gives the place of the best
 /// that passes, or else of the best with its failure.
 fn first_that_works(
-    session: &mut Session,
+    session: &mut ClientSession,
     found: &Candidates,
 ) -> Result<(usize, Option<RunError>), Findings> {
     let best = &found.paths[0];

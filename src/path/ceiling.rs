@@ -1,6 +1,7 @@
 //! The most payload that a path can carry: derived from the ports, never configured.
 
-use super::{Host, Path};
+use super::Path;
+use crate::model::Host;
 use rdmakit_verbs::GidType;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,8 +1,9 @@
 //! Ranks every pair of GIDs that could talk, by what the routes say. No index means anything by itself.
 
-use super::{End, Host, Pair, Path};
+use super::{End, Path};
 use crate::host::inventory::{GidSlot, Inventory, Port};
 use crate::host::net::{is_link_local, same_subnet};
+use crate::model::{Host, Pair};
 use crate::name::Name;
 use rdmakit_verbs::{GidType, LinkLayer, PortState, Transport};
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,7 @@ const MOST: usize = 64;
 
 /// What the user has fixed on one host.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Pick {
+pub struct PortFilter {
     pub device: Option<Name>,
     pub port: Option<u8>,
     pub gid_index: Option<u8>,
@@ -23,9 +24,9 @@ pub struct Pick {
 
 /// What is known of one host.
 #[derive(Clone, Debug)]
-pub struct View {
+pub struct HostView {
     pub inventory: Inventory,
-    pub pick: Pick,
+    pub pick: PortFilter,
     /// Its address on the control connection.
     pub control: Option<IpAddr>,
     /// For each of the other host's addresses, the one that this host would send from.
@@ -79,13 +80,13 @@ struct Rank {
 type Choice<'a> = (&'a Port, &'a GidSlot);
 
 /// On InfiniBand and RoCE.
-pub fn candidates(views: &Pair<View>) -> Result<Candidates, NoPath> {
+pub fn candidates(views: &Pair<HostView>) -> Result<Candidates, NoPath> {
     on(Transport::Infiniband, views)
 }
 
 /// For librdmacm to connect: on iWARP where that is all that a host has, or where the addresses that the
 /// user named are both on it.
-pub fn candidates_through_cm(views: &Pair<View>) -> Result<Candidates, NoPath> {
+pub fn candidates_through_cm(views: &Pair<HostView>) -> Result<Candidates, NoPath> {
     let is_named =
         |path: &Path| path.ends.each().iter().all(|(host, end)| has_address(&end.port, views[*host].control));
     let mut found = match (candidates(views), on(Transport::Iwarp, views)) {
@@ -103,7 +104,7 @@ pub fn candidates_through_cm(views: &Pair<View>) -> Result<Candidates, NoPath> {
     Ok(found)
 }
 
-fn on(transport: Transport, views: &Pair<View>) -> Result<Candidates, NoPath> {
+fn on(transport: Transport, views: &Pair<HostView>) -> Result<Candidates, NoPath> {
     let of = |host| options(host, &views[host], transport);
     let options = Pair { local: of(Host::Local)?, remote: of(Host::Remote)? };
     let mut closest = NoPath::LinkLayers;
@@ -136,7 +137,7 @@ fn on(transport: Transport, views: &Pair<View>) -> Result<Candidates, NoPath> {
 }
 
 /// The GIDs of active ports that the user's picks leave, or the first reason why there are none.
-fn options(host: Host, view: &View, transport: Transport) -> Result<Vec<Choice<'_>>, NoPath> {
+fn options(host: Host, view: &HostView, transport: Transport) -> Result<Vec<Choice<'_>>, NoPath> {
     let pick = &view.pick;
     let mut ports: Vec<&Port> = view.inventory.ports.iter().collect();
     // The likeliest first, so that an error speaks of the port that the user has in mind.
@@ -198,7 +199,7 @@ fn subnet_prefix(slot: &GidSlot) -> u64 {
     (u128::from_be_bytes(slot.gid.octets()) >> 64) as u64
 }
 
-fn rank(views: &Pair<View>, pair: &Pair<Choice<'_>>) -> Rank {
+fn rank(views: &Pair<HostView>, pair: &Pair<Choice<'_>>) -> Rank {
     let (ports, slots) = (pair.map(|(port, _)| *port), pair.map(|(_, slot)| *slot));
     let ips = slots.map(|slot| slot.gid.ip());
     let roce = ports.local.is_roce();
@@ -242,7 +243,7 @@ fn address((port, slot): Choice<'_>, named: Option<IpAddr>) -> Option<IpAddr> {
     usable.min_by_key(|&ip| (Some(ip) != named, ip.is_ipv6()))
 }
 
-fn path(views: &Pair<View>, pair: &Pair<Choice<'_>>, pkeys: &Pair<u16>) -> Path {
+fn path(views: &Pair<HostView>, pair: &Pair<Choice<'_>>, pkeys: &Pair<u16>) -> Path {
     let end = |host| End {
         host: views[host].inventory.host.clone(),
         port: pair[host].0.clone(),

@@ -1,7 +1,8 @@
 //! Hosts for tests, shaped like real ones.
 
-use super::{Pair, Path, Pick, View, candidates};
+use super::{HostView, Path, PortFilter, candidates};
 use crate::host::inventory::{DeviceKind, GidSlot, Inventory, Limits, Port};
+use crate::model::Pair;
 use crate::name::Name;
 use rdmakit_verbs::{GidType, Lid, LinkLayer, Mtu, PortState, Transport};
 use std::net::IpAddr;
@@ -62,19 +63,24 @@ pub fn infiniband(device: &str, lid: u8, sm_lid: u16) -> Port {
     }
 }
 
-pub fn view(host: &str, control: &str, ports: Vec<Port>) -> View {
+pub fn view(host: &str, control: &str, ports: Vec<Port>) -> HostView {
     let inventory = Inventory { host: Name::new(host), ports, obstacles: Vec::new() };
-    View { inventory, pick: Pick::default(), control: Some(ip(control)), routes: Default::default() }
+    HostView {
+        inventory,
+        pick: PortFilter::default(),
+        control: Some(ip(control)),
+        routes: Default::default(),
+    }
 }
 
 /// Two hosts whose control connection runs over their only RoCE ports.
-pub fn two_roce_hosts() -> Pair<View> {
+pub fn two_roce_hosts() -> Pair<HostView> {
     Pair {
         local: view("node1", "10.0.0.1", vec![roce("mlx5_bond_0", 1, &["10.0.0.1"])]),
         remote: view("node2", "10.0.0.2", vec![roce("mlx5_bond_0", 2, &["10.0.0.2"])]),
     }
 }
 
-pub fn best(views: &Pair<View>) -> Path {
+pub fn best(views: &Pair<HostView>) -> Path {
     candidates(views).unwrap().paths.remove(0)
 }

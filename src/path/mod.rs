@@ -8,60 +8,14 @@ pub mod fixtures;
 mod tests;
 
 pub use ceiling::Ceiling;
-pub use choose::{Candidates, NoPath, Pick, View, candidates, candidates_through_cm};
+pub use choose::{Candidates, HostView, NoPath, PortFilter, candidates, candidates_through_cm};
 
 use crate::host::inventory::{DeviceKind, GidSlot, Port};
+use crate::model::Pair;
 use crate::name::Name;
 use rdmakit_verbs::{GidType, LinkLayer, Mtu, Transport};
-use serde::Serialize;
 use std::fmt;
 use std::net::IpAddr;
-
-/// Which of the two hosts, as the client sees them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Host {
-    Local,
-    Remote,
-}
-
-impl Host {
-    pub fn other(self) -> Self {
-        if self == Self::Local { Self::Remote } else { Self::Local }
-    }
-}
-
-/// One of something for each host.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Pair<T> {
-    pub local: T,
-    pub remote: T,
-}
-
-impl<T> Pair<T> {
-    pub fn each(&self) -> [(Host, &T); 2] {
-        [(Host::Local, &self.local), (Host::Remote, &self.remote)]
-    }
-
-    pub fn any(&self, holds: impl Fn(&T) -> bool) -> bool {
-        holds(&self.local) || holds(&self.remote)
-    }
-
-    pub fn map<'a, U>(&'a self, mut change: impl FnMut(&'a T) -> U) -> Pair<U> {
-        Pair { local: change(&self.local), remote: change(&self.remote) }
-    }
-}
-
-impl<T> std::ops::Index<Host> for Pair<T> {
-    type Output = T;
-
-    fn index(&self, host: Host) -> &T {
-        match host {
-            Host::Local => &self.local,
-            Host::Remote => &self.remote,
-        }
-    }
-}
 
 /// Where a path starts or ends.
 #[derive(Clone, Debug)]

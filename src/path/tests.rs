@@ -1,9 +1,9 @@
 use super::fixtures::*;
 use super::*;
-use crate::host::pcie;
+use crate::model::{Host, Pair};
 use rdmakit_verbs::PortState;
 
-fn chosen(views: &Pair<View>) -> [(String, u8); 2] {
+fn chosen(views: &Pair<HostView>) -> [(String, u8); 2] {
     best(views).ends.each().map(|(_, end)| (end.port.device.to_string(), end.gid.index))
 }
 
@@ -129,7 +129,7 @@ fn the_ceiling_counts_every_header() {
 fn a_narrow_pcie_link_lowers_the_ceiling() {
     let mut path = best(&two_roce_hosts());
     path.ends.remote.port.pcie =
-        Some(pcie::Link { function: Name::new("0000:01:00.0"), lanes: 16, speed: 8.0 });
+        Some(crate::model::PcieLink { function: Name::new("0000:01:00.0"), lanes: 16, speed: 8.0 });
     assert_eq!(Ceiling::of(&path, 65_536).unwrap().pcie, None);
     path.ends.remote.port.pcie.as_mut().unwrap().lanes = 8;
     assert_eq!((ceiling(&path), Ceiling::of(&path, 65_536).unwrap().pcie), (Some(57.6), Some(Host::Remote)));

@@ -1,16 +1,17 @@
 //! The client's side of a session, up to the runs.
 
-use super::link::Link;
+use super::connect::Connection;
+use super::control::ControlConnection;
 use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
-use super::pipe::Patience;
-use super::reach::Connection;
-use super::{LinkError, Reach, ReachError, RunError};
-use crate::bench::{Adapters, Attachment, Fault, Probe, Wiring};
+use super::pipe::Deadline;
+use super::{PeerSpec, RunError};
+use crate::bench::{Adapters, ConnectionParams, PortSelection, Probe};
 use crate::host::counters::Counters;
 use crate::host::inventory::{DeviceKind, Inventory};
 use crate::host::net;
 use crate::host::snapshot::Snapshot;
-use crate::path::{Host, Pair, Path, Pick, View};
+use crate::model::{ConnectError, ControlError, Fault, Host, Pair, ProbeOutcome, ProbeResult};
+use crate::path::{HostView, Path, PortFilter};
 use rdmakit_verbs::LinkLayer;
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -20,7 +21,7 @@ use std::time::Duration;
 /// noticed much sooner, by its heartbeat.
 pub(super) const ANSWER: Duration = Duration::from_secs(120);
 
-pub struct Session {
+pub struct ClientSession {
     pub(super) adapters: Adapters,
     connection: Connection,
     control: Pair<Option<IpAddr>>,
@@ -28,30 +29,19 @@ pub struct Session {
     pub needs_proof: bool,
 }
 
-/// What became of one end's write in a probe.
-#[derive(Clone, Debug)]
-pub struct ProbeFate {
-    pub fault: Option<Fault>,
-    /// Whether the other end saw it, acknowledged or not.
-    pub arrived: bool,
-}
-
-/// By the host that wrote.
-pub type ProbeResult = Pair<ProbeFate>;
-
 pub(super) fn unexpected(reply: Reply) -> RunError {
     match reply {
         Reply::Failed { fault } => RunError::Fault(Host::Remote, fault),
-        _ => RunError::Link(LinkError::Protocol("an answer out of turn".into())),
+        _ => RunError::Control(ControlError::Protocol("an answer out of turn".into())),
     }
 }
 
-impl Session {
-    pub fn open(reach: &Reach) -> Result<Self, ReachError> {
+impl ClientSession {
+    pub fn open(reach: &PeerSpec) -> Result<Self, ConnectError> {
         let connection = reach.connect()?;
         let mut session =
             Self { adapters: Adapters::default(), connection, control: Pair::default(), needs_proof: false };
-        match session.ask(&Request::Hello { program: message::program() }).map_err(ReachError::Link)? {
+        match session.ask(&Request::Hello { program: message::program() }).map_err(ConnectError::Control)? {
             Reply::Hello { client_address, server_address, needs_proof, .. } => {
                 session.control = Pair {
                     local: session.connection.local_address.or(client_address),
@@ -59,22 +49,22 @@ impl Session {
                 };
                 Ok(Self { needs_proof, ..session })
             }
-            Reply::Failed { fault } => Err(ReachError::Declined(fault)),
-            _ => Err(ReachError::Link(LinkError::Protocol("no greeting".into()))),
+            Reply::Failed { fault } => Err(ConnectError::Declined(fault)),
+            _ => Err(ConnectError::Control(ControlError::Protocol("no greeting".into()))),
         }
     }
 
-    pub(super) fn link(&self) -> &Link {
+    pub(super) fn link(&self) -> &ControlConnection {
         &self.connection.link
     }
 
-    pub(super) fn ask(&self, request: &Request) -> Result<Reply, LinkError> {
+    pub(super) fn ask(&self, request: &Request) -> Result<Reply, ControlError> {
         self.link().send(request)?;
-        self.link().receive(Patience::of(ANSWER))
+        self.link().receive(Deadline::of(ANSWER))
     }
 
     /// Learns the server's ports, and each host's routes to the other's.
-    pub fn survey(&self, local: Inventory, picks: Pair<Pick>) -> Result<Pair<View>, RunError> {
+    pub fn survey(&self, local: Inventory, picks: Pair<PortFilter>) -> Result<Pair<HostView>, RunError> {
         let soft_if_none = local.ports.iter().any(|port| port.kind == DeviceKind::Soft);
         let (remote, preset) =
             match self.ask(&Request::Survey { device: picks.remote.device.clone(), soft_if_none })? {
@@ -90,7 +80,7 @@ impl Session {
             picks.remote.device.is_none() || [&None, &picks.remote.device].contains(&&preset.device)
         });
         let preset = preset.unwrap_or_default();
-        let pick = Pick {
+        let pick = PortFilter {
             device: picks.remote.device.or(preset.device),
             port: picks.remote.port.or(preset.port),
             gid_index: picks.remote.gid_index.or(preset.gid_index),
@@ -98,15 +88,20 @@ impl Session {
         let ours =
             routable(&remote).into_iter().filter_map(|to| Some((to, net::source_towards(to)?))).collect();
         Ok(Pair {
-            local: View { inventory: local, pick: picks.local, control: self.control.local, routes: ours },
-            remote: View { inventory: remote, pick, control: self.control.remote, routes },
+            local: HostView {
+                inventory: local,
+                pick: picks.local,
+                control: self.control.local,
+                routes: ours,
+            },
+            remote: HostView { inventory: remote, pick, control: self.control.remote, routes },
         })
     }
 
     pub fn snapshots(&self) -> Result<Pair<Snapshot>, RunError> {
         self.link().send(&Request::Snapshot)?;
         let local = Snapshot::take();
-        match self.link().receive(Patience::of(ANSWER))? {
+        match self.link().receive(Deadline::of(ANSWER))? {
             Reply::Snapshot { snapshot } => Ok(Pair { local, remote: *snapshot }),
             other => Err(unexpected(other)),
         }
@@ -114,11 +109,11 @@ impl Session {
 
     /// Opens both ends of `path`, and brings its MTUs up to date.
     pub fn attach(&mut self, path: &mut Path) -> Result<(), RunError> {
-        let local = self.adapters.attach(&Attachment::of(path, Host::Local));
+        let local = self.adapters.attach(&PortSelection::of(path, Host::Local));
         path.ends.local.port.active_mtu =
             local.map_err(|fault| RunError::Fault(Host::Local, fault))?.active_mtu();
         path.ends.remote.port.active_mtu =
-            match self.ask(&Request::Attach { at: Attachment::of(path, Host::Remote) })? {
+            match self.ask(&Request::Attach { at: PortSelection::of(path, Host::Remote) })? {
                 Reply::Attached { active_mtu } => active_mtu,
                 other => return Err(unexpected(other)),
             };
@@ -127,9 +122,9 @@ impl Session {
     }
 
     pub fn counters(&mut self, path: &Path) -> Result<Pair<Counters>, RunError> {
-        let local = self.adapters.attach(&Attachment::of(path, Host::Local));
+        let local = self.adapters.attach(&PortSelection::of(path, Host::Local));
         let local = local.map_err(|fault| RunError::Fault(Host::Local, fault))?.counters();
-        match self.ask(&Request::Counters { at: Attachment::of(path, Host::Remote) })? {
+        match self.ask(&Request::Counters { at: PortSelection::of(path, Host::Remote) })? {
             Reply::Counters { counters } => Ok(Pair { local, remote: counters }),
             other => Err(unexpected(other)),
         }
@@ -140,10 +135,10 @@ impl Session {
     pub fn probe(&mut self, wanted: &[(&Path, u32)]) -> Result<Vec<ProbeResult>, RunError> {
         let wanted = &wanted[..wanted.len().min(MAX_PROBES)];
         let create = |&(path, size): &(&Path, u32)| {
-            Probe::new(self.adapters.attach(&Attachment::of(path, Host::Local))?, size)
+            Probe::new(self.adapters.attach(&PortSelection::of(path, Host::Local))?, size)
         };
         let created: Vec<_> = wanted.iter().map(create).collect();
-        let failed = |fault| ProbeFate { fault: Some(fault), arrived: false };
+        let failed = |fault| ProbeOutcome { fault: Some(fault), arrived: false };
         // Only those that this host could create go further; their results are filled in below.
         let mut results = Vec::new();
         let (mut places, mut probes, mut specs) = (Vec::new(), Vec::new(), Vec::new());
@@ -154,8 +149,8 @@ impl Session {
             });
             if let Ok(probe) = probe {
                 specs.push(ProbeSpec {
-                    at: Attachment::of(path, Host::Remote),
-                    wiring: Wiring::of(path),
+                    at: PortSelection::of(path, Host::Remote),
+                    wiring: ConnectionParams::of(path),
                     size,
                     client: probe.address(),
                 });
@@ -186,7 +181,7 @@ impl Session {
 
         self.link().send(&Request::SendProbes)?;
         let ours = Probe::send_all(probes);
-        let theirs = match self.link().receive(Patience::of(ANSWER))? {
+        let theirs = match self.link().receive(Deadline::of(ANSWER))? {
             Reply::ProbesSent { fates } => fates,
             other => return Err(unexpected(other)),
         };
@@ -196,11 +191,11 @@ impl Session {
             other => return Err(unexpected(other)),
         };
         let result = |(index, fate): (usize, Result<(), Fault>)| Pair {
-            local: ProbeFate {
+            local: ProbeOutcome {
                 fault: fate.err(),
                 arrived: seen_there.get(index).is_some_and(Option::is_some),
             },
-            remote: ProbeFate {
+            remote: ProbeOutcome {
                 fault: theirs.get(index).cloned().unwrap_or(Some(Fault::Abandoned)),
                 arrived: seen_here[index].is_some(),
             },

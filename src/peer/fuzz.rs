@@ -1,17 +1,18 @@
 //! A live server and a live client on the soft device, each with a peer whose messages are spoilt.
 
+use super::PeerSpec;
+use super::control::ControlConnection;
 use super::handshake;
 use super::key::Key;
-use super::link::Link;
 use super::message::{Reply, Request};
-use super::pipe::{Duplex, Patience};
+use super::pipe::{Deadline, Duplex};
 use super::server::{self, Caps, Ends, Policy};
-use super::{IpAndPort, Reach, Target};
-use crate::bench::{Direction, Features, Inline, Limit, Mode, Op, Plan, Settings};
+use crate::bench::Settings;
 use crate::fuzz::{Edit, assert_safe_fixes, edits, spoil, text_of};
-use crate::job::{Job, Order};
+use crate::job::{Job, JobSpec};
+use crate::model::{Direction, Features, Inline, IpAndPort, Limit, Mode, Op, Pair, Plan, Target};
 use crate::name::Name;
-use crate::path::{Pair, Pick};
+use crate::path::PortFilter;
 use proptest::prelude::*;
 use proptest::sample::select;
 use rdmakit_verbs::SoftEndpoint;
@@ -38,8 +39,8 @@ const PREAMBLES: &[&[u8]] =
 const OPS: &[Op] = &[Op::Write, Op::Read, Op::Send, Op::WriteImm, Op::FetchAdd, Op::CompareSwap, Op::Channel];
 
 /// A passing test never waits this out.
-fn patience() -> Patience {
-    Patience::of(Duration::from_secs(120))
+fn patience() -> Deadline {
+    Deadline::of(Duration::from_secs(120))
 }
 
 fn duplex(stream: UnixStream) -> Duplex {
@@ -47,7 +48,7 @@ fn duplex(stream: UnixStream) -> Duplex {
 }
 
 /// The thread ends with the link.
-fn start_server(needs_proof: bool) -> (Link, JoinHandle<()>) {
+fn start_server(needs_proof: bool) -> (ControlConnection, JoinHandle<()>) {
     let (near, far) = UnixStream::pair().unwrap();
     let thread = spawn(move || {
         let caps = Some(Caps { memory: 8 << 20, qps: 8, time: Duration::from_secs(120) });
@@ -118,14 +119,14 @@ fn plan() -> impl Strategy<Value = Plan> {
     })
 }
 
-fn order(reach: Reach) -> Order {
-    let pick = Pick { device: Some(Name::new("soft")), ..Pick::default() };
+fn order(reach: PeerSpec) -> JobSpec {
+    let pick = PortFilter { device: Some(Name::new("soft")), ..PortFilter::default() };
     let picks = Pair { local: pick.clone(), remote: pick };
-    Order { reach, picks, mtu: None, traffic_class: 0, service_level: 0, flow_label: None, cm: false }
+    JobSpec { reach, picks, mtu: None, traffic_class: 0, service_level: 0, flow_label: None, cm: false }
 }
 
 /// Passes messages between a client and a server until either leaves, and spoils the answer at `turn`.
-fn relay(client: UnixStream, server: Link, turn: usize, edits: &[Edit]) {
+fn relay(client: UnixStream, server: ControlConnection, turn: usize, edits: &[Edit]) {
     let client = handshake::as_server(duplex(client), None, patience()).unwrap();
     // Wrong queue pairs would only have each case wait out its retries.
     let frozen = [ADDRESSES, &["reply", "server", "servers"]].concat();
@@ -161,8 +162,8 @@ proptest! {
     #[test]
     fn a_plan_that_passes_its_check_runs_to_its_count(plan in plan()) {
         assert_eq!(plan.check(), Ok(()));
-        let mut session = super::Session::open(&Reach::Here).unwrap();
-        let views = session.survey(crate::host::inventory::Inventory::soft(), order(Reach::Here).picks).unwrap();
+        let mut session = super::ClientSession::open(&PeerSpec::Here).unwrap();
+        let views = session.survey(crate::host::inventory::Inventory::soft(), order(PeerSpec::Here).picks).unwrap();
         let mut path = crate::path::fixtures::best(&views);
         session.attach(&mut path).unwrap();
         let measured = session.run(&path, plan.clone(), &AtomicU64::new(0)).unwrap();
@@ -175,7 +176,7 @@ proptest! {
         let ((link, server), (near, far)) = (start_server(true), UnixStream::pair().unwrap());
         let relay = spawn(move || relay(far, link, turn, &edits));
         let usual = Settings::new(Mode::Bandwidth, Op::Write, 4096, Limit::count(4));
-        let findings = Job::start(&order(Reach::Relayed(near))).and_then(|mut job| {
+        let findings = Job::start(&order(PeerSpec::Relayed(near))).and_then(|mut job| {
             let settings = Settings { direction: Direction::Reverse, events: true, ..usual };
             let rated = job.measure(&settings, &AtomicU64::new(0))?;
             Ok(job.review(&[rated], true))

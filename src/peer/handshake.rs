@@ -4,10 +4,10 @@
 //! it knows, and whether it has a key. Both use the lower version. The preambles are Noise's prologue,
 //! so nobody in between can change them. The pattern is `NNpsk0` with a key and `NN` without.
 
-use super::LinkError;
+use super::control::ControlConnection;
 use super::key::Key;
-use super::link::Link;
-use super::pipe::{Duplex, Patience, Pipe};
+use super::pipe::{Deadline, Duplex, Pipe};
+use crate::model::HandshakeError;
 
 const MAGIC: &[u8; 8] = b"rdmakit\0";
 const VERSION: u8 = 1;
@@ -15,23 +15,9 @@ const HANDSHAKE_FRAME: usize = 48;
 
 type Preamble = [u8; MAGIC.len() + 2];
 
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Rejection {
-    #[error(transparent)]
-    Link(#[from] LinkError),
-    #[error("it does not speak rdmakit's protocol")]
-    Stranger,
-    #[error("the server has a key and the client has none")]
-    KeyNeeded,
-    #[error("the server is open, and the client does not expect that")]
-    ServerIsOpen,
-    #[error("the keys differ")]
-    WrongKey,
-}
-
-impl From<snow::Error> for Rejection {
+impl From<snow::Error> for HandshakeError {
     fn from(error: snow::Error) -> Self {
-        Self::Link(error.into())
+        Self::Control(error.into())
     }
 }
 
@@ -47,7 +33,7 @@ fn is_keyed(preamble: &Preamble) -> bool {
 }
 
 /// Skips up to `noise` bytes first, which a login shell's start-up files may have printed.
-fn read_preamble(from: &mut Pipe, noise: usize, patience: Patience) -> Result<Preamble, Rejection> {
+fn read_preamble(from: &mut Pipe, noise: usize, patience: Deadline) -> Result<Preamble, HandshakeError> {
     let (mut bytes, mut matched, mut skipped): (Preamble, _, _) = ([0; _], 0, 0);
     while matched < MAGIC.len() {
         from.read_exact(&mut bytes[matched..=matched], patience)?;
@@ -59,21 +45,21 @@ fn read_preamble(from: &mut Pipe, noise: usize, patience: Patience) -> Result<Pr
         // The magic's first letter occurs in it only once.
         (bytes[0], matched) = (MAGIC[0], usize::from(bytes[matched] == MAGIC[0]));
         if skipped > noise {
-            return Err(Rejection::Stranger);
+            return Err(HandshakeError::Stranger);
         }
     }
     from.read_exact(&mut bytes[MAGIC.len()..], patience)?;
-    if bytes[MAGIC.len()] == 0 { Err(Rejection::Stranger) } else { Ok(bytes) }
+    if bytes[MAGIC.len()] == 0 { Err(HandshakeError::Stranger) } else { Ok(bytes) }
 }
 
 fn start(
     key: Option<&Key>,
     [server, client]: [Preamble; 2],
     initiator: bool,
-) -> Result<snow::HandshakeState, Rejection> {
+) -> Result<snow::HandshakeState, HandshakeError> {
     match (is_keyed(&server), is_keyed(&client)) {
-        (true, false) => return Err(Rejection::KeyNeeded),
-        (false, true) => return Err(Rejection::ServerIsOpen),
+        (true, false) => return Err(HandshakeError::KeyNeeded),
+        (false, true) => return Err(HandshakeError::ServerIsOpen),
         _ => {}
     }
     let prologue = [server, client].concat();
@@ -87,29 +73,33 @@ fn start(
     Ok(if initiator { builder.build_initiator() } else { builder.build_responder() }?)
 }
 
-fn speak(noise: &mut snow::HandshakeState, to: &mut Pipe, patience: Patience) -> Result<(), Rejection> {
+fn speak(noise: &mut snow::HandshakeState, to: &mut Pipe, patience: Deadline) -> Result<(), HandshakeError> {
     let mut frame = [0; 2 * HANDSHAKE_FRAME];
     let len = noise.write_message(&[], &mut frame)?;
     Ok(to.write_frame(&frame[..len], patience)?)
 }
 
-fn listen(noise: &mut snow::HandshakeState, from: &mut Pipe, patience: Patience) -> Result<(), Rejection> {
+fn listen(
+    noise: &mut snow::HandshakeState,
+    from: &mut Pipe,
+    patience: Deadline,
+) -> Result<(), HandshakeError> {
     let frame = from.read_frame(patience)?;
-    noise.read_message(&frame, &mut vec![0; frame.len()]).map(drop).map_err(|_| Rejection::WrongKey)
+    noise.read_message(&frame, &mut vec![0; frame.len()]).map(drop).map_err(|_| HandshakeError::WrongKey)
 }
 
 pub(super) fn as_client(
     Duplex(mut from, mut to): Duplex,
     key: Option<&Key>,
     noise: usize,
-    patience: Patience,
-) -> Result<Link, Rejection> {
+    patience: Deadline,
+) -> Result<ControlConnection, HandshakeError> {
     let server = read_preamble(&mut from, noise, patience)?;
     to.write_all(&preamble(key), patience)?;
     let mut noise = start(key, [server, preamble(key)], true)?;
     speak(&mut noise, &mut to, patience)?;
     listen(&mut noise, &mut from, patience)?;
-    Ok(Link::start(Duplex(from, to), noise.into_stateless_transport_mode()?)?)
+    Ok(ControlConnection::start(Duplex(from, to), noise.into_stateless_transport_mode()?)?)
 }
 
 /// The first message of a keyed handshake can be replayed, so a client has shown that it holds the
@@ -117,8 +107,8 @@ pub(super) fn as_client(
 pub(super) fn as_server(
     Duplex(mut from, mut to): Duplex,
     key: Option<&Key>,
-    patience: Patience,
-) -> Result<Link, Rejection> {
+    patience: Deadline,
+) -> Result<ControlConnection, HandshakeError> {
     to.write_all(&preamble(key), patience)?;
     let client = read_preamble(&mut from, 0, patience)?;
     let mut noise = start(key, [preamble(key), client], false)?;
@@ -128,7 +118,7 @@ pub(super) fn as_server(
         return Err(rejection);
     }
     speak(&mut noise, &mut to, patience)?;
-    Ok(Link::start(Duplex(from, to), noise.into_stateless_transport_mode()?)?)
+    Ok(ControlConnection::start(Duplex(from, to), noise.into_stateless_transport_mode()?)?)
 }
 
 #[cfg(test)]
@@ -143,10 +133,10 @@ mod tests {
         client_key: Option<&Key>,
         banner: &str,
         noise: usize,
-    ) -> [Result<Link, Rejection>; 2] {
+    ) -> [Result<ControlConnection, HandshakeError>; 2] {
         let (mut server, client) = UnixStream::pair().unwrap();
         server.write_all(banner.as_bytes()).unwrap();
-        let patience = Patience::of(Duration::from_secs(20));
+        let patience = Deadline::of(Duration::from_secs(20));
         std::thread::scope(|scope| {
             let serving = scope.spawn(|| as_server(Duplex::of_socket(server).unwrap(), server_key, patience));
             let client = as_client(Duplex::of_socket(client).unwrap(), client_key, noise, patience);
@@ -160,11 +150,11 @@ mod tests {
         let [server, client] = meet(Some(&key), Some(&key), "", 0).map(Result::unwrap);
         let message = "x".repeat(300_000);
         client.send(&message).unwrap();
-        assert_eq!(server.receive::<String>(Patience::of(Duration::from_secs(20))).unwrap(), message);
+        assert_eq!(server.receive::<String>(Deadline::of(Duration::from_secs(20))).unwrap(), message);
         drop(client);
         assert!(matches!(
-            server.receive::<String>(Patience::of(Duration::from_secs(20))),
-            Err(LinkError::Closed)
+            server.receive::<String>(Deadline::of(Duration::from_secs(20))),
+            Err(crate::model::ControlError::Closed)
         ));
     }
 
@@ -173,21 +163,21 @@ mod tests {
         let (a, b) = (Key::generate().unwrap(), Key::generate().unwrap());
         assert!(matches!(
             meet(Some(&a), Some(&b), "", 0),
-            [Err(Rejection::WrongKey), Err(Rejection::WrongKey)]
+            [Err(HandshakeError::WrongKey), Err(HandshakeError::WrongKey)]
         ));
         assert!(matches!(
             meet(Some(&a), None, "", 0),
-            [Err(Rejection::KeyNeeded), Err(Rejection::KeyNeeded)]
+            [Err(HandshakeError::KeyNeeded), Err(HandshakeError::KeyNeeded)]
         ));
         assert!(matches!(
             meet(None, Some(&a), "", 0),
-            [Err(Rejection::ServerIsOpen), Err(Rejection::ServerIsOpen)]
+            [Err(HandshakeError::ServerIsOpen), Err(HandshakeError::ServerIsOpen)]
         ));
     }
 
     #[test]
     fn a_login_banner_is_skipped_only_where_one_is_expected() {
         assert!(matches!(meet(None, None, "welcome to rdmakit's lab, user r", 100), [Ok(_), Ok(_)]));
-        assert!(matches!(meet(None, None, "SSH-2.0-OpenSSH", 0), [Err(_), Err(Rejection::Stranger)]));
+        assert!(matches!(meet(None, None, "SSH-2.0-OpenSSH", 0), [Err(_), Err(HandshakeError::Stranger)]));
     }
 }

@@ -1,13 +1,13 @@
 //! `serve`'s socket: a thread for each client, and room for honest ones whatever else connects.
 
-use super::handshake::{self, Rejection};
+use super::Sink;
+use super::handshake;
 use super::key::Key;
 use super::message::Reply;
-use super::pipe::{Duplex, Patience};
+use super::pipe::{Deadline, Duplex};
 use super::server::{self, Caps, Ends, Policy};
-use super::{LinkError, Sink};
-use crate::bench::Fault;
-use crate::path::Pick;
+use crate::model::{ControlError, Fault, HandshakeError};
+use crate::path::PortFilter;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, sockopt};
 use parking_lot::Mutex;
@@ -35,18 +35,18 @@ pub struct Config {
     pub key: Option<Key>,
     pub caps: Option<Caps>,
     pub max_clients: usize,
-    pub pick: Pick,
+    pub pick: PortFilter,
     /// Take one stream into this, and no tests.
     pub sink: Option<Arc<Sink>>,
 }
 
 /// Something for the server's log.
 pub enum Event {
-    TurnedAway(SocketAddr, Rejection),
+    TurnedAway(SocketAddr, HandshakeError),
     Full(SocketAddr),
     Arrived(SocketAddr),
     /// With the number of its runs.
-    Left(SocketAddr, Result<u64, LinkError>),
+    Left(SocketAddr, Result<u64, ControlError>),
     /// A connection could not be taken, for want of descriptors or threads.
     Trouble(io::Error),
 }
@@ -149,9 +149,10 @@ impl<L: Fn(Event)> Server<L> {
             }
         }
         let greeted = (|| {
-            let patience = Patience::of(GREETING);
+            let patience = Deadline::of(GREETING);
             let duplex = stream.set_nodelay(true).and_then(|()| Duplex::of_socket(stream.try_clone()?));
-            let link = handshake::as_server(duplex.map_err(LinkError::from)?, self.key.as_ref(), patience)?;
+            let link =
+                handshake::as_server(duplex.map_err(ControlError::from)?, self.key.as_ref(), patience)?;
             Ok((link.receive(patience)?, link))
         })();
         self.strangers.lock().retain(|other| !Arc::ptr_eq(other, &stream));
@@ -170,10 +171,10 @@ impl<L: Fn(Event)> Server<L> {
     }
 
     /// A client that has exited keeps its seat until its session is torn down, so a few may wait a moment.
-    fn seat(&self) -> Option<Seat<'_>> {
-        let (place, since) = (Seat::take(&self.waiting, MOST_WAITING), Instant::now());
+    fn seat(&self) -> Option<ClientSlot<'_>> {
+        let (place, since) = (ClientSlot::take(&self.waiting, MOST_WAITING), Instant::now());
         loop {
-            let seat = Seat::take(&self.clients, self.max_clients);
+            let seat = ClientSlot::take(&self.clients, self.max_clients);
             if seat.is_some() || place.is_none() || since.elapsed() >= SEAT_WAIT {
                 return seat;
             }
@@ -182,16 +183,16 @@ impl<L: Fn(Event)> Server<L> {
     }
 }
 
-struct Seat<'a>(&'a AtomicUsize);
+struct ClientSlot<'a>(&'a AtomicUsize);
 
-impl<'a> Seat<'a> {
+impl<'a> ClientSlot<'a> {
     fn take(taken: &'a AtomicUsize, most: usize) -> Option<Self> {
         let more = |count| (count < most).then(|| count + 1);
         taken.fetch_update(Ordering::Relaxed, Ordering::Relaxed, more).ok().map(|_| Self(taken))
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for ClientSlot<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Ordering::Relaxed);
     }

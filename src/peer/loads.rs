@@ -1,6 +1,7 @@
 //! Which clients are loading which port, so that none takes a shared link for a slow one.
 
-use crate::bench::{Attachment, Mode};
+use crate::bench::PortSelection;
+use crate::model::Mode;
 use crate::name::Name;
 use parking_lot::Mutex;
 use std::sync::Arc;
@@ -23,7 +24,7 @@ pub(super) struct Listing<'a> {
 }
 
 impl Loads {
-    pub(super) fn add(&self, at: &Attachment, mode: Mode) -> Listing<'_> {
+    pub(super) fn add(&self, at: &PortSelection, mode: Mode) -> Listing<'_> {
         let run = Run {
             port: (at.device.clone(), at.port),
             heavy: mode == Mode::Bandwidth,

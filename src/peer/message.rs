@@ -4,12 +4,13 @@
 //! nothing. Unknown fields are ignored, and an unknown request gets `Failed`.
 
 use crate::bench::cm::CmEnds;
-use crate::bench::{Address, Attachment, Fault, Nonce, Plan, Tally, Wiring};
+use crate::bench::{Address, ConnectionParams, Nonce, PortSelection};
 use crate::host::counters::Counters;
 use crate::host::inventory::Inventory;
 use crate::host::snapshot::Snapshot;
+use crate::model::{Fault, InitiatorStats, Plan};
 use crate::name::Name;
-use crate::path::Pick;
+use crate::path::PortFilter;
 use rdmakit_verbs::Mtu;
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
@@ -35,10 +36,10 @@ pub(super) enum Request {
     },
     Snapshot,
     Attach {
-        at: Attachment,
+        at: PortSelection,
     },
     Counters {
-        at: Attachment,
+        at: PortSelection,
     },
     /// Answered by `ProbesReady`. `SendProbes` and `EndProbes` follow.
     Probe {
@@ -51,8 +52,8 @@ pub(super) enum Request {
     },
     /// Answered by `Ready`. `Start`, perhaps `Stop`, and `Finish` follow.
     Setup {
-        at: Attachment,
-        wiring: Wiring,
+        at: PortSelection,
+        wiring: ConnectionParams,
         plan: Plan,
         client: Address,
         /// For a plan that connects through librdmacm, which happens between `Ready` and `Start`.
@@ -61,8 +62,8 @@ pub(super) enum Request {
     },
     /// Answered by `Ready`. The stream follows at once, and then `Finish` with its length.
     Pipe {
-        at: Attachment,
-        wiring: Wiring,
+        at: PortSelection,
+        wiring: ConnectionParams,
         client: Address,
     },
     Start,
@@ -78,8 +79,8 @@ pub(super) enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct ProbeSpec {
-    pub(super) at: Attachment,
-    pub(super) wiring: Wiring,
+    pub(super) at: PortSelection,
+    pub(super) wiring: ConnectionParams,
     pub(super) size: u32,
     pub(super) client: Address,
 }
@@ -97,7 +98,7 @@ pub(super) enum Reply {
     /// `pick` is what the server was started with.
     Inventory {
         inventory: Inventory,
-        pick: Pick,
+        pick: PortFilter,
     },
     /// Pairs of destination and source.
     Routes {
@@ -130,7 +131,7 @@ pub(super) enum Reply {
     Started,
     /// Unasked, once the server has finished initiating.
     Sent {
-        tally: Tally,
+        tally: InitiatorStats,
     },
     /// In place of any answer, or unasked during a run. A run still ends with `Finish`.
     Failed {

@@ -1,6 +1,6 @@
 //! Bytes to and from the peer, over a socket or a pair of pipes, never without a deadline.
 
-use super::LinkError;
+use crate::model::ControlError;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 use std::fs::File;
@@ -16,12 +16,12 @@ pub(super) struct Pipe(File);
 
 /// When to give up.
 #[derive(Clone, Copy)]
-pub(super) struct Patience {
+pub(super) struct Deadline {
     deadline: Instant,
     interruptible: bool,
 }
 
-impl Patience {
+impl Deadline {
     pub(super) fn of(time: Duration) -> Self {
         Self { deadline: Instant::now() + time, interruptible: false }
     }
@@ -32,14 +32,14 @@ impl Patience {
     }
 
     /// The next part of the wait, if there is any left.
-    pub(super) fn slice(self) -> Result<Duration, LinkError> {
+    pub(super) fn slice(self) -> Result<Duration, ControlError> {
         if self.interruptible && crate::interrupt::requested() {
-            return Err(LinkError::Interrupted);
+            return Err(ControlError::Interrupted);
         }
         self.deadline
             .checked_duration_since(Instant::now())
             .map(|left| left.min(SLICE))
-            .ok_or(LinkError::Silent)
+            .ok_or(ControlError::Silent)
     }
 }
 
@@ -64,7 +64,7 @@ impl Pipe {
         Ok(Self(fd.into()))
     }
 
-    fn wait(&self, events: PollFlags, patience: Patience) -> Result<(), LinkError> {
+    fn wait(&self, events: PollFlags, patience: Deadline) -> Result<(), ControlError> {
         let milliseconds = patience.slice()?.as_millis() as u16 + 1;
         // Whatever the outcome, the next attempt tells what it means.
         let _ = poll(&mut [PollFd::new(self.0.as_fd(), events)], milliseconds);
@@ -72,14 +72,14 @@ impl Pipe {
     }
 
     /// Gives 0 when nothing is waiting.
-    pub(super) fn read_some(&mut self, out: &mut [u8]) -> Result<usize, LinkError> {
+    pub(super) fn read_some(&mut self, out: &mut [u8]) -> Result<usize, ControlError> {
         match self.0.read(out) {
-            Ok(0) => Err(LinkError::Closed),
+            Ok(0) => Err(ControlError::Closed),
             outcome => or_nothing(outcome),
         }
     }
 
-    pub(super) fn read_exact(&mut self, mut out: &mut [u8], patience: Patience) -> Result<(), LinkError> {
+    pub(super) fn read_exact(&mut self, mut out: &mut [u8], patience: Deadline) -> Result<(), ControlError> {
         while !out.is_empty() {
             match self.read_some(out)? {
                 0 => self.wait(PollFlags::POLLIN, patience)?,
@@ -89,7 +89,7 @@ impl Pipe {
         Ok(())
     }
 
-    pub(super) fn write_all(&mut self, mut data: &[u8], patience: Patience) -> Result<(), LinkError> {
+    pub(super) fn write_all(&mut self, mut data: &[u8], patience: Deadline) -> Result<(), ControlError> {
         while !data.is_empty() {
             match or_nothing(self.0.write(data))? {
                 0 => self.wait(PollFlags::POLLOUT, patience)?,
@@ -100,11 +100,11 @@ impl Pipe {
     }
 
     /// A frame is a 16-bit length, big-endian, and that many bytes.
-    pub(super) fn write_frame(&mut self, frame: &[u8], patience: Patience) -> Result<(), LinkError> {
+    pub(super) fn write_frame(&mut self, frame: &[u8], patience: Deadline) -> Result<(), ControlError> {
         self.write_all(&[&(frame.len() as u16).to_be_bytes(), frame].concat(), patience)
     }
 
-    pub(super) fn read_frame(&mut self, patience: Patience) -> Result<Vec<u8>, LinkError> {
+    pub(super) fn read_frame(&mut self, patience: Deadline) -> Result<Vec<u8>, ControlError> {
         let mut len = [0; 2];
         self.read_exact(&mut len, patience)?;
         let mut frame = vec![0; u16::from_be_bytes(len).into()];
@@ -113,10 +113,10 @@ impl Pipe {
     }
 }
 
-fn or_nothing(outcome: io::Result<usize>) -> Result<usize, LinkError> {
+fn or_nothing(outcome: io::Result<usize>) -> Result<usize, ControlError> {
     match outcome.as_ref().map_err(io::Error::kind) {
         Err(ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(0),
-        Err(ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => Err(LinkError::Closed),
+        Err(ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => Err(ControlError::Closed),
         _ => Ok(outcome?),
     }
 }

@@ -1,30 +1,30 @@
 //! The client's side of one run.
 
+use super::ClientSession;
 use super::client::{ANSWER, unexpected};
-use super::link::Link;
+use super::control::ControlConnection;
 use super::message::{Reply, Request};
-use super::pipe::Patience;
-use super::{LinkError, Session};
+use super::pipe::Deadline;
 use crate::bench::cm::{self, CmEnds};
-use crate::bench::{
-    Attachment, Direction, Fault, Flow, Harness, Measurement, Plan, Role, Service, Tally, Watch, Wiring,
-    harness,
-};
+use crate::bench::{ConnectionParams, Flow, PortSelection, RunControl, Runner, harness};
 use crate::interrupt;
-use crate::path::{Host, Pair, Path};
+use crate::model::{
+    ControlError, Direction, Fault, Host, InitiatorStats, Measurement, Pair, Plan, Role, Service,
+};
+use crate::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 #[derive(Clone, Debug)]
 pub enum RunError {
     /// The control connection failed.
-    Link(LinkError),
+    Control(ControlError),
     Fault(Host, Fault),
 }
 
-impl From<LinkError> for RunError {
-    fn from(error: LinkError) -> Self {
-        Self::Link(error)
+impl From<ControlError> for RunError {
+    fn from(error: ControlError) -> Self {
+        Self::Control(error)
     }
 }
 
@@ -40,7 +40,7 @@ fn ours(fault: Fault) -> RunError {
     RunError::Fault(Host::Local, fault)
 }
 
-impl Session {
+impl ClientSession {
     /// Runs `plan` on fresh queue pairs. `progress` follows the number of messages that this end has seen complete.
     pub fn run(&mut self, path: &Path, plan: Plan, progress: &AtomicU64) -> Result<Measurement, RunError> {
         if plan.features.service == Service::Ud && plan.size > path.mtu.bytes() {
@@ -51,11 +51,11 @@ impl Session {
         if let Some(why) = plan.beyond_iwarp().filter(|_| path.is_iwarp()) {
             return Err(ours(Fault::Unsupported { what: why.into() }));
         }
-        let adapter = self.adapters.attach(&Attachment::of(path, Host::Local)).map_err(ours)?;
-        let wiring = Wiring::of(path);
+        let adapter = self.adapters.attach(&PortSelection::of(path, Host::Local)).map_err(ours)?;
+        let wiring = ConnectionParams::of(path);
         let mut rig = harness(adapter.clone(), &plan, &wiring, None).map_err(ours)?;
         let setup = Request::Setup {
-            at: Attachment::of(path, Host::Remote),
+            at: PortSelection::of(path, Host::Remote),
             wiring,
             plan: plan.clone(),
             client: rig.address(),
@@ -84,7 +84,7 @@ impl Session {
         let News { theirs, partial, end, lost, .. } = watch;
         let sent = outcome.as_ref().ok().map(|tally| tally.map_or(0, |tally| tally.whole.messages));
         let finished = match end {
-            Some(RunError::Link(error)) => Err(error),
+            Some(RunError::Control(error)) => Err(error),
             _ => self.finish(sent),
         };
         let local = outcome.clone().err().map(|fault| adapter.fault().unwrap_or(fault));
@@ -94,7 +94,7 @@ impl Session {
             (finished, _) => finished?,
         };
         if routes.is_err() && interrupt::requested() {
-            return Err(LinkError::Interrupted.into());
+            return Err(ControlError::Interrupted.into());
         }
         let lost_there = remote.as_ref().and_then(Fault::partial_loss);
         let (remote, lost) =
@@ -104,14 +104,14 @@ impl Session {
         }
         let mut tallies = outcome.ok().flatten().into_iter().chain(theirs);
         let first =
-            tallies.next().ok_or_else(|| LinkError::Protocol("the server reported no result".into()))?;
+            tallies.next().ok_or_else(|| ControlError::Protocol("the server reported no result".into()))?;
         Ok(Measurement { partial, rivals, ..Measurement::new(plan, first, tallies.next()).less(lost) })
     }
 
     /// Gives the server's fault, if any, and the number of rivals.
-    pub(super) fn finish(&self, sent: Option<u64>) -> Result<(Option<Fault>, u32), LinkError> {
+    pub(super) fn finish(&self, sent: Option<u64>) -> Result<(Option<Fault>, u32), ControlError> {
         self.link().send(&Request::Finish { sent })?;
-        let patience = Patience::of(ANSWER);
+        let patience = Deadline::of(ANSWER);
         loop {
             if let Reply::Finished { fault, rivals } = self.link().receive(patience)? {
                 return Ok((fault, rivals));
@@ -122,23 +122,23 @@ impl Session {
 
 /// What the server and the user say during a run.
 struct News<'a> {
-    link: &'a Link,
+    link: &'a ControlConnection,
     progress: &'a AtomicU64,
     initiating: bool,
     stop_sent: bool,
     partial: bool,
-    theirs: Option<Tally>,
+    theirs: Option<InitiatorStats>,
     /// Of the server's messages.
     lost: u64,
     end: Option<RunError>,
 }
 
 impl News<'_> {
-    fn lead(&mut self, rig: &mut dyn Harness, plan: &Plan) -> Result<Option<Tally>, Fault> {
+    fn lead(&mut self, rig: &mut dyn Runner, plan: &Plan) -> Result<Option<InitiatorStats>, Fault> {
         let mut started = self.link.send(&Request::Start);
         // The server must be in its loop before the clock starts. When it initiates, we must be in ours.
         if plan.initiates(Role::Client) {
-            started = started.and_then(|()| self.link.receive::<Reply>(Patience::of(ANSWER)).map(drop));
+            started = started.and_then(|()| self.link.receive::<Reply>(Deadline::of(ANSWER)).map(drop));
         }
         if let Err(error) = started {
             self.end = Some(error.into());
@@ -166,7 +166,7 @@ impl News<'_> {
     }
 }
 
-impl Watch for News<'_> {
+impl RunControl for News<'_> {
     fn check(&mut self, messages: u64, idle: Duration) -> Flow {
         self.progress.fetch_max(messages, Ordering::Relaxed);
         match self.link.poll(if self.theirs.is_some() { Duration::ZERO } else { idle }) {

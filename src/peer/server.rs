@@ -1,22 +1,22 @@
 //! The server's side of one session. Everything that it holds is freed when the session ends.
 
-use super::LinkError;
-use super::handshake::{self, Rejection};
-use super::link::Link;
+use super::control::ControlConnection;
+use super::handshake;
 use super::loads::Loads;
 use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
-use super::pipe::{Duplex, Patience};
+use super::pipe::{Deadline, Duplex};
 use super::stream::{self, Sink};
 use crate::bench::cm::{Awaiting, CmEnds};
 use crate::bench::{
-    self, Adapter, Adapters, Address, Attachment, Destination, Fault, Flow, Harness, Plan, Probe, Role,
-    Watch, Wiring,
+    self, Adapter, Adapters, Address, ConnectionParams, Destination, Flow, PortSelection, Probe, RunControl,
+    Runner,
 };
 use crate::host::inventory::{Inventory, SOFT};
 use crate::host::net;
 use crate::host::snapshot::Snapshot;
+use crate::model::{ControlError, Fault, HandshakeError, Plan, Role};
 use crate::name::Name;
-use crate::path::Pick;
+use crate::path::PortFilter;
 use crate::units;
 use std::io;
 use std::net::IpAddr;
@@ -44,7 +44,7 @@ pub(super) struct Policy {
     pub(super) caps: Option<Caps>,
     /// Anybody may connect, so a client must show that the RDMA address it names is its own.
     pub(super) needs_proof: bool,
-    pub(super) pick: Pick,
+    pub(super) pick: PortFilter,
     pub(super) loads: Loads,
     /// Set in `pipe --listen`, which takes a stream and no tests.
     pub(super) sink: Option<Arc<Sink>>,
@@ -58,7 +58,7 @@ pub(super) struct Ends {
 }
 
 /// Serves one client on standard input and output, as started through ssh.
-pub fn serve_stdio() -> Result<(), Rejection> {
+pub fn serve_stdio() -> Result<(), HandshakeError> {
     let ssh = std::env::var("SSH_CONNECTION").unwrap_or_default();
     let address = |field| {
         ssh.split(' ').nth(field)?.split('%').next()?.parse().ok().map(|ip: IpAddr| ip.to_canonical())
@@ -66,30 +66,35 @@ pub fn serve_stdio() -> Result<(), Rejection> {
     let duplex =
         || Duplex::new(io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
     let (duplex, ends) =
-        (duplex().map_err(LinkError::from)?, Ends { client: address(0), server: address(2) });
+        (duplex().map_err(ControlError::from)?, Ends { client: address(0), server: address(2) });
     // On a thread, so that a signal ends the process wherever the session is.
     let (done, outcome) = mpsc::channel();
     std::thread::Builder::new()
         .spawn(move || done.send(serve_trusted(duplex, ends)).is_ok())
-        .map_err(LinkError::from)?;
+        .map_err(ControlError::from)?;
     loop {
         match outcome.recv_timeout(Duration::from_millis(200)) {
             Err(mpsc::RecvTimeoutError::Timeout) if !crate::interrupt::requested() => {}
-            outcome => return outcome.unwrap_or(Err(LinkError::Interrupted.into())),
+            outcome => return outcome.unwrap_or(Err(ControlError::Interrupted.into())),
         }
     }
 }
 
-pub(super) fn serve_trusted(duplex: Duplex, ends: Ends) -> Result<(), Rejection> {
-    let link = handshake::as_server(duplex, None, Patience::of(IDLE))?;
-    let hello = link.receive(Patience::of(IDLE))?;
+pub(super) fn serve_trusted(duplex: Duplex, ends: Ends) -> Result<(), HandshakeError> {
+    let link = handshake::as_server(duplex, None, Deadline::of(IDLE))?;
+    let hello = link.receive(Deadline::of(IDLE))?;
     Ok(serve(link, hello, &Policy::default(), ends).map(drop)?)
 }
 
 /// Answers `first` and whatever follows. Returns how many runs the client made before it left.
-pub(super) fn serve(link: Link, first: Request, policy: &Policy, ends: Ends) -> Result<u64, LinkError> {
+pub(super) fn serve(
+    link: ControlConnection,
+    first: Request,
+    policy: &Policy,
+    ends: Ends,
+) -> Result<u64, ControlError> {
     let deadline = policy.caps.map(|caps| Instant::now() + caps.time);
-    let mut session = Session {
+    let mut session = ServerSession {
         link,
         policy,
         ends,
@@ -107,7 +112,7 @@ pub(super) fn serve(link: Link, first: Request, policy: &Policy, ends: Ends) -> 
             return Ok(session.runs);
         }
         request = match session.next() {
-            Err(LinkError::Closed) => return Ok(session.runs),
+            Err(ControlError::Closed) => return Ok(session.runs),
             next => next?,
         };
     }
@@ -120,35 +125,35 @@ fn overtime(policy: &Policy, deadline: Option<Instant>) -> Option<Fault> {
     })
 }
 
-fn out_of_turn() -> LinkError {
-    LinkError::Protocol("a request out of turn".into())
+fn out_of_turn() -> ControlError {
+    ControlError::Protocol("a request out of turn".into())
 }
 
-struct Session<'a> {
-    link: Link,
+struct ServerSession<'a> {
+    link: ControlConnection,
     policy: &'a Policy,
     ends: Ends,
     deadline: Option<Instant>,
     adapters: Adapters,
     /// The ways out on which a nonce has reached this client.
-    proven: Vec<(Attachment, Destination)>,
+    proven: Vec<(PortSelection, Destination)>,
     unproven_probes: usize,
     runs: u64,
 }
 
 /// This end of a run that has yet to start.
 struct Ready {
-    rig: Box<dyn Harness>,
+    rig: Box<dyn Runner>,
     adapter: Adapter,
     awaiting: Option<Awaiting>,
 }
 
 /// The outer error ends the session; the inner one is told to the client.
-type Answer = Result<Result<Reply, Fault>, LinkError>;
+type Answer = Result<Result<Reply, Fault>, ControlError>;
 
-impl Session<'_> {
-    fn next(&self) -> Result<Request, LinkError> {
-        self.link.receive(Patience::of(IDLE))
+impl ServerSession<'_> {
+    fn next(&self) -> Result<Request, ControlError> {
+        self.link.receive(Deadline::of(IDLE))
     }
 
     fn answer(&mut self, request: Request) -> Answer {
@@ -205,7 +210,7 @@ impl Session<'_> {
         Reply::Inventory { inventory: usable.unwrap_or_else(Inventory::soft), pick: self.policy.pick.clone() }
     }
 
-    fn is_proven(&self, at: &Attachment, client: &Address) -> bool {
+    fn is_proven(&self, at: &PortSelection, client: &Address) -> bool {
         !self.policy.needs_proof || self.proven.contains(&(at.clone(), client.destination()))
     }
 
@@ -240,7 +245,7 @@ impl Session<'_> {
     }
 
     /// The way out to `client`, if bulk traffic may take it.
-    fn vouched_for(&mut self, at: &Attachment, client: &Address) -> Result<Adapter, Fault> {
+    fn vouched_for(&mut self, at: &PortSelection, client: &Address) -> Result<Adapter, Fault> {
         if !self.is_proven(at, client) {
             return Err(Fault::Refused {
                 why: "the server is open, and its nonce has not reached the client over this path".into(),
@@ -251,8 +256,8 @@ impl Session<'_> {
 
     fn set_up(
         &mut self,
-        at: &Attachment,
-        wiring: &Wiring,
+        at: &PortSelection,
+        wiring: &ConnectionParams,
         plan: &Plan,
         client: &Address,
         cm: Option<CmEnds>,
@@ -291,7 +296,12 @@ impl Session<'_> {
         Ok(Ready { rig, adapter, awaiting: cm.as_ref().map(Awaiting::new).transpose()? })
     }
 
-    fn run(&mut self, Ready { mut rig, adapter, awaiting }: Ready, at: &Attachment, plan: &Plan) -> Answer {
+    fn run(
+        &mut self,
+        Ready { mut rig, adapter, awaiting }: Ready,
+        at: &PortSelection,
+        plan: &Plan,
+    ) -> Answer {
         let cm_port = awaiting.as_ref().map(Awaiting::port);
         self.link.send(&Reply::Ready { server: rig.address(), cm_port })?;
         // A client speaks before all its queue pairs are connected only if it has given up.
@@ -338,16 +348,16 @@ impl Session<'_> {
 
 /// What the client says during a run.
 struct Orders<'a> {
-    session: &'a Session<'a>,
+    session: &'a ServerSession<'a>,
     stop: bool,
     initiating: bool,
     finish: Option<Option<u64>>,
     /// Why the run is being abandoned, unless the client asked for that.
-    end: Option<Result<Fault, LinkError>>,
+    end: Option<Result<Fault, ControlError>>,
 }
 
 impl Orders<'_> {
-    fn follow(&mut self, rig: &mut dyn Harness) -> Result<(), Fault> {
+    fn follow(&mut self, rig: &mut dyn Runner) -> Result<(), Fault> {
         if let Some(tally) = rig.initiate(self)? {
             // If this fails, the next look at the link ends the run.
             let _ = self.session.link.send(&Reply::Sent { tally });
@@ -358,9 +368,9 @@ impl Orders<'_> {
     }
 }
 
-impl Watch for Orders<'_> {
+impl RunControl for Orders<'_> {
     fn check(&mut self, _: u64, idle: Duration) -> Flow {
-        let Session { link, policy, deadline, .. } = self.session;
+        let ServerSession { link, policy, deadline, .. } = self.session;
         match link.poll(if self.finish.is_some() { Duration::ZERO } else { idle }) {
             Ok(None) => self.end = overtime(policy, *deadline).map(Ok),
             Ok(Some(Request::Stop)) => self.stop = true,

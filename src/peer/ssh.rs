@@ -1,7 +1,7 @@
 //! Starting the other end through ssh, and talking over its standard streams.
 
-use super::pipe::{Duplex, Patience};
-use super::{LinkError, Target};
+use super::pipe::{Deadline, Duplex};
+use crate::model::{ControlError, Target};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
@@ -17,7 +17,7 @@ const LAST_WORDS: usize = 2048;
 
 /// What to start there, and whether ssh may ask the user anything first.
 #[derive(Clone, Copy)]
-pub(super) struct Errand {
+pub(super) struct RemoteCommand {
     pub(super) arguments: &'static str,
     pub(super) prompts: bool,
 }
@@ -51,9 +51,9 @@ impl Ssh {
     pub(super) fn start(
         target: &Target,
         copy: bool,
-        errand: Errand,
-        patience: Patience,
-    ) -> Result<(Self, Result<Duplex, LinkError>), io::Error> {
+        errand: RemoteCommand,
+        patience: Deadline,
+    ) -> Result<(Self, Result<Duplex, ControlError>), io::Error> {
         let program = if copy { std::fs::read("/proc/self/exe")? } else { Vec::new() };
         // Ctrl-C reaches the whole process group, and ssh must outlive it to carry the partial result.
         let mut command = Command::new("/bin/sh");

@@ -1,13 +1,14 @@
 //! `pipe`: one stream of bytes over the message channel, from the client to a listener.
 
 use super::client::{ANSWER, unexpected};
-use super::link::Link;
+use super::control::ControlConnection;
 use super::message::{Reply, Request};
-use super::pipe::Patience;
-use super::{LinkError, RunError, Session};
-use crate::bench::{Adapter, Address, Attachment, Conduit, Fault, Wiring};
+use super::pipe::Deadline;
+use super::{ClientSession, RunError};
+use crate::bench::{Adapter, Address, ChannelEndpoint, ConnectionParams, PortSelection};
 use crate::interrupt;
-use crate::path::{Host, Pair, Path};
+use crate::model::{ControlError, Fault, Host, Pair};
+use crate::path::Path;
 use nix::poll::{PollFd, PollFlags, poll};
 use parking_lot::Mutex;
 use rdmakit_channel::{Channel, Config, Error};
@@ -53,15 +54,18 @@ fn stream_fault(action: &str, error: &io::Error) -> Fault {
     Fault::Stream { text: format!("{action}: {error}") }
 }
 
-impl Session {
+impl ClientSession {
     /// Sends all of `input`, and returns how many bytes that was once the listener has written them all.
     pub fn pipe(&mut self, path: &Path, input: &mut File) -> Result<u64, RunError> {
         let ours = |fault| RunError::Fault(Host::Local, fault);
-        let (adapter, wiring) =
-            (self.adapters.attach(&Attachment::of(path, Host::Local)).map_err(ours)?, Wiring::of(path));
-        let mut conduit = Conduit::new(adapter.clone(), config(&adapter), &wiring, None).map_err(ours)?;
+        let (adapter, wiring) = (
+            self.adapters.attach(&PortSelection::of(path, Host::Local)).map_err(ours)?,
+            ConnectionParams::of(path),
+        );
+        let mut conduit =
+            ChannelEndpoint::new(adapter.clone(), config(&adapter), &wiring, None).map_err(ours)?;
         let server = match self.ask(&Request::Pipe {
-            at: Attachment::of(path, Host::Remote),
+            at: PortSelection::of(path, Host::Remote),
             wiring,
             client: conduit.address(),
         })? {
@@ -71,7 +75,7 @@ impl Session {
         let outcome =
             conduit.connect(&server).map_err(ours).and_then(|channel| send(self.link(), channel, input));
         let local = match &outcome {
-            Err(RunError::Link(error)) => return Err(error.clone().into()),
+            Err(RunError::Control(error)) => return Err(error.clone().into()),
             Err(RunError::Fault(Host::Local, fault)) => Some(adapter.fault().unwrap_or(fault.clone())),
             _ => None,
         };
@@ -80,14 +84,14 @@ impl Session {
     }
 }
 
-fn send(link: &Link, channel: &mut Channel, input: &mut File) -> Result<u64, RunError> {
+fn send(link: &ControlConnection, channel: &mut Channel, input: &mut File) -> Result<u64, RunError> {
     let ours = |fault| RunError::Fault(Host::Local, fault);
     let (sender, mut total, mut ended) = (channel.halves().0, 0, false);
     loop {
         if let Some(reply) = link.poll(Duration::ZERO)? {
             return Err(unexpected(reply));
         } else if interrupt::requested() {
-            return Err(LinkError::Interrupted.into());
+            return Err(ControlError::Interrupted.into());
         }
         if ended {
             match in_time(sender.finish()).map_err(ours)? {
@@ -116,14 +120,14 @@ fn send(link: &Link, channel: &mut Channel, input: &mut File) -> Result<u64, Run
 /// The listener's side, from the request to the answer to `Finish`. An inner error is a refusal, and
 /// leaves the sink unused.
 pub(super) fn receive(
-    link: &Link,
+    link: &ControlConnection,
     sink: &Sink,
     adapter: Adapter,
-    wiring: &Wiring,
+    wiring: &ConnectionParams,
     client: &Address,
-) -> Result<Result<Reply, Fault>, LinkError> {
+) -> Result<Result<Reply, Fault>, ControlError> {
     let set_up = || {
-        let mut conduit = Conduit::new(adapter.clone(), config(&adapter), wiring, Some(client))?;
+        let mut conduit = ChannelEndpoint::new(adapter.clone(), config(&adapter), wiring, Some(client))?;
         conduit.connect(client)?;
         let output = sink
             .output
@@ -147,11 +151,11 @@ pub(super) fn receive(
     let (why, fault) = match outcome {
         Ok(true) => (None, Ok(None)),
         Ok(false) => (Some("the sender gave up".to_owned()), Ok(adapter.fault())),
-        Err(RunError::Link(error)) => (Some(format!("the sender was lost: {error}")), Err(error)),
+        Err(RunError::Control(error)) => (Some(format!("the sender was lost: {error}")), Err(error)),
         Err(RunError::Fault(_, fault)) => {
             let told = link
                 .send(&Reply::Failed { fault: fault.clone() })
-                .and_then(|()| link.receive::<Request>(Patience::of(ANSWER)));
+                .and_then(|()| link.receive::<Request>(Deadline::of(ANSWER)));
             (Some(fault.to_string()), told.map(|_| Some(fault)))
         }
     };
@@ -161,7 +165,7 @@ pub(super) fn receive(
 
 /// Returns, once the client has said `Finish`, whether the stream was whole.
 fn write_out(
-    link: &Link,
+    link: &ControlConnection,
     channel: &mut Channel,
     output: &mut File,
     total: &mut u64,
@@ -181,7 +185,7 @@ fn write_out(
         }
         match link.poll(if ended { Duration::from_millis(2) } else { Duration::ZERO })? {
             Some(Request::Finish { sent }) => return Ok(ended && sent == Some(*total)),
-            Some(_) => return Err(LinkError::Protocol("a request out of turn".into()).into()),
+            Some(_) => return Err(ControlError::Protocol("a request out of turn".into()).into()),
             None => {}
         }
     }

@@ -1,7 +1,7 @@
 //! A size sweep as a bar chart.
 
 use super::terminal::{BOLD, DIM, GOOD};
-use crate::diagnose::speed::Rated;
+use crate::diagnose::speed::JudgedMeasurement;
 use crate::units::{bytes, figure};
 
 const HEIGHT: usize = 10;
@@ -20,7 +20,7 @@ fn levels() -> &'static [char] {
     }
 }
 
-pub(super) fn draw(sweep: &[&Rated]) -> String {
+pub(super) fn draw(sweep: &[&JudgedMeasurement]) -> String {
     let latencies: Option<Vec<f64>> =
         sweep.iter().map(|rated| Some(rated.measurement.latency?.p50_us)).collect();
     let sizes: Vec<u32> = sweep.iter().map(|rated| rated.measurement.plan.size).collect();

@@ -1,15 +1,16 @@
 //! Spoilt snapshots and answers of a server, through the rules and into the report.
 
-use super::{Verdict, curve, escape, host, json, terminal};
-use crate::bench::{Fault, Limit, Measurement, Mode, Op, Settings, Tally};
+use super::{curve, escape, host, json, terminal};
+use crate::bench::Settings;
 use crate::diagnose::audit::{audit, audit_pick, way_to};
-use crate::diagnose::speed::{self, Rated};
+use crate::diagnose::speed::{self, JudgedMeasurement};
 use crate::diagnose::traffic::Traffic;
-use crate::diagnose::{Finding, choice, run};
+use crate::diagnose::{choice, run};
 use crate::fuzz::{assert_inert, assert_safe_fixes, edits, integer, spoil};
 use crate::host::snapshot::Snapshot;
+use crate::model::{Fault, Finding, Host, InitiatorStats, Limit, Measurement, Mode, Op, Pair, Verdict};
 use crate::path::fixtures::{best, infiniband, ip, roce, two_roce_hosts};
-use crate::path::{Host, Pair, Pick, candidates};
+use crate::path::{PortFilter, candidates};
 use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::{Value, json};
@@ -60,7 +61,7 @@ proptest! {
         let device = snapshot.devices.first().map(|device| device.name.clone());
         check(&audit(&snapshot, Host::Remote, None));
         check(&audit(&snapshot, Host::Remote, device.as_ref().map(|device| (device, 1))));
-        check(&audit_pick(&snapshot, &Pick { device, port: None, gid_index }));
+        check(&audit_pick(&snapshot, &PortFilter { device, port: None, gid_index }));
         for table in [host::table::settings, host::table::ports, host::table::gids] {
             assert_inert(&host::table::sections([table(&snapshot), String::new()]));
         }
@@ -106,13 +107,13 @@ proptest! {
         });
         let latency = json!({ "min_us": 1, "mean_us": 2, "p50_us": 2, "p99_us": 3, "p999_us": 4, "max_us": 5 });
         let good = json!([[tally(Value::Null), tally(latency)], faults()]);
-        let (tallies, faults): ([Tally; 2], Vec<Fault>) = spoil(good, &edits, &[]);
+        let (tallies, faults): ([InitiatorStats; 2], Vec<Fault>) = spoil(good, &edits, &[]);
         let path = best(&two_roce_hosts());
         let settings = Settings::new(Mode::Bandwidth, Op::Write, 65_536, Limit::count(1));
         let plan = settings.plan(path.ends.local.port.limits, false).unwrap();
         for tally in tallies {
             let measurement = Measurement::new(plan.clone(), tally, both.then_some(tallies[0])).less(lost);
-            let rated = [Rated::new(&path, measurement)];
+            let rated = [JudgedMeasurement::new(&path, measurement)];
             assert_inert(&[terminal::step("x", &rated[0]), terminal::row(&rated[0]), curve::draw(&[&rated[0]])].concat());
             serde_json::to_string(&json::Row::new("x", &rated[0])).unwrap();
             check(&speed::caveats(&rated));

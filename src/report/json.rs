@@ -1,9 +1,7 @@
 //! The JSON document. Its fields are a released interface: add, but never rename or remove.
 
-use super::Verdict;
-use crate::bench::{Direction, Latency};
-use crate::diagnose::Finding;
-use crate::diagnose::speed::Rated;
+use crate::diagnose::speed::JudgedMeasurement;
+use crate::model::{Direction, Finding, Latency, Verdict};
 use crate::name::Name;
 use crate::path::{End, Path};
 use rdmakit_verbs::{Gid, GidType, Lid, Mtu};
@@ -29,7 +27,7 @@ pub(super) struct Document {
     pub(super) tuning: super::tuning::Tuning,
     pub(super) findings: Vec<Finding>,
     #[serde(flatten)]
-    pub(super) fleet: Option<crate::fleet::record::Fleet>,
+    pub(super) fleet: Option<crate::model::fleet::Fleet>,
 }
 
 impl Document {
@@ -152,7 +150,7 @@ enum Figures {
 }
 
 impl Row {
-    pub(super) fn new(op: &str, rated: &Rated) -> Self {
+    pub(super) fn new(op: &str, rated: &JudgedMeasurement) -> Self {
         let (measurement, plan) = (&rated.measurement, &rated.measurement.plan);
         let bandwidth = Figures::Bandwidth {
             gbps: measurement.gbps(),

@@ -18,8 +18,8 @@ pub use out::{escape, print, print_error};
 pub use steps::Steps;
 pub use tuning::Best;
 
-use crate::diagnose::speed::Rated;
-use crate::diagnose::{Finding, Outcome, Severity, Verdict};
+use crate::diagnose::speed::JudgedMeasurement;
+use crate::model::{Finding, Outcome, Severity, Verdict};
 use crate::path::Path;
 use std::process::ExitCode;
 use std::sync::atomic::AtomicU64;
@@ -56,11 +56,11 @@ impl Report {
         Self { files, ..self }
     }
 
-    pub fn target(&mut self, target: Option<&crate::peer::Target>) {
+    pub fn target(&mut self, target: Option<&crate::model::Target>) {
         self.document.target = target.map(|target| target.host.clone());
     }
 
-    pub fn fleet(&mut self, fleet: crate::fleet::record::Fleet) {
+    pub fn fleet(&mut self, fleet: crate::model::fleet::Fleet) {
         self.show(|| saved::heat_map(&fleet));
         self.document.fleet = Some(fleet);
     }
@@ -87,7 +87,11 @@ impl Report {
     }
 
     /// How one of `check`'s steps, or `ping`'s only one, turned out. Returns its result unless it failed.
-    pub fn outcome(&mut self, name: &str, outcome: Result<Rated, Vec<Finding>>) -> Option<Rated> {
+    pub fn outcome(
+        &mut self,
+        name: &str,
+        outcome: Result<JudgedMeasurement, Vec<Finding>>,
+    ) -> Option<JudgedMeasurement> {
         match &outcome {
             Ok(rated) => {
                 self.document.results.push(json::Row::new(name, rated));
@@ -99,7 +103,7 @@ impl Report {
     }
 
     /// A line of `bw`'s or `lat`'s table.
-    pub fn row(&mut self, rated: &Rated) {
+    pub fn row(&mut self, rated: &JudgedMeasurement) {
         self.document.results.push(json::Row::new(&rated.measurement.plan.op.to_string(), rated));
         if !std::mem::replace(&mut self.table_started, true) {
             self.show(|| terminal::heading(rated));
@@ -107,7 +111,7 @@ impl Report {
         self.show(|| terminal::row(rated));
     }
 
-    pub fn curve(&mut self, sweep: &[&Rated]) {
+    pub fn curve(&mut self, sweep: &[&JudgedMeasurement]) {
         self.show(|| curve::draw(sweep));
     }
 

@@ -1,6 +1,6 @@
 //! Standard output and standard error, either of which may be closed or full.
 
-use crate::diagnose::Outcome;
+use crate::model::Outcome;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 use std::sync::OnceLock;

@@ -1,7 +1,8 @@
 //! A line on standard error during a long run, from a thread of its own.
 
 use super::print_error;
-use crate::bench::{Mode, Settings};
+use crate::bench::Settings;
+use crate::model::Mode;
 use crate::units::{bytes, figure};
 use std::io::IsTerminal;
 use std::sync::atomic::{AtomicU64, Ordering};

@@ -1,9 +1,8 @@
 //! The report as people read it.
 
-use super::{Verdict, escape};
-use crate::bench::{Direction, Mode};
-use crate::diagnose::speed::Rated;
-use crate::diagnose::{Finding, Outcome, Severity, Side};
+use super::escape;
+use crate::diagnose::speed::JudgedMeasurement;
+use crate::model::{Direction, Finding, Mode, Outcome, Severity, Side, Verdict};
 use crate::path::Path;
 use crate::units::{bytes, figure};
 use anstyle::{AnsiColor, Style};
@@ -42,7 +41,7 @@ fn step_line(name: &str, (style, grade): (Style, &str), text: &str) -> String {
     format!("{BOLD}{name:<8}{BOLD:#}{style}{grade:<6}{style:#}{text}\n")
 }
 
-pub(super) fn step(name: &str, rated: &Rated) -> String {
+pub(super) fn step(name: &str, rated: &JudgedMeasurement) -> String {
     let (measurement, plan) = (&rated.measurement, &rated.measurement.plan);
     let mut text = match (measurement.latency, rated.share().zip(rated.ceiling_gbps)) {
         (Some(latency), _) => format!(
@@ -83,7 +82,7 @@ pub(super) fn failed_step(name: &str, why: Option<&Finding>) -> String {
     )
 }
 
-pub(super) fn heading(rated: &Rated) -> String {
+pub(super) fn heading(rated: &JudgedMeasurement) -> String {
     let plan = &rated.measurement.plan;
     let mut facts = vec![plan.op.to_string()];
     facts.extend((plan.qps > 1).then(|| format!("{} queue pairs", plan.qps)));
@@ -112,7 +111,7 @@ pub(super) fn heading(rated: &Rated) -> String {
     format!("{BOLD}test{BOLD:#}    {}\n\n{BOLD}{columns}{BOLD:#}\n", facts.join(", "))
 }
 
-pub(super) fn row(rated: &Rated) -> String {
+pub(super) fn row(rated: &JudgedMeasurement) -> String {
     let (measurement, plan) = (&rated.measurement, &rated.measurement.plan);
     let (size, messages) = (bytes(plan.size.into()), measurement.span.messages);
     let columns = match measurement.latency {

@@ -2,7 +2,7 @@
 
 use super::terminal::{BOLD, DIM};
 use super::{Report, json};
-use crate::diagnose::speed::Rated;
+use crate::diagnose::speed::JudgedMeasurement;
 use crate::tune::{Bottleneck, Knob, Point, Step};
 use crate::units::{bytes, figure};
 use serde::{Deserialize, Serialize};
@@ -39,7 +39,7 @@ pub(super) struct Tuning {
 }
 
 impl Report {
-    pub fn tuning_start(&mut self, point: &Point, rated: &Rated) {
+    pub fn tuning_start(&mut self, point: &Point, rated: &JudgedMeasurement) {
         self.document.results.push(json::Row::new(&rated.measurement.plan.op.to_string(), rated));
         self.document.tuning.steps = Some(Vec::new());
         self.show(|| format!("\n{}", line("start", rated.measurement.gbps(), "", &describe(point))));
@@ -58,7 +58,7 @@ impl Report {
         self.show(|| line("", step.gbps, &shown, &change(step)));
     }
 
-    pub fn tuning_best(&mut self, best: Best, rated: &Rated) {
+    pub fn tuning_best(&mut self, best: Best, rated: &JudgedMeasurement) {
         self.document.results.push(json::Row::new(&rated.measurement.plan.op.to_string(), rated));
         self.show(|| conclusion(&best));
         self.document.tuning.best = Some(best);

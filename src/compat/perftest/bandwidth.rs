@@ -2,19 +2,19 @@
 
 use super::figures::Throughput;
 use super::options::Size;
-use super::session::Session;
+use super::session::PerftestSession;
 use super::table::Table;
-use crate::bench::{Direction, Fault, Limit, Op, Plan, Span};
 use crate::compat::control::News;
 use crate::compat::failure::{Failure, Result};
-use crate::compat::gauge::{Gauge, Length};
 use crate::compat::remark;
+use crate::compat::run_monitor::{Length, RunMonitor};
+use crate::model::{Direction, Fault, Limit, Op, Plan, Span};
 use std::time::{Duration, Instant};
 
 /// A row, and the machine's load while it was measured.
 type Measured = (Throughput, Option<f64>);
 
-pub(super) fn run(session: &mut Session<'_>, table: &Table<'_>) -> Result<()> {
+pub(super) fn run(session: &mut PerftestSession<'_>, table: &Table<'_>) -> Result<()> {
     let test = &session.options.test;
     let (plans, both) = (session.plans.clone(), test.direction == Direction::Both);
     if test.op.is_two_sided() || both {
@@ -52,7 +52,7 @@ pub(super) fn run(session: &mut Session<'_>, table: &Table<'_>) -> Result<()> {
 }
 
 /// The tests in which both sides take part in each size.
-fn size_by_size(session: &mut Session<'_>, table: &Table<'_>, plans: &[Plan]) -> Result<()> {
+fn size_by_size(session: &mut PerftestSession<'_>, table: &Table<'_>, plans: &[Plan]) -> Result<()> {
     let (test, role) = (&session.options.test, session.options.role());
     let (sweep, both) = (test.size == Size::All, test.direction == Direction::Both);
     let reports = both && (test.count().is_some() || !test.op.is_two_sided());
@@ -126,16 +126,16 @@ fn size_by_size(session: &mut Session<'_>, table: &Table<'_>, plans: &[Plan]) ->
     shortfall.map_or(Ok(()), |(sent, received)| Err(Fault::Lost { sent, received }.into()))
 }
 
-fn send(session: &mut Session<'_>, table: &Table<'_>, plan: &Plan) -> Result<Measured> {
-    let Session { options, control, station, .. } = session;
+fn send(session: &mut PerftestSession<'_>, table: &Table<'_>, plan: &Plan) -> Result<Measured> {
+    let PerftestSession { options, control, station, .. } = session;
     if options.queues.warm_up {
         let queueful = u64::from(plan.depth);
-        let mut gauge = Gauge::new(Some(control), Length::Count(queueful));
+        let mut gauge = RunMonitor::new(Some(control), Length::Count(queueful));
         let outcome = station.send(&Plan { limit: Limit::count(queueful), ..plan.clone() }, &mut gauge);
         gauge.conclude(outcome)?;
     }
     let mut each_period = |span| table.period(Throughput::of(plan.size, span));
-    let mut gauge = Gauge::new(Some(control), options.test.length).with_periods(&mut each_period);
+    let mut gauge = RunMonitor::new(Some(control), options.test.length).with_periods(&mut each_period);
     let outcome = station.send(plan, &mut gauge);
     let (concluded, peak, cpu) = (gauge.conclude(outcome), gauge.peak(), gauge.cpu_percent());
     let row = match concluded {
@@ -152,12 +152,17 @@ fn send(session: &mut Session<'_>, table: &Table<'_>, plan: &Plan) -> Result<Mea
 }
 
 /// `before` is the count of receives when this size began.
-fn receive(session: &mut Session<'_>, table: &Table<'_>, plan: &Plan, before: u64) -> Result<Measured> {
-    let Session { options, control, station, .. } = session;
+fn receive(
+    session: &mut PerftestSession<'_>,
+    table: &Table<'_>,
+    plan: &Plan,
+    before: u64,
+) -> Result<Measured> {
+    let PerftestSession { options, control, station, .. } = session;
     let count = options.test.count();
     let total = count.map_or(u64::MAX, |count| before + count * u64::from(plan.qps));
     let mut each_period = |span| table.period(Throughput::of(plan.size, span));
-    let mut gauge = Gauge::new(Some(control), options.test.length)
+    let mut gauge = RunMonitor::new(Some(control), options.test.length)
         .following(station.received())
         .with_periods(&mut each_period);
     let outcome = station.receive(plan, total, &mut gauge);

@@ -1,6 +1,6 @@
 //! The numbers in perftest's rows. No I/O.
 
-use crate::bench::Span;
+use crate::model::Span;
 
 /// One row of a bandwidth test. Rates are in messages a second.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

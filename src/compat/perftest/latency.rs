@@ -1,13 +1,13 @@
 //! The steps of the latency tests, in the order that the peer expects.
 
-use super::session::Session;
+use super::session::PerftestSession;
 use super::table::Table;
-use crate::bench::{Op, Plan, Span};
 use crate::compat::failure::{Failure, Result};
-use crate::compat::gauge::Gauge;
 use crate::compat::pingpong::LINGER;
+use crate::compat::run_monitor::RunMonitor;
+use crate::model::{Op, Plan, Span};
 
-pub(super) fn run(session: &mut Session<'_>, table: &Table<'_>) -> Result<()> {
+pub(super) fn run(session: &mut PerftestSession<'_>, table: &Table<'_>) -> Result<()> {
     let (op, plans) = (session.options.test.op, session.plans.clone());
     let is_client = plans[0].initiates(session.options.role());
     let writes = matches!(op, Op::Write | Op::WriteImm);
@@ -27,8 +27,8 @@ pub(super) fn run(session: &mut Session<'_>, table: &Table<'_>) -> Result<()> {
     Ok(())
 }
 
-fn measure(session: &mut Session<'_>, table: &Table<'_>, plan: &Plan, first: bool) -> Result<()> {
-    let Session { options, control, station, .. } = session;
+fn measure(session: &mut PerftestSession<'_>, table: &Table<'_>, plan: &Plan, first: bool) -> Result<()> {
+    let PerftestSession { options, control, station, .. } = session;
     let (count, mut posts) = (options.test.count(), Vec::new());
     posts
         .try_reserve_exact(count.map_or(0, |count| usize::try_from(count).unwrap_or(usize::MAX)))
@@ -36,7 +36,7 @@ fn measure(session: &mut Session<'_>, table: &Table<'_>, plan: &Plan, first: boo
     // Touched now, so that no page fault lands in a sample.
     posts.resize(posts.capacity(), std::time::Instant::now());
     posts.clear();
-    let mut gauge = Gauge::new(Some(control), options.test.length);
+    let mut gauge = RunMonitor::new(Some(control), options.test.length);
     let outcome = station.volley(plan, first, &mut posts, &mut gauge);
     let window = gauge.conclude(outcome.map(|()| Span::default()))?;
     // What the peer answers in kind is reported as one way.

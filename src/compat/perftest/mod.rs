@@ -12,9 +12,9 @@ mod wire;
 
 pub(super) use options::mtu;
 
-use super::failure::{Failure, Result, Trail};
+use super::failure::{Failure, FailureContext, Result};
 use super::getopt::{self, Words};
-use crate::bench::{Mode, Op};
+use crate::model::{Mode, Op};
 use crate::report::print;
 use std::ffi::OsString;
 
@@ -41,7 +41,7 @@ pub(super) fn parse(command: &Command, arguments: &[OsString]) -> Result<()> {
     options::Options::read(command, &Words::parse(arguments, flags::TAKEN, flags::REFUSED)?).map(drop)
 }
 
-pub(super) fn run(command: &Command, arguments: &[OsString], trail: &mut Trail) -> Result<()> {
+pub(super) fn run(command: &Command, arguments: &[OsString], trail: &mut FailureContext) -> Result<()> {
     let words = Words::parse(arguments, flags::TAKEN, flags::REFUSED)?;
     if words.has("help") {
         print(&getopt::help(command.name, flags::TAKEN));
@@ -52,7 +52,7 @@ pub(super) fn run(command: &Command, arguments: &[OsString], trail: &mut Trail) 
         return Err(Failure::Shown);
     }
     let options = options::Options::read(command, &words)?;
-    let mut session = session::Session::open(&options, trail)?;
+    let mut session = session::PerftestSession::open(&options, trail)?;
     let table = table::Table::start(&options, &session);
     let (op, sweep) = (options.test.op, options.test.size == options::Size::All);
     if op == Op::Send || op.fetches() && command.mode == Mode::Latency || op == Op::Read && sweep {

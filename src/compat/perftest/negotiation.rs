@@ -1,8 +1,8 @@
 //! The block of settings that perftest compares from 6.28 on. No I/O.
 
 use super::options::{CmUse, Options, Size};
-use crate::bench::{Mode, Op};
-use crate::compat::gauge::Length;
+use crate::compat::run_monitor::Length;
+use crate::model::{Mode, Op};
 
 /// Without and with the last member, which depends on how the peer was built.
 pub(super) const LENGTHS: [usize; 2] = [312, 320];

@@ -1,23 +1,23 @@
 //! From perftest's flags to what they ask for, and from that to a plan.
 
 use super::Command;
-use crate::bench::{
-    Direction, Features, Inline, Limit, MAX_QPS, MAX_SIZE, Memory, Mode, Op, Plan, Role, Service,
-};
 use crate::compat::control::Rendezvous;
 use crate::compat::failure::{Failure, Result, require};
-use crate::compat::gauge::Length;
 use crate::compat::getopt::{Words, integer};
+use crate::compat::run_monitor::Length;
 use crate::compat::{DEFAULT_PORT, remark};
+use crate::model::{
+    Direction, Features, Inline, Limit, MAX_QPS, MAX_SIZE, Memory, Mode, Op, Plan, Role, Service,
+};
 use crate::name::Name;
-use crate::path::Pick;
+use crate::path::PortFilter;
 use rdmakit_verbs::Mtu;
 use std::path::PathBuf;
 use std::time::Duration;
 
 pub(super) struct Options {
     pub(super) test: Test,
-    pub(super) way: Way,
+    pub(super) way: PathOptions,
     pub(super) queues: Queues,
     pub(super) style: Style,
 }
@@ -47,9 +47,9 @@ pub(super) enum CmUse {
     Everything,
 }
 
-pub(super) struct Way {
+pub(super) struct PathOptions {
     pub(super) rendezvous: Rendezvous,
-    pub(super) pick: Pick,
+    pub(super) pick: PortFilter,
     pub(super) ipv6_gid: bool,
     pub(super) cm: CmUse,
     pub(super) mtu: Option<Mtu>,
@@ -194,7 +194,7 @@ impl Test {
     }
 }
 
-impl Way {
+impl PathOptions {
     fn read(words: &Words, test: &Test) -> Result<Self> {
         let cm = match (words.has("rdma_cm"), words.has("comm_rdma_cm")) {
             (true, _) => CmUse::Everything,
@@ -221,7 +221,7 @@ impl Way {
                 source: address("bind_source_ip")?.or(address("source_ip")?),
                 ipv6: words.has("ipv6-addr"),
             },
-            pick: Pick {
+            pick: PortFilter {
                 device: words.text("ib-dev").map(Name::new),
                 port: words.number("ib-port", 1..=u8::MAX)?,
                 gid_index: words.number("gid-index", 0..=u8::MAX)?.filter(|_| cm != CmUse::Everything),
@@ -338,7 +338,7 @@ impl Options {
     pub(super) fn read(command: &Command, words: &Words) -> Result<Self> {
         let test = Test::read(command, words)?;
         let options = Self {
-            way: Way::read(words, &test)?,
+            way: PathOptions::read(words, &test)?,
             queues: Queues::read(words, &test)?,
             style: Style::read(words, &test)?,
             test,

@@ -4,14 +4,15 @@ use super::figures::Throughput;
 use super::negotiation;
 use super::options::{CmUse, Options};
 use super::wire::{Form, Key, Version};
-use crate::bench::{Fault, Grid, Mode, Op, Plan, Station, Wiring};
-use crate::compat::cm::{CmLink, Switchboard};
+use crate::bench::{CompatRunner, ConnectionParams, Grid};
+use crate::compat::cm::{CmConnector, CmLink};
 use crate::compat::control::{Control, News, go_on};
-use crate::compat::failure::{Failure, Result, Trail, require};
-use crate::compat::gauge::Vigil;
+use crate::compat::failure::{Failure, FailureContext, Result, require};
+use crate::compat::opened_port::{OpenedPort, Survey};
 use crate::compat::pingpong::LINGER;
 use crate::compat::remark;
-use crate::compat::site::{Site, Survey};
+use crate::compat::run_monitor::PeerWaiter;
+use crate::model::{Fault, Mode, Op, Plan};
 use nix::unistd::{SysconfVar, sysconf};
 use rdmakit_verbs::{CmConnection, Mtu};
 use std::time::Duration;
@@ -23,13 +24,13 @@ pub(super) struct Terms {
     grid: Grid,
 }
 
-pub(super) struct Session<'a> {
+pub(super) struct PerftestSession<'a> {
     /// Dropped first: the peer waits for these to be disconnected.
     routes: Vec<CmConnection>,
     pub(super) options: &'a Options,
     pub(super) control: Control,
-    pub(super) station: Station,
-    pub(super) site: Site,
+    pub(super) station: CompatRunner,
+    pub(super) site: OpenedPort,
     pub(super) terms: Terms,
     /// One for each size, smallest first.
     pub(super) plans: Vec<Plan>,
@@ -43,11 +44,11 @@ fn out_of_step() -> Failure {
 }
 
 /// Meets the peer, and opens the port that leads to it.
-fn meet(options: &Options, trail: &mut Trail) -> Result<(Control, Site, Option<Switchboard>)> {
+fn meet(options: &Options, trail: &mut FailureContext) -> Result<(Control, OpenedPort, Option<CmConnector>)> {
     let way = &options.way;
     let survey = Survey::take(&way.pick, way.ipv6_gid, way.cm == CmUse::Everything, trail)?;
     let switchboard =
-        (way.cm != CmUse::None).then(|| Switchboard::new(&way.rendezvous, way.tos)).transpose()?;
+        (way.cm != CmUse::None).then(|| CmConnector::new(&way.rendezvous, way.tos)).transpose()?;
     super::table::announce_waiting(options);
     let Some(mut switchboard) = switchboard else {
         let (control, ours, theirs) = Control::over_tcp(&way.rendezvous)?;
@@ -69,7 +70,7 @@ fn meet(options: &Options, trail: &mut Trail) -> Result<(Control, Site, Option<S
     ))
 }
 
-fn preamble(control: &mut Control, options: &Options, site: &Site) -> Result<Terms> {
+fn preamble(control: &mut Control, options: &Options, site: &OpenedPort) -> Result<Terms> {
     let stranger = || Failure::Peer("the peer is not perftest 5.70 or later".into());
     if control.leads {
         control.send(&Version::OURS.encode())?;
@@ -123,8 +124,8 @@ fn negotiate(control: &mut Control, options: &Options, mtu: Mtu, reads: u8) -> R
     }
 }
 
-impl<'a> Session<'a> {
-    pub(super) fn open(options: &'a Options, trail: &mut Trail) -> Result<Self> {
+impl<'a> PerftestSession<'a> {
+    pub(super) fn open(options: &'a Options, trail: &mut FailureContext) -> Result<Self> {
         let (mut control, site, switchboard) = meet(options, trail)?;
         let (test, port) = (&options.test, &site.path.ends.local.port);
         let lacks = |what: String| Err(Fault::Unsupported { what }.into());
@@ -150,7 +151,7 @@ impl<'a> Session<'a> {
             return lacks(why.into());
         }
         let station =
-            Station::new(site.adapter.clone(), largest, options.role(), terms.grid, options.inline())?;
+            CompatRunner::new(site.adapter.clone(), largest, options.role(), terms.grid, options.inline())?;
         if options.queues.inline.is_some_and(|asked| station.inline() < asked.min(largest.size)) {
             return lacks(format!(
                 "-I is more than the {} bytes that {} grants",
@@ -159,7 +160,7 @@ impl<'a> Session<'a> {
             ));
         }
         let address = station.address();
-        let lid = Site::advertised_lid(&address);
+        let lid = OpenedPort::advertised_lid(&address);
         let key =
             |(lane, &(qp, psn))| Key { lid, reads, qp, psn, target: station.target(lane), gid: address.gid };
         let ours = address.qps.iter().enumerate().map(key).collect();
@@ -174,7 +175,7 @@ impl<'a> Session<'a> {
         Ok(session)
     }
 
-    fn connect(&mut self, switchboard: Option<Switchboard>) -> Result<()> {
+    fn connect(&mut self, switchboard: Option<CmConnector>) -> Result<()> {
         let (test, way, lanes) = (&self.options.test, &self.options.way, self.ours.len());
         if let Some(mut switchboard) = switchboard {
             self.swap(0, false)?;
@@ -206,8 +207,8 @@ impl<'a> Session<'a> {
                 qps,
                 theirs[0].reads,
             )?;
-            let usual = Wiring::of(&self.site.path);
-            let wiring = Wiring {
+            let usual = ConnectionParams::of(&self.site.path);
+            let wiring = ConnectionParams {
                 mtu: self.terms.mtu,
                 traffic_class: way.traffic_class,
                 service_level: way.service_level,
@@ -271,7 +272,7 @@ impl<'a> Session<'a> {
 
     /// Serves the peer's operations until it speaks or leaves.
     pub(super) fn serve(&mut self) -> Result<()> {
-        match self.station.serve(&mut Vigil(&mut self.control)) {
+        match self.station.serve(&mut PeerWaiter(&mut self.control)) {
             // What we had in flight fails once the peer has finished and torn down.
             _ if self.control.news(Duration::ZERO) != News::Nothing => Ok(()),
             // After Ctrl-C, the step that follows gives the peer a moment to answer.

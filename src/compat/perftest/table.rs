@@ -2,11 +2,11 @@
 
 use super::figures::{Delays, Throughput, six_digits};
 use super::options::{CmUse, Listing, Only, Options};
-use super::session::Session;
+use super::session::PerftestSession;
 use super::wire::{Key, Version};
-use crate::bench::{Direction, Mode, Op, Role, Span};
 use crate::compat::failure::{Failure, Result};
 use crate::compat::remark;
+use crate::model::{Direction, Mode, Op, Role, Span};
 use crate::report::print;
 use rdmakit_verbs::LinkLayer;
 use std::io::Write;
@@ -48,7 +48,7 @@ fn title(options: &Options, post_list: u32) -> String {
 }
 
 /// The settings, as the header's text and as the JSON file's `test_info`.
-fn settings(options: &Options, session: &Session<'_>) -> (String, Vec<Member>) {
+fn settings(options: &Options, session: &PerftestSession<'_>) -> (String, Vec<Member>) {
     let (plan, end, peer) =
         (&session.plans[session.plans.len() - 1], &session.site.path.ends.local, session.terms.peer);
     let (role, title) = (options.role(), title(options, plan.post_list));
@@ -157,7 +157,7 @@ pub(super) struct Table<'a> {
 
 impl<'a> Table<'a> {
     /// Prints everything above the first row.
-    pub(super) fn start(options: &'a Options, session: &Session<'_>) -> Self {
+    pub(super) fn start(options: &'a Options, session: &PerftestSession<'_>) -> Self {
         let (mut text, test_info) = settings(options, session);
         let table = Self { options, peer: session.terms.peer, test_info };
         text += RULE;

@@ -2,8 +2,8 @@
 
 use super::{Audit, Gap, adapter, process};
 use crate::diagnose::kinds::*;
-use crate::diagnose::{Finding, Severity};
 use crate::host::snapshot::{Device, Family, Library, NodeAccess, Uverbs, Verbs};
+use crate::model::{Finding, Severity};
 
 pub(super) fn gap(audit: &Audit, device: &Device) -> Option<Gap> {
     if let Some(finding) = adapter::dead(audit, device) {

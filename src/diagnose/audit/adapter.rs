@@ -1,9 +1,10 @@
 //! The card and its way to memory.
 
-use super::{Audit, Place, list};
+use super::{Audit, DevicePort, list};
 use crate::diagnose::kinds::*;
-use crate::diagnose::{Finding, wording};
+use crate::diagnose::wording;
 use crate::host::snapshot::{Device, Function};
+use crate::model::Finding;
 use crate::units::figure;
 use rdmakit_verbs::Mtu;
 
@@ -35,7 +36,7 @@ pub(super) fn dead(audit: &Audit, device: &Device) -> Option<Finding> {
 }
 
 pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
-    let each = |place: Place| {
+    let each = |place: DevicePort| {
         let function = place.function()?;
         // A hypervisor makes up what its guests read of PCIe.
         let real = !audit.snapshot.system.virtual_machine;
@@ -64,7 +65,7 @@ fn fatal_errors(audit: &Audit, function: &Function) -> Option<Finding> {
 }
 
 /// The payload that the cable could carry.
-fn cable_gbps(place: Place) -> Option<f64> {
+fn cable_gbps(place: DevicePort) -> Option<f64> {
     let payload = f64::from(place.port.active_mtu.unwrap_or(Mtu::B4096).bytes());
     let overhead = if place.port.is_ethernet() { 82.0 } else { 26.0 };
     Some(place.port.data_gbps? * payload / (payload + overhead))
@@ -76,17 +77,17 @@ pub(super) fn slot(function: &Function) -> &str {
     address.rsplit_once('.').map_or(address, |(slot, _)| slot)
 }
 
-fn physical_ports<'a>(audit: &Audit<'a>) -> impl Iterator<Item = (Place<'a>, &'a Function)> {
-    let all = Place::all(audit.snapshot).filter(|place| place.is_active() && !place.device.management);
+fn physical_ports<'a>(audit: &Audit<'a>) -> impl Iterator<Item = (DevicePort<'a>, &'a Function)> {
+    let all = DevicePort::all(audit.snapshot).filter(|place| place.is_active() && !place.device.management);
     all.filter_map(|place| Some((place, place.function().filter(|function| function.parent.is_none())?)))
 }
 
 /// A link below its best is no fault while it carries the port.
-fn narrow(audit: &Audit, place: Place, function: &Function) -> Option<Finding> {
+fn narrow(audit: &Audit, place: DevicePort, function: &Function) -> Option<Finding> {
     let cable = cable_gbps(place)?;
     let link = function.narrowest().filter(|link| link.payload_gbps() < cable)?;
     let best = function.hops.first().and_then(|card| card.best_link.as_ref());
-    let same_card = |(other, theirs): &(Place, &Function)| {
+    let same_card = |(other, theirs): &(DevicePort, &Function)| {
         place.device.card_guid.is_some()
             && other.device.card_guid == place.device.card_guid
             && slot(theirs) != slot(function)
@@ -113,7 +114,7 @@ fn narrow(audit: &Audit, place: Place, function: &Function) -> Option<Finding> {
     Some(wording::pcie_limited(audit.side, audit.host, place, link, cable).all_evidence(abilities))
 }
 
-fn shared(audit: &Audit, place: Place, function: &Function) -> Option<Finding> {
+fn shared(audit: &Audit, place: DevicePort, function: &Function) -> Option<Finding> {
     let link = function.narrowest()?;
     let ports: Vec<_> = physical_ports(audit)
         .filter(|(_, theirs)| slot(theirs) == slot(function))

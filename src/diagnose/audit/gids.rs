@@ -1,12 +1,12 @@
 //! A port's addresses: whether it has any, which is best, and what is wrong with another.
 
-use super::{Audit, Gap, Place, list};
+use super::{Audit, DevicePort, Gap, list};
 use crate::diagnose::kinds::*;
 use crate::diagnose::wording::{V1_DRAWBACKS, describe};
-use crate::diagnose::{Finding, Severity};
 use crate::host::inventory::GidSlot;
 use crate::host::net::is_link_local;
 use crate::host::snapshot::{Port, Verbs};
+use crate::model::{Finding, Severity};
 use rdmakit_verbs::GidType;
 
 const JOIN_NETWORK: &str = "use the host's network (`--network host`, `hostNetwork: true`), or give the container a macvlan, ipvlan or virtual function of that interface, with an address";
@@ -35,7 +35,7 @@ fn add_address(audit: &Audit, port: &Port) -> String {
     }
 }
 
-pub(super) fn gap(audit: &Audit, place: Place) -> Option<Gap> {
+pub(super) fn gap(audit: &Audit, place: DevicePort) -> Option<Gap> {
     let (host, port, interfaces) = (audit.host, place.port, &audit.snapshot.interfaces);
     if !place.is_roce() || !port.gids_read || !port.gids.is_empty() {
         return None;
@@ -65,7 +65,7 @@ pub(super) fn gap(audit: &Audit, place: Place) -> Option<Gap> {
 
 pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
     let (host, snapshot) = (audit.host, audit.snapshot);
-    let bare = |place: &&Place| place.is_roce() && place.port.gids_read && !is_routable(place.port);
+    let bare = |place: &&DevicePort| place.is_roce() && place.port.gids_read && !is_routable(place.port);
     // Beside a port that is set up, one that is only cabled is probably a spare.
     let severity =
         if audit.usable.iter().all(|place| bare(&place)) { Severity::Warning } else { Severity::Note };
@@ -82,7 +82,7 @@ pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
 
     let infiniband = || audit.adapters().filter(|place| place.port.lid.is_some() && place.device.in_sysfs);
     // The address may be on a partition of the interface, or on a bond above it.
-    let addressed = |place: Place| {
+    let addressed = |place: DevicePort| {
         let Some(own) = snapshot.interface_of(place.port) else { return false };
         let family =
             snapshot.interfaces.iter().filter(|other| other.name.as_str().starts_with(own.name.as_str()));
@@ -102,7 +102,7 @@ pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
 
 /// Some kernels show a container the host's GIDs. Names and indexes of interfaces repeat between
 /// namespaces, so it is the addresses that tell: a GID from verbs has a prefix only if its address is here.
-fn foreign_gids(audit: &Audit, place: Place) -> Option<Finding> {
+fn foreign_gids(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let (snapshot, device) = (audit.snapshot, place.device);
     let best = preferred(place.port).filter(|_| place.is_roce() && is_routable(place.port))?;
     let listed = snapshot.interfaces.iter().any(|interface| !interface.addresses.is_empty());
@@ -119,7 +119,7 @@ fn foreign_gids(audit: &Audit, place: Place) -> Option<Finding> {
 
 /// What comes of `-x index`.
 pub(super) fn forced(audit: &Audit, index: u8) -> Vec<Finding> {
-    let explain = |place: &Place| {
+    let explain = |place: &DevicePort| {
         let (host, port) = (audit.host, place.port);
         let best = preferred(port)?;
         let fix = format!("leave out -x, or use -x {}", best.index);

@@ -2,9 +2,9 @@
 //! so these are notes.
 
 use super::{Audit, list};
-use crate::diagnose::Finding;
 use crate::diagnose::kinds::*;
 use crate::host::snapshot::Function;
+use crate::model::Finding;
 
 pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
     let adapters: Vec<_> = audit.adapters().filter_map(|place| place.function()).collect();

@@ -3,8 +3,8 @@
 use super::adapter::slot;
 use super::{Audit, Gap, list};
 use crate::diagnose::kinds::*;
-use crate::diagnose::{Finding, Severity};
 use crate::host::snapshot::{Family, Function, System};
+use crate::model::{Finding, Severity};
 
 /// Drivers that hold a function for a virtual machine or for DPDK.
 const PASS_THROUGH: [&str; 4] = ["vfio-pci", "mlx5_vfio_pci", "pci-stub", "uio_pci_generic"];

@@ -1,16 +1,16 @@
 //! A port's link: its state, its rate and its errors.
 
-use super::{Audit, Gap, Place, list};
+use super::{Audit, DevicePort, Gap, list};
 use crate::diagnose::kinds::*;
 use crate::diagnose::wording::{self, CHECK_CABLING};
-use crate::diagnose::{Finding, Severity};
 use crate::host::net::is_link_local;
+use crate::model::{Finding, Severity};
 use rdmakit_verbs::{LinkLayer, PortState};
 
 const DISABLED: u8 = 3;
 const LINK_UP: u8 = 5;
 
-pub(super) fn gap(audit: &Audit, place: Place) -> Option<Gap> {
+pub(super) fn gap(audit: &Audit, place: DevicePort) -> Option<Gap> {
     let (host, port) = (audit.host, place.port);
     let state = port.state.filter(|state| ![PortState::Active, PortState::Unknown].contains(state))?;
     let interface = audit.snapshot.interface_of(port);
@@ -53,11 +53,11 @@ pub(super) fn gap(audit: &Audit, place: Place) -> Option<Gap> {
     Some(Gap { finding, otherwise })
 }
 
-fn unprovisioned(audit: &Audit, place: Place) -> Option<Finding> {
+fn unprovisioned(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let function = place.function().filter(|_| place.device.node_guid == Some(0))?;
     let parent = function.parent.as_ref()?;
-    let is_parent = |other: &Place| other.function().is_some_and(|function| function.address == *parent);
-    let physical = Place::all(audit.snapshot).find(is_parent);
+    let is_parent = |other: &DevicePort| other.function().is_some_and(|function| function.address == *parent);
+    let physical = DevicePort::all(audit.snapshot).find(is_parent);
     // Then the cable is the cause, and GUIDs would not help.
     if physical.is_some_and(|physical| physical.port.state == Some(PortState::Down)) {
         return None;
@@ -97,7 +97,7 @@ pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
 }
 
 /// InfiniBand links have four lanes, or two when split, and fall back to one when another fails to train.
-fn one_lane(audit: &Audit, place: Place) -> Option<Finding> {
+fn one_lane(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let lanes = place.port.lanes.as_ref().filter(|lanes| lanes.as_str().starts_with("1X"))?;
     // Hypervisors make up a virtual function's width.
     let physical = place.function().is_some_and(|function| function.parent.is_none());
@@ -109,19 +109,19 @@ fn one_lane(audit: &Audit, place: Place) -> Option<Finding> {
 }
 
 /// Nothing on a host says what rate was ordered, but like cards on one fabric are usually cabled alike.
-fn slower_than_siblings(audit: &Audit, place: Place) -> Option<Finding> {
-    let bonded = |place: Place| {
+fn slower_than_siblings(audit: &Audit, place: DevicePort) -> Option<Finding> {
+    let bonded = |place: DevicePort| {
         place.device.name.as_str().contains("bond")
             || audit.snapshot.interface_of(place.port).is_some_and(|netdev| netdev.bond.is_some())
     };
     let rate = place.port.rate_gbps.filter(|_| place.device.board.is_some() && !bonded(place))?;
-    let alike = |other: &Place| {
+    let alike = |other: &DevicePort| {
         other.is_active()
             && other.function().is_none_or(|function| function.parent.is_none())
             && (&other.device.board, other.port.link_layer, other.port.sm_lid)
                 == (&place.device.board, place.port.link_layer, place.port.sm_lid)
     };
-    let rates: Vec<_> = Place::all(audit.snapshot)
+    let rates: Vec<_> = DevicePort::all(audit.snapshot)
         .filter(alike)
         .filter_map(|other| Some((other, other.port.rate_gbps?)))
         .collect();
@@ -147,7 +147,7 @@ fn slower_than_siblings(audit: &Audit, place: Place) -> Option<Finding> {
 }
 
 /// A count says nothing about when it grew, so only one that can grow no further is worth a word.
-fn saturated(audit: &Audit, place: Place) -> Option<Finding> {
+fn saturated(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let top = |name: &str| if name.starts_with("link_") { 255 } else { 65_535 };
     let full: Vec<_> =
         place.port.errors.iter().filter(|(name, count)| **count == top(name.as_str())).collect();

@@ -3,22 +3,22 @@
 
 mod access;
 mod adapter;
+mod egress;
 mod gids;
 mod gpu;
 mod kernel;
 mod link;
 mod network;
 mod process;
-mod way;
 
+pub use egress::{Egress, way_to};
 pub use gids::preferred;
-pub use way::{Way, way_to};
 
 use super::kinds::*;
-use super::{Finding, Severity};
 use crate::host::snapshot::{Device, Function, Port, Snapshot};
+use crate::model::{Finding, Host, Severity};
 use crate::name::Name;
-use crate::path::{Host, Pick};
+use crate::path::PortFilter;
 use rdmakit_verbs::PortState;
 use std::fmt;
 
@@ -27,18 +27,18 @@ const MOST_PORTS: usize = 512;
 
 /// One port of one device.
 #[derive(Clone, Copy)]
-struct Place<'a> {
+struct DevicePort<'a> {
     device: &'a Device,
     port: &'a Port,
 }
 
-impl fmt::Display for Place<'_> {
+impl fmt::Display for DevicePort<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.device.name, self.port.number)
     }
 }
 
-impl<'a> Place<'a> {
+impl<'a> DevicePort<'a> {
     fn all(snapshot: &'a Snapshot) -> impl Iterator<Item = Self> {
         let devices = snapshot.devices.iter();
         devices.flat_map(|device| device.ports.iter().map(move |port| Self { device, port })).take(MOST_PORTS)
@@ -65,7 +65,7 @@ struct Audit<'a> {
     /// Whether a test is asking, to which what concerns only other programs is noise.
     for_test: bool,
     /// The ports in question in whose chain no gap was found.
-    usable: Vec<Place<'a>>,
+    usable: Vec<DevicePort<'a>>,
 }
 
 /// The first thing that is missing for a device or a port.
@@ -77,20 +77,25 @@ struct Gap {
 
 /// The whole host, or only what concerns the host as such and one port that a test has opened.
 pub fn audit(snapshot: &Snapshot, side: Host, port: Option<(&Name, u8)>) -> Vec<Finding> {
-    let Some((device, number)) = port else { return examine(snapshot, side, &Pick::default(), false) };
+    let Some((device, number)) = port else { return examine(snapshot, side, &PortFilter::default(), false) };
     // The soft device is in no snapshot, and needs none of what is audited.
-    if !Place::all(snapshot).any(|place| place.device.name == *device && place.port.number == number) {
+    if !DevicePort::all(snapshot).any(|place| place.device.name == *device && place.port.number == number) {
         return Vec::new();
     }
-    examine(snapshot, side, &Pick { device: Some(device.clone()), port: Some(number), gid_index: None }, true)
+    examine(
+        snapshot,
+        side,
+        &PortFilter { device: Some(device.clone()), port: Some(number), gid_index: None },
+        true,
+    )
 }
 
 /// This host, narrowed to what the user has named.
-pub fn audit_pick(snapshot: &Snapshot, pick: &Pick) -> Vec<Finding> {
+pub fn audit_pick(snapshot: &Snapshot, pick: &PortFilter) -> Vec<Finding> {
     examine(snapshot, Host::Local, pick, false)
 }
 
-fn examine(snapshot: &Snapshot, side: Host, pick: &Pick, for_test: bool) -> Vec<Finding> {
+fn examine(snapshot: &Snapshot, side: Host, pick: &PortFilter, for_test: bool) -> Vec<Finding> {
     let mut audit = Audit { snapshot, side, host: &snapshot.host, for_test, usable: Vec::new() };
     let gaps = match audit.walk(pick) {
         Ok(gaps) => gaps,
@@ -108,7 +113,7 @@ fn examine(snapshot: &Snapshot, side: Host, pick: &Pick, for_test: bool) -> Vec<
 
 impl Audit<'_> {
     /// Fills `usable`, and gives the gaps of the rest, the likeliest to matter first.
-    fn walk(&mut self, pick: &Pick) -> Result<Vec<Gap>, Box<Finding>> {
+    fn walk(&mut self, pick: &PortFilter) -> Result<Vec<Gap>, Box<Finding>> {
         let snapshot = self.snapshot;
         let has_port = |device: &Device| {
             pick.port
@@ -130,7 +135,7 @@ impl Audit<'_> {
                 gaps.push(Gap { otherwise: gap.otherwise.filter(|_| !idle), ..gap });
                 continue;
             }
-            for place in ports.map(|port| Place { device, port }) {
+            for place in ports.map(|port| DevicePort { device, port }) {
                 match link::gap(self, place).or_else(|| gids::gap(self, place)) {
                     Some(gap) => gaps.push(gap),
                     None => self.usable.push(place),
@@ -152,7 +157,7 @@ impl Audit<'_> {
         Ok(gaps)
     }
 
-    fn no_such_device(&self, pick: &Pick) -> Finding {
+    fn no_such_device(&self, pick: &PortFilter) -> Finding {
         let what = match (&pick.device, pick.port) {
             (Some(device), Some(port)) => format!("port {device}/{port}"),
             (Some(device), None) => format!("device {device}"),
@@ -160,12 +165,12 @@ impl Audit<'_> {
         };
         NO_SUCH_DEVICE
             .error(self.side, format!("{} has no {what}", self.host))
-            .evidence(format!("{} has {}", self.host, list(Place::all(self.snapshot))))
+            .evidence(format!("{} has {}", self.host, list(DevicePort::all(self.snapshot))))
             .fix("name one of those, or leave out -d and -i")
     }
 
     /// The usable ports of real adapters. A software device's speed is that of the CPU.
-    fn adapters(&self) -> impl Iterator<Item = Place<'_>> + Clone {
+    fn adapters(&self) -> impl Iterator<Item = DevicePort<'_>> + Clone {
         self.usable.iter().copied().filter(|place| place.device.is_adapter())
     }
 }

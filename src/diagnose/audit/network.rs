@@ -1,10 +1,11 @@
 //! The interfaces under the ports: ARP, bonds, MTU and flow control.
 
-use super::{Audit, Place, list};
+use super::{Audit, DevicePort, list};
 use crate::diagnose::kinds::*;
-use crate::diagnose::{Finding, wording};
+use crate::diagnose::wording;
 use crate::host::net::{is_link_local, same_subnet};
 use crate::host::snapshot::Interface;
+use crate::model::Finding;
 use rdmakit_verbs::Mtu;
 
 pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
@@ -31,7 +32,7 @@ fn members<'a>(audit: &Audit<'a>, interface: &'a Interface) -> Vec<&'a Interface
 }
 
 /// By default Linux answers ARP for any of its addresses on every interface, so a peer may learn the wrong port.
-fn arp(audit: &Audit, place: Place, own: &Interface) -> Option<Finding> {
+fn arp(audit: &Audit, place: DevicePort, own: &Interface) -> Option<Finding> {
     let &(ip, len) =
         own.addresses.iter().find(|(ip, len)| ip.is_ipv4() && *len < 32 && !is_link_local(*ip))?;
     let rival = |other: &&Interface| {
@@ -55,7 +56,7 @@ fn arp(audit: &Audit, place: Place, own: &Interface) -> Option<Finding> {
     Some(finding)
 }
 
-fn bond(audit: &Audit, place: Place, interface: &Interface) -> Option<Finding> {
+fn bond(audit: &Audit, place: DevicePort, interface: &Interface) -> Option<Finding> {
     let (host, name, members) = (audit.host, &interface.name, members(audit, interface));
     if let Some(lost) =
         members.iter().find(|member| member.carrier == Some(false) || member.up == Some(false))
@@ -85,7 +86,7 @@ fn bond(audit: &Audit, place: Place, interface: &Interface) -> Option<Finding> {
     })
 }
 
-fn mtu(audit: &Audit, place: Place, interface: Option<&Interface>) -> Option<Finding> {
+fn mtu(audit: &Audit, place: DevicePort, interface: Option<&Interface>) -> Option<Finding> {
     let (active, most) = (place.port.active_mtu?, place.port.max_mtu.unwrap_or(Mtu::B4096));
     let netdev = place.port.netdev.as_ref().filter(|_| active < most)?;
     let finding = MTU_SMALL

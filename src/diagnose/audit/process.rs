@@ -1,10 +1,11 @@
 //! What the process is allowed, and the CPUs that it runs on.
 
-use super::{Audit, Place, list};
+use super::{Audit, DevicePort, list};
 use crate::diagnose::kinds::*;
-use crate::diagnose::{Finding, Severity, clock, wording};
+use crate::diagnose::{clock, wording};
 use crate::host::numa::parse_cpu_list;
 use crate::host::snapshot::{Device, Memlock, Quota};
+use crate::model::{Finding, Severity};
 use crate::units::bytes;
 use std::collections::BTreeSet;
 
@@ -13,7 +14,7 @@ const CRAMPED: u64 = 64 << 20;
 const AMPLE: u64 = 1 << 30;
 
 pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
-    let quota = |place: &Place| {
+    let quota = |place: &DevicePort| {
         Some(exhausted(audit, place.device, place.device.exhausted.as_ref()?, Severity::Warning))
     };
     let quotas = audit.usable.iter().filter_map(quota);
@@ -48,7 +49,7 @@ fn memlock(audit: &Audit) -> Option<Finding> {
 fn numa(audit: &Audit) -> Option<Finding> {
     let allowed_list = audit.snapshot.system.allowed_cpus.as_ref()?;
     let allowed: BTreeSet<_> = parse_cpu_list(allowed_list).into_iter().collect();
-    let far = |place: Place<'_>| {
+    let far = |place: DevicePort<'_>| {
         let function = place.function()?;
         let near = parse_cpu_list(function.local_cpus.as_ref()?);
         function.numa_node.filter(|_| {

@@ -4,21 +4,19 @@ use super::choice::flags_for;
 use super::kinds::*;
 use super::traffic::Traffic;
 use super::wording::interface_mtu;
-use super::{Finding, Side};
-use crate::bench::Fault;
 use crate::host::inventory::DeviceKind;
 use crate::host::net::{is_link_local, same_subnet};
-use crate::path::{Host, Pair, Path, View};
-use crate::peer::ProbeResult;
+use crate::model::{Fault, Finding, Host, Pair, ProbeResult, Side};
+use crate::path::{HostView, Path};
 use rdmakit_verbs::{GidType, LinkLayer, Mtu};
 
 /// A probe, and the path that it took.
-pub struct Tried {
+pub struct ProbedPath {
     pub path: Path,
     pub result: ProbeResult,
 }
 
-impl Tried {
+impl ProbedPath {
     pub fn passed(&self) -> bool {
         !self.result.any(|fate| fate.fault.is_some())
     }
@@ -47,7 +45,7 @@ impl Tried {
     }
 
     fn arrivals(&self) -> String {
-        let fate = |(host, fate): (Host, &crate::peer::ProbeFate)| {
+        let fate = |(host, fate): (Host, &crate::model::ProbeOutcome)| {
             format!(
                 "a probe from {} {}",
                 self.path.ends[host].host,
@@ -58,28 +56,28 @@ impl Tried {
     }
 }
 
-pub struct Inquiry<'a> {
-    pub views: &'a Pair<View>,
+pub struct DeadPathEvidence<'a> {
+    pub views: &'a Pair<HostView>,
     pub traffic: &'a Traffic<'a>,
     /// What each host's audit says about its port.
     pub audits: &'a [Finding],
     /// What ended the run.
     pub fault: (Host, &'a Fault),
     /// The failed path itself, with a few bytes.
-    pub small: Tried,
+    pub small: ProbedPath,
     /// The same under other flow labels. All other probes share one, and so take one way through bonds and switches.
-    pub flows: Vec<Tried>,
+    pub flows: Vec<ProbedPath>,
     /// If `flows` and `sizes` all passed: a second try of each flow on which a full packet failed.
-    pub full_flows: Vec<Tried>,
+    pub full_flows: Vec<ProbedPath>,
     /// The same with one full packet of each MTU, smallest first.
-    pub sizes: Vec<Tried>,
+    pub sizes: Vec<ProbedPath>,
     /// The same in other traffic classes and service levels.
-    pub classes: Vec<Tried>,
+    pub classes: Vec<ProbedPath>,
     /// Other ports and GIDs, best first, whatever the user has picked.
-    pub others: Vec<Tried>,
+    pub others: Vec<ProbedPath>,
 }
 
-impl Inquiry<'_> {
+impl DeadPathEvidence<'_> {
     fn path(&self) -> &Path {
         &self.small.path
     }
@@ -125,8 +123,8 @@ impl Inquiry<'_> {
     fn blackhole(&self) -> Option<Finding> {
         let passing = self.sizes.iter().take_while(|tried| tried.passed()).count();
         let (pass, fail) = self.sizes.split_at(passing);
-        let first_bad = fail.first().filter(|_| fail.iter().all(Tried::went_unanswered))?;
-        let list = |tried: &[Tried]| {
+        let first_bad = fail.first().filter(|_| fail.iter().all(ProbedPath::went_unanswered))?;
+        let list = |tried: &[ProbedPath]| {
             tried.iter().map(|tried| tried.path.mtu.to_string()).collect::<Vec<_>>().join(", ")
         };
         let largest = pass.last().map(|tried| tried.path.mtu);
@@ -378,7 +376,7 @@ impl Inquiry<'_> {
     fn passing_fault(&self) -> Finding {
         let state = if self.small.passed() {
             "probes of every size pass now"
-        } else if self.flows.iter().any(Tried::passed) {
+        } else if self.flows.iter().any(ProbedPath::passed) {
             "probes pass now"
         } else {
             "probes arrive, but their acknowledgements do not"

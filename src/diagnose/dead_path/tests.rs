@@ -1,14 +1,14 @@
 use super::*;
+use crate::model::ProbeOutcome;
 use crate::name::Name;
 use crate::path::fixtures::*;
-use crate::peer::ProbeFate;
 use rdmakit_verbs::Status;
 
 const TWELVE: Fault = Fault::Completion { status: Status::RETRY_EXCEEDED, vendor: 0x81 };
 
 /// The first finding on a network that `carries` a packet of some size from a host.
 fn diagnose(
-    views: &Pair<View>,
+    views: &Pair<HostView>,
     class: u8,
     connect: Option<i32>,
     carries: impl Fn(&Path, u32, Host) -> bool,
@@ -17,7 +17,7 @@ fn diagnose(
 }
 
 fn diagnose_audited(
-    (views, audits): (&Pair<View>, &[Finding]),
+    (views, audits): (&Pair<HostView>, &[Finding]),
     class: u8,
     connect: Option<i32>,
     carries: impl Fn(&Path, u32, Host) -> bool,
@@ -28,15 +28,15 @@ fn diagnose_audited(
         let fate = |from: Host| {
             let arrived = refused.is_none() && carries(&probed, size, from);
             let fault = refused.map(|errno| Fault::Connect { text: "RTR failed".into(), errno: Some(errno) });
-            ProbeFate {
+            ProbeOutcome {
                 arrived,
                 fault: fault.or((!arrived || !carries(&probed, 0, from.other())).then_some(TWELVE)),
             }
         };
-        Tried { result: Pair { local: fate(Host::Local), remote: fate(Host::Remote) }, path: probed }
+        ProbedPath { result: Pair { local: fate(Host::Local), remote: fate(Host::Remote) }, path: probed }
     };
-    let unpicked = views.map(|view| View { pick: Default::default(), ..view.clone() });
-    let inquiry = Inquiry {
+    let unpicked = views.map(|view| HostView { pick: Default::default(), ..view.clone() });
+    let inquiry = DeadPathEvidence {
         views,
         traffic: &Traffic { path: &path, growth: Pair::default(), packets: 0, shared: false },
         audits,
@@ -72,7 +72,7 @@ fn assert_says(finding: Finding, id: &str, words: &[&str]) {
     );
 }
 
-fn routed_hosts() -> Pair<View> {
+fn routed_hosts() -> Pair<HostView> {
     let mut views = Pair {
         local: view("node1", "192.168.0.1", vec![roce("mlx5_0", 1, &["10.1.0.1"])]),
         remote: view("node2", "192.168.0.2", vec![roce("mlx5_0", 2, &["10.2.0.2"])]),
@@ -190,10 +190,10 @@ fn a_probe_that_was_never_sent_is_no_dropped_flow() {
     let views = two_roce_hosts();
     let path = best(&views);
     let tried = |fault: Option<Fault>| {
-        let remote = ProbeFate { arrived: fault.is_none(), fault: None };
-        Tried {
+        let remote = ProbeOutcome { arrived: fault.is_none(), fault: None };
+        ProbedPath {
             path: path.clone(),
-            result: Pair { local: ProbeFate { fault, arrived: remote.arrived }, remote },
+            result: Pair { local: ProbeOutcome { fault, arrived: remote.arrived }, remote },
         }
     };
     let unsent = [
@@ -201,7 +201,7 @@ fn a_probe_that_was_never_sent_is_no_dropped_flow() {
         Fault::Connect { text: "RTR failed".into(), errno: Some(libc::ETIMEDOUT) },
     ];
     for fault in unsent {
-        let inquiry = Inquiry {
+        let inquiry = DeadPathEvidence {
             views: &views,
             traffic: &Traffic { path: &path, growth: Pair::default(), packets: 0, shared: false },
             fault: (Host::Local, &TWELVE),

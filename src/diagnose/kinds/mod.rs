@@ -3,11 +3,11 @@
 /// Declares kinds. Each one's comment is its line in `docs/findings.md`.
 macro_rules! kinds {
     ($($(#[doc = $about:literal])+ $name:ident = $id:literal, $outcome:ident;)*) => {
-        $($(#[doc = $about])+ pub static $name: $crate::diagnose::Kind =
-            $crate::diagnose::Kind { id: $id, outcome: $crate::diagnose::Outcome::$outcome };)*
+        $($(#[doc = $about])+ pub static $name: $crate::model::Kind =
+            $crate::model::Kind { id: $id, outcome: $crate::model::Outcome::$outcome };)*
 
         #[cfg(test)]
-        pub(super) static ALL: &[(&$crate::diagnose::Kind, &str)] = &[$((&$name, concat!($($about),+))),*];
+        pub(super) static ALL: &[(&$crate::model::Kind, &str)] = &[$((&$name, concat!($($about),+))),*];
     };
 }
 

@@ -1,12 +1,11 @@
 //! What there is to say about figures.
 
-mod rated;
+mod judged;
 
-pub use rated::Rated;
+pub use judged::JudgedMeasurement;
 
 use super::kinds::*;
-use super::{Finding, Side};
-use crate::bench::{Direction, Measurement};
+use crate::model::{Direction, Finding, Measurement, Side};
 use crate::path::Path;
 use crate::units::{bytes, figure};
 use std::time::Duration;
@@ -22,11 +21,11 @@ pub const LINK_FILLING_SIZE: u32 = 4096;
 const NOTICEABLE: f64 = 0.03;
 
 /// What a reader must know to read these figures rightly.
-pub fn caveats(results: &[Rated]) -> Vec<Finding> {
+pub fn caveats(results: &[JudgedMeasurement]) -> Vec<Finding> {
     results.iter().filter_map(loss).chain(remarks(results)).collect()
 }
 
-fn loss(rated: &Rated) -> Option<Finding> {
+fn loss(rated: &JudgedMeasurement) -> Option<Finding> {
     let Measurement { lost, completed, plan, .. } = &rated.measurement;
     let summary = format!(
         "{lost} of {completed} messages of {} bytes were lost; the figure counts only those that arrived",
@@ -35,7 +34,7 @@ fn loss(rated: &Rated) -> Option<Finding> {
     (*lost > 0).then(|| MESSAGES_LOST.warning(Side::Path, summary).fix(super::run::LOSS_FIX))
 }
 
-fn remarks(results: &[Rated]) -> Vec<Finding> {
+fn remarks(results: &[JudgedMeasurement]) -> Vec<Finding> {
     let rivals = results.iter().map(|rated| rated.measurement.rivals).max().filter(|&rivals| rivals > 0).map(
         |rivals| {
             let clients = if rivals == 1 {
@@ -63,7 +62,7 @@ fn remarks(results: &[Rated]) -> Vec<Finding> {
     [shared, exceeded, host_busy(results), long_link(results)].into_iter().flatten().collect()
 }
 
-fn port_in_use(results: &[Rated]) -> Option<Finding> {
+fn port_in_use(results: &[JudgedMeasurement]) -> Option<Finding> {
     let (host, gbps) = results.iter().filter_map(|rated| rated.others).max_by(|a, b| a.1.total_cmp(&b.1))?;
     let summary = format!(
         "the port carried {} Gb/s of other traffic while the test paused, so these figures are not the link's best",
@@ -72,7 +71,7 @@ fn port_in_use(results: &[Rated]) -> Option<Finding> {
     Some(PORT_SHARED.note(host, summary).fix(super::wording::WHEN_IDLE))
 }
 
-fn long_link(results: &[Rated]) -> Option<Finding> {
+fn long_link(results: &[JudgedMeasurement]) -> Option<Finding> {
     let round_trip_us = results.iter().find_map(|rated| rated.long_trip_us)?;
     let bound = results.iter().filter(|rated| rated.long_trip_us.is_some());
     let summary = format!(
@@ -86,7 +85,7 @@ fn long_link(results: &[Rated]) -> Option<Finding> {
     Some(finding)
 }
 
-fn host_busy(results: &[Rated]) -> Option<Finding> {
+fn host_busy(results: &[JudgedMeasurement]) -> Option<Finding> {
     let worst = results.iter().max_by(|a, b| a.measurement.starved.total_cmp(&b.measurement.starved))?;
     let side = match worst.measurement.plan.direction {
         Direction::Forward => Side::Local,
@@ -102,7 +101,7 @@ fn host_busy(results: &[Rated]) -> Option<Finding> {
 }
 
 /// For one figure that its own settings, rather than the network, kept low.
-pub fn too_light(rated: &Rated) -> Option<Finding> {
+pub fn too_light(rated: &JudgedMeasurement) -> Option<Finding> {
     const ENOUGH_IN_FLIGHT: u64 = 64 << 10;
     const ENOUGH_TIME: Duration = Duration::from_millis(1);
     let Measurement { plan, span, .. } = &rated.measurement;
@@ -124,7 +123,7 @@ pub fn too_light(rated: &Rated) -> Option<Finding> {
 }
 
 /// `check`'s verdict on its bandwidth figures.
-pub fn too_slow(results: &[Rated]) -> Option<Finding> {
+pub fn too_slow(results: &[JudgedMeasurement]) -> Option<Finding> {
     let slow: Vec<_> = results.iter().filter(|rated| rated.slowness().is_some()).collect();
     let worst = slow.iter().filter_map(|rated| rated.share()).min_by(f64::total_cmp)?;
     let summary = format!("bandwidth falls to {:.0}% of what this path can carry", (100.0 * worst).floor());
@@ -140,9 +139,9 @@ pub fn too_slow(results: &[Rated]) -> Option<Finding> {
 /// one that it had, and `again` repeats it under any.
 pub fn one_against_many<E>(
     path: &Path,
-    (one, many): (&Rated, &Rated),
+    (one, many): (&JudgedMeasurement, &JudgedMeasurement),
     label: Option<u32>,
-    mut again: impl FnMut(u32) -> Result<Rated, E>,
+    mut again: impl FnMut(u32) -> Result<JudgedMeasurement, E>,
 ) -> Result<Option<Finding>, E> {
     const OTHER_FLOWS: u32 = 3;
     let Some(label) = label else { return Ok(Some(needs_several_qps(path, one, many))) };
@@ -158,7 +157,7 @@ pub fn one_against_many<E>(
             && slow.slowness().is_some()
             && slow.measurement.gbps() < PASS * fast.measurement.gbps();
         return Ok(differs.then(|| {
-            let under = |(label, rated): (u32, &Rated)| format!("under flow label {label}, {}", rated.against_ceiling());
+            let under = |(label, rated): (u32, &JudgedMeasurement)| format!("under flow label {label}, {}", rated.against_ceiling());
             SOME_FLOWS_SLOW
                 .warning(Side::Path, "some flows are slow and others fill the path: one of several parallel links is slower, or busy")
                 .all_evidence([(label, one), (other, &fast), (label, &slow)].map(under))
@@ -168,7 +167,7 @@ pub fn one_against_many<E>(
     Ok(Some(needs_several_qps(path, one, many)))
 }
 
-fn needs_several_qps(path: &Path, one: &Rated, many: &Rated) -> Finding {
+fn needs_several_qps(path: &Path, one: &JudgedMeasurement, many: &JudgedMeasurement) -> Finding {
     let bonded = path.ends.map(|end| {
         [Some(&end.port.device), end.gid.netdev.as_ref()]
             .iter()
@@ -182,12 +181,15 @@ fn needs_several_qps(path: &Path, one: &Rated, many: &Rated) -> Finding {
         None => ONE_QP_LIMITED.note(Side::Path, "one queue pair does not fill this path; several do"),
     };
     finding
-        .all_evidence([one, many].map(Rated::against_ceiling))
+        .all_evidence([one, many].map(JudgedMeasurement::against_ceiling))
         .fix("have applications use several queue pairs, as NCCL_IB_QPS_PER_CONNECTION does")
 }
 
 /// A sweep passes if its best size does.
-pub fn below_minimum<'a>(results: impl Iterator<Item = &'a Rated>, minimum: f64) -> Option<Finding> {
+pub fn below_minimum<'a>(
+    results: impl Iterator<Item = &'a JudgedMeasurement>,
+    minimum: f64,
+) -> Option<Finding> {
     let best = results.map(|rated| &rated.measurement).max_by(|a, b| a.gbps().total_cmp(&b.gbps()))?;
     let summary =
         format!("{} reaches {} Gb/s, below the {minimum} of --min-gbps", best.plan.op, figure(best.gbps()));
@@ -199,7 +201,10 @@ pub fn below_minimum<'a>(results: impl Iterator<Item = &'a Rated>, minimum: f64)
 }
 
 /// A sweep passes if its best size does.
-pub fn above_maximum<'a>(results: impl Iterator<Item = &'a Rated>, maximum_us: f64) -> Option<Finding> {
+pub fn above_maximum<'a>(
+    results: impl Iterator<Item = &'a JudgedMeasurement>,
+    maximum_us: f64,
+) -> Option<Finding> {
     let best =
         results.filter_map(|rated| rated.measurement.latency).min_by(|a, b| a.p50_us.total_cmp(&b.p50_us))?;
     let summary = format!(

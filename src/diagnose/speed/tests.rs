@@ -1,17 +1,19 @@
 use super::*;
-use crate::bench::{Limit, Mode, Op, Settings, Span, Tally};
-use crate::diagnose::Severity;
+use crate::bench::Settings;
 use crate::host::counters::Counters;
-use crate::path::Pair;
+use crate::model::{InitiatorStats, Limit, Mode, Op, Pair, Severity, Span};
 use crate::path::fixtures::{best, two_roce_hosts};
 
 /// At 100 Gb/s and MTU 1024, with 64 KiB messages.
-fn rated(mib_per_second: f64) -> Rated {
+fn rated(mib_per_second: f64) -> JudgedMeasurement {
     let path = best(&two_roce_hosts());
     let plan = Settings::new(Mode::Bandwidth, Op::Write, 65_536, Limit::count(1))
         .plan(path.ends.local.port.limits, false);
     let whole = Span { messages: (mib_per_second * 1600.0) as u64, elapsed: Duration::from_secs(100) };
-    Rated::new(&path, Measurement::new(plan.unwrap(), Tally { whole, ..Tally::default() }, None))
+    JudgedMeasurement::new(
+        &path,
+        Measurement::new(plan.unwrap(), InitiatorStats { whole, ..InitiatorStats::default() }, None),
+    )
 }
 
 #[test]

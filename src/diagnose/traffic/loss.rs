@@ -2,9 +2,8 @@
 
 use super::{SEVERAL, Traffic};
 use crate::diagnose::kinds::*;
-use crate::diagnose::{Finding, Severity, Side};
 use crate::host::counters;
-use crate::path::Host;
+use crate::model::{Finding, Host, Severity, Side};
 use crate::units::figure;
 use rdmakit_verbs::LinkLayer;
 

@@ -5,9 +5,9 @@
 mod loss;
 
 use super::kinds::*;
-use super::{Finding, Severity, Side};
 use crate::host::counters::{self, Counters};
-use crate::path::{Host, Pair, Path};
+use crate::model::{Finding, Host, Pair, Severity, Side};
+use crate::path::Path;
 
 const BIT_ERRORS: &[&str] =
     &["symbol_error", "port_rcv_errors", "link_error_recovery", "rx_icrc_encapsulated"];

@@ -5,7 +5,7 @@
 //! quick. A `String` may be quoted as evidence, but only `Name`s and numbers may go into a fix.
 
 use crate::host::inventory::{DeviceKind, GidSlot};
-use crate::host::pcie::Link;
+use crate::model::PcieLink;
 use crate::name::Name;
 use rdmakit_verbs::{LinkLayer, Mtu, PortState};
 use serde::de::{IgnoredAny, SeqAccess, Visitor};
@@ -240,8 +240,8 @@ pub struct Function {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hop {
     pub address: Name,
-    pub link: Option<Link>,
-    pub best_link: Option<Link>,
+    pub link: Option<PcieLink>,
+    pub best_link: Option<PcieLink>,
     /// Whether ACS sends traffic between its peers up to the root complex.
     pub redirects: Option<bool>,
 }
@@ -344,7 +344,7 @@ impl Port {
 }
 
 impl Function {
-    pub fn narrowest(&self) -> Option<&Link> {
-        Link::narrowest(self.hops.iter().filter_map(|hop| hop.link.as_ref()))
+    pub fn narrowest(&self) -> Option<&PcieLink> {
+        PcieLink::narrowest(self.hops.iter().filter_map(|hop| hop.link.as_ref()))
     }
 }

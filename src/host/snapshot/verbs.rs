@@ -134,6 +134,6 @@ mod tests {
         snapshot.devices.push(Device { ports, ..Device::named(Name::new("mlx5_0"), DeviceKind::Adapter) });
         add_listed(&mut snapshot, None);
         let first = crate::diagnose::audit::audit_pick(&snapshot, &Default::default()).remove(0);
-        assert_eq!((first.kind.id, first.severity), ("device-open-failed", crate::diagnose::Severity::Error));
+        assert_eq!((first.kind.id, first.severity), ("device-open-failed", crate::model::Severity::Error));
     }
 }

@@ -6,7 +6,7 @@ pub(super) mod table;
 pub(super) use record::HostRecord;
 
 use super::Report;
-use crate::diagnose::audit::Way;
+use crate::diagnose::audit::Egress;
 use crate::host::snapshot::Snapshot;
 use std::net::IpAddr;
 use std::process::ExitCode;
@@ -26,7 +26,7 @@ impl Report {
         }
     }
 
-    pub fn way(&mut self, snapshot: &Snapshot, address: IpAddr, way: &Way) {
+    pub fn way(&mut self, snapshot: &Snapshot, address: IpAddr, way: &Egress) {
         self.document.host = Some(HostRecord::of_way(snapshot, way));
         self.show(|| table::way(address, way));
     }

@@ -1,9 +1,9 @@
 //! A host in the JSON document. These fields are a released interface, apart from the snapshot's own form.
 
-use crate::diagnose::audit::{Way, preferred};
+use crate::diagnose::audit::{Egress, preferred};
 use crate::host::inventory::{DeviceKind, GidSlot};
-use crate::host::pcie::Link;
 use crate::host::snapshot::{Device, Port, Snapshot};
+use crate::model::PcieLink;
 use crate::name::Name;
 use rdmakit_verbs::{Gid, GidType, LinkLayer, Mtu, PortState};
 use serde::Serialize;
@@ -46,7 +46,7 @@ struct DeviceRecord {
     firmware: Option<String>,
     driver: Option<String>,
     pci: Option<Name>,
-    pcie: Option<Link>,
+    pcie: Option<PcieLink>,
     numa_node: Option<u16>,
     ports: Vec<PortRecord>,
 }
@@ -97,7 +97,10 @@ impl HostRecord {
     }
 
     /// With only that device, port and GID.
-    pub(super) fn of_way(snapshot: &Snapshot, &Way { device, port, gid, netdev, assumed }: &Way) -> Self {
+    pub(super) fn of_way(
+        snapshot: &Snapshot,
+        &Egress { device, port, gid, netdev, assumed }: &Egress,
+    ) -> Self {
         let local = StartRecord {
             device: device.name.clone(),
             port: port.number,

@@ -1,8 +1,8 @@
 //! A host as people read it. Every cell is escaped, since a snapshot may come from anywhere.
 
-use crate::diagnose::audit::{Way, preferred};
-use crate::host::pcie::Link;
+use crate::diagnose::audit::{Egress, preferred};
 use crate::host::snapshot::{Device, Family, Interface, Memlock, Port, Snapshot};
+use crate::model::PcieLink;
 use crate::report::escape;
 use crate::report::terminal::BOLD;
 use crate::{path, units};
@@ -50,7 +50,7 @@ pub(in crate::report) fn driver(snapshot: &Snapshot, device: &Device) -> Option<
     Some(format!("{name} {}", cell(version)).trim_end().into())
 }
 
-pub(in crate::report) fn pcie<'a>(snapshot: &Snapshot, device: &'a Device) -> Option<&'a Link> {
+pub(in crate::report) fn pcie<'a>(snapshot: &Snapshot, device: &'a Device) -> Option<&'a PcieLink> {
     device.function.as_ref()?.narrowest().filter(|_| !snapshot.system.virtual_machine)
 }
 
@@ -201,7 +201,10 @@ pub(in crate::report) fn settings(snapshot: &Snapshot) -> String {
     lines.concat()
 }
 
-pub(in crate::report) fn way(address: IpAddr, &Way { device, port, gid, netdev, assumed }: &Way) -> String {
+pub(in crate::report) fn way(
+    address: IpAddr,
+    &Egress { device, port, gid, netdev, assumed }: &Egress,
+) -> String {
     let through = cell(netdev.map(|netdev| format!("{netdev}, ")));
     let (name, number, index) = (&device.name, port.number, gid.index);
     let way =

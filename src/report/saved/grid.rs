@@ -2,9 +2,9 @@
 //! and shows the worst pair in it, so that no fault is averaged away.
 
 use super::gbps;
-use super::record::{Cell, Fleet, Rail, State};
-use crate::fleet::hostlist::natural;
-use crate::report::Verdict;
+use crate::model::Verdict;
+use crate::model::fleet::{Cell, Fleet, RailRecord, State};
+use crate::model::hostlist::natural;
 use std::collections::HashMap;
 
 /// From best to worst.
@@ -48,7 +48,7 @@ pub(super) fn badness(a: &Cell, b: &Cell) -> std::cmp::Ordering {
 
 pub(super) struct Grid<'a> {
     pub(super) name: &'a str,
-    pub(super) rail: Option<&'a Rail>,
+    pub(super) rail: Option<&'a RailRecord>,
     /// The first host of each row and column, and whether all of its hosts were lost.
     pub(super) labels: Vec<(&'a str, bool)>,
     pub(super) hosts_per_square: usize,

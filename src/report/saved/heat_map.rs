@@ -2,7 +2,7 @@
 
 use super::gbps;
 use super::grid::{Grid, Shade};
-use super::record::{Fleet, ManyToOne};
+use crate::model::fleet::{Fleet, ManyToOne};
 use crate::report::escape;
 use crate::report::terminal::{BOLD, DIM};
 use anstyle::{AnsiColor, Style};
@@ -75,7 +75,7 @@ pub(in crate::report) fn draw(fleet: &Fleet) -> String {
         culprits +=
             &format!("{BOLD}culprit{BOLD:#} {}: {}\n", escape(&culprit.describe()), escape(&culprit.finding));
     }
-    let hosts = fleet.hosts_to_pull();
+    let hosts = crate::diagnose::hosts_to_pull(fleet);
     if !hosts.is_empty() {
         culprits += &format!("{BOLD}hosts{BOLD:#}   {hosts}\n");
     }

@@ -1,11 +1,10 @@
 //! One page that needs nothing else. It has no script, and its policy would stop one.
 
 use super::grid::{Grid, Shade, badness};
-use super::record::{Cell, Fleet};
 use super::{Run, gbps, heat_map, plot, word};
-use crate::diagnose::Told;
-use crate::fleet::hostlist::fold;
-use crate::report::Verdict;
+use crate::model::fleet::{Cell, Fleet};
+use crate::model::hostlist::fold;
+use crate::model::{FindingRecord, Verdict};
 use std::collections::BTreeMap;
 
 const STYLE: &str = include_str!("page.css");
@@ -70,7 +69,7 @@ fn table(rows: Vec<Vec<String>>) -> String {
     )
 }
 
-fn finding(finding: &Told) -> String {
+fn finding(finding: &FindingRecord) -> String {
     let (severity, side, id) = (word(finding.severity), word(finding.side), text(&finding.id));
     let evidence: String = finding.evidence.iter().map(|line| format!("<li>{}</li>", text(line))).collect();
     let fix = if finding.fix.is_empty() {
@@ -91,7 +90,7 @@ fn culprits(fleet: &Fleet) -> String {
         .map(|culprit| vec![culprit.describe(), culprit.scope.clone(), culprit.finding.clone()]);
     let mut body = table(under(&["culprit", "scope", "finding"], rows));
     // Built from `Name`s, and not to be cut short.
-    match fleet.hosts_to_pull() {
+    match crate::diagnose::hosts_to_pull(fleet) {
         _ if body.is_empty() => body += "<p>No host or pair is singled out.</p>\n",
         hosts if !hosts.is_empty() => {
             body += &format!("<p>Hosts: <code class=\"paste\">{hosts}</code></p>\n")

@@ -20,10 +20,10 @@ pub use files::{Files, STDOUT};
 pub use fuzz::check_formats;
 pub(super) use heat_map::draw as heat_map;
 
-use super::{Verdict, out};
-use crate::diagnose::{Outcome, Told};
-use crate::fleet::record::{self, Fleet};
+use super::out;
 use crate::host::input::Input;
+use crate::model::fleet::Fleet;
+use crate::model::{FindingRecord, Outcome, Verdict};
 use serde_json::{Map, Value};
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -44,7 +44,7 @@ pub struct Run {
     /// Seconds since 1970.
     time: Option<u32>,
     results: Vec<Object>,
-    findings: Vec<Told>,
+    findings: Vec<FindingRecord>,
     pub fleet: Option<Fleet>,
     /// Whatever else the command wrote, which is shown as it is.
     rest: Object,

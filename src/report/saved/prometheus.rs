@@ -1,8 +1,9 @@
 //! Gauges for node_exporter's textfile collector, in base units. Their names are a released interface.
 
-use super::record::Fleet;
 use super::{Run, clip, scalar, word};
-use crate::report::{Verdict, escape};
+use crate::model::Verdict;
+use crate::model::fleet::Fleet;
+use crate::report::escape;
 use std::collections::BTreeMap;
 
 const BYTES_PER_GIGABIT: f64 = 1e9 / 8.0;

@@ -2,8 +2,8 @@
 //! each; all else takes many times its text, so there may be far less of it.
 
 use super::Object;
-use crate::fleet::record::{PairList, Pairs};
 use crate::host::input;
+use crate::model::fleet::{PairList, Pairs};
 use serde::Deserializer;
 use serde::de::{DeserializeOwned, MapAccess, Visitor};
 use std::cell::Cell;

@@ -1,7 +1,7 @@
 //! A saved run in the terminal.
 
 use super::{Run, heat_map};
-use crate::diagnose::Told;
+use crate::model::FindingRecord;
 use crate::report::escape;
 use crate::report::terminal::{self, BOLD};
 
@@ -18,7 +18,7 @@ pub(super) fn whole(run: &Run) -> String {
         text += &format!("\n{}", aligned(&run.table()));
     }
     text.extend(run.fleet.as_ref().map(heat_map::draw));
-    let findings: Vec<_> = run.findings.iter().map(Told::finding).collect();
+    let findings: Vec<_> = run.findings.iter().map(FindingRecord::finding).collect();
     text + &terminal::ending(&findings, run.verdict, true)
 }
 

@@ -1,14 +1,14 @@
 //! The control link between a fleet's coordinator and one of its members, and the sessions that ride on it.
 
-use super::handshake::{self, Rejection};
+use super::Auth;
+use super::connect::{self, Connection};
+use super::control::ControlSender;
+use super::handshake;
 use super::key::Key;
-use super::link::Outlet;
-use super::pipe::{Duplex, Patience};
-use super::reach::{self, Connection};
+use super::pipe::{Deadline, Duplex};
 use super::server::{self, Ends};
-use super::ssh::Errand;
-use super::{Auth, LinkError, ReachError, Target};
-use crate::path::Pair;
+use super::ssh::RemoteCommand;
+use crate::model::{ConnectError, ControlError, HandshakeError, Pair, Target};
 use serde::de::DeserializeOwned;
 use std::io;
 use std::net::{IpAddr, TcpStream};
@@ -19,27 +19,27 @@ use std::time::Duration;
 /// Thousands of ranks may call at once.
 const GREETING: Duration = Duration::from_secs(15);
 
-pub struct Trunk(Connection);
+pub struct AgentConnection(Connection);
 
-impl Trunk {
-    pub fn dial(host: &str, port: u16, auth: &Auth) -> Result<Self, ReachError> {
-        reach::to_server(host, port, auth).map(Self)
+impl AgentConnection {
+    pub fn dial(host: &str, port: u16, auth: &Auth) -> Result<Self, ConnectError> {
+        connect::to_server(host, port, auth).map(Self)
     }
 
     /// The caller has shown that it holds the key only once a message has come from it.
-    pub fn accept(stream: TcpStream, key: Option<&Key>) -> Result<Self, Rejection> {
+    pub fn accept(stream: TcpStream, key: Option<&Key>) -> Result<Self, HandshakeError> {
         let address = stream.local_addr().ok().map(|local| local.ip().to_canonical());
         Self::answer(stream.set_nodelay(true).and_then(|()| Duplex::of_socket(stream)), key, address)
     }
 
     /// Nobody can answer the prompts of many logins at once, so there are none.
-    pub fn over_ssh(target: &Target, copy: bool, time: Duration) -> Result<Self, ReachError> {
-        let errand = Errand { arguments: "mesh --stdio", prompts: false };
-        reach::ssh_with(target, copy, errand, Patience::interruptible(time)).map(Self)
+    pub fn over_ssh(target: &Target, copy: bool, time: Duration) -> Result<Self, ConnectError> {
+        let errand = RemoteCommand { arguments: "mesh --stdio", prompts: false };
+        connect::ssh_with(target, copy, errand, Deadline::interruptible(time)).map(Self)
     }
 
     /// The far end of [`Self::over_ssh`].
-    pub fn stdio() -> Result<Self, Rejection> {
+    pub fn stdio() -> Result<Self, HandshakeError> {
         let ssh = std::env::var("SSH_CONNECTION").unwrap_or_default();
         let address = ssh.split([' ']).nth(2).and_then(|address| address.parse::<IpAddr>().ok());
         let streams = || {
@@ -49,13 +49,14 @@ impl Trunk {
     }
 
     /// Two ends in this process.
-    pub fn pair() -> Result<[Self; 2], ReachError> {
-        let (near, far) = UnixStream::pair().map_err(|error| ReachError::Link(error.into()))?;
+    pub fn pair() -> Result<[Self; 2], ConnectError> {
+        let (near, far) = UnixStream::pair().map_err(|error| ConnectError::Control(error.into()))?;
         let answering = std::thread::Builder::new()
             .spawn(|| Self::answer(Duplex::of_socket(OwnedFd::from(far)), None, None))
-            .map_err(|error| ReachError::Link(error.into()))?;
-        let near = reach::relayed(&near)?;
-        let far = answering.join().ok().and_then(Result::ok).ok_or(ReachError::Link(LinkError::Closed))?;
+            .map_err(|error| ConnectError::Control(error.into()))?;
+        let near = connect::relayed(&near)?;
+        let far =
+            answering.join().ok().and_then(Result::ok).ok_or(ConnectError::Control(ControlError::Closed))?;
         Ok([Self(near), far])
     }
 
@@ -63,8 +64,8 @@ impl Trunk {
         duplex: io::Result<Duplex>,
         key: Option<&Key>,
         address: Option<IpAddr>,
-    ) -> Result<Self, Rejection> {
-        let link = handshake::as_server(duplex.map_err(LinkError::from)?, key, Patience::of(GREETING))?;
+    ) -> Result<Self, HandshakeError> {
+        let link = handshake::as_server(duplex.map_err(ControlError::from)?, key, Deadline::of(GREETING))?;
         Ok(Self(Connection::plain(link, address)))
     }
 
@@ -73,18 +74,18 @@ impl Trunk {
         self.0.local_address
     }
 
-    pub fn outlet(&self) -> Outlet {
+    pub fn outlet(&self) -> ControlSender {
         self.0.link.outlet()
     }
 
     /// The next message, if one comes within `wait`.
-    pub fn poll<T: DeserializeOwned>(&self, wait: Duration) -> Result<Option<T>, LinkError> {
+    pub fn poll<T: DeserializeOwned>(&self, wait: Duration) -> Result<Option<T>, ControlError> {
         self.0.link.poll(wait)
     }
 }
 
-/// The far end of [`super::Reach::Relayed`]. The addresses are the client's and this host's.
-pub fn serve_relayed(stream: UnixStream, addresses: Pair<Option<IpAddr>>) -> Result<(), Rejection> {
-    let duplex = Duplex::of_socket(stream).map_err(LinkError::from)?;
+/// The far end of [`super::PeerSpec::Relayed`]. The addresses are the client's and this host's.
+pub fn serve_relayed(stream: UnixStream, addresses: Pair<Option<IpAddr>>) -> Result<(), HandshakeError> {
+    let duplex = Duplex::of_socket(stream).map_err(ControlError::from)?;
     server::serve_trusted(duplex, Ends { client: addresses.local, server: addresses.remote })
 }

@@ -1,16 +1,16 @@
 //! The coordinator's links to its agents: starting tests, relaying their sessions, and noticing who is gone.
 
-use super::campaign::Field;
-use super::message::{Load, Message, Outcome, Purpose, Task};
-use super::muster::Recruit;
+use super::message::{Load, Message, PairOutcome, Purpose, Task};
+use super::rail_test::PairTester;
 use super::rails::Rail;
-use super::{Member, Plan};
+use super::startup::JoinAttempt;
+use super::{Member, MeshPlan};
+use crate::diagnose::connect::lost;
 use crate::diagnose::kinds::PEER_LOST;
-use crate::diagnose::reach::lost;
-use crate::diagnose::{Finding, Side};
 use crate::interrupt;
+use crate::model::{ControlError, Finding, Side};
 use crate::name::Name;
-use crate::peer::{LinkError, Trunk};
+use crate::peer::AgentConnection;
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -22,16 +22,16 @@ const CENSUS: Duration = Duration::from_secs(20);
 /// For a test beyond its measuring: more than a run that stalls and the probes after it take.
 const SLACK: Duration = Duration::from_secs(60);
 
-type Event = (u32, Result<Message, LinkError>);
+type Event = (u32, Result<Message, ControlError>);
 
 /// A link's two threads. Writing has its own, so that a host that stops reading holds nobody else up.
-struct Wire {
+struct AgentThreads {
     outbox: Sender<Message>,
     reader: JoinHandle<()>,
 }
 
-impl Wire {
-    fn start(trunk: Trunk, member: u32, events: Sender<Event>) -> std::io::Result<Self> {
+impl AgentThreads {
+    fn start(trunk: AgentConnection, member: u32, events: Sender<Event>) -> std::io::Result<Self> {
         let (outlet, (outbox, queue)) = (trunk.outlet(), mpsc::channel());
         // A link that cannot be written to ends for its reader too.
         let writer = std::thread::Builder::new()
@@ -40,7 +40,7 @@ impl Wire {
             let end = loop {
                 match trunk.poll(TICK) {
                     Ok(Some(message)) => drop(events.send((member, Ok(message)))),
-                    Ok(None) if writer.is_finished() => break LinkError::Closed,
+                    Ok(None) if writer.is_finished() => break ControlError::Closed,
                     Ok(None) => {}
                     Err(error) => break error,
                 }
@@ -51,12 +51,12 @@ impl Wire {
     }
 }
 
-pub struct Crew {
+pub struct AgentPool {
     pub(super) members: Vec<Member>,
     addresses: Vec<Option<IpAddr>>,
-    wires: Vec<Option<Wire>>,
+    wires: Vec<Option<AgentThreads>>,
     /// Further ranks of hosts that have a member. They wait, since a launcher may end a job that loses one.
-    spares: Vec<Trunk>,
+    spares: Vec<AgentConnection>,
     events: Receiver<Event>,
     one_machine: bool,
     tunnels: u64,
@@ -64,11 +64,12 @@ pub struct Crew {
     running: HashMap<u64, ([u32; 2], usize)>,
 }
 
-impl Crew {
+impl AgentPool {
     /// A host's first rank speaks for it, as its ranks would only compete for its ports. If there is
     /// only one host, each rank stands for a host, which is a way to try it out.
-    pub(super) fn new(mut recruits: Vec<Recruit>) -> Self {
-        let machine = |recruit: &Recruit| recruit.joined.as_ref().ok().map(|(_, join)| join.machine.clone());
+    pub(super) fn new(mut recruits: Vec<JoinAttempt>) -> Self {
+        let machine =
+            |recruit: &JoinAttempt| recruit.joined.as_ref().ok().map(|(_, join)| join.machine.clone());
         let one_machine = recruits.iter().filter_map(machine).collect::<HashSet<_>>().len() == 1;
         // If most ranks are missing, those on the one machine are rank 0's neighbours, and no try-out.
         let joins: Vec<_> =
@@ -83,13 +84,13 @@ impl Crew {
 
         let (report, events) = mpsc::channel();
         let (mut members, mut addresses, mut wires) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, Recruit { name, joined }) in (0..).zip(recruits) {
+        for (index, JoinAttempt { name, joined }) in (0..).zip(recruits) {
             let join = joined.as_ref().ok().map(|(_, join)| join);
             let shared = join.filter(|_| namesakes[&name] > 1);
             let name = shared.map_or(name.clone(), |join| Name::new(&format!("{name}:{}", join.rank)));
             addresses.push(join.and_then(|join| join.address));
             let wire = joined.and_then(|(trunk, _)| {
-                Wire::start(trunk, index, report.clone()).map_err(|error| lost(&error.into()))
+                AgentThreads::start(trunk, index, report.clone()).map_err(|error| lost(&error.into()))
             });
             let joined = wire.is_ok() && (index == 0 || !cut_off);
             members.push(Member { name, joined, census: None, gone: wire.as_ref().err().cloned() });
@@ -131,7 +132,7 @@ impl Crew {
                 // A launcher that ends a job signals every rank, and ours may be a moment behind.
                 std::thread::sleep(TICK);
                 if !interrupt::requested() {
-                    self.lose(from, lost(&LinkError::Closed).evidence("a signal stopped it"));
+                    self.lose(from, lost(&ControlError::Closed).evidence("a signal stopped it"));
                 }
             }
             Ok(message) => return Some((from, message)),
@@ -140,7 +141,7 @@ impl Crew {
         None
     }
 
-    pub(super) fn take_census(&mut self, plan: &Plan) {
+    pub(super) fn take_census(&mut self, plan: &MeshPlan) {
         let everyone = 0..self.members.len() as u32;
         everyone
             .clone()
@@ -152,7 +153,7 @@ impl Crew {
     fn await_census(&mut self, mut awaited: HashSet<u32>) {
         let deadline = Instant::now() + CENSUS;
         while awaited.iter().any(|&member| self.is_present(member)) && !self.is_stopped() {
-            if let Some((from, Message::Census(census))) = self.step() {
+            if let Some((from, Message::HostPorts(census))) = self.step() {
                 self.members[from as usize].census.get_or_insert(census);
                 awaited.remove(&from);
             }
@@ -165,14 +166,14 @@ impl Crew {
     }
 
     /// Ends the tests that are overdue, and drops those of their hosts that hang.
-    fn give_up(&mut self, rail: &Rail, outcomes: &mut [Option<Outcome>]) {
+    fn give_up(&mut self, rail: &Rail, outcomes: &mut [Option<PairOutcome>]) {
         let mut suspects = HashSet::new();
         for (tunnel, (ends, place)) in std::mem::take(&mut self.running) {
             self.close(tunnel, ends);
             suspects.extend(ends);
             let why = PEER_LOST
                 .error(Side::Both, format!("the test had not ended {} s after its time", SLACK.as_secs()));
-            outcomes[place] = Some(Outcome { causes: vec![why.into()], ..Outcome::default() });
+            outcomes[place] = Some(PairOutcome { causes: vec![why.into()], ..PairOutcome::default() });
         }
         suspects.iter().for_each(|&member| self.send(member, Message::TakeCensus { soft: rail.soft }));
         self.await_census(suspects);
@@ -183,7 +184,7 @@ impl Crew {
     }
 }
 
-impl Field for Crew {
+impl PairTester for AgentPool {
     fn is_present(&self, member: u32) -> bool {
         self.members[member as usize].gone.is_none()
     }
@@ -203,7 +204,7 @@ impl Field for Crew {
         pairs: &[[u32; 2]],
         purpose: Purpose,
         load: Load,
-    ) -> (Vec<Option<Outcome>>, Duration) {
+    ) -> (Vec<Option<PairOutcome>>, Duration) {
         for (place, &ends) in pairs.iter().enumerate() {
             let ([client, server], tunnel) = (ends, self.tunnels);
             if self.is_present(client) && self.is_present(server) && !self.is_stopped() {
@@ -255,7 +256,7 @@ impl Field for Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for AgentPool {
     fn drop(&mut self) {
         self.spares.iter().for_each(|spare| drop(spare.outlet().send(&Message::Finish)));
         (0..self.wires.len() as u32).for_each(|member| self.send(member, Message::Finish));
@@ -278,7 +279,7 @@ mod tests {
     fn the_ranks_beside_rank_0_are_one_host_when_nobody_else_reaches_it() {
         let hosts_joined = |size| {
             let recruit = |rank| {
-                let (name, [trunk, _]) = (Name::new("n0"), Trunk::pair().unwrap());
+                let (name, [trunk, _]) = (Name::new("n0"), AgentConnection::pair().unwrap());
                 let join = Join {
                     rank,
                     size,
@@ -287,9 +288,13 @@ mod tests {
                     machine: "m".into(),
                     address: None,
                 };
-                Recruit { name, joined: Ok((trunk, join)) }
+                JoinAttempt { name, joined: Ok((trunk, join)) }
             };
-            Crew::new((0..3).map(recruit).collect()).dismiss().iter().filter(|member| member.joined).count()
+            AgentPool::new((0..3).map(recruit).collect())
+                .dismiss()
+                .iter()
+                .filter(|member| member.joined)
+                .count()
         };
         assert_eq!([4, 6].map(hosts_joined), [3, 1]);
     }

@@ -1,4 +1,4 @@
-use crate::path::{Host, Pair};
+use super::{Host, Pair};
 use serde::{Deserialize, Serialize};
 
 /// What an error means for the question "does RDMA work?", which sets the exit status.
@@ -66,7 +66,7 @@ impl Side {
 /// The summary and evidence may quote a peer, and are escaped when shown. A fix may be pasted into a
 /// shell, so it is built only from our own words, numbers, addresses and `Name`s.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-#[serde(into = "super::Told")]
+#[serde(into = "super::FindingRecord")]
 #[must_use]
 pub struct Finding {
     pub kind: &'static Kind,

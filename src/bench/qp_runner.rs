@@ -3,23 +3,23 @@
 use super::adapter::Adapter;
 use super::buffers::{self, Outgoing};
 use super::endpoint::{Endpoint, Shape};
-use super::latency::Rally;
+use super::latency::LatencyLoop;
 use super::pacer::Pacer;
-use super::plan::Inline;
-use super::pulse::Pulse;
+use super::periodic_checks::PeriodicChecks;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::verifier::{Checks, Verifier};
-use super::{Address, Fault, Harness, Limit, Mode, Plan, Role, Tally, Watch, Wiring, stream};
+use super::{Address, ConnectionParams, RunControl, Runner, stream};
 use crate::host::inventory::DeviceKind;
 use crate::host::numa;
+use crate::model::{Fault, InitiatorStats, Inline, Limit, Mode, Plan, Role};
 use rdmakit_verbs::{Access, Completion, QueuePair, RemoteAddress, RemoteKey};
 use std::time::Duration;
 
 /// On UC and UD, what has not come after so long a silence is lost.
 const STRAGGLERS: Duration = Duration::from_millis(500);
 
-pub struct Rig {
+pub struct QpRunner {
     plan: Plan,
     role: Role,
     endpoint: Endpoint,
@@ -46,10 +46,10 @@ pub(super) fn send(
     outgoing: &Outgoing,
     endpoint: &mut Endpoint,
     receiver: Option<&mut Receiver>,
-    watch: &mut dyn Watch,
-) -> Result<Tally, Fault> {
+    watch: &mut dyn RunControl,
+) -> Result<InitiatorStats, Fault> {
     let mut sender = Sender::new(plan, outgoing, &mut endpoint.qps, limit.count.unwrap_or(u64::MAX >> 1))?;
-    let mut pulse = Pulse::new(plan, endpoint, watch, true);
+    let mut pulse = PeriodicChecks::new(plan, endpoint, watch, true);
     match plan.features.rate {
         None => stream::send((plan, limit), &mut sender, endpoint, receiver, &mut pulse),
         Some(rate) => {
@@ -63,7 +63,7 @@ pub(super) fn stand_by(
     plan: &Plan,
     endpoint: &mut Endpoint,
     receiver: Option<&mut Receiver>,
-    mut pulse: Pulse<'_>,
+    mut pulse: PeriodicChecks<'_>,
 ) -> Result<(), Fault> {
     // Soft runs in whoever polls it. Its own thread would do, but must be woken for each batch.
     let drives_device = endpoint.adapter.kind == DeviceKind::Soft && !plan.events;
@@ -76,7 +76,7 @@ pub(super) fn stand_by(
     Ok(())
 }
 
-impl Rig {
+impl QpRunner {
     /// About how many bytes `role` takes for a plan that has passed its check.
     pub fn memory(plan: &Plan, role: Role) -> u64 {
         buffers::memory(plan, role).saturating_add(shape(plan, role).memory())
@@ -138,12 +138,12 @@ impl Rig {
     }
 }
 
-impl Harness for Rig {
+impl Runner for QpRunner {
     fn address(&self) -> Address {
         self.endpoint.address(self.receiver.as_ref().map(|receiver| receiver.buffer.region.remote_address()))
     }
 
-    fn connect(&mut self, peer: &Address, wiring: &Wiring) -> Result<(), Fault> {
+    fn connect(&mut self, peer: &Address, wiring: &ConnectionParams) -> Result<(), Fault> {
         if let Some(outgoing) = &mut self.outgoing {
             outgoing.target =
                 peer.target.ok_or_else(|| Fault::Refused { why: "the peer named no buffer".into() })?;
@@ -155,7 +155,7 @@ impl Harness for Rig {
         if self.plan.features.cm { &mut self.endpoint.qps } else { &mut [] }
     }
 
-    fn initiate(&mut self, watch: &mut dyn Watch) -> Result<Option<Tally>, Fault> {
+    fn initiate(&mut self, watch: &mut dyn RunControl) -> Result<Option<InitiatorStats>, Fault> {
         let Self { plan, role, endpoint, outgoing, receiver } = self;
         let Some(outgoing) = outgoing.as_mut().filter(|_| plan.initiates(*role)) else { return Ok(None) };
         let (checks, inline) = (plan.verify.map(|seed| Checks { seed, role: *role }), outgoing.inline);
@@ -163,11 +163,11 @@ impl Harness for Rig {
         let goal = limit.count.unwrap_or(u64::MAX >> 1);
         let tally = match (plan.mode, checks) {
             (Mode::Latency, _) => {
-                let pulse = Pulse::new(plan, endpoint, watch, true);
-                Rally::new((plan, checks), endpoint, (outgoing, receiver.as_mut()), pulse).initiate()
+                let pulse = PeriodicChecks::new(plan, endpoint, watch, true);
+                LatencyLoop::new((plan, checks), endpoint, (outgoing, receiver.as_mut()), pulse).initiate()
             }
             (Mode::Bandwidth, Some(checks)) => {
-                let mut pulse = Pulse::new(plan, endpoint, watch, true);
+                let mut pulse = PeriodicChecks::new(plan, endpoint, watch, true);
                 stream::send(
                     (plan, limit),
                     &mut Verifier::new(plan, checks, outgoing, goal),
@@ -178,31 +178,31 @@ impl Harness for Rig {
             }
             (Mode::Bandwidth, None) => send((plan, limit), outgoing, endpoint, receiver.as_mut(), watch),
         };
-        tally.map(|tally| Some(Tally { inline, ..tally }))
+        tally.map(|tally| Some(InitiatorStats { inline, ..tally }))
     }
 
-    fn serve(&mut self, watch: &mut dyn Watch) -> Result<(), Fault> {
+    fn serve(&mut self, watch: &mut dyn RunControl) -> Result<(), Fault> {
         let Self { plan, role, endpoint, outgoing, receiver } = self;
-        let pulse = Pulse::new(plan, endpoint, watch, false);
+        let pulse = PeriodicChecks::new(plan, endpoint, watch, false);
         let is_target = plan.initiates(role.peer());
         match (outgoing, receiver) {
             (Some(outgoing), receiver) if is_target && plan.mode == Mode::Latency => {
                 let checks = plan.verify.map(|seed| Checks { seed, role: *role });
-                Rally::new((plan, checks), endpoint, (outgoing, receiver.as_mut()), pulse).echo()
+                LatencyLoop::new((plan, checks), endpoint, (outgoing, receiver.as_mut()), pulse).echo()
             }
             (_, receiver) => stand_by(plan, endpoint, receiver.as_mut().filter(|_| is_target), pulse),
         }
     }
 
-    fn settle(&mut self, sent: u64, watch: &mut dyn Watch) -> Result<(), Fault> {
+    fn settle(&mut self, sent: u64, watch: &mut dyn RunControl) -> Result<(), Fault> {
         let counts = self.counts_receives();
         let Self { plan, endpoint, receiver, .. } = self;
         let Some(receiver) = receiver.as_mut().filter(|_| counts) else {
             return Ok(());
         };
-        let mut pulse = Pulse::new(plan, endpoint, watch, true);
+        let mut pulse = PeriodicChecks::new(plan, endpoint, watch, true);
         let can_lose = plan.features.service.can_lose();
-        let done = |receiver: &Receiver, pulse: &Pulse<'_>| {
+        let done = |receiver: &Receiver, pulse: &PeriodicChecks<'_>| {
             receiver.total >= sent || can_lose && pulse.quiet() > STRAGGLERS
         };
         match stream::receive(endpoint, receiver, &mut pulse, done) {

@@ -2,15 +2,15 @@
 
 use super::route::{SMALL, candidates, without_picks};
 use super::{Findings, Job};
-use crate::bench::Fault;
-use crate::diagnose::dead_path::{Inquiry, Tried};
+use crate::diagnose;
+use crate::diagnose::dead_path::{DeadPathEvidence, ProbedPath};
 use crate::diagnose::kinds::MTU_SMALL;
-use crate::diagnose::speed::Rated;
+use crate::diagnose::speed::JudgedMeasurement;
 use crate::diagnose::traffic::Traffic;
-use crate::diagnose::{self, Finding, Severity};
 use crate::host::counters::Counters;
 use crate::host::inventory::DeviceKind;
-use crate::path::{Host, Pair, Path, View};
+use crate::model::{Fault, Finding, Host, Pair, Severity};
+use crate::path::{HostView, Path};
 use crate::peer::RunError;
 use rdmakit_verbs::{GidType, LinkLayer, Mtu};
 use std::time::{Duration, Instant};
@@ -108,7 +108,7 @@ impl Job {
     }
 
     /// Looks for other programs' traffic on the ports, if a figure is slow. It takes a pause in the test.
-    pub fn listen(&mut self, rated: &mut Rated) {
+    pub fn listen(&mut self, rated: &mut JudgedMeasurement) {
         if rated.slowness().is_none() || !self.baseline.any(|counters| !counters.is_empty()) {
             return;
         }
@@ -131,13 +131,13 @@ impl Job {
         Ok(self.find_cause(host, fault, growth)?.into_iter().chain(member_flap).collect())
     }
 
-    fn probe_full(&mut self, flows: &[&Tried]) -> Result<Vec<Tried>, RunError> {
+    fn probe_full(&mut self, flows: &[&ProbedPath]) -> Result<Vec<ProbedPath>, RunError> {
         if flows.is_empty() {
             return Ok(Vec::new());
         }
         let wanted: Vec<_> = flows.iter().map(|tried| (&tried.path, tried.path.mtu.bytes())).collect();
         let results = flows.iter().zip(self.session.probe(&wanted)?);
-        Ok(results.map(|(tried, result)| Tried { path: tried.path.clone(), result }).collect())
+        Ok(results.map(|(tried, result)| ProbedPath { path: tried.path.clone(), result }).collect())
     }
 
     fn find_cause(
@@ -185,7 +185,7 @@ impl Job {
             group
                 .into_iter()
                 .zip(&mut results)
-                .map(|((path, _), result)| Tried { path, result })
+                .map(|((path, _), result)| ProbedPath { path, result })
                 .collect::<Vec<_>>()
         });
         let small = small.pop().ok_or_else(|| RunError::Fault(host, fault.clone()))?;
@@ -195,14 +195,14 @@ impl Job {
             return Err(error);
         }
         let mut full_flows = Vec::new();
-        if hashed && flows.iter().chain(&sizes).all(Tried::passed) {
+        if hashed && flows.iter().chain(&sizes).all(ProbedPath::passed) {
             // One failure could be loss.
             let first = self.probe_full(&flows.iter().collect::<Vec<_>>())?;
             full_flows =
                 self.probe_full(&first.iter().filter(|tried| !tried.passed()).collect::<Vec<_>>())?;
         }
         let traffic = &self.traffic(growth);
-        let inquiry = Inquiry {
+        let inquiry = DeadPathEvidence {
             views: &self.views,
             traffic,
             audits: self.audits(),
@@ -236,7 +236,7 @@ fn other_classes(path: &Path) -> Vec<Path> {
     classes.map(|traffic_class| Path { traffic_class, ..path.clone() }).chain(level).collect()
 }
 
-fn other_paths(views: &Pair<View>, path: &Path) -> Vec<Path> {
+fn other_paths(views: &Pair<HostView>, path: &Path) -> Vec<Path> {
     // Soft lists every address of its host, and most are none of this test's business.
     if path.ends.any(|end| end.port.kind == DeviceKind::Soft)
         && !views.any(|view| view.pick.gid_index.is_some())

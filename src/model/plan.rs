@@ -7,6 +7,8 @@ use std::time::Duration;
 
 pub const MAX_SIZE: u32 = 1 << 30;
 pub const MAX_QPS: u32 = 16_384;
+/// More outstanding reads than this gain nothing on any adapter.
+pub const MAX_READS: u8 = 16;
 const MAX_THREADS: u32 = 256;
 const MAX_DEPTH: u32 = 1 << 16;
 /// Message numbers share a request's 64-bit id with its queue pair's.
@@ -148,19 +150,19 @@ impl Plan {
     }
 
     /// With both ends sending, the client alone judges steadiness, and then stops the server.
-    pub(super) fn limit_for(&self, role: Role) -> Limit {
+    pub fn limit_for(&self, role: Role) -> Limit {
         let follows =
             self.direction == Direction::Both && role == Role::Server && self.limit.steady.is_some();
         if follows { Limit::default() } else { self.limit }
     }
 
     /// Whether `role` posts to its send queue, if only to answer.
-    pub(super) fn posts(&self, role: Role) -> bool {
+    pub fn posts(&self, role: Role) -> bool {
         self.initiates(role) || self.mode == Mode::Latency && !self.op.fetches()
     }
 
     /// Whether a checked write is followed by a read of the same bytes, as its target gets no completion.
-    pub(super) fn reads_back(&self) -> bool {
+    pub fn reads_back(&self) -> bool {
         self.verify.is_some() && self.mode == Mode::Bandwidth && self.op == Op::Write
     }
 
@@ -175,7 +177,7 @@ impl Plan {
         }
     }
 
-    pub(super) fn send_slots(&self) -> u32 {
+    pub fn send_slots(&self) -> u32 {
         if self.reads_back() { 2 * self.depth } else { self.depth }
     }
 

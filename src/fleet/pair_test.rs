@@ -1,14 +1,15 @@
 //! One pair's test, as its client runs it.
 
-use super::message::{Leg, Load, Outcome, Purpose, Task};
-use super::record::State;
-use crate::bench::{Direction, Limit, Mode, Op, Settings};
+use super::message::{DirectionResult, Load, PairOutcome, Purpose, Task};
+use crate::bench::Settings;
+use crate::diagnose;
 use crate::diagnose::kinds::*;
-use crate::diagnose::speed::{Rated, SEVERAL_QPS};
-use crate::diagnose::{self, Finding, Severity, Told};
-use crate::job::{Findings, Job, Order};
-use crate::path::{Ceiling, Pair};
-use crate::peer::{ProbeResult, Reach};
+use crate::diagnose::speed::{JudgedMeasurement, SEVERAL_QPS};
+use crate::job::{Findings, Job, JobSpec};
+use crate::model::fleet::State;
+use crate::model::{Direction, Finding, FindingRecord, Limit, Mode, Op, Pair, ProbeResult, Severity};
+use crate::path::Ceiling;
+use crate::peer::PeerSpec;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU64;
 
@@ -16,10 +17,10 @@ use std::sync::atomic::AtomicU64;
 const SOFTWARE_DEPTH: u32 = 4;
 
 /// `await_others` returns once all of many senders are ready.
-pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) -> Outcome {
+pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) -> PairOutcome {
     let ([local, remote], load) = (task.picks.clone(), task.load);
-    let order = Order {
-        reach: Reach::Relayed(stream),
+    let order = JobSpec {
+        reach: PeerSpec::Relayed(stream),
         picks: Pair { local, remote },
         mtu: load.mtu,
         traffic_class: load.traffic_class,
@@ -27,7 +28,7 @@ pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) 
         flow_label: None,
         cm: false,
     };
-    let mut outcome = Outcome::default();
+    let mut outcome = PairOutcome::default();
     let tested = Job::start(&order).and_then(|mut job| {
         job.join_fleet();
         outcome.mtus = Some(job.path.ends.each().map(|(_, end)| end.port.active_mtu));
@@ -37,7 +38,7 @@ pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) 
             purpose => both_ways(&mut job, load, &mut outcome, purpose == Purpose::Explain),
         }
     });
-    outcome.causes.extend(tested.err().into_iter().flatten().map(Told::from));
+    outcome.causes.extend(tested.err().into_iter().flatten().map(FindingRecord::from));
     outcome
 }
 
@@ -52,12 +53,12 @@ fn settings(job: &Job, load: Load, direction: Direction) -> Settings {
     }
 }
 
-fn measure(job: &mut Job, settings: &Settings) -> Result<Rated, Findings> {
+fn measure(job: &mut Job, settings: &Settings) -> Result<JudgedMeasurement, Findings> {
     job.measure(settings, &AtomicU64::new(0))
 }
 
-fn leg(rated: &Rated) -> Leg {
-    Leg {
+fn leg(rated: &JudgedMeasurement) -> DirectionResult {
+    DirectionResult {
         state: State::Measured,
         gbps: rated.measurement.gbps() as f32,
         ceiling_gbps: rated.ceiling_gbps.map(|ceiling| ceiling as f32),
@@ -67,20 +68,21 @@ fn leg(rated: &Rated) -> Leg {
 }
 
 /// Whether several queue pairs should be tried before this figure counts against the link.
-fn is_wanting(leg: &Leg, software: bool, min_gbps: Option<f32>) -> bool {
+fn is_wanting(leg: &DirectionResult, software: bool, min_gbps: Option<f32>) -> bool {
     leg.slowness.is_some() || !software && min_gbps.is_some_and(|minimum| leg.gbps < minimum)
 }
 
 /// The two directions, if the probe shows that at least one is dead.
-fn dead_legs(probe: &ProbeResult) -> Option<[Leg; 2]> {
+fn dead_legs(probe: &ProbeResult) -> Option<[DirectionResult; 2]> {
     let fates = probe.each().map(|(_, fate)| fate);
     let silent = fates.iter().all(|fate| fate.fault.as_ref().is_some_and(|fault| fault.is_silence()));
     let state = |arrived| if arrived { State::Unanswered } else { State::Blocked };
-    (silent && probe.any(|fate| !fate.arrived))
-        .then(|| fates.map(|fate| Leg { state: state(fate.arrived), ..Leg::default() }))
+    (silent && probe.any(|fate| !fate.arrived)).then(|| {
+        fates.map(|fate| DirectionResult { state: state(fate.arrived), ..DirectionResult::default() })
+    })
 }
 
-fn both_ways(job: &mut Job, load: Load, outcome: &mut Outcome, explain: bool) -> Result<(), Findings> {
+fn both_ways(job: &mut Job, load: Load, outcome: &mut PairOutcome, explain: bool) -> Result<(), Findings> {
     if let Some(legs) = job.probe()?.as_ref().and_then(dead_legs) {
         outcome.legs = legs;
         if !explain {
@@ -108,7 +110,7 @@ fn both_ways(job: &mut Job, load: Load, outcome: &mut Outcome, explain: bool) ->
     Ok(())
 }
 
-fn explain_figures(job: &mut Job, load: Load, results: &[Rated], outcome: &mut Outcome) {
+fn explain_figures(job: &mut Job, load: Load, results: &[JudgedMeasurement], outcome: &mut PairOutcome) {
     // A lowered ceiling explains a figure only if the figure reaches it.
     let at_ceiling = results.iter().all(|rated| rated.slowness().is_none());
     let limits = if at_ceiling { diagnose::choice::limits(&job.path, load.size) } else { Vec::new() };
@@ -128,7 +130,7 @@ fn explain_figures(job: &mut Job, load: Load, results: &[Rated], outcome: &mut O
 fn converge(
     job: &mut Job,
     load: Load,
-    outcome: &mut Outcome,
+    outcome: &mut PairOutcome,
     await_others: impl FnOnce(),
 ) -> Result<(), Findings> {
     // The receiver has a thread for each sender, and cannot spin in them all.
@@ -143,18 +145,22 @@ fn converge(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bench::{Measurement, Span, Tally};
+    use crate::model::InitiatorStats;
+    use crate::model::{Measurement, Span};
     use crate::path::fixtures::{best, two_roce_hosts};
     use std::time::Duration;
 
     /// On a link of 100 Gb/s.
-    fn measured(size: u32, gbps: u64) -> Leg {
+    fn measured(size: u32, gbps: u64) -> DirectionResult {
         let path = best(&two_roce_hosts());
         let plan = Settings::new(Mode::Bandwidth, Op::Write, size, Limit::count(1))
             .plan(path.ends.local.port.limits, false);
         let whole =
             Span { messages: gbps * 1_000_000_000 / u64::from(size), elapsed: Duration::from_secs(8) };
-        leg(&Rated::new(&path, Measurement::new(plan.unwrap(), Tally { whole, ..Tally::default() }, None)))
+        leg(&JudgedMeasurement::new(
+            &path,
+            Measurement::new(plan.unwrap(), InitiatorStats { whole, ..InitiatorStats::default() }, None),
+        ))
     }
 
     #[test]

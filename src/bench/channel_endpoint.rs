@@ -1,25 +1,26 @@
 //! A message channel on the path that was chosen, set up over the control connection.
 
 use super::adapter::Adapter;
-use super::{Address, Fault, Wiring};
+use super::{Address, ConnectionParams};
 use crate::host::inventory::DeviceKind;
 use crate::host::numa;
+use crate::model::Fault;
 use rdmakit_channel::{Channel, Config, Endpoint, Error, Route};
 use rdmakit_verbs::ROCE_V2_PORT;
 
-pub struct Conduit {
+pub struct ChannelEndpoint {
     adapter: Adapter,
     hello: Vec<u8>,
     endpoint: Option<Endpoint>,
     channel: Option<Channel>,
 }
 
-impl Conduit {
+impl ChannelEndpoint {
     /// With a `peer`, a hello that leads anywhere else is refused.
     pub fn new(
         adapter: Adapter,
         mut config: Config,
-        wiring: &Wiring,
+        wiring: &ConnectionParams,
         peer: Option<&Address>,
     ) -> Result<Self, Fault> {
         if wiring.flow_label.is_some() {

@@ -1,16 +1,16 @@
 //! From an IP address to the port and GID that reach it.
 
-use super::{Place, gids, list};
+use super::{DevicePort, gids, list};
 use crate::diagnose::kinds::*;
-use crate::diagnose::{Finding, Side};
 use crate::host::inventory::GidSlot;
 use crate::host::net::{is_link_local, same_subnet};
 use crate::host::snapshot::{Device, Port, Snapshot};
+use crate::model::{Finding, Side};
 use crate::name::Name;
 use std::cmp::Reverse;
 use std::net::IpAddr;
 
-pub struct Way<'a> {
+pub struct Egress<'a> {
     pub device: &'a Device,
     pub port: &'a Port,
     pub gid: &'a GidSlot,
@@ -19,7 +19,7 @@ pub struct Way<'a> {
     pub assumed: bool,
 }
 
-impl Way<'_> {
+impl Egress<'_> {
     /// The IP addresses that it sends from. On InfiniBand they are those of IPoIB.
     fn addresses(&self, snapshot: &Snapshot) -> Vec<IpAddr> {
         match self.netdev.and_then(|netdev| snapshot.interface(netdev)) {
@@ -32,10 +32,10 @@ impl Way<'_> {
 }
 
 /// Every way out of the host, best first.
-fn ways(snapshot: &Snapshot) -> Vec<Way<'_>> {
+fn ways(snapshot: &Snapshot) -> Vec<Egress<'_>> {
     let mut ways = Vec::new();
-    for Place { device, port } in Place::all(snapshot) {
-        let way = |gid, netdev| Way { device, port, gid, netdev, assumed: false };
+    for DevicePort { device, port } in DevicePort::all(snapshot) {
+        let way = |gid, netdev| Egress { device, port, gid, netdev, assumed: false };
         if port.is_ethernet() {
             ways.extend(port.gids.iter().map(|gid| way(gid, gid.netdev.as_ref().or(port.netdev.as_ref()))));
         } else if let Some((gid, own)) = port.gids.first().zip(port.netdev.as_ref()) {
@@ -46,7 +46,9 @@ fn ways(snapshot: &Snapshot) -> Vec<Way<'_>> {
             ways.extend(above.map(|netdev| way(gid, Some(netdev))));
         }
     }
-    ways.sort_by_key(|way| (!Place { device: way.device, port: way.port }.is_active(), gids::rank(way.gid)));
+    ways.sort_by_key(|way| {
+        (!DevicePort { device: way.device, port: way.port }.is_active(), gids::rank(way.gid))
+    });
     ways
 }
 
@@ -56,7 +58,7 @@ pub fn way_to(
     snapshot: &Snapshot,
     address: IpAddr,
     asked: Option<Option<IpAddr>>,
-) -> Result<Way<'_>, Box<Finding>> {
+) -> Result<Egress<'_>, Box<Finding>> {
     let (host, mut ways) = (&snapshot.host, ways(snapshot));
     let holder = |ip| ways.iter().position(|way| way.addresses(snapshot).contains(&ip));
     if let Some(index) = holder(address).or_else(|| holder(asked??)) {
@@ -78,7 +80,7 @@ pub fn way_to(
         asked.is_none() && snapshot.routes.is_empty() || address.is_ipv6() && is_link_local(address);
     if unrouted {
         let only = ways.into_iter().find(|way| known.len() == 1 && way.addresses(snapshot) == known);
-        return only.map(|way| Way { assumed: true, ..way }).ok_or_else(|| {
+        return only.map(|way| Egress { assumed: true, ..way }).ok_or_else(|| {
             let finding = UNSUPPORTED.error(
                 Side::Local,
                 format!("no route is known that tells which port of {host} reaches {address}"),
@@ -102,7 +104,7 @@ pub fn way_to(
         }
         (None, Some(route)) => {
             let next_hop = route.gateway.unwrap_or(address);
-            let far = |way: &Way| {
+            let far = |way: &Egress| {
                 !way.gid.prefix_len.is_some_and(|len| same_subnet(way.gid.gid.ip(), next_hop, len))
             };
             match ways.into_iter().filter(|way| way.netdev == Some(&route.interface)).min_by_key(far) {

@@ -1,10 +1,10 @@
 //! Wrong bytes and failed adapters, which need no second test to count.
 
-use super::matrix::{Sheet, Trial};
-use super::record::Culprit;
+use super::matrix::{PairResult, RailResults};
 use super::{Member, folded};
 use crate::diagnose::kinds::{ADAPTER_FAULT, DATA_CORRUPTION};
-use crate::diagnose::{Finding, Kind, Side, Told};
+use crate::model::fleet::Culprit;
+use crate::model::{Finding, FindingRecord, Kind, Side};
 use std::collections::BTreeSet;
 
 /// Two pairs often share a host by chance.
@@ -13,7 +13,7 @@ const PAIRS_AGAINST_A_HOST: usize = 3;
 /// `is_told` is for a trial and an id that a proven suspect's finding has already.
 pub(super) fn findings(
     members: &[Member],
-    sheet: &Sheet,
+    sheet: &RailResults,
     rail: Option<&str>,
     is_told: impl Fn(usize, &str) -> bool,
 ) -> Vec<(Finding, Vec<Culprit>)> {
@@ -40,7 +40,9 @@ pub(super) fn findings(
         let hosts = folded(members, blamed.iter().flat_map(|&(host, peer)| peer.into_iter().chain([host])));
         let place = rail.map(|rail| format!(" on rail {rail}")).unwrap_or_default();
         let side = if blamed.iter().any(|(_, peer)| peer.is_some()) { Side::Path } else { Side::Remote };
-        let quote = |(trial, cause): &(&Trial, &Told)| format!("{}: {}", trial.names(members), cause.summary);
+        let quote = |(trial, cause): &(&PairResult, &FindingRecord)| {
+            format!("{}: {}", trial.names(members), cause.summary)
+        };
         let finding = kind
             .error(side, format!("RDMA with {hosts}{place} {what}"))
             .all_evidence(cases.iter().take(8).map(quote))
@@ -64,11 +66,11 @@ pub(super) fn findings(
 }
 
 /// Hosts where the causes or several pairs point at them, and otherwise the pairs.
-fn blamed(cases: &[(&Trial, &Told)]) -> BTreeSet<(u32, Option<u32>)> {
+fn blamed(cases: &[(&PairResult, &FindingRecord)]) -> BTreeSet<(u32, Option<u32>)> {
     let in_all = |host: &u32| cases.iter().all(|(trial, _)| trial.ends.contains(host));
     let common =
         cases.get(PAIRS_AGAINST_A_HOST - 1).and_then(|(trial, _)| trial.ends.into_iter().find(in_all));
-    let blame = |(trial, cause): &(&Trial, &Told)| {
+    let blame = |(trial, cause): &(&PairResult, &FindingRecord)| {
         let [a, b] = trial.ends;
         trial.seat(cause).or(common).map_or((a.min(b), Some(a.max(b))), |host| (host, None))
     };

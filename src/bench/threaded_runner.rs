@@ -1,17 +1,17 @@
 //! Several threads, each running the usual loop on queue pairs, buffers and a completion queue of its own.
 
 use super::adapter::Adapter;
-use super::measurement::Span;
 use super::meter::Meter;
-use super::{Address, Fault, Flow, Harness, Limit, Plan, Rig, Role, Tally, Watch, Wiring};
+use super::{Address, ConnectionParams, Flow, QpRunner, RunControl, Runner};
+use crate::model::{Fault, InitiatorStats, Limit, Plan, Role, Span};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 /// How often the leader adds up the members' counts, and a member with nothing to do looks for orders.
 const TICK: Duration = Duration::from_millis(1);
 
-pub(super) struct Team {
-    rigs: Vec<Rig>,
+pub(super) struct ThreadedRunner {
+    rigs: Vec<QpRunner>,
     /// How long the total rate must hold, if this end is the one to judge that.
     steady: Option<Duration>,
 }
@@ -29,7 +29,7 @@ struct Count(AtomicU64);
 
 struct Member<'a>(&'a Orders, &'a Count);
 
-impl Watch for Member<'_> {
+impl RunControl for Member<'_> {
     fn check(&mut self, messages: u64, idle: Duration) -> Flow {
         self.1.0.fetch_max(messages, Ordering::Relaxed);
         if !idle.is_zero() {
@@ -44,9 +44,9 @@ impl Watch for Member<'_> {
 }
 
 /// A watcher whose only stop is this condition.
-struct Until<'a>(&'a mut dyn Watch, &'a dyn Fn() -> bool);
+struct Until<'a>(&'a mut dyn RunControl, &'a dyn Fn() -> bool);
 
-impl Watch for Until<'_> {
+impl RunControl for Until<'_> {
     fn check(&mut self, messages: u64, idle: Duration) -> Flow {
         match self.0.check(messages, idle) {
             Flow::Abandon => Flow::Abandon,
@@ -56,7 +56,7 @@ impl Watch for Until<'_> {
     }
 }
 
-impl Team {
+impl ThreadedRunner {
     /// One member's plan. Steadiness is judged on the sum, so a member has only the other limits.
     pub(super) fn share(plan: &Plan) -> Plan {
         Plan {
@@ -68,16 +68,16 @@ impl Team {
     }
 
     pub(super) fn new(adapter: &Adapter, plan: &Plan, role: Role) -> Result<Self, Fault> {
-        let rigs = (0..plan.threads).map(|_| Rig::new(adapter.clone(), &Self::share(plan), role));
+        let rigs = (0..plan.threads).map(|_| QpRunner::new(adapter.clone(), &Self::share(plan), role));
         Ok(Self { rigs: rigs.collect::<Result<_, _>>()?, steady: plan.limit_for(role).steady })
     }
 
     /// Has every member do `work`, until they end or `watch` or `enough` says so. One's failure ends all.
     fn together<T: Send>(
         &mut self,
-        watch: &mut dyn Watch,
+        watch: &mut dyn RunControl,
         mut enough: impl FnMut(u64) -> bool,
-        work: impl Fn(&mut Rig, &mut dyn Watch) -> Result<T, Fault> + Sync,
+        work: impl Fn(&mut QpRunner, &mut dyn RunControl) -> Result<T, Fault> + Sync,
     ) -> Result<Vec<T>, Fault> {
         let (orders, counts): (_, Vec<Count>) =
             (Orders::default(), self.rigs.iter().map(|_| Count::default()).collect());
@@ -121,12 +121,12 @@ impl Team {
     }
 }
 
-impl Harness for Team {
+impl Runner for ThreadedRunner {
     fn address(&self) -> Address {
-        Address { threads: self.rigs[1..].iter().map(Rig::address).collect(), ..self.rigs[0].address() }
+        Address { threads: self.rigs[1..].iter().map(QpRunner::address).collect(), ..self.rigs[0].address() }
     }
 
-    fn connect(&mut self, peer: &Address, wiring: &Wiring) -> Result<(), Fault> {
+    fn connect(&mut self, peer: &Address, wiring: &ConnectionParams) -> Result<(), Fault> {
         // Only the first address has been vouched for.
         if 1 + peer.threads.len() != self.rigs.len()
             || peer.threads.iter().any(|other| other.destination() != peer.destination())
@@ -140,7 +140,7 @@ impl Harness for Team {
     }
 
     /// The figure runs from the first thread's start to the last one's end, so it holds even if they did not overlap.
-    fn initiate(&mut self, watch: &mut dyn Watch) -> Result<Option<Tally>, Fault> {
+    fn initiate(&mut self, watch: &mut dyn RunControl) -> Result<Option<InitiatorStats>, Fault> {
         let (started, mut meter, mut steady) =
             (Instant::now(), self.steady.map(|span| Meter::new(span, 1)), false);
         let enough = |messages| {
@@ -167,19 +167,19 @@ impl Harness for Team {
             elapsed: ends.iter().map(|(_, end)| *end).max().unwrap_or_default() - begin,
         };
         let starved = ends.iter().map(|(tally, _)| tally.starved).min().unwrap_or_default();
-        Ok(Some(Tally { whole, steady: steady.then_some(whole), starved, ..first }))
+        Ok(Some(InitiatorStats { whole, steady: steady.then_some(whole), starved, ..first }))
     }
 
-    fn serve(&mut self, watch: &mut dyn Watch) -> Result<(), Fault> {
+    fn serve(&mut self, watch: &mut dyn RunControl) -> Result<(), Fault> {
         self.together(watch, |_| false, |rig, watch| rig.serve(watch)).map(drop)
     }
 
     /// The peer gives only its sum, so the members take turns until theirs matches.
-    fn settle(&mut self, sent: u64, watch: &mut dyn Watch) -> Result<(), Fault> {
+    fn settle(&mut self, sent: u64, watch: &mut dyn RunControl) -> Result<(), Fault> {
         let deadline = Instant::now() + Duration::from_secs(5);
         loop {
             let Some(received) =
-                self.rigs.iter_mut().map(Rig::collect_receives).sum::<Result<Option<u64>, Fault>>()?
+                self.rigs.iter_mut().map(QpRunner::collect_receives).sum::<Result<Option<u64>, Fault>>()?
             else {
                 return Ok(());
             };

@@ -30,7 +30,7 @@ impl Span {
 
 /// What one initiator counted.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Tally {
+pub struct InitiatorStats {
     /// From the first post to the last completion.
     pub whole: Span,
     /// The stretch over which the rate held, if the run looked for one and found it.
@@ -64,7 +64,7 @@ pub struct Measurement {
 
 impl Measurement {
     /// From the tally of each end that initiated.
-    pub fn new(plan: Plan, first: Tally, second: Option<Tally>) -> Self {
+    pub fn new(plan: Plan, first: InitiatorStats, second: Option<InitiatorStats>) -> Self {
         let span = match second {
             None => first.steady.unwrap_or(first.whole),
             // Adding two rates would overstate the link wherever the two did not overlap.
@@ -75,7 +75,7 @@ impl Measurement {
         };
         let steady = plan.limit.steady.map(|_| first.steady.is_some());
         let completed = first.whole.messages.saturating_add(second.map_or(0, |second| second.whole.messages));
-        let starved = |tally: Tally| {
+        let starved = |tally: InitiatorStats| {
             (tally.starved.as_secs_f64() / tally.whole.elapsed.as_secs_f64().max(1e-9)).min(1.0)
         };
         let starved = starved(first).max(second.map_or(0.0, starved));

@@ -1,14 +1,14 @@
 //! Bringing a fleet together: starting agents over ssh, or meeting the ranks that a launcher started.
 
-use super::launcher::Place;
+use super::launcher::RankInfo;
 use super::message::{Join, Message};
-use super::{Crew, agent};
+use super::{AgentPool, agent};
+use crate::diagnose::connect::{lost, unreached};
 use crate::diagnose::kinds::{CONTROL_CHANNEL_BLOCKED, HOST_MISSING};
-use crate::diagnose::reach::{lost, unreached};
-use crate::diagnose::{Finding, Side};
+use crate::model::{ConnectError, ControlError, Finding, HandshakeError, Side, Target};
 use crate::name::Name;
 use crate::peer::key::Key;
-use crate::peer::{Auth, LinkError, ReachError, Rejection, Target, Trunk, listener};
+use crate::peer::{AgentConnection, Auth, listener};
 use crate::{host, interrupt};
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, TcpStream};
@@ -24,7 +24,7 @@ const GREETINGS_AT_ONCE: usize = 256;
 const FIRST_WORD: Duration = Duration::from_secs(10);
 
 /// Where the ranks meet.
-pub struct Meeting {
+pub struct Rendezvous {
     pub host: String,
     pub port: u16,
     pub bind: Option<IpAddr>,
@@ -32,33 +32,33 @@ pub struct Meeting {
     pub timeout: Duration,
 }
 
-pub(super) struct Recruit {
+pub(super) struct JoinAttempt {
     pub(super) name: Name,
-    pub(super) joined: Result<(Trunk, Join), Finding>,
+    pub(super) joined: Result<(AgentConnection, Join), Finding>,
 }
 
-fn first_word(trunk: Trunk) -> Result<(Trunk, Join), LinkError> {
+fn first_word(trunk: AgentConnection) -> Result<(AgentConnection, Join), ControlError> {
     match trunk.poll(FIRST_WORD)? {
         Some(Message::Join(join)) => Ok((trunk, join)),
-        Some(_) => Err(LinkError::Protocol("no greeting".into())),
-        None => Err(LinkError::Silent),
+        Some(_) => Err(ControlError::Protocol("no greeting".into())),
+        None => Err(ControlError::Silent),
     }
 }
 
-pub fn over_ssh(targets: &[Target], copy: bool, timeout: Duration) -> Crew {
+pub fn over_ssh(targets: &[Target], copy: bool, timeout: Duration) -> AgentPool {
     host::process::raise_descriptor_limit();
     let (next, (done, results)) = (AtomicUsize::new(0), mpsc::channel());
     let work = || {
         let take = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < targets.len());
         for index in std::iter::from_fn(take) {
             let trunk = match interrupt::requested() {
-                true => Err(ReachError::Link(LinkError::Interrupted)),
-                false => Trunk::over_ssh(&targets[index], copy, timeout),
+                true => Err(ConnectError::Control(ControlError::Interrupted)),
+                false => AgentConnection::over_ssh(&targets[index], copy, timeout),
             };
             let joined = trunk
                 .map_err(|error| unreached(&error))
                 .and_then(|trunk| first_word(trunk).map_err(|error| lost(&error)));
-            let _ = done.send((index, Recruit { name: Name::new(&targets[index].host), joined }));
+            let _ = done.send((index, JoinAttempt { name: Name::new(&targets[index].host), joined }));
         }
     };
     std::thread::scope(|scope| {
@@ -67,20 +67,20 @@ pub fn over_ssh(targets: &[Target], copy: bool, timeout: Duration) -> Crew {
             .for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, work)));
         work();
     });
-    Crew::new(results.try_iter().collect::<BTreeMap<_, _>>().into_values().collect())
+    AgentPool::new(results.try_iter().collect::<BTreeMap<_, _>>().into_values().collect())
 }
 
 /// For every rank but 0. It returns when the run is over.
-pub fn follow(place: &Place, meeting: &Meeting) -> Result<(), Finding> {
+pub fn follow(place: &RankInfo, meeting: &Rendezvous) -> Result<(), Finding> {
     let deadline = Instant::now() + meeting.timeout;
     let trunk = loop {
-        match Trunk::dial(&meeting.host, meeting.port, &meeting.auth) {
+        match AgentConnection::dial(&meeting.host, meeting.port, &meeting.auth) {
             Ok(trunk) => break trunk,
             // Rank 0 may start last, and in Kubernetes its name may not resolve until it has.
             Err(
-                error @ (ReachError::Resolve { .. }
-                | ReachError::Connect { .. }
-                | ReachError::Rejected { rejection: Rejection::Link(_), .. }),
+                error @ (ConnectError::Resolve { .. }
+                | ConnectError::Connect { .. }
+                | ConnectError::Rejected { rejection: HandshakeError::Control(_), .. }),
             ) => {
                 if Instant::now() > deadline {
                     let (host, port, why) = (&meeting.host, meeting.port, unreached(&error));
@@ -96,21 +96,21 @@ pub fn follow(place: &Place, meeting: &Meeting) -> Result<(), Finding> {
     };
     match agent::serve(&trunk, Some(place)) {
         // Rank 0 reports that, and a failure here would have mpirun kill it before it can.
-        Ok(()) | Err(LinkError::Interrupted) => Ok(()),
+        Ok(()) | Err(ControlError::Interrupted) => Ok(()),
         Err(error) => Err(lost(&error)
             .evidence("that was rank 0, which also hangs up on a rank that is late or of another job")),
     }
 }
 
 /// For rank 0, whose own agent runs on a thread.
-pub fn lead(place: Place, meeting: &Meeting) -> Result<Crew, Finding> {
+pub fn lead(place: RankInfo, meeting: &Rendezvous) -> Result<AgentPool, Finding> {
     host::process::raise_descriptor_limit();
     let socket = listener::bind(meeting.bind, meeting.port).map_err(|error| {
         CONTROL_CHANNEL_BLOCKED
             .error(Side::Local, format!("rank 0 cannot listen on TCP port {}: {error}", meeting.port))
             .fix("give every rank another port with -p")
     })?;
-    let (place, [near, far]) = (Arc::new(place), Trunk::pair().map_err(|error| unreached(&error))?);
+    let (place, [near, far]) = (Arc::new(place), AgentConnection::pair().map_err(|error| unreached(&error))?);
     let ours = Arc::clone(&place);
     let own = std::thread::Builder::new().spawn(move || drop(agent::serve(&far, Some(&ours))));
     own.map_err(|error| lost(&error.into()))?;
@@ -152,30 +152,30 @@ pub fn lead(place: Place, meeting: &Meeting) -> Result<Crew, Finding> {
             .error(Side::Remote, format!("did not join within {} s", meeting.timeout.as_secs_f64()))
             .all_evidence(turned_away.iter().cloned())
             .fix(format!("see in the launcher's output whether it started, and whether it reaches TCP port {} of rank 0; --timeout waits longer", meeting.port));
-        Recruit { name, joined: Err(finding) }
+        JoinAttempt { name, joined: Err(finding) }
     });
     let missing: Vec<_> = missing.collect();
     let present = ranks
         .into_values()
-        .map(|(trunk, join)| Recruit { name: join.name.clone(), joined: Ok((trunk, join)) });
-    Ok(Crew::new(present.chain(missing).collect()))
+        .map(|(trunk, join)| JoinAttempt { name: join.name.clone(), joined: Ok((trunk, join)) });
+    Ok(AgentPool::new(present.chain(missing).collect()))
 }
 
-fn greet(stream: TcpStream, key: Option<&Key>) -> Result<(Trunk, Join), String> {
+fn greet(stream: TcpStream, key: Option<&Key>) -> Result<(AgentConnection, Join), String> {
     let caller = stream.peer_addr().map_or("a caller".into(), |peer| peer.ip().to_canonical().to_string());
-    Trunk::accept(stream, key)
+    AgentConnection::accept(stream, key)
         .and_then(|trunk| Ok(first_word(trunk)?))
         .map_err(|why| format!("{caller} was turned away: {why}"))
 }
 
 /// Rank 0 is known by the address at which other hosts called it.
-fn adopt_public_address(ranks: &mut BTreeMap<u32, (Trunk, Join)>) {
+fn adopt_public_address(ranks: &mut BTreeMap<u32, (AgentConnection, Join)>) {
     let address = ranks.values().filter_map(|(trunk, _)| trunk.address()).min_by_key(IpAddr::is_loopback);
     ranks.entry(0).and_modify(|(_, join)| join.address = address);
 }
 
 /// By host where the launcher lists its hosts, and otherwise by rank.
-fn absentees(place: &Place, ranks: &BTreeMap<u32, (Trunk, Join)>) -> Vec<Name> {
+fn absentees(place: &RankInfo, ranks: &BTreeMap<u32, (AgentConnection, Join)>) -> Vec<Name> {
     let present: BTreeSet<_> = ranks.values().map(|(_, join)| &join.name).collect();
     let listed: BTreeSet<_> = place.nodes.iter().map(|name| Name::new(name)).collect();
     if present.iter().all(|name| listed.contains(name))

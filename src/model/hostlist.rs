@@ -1,27 +1,16 @@
 //! Host lists as people write them, and as `scontrol` reads them.
 
-use crate::host::input::{self, Input};
-use crate::peer::Target;
+use super::Target;
 use std::collections::{BTreeMap, HashSet};
 use std::net::{Ipv4Addr, Ipv6Addr};
-use std::path::Path;
 
 pub const MOST_HOSTS: usize = 16_384;
-/// Some schedulers list a host once for each of its cores.
-const LONGEST_FILE: u64 = 16 << 20;
 /// Bounds the work on ranges that overlap.
 const MOST_MENTIONS: usize = 16 * MOST_HOSTS;
 const MOST_BRACKETS: usize = 8;
 const MOST_DIGITS: usize = 19;
 const LONGEST_NAME: usize = 253;
 const SLOT_KEYS: [&str; 3] = ["slots", "max_slots", "max-slots"];
-
-/// The error names the file, and the line if one is to blame.
-pub fn read(path: &Path) -> Result<Vec<Target>, String> {
-    let text = Input::open(path).and_then(|file| input::text(file, LONGEST_FILE));
-    let hosts = text.map_err(|error| error.to_string()).and_then(|text| parse(&text));
-    hosts.map_err(|why| format!("{}: {why}", path.display()))
-}
 
 /// For an error, whose reason must not be lost behind a word of megabytes.
 fn brief(word: &str) -> String {

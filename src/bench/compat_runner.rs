@@ -4,11 +4,12 @@
 use super::adapter::Adapter;
 use super::buffers::{self, Layout, Outgoing};
 use super::endpoint::{Endpoint, Shape, Ticks};
-use super::latency::Rally;
-use super::pulse::Pulse;
+use super::latency::LatencyLoop;
+use super::periodic_checks::PeriodicChecks;
 use super::receiver::Receiver;
-use super::{Address, Fault, Mode, Op, Plan, Role, Span, Watch, Wiring, rig, stream};
+use super::{Address, ConnectionParams, RunControl, qp_runner, stream};
 use crate::host::numa;
+use crate::model::{Fault, Mode, Op, Plan, Role, Span};
 use rdmakit_verbs::{QueuePair, RemoteAddress, RemoteKey};
 use std::cell::Cell;
 use std::time::Instant;
@@ -20,7 +21,7 @@ pub struct Grid {
     pub line: usize,
 }
 
-pub struct Station {
+pub struct CompatRunner {
     /// That of the largest size, which the buffers are made for.
     largest: Plan,
     grid: Grid,
@@ -30,11 +31,11 @@ pub struct Station {
     inline: u32,
 }
 
-impl Station {
+impl CompatRunner {
     /// Asks for `inline` bytes of inline data, and posts the receives.
     pub fn new(adapter: Adapter, largest: &Plan, role: Role, grid: Grid, inline: u32) -> Result<Self, Fault> {
         numa::move_beside(&adapter.at.device);
-        let shape = Shape { inline, ..rig::shape(largest, role) };
+        let shape = Shape { inline, ..qp_runner::shape(largest, role) };
         let layout = Layout::on_grid(largest, largest.size, grid);
         let build = || {
             let mut endpoint = Endpoint::new(adapter.clone(), &shape)?;
@@ -79,7 +80,7 @@ impl Station {
         self.outgoing.lane_targets = targets;
     }
 
-    pub fn connect(&mut self, peer: &Address, wiring: &Wiring) -> Result<(), Fault> {
+    pub fn connect(&mut self, peer: &Address, wiring: &ConnectionParams) -> Result<(), Fault> {
         self.endpoint.connect(peer, wiring)
     }
 
@@ -133,18 +134,18 @@ impl Station {
     }
 
     /// Keeps the send queues full until the plan's count, or until the watcher ends the run.
-    pub fn send(&mut self, plan: &Plan, watch: &mut dyn Watch) -> Result<Span, Fault> {
+    pub fn send(&mut self, plan: &Plan, watch: &mut dyn RunControl) -> Result<Span, Fault> {
         self.resize(plan);
         let Self { endpoint, outgoing, receiver, .. } = self;
-        Ok(rig::send((plan, plan.limit), outgoing, endpoint, Some(receiver), watch)?.whole)
+        Ok(qp_runner::send((plan, plan.limit), outgoing, endpoint, Some(receiver), watch)?.whole)
     }
 
     /// Receives until there are `total` in all or the watcher says stop, and gives a stretch of time
     /// with the messages that are known to have arrived within it.
-    pub fn receive(&mut self, plan: &Plan, total: u64, watch: &mut dyn Watch) -> Result<Span, Fault> {
+    pub fn receive(&mut self, plan: &Plan, total: u64, watch: &mut dyn RunControl) -> Result<Span, Fault> {
         let (before, started) = (self.receiver.total, Instant::now());
         let (first, latest) = (Cell::new(None), Cell::new((before, started)));
-        let done = |receiver: &Receiver, pulse: &Pulse<'_>| {
+        let done = |receiver: &Receiver, pulse: &PeriodicChecks<'_>| {
             if receiver.total > latest.get().0 {
                 // The pulse's time is a little behind, and costs nothing.
                 let is_edge =
@@ -154,7 +155,7 @@ impl Station {
             }
             receiver.total >= total || pulse.stopping
         };
-        let mut pulse = Pulse::new(plan, &self.endpoint, watch, true);
+        let mut pulse = PeriodicChecks::new(plan, &self.endpoint, watch, true);
         match stream::receive(&mut self.endpoint, &mut self.receiver, &mut pulse, done) {
             Err(Fault::Stalled { .. }) if self.receiver.total > before && total != u64::MAX => {}
             outcome => outcome?,
@@ -173,19 +174,19 @@ impl Station {
         plan: &Plan,
         first: bool,
         posts: &mut Vec<Instant>,
-        watch: &mut dyn Watch,
+        watch: &mut dyn RunControl,
     ) -> Result<(), Fault> {
         debug_assert_eq!(plan.mode, Mode::Latency);
         self.resize(plan);
         let Self { endpoint, outgoing, receiver, .. } = self;
-        let pulse = Pulse::new(plan, endpoint, watch, true);
+        let pulse = PeriodicChecks::new(plan, endpoint, watch, true);
         let receiver = (!plan.op.fetches()).then_some(receiver);
-        Rally::new((plan, None), endpoint, (outgoing, receiver), pulse).volley(first, posts)
+        LatencyLoop::new((plan, None), endpoint, (outgoing, receiver), pulse).volley(first, posts)
     }
 
     /// Serves the peer's operations until the watcher says stop.
-    pub fn serve(&mut self, watch: &mut dyn Watch) -> Result<(), Fault> {
-        let pulse = Pulse::new(&self.largest, &self.endpoint, watch, false);
-        rig::stand_by(&self.largest, &mut self.endpoint, Some(&mut self.receiver), pulse)
+    pub fn serve(&mut self, watch: &mut dyn RunControl) -> Result<(), Fault> {
+        let pulse = PeriodicChecks::new(&self.largest, &self.endpoint, watch, false);
+        qp_runner::stand_by(&self.largest, &mut self.endpoint, Some(&mut self.receiver), pulse)
     }
 }

@@ -1,13 +1,12 @@
 //! The three ways to the other end, and how each can fail.
 
-use super::handshake::{self, Rejection};
+use super::control::ControlConnection;
+use super::handshake;
 use super::key::Key;
-use super::link::Link;
-use super::pipe::{Duplex, Patience};
+use super::pipe::{Deadline, Duplex};
 use super::server::{self, Ends};
-use super::ssh::{self, Errand, Ssh};
-use super::{LinkError, Target};
-use crate::bench::Fault;
+use super::ssh::{self, RemoteCommand, Ssh};
+use crate::model::{ConnectError, ControlError, HandshakeError, Target};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::os::unix::net::UnixStream;
@@ -29,7 +28,7 @@ pub enum Auth {
     Unset,
 }
 
-pub enum Reach {
+pub enum PeerSpec {
     /// Both ends run in this process.
     Here,
     Serve {
@@ -45,36 +44,9 @@ pub enum Reach {
     Relayed(UnixStream),
 }
 
-#[derive(Debug)]
-pub enum ReachError {
-    Resolve {
-        host: String,
-        error: io::Error,
-    },
-    Connect {
-        address: SocketAddr,
-        error: io::Error,
-    },
-    Rejected {
-        address: SocketAddr,
-        rejection: Rejection,
-    },
-    Ssh {
-        target: Target,
-        copy: bool,
-        status: Option<i32>,
-        said: Vec<String>,
-        rejection: Rejection,
-    },
-    /// The server is there, and said no.
-    Declined(Fault),
-    /// This host could not set up its own end, or the link broke at once.
-    Link(LinkError),
-}
-
 /// A link, and what must live as long as it does. Fields are dropped in order.
 pub(super) struct Connection {
-    pub(super) link: Link,
+    pub(super) link: ControlConnection,
     /// Our address on it, where we can see that ourselves.
     pub(super) local_address: Option<IpAddr>,
     _ssh: Option<Ssh>,
@@ -82,7 +54,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn plain(link: Link, local_address: Option<IpAddr>) -> Self {
+    pub(super) fn plain(link: ControlConnection, local_address: Option<IpAddr>) -> Self {
         Self { link, local_address, _ssh: None, _thread: None }
     }
 }
@@ -99,12 +71,12 @@ impl Drop for Joined {
     }
 }
 
-impl Reach {
-    pub(super) fn connect(&self) -> Result<Connection, ReachError> {
+impl PeerSpec {
+    pub(super) fn connect(&self) -> Result<Connection, ConnectError> {
         match self {
             Self::Here => here().map_err(|rejection| match rejection {
-                Rejection::Link(error) => ReachError::Link(error),
-                other => ReachError::Link(LinkError::Protocol(other.to_string())),
+                HandshakeError::Control(error) => ConnectError::Control(error),
+                other => ConnectError::Control(ControlError::Protocol(other.to_string())),
             }),
             Self::Serve { target, port, auth } => to_server(&target.host, *port, auth),
             Self::Ssh { target, copy } => through_ssh(target, *copy),
@@ -113,7 +85,7 @@ impl Reach {
     }
 }
 
-fn here() -> Result<Connection, Rejection> {
+fn here() -> Result<Connection, HandshakeError> {
     let loopback = Some(Ipv4Addr::LOCALHOST.into());
     let start = || {
         let (near, far) = UnixStream::pair()?;
@@ -125,8 +97,8 @@ fn here() -> Result<Connection, Rejection> {
             std::thread::Builder::new().name("other-end".into()).spawn(serve)?,
         ))
     };
-    let (duplex, thread) = start().map_err(LinkError::from)?;
-    let link = handshake::as_client(duplex, None, 0, Patience::of(SSH_UNATTENDED))?;
+    let (duplex, thread) = start().map_err(ControlError::from)?;
+    let link = handshake::as_client(duplex, None, 0, Deadline::of(SSH_UNATTENDED))?;
     Ok(Connection { link, local_address: loopback, _ssh: None, _thread: Some(Joined(thread)) })
 }
 
@@ -134,27 +106,27 @@ fn here() -> Result<Connection, Rejection> {
 fn within<T: Send + 'static>(
     time: Duration,
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> Result<io::Result<T>, ReachError> {
+) -> Result<io::Result<T>, ConnectError> {
     let (done, outcome) = mpsc::channel();
     std::thread::Builder::new()
         .spawn(move || done.send(call()).is_ok())
-        .map_err(|error| ReachError::Link(error.into()))?;
-    let patience = Patience::interruptible(time);
+        .map_err(|error| ConnectError::Control(error.into()))?;
+    let patience = Deadline::interruptible(time);
     loop {
         match patience.slice() {
             Ok(wait) => match outcome.recv_timeout(wait) {
                 Ok(outcome) => return Ok(outcome),
                 Err(_) => continue,
             },
-            Err(LinkError::Silent) => return Ok(Err(io::ErrorKind::TimedOut.into())),
-            Err(error) => return Err(ReachError::Link(error)),
+            Err(ControlError::Silent) => return Ok(Err(io::ErrorKind::TimedOut.into())),
+            Err(error) => return Err(ConnectError::Control(error)),
         }
     }
 }
 
-fn dial(host: &str, port: u16) -> Result<(TcpStream, SocketAddr), ReachError> {
+fn dial(host: &str, port: u16) -> Result<(TcpStream, SocketAddr), ConnectError> {
     let name = host.to_owned();
-    let unresolved = |error| ReachError::Resolve { host: host.into(), error };
+    let unresolved = |error| ConnectError::Resolve { host: host.into(), error };
     let addresses =
         within(crate::host::net::RESOLVING, move || (name, port).to_socket_addrs())?.map_err(unresolved)?;
     let mut failure = None;
@@ -163,7 +135,7 @@ fn dial(host: &str, port: u16) -> Result<(TcpStream, SocketAddr), ReachError> {
             Ok(stream) => return Ok((stream, address)),
             // A refusal shows that the host is there, which says more than another address's silence.
             Err(error) if failure.is_none() || error.kind() == io::ErrorKind::ConnectionRefused => {
-                failure = Some(ReachError::Connect { address, error });
+                failure = Some(ConnectError::Connect { address, error });
             }
             Err(_) => {}
         }
@@ -171,57 +143,63 @@ fn dial(host: &str, port: u16) -> Result<(TcpStream, SocketAddr), ReachError> {
     Err(failure.unwrap_or_else(|| unresolved(io::ErrorKind::NotFound.into())))
 }
 
-pub(super) fn relayed(stream: &UnixStream) -> Result<Connection, ReachError> {
-    let duplex =
-        stream.try_clone().and_then(Duplex::of_socket).map_err(|error| ReachError::Link(error.into()))?;
-    match handshake::as_client(duplex, None, 0, Patience::interruptible(SSH_UNATTENDED)) {
+pub(super) fn relayed(stream: &UnixStream) -> Result<Connection, ConnectError> {
+    let duplex = stream
+        .try_clone()
+        .and_then(Duplex::of_socket)
+        .map_err(|error| ConnectError::Control(error.into()))?;
+    match handshake::as_client(duplex, None, 0, Deadline::interruptible(SSH_UNATTENDED)) {
         Ok(link) => Ok(Connection::plain(link, None)),
-        Err(Rejection::Link(error)) => Err(ReachError::Link(error)),
-        Err(other) => Err(ReachError::Link(LinkError::Protocol(other.to_string()))),
+        Err(HandshakeError::Control(error)) => Err(ConnectError::Control(error)),
+        Err(other) => Err(ConnectError::Control(ControlError::Protocol(other.to_string()))),
     }
 }
 
-pub(super) fn to_server(host: &str, port: u16, auth: &Auth) -> Result<Connection, ReachError> {
+pub(super) fn to_server(host: &str, port: u16, auth: &Auth) -> Result<Connection, ConnectError> {
     let (stream, address) = dial(host, port)?;
     let local_address = stream.local_addr().ok().map(|local| local.ip().to_canonical());
     let duplex = stream
         .set_nodelay(true)
         .and_then(|()| Duplex::of_socket(stream))
-        .map_err(|error| ReachError::Link(error.into()))?;
+        .map_err(|error| ConnectError::Control(error.into()))?;
     let key = if let Auth::Key(key) = auth { Some(key) } else { None };
-    match handshake::as_client(duplex, key, 0, Patience::interruptible(GREETING)) {
+    match handshake::as_client(duplex, key, 0, Deadline::interruptible(GREETING)) {
         Ok(_) if matches!(auth, Auth::Unset) => {
-            Err(ReachError::Rejected { address, rejection: Rejection::ServerIsOpen })
+            Err(ConnectError::Rejected { address, rejection: HandshakeError::ServerIsOpen })
         }
         Ok(link) => Ok(Connection::plain(link, local_address)),
-        Err(Rejection::Link(LinkError::Interrupted)) => Err(ReachError::Link(LinkError::Interrupted)),
-        Err(rejection) => Err(ReachError::Rejected { address, rejection }),
+        Err(HandshakeError::Control(ControlError::Interrupted)) => {
+            Err(ConnectError::Control(ControlError::Interrupted))
+        }
+        Err(rejection) => Err(ConnectError::Rejected { address, rejection }),
     }
 }
 
-fn through_ssh(target: &Target, copy: bool) -> Result<Connection, ReachError> {
-    let errand = Errand { arguments: "serve --stdio", prompts: ssh::can_prompt() };
+fn through_ssh(target: &Target, copy: bool) -> Result<Connection, ConnectError> {
+    let errand = RemoteCommand { arguments: "serve --stdio", prompts: ssh::can_prompt() };
     let time = if errand.prompts { SSH_WITH_PROMPTS } else { SSH_UNATTENDED };
-    ssh_with(target, copy, errand, Patience::interruptible(time))
+    ssh_with(target, copy, errand, Deadline::interruptible(time))
 }
 
 pub(super) fn ssh_with(
     target: &Target,
     copy: bool,
-    errand: Errand,
-    patience: Patience,
-) -> Result<Connection, ReachError> {
+    errand: RemoteCommand,
+    patience: Deadline,
+) -> Result<Connection, ConnectError> {
     let (mut ssh, duplex) =
-        Ssh::start(target, copy, errand, patience).map_err(|error| ReachError::Link(error.into()))?;
+        Ssh::start(target, copy, errand, patience).map_err(|error| ConnectError::Control(error.into()))?;
     match duplex
-        .map_err(Rejection::from)
+        .map_err(HandshakeError::from)
         .and_then(|duplex| handshake::as_client(duplex, None, LOGIN_NOISE, patience))
     {
         Ok(link) => Ok(Connection { link, local_address: None, _ssh: Some(ssh), _thread: None }),
-        Err(Rejection::Link(LinkError::Interrupted)) => Err(ReachError::Link(LinkError::Interrupted)),
+        Err(HandshakeError::Control(ControlError::Interrupted)) => {
+            Err(ConnectError::Control(ControlError::Interrupted))
+        }
         Err(rejection) => {
             let (status, said) = ssh.last_words();
-            Err(ReachError::Ssh { target: target.clone(), copy, status, said, rejection })
+            Err(ConnectError::Ssh { target: target.clone(), copy, status, said, rejection })
         }
     }
 }

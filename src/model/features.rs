@@ -27,11 +27,11 @@ impl Service {
         self != Self::Rc
     }
 
-    pub(super) fn qp_type(self) -> QpType {
+    pub fn qp_type(self) -> QpType {
         [QpType::Rc, QpType::Uc, QpType::Ud { qkey: QKEY }][self as usize]
     }
 
-    pub(super) fn receive_header(self) -> usize {
+    pub fn receive_header(self) -> usize {
         if self == Self::Ud { DATAGRAM_HEADER } else { 0 }
     }
 }
@@ -48,7 +48,7 @@ pub enum Memory {
 }
 
 impl Memory {
-    pub(super) fn backing(self) -> Backing {
+    pub fn backing(self) -> Backing {
         match self {
             Self::Pinned => Backing::Pinned,
             Self::HugePages => Backing::HugePages,
@@ -82,7 +82,7 @@ pub struct Features {
 }
 
 impl Features {
-    pub(super) fn check(&self, plan: &Plan) -> Result<(), &'static str> {
+    pub fn check(&self, plan: &Plan) -> Result<(), &'static str> {
         let rule = |holds: bool, text| if holds { Ok(()) } else { Err(text) };
         rule(self.service != Service::Ud || plan.op == Op::Send, "UD carries only sends")?;
         rule(self.service != Service::Uc || !plan.op.fetches(), "UC carries only sends and writes")?;

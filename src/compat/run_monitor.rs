@@ -2,8 +2,9 @@
 
 use super::control::{self, Control, News};
 use super::failure::{Failure, Result};
-use crate::bench::{Fault, Flow, Span, Watch};
+use crate::bench::{Flow, RunControl};
 use crate::interrupt;
+use crate::model::{Fault, Span};
 use std::time::{Duration, Instant};
 
 /// What the peer sent just before it finished or left may still be on its way for this long.
@@ -49,7 +50,7 @@ impl Window {
     }
 }
 
-pub(super) struct Gauge<'a> {
+pub(super) struct RunMonitor<'a> {
     control: Option<&'a mut Control>,
     length: Length,
     /// For an end that only receives, the time starts with the first message.
@@ -70,7 +71,7 @@ pub(super) struct Gauge<'a> {
     each_period: Option<&'a mut dyn FnMut(Span)>,
 }
 
-impl<'a> Gauge<'a> {
+impl<'a> RunMonitor<'a> {
     pub(super) fn new(control: Option<&'a mut Control>, length: Length) -> Self {
         let now = Instant::now();
         Self {
@@ -154,7 +155,7 @@ impl<'a> Gauge<'a> {
     }
 }
 
-impl Watch for Gauge<'_> {
+impl RunControl for RunMonitor<'_> {
     fn check(&mut self, messages: u64, _: Duration) -> Flow {
         let now = Instant::now();
         self.count(messages, now);
@@ -182,9 +183,9 @@ impl Watch for Gauge<'_> {
 }
 
 /// For an end with nothing to measure: says stop as soon as the peer speaks or leaves.
-pub(super) struct Vigil<'a>(pub(super) &'a mut Control);
+pub(super) struct PeerWaiter<'a>(pub(super) &'a mut Control);
 
-impl Watch for Vigil<'_> {
+impl RunControl for PeerWaiter<'_> {
     fn check(&mut self, _: u64, idle: Duration) -> Flow {
         if self.0.news(idle) != News::Nothing || interrupt::requested() { Flow::Stop } else { Flow::Continue }
     }

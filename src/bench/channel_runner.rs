@@ -1,12 +1,12 @@
 //! Measuring the message channel, through the API that an application would use.
 
 use super::adapter::Adapter;
-use super::conduit::Conduit;
+use super::channel_endpoint::ChannelEndpoint;
 use super::latency::Samples;
-use super::measurement::Span;
 use super::meter::Meter;
 use super::pattern::Pattern;
-use super::{Address, Fault, Flow, Harness, Mode, Plan, Role, Tally, Watch, Wiring};
+use super::{Address, ConnectionParams, Flow, RunControl, Runner};
+use crate::model::{Fault, InitiatorStats, Mode, Plan, Role, Span};
 use nix::poll::{PollFd, PollFlags, poll};
 use rdmakit_channel::{Config, Error};
 use std::os::fd::AsFd;
@@ -18,8 +18,8 @@ const CONTROL_SLOTS: u32 = 3;
 const TURNS: u32 = 32;
 const STALL: Duration = Duration::from_secs(15);
 
-pub(super) struct ChannelRig {
-    conduit: Conduit,
+pub(super) struct ChannelRunner {
+    conduit: ChannelEndpoint,
     plan: Plan,
     role: Role,
     sent: u64,
@@ -48,7 +48,7 @@ fn ready<T>(outcome: rdmakit_channel::Result<T>) -> Result<Option<T>, Fault> {
 
 /// The pace of a loop: its deadline, and its looks at the watcher.
 struct Pace<'a> {
-    watch: &'a mut dyn Watch,
+    watch: &'a mut dyn RunControl,
     turns: u32,
     stopping: bool,
     now: Instant,
@@ -57,7 +57,7 @@ struct Pace<'a> {
 }
 
 impl<'a> Pace<'a> {
-    fn new(watch: &'a mut dyn Watch, expects: bool) -> Self {
+    fn new(watch: &'a mut dyn RunControl, expects: bool) -> Self {
         let now = Instant::now();
         Self { watch, turns: 0, stopping: false, now, moved: expects.then_some((0, now)) }
     }
@@ -85,7 +85,7 @@ impl<'a> Pace<'a> {
     }
 }
 
-impl ChannelRig {
+impl ChannelRunner {
     pub(super) fn memory(plan: &Plan) -> u64 {
         config(plan, u32::MAX).locked_memory().saturating_add(plan.size.into())
     }
@@ -94,13 +94,13 @@ impl ChannelRig {
         adapter: Adapter,
         plan: &Plan,
         role: Role,
-        wiring: &Wiring,
+        wiring: &ConnectionParams,
         peer: Option<&Address>,
     ) -> Result<Self, Fault> {
         let config = config(plan, adapter.context.attr().max_queue_depth);
         let expected = vec![0; if plan.verify.is_some() { plan.size as usize } else { 0 }];
         Ok(Self {
-            conduit: Conduit::new(adapter, config, wiring, peer)?,
+            conduit: ChannelEndpoint::new(adapter, config, wiring, peer)?,
             plan: plan.clone(),
             role,
             sent: 0,
@@ -165,17 +165,17 @@ impl ChannelRig {
         Ok(true)
     }
 
-    fn stream(&mut self, pace: &mut Pace<'_>) -> Result<Tally, Fault> {
+    fn stream(&mut self, pace: &mut Pace<'_>) -> Result<InitiatorStats, Fault> {
         let (limit, both) = (self.plan.limit_for(self.role), self.plan.initiates(self.role.peer()));
         let mut meter = limit.steady.map(|span| Meter::new(span, 4 * u64::from(self.plan.depth)));
         let (started, mut steady, mut ending) = (Instant::now(), None, false);
         loop {
             ending |= limit.count == Some(self.sent);
             if ending && ready(self.conduit.channel()?.halves().0.finish())?.is_some() {
-                return Ok(Tally {
+                return Ok(InitiatorStats {
                     whole: Span { messages: self.sent, elapsed: started.elapsed() },
                     steady,
-                    ..Tally::default()
+                    ..InitiatorStats::default()
                 });
             }
             let moved = (!ending && self.try_send()?) | (both && self.try_receive()?);
@@ -207,7 +207,7 @@ impl ChannelRig {
         Ok(true)
     }
 
-    fn rally(&mut self, pace: &mut Pace<'_>) -> Result<Tally, Fault> {
+    fn rally(&mut self, pace: &mut Pace<'_>) -> Result<InitiatorStats, Fault> {
         let (limit, mut samples) = (self.plan.limit, Samples::new()?);
         let mut meter = limit.steady.map(|span| Meter::new(span, 200));
         let (started, mut whole, mut steady) = (Instant::now(), Span::default(), false);
@@ -225,23 +225,28 @@ impl ChannelRig {
             steady = meter.as_mut().is_some_and(|meter| meter.sample(whole).is_some());
             pace.turn(self.received, false)?;
         }
-        Ok(Tally { whole, steady: steady.then_some(whole), latency: samples.summary(), ..Tally::default() })
+        Ok(InitiatorStats {
+            whole,
+            steady: steady.then_some(whole),
+            latency: samples.summary(),
+            ..InitiatorStats::default()
+        })
     }
 }
 
-impl Harness for ChannelRig {
+impl Runner for ChannelRunner {
     fn address(&self) -> Address {
         self.conduit.address()
     }
 
-    fn connect(&mut self, peer: &Address, _: &Wiring) -> Result<(), Fault> {
+    fn connect(&mut self, peer: &Address, _: &ConnectionParams) -> Result<(), Fault> {
         let (sender, receiver) = self.conduit.connect(peer)?.halves();
         sender.set_nonblocking(true);
         receiver.set_nonblocking(true);
         Ok(())
     }
 
-    fn initiate(&mut self, watch: &mut dyn Watch) -> Result<Option<Tally>, Fault> {
+    fn initiate(&mut self, watch: &mut dyn RunControl) -> Result<Option<InitiatorStats>, Fault> {
         let mut pace = Pace::new(watch, true);
         match self.plan.mode {
             _ if !self.plan.initiates(self.role) => Ok(None),
@@ -250,7 +255,7 @@ impl Harness for ChannelRig {
         }
     }
 
-    fn serve(&mut self, watch: &mut dyn Watch) -> Result<(), Fault> {
+    fn serve(&mut self, watch: &mut dyn RunControl) -> Result<(), Fault> {
         let mut pace = Pace::new(watch, false);
         let echoes = self.plan.mode == Mode::Latency && !self.plan.initiates(self.role);
         while self.until(&mut pace, true, Self::try_receive, false)?
@@ -262,7 +267,7 @@ impl Harness for ChannelRig {
     }
 
     /// The sender has had the channel's receipt, so everything has been read by now.
-    fn settle(&mut self, sent: u64, _: &mut dyn Watch) -> Result<(), Fault> {
+    fn settle(&mut self, sent: u64, _: &mut dyn RunControl) -> Result<(), Fault> {
         let right = self.plan.mode == Mode::Latency || self.received == sent;
         if right { Ok(()) } else { Err(Fault::WrongCount { sent, received: self.received }) }
     }

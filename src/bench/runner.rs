@@ -1,28 +1,29 @@
 //! One end of a run, as the control protocol drives it.
 
 use super::adapter::Adapter;
-use super::channel::ChannelRig;
-use super::team::Team;
-use super::{Address, Fault, Op, Plan, Rig, Role, Tally, Watch, Wiring};
+use super::channel_runner::ChannelRunner;
+use super::threaded_runner::ThreadedRunner;
+use super::{Address, ConnectionParams, QpRunner, RunControl};
 use crate::host::process;
+use crate::model::{Fault, InitiatorStats, Op, Plan, Role};
 use rdmakit_verbs::QueuePair;
 
 const SURELY_FREE: u64 = 32 << 20;
 
 /// The calls come in this order.
-pub trait Harness {
+pub trait Runner {
     fn address(&self) -> Address;
-    fn connect(&mut self, peer: &Address, wiring: &Wiring) -> Result<(), Fault>;
+    fn connect(&mut self, peer: &Address, wiring: &ConnectionParams) -> Result<(), Fault>;
     /// Those that `connect` has left for librdmacm.
     fn unconnected(&mut self) -> &mut [QueuePair] {
         &mut []
     }
     /// Starts operations until the plan's limit, if this end is one that does.
-    fn initiate(&mut self, watch: &mut dyn Watch) -> Result<Option<Tally>, Fault>;
+    fn initiate(&mut self, watch: &mut dyn RunControl) -> Result<Option<InitiatorStats>, Fault>;
     /// Serves the peer's operations until the watcher says stop.
-    fn serve(&mut self, watch: &mut dyn Watch) -> Result<(), Fault>;
+    fn serve(&mut self, watch: &mut dyn RunControl) -> Result<(), Fault>;
     /// Sees that each of the messages that the peer has `sent` arrived, and no more.
-    fn settle(&mut self, sent: u64, watch: &mut dyn Watch) -> Result<(), Fault>;
+    fn settle(&mut self, sent: u64, watch: &mut dyn RunControl) -> Result<(), Fault>;
 }
 
 /// Leaves the calling thread beside the adapter. Receives are posted; nothing is sent. A server gives
@@ -30,9 +31,9 @@ pub trait Harness {
 pub fn harness(
     adapter: Adapter,
     plan: &Plan,
-    wiring: &Wiring,
+    wiring: &ConnectionParams,
     client: Option<&Address>,
-) -> Result<Box<dyn Harness>, Fault> {
+) -> Result<Box<dyn Runner>, Fault> {
     let role = if client.is_some() { Role::Server } else { Role::Client };
     // Every page is touched, so asking for too much would end in the kernel killing something.
     let needed = memory(plan, role);
@@ -47,16 +48,16 @@ pub fn harness(
         return Err(Fault::Unsupported { what });
     }
     Ok(match (plan.op, plan.threads) {
-        (Op::Channel, _) => Box::new(ChannelRig::new(adapter, plan, role, wiring, client)?),
-        (_, 1) => Box::new(Rig::new(adapter, plan, role)?),
-        _ => Box::new(Team::new(&adapter, plan, role)?),
+        (Op::Channel, _) => Box::new(ChannelRunner::new(adapter, plan, role, wiring, client)?),
+        (_, 1) => Box::new(QpRunner::new(adapter, plan, role)?),
+        _ => Box::new(ThreadedRunner::new(&adapter, plan, role)?),
     })
 }
 
 /// About how many bytes `role` takes for a plan that has passed its check.
 pub fn memory(plan: &Plan, role: Role) -> u64 {
     match plan.op {
-        Op::Channel => ChannelRig::memory(plan),
-        _ => Rig::memory(&Team::share(plan), role).saturating_mul(plan.threads.into()),
+        Op::Channel => ChannelRunner::memory(plan),
+        _ => QpRunner::memory(&ThreadedRunner::share(plan), role).saturating_mul(plan.threads.into()),
     }
 }

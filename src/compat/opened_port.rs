@@ -1,12 +1,13 @@
 //! Choosing and opening this end's port, knowing nothing of the peer but its address.
 
-use super::failure::{Failure, Result, Trail};
+use super::failure::{Failure, FailureContext, Result};
 use super::remark;
-use crate::bench::{Adapter, Adapters, Address, Attachment};
+use crate::bench::{Adapter, Adapters, Address, PortSelection};
 use crate::diagnose;
 use crate::host::inventory::{DeviceKind, Inventory, SOFT};
+use crate::model::{Host, Pair};
 use crate::name::Name;
-use crate::path::{self, Host, Pair, Path, Pick, View};
+use crate::path::{self, HostView, Path, PortFilter};
 use rdmakit_verbs::{CmConnection, Gid, Lid, LinkLayer, Mtu, Psn, QpNumber, ROCE_V2_PORT, SoftEndpoint};
 use std::net::IpAddr;
 
@@ -15,14 +16,19 @@ const USUAL_SOCKET_BUFFER: u32 = 208 << 10;
 
 /// The ports that the flags leave to choose from.
 pub(super) struct Survey {
-    view: View,
+    view: HostView,
     through_cm: bool,
 }
 
 impl Survey {
     /// Fails at once if none is usable. Without an index, GIDs of the other address family are left
     /// out, since the peer chooses its own by family alone.
-    pub(super) fn take(pick: &Pick, ipv6: bool, through_cm: bool, trail: &mut Trail) -> Result<Self> {
+    pub(super) fn take(
+        pick: &PortFilter,
+        ipv6: bool,
+        through_cm: bool,
+        trail: &mut FailureContext,
+    ) -> Result<Self> {
         trail.pick = pick.clone();
         let soft = pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT);
         let mut inventory = if soft { Inventory::soft() } else { Inventory::system() };
@@ -33,15 +39,20 @@ impl Survey {
             }
         }
         let survey = Self {
-            view: View { inventory, pick: pick.clone(), control: None, routes: [].into() },
+            view: HostView { inventory, pick: pick.clone(), control: None, routes: [].into() },
             through_cm,
         };
         survey.best(survey.view.clone()).map(|_| survey)
     }
 
     /// Opens the port that has the address `ours`, from which the route to the peer leaves, or else the likeliest.
-    pub(super) fn open(&self, ours: IpAddr, theirs: Option<IpAddr>, trail: &mut Trail) -> Result<Site> {
-        let path = self.best(View { control: Some(ours), ..self.view.clone() })?;
+    pub(super) fn open(
+        &self,
+        ours: IpAddr,
+        theirs: Option<IpAddr>,
+        trail: &mut FailureContext,
+    ) -> Result<OpenedPort> {
+        let path = self.best(HostView { control: Some(ours), ..self.view.clone() })?;
         let end = &path.ends.local;
         if self.view.pick.gid_index.is_none() && end.port.link_layer == LinkLayer::Ethernet {
             let why = if end.gid.gid.ip() == ours {
@@ -56,25 +67,25 @@ impl Survey {
     }
 
     /// Opens the port that librdmacm has chosen.
-    pub(super) fn open_for(&self, route: &CmConnection, trail: &mut Trail) -> Result<Site> {
+    pub(super) fn open_for(&self, route: &CmConnection, trail: &mut FailureContext) -> Result<OpenedPort> {
         let pick =
-            Pick { device: Some(Name::new(route.device())), port: Some(route.port()), gid_index: None };
+            PortFilter { device: Some(Name::new(route.device())), port: Some(route.port()), gid_index: None };
         self.attach(
-            self.best(View { pick, control: Some(route.gid().ip()), ..self.view.clone() })?,
+            self.best(HostView { pick, control: Some(route.gid().ip()), ..self.view.clone() })?,
             false,
             trail,
         )
     }
 
-    fn attach(&self, path: Path, any_udp_port: bool, trail: &mut Trail) -> Result<Site> {
+    fn attach(&self, path: Path, any_udp_port: bool, trail: &mut FailureContext) -> Result<OpenedPort> {
         trail.path = Some(path.clone());
-        let at = Attachment { peer_is_soft: any_udp_port, ..Attachment::of(&path, Host::Local) };
+        let at = PortSelection { peer_is_soft: any_udp_port, ..PortSelection::of(&path, Host::Local) };
         let adapter = Adapters::default().attach(&at)?;
-        Ok(Site { adapter, path })
+        Ok(OpenedPort { adapter, path })
     }
 
     /// Ranks this host's ports as if the peer had the same.
-    fn best(&self, view: View) -> Result<Path> {
+    fn best(&self, view: HostView) -> Result<Path> {
         let views = Pair { local: view.clone(), remote: view };
         let found =
             if self.through_cm { path::candidates_through_cm(&views) } else { path::candidates(&views) }
@@ -83,13 +94,13 @@ impl Survey {
     }
 }
 
-pub(super) struct Site {
+pub(super) struct OpenedPort {
     pub(super) adapter: Adapter,
     /// With our own end in both places.
     pub(super) path: Path,
 }
 
-impl Site {
+impl OpenedPort {
     fn is_soft(&self) -> bool {
         self.path.ends.local.port.kind == DeviceKind::Soft
     }

@@ -1,7 +1,7 @@
 //! What `mesh` adds to the JSON document. Its fields are a released interface: add, but never rename or remove.
 
-use super::hostlist::MOST_HOSTS;
-use crate::diagnose::{Verdict, setup_fix};
+use super::Verdict;
+use crate::model::hostlist::MOST_HOSTS;
 use serde::de::{DeserializeSeed, Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::borrow::Cow;
@@ -13,8 +13,8 @@ const MOST_PAIRS: usize = 1 << 26;
 /// Text in here may come from a file, so whoever shows it escapes it.
 #[derive(Default, Serialize)]
 pub struct Fleet {
-    pub hosts: Vec<Host>,
-    pub rails: Vec<Rail>,
+    pub hosts: Vec<HostRecord>,
+    pub rails: Vec<RailRecord>,
     pub culprits: Vec<Culprit>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub many_to_one: Vec<ManyToOne>,
@@ -23,28 +23,28 @@ pub struct Fleet {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Host {
+pub struct HostRecord {
     pub name: String,
     /// It never joined, or it left before the end.
     pub lost: bool,
     /// By rail.
-    pub ports: BTreeMap<String, Port>,
+    pub ports: BTreeMap<String, PortSummary>,
 }
 
 /// What is compared across the fleet, under the names that `devices` gives it.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Port {
+pub struct PortSummary {
     pub device: String,
     pub port: u8,
     pub data_gbps: Option<f64>,
     pub active_mtu: Option<u32>,
-    pub pcie: Option<crate::host::pcie::Link>,
+    pub pcie: Option<crate::model::PcieLink>,
     pub firmware: Option<String>,
 }
 
-impl Port {
-    pub(super) fn rate(&self) -> Option<String> {
+impl PortSummary {
+    pub fn rate(&self) -> Option<String> {
         self.data_gbps.map(|rate| format!("{} Gb/s", (rate * 10.0).round() / 10.0))
     }
 
@@ -62,7 +62,7 @@ impl Port {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Rail {
+pub struct RailRecord {
     pub name: String,
     pub median_gbps: Option<f32>,
     /// The figures then describe CPUs, and not an adapter.
@@ -240,17 +240,5 @@ impl Culprit {
             (None, _) => host.clone(),
         };
         self.rail.iter().fold(who, |who, rail| format!("{who}, on rail {rail}"))
-    }
-}
-
-impl Fleet {
-    /// The hosts to take out of service, folded. A pair or a split blames no host, and neither does a setting.
-    pub fn hosts_to_pull(&self) -> String {
-        let blamed = self
-            .culprits
-            .iter()
-            .filter(|culprit| culprit.peer.is_none() && setup_fix(&culprit.finding).is_none());
-        let names: Vec<_> = blamed.map(|culprit| crate::name::Name::new(&culprit.host)).collect();
-        super::hostlist::fold(names.iter().map(|name| name.as_str()))
     }
 }

@@ -1,10 +1,9 @@
 //! Judging one figure.
 
 use super::{LINK_FILLING_SIZE, PASS, WARN};
-use crate::bench::{Direction, MAX_READS, Measurement, Mode, Op};
-use crate::diagnose::Severity;
 use crate::host::counters::Counters;
-use crate::path::{Ceiling, Host, Pair, Path};
+use crate::model::{Direction, Host, MAX_READS, Measurement, Mode, Op, Pair, Severity};
+use crate::path::{Ceiling, Path};
 use crate::units::figure;
 use std::time::Duration;
 
@@ -15,7 +14,7 @@ const TRICKLE: f64 = 0.05;
 
 /// A measurement beside the most that its path could carry.
 #[derive(Clone, Debug)]
-pub struct Rated {
+pub struct JudgedMeasurement {
     pub measurement: Measurement,
     /// `None` where there is none, or the figure shows that it was wrong.
     pub ceiling_gbps: Option<f64>,
@@ -26,7 +25,7 @@ pub struct Rated {
     pub(super) long_trip_us: Option<f64>,
 }
 
-impl Rated {
+impl JudgedMeasurement {
     pub fn new(path: &Path, measurement: Measurement) -> Self {
         let plan = &measurement.plan;
         let directions = if plan.direction == Direction::Both { 2.0 } else { 1.0 };

@@ -1,10 +1,10 @@
 //! What to test on one rail, and in which order: the rounds, then each suspect alone.
 
-use super::culprits::{self, Trouble, Who};
-use super::matrix::{Convergence, Sheet, Trial, Yardstick};
-use super::message::{Load, Outcome, Purpose};
+use super::culprits::{self, Scope, Symptom};
+use super::matrix::{IncastResult, PairResult, RailResults, Thresholds};
+use super::message::{Load, PairOutcome, Purpose};
 use super::rails::Rail;
-use super::{Plan, schedule};
+use super::{MeshPlan, schedule};
 use crate::diagnose::speed::LINK_FILLING_SIZE;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
@@ -17,7 +17,7 @@ const SAMPLES: usize = 2;
 const CONVERGENCE_FACTOR: u32 = 8;
 
 /// The hosts, as a campaign needs them.
-pub(super) trait Field {
+pub(super) trait PairTester {
     fn is_present(&self, member: u32) -> bool;
     fn is_stopped(&self) -> bool;
     fn is_one_machine(&self) -> bool;
@@ -28,43 +28,43 @@ pub(super) trait Field {
         pairs: &[[u32; 2]],
         purpose: Purpose,
         load: Load,
-    ) -> (Vec<Option<Outcome>>, Duration);
+    ) -> (Vec<Option<PairOutcome>>, Duration);
 }
 
-struct Campaign<'a, F> {
+struct RailTest<'a, F> {
     field: &'a mut F,
-    plan: &'a Plan,
+    plan: &'a MeshPlan,
     progress: &'a dyn Fn(&str),
-    sheet: Sheet,
+    sheet: RailResults,
 }
 
 pub(super) fn run(
-    field: &mut impl Field,
+    field: &mut impl PairTester,
     rail: Rail,
-    plan: &Plan,
+    plan: &MeshPlan,
     target: Option<u32>,
     progress: &dyn Fn(&str),
-) -> Sheet {
-    let sheet = Sheet {
+) -> RailResults {
+    let sheet = RailResults {
         mtus: vec![None; rail.picks.len()],
         link_gbps: vec![0.0; rail.picks.len()],
         rail,
         load: plan.load,
         trials: Vec::new(),
-        yardstick: Yardstick::default(),
+        yardstick: Thresholds::default(),
         diagnoses: HashMap::new(),
         causes: BTreeMap::new(),
         cleared: Vec::new(),
         convergence: None,
     };
-    let mut campaign = Campaign { field, plan, progress, sheet };
+    let mut campaign = RailTest { field, plan, progress, sheet };
     campaign.rounds(plan.quick || target.is_some());
     campaign.prove_suspects();
     campaign.sheet.convergence = target.and_then(|target| campaign.converge(target));
     campaign.sheet
 }
 
-impl<F: Field> Campaign<'_, F> {
+impl<F: PairTester> RailTest<'_, F> {
     fn say(&self, what: &str) {
         (self.progress)(&format!("rail {}: {what}", self.sheet.rail.name));
     }
@@ -94,9 +94,9 @@ impl<F: Field> Campaign<'_, F> {
         // Figures taken alone are higher wherever pairs share something, and must not raise the bar for the rest.
         let cpu_bound = self.sheet.rail.software || self.plan.load.size < LINK_FILLING_SIZE;
         self.sheet.yardstick =
-            Yardstick::new(&self.sheet.trials, members, cpu_bound, self.plan.load.min_gbps);
+            Thresholds::new(&self.sheet.trials, members, cpu_bound, self.plan.load.min_gbps);
         self.sample_if_all_low();
-        for trouble in [Trouble::Broken, Trouble::Slow].into_iter().filter(|_| quick) {
+        for trouble in [Symptom::Broken, Symptom::Slow].into_iter().filter(|_| quick) {
             for _ in 0..MOST_BRIDGING_ROUNDS {
                 let groups = culprits::groups(&self.sheet, &self.present(), trouble);
                 let pairs =
@@ -118,9 +118,9 @@ impl<F: Field> Campaign<'_, F> {
             for (&ends, outcome) in pairs.iter().zip(outcomes) {
                 let Some(outcome) = outcome else { continue };
                 self.sheet.keep_cause(self.sheet.trials.len(), &outcome);
-                self.sheet.trials.push(Trial { ends, legs: outcome.legs, alone: 0 });
+                self.sheet.trials.push(PairResult { ends, legs: outcome.legs, alone: 0 });
                 for (side, end) in ends.map(|end| end as usize).into_iter().enumerate() {
-                    let Sheet { mtus, link_gbps, .. } = &mut self.sheet;
+                    let RailResults { mtus, link_gbps, .. } = &mut self.sheet;
                     mtus[end] = outcome.mtus.map(|mtus| mtus[side]).or(mtus[end]);
                     link_gbps[end] = link_gbps[end].max(outcome.link_gbps.unwrap_or(0.0));
                 }
@@ -134,7 +134,7 @@ impl<F: Field> Campaign<'_, F> {
         while budget > 0 && !self.field.is_stopped() {
             let mut suspects = culprits::find(&self.sheet, &self.present());
             suspects.retain(|suspect| !suspect.is_proven(&self.sheet));
-            suspects.sort_by_key(|suspect| matches!(suspect.who, Who::Pair(_)));
+            suspects.sort_by_key(|suspect| matches!(suspect.who, Scope::Pair(_)));
             // Each of them takes two, and half a proof is worth nothing.
             suspects.truncate(budget.div_ceil(2));
             if suspects.is_empty() {
@@ -149,7 +149,7 @@ impl<F: Field> Campaign<'_, F> {
                 }
                 // The worst first, since a figure that was never taken alone does not set the severity.
                 let urgency = |&&index: &&usize| {
-                    let Trial { legs, alone, .. } = &self.sheet.trials[index];
+                    let PairResult { legs, alone, .. } = &self.sheet.trials[index];
                     (*alone, Reverse(legs.iter().map(|leg| self.sheet.yardstick.grade(leg)).max()))
                 };
                 if let Some(&index) = trials.iter().min_by_key(urgency) {
@@ -161,8 +161,8 @@ impl<F: Field> Campaign<'_, F> {
     }
 
     fn sample_if_all_low(&mut self) {
-        let Sheet { trials, yardstick, .. } = &self.sheet;
-        let typical = |trial: &Trial| {
+        let RailResults { trials, yardstick, .. } = &self.sheet;
+        let typical = |trial: &PairResult| {
             !trial.is_broken()
                 && trial.legs.iter().any(|leg| yardstick.absolute(leg).is_some())
                 && !trial.legs.iter().any(|leg| yardstick.stands_out(leg))
@@ -173,7 +173,7 @@ impl<F: Field> Campaign<'_, F> {
             .collect();
         samples.into_iter().for_each(|index| self.retest(index, Purpose::Explain));
         // Where a sample recovers, the fabric cannot carry a whole round, and the good pairs are only neighbours.
-        let Sheet { trials, yardstick, cleared, .. } = &mut self.sheet;
+        let RailResults { trials, yardstick, cleared, .. } = &mut self.sheet;
         yardstick.all_low = yardstick.all_low && !(cleared.is_empty() && yardstick.has_healthy_part(trials));
     }
 
@@ -205,18 +205,18 @@ impl<F: Field> Campaign<'_, F> {
     }
 
     /// Senders that are at fault by themselves are left out, as they would pass for victims of the load.
-    fn converge(&mut self, target: u32) -> Option<Convergence> {
+    fn converge(&mut self, target: u32) -> Option<IncastResult> {
         let mut senders = self.hosts();
         for suspect in culprits::find(&self.sheet, &self.present()) {
             senders.retain(|sender| match &suspect.who {
-                Who::Host(host) => sender != host,
-                Who::Pair(pair) => {
+                Scope::Host(host) => sender != host,
+                Scope::Pair(pair) => {
                     !pair.contains(&target) || pair.iter().all(|end| end != sender || *end == target)
                 }
-                Who::Groups(groups) => {
+                Scope::Groups(groups) => {
                     groups.iter().all(|group| group.contains(sender) == group.contains(&target))
                 }
-                Who::Everyone => false,
+                Scope::Everyone => false,
             });
         }
         senders.remove(senders.iter().position(|&sender| sender == target)?);
@@ -229,6 +229,6 @@ impl<F: Field> Campaign<'_, F> {
             .zip(outcomes)
             .filter_map(|(sender, outcome)| Some((sender, outcome?)))
             .collect();
-        (!senders.is_empty() && !self.field.is_stopped()).then_some(Convergence { target, senders, elapsed })
+        (!senders.is_empty() && !self.field.is_stopped()).then_some(IncastResult { target, senders, elapsed })
     }
 }

@@ -3,7 +3,8 @@
 //! A thread of its own reads and keeps the heartbeat going, so that both go on while the owner spins
 //! in a measuring loop or is blocked in a driver.
 
-use super::pipe::{Duplex, Patience, Pipe};
+use super::pipe::{Deadline, Duplex, Pipe};
+use crate::model::ControlError;
 use nix::poll::{PollFd, PollFlags, poll};
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -28,27 +29,7 @@ const RECORD_LEN: usize = u16::MAX as usize - TAG_LEN - 1;
 const MORE: u8 = 0;
 const LAST: u8 = 1;
 
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum LinkError {
-    #[error("the connection was closed")]
-    Closed,
-    #[error("the other side stopped answering")]
-    Silent,
-    #[error("interrupted")]
-    Interrupted,
-    #[error("{0}")]
-    Io(Arc<io::Error>),
-    #[error("protocol error: {0}")]
-    Protocol(String),
-}
-
-impl From<io::Error> for LinkError {
-    fn from(error: io::Error) -> Self {
-        Self::Io(error.into())
-    }
-}
-
-impl From<snow::Error> for LinkError {
+impl From<snow::Error> for ControlError {
     fn from(error: snow::Error) -> Self {
         Self::Protocol(error.to_string())
     }
@@ -59,18 +40,21 @@ struct Shared {
     /// With the number of the next record.
     to: Mutex<(Pipe, u64)>,
     /// Why the reader stopped.
-    ended: OnceLock<LinkError>,
+    ended: OnceLock<ControlError>,
 }
 
-pub(super) struct Link {
+pub(super) struct ControlConnection {
     shared: Arc<Shared>,
     inbox: Receiver<Vec<u8>>,
     /// Closing the pipe stops the thread.
     reader: Option<(PipeWriter, JoinHandle<()>)>,
 }
 
-impl Link {
-    pub(super) fn start(Duplex(from, to): Duplex, noise: StatelessTransportState) -> Result<Self, LinkError> {
+impl ControlConnection {
+    pub(super) fn start(
+        Duplex(from, to): Duplex,
+        noise: StatelessTransportState,
+    ) -> Result<Self, ControlError> {
         let shared = Arc::new(Shared { noise, to: Mutex::new((to, 0)), ended: OnceLock::new() });
         let (deliver, inbox) = mpsc::sync_channel(MOST_WAITING);
         let (stopped, stop) = io::pipe()?;
@@ -82,16 +66,16 @@ impl Link {
         Ok(Self { shared, inbox, reader: Some((stop, thread)) })
     }
 
-    pub(super) fn send(&self, message: &impl Serialize) -> Result<(), LinkError> {
+    pub(super) fn send(&self, message: &impl Serialize) -> Result<(), ControlError> {
         self.shared.send(message)
     }
 
-    pub(super) fn outlet(&self) -> Outlet {
-        Outlet(Arc::downgrade(&self.shared))
+    pub(super) fn outlet(&self) -> ControlSender {
+        ControlSender(Arc::downgrade(&self.shared))
     }
 
     /// The next message if one comes within `wait`. With no wait this takes no lock and makes no system call.
-    pub(super) fn poll<T: DeserializeOwned>(&self, wait: Duration) -> Result<Option<T>, LinkError> {
+    pub(super) fn poll<T: DeserializeOwned>(&self, wait: Duration) -> Result<Option<T>, ControlError> {
         let next = match wait {
             Duration::ZERO => self.inbox.try_recv().map_err(|error| error == mpsc::TryRecvError::Empty),
             _ => self.inbox.recv_timeout(wait).map_err(|error| error == RecvTimeoutError::Timeout),
@@ -99,13 +83,13 @@ impl Link {
         match next {
             Ok(bytes) => serde_json::from_slice(&bytes)
                 .map(Some)
-                .map_err(|error| LinkError::Protocol(error.to_string())),
+                .map_err(|error| ControlError::Protocol(error.to_string())),
             Err(true) => Ok(None),
-            Err(false) => Err(self.shared.ended.get().cloned().unwrap_or(LinkError::Closed)),
+            Err(false) => Err(self.shared.ended.get().cloned().unwrap_or(ControlError::Closed)),
         }
     }
 
-    pub(super) fn receive<T: DeserializeOwned>(&self, patience: Patience) -> Result<T, LinkError> {
+    pub(super) fn receive<T: DeserializeOwned>(&self, patience: Deadline) -> Result<T, ControlError> {
         loop {
             if let Some(message) = self.poll(patience.slice()?)? {
                 return Ok(message);
@@ -114,7 +98,7 @@ impl Link {
     }
 }
 
-impl Drop for Link {
+impl Drop for ControlConnection {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.reader.take() {
             drop(stop);
@@ -126,11 +110,11 @@ impl Drop for Link {
 
 /// Sends on a link from other threads, without keeping it open.
 #[derive(Clone)]
-pub struct Outlet(Weak<Shared>);
+pub struct ControlSender(Weak<Shared>);
 
-impl Outlet {
-    pub fn send(&self, message: &impl Serialize) -> Result<(), LinkError> {
-        self.0.upgrade().ok_or(LinkError::Closed)?.send(message)
+impl ControlSender {
+    pub fn send(&self, message: &impl Serialize) -> Result<(), ControlError> {
+        self.0.upgrade().ok_or(ControlError::Closed)?.send(message)
     }
 }
 
@@ -147,9 +131,9 @@ fn hand_over(deliver: &SyncSender<Vec<u8>>, mut message: Vec<u8>) -> bool {
 }
 
 impl Shared {
-    fn send(&self, message: &impl Serialize) -> Result<(), LinkError> {
-        let bytes = serde_json::to_vec(message).map_err(|error| LinkError::Protocol(error.to_string()))?;
-        let (mut to, patience) = (self.to.lock(), Patience::of(SILENCE));
+    fn send(&self, message: &impl Serialize) -> Result<(), ControlError> {
+        let bytes = serde_json::to_vec(message).map_err(|error| ControlError::Protocol(error.to_string()))?;
+        let (mut to, patience) = (self.to.lock(), Deadline::of(SILENCE));
         let mut parts = bytes.chunks(RECORD_LEN).peekable();
         while let Some(part) = parts.next() {
             self.write(&mut to, if parts.peek().is_some() { MORE } else { LAST }, part, patience)?;
@@ -162,8 +146,8 @@ impl Shared {
         (pipe, number): &mut (Pipe, u64),
         kind: u8,
         part: &[u8],
-        patience: Patience,
-    ) -> Result<(), LinkError> {
+        patience: Deadline,
+    ) -> Result<(), ControlError> {
         let mut frame = vec![0; 1 + part.len() + TAG_LEN];
         self.noise.write_message(*number, &[&[kind], part].concat(), &mut frame)?;
         *number += 1;
@@ -175,7 +159,7 @@ impl Shared {
         mut from: Pipe,
         stopped: &PipeReader,
         deliver: &SyncSender<Vec<u8>>,
-    ) -> Result<std::convert::Infallible, LinkError> {
+    ) -> Result<std::convert::Infallible, ControlError> {
         let (mut unread, mut message, mut chunk) = (Vec::new(), Vec::new(), vec![0; 1 << 16]);
         let (mut number, mut heard, mut spoke) = (0, Instant::now(), Instant::now());
         loop {
@@ -183,7 +167,7 @@ impl Shared {
             // Whatever the outcome, the steps below tell what it means.
             let _ = poll(&mut fds, HEARTBEAT.as_millis() as u16 / 2);
             if fds[0].any().unwrap_or(true) {
-                return Err(LinkError::Closed);
+                return Err(ControlError::Closed);
             }
             let count = from.read_some(&mut chunk)?;
             unread.extend_from_slice(&chunk[..count]);
@@ -198,16 +182,16 @@ impl Shared {
                 if message.len() > LONGEST_MESSAGE
                     || kind == LAST && !hand_over(deliver, std::mem::take(&mut message))
                 {
-                    return Err(LinkError::Protocol("too much was sent".into()));
+                    return Err(ControlError::Protocol("too much was sent".into()));
                 }
             }
             if heard.elapsed() > SILENCE {
-                return Err(LinkError::Silent);
+                return Err(ControlError::Silent);
             }
             // A heartbeat is an empty part. If the owner holds the lock, it is sending something better.
             if let Some(mut to) = self.to.try_lock().filter(|_| spoke.elapsed() >= HEARTBEAT) {
                 // After a failure the peer's last words may still be waiting, and reading ends the link.
-                let _ = self.write(&mut to, MORE, &[], Patience::of(HEARTBEAT));
+                let _ = self.write(&mut to, MORE, &[], Deadline::of(HEARTBEAT));
                 spoke = Instant::now();
             }
         }

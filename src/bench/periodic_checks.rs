@@ -2,8 +2,8 @@
 //! the clock, the deadline, asynchronous events, sleeping, and asking whether to go on.
 
 use super::endpoint::Endpoint;
-use super::{Fault, Mode, Plan};
 use crate::host::inventory::DeviceKind;
+use crate::model::{Fault, Mode, Plan};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::{TimeSpec, TimeValLike};
 use nix::time::{ClockId, clock_gettime};
@@ -33,14 +33,14 @@ pub enum Flow {
 }
 
 /// The world outside a run: the user and the control connection.
-pub trait Watch {
+pub trait RunControl {
     /// Called often, with the number of messages completed. It may block for up to `idle`, but
     /// returns as soon as it has news.
     fn check(&mut self, messages: u64, idle: Duration) -> Flow;
 }
 
-pub(super) struct Pulse<'a> {
-    watch: &'a mut dyn Watch,
+pub(super) struct PeriodicChecks<'a> {
+    watch: &'a mut dyn RunControl,
     pub(super) started: Instant,
     /// The time of the latest beat.
     pub(super) now: Instant,
@@ -99,9 +99,14 @@ impl Usage {
     }
 }
 
-impl<'a> Pulse<'a> {
+impl<'a> PeriodicChecks<'a> {
     /// Only an end that `expects` progress has a deadline. The other's wait ends with the peer's.
-    pub(super) fn new(plan: &Plan, endpoint: &Endpoint, watch: &'a mut dyn Watch, expects: bool) -> Self {
+    pub(super) fn new(
+        plan: &Plan,
+        endpoint: &Endpoint,
+        watch: &'a mut dyn RunControl,
+        expects: bool,
+    ) -> Self {
         let now = Instant::now();
         let batch =
             u64::from(plan.size) * u64::from(plan.signal_every.max(plan.post_list)) * u64::from(plan.qps);

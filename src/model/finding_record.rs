@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// All of its text is data, the fix included.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Told {
+pub struct FindingRecord {
     pub id: String,
     pub severity: Severity,
     pub side: Side,
@@ -21,7 +21,7 @@ pub struct Told {
     pub untested: bool,
 }
 
-impl From<Finding> for Told {
+impl From<Finding> for FindingRecord {
     fn from(finding: Finding) -> Self {
         let Finding { kind, severity, side, summary, evidence, fix } = finding;
         Self {
@@ -36,7 +36,7 @@ impl From<Finding> for Told {
     }
 }
 
-impl Told {
+impl FindingRecord {
     /// The id may be one that only another release knows, so the kind is made anew. It is never freed,
     /// which suits the few findings of a report.
     pub fn kind(&self) -> &'static Kind {
@@ -58,7 +58,7 @@ mod tests {
     use super::*;
     use crate::diagnose::kinds::{PORT_DOWN, PORT_SHARED, WRONG_KEY};
 
-    fn retold(finding: Finding) -> Told {
+    fn retold(finding: Finding) -> FindingRecord {
         serde_json::from_value(serde_json::json!(finding)).unwrap()
     }
 

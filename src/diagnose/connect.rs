@@ -1,37 +1,36 @@
 //! Why the other end could not be reached, or was lost.
 
 use super::kinds::*;
-use super::{Finding, Side};
-use crate::peer::{LinkError, ReachError, Rejection, Target};
+use crate::model::{ConnectError, ControlError, Finding, HandshakeError, Side, Target};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
-pub fn unreached(error: &ReachError) -> Finding {
+pub fn unreached(error: &ConnectError) -> Finding {
     match error {
-        ReachError::Resolve { host, error } => HOST_UNKNOWN
+        ConnectError::Resolve { host, error } => HOST_UNKNOWN
             .error(Side::Local, format!("the name {host} does not resolve"))
             .evidence(error.to_string())
             .fix("check the spelling, or give the host's IP address"),
-        ReachError::Connect { address, error } => not_connected(*address, error),
-        ReachError::Rejected { address, rejection } => rejected(*address, rejection),
-        ReachError::Ssh { target, copy, status, said, rejection } => ssh_failed(target, *copy, *status)
+        ConnectError::Connect { address, error } => not_connected(*address, error),
+        ConnectError::Rejected { address, rejection } => rejected(*address, rejection),
+        ConnectError::Ssh { target, copy, status, said, rejection } => ssh_failed(target, *copy, *status)
             .all_evidence(said.iter().cloned().chain(said.is_empty().then(|| rejection.to_string()))),
-        ReachError::Declined(fault) => {
+        ConnectError::Declined(fault) => {
             SERVER_LIMIT.error(Side::Remote, fault.to_string()).fix("try again once a client has finished")
         }
-        ReachError::Link(error) => lost(error),
+        ConnectError::Control(error) => lost(error),
     }
 }
 
-pub fn lost(error: &LinkError) -> Finding {
+pub fn lost(error: &ControlError) -> Finding {
     let finding = |summary: &str| PEER_LOST.error(Side::Remote, summary);
     match error {
-        LinkError::Interrupted => interrupted(),
-        LinkError::Closed => finding("the other end closed the control connection: it was stopped or it crashed")
+        ControlError::Interrupted => interrupted(),
+        ControlError::Closed => finding("the other end closed the control connection: it was stopped or it crashed")
             .fix("look at its output and at the host's log (`dmesg` shows a kill for memory), then start it again"),
-        LinkError::Silent => finding("the other end fell silent: its process is stopped, its host is down, or the control connection's network failed")
+        ControlError::Silent => finding("the other end fell silent: its process is stopped, its host is down, or the control connection's network failed")
             .fix("see whether the host answers `ping`; if not, look at its link; if so, at the process, and try `ping -M do -s 4000` for an MTU black hole"),
-        LinkError::Io(_) | LinkError::Protocol(_) => {
+        ControlError::Io(_) | ControlError::Protocol(_) => {
             finding("the control connection failed").evidence(error.to_string()).fix("look at the other end's output, then try again")
         }
     }
@@ -81,19 +80,19 @@ fn not_connected(address: SocketAddr, error: &io::Error) -> Finding {
     CONTROL_CHANNEL_BLOCKED.error(side, summary).evidence(format!("connect: {error}")).fix(fix)
 }
 
-fn rejected(address: SocketAddr, rejection: &Rejection) -> Finding {
+fn rejected(address: SocketAddr, rejection: &HandshakeError) -> Finding {
     let give_key = "give the server's key in RDMAKIT_KEY or with --key-file; a server that made its own printed it when it started";
     match rejection {
-        Rejection::WrongKey => {
+        HandshakeError::WrongKey => {
             WRONG_KEY.error(Side::Both, format!("the server at {address} has another key")).fix(give_key)
         }
-        Rejection::KeyNeeded => {
+        HandshakeError::KeyNeeded => {
             WRONG_KEY.error(Side::Local, format!("the server at {address} needs a key")).fix(give_key)
         }
-        Rejection::ServerIsOpen => WRONG_KEY
+        HandshakeError::ServerIsOpen => WRONG_KEY
             .error(Side::Both, format!("the server at {address} was started with --open, and has no key"))
             .fix("give --open here too, or start the server with a key"),
-        Rejection::Stranger | Rejection::Link(_) => CONTROL_CHANNEL_BLOCKED
+        HandshakeError::Stranger | HandshakeError::Control(_) => CONTROL_CHANNEL_BLOCKED
             .error(
                 Side::Remote,
                 format!("{address} took the connection, but did not answer as `rdmakit serve` does"),

@@ -1,0 +1,27 @@
+//! The data that the other modules exchange. Nothing here does I/O, or imports another part of the program.
+
+mod control_error;
+mod fault;
+mod features;
+mod finding;
+mod finding_record;
+pub mod fleet;
+pub mod hostlist;
+mod measurement;
+mod pair;
+mod pcie;
+mod plan;
+mod probe;
+mod target;
+
+pub use control_error::{ConnectError, ControlError, HandshakeError};
+pub use fault::Fault;
+pub use features::{Features, Memory, Service};
+pub use finding::{Finding, Kind, Outcome, Severity, Side, Verdict};
+pub use finding_record::FindingRecord;
+pub use measurement::{InitiatorStats, Latency, Measurement, Span};
+pub use pair::{Host, Pair};
+pub use pcie::PcieLink;
+pub use plan::{Direction, Inline, Limit, MAX_QPS, MAX_READS, MAX_SIZE, Mode, Op, Plan, Role};
+pub use probe::{ProbeOutcome, ProbeResult};
+pub use target::{IpAndPort, Target};
