@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-/// Takes `65536`, `64K`, `64k`, `64KiB`, `64 kB`, `1.5M` and `0x10000`. Every suffix is a power of 1024, as in perftest.
+/// Takes `65536`, `64K`, `64k`, `64KiB`, `64 kB`, `1.5M` and `0x10000`. Every suffix is a power of 1024, as
+/// in perftest.
 pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let lower = text.trim().to_ascii_lowercase();
     let wrong = || format!("`{text}` is not a size; write it like 65536, 64K or 1MiB");
@@ -20,7 +21,8 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
         _ => return Err(wrong()),
     };
     let bytes = number.parse::<f64>().map_err(|_| wrong())? * 2f64.powi(shift);
-    // "1.024" is more likely a thousands separator than a fraction of a byte, and either way not for us to guess.
+    // "1.024" is more likely a thousands separator than a fraction of a byte, and either way not for us to
+    // guess.
     if bytes.fract() != 0.0 || shift == 0 && number.contains('.') || bytes > 2f64.powi(53) {
         return Err(wrong());
     }

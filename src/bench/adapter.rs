@@ -101,7 +101,10 @@ fn open(name: &Name, soft: Option<SocketAddr>) -> Result<Context, Fault> {
         config.offload = std::env::var_os(NO_OFFLOAD_VARIABLE).is_none();
         return Context::open_soft(&config).map_err(|error| match error.raw_os_error() {
             Some(libc::EADDRINUSE) => Fault::Unsupported {
-                what: format!("soft needs UDP {address} to talk to another kind of device, and something else has that port"),
+                what: format!(
+                    "soft needs UDP {address} to talk to another kind of device, and something else has \
+                     that port"
+                ),
             },
             _ => error.into(),
         });

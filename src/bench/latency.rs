@@ -15,7 +15,8 @@ use hdrhistogram::Histogram;
 use rdmakit_verbs::Completion;
 use std::time::{Duration, Instant};
 
-/// Adapters that place packets out of order can deliver a last byte early. This is how long the rest may take.
+/// Adapters that place packets out of order can deliver a last byte early. This is how long the rest may
+/// take.
 const STRAGGLERS: Duration = Duration::from_millis(200);
 
 pub(super) struct LatencyLoop<'a, 'w> {

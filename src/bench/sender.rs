@@ -94,7 +94,8 @@ impl Sender {
         let (list, ring_len) = (cadence.list as usize, self.ring_len);
         let wrap = |cursor: usize| if cursor == ring_len { 0 } else { cursor };
         if cadence.interval == cadence.list {
-            // Each list ends with a signal, so none is ever taken back. A shorter last one is left to the rest.
+            // Each list ends with a signal, so none is ever taken back. A shorter last one is left to the
+            // rest.
             let (ends, before) = (room_ends.min(lane.goal), posted);
             while posted + cadence.list <= ends {
                 posted += cadence.list;

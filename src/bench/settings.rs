@@ -5,7 +5,8 @@ use crate::model::{Direction, Fault, Features, Inline, Limit, Mode, Op, Plan};
 use crate::units;
 
 const USUAL_DEPTH: u32 = 128;
-/// For messages that can fill a link: 128 of 4 KiB last only 45 us at 100 Gb/s, which an interrupt can outlast.
+/// For messages that can fill a link: 128 of 4 KiB last only 45 us at 100 Gb/s, which an interrupt can
+/// outlast.
 const BULK_DEPTH: u32 = 512;
 const USUAL_RECV_DEPTH: u32 = 512;
 const LOSSY_RECV_DEPTH: u32 = 16_000;
@@ -102,7 +103,8 @@ impl Settings {
         let (size, qps) = (self.size.max(1), self.qps.max(1));
         // Half for each queue of a queue pair.
         let deepest = limits.queue_depth.min(limits.cq_entries / qps / 2).max(1);
-        // Enough in flight to ride out a pause of this thread, but not so much that a slow link takes long to drain.
+        // Enough in flight to ride out a pause of this thread, but not so much that a slow link takes long to
+        // drain.
         let in_flight: u32 = match (self.verify, software) {
             (true, _) => 1 << 20,
             (false, true) => 2 << 20,

@@ -139,7 +139,8 @@ impl Runner for ThreadedRunner {
             .try_for_each(|(rig, peer)| rig.connect(peer, wiring))
     }
 
-    /// The figure runs from the first thread's start to the last one's end, so it holds even if they did not overlap.
+    /// The figure runs from the first thread's start to the last one's end, so it holds even if they did not
+    /// overlap.
     fn initiate(&mut self, watch: &mut dyn RunControl) -> Result<Option<InitiatorStats>, Fault> {
         let (started, mut meter, mut steady) =
             (Instant::now(), self.steady.map(|span| Meter::new(span, 1)), false);

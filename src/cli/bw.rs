@@ -32,7 +32,8 @@ pub struct Bw {
     /// Ask for a completion once in this many messages [default: a quarter of the depth, or less]
     #[arg(short = 'Q', long, value_name = "N", conflicts_with = "verify")]
     cq_mod: Option<u32>,
-    /// Threads at each end, for an adapter that one core cannot fill; each takes a share of the queue pairs, and at least one
+    /// Threads at each end, for an adapter that one core cannot fill; each takes a share of the queue pairs,
+    /// and at least one
     #[arg(long, value_name = "N", default_value_t = 1)]
     threads: u32,
     /// Send at most this many Gb/s of payload in each direction

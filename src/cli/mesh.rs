@@ -76,7 +76,8 @@ pub struct Mesh {
 
     #[command(flatten)]
     local: LocalPort,
-    /// Test the ports with an address in this network, such as 10.1.0.0/16; once for each rail [default: every rail, by device name]
+    /// Test the ports with an address in this network, such as 10.1.0.0/16; once for each rail [default:
+    /// every rail, by device name]
     #[arg(long, value_name = "SUBNET", value_parser = subnet, conflicts_with = "gid_index")]
     rail: Vec<(IpAddr, u8)>,
     /// The path MTU: 256, 512, 1024, 2048 or 4096
@@ -166,7 +167,9 @@ impl Mesh {
         let auth = self.credentials.auth()?;
         if matches!(auth, Auth::Unset) {
             return Err(Usage(
-                "the ranks need a key: `export RDMAKIT_KEY=$(rdmakit key)` before the launcher, with `-x RDMAKIT_KEY` for mpirun; or give --key-file".into(),
+                "the ranks need a key: `export RDMAKIT_KEY=$(rdmakit key)` before the launcher, with `-x \
+                 RDMAKIT_KEY` for mpirun; or give --key-file"
+                    .into(),
             ));
         }
         let (bind, given) = IpAndPort::with_port(self.bind, self.port).map_err(Usage)?;

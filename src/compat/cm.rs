@@ -14,7 +14,8 @@ const SLOT: usize = 512;
 const RECEIVES: usize = 4;
 const SEND_ID: u64 = u64::MAX;
 const RESOLVING: Duration = Duration::from_secs(3);
-/// The server listens for the queue pairs under test only after it has answered, so a request may come too early.
+/// The server listens for the queue pairs under test only after it has answered, so a request may come too
+/// early.
 const ATTEMPTS: u32 = 50;
 
 /// Gives the way to the peer for one queue pair after another.
@@ -56,9 +57,12 @@ impl CmConnector {
             if error.raw_os_error() == Some(libc::ETIMEDOUT) { resolve() } else { Err(error) }
         };
         resolve().or_else(again).or_else(again).or_else(again).map_err(|error| match error.raw_os_error() {
-            Some(libc::ENODEV | libc::EHOSTUNREACH | libc::ETIMEDOUT | libc::ENETUNREACH | libc::EADDRNOTAVAIL) => {
-                Failure::Peer(format!("no RDMA device reaches {host} ({error}); -R and -z need the address of the peer's RDMA interface"))
-            }
+            Some(
+                libc::ENODEV | libc::EHOSTUNREACH | libc::ETIMEDOUT | libc::ENETUNREACH | libc::EADDRNOTAVAIL,
+            ) => Failure::Peer(format!(
+                "no RDMA device reaches {host} ({error}); -R and -z need the address of the peer's RDMA \
+                 interface"
+            )),
             _ => error.into(),
         })
     }
@@ -122,7 +126,8 @@ impl CmLink {
         )?;
         self.sending = true;
         while self.sending {
-            // A peer may leave with its last message unacknowledged. If it left too early, the next read says so.
+            // A peer may leave with its last message unacknowledged. If it left too early, the next read says
+            // so.
             if !self.pull(SLICE, inbox)? {
                 break;
             } else if started.elapsed() > patience() {

@@ -201,7 +201,8 @@ impl Control {
                 return Err(left());
             } else if started.elapsed() > patience {
                 return Err(Failure::Peer(format!(
-                    "the peer has been silent for {} s; it may have been given other options, or need longer, which {PATIENCE_VARIABLE} allows",
+                    "the peer has been silent for {} s; it may have been given other options, or need \
+                     longer, which {PATIENCE_VARIABLE} allows",
                     patience.as_secs_f64()
                 )));
             }
@@ -237,5 +238,9 @@ impl Control {
 }
 
 pub(super) fn left() -> Failure {
-    Failure::Peer("the peer closed the connection early; its own output may say why, and both sides need the same command and options".into())
+    Failure::Peer(
+        "the peer closed the connection early; its own output may say why, and both sides need the same \
+         command and options"
+            .into(),
+    )
 }

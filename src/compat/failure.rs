@@ -88,7 +88,8 @@ fn hint(fault: &Fault) -> Option<&'static str> {
             ..
         } => Some("the two sides were probably given different sizes (-s, -a), MTUs or commands"),
         _ if fault.is_silence() => Some(
-            "if both sides have the same options, `rdmakit check HOST --ssh --copy` looks for the cause on both hosts and between them",
+            "if both sides have the same options, `rdmakit check HOST --ssh --copy` looks for the cause on \
+             both hosts and between them",
         ),
         _ => None,
     }

@@ -31,8 +31,9 @@ impl Flag {
 pub(super) fn help(command: &str, flags: &[Flag]) -> String {
     let lines: String = flags.iter().map(|Flag(form, meaning)| format!("  {form:<28} {meaning}\n")).collect();
     format!(
-        "Usage:\n  {command}         wait for a client\n  {command} HOST    connect to a server\n\nOptions:\n{lines}\n\
-         Example:\n  {command} -d mlx5_0 -n 2000          on node2\n  {command} -d mlx5_0 -n 2000 node2    on the client\n"
+        "Usage:\n  {command}         wait for a client\n  {command} HOST    connect to a \
+         server\n\nOptions:\n{lines}\nExample:\n  {command} -d mlx5_0 -n 2000          on node2\n  \
+         {command} -d mlx5_0 -n 2000 node2    on the client\n"
     )
 }
 

@@ -45,7 +45,8 @@ impl Survey {
         survey.best(survey.view.clone()).map(|_| survey)
     }
 
-    /// Opens the port that has the address `ours`, from which the route to the peer leaves, or else the likeliest.
+    /// Opens the port that has the address `ours`, from which the route to the peer leaves, or else the
+    /// likeliest.
     pub(super) fn open(
         &self,
         ours: IpAddr,
@@ -127,7 +128,8 @@ impl OpenedPort {
         if self.path.global && gid.ip().is_ipv4() != ours.gid.ip().is_ipv4() {
             let (ours, theirs) = (ours.gid.ip(), gid.ip());
             return Err(Failure::Peer(format!(
-                "our GID is {ours} and the peer's is {theirs}; both sides need an index of the same address family"
+                "our GID is {ours} and the peer's is {theirs}; both sides need an index of the same address \
+                 family"
             )));
         }
         let lid = if self.path.ends.local.port.link_layer == LinkLayer::Ethernet { Lid(0) } else { lid };

@@ -53,10 +53,18 @@ pub fn no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path, bo
             .error(*host, format!("{} has no RDMA device that it can use", name(host)))
             .all_evidence(views[*host].inventory.obstacles.clone())
             .fix("load the adapter's RDMA driver; to test without an adapter, use -d soft"),
-        NoPath::NoSuchDevice(host, device) if ports(&host.other()).any(|port| port.device == *device) => DEVICE_NAMES_DIFFER
-            .error(*host, format!("{device} is a device of {}, but not of {}", name(&host.other()), name(host)))
-            .evidence(listing(host))
-            .fix("leave the device to be chosen from the route; names follow each host's slots and probe order"),
+        NoPath::NoSuchDevice(host, device) if ports(&host.other()).any(|port| port.device == *device) => {
+            DEVICE_NAMES_DIFFER
+                .error(
+                    *host,
+                    format!("{device} is a device of {}, but not of {}", name(&host.other()), name(host)),
+                )
+                .evidence(listing(host))
+                .fix(
+                    "leave the device to be chosen from the route; names follow each host's slots and probe \
+                     order",
+                )
+        }
         NoPath::NoSuchDevice(host, device) => NO_SUCH_DEVICE
             .error(*host, format!("{} has no device {device}", name(host)))
             .evidence(listing(host))
@@ -66,25 +74,58 @@ pub fn no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path, bo
             .error(*host, format!("{} has no such port {number}", name(host)))
             .evidence(listing(host))
             .fix("name one of those, or leave out -i"),
-        NoPath::Transport(host, port) if port.transport == Transport::Iwarp && ports(&host.other()).all(Port::is_roce) && ports(&host.other()).count() > 0 => IWARP_VS_ROCE
-            .error(Side::Both, format!("{port} on {} is iWARP and {} has only RoCE; the two cannot talk", name(host), name(&host.other())))
-            .fix("use one protocol on both hosts; an Intel E810 changes with `devlink dev param set DEV name enable_roce value true cmode runtime`"),
+        NoPath::Transport(host, port)
+            if port.transport == Transport::Iwarp
+                && ports(&host.other()).all(Port::is_roce)
+                && ports(&host.other()).count() > 0 =>
+        {
+            IWARP_VS_ROCE
+                .error(
+                    Side::Both,
+                    format!(
+                        "{port} on {} is iWARP and {} has only RoCE; the two cannot talk",
+                        name(host),
+                        name(&host.other())
+                    ),
+                )
+                .fix(
+                    "use one protocol on both hosts; an Intel E810 changes with `devlink dev param set DEV \
+                     name enable_roce value true cmode runtime`",
+                )
+        }
         NoPath::Transport(host, port) => {
             let (what, tool) = match port.transport {
                 Transport::Iwarp => ("is iWARP, which connects only through librdmacm", "`rdmakit check -R`"),
-                _ => ("has no reliable connections (RC), as EFA has none", "its maker's tools, such as fi_pingpong"),
+                _ => (
+                    "has no reliable connections (RC), as EFA has none",
+                    "its maker's tools, such as fi_pingpong",
+                ),
             };
-            UNSUPPORTED.error(*host, format!("unsupported: {port} on {} {what}", name(host))).fix(format!("test it with {tool}"))
+            UNSUPPORTED
+                .error(*host, format!("unsupported: {port} on {} {what}", name(host)))
+                .fix(format!("test it with {tool}"))
         }
         NoPath::Inactive(host, port) => inactive(*host, name(host), port),
         NoPath::NoGid(host, port) => NO_IP_ADDRESS
-            .error(*host, format!("{port} on {} has no GID: its interface has no address, or is in another network namespace", name(host)))
-            .fix("give the interface an address; in a container, use the host's network or a macvlan of the interface"),
+            .error(
+                *host,
+                format!(
+                    "{port} on {} has no GID: its interface has no address, or is in another network \
+                     namespace",
+                    name(host)
+                ),
+            )
+            .fix(
+                "give the interface an address; in a container, use the host's network or a macvlan of the \
+                 interface",
+            ),
         NoPath::GidIndexEmpty(host, port, index) => GID_INDEX_EMPTY
             .error(*host, format!("slot {index} of the GID table of {port} on {} is empty", name(host)))
             .all_evidence(port.gids.iter().take(16).map(describe))
             .fix(match unforced {
-                Some((path, _)) => format!("leave out {0}, or use {0} {1}", gid_flag(*host), path.ends[*host].gid.index),
+                Some((path, _)) => {
+                    format!("leave out {0}, or use {0} {1}", gid_flag(*host), path.ends[*host].gid.index)
+                }
                 None => format!("leave out {}", gid_flag(*host)),
             }),
         NoPath::LinkLayers => LINK_LAYER_MISMATCH
@@ -93,15 +134,23 @@ pub fn no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path, bo
                 let active = ports(host).filter(|port| port.state == PortState::Active);
                 active.map(move |port| format!("{} {port} is {:?}", name(host), port.link_layer))
             }))
-            .fix("name ports of one kind with -d and --remote-device, or change a port's type with `mlxconfig set LINK_TYPE_P1=...`"),
+            .fix(
+                "name ports of one kind with -d and --remote-device, or change a port's type with \
+                 `mlxconfig set LINK_TYPE_P1=...`",
+            ),
         NoPath::Partitions => PKEY_MISMATCH
             .error(Side::Both, "the ports share no partition in which one of them is a full member")
             .all_evidence([Host::Local, Host::Remote].iter().flat_map(|host| {
-                let keys = |port: &Port| port.pkeys.iter().map(|(_, key)| format!("{key:#06x}")).collect::<Vec<_>>().join(", ");
+                let keys = |port: &Port| {
+                    port.pkeys.iter().map(|(_, key)| format!("{key:#06x}")).collect::<Vec<_>>().join(", ")
+                };
                 let members = ports(host).filter(|port| !port.pkeys.is_empty());
                 members.map(move |port| format!("{} {port} has P_Keys {}", name(host), keys(port)))
             }))
-            .fix("put both ports in one partition, at least one as `full`, in the subnet manager's partitions.conf"),
+            .fix(
+                "put both ports in one partition, at least one as `full`, in the subnet manager's \
+                 partitions.conf",
+            ),
         NoPath::GidKinds(slots) => gid_kinds(slots, views, unforced),
     }
 }
@@ -149,8 +198,8 @@ pub fn remarks(path: &Path, unforced: &Path) -> Vec<Finding> {
         .collect()
 }
 
-/// `failed` were tried before `chosen`. On InfiniBand and between subnets, nothing says that they should pass.
-/// Nor need every address of the chosen ports carry RDMA, which is often kept to one VLAN.
+/// `failed` were tried before `chosen`. On InfiniBand and between subnets, nothing says that they should
+/// pass. Nor need every address of the chosen ports carry RDMA, which is often kept to one VLAN.
 pub fn passed_over(failed: &[Path], chosen: &Path) -> Option<Finding> {
     let should_pass = |path: &&Path| {
         let Pair { local, remote } = path.ends.map(|end| end.gid.gid.ip());
@@ -252,7 +301,8 @@ fn second_rate_gid(path: &Path, unforced: &Path) -> Option<Finding> {
                 ))
             })
             .collect();
-        let summary = "the RDMA interfaces have no routable addresses in common, so the test uses link-local GIDs, which applications do not";
+        let summary = "the RDMA interfaces have no routable addresses in common, so the test uses \
+                       link-local GIDs, which applications do not";
         let fix = if fixes.is_empty() {
             "give both interfaces an address of the same family".into()
         } else {
@@ -276,10 +326,14 @@ fn mtu_mismatch(path: &Path) -> Option<Finding> {
     };
     let (low, high) = (small.port.active_mtu, large.port.active_mtu);
     (low != high).then(|| {
-        let summary = format!("the ports' MTUs differ, so the test uses {}; a program that assumes {high} will fail", path.mtu);
+        let summary = format!(
+            "the ports' MTUs differ, so the test uses {}; a program that assumes {high} will fail",
+            path.mtu
+        );
         let fix = match &small.gid.netdev {
             Some(netdev) => format!(
-                "if the switches allow it, on {}: `ip link set {netdev} mtu {}`; otherwise lower the MTU on {}",
+                "if the switches allow it, on {}: `ip link set {netdev} mtu {}`; otherwise lower the MTU on \
+                 {}",
                 small.host,
                 interface_mtu(high),
                 large.host
@@ -288,7 +342,10 @@ fn mtu_mismatch(path: &Path) -> Option<Finding> {
         };
         MTU_MISMATCH
             .at(severity, Side::Both, summary)
-            .all_evidence([small, large].map(|end| format!("{} {} has active MTU {}", end.host, end.port, end.port.active_mtu)))
+            .all_evidence(
+                [small, large]
+                    .map(|end| format!("{} {} has active MTU {}", end.host, end.port, end.port.active_mtu)),
+            )
             .fix(fix)
     })
 }

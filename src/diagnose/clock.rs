@@ -19,15 +19,22 @@ pub(super) fn unfit(side: Host, host: &Name, source: &Name) -> Option<Finding> {
     let finding = match source.as_str() {
         "hpet" | "acpi_pm" | "pit" => SLOW_CLOCK.note(
             side,
-            format!("{host} reads the time from a slow timer, which can add a microsecond or more to each round trip that it times"),
+            format!(
+                "{host} reads the time from a slow timer, which can add a microsecond or more to each round \
+                 trip that it times"
+            ),
         ),
         "jiffies" | "refined-jiffies" => SLOW_CLOCK.warning(
             side,
-            format!("the clock of {host} moves in steps of a millisecond or more, so its latency figures mean nothing"),
+            format!(
+                "the clock of {host} moves in steps of a millisecond or more, so its latency figures mean \
+                 nothing"
+            ),
         ),
         _ => return None,
     };
     Some(finding.evidence(format!("its clock source is {source}")).fix(format!(
-        "measure latency from another host; on {host}, `dmesg | grep -iE 'tsc|clocksource'` says why the kernel gave up the cycle counter"
+        "measure latency from another host; on {host}, `dmesg | grep -iE 'tsc|clocksource'` says why the \
+         kernel gave up the cycle counter"
     )))
 }

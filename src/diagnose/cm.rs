@@ -28,7 +28,10 @@ pub(super) fn module_missing(path: &Path, host: Host) -> Finding {
     ACCESS_MODULES_MISSING
         .error(host, format!("librdmacm cannot start on {}", path.ends[host].host))
         .evidence(Fault::NoCm.to_string())
-        .fix("`modprobe rdma_ucm`, and name it in a file in /etc/modules-load.d; a container needs that device too")
+        .fix(
+            "`modprobe rdma_ucm`, and name it in a file in /etc/modules-load.d; a container needs that \
+             device too",
+        )
 }
 
 fn no_connection(path: &Path, host: Host, fault: &Fault, although: &str) -> Finding {
@@ -43,7 +46,8 @@ fn no_connection(path: &Path, host: Host, fault: &Fault, although: &str) -> Find
 
 pub(super) fn failed(path: &Path, host: Host, fault: &Fault) -> Finding {
     no_connection(path, host, fault, "").fix(
-        "see that `ping` passes between those addresses; iWARP also needs TCP to pass, to a port that the server picks for each run",
+        "see that `ping` passes between those addresses; iWARP also needs TCP to pass, to a port that the \
+         server picks for each run",
     )
 }
 
@@ -51,11 +55,13 @@ pub(super) fn failed(path: &Path, host: Host, fault: &Fault) -> Finding {
 pub fn failed_alone(path: &Path, host: Host, fault: &Fault) -> Finding {
     let fix = match path.ends.local.port.link_layer {
         LinkLayer::Infiniband => {
-            "see that `ping` passes between those addresses, and that `saquery -p` gets path records from the subnet manager"
+            "see that `ping` passes between those addresses, and that `saquery -p` gets path records from \
+             the subnet manager"
         }
         _ => {
-            "compare default_roce_mode and default_roce_tos under /sys/kernel/config/rdma_cm on both hosts, see that the \
-             route between those addresses uses the RDMA interfaces, and look for a filter that drops queue pair 1's packets"
+            "compare default_roce_mode and default_roce_tos under /sys/kernel/config/rdma_cm on both hosts, \
+             see that the route between those addresses uses the RDMA interfaces, and look for a filter that \
+             drops queue pair 1's packets"
         }
     };
     no_connection(path, host, fault, ", although RDMA passes without it").fix(fix)
@@ -63,6 +69,10 @@ pub fn failed_alone(path: &Path, host: Host, fault: &Fault) -> Finding {
 
 pub fn sends_left_out() -> Finding {
     UNSUPPORTED
-        .note(Side::Both, "the bandwidth of sends is not measured on iWARP, where one that finds no receive ends the connection")
+        .note(
+            Side::Both,
+            "the bandwidth of sends is not measured on iWARP, where one that finds no receive ends the \
+             connection",
+        )
         .fix("none needed; the ping has shown that sends work")
 }

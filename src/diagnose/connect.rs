@@ -26,13 +26,23 @@ pub fn lost(error: &ControlError) -> Finding {
     let finding = |summary: &str| PEER_LOST.error(Side::Remote, summary);
     match error {
         ControlError::Interrupted => interrupted(),
-        ControlError::Closed => finding("the other end closed the control connection: it was stopped or it crashed")
-            .fix("look at its output and at the host's log (`dmesg` shows a kill for memory), then start it again"),
-        ControlError::Silent => finding("the other end fell silent: its process is stopped, its host is down, or the control connection's network failed")
-            .fix("see whether the host answers `ping`; if not, look at its link; if so, at the process, and try `ping -M do -s 4000` for an MTU black hole"),
-        ControlError::Io(_) | ControlError::Protocol(_) => {
-            finding("the control connection failed").evidence(error.to_string()).fix("look at the other end's output, then try again")
+        ControlError::Closed => {
+            finding("the other end closed the control connection: it was stopped or it crashed").fix(
+                "look at its output and at the host's log (`dmesg` shows a kill for memory), then start it \
+                 again",
+            )
         }
+        ControlError::Silent => finding(
+            "the other end fell silent: its process is stopped, its host is down, or the control \
+             connection's network failed",
+        )
+        .fix(
+            "see whether the host answers `ping`; if not, look at its link; if so, at the process, and try \
+             `ping -M do -s 4000` for an MTU black hole",
+        ),
+        ControlError::Io(_) | ControlError::Protocol(_) => finding("the control connection failed")
+            .evidence(error.to_string())
+            .fix("look at the other end's output, then try again"),
     }
 }
 
@@ -44,13 +54,15 @@ pub fn interrupted() -> Finding {
 fn not_connected(address: SocketAddr, error: &io::Error) -> Finding {
     let (ip, port) = (address.ip(), address.port());
     let open = format!(
-        "allow TCP port {port} to {ip}, for example with `firewall-cmd --add-port={port}/tcp`; or use --ssh, which needs no open port"
+        "allow TCP port {port} to {ip}, for example with `firewall-cmd --add-port={port}/tcp`; or use \
+         --ssh, which needs no open port"
     );
     let (side, summary, fix) = match error.kind() {
         ErrorKind::ConnectionRefused => (
             Side::Remote,
             format!(
-                "{address} refused the connection: no `rdmakit serve` listens there, or a firewall rejects the port"
+                "{address} refused the connection: no `rdmakit serve` listens there, or a firewall rejects \
+                 the port"
             ),
             format!("start `rdmakit serve` there; if `ss -ltn sport = :{port}` shows that it runs, {open}"),
         ),
@@ -62,7 +74,8 @@ fn not_connected(address: SocketAddr, error: &io::Error) -> Finding {
         ErrorKind::HostUnreachable => (
             Side::Remote,
             format!(
-                "{address} is unreachable: a firewall rejects the port as prohibited, or nothing answers at that address"
+                "{address} is unreachable: a firewall rejects the port as prohibited, or nothing answers at \
+                 that address"
             ),
             format!("if `ping {ip}` works, {open}"),
         ),
@@ -81,7 +94,8 @@ fn not_connected(address: SocketAddr, error: &io::Error) -> Finding {
 }
 
 fn rejected(address: SocketAddr, rejection: &HandshakeError) -> Finding {
-    let give_key = "give the server's key in RDMAKIT_KEY or with --key-file; a server that made its own printed it when it started";
+    let give_key = "give the server's key in RDMAKIT_KEY or with --key-file; a server that made its own \
+                    printed it when it started";
     match rejection {
         HandshakeError::WrongKey => {
             WRONG_KEY.error(Side::Both, format!("the server at {address} has another key")).fix(give_key)
@@ -114,9 +128,14 @@ fn ssh_failed(target: &Target, copy: bool, status: Option<i32>) -> Finding {
         Some(255) => (format!("ssh could not log in to {target}"), format!("make `ssh {target} true` work")),
         Some(_) if copy => (
             format!("the copy of this program did not run on {target}"),
-            "if that host has another architecture or an older C library, install rdmakit there and leave out --copy".to_owned(),
+            "if that host has another architecture or an older C library, install rdmakit there and leave \
+             out --copy"
+                .to_owned(),
         ),
-        _ => (format!("rdmakit did not start on {target}"), format!("make `ssh {target} rdmakit --version` work, or add --copy")),
+        _ => (
+            format!("rdmakit did not start on {target}"),
+            format!("make `ssh {target} rdmakit --version` work, or add --copy"),
+        ),
     };
     SSH_FAILED.error(Side::Remote, summary).fix(fix)
 }

@@ -12,8 +12,9 @@ use crate::units::figure;
 use rdmakit_verbs::{GidType, Mtu, PortState};
 use std::fmt::Display;
 
-pub const RAISE_MEMLOCK: &str = "`ulimit -l unlimited`, after `* - memlock unlimited` in /etc/security/limits.conf and a new login; \
-     for a service `LimitMEMLOCK=infinity`, for a container `--ulimit memlock=-1`";
+pub const RAISE_MEMLOCK: &str = "`ulimit -l unlimited`, after `* - memlock unlimited` in \
+                                 /etc/security/limits.conf and a new login; for a service \
+                                 `LimitMEMLOCK=infinity`, for a container `--ulimit memlock=-1`";
 pub const CHECK_CABLING: &str = "check the cable, the switch port, and that both ends agree on speed and FEC";
 pub const WHEN_IDLE: &str = "run it again when no other program uses the port";
 pub const V1_DRAWBACKS: &str = "crosses no router, has no ECN, and uses one member of a bond";
@@ -65,10 +66,14 @@ pub fn port_down(
 pub fn pcie_limited(host: Host, name: &Name, port: impl Display, link: &PcieLink, link_gbps: f64) -> Finding {
     let (held, free) = (figure(link.payload_gbps()), figure(link_gbps));
     PCIE_LINK_LIMITED
-        .warning(host, format!("PCIe holds {port} on {name} to {held} Gb/s, of the {free} that the link could carry"))
+        .warning(
+            host,
+            format!("PCIe holds {port} on {name} to {held} Gb/s, of the {free} that the link could carry"),
+        )
         .evidence(format!("{} runs at {link}", link.function))
         .fix(format!(
-            "compare LnkCap and LnkSta in `lspci -vvs {}`; reseat the card, move it to a wider slot, or correct the slot's BIOS setting",
+            "compare LnkCap and LnkSta in `lspci -vvs {}`; reseat the card, move it to a wider slot, or \
+             correct the slot's BIOS setting",
             link.function
         ))
 }

@@ -216,7 +216,8 @@ impl Evidence<'_> {
         kind.at(severity, side, summary)
     }
 
-    /// What the pair's client made of it. Its advice is another host's text, so it is quoted and is not the fix.
+    /// What the pair's client made of it. Its advice is another host's text, so it is quoted and is not the
+    /// fix.
     fn testimony(&self) -> Vec<String> {
         let Some((trial, outcome)) = self.diagnosis() else { return Vec::new() };
         let ([client, server], cause) =

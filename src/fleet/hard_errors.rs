@@ -21,12 +21,14 @@ pub(super) fn findings(
         (
             &DATA_CORRUPTION,
             "delivered wrong data, and no device reported an error",
-            "trust no RDMA traffic between them; run `rdmakit bw --verify` on each alone to see whether it is a host's memory or adapter",
+            "trust no RDMA traffic between them; run `rdmakit bw --verify` on each alone to see whether it \
+             is a host's memory or adapter",
         ),
         (
             &ADAPTER_FAULT,
             "lost an adapter during a test",
-            "read the driver's messages in `dmesg` there; if nobody unloaded it, power-cycle the host and update the firmware",
+            "read the driver's messages in `dmesg` there; if nobody unloaded it, power-cycle the host and \
+             update the firmware",
         ),
     ];
     let accuse = |(kind, what, fix): (&'static Kind, &str, &str)| {

@@ -116,7 +116,8 @@ pub(super) struct Thresholds {
 }
 
 impl Thresholds {
-    /// The median is that of the hosts' medians: one slow host of three is in most pairs, but is still one host.
+    /// The median is that of the hosts' medians: one slow host of three is in most pairs, but is still one
+    /// host.
     pub(super) fn new(trials: &[PairResult], hosts: usize, cpu_bound: bool, minimum: Option<f32>) -> Self {
         let (mut by_host, mut low, mut all) = (vec![Vec::new(); hosts], 0, 0);
         let mut yardstick = Self { median: None, minimum, cpu_bound, all_low: false };

@@ -21,7 +21,8 @@ pub(super) trait PairTester {
     fn is_present(&self, member: u32) -> bool;
     fn is_stopped(&self) -> bool;
     fn is_one_machine(&self) -> bool;
-    /// Tests the pairs side by side, and gives the time that the load took. A pair that loses a host has no outcome.
+    /// Tests the pairs side by side, and gives the time that the load took. A pair that loses a host has no
+    /// outcome.
     fn test(
         &mut self,
         rail: &Rail,
@@ -91,7 +92,8 @@ impl<F: PairTester> RailTest<'_, F> {
             self.say(&format!("round {} of {}", index + 1, rounds.len()));
             self.round(&schedule::pairs(&hosts, round));
         }
-        // Figures taken alone are higher wherever pairs share something, and must not raise the bar for the rest.
+        // Figures taken alone are higher wherever pairs share something, and must not raise the bar for the
+        // rest.
         let cpu_bound = self.sheet.rail.software || self.plan.load.size < LINK_FILLING_SIZE;
         self.sheet.yardstick =
             Thresholds::new(&self.sheet.trials, members, cpu_bound, self.plan.load.min_gbps);
@@ -128,7 +130,8 @@ impl<F: PairTester> RailTest<'_, F> {
         }
     }
 
-    /// A few pairs stand for each suspect, as a split of 500 hosts has 62,500. Each result can change who is suspect.
+    /// A few pairs stand for each suspect, as a split of 500 hosts has 62,500. Each result can change who is
+    /// suspect.
     fn prove_suspects(&mut self) {
         let mut budget = self.plan.retests;
         while budget > 0 && !self.field.is_stopped() {
@@ -172,7 +175,8 @@ impl<F: PairTester> RailTest<'_, F> {
             .take(SAMPLES)
             .collect();
         samples.into_iter().for_each(|index| self.retest(index, Purpose::Explain));
-        // Where a sample recovers, the fabric cannot carry a whole round, and the good pairs are only neighbours.
+        // Where a sample recovers, the fabric cannot carry a whole round, and the good pairs are only
+        // neighbours.
         let RailResults { trials, yardstick, cleared, .. } = &mut self.sheet;
         yardstick.all_low = yardstick.all_low && !(cleared.is_empty() && yardstick.has_healthy_part(trials));
     }

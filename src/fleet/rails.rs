@@ -62,7 +62,8 @@ pub(super) fn has_address(port: &Port) -> bool {
     of_gids.chain(port.addresses.iter().copied()).any(|ip| !is_link_local(ip))
 }
 
-/// Its active ports in the order of their names, less the RoCE ports that nobody gave an address, unless those are all.
+/// Its active ports in the order of their names, less the RoCE ports that nobody gave an address, unless
+/// those are all.
 pub(super) fn in_use<'a>(member: &'a Member, wanted: &RailFilter) -> Vec<&'a Port> {
     let mut active: Vec<_> =
         ports(member).iter().filter(|port| port.state == PortState::Active && wanted.allows(port)).collect();

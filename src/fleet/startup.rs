@@ -87,7 +87,10 @@ pub fn follow(place: &RankInfo, meeting: &Rendezvous) -> Result<(), Finding> {
                     return Err(HOST_MISSING
                         .error(Side::Remote, format!("rank 0 does not answer at {host} port {port}"))
                         .all_evidence(why.evidence)
-                        .fix("see whether rank 0 runs there and its port is open; --coordinator names another address"));
+                        .fix(
+                            "see whether rank 0 runs there and its port is open; --coordinator names \
+                             another address",
+                        ));
                 }
                 std::thread::sleep(Duration::from_millis(150));
             }
@@ -151,7 +154,11 @@ pub fn lead(place: RankInfo, meeting: &Rendezvous) -> Result<AgentPool, Finding>
         let finding = HOST_MISSING
             .error(Side::Remote, format!("did not join within {} s", meeting.timeout.as_secs_f64()))
             .all_evidence(turned_away.iter().cloned())
-            .fix(format!("see in the launcher's output whether it started, and whether it reaches TCP port {} of rank 0; --timeout waits longer", meeting.port));
+            .fix(format!(
+                "see in the launcher's output whether it started, and whether it reaches TCP port {} of \
+                 rank 0; --timeout waits longer",
+                meeting.port
+            ));
         JoinAttempt { name, joined: Err(finding) }
     });
     let missing: Vec<_> = missing.collect();

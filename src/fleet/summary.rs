@@ -191,7 +191,8 @@ impl<'a> Summary<'a> {
         let broken = suspects.iter().any(|suspect| suspect.trouble == Symptom::Broken);
         let trials = || suspects.iter().flat_map(|suspect| suspect.trials.iter().copied());
         let summary = format!(
-            "{} pairs on rail {} were slow or failed, and were not tested alone often enough to blame anybody",
+            "{} pairs on rail {} were slow or failed, and were not tested alone often enough to blame \
+             anybody",
             trials().count(),
             sheet.rail.name
         );
@@ -229,7 +230,10 @@ impl<'a> Summary<'a> {
                 .at(severity, Side::Path, summary)
                 .evidence(self.examples(sheet, trials()))
                 .all_evidence(sheet.quote_causes(self.members, trials()))
-                .fix("pairs may share a link between switches, or processors, or the fault may come and go; --parallel 1 runs one at a time"),
+                .fix(
+                    "pairs may share a link between switches, or processors, or the fault may come and go; \
+                     --parallel 1 runs one at a time",
+                ),
         );
     }
 
@@ -311,7 +315,8 @@ impl<'a> Summary<'a> {
             |figure: Option<f32>| figure.is_none_or(|gbps| gbps < LEAST_SHARE * total / senders.len() as f32);
         let victims: Vec<_> =
             senders.iter().filter(|(_, outcome)| starves(outcome.legs[0].figure())).collect();
-        // The total counts setting up and reporting as time, so only the senders' own rates can show a collapse.
+        // The total counts setting up and reporting as time, so only the senders' own rates can show a
+        // collapse.
         let legs = || senders.iter().map(|(_, outcome)| outcome.legs[0]);
         let sum = total.max(legs().filter_map(|leg| leg.figure()).sum());
         let ceiling = legs().filter_map(|leg| leg.ceiling_gbps).reduce(f32::max);
@@ -342,7 +347,10 @@ impl<'a> Summary<'a> {
                 INCAST_COLLAPSE
                     .at(if failed { Severity::Error } else { Severity::Warning }, Side::Path, summary)
                     .all_evidence(symptoms.into_iter().flatten())
-                    .fix(format!("look for drops on the switch port of {to}, and at flow and congestion control for this traffic class")),
+                    .fix(format!(
+                        "look for drops on the switch port of {to}, and at flow and congestion control for \
+                         this traffic class"
+                    )),
             );
         }
         let senders =

@@ -111,7 +111,8 @@ pub(super) fn narrow_pcie(members: &[Member], sheets: &[RailResults]) -> Option<
     })
 }
 
-/// The ports that are on no rail, unless the user chose the rails. One that most hosts have lost is among them.
+/// The ports that are on no rail, unless the user chose the rails. One that most hosts have lost is among
+/// them.
 pub(super) fn untested_ports(
     members: &[Member],
     sheets: &[RailResults],
@@ -140,17 +141,32 @@ pub(super) fn untested_ports(
     let findings = [
         unmanaged.finding(members, |hosts| {
             NO_SUBNET_MANAGER
-                .warning(Side::Remote, format!("ports of {hosts} have a link that no subnet manager has configured, and were not tested"))
+                .warning(
+                    Side::Remote,
+                    format!(
+                        "ports of {hosts} have a link that no subnet manager has configured, and were not \
+                         tested"
+                    ),
+                )
                 .fix("start one on that fabric: `systemctl start opensm` on a host, or enable the switch's")
         }),
         down.finding(members, |hosts| {
             PORT_DOWN
-                .warning(Side::Remote, format!("ports of {hosts} have an address but are down, and were not tested"))
-                .fix("if many hosts have lost the same port, look at that rail's switch; otherwise run `rdmakit doctor` there")
+                .warning(
+                    Side::Remote,
+                    format!("ports of {hosts} have an address but are down, and were not tested"),
+                )
+                .fix(
+                    "if many hosts have lost the same port, look at that rail's switch; otherwise run \
+                     `rdmakit doctor` there",
+                )
         }),
         active.finding(members, |_| {
             PORT_UNTESTED
-                .note(Side::Remote, "some active ports are on no rail that most hosts have, and were not tested")
+                .note(
+                    Side::Remote,
+                    "some active ports are on no rail that most hosts have, and were not tested",
+                )
                 .fix("test those hosts by themselves")
         }),
     ];

@@ -1,4 +1,5 @@
-//! Has glibc's allocator give freed memory back, so that a server does not stay at the size of its busiest hour.
+//! Has glibc's allocator give freed memory back, so that a server does not stay at the size of its busiest
+//! hour.
 
 #![allow(unsafe_code)]
 

@@ -86,8 +86,8 @@ impl Job {
                 let port = &self.path.ends[host].port;
                 diagnose::audit::audit(&snapshots[host], host, Some((&port.device, port.number)))
             };
-            // What a larger MTU would gain depends on both ends, so `limits` tells that. And the port has been
-            // used, so nothing that the audit calls an error has stopped it.
+            // What a larger MTU would gain depends on both ends, so `limits` tells that. And the port has
+            // been used, so nothing that the audit calls an error has stopped it.
             let found = hosts.iter().flat_map(audit).filter(|finding| *finding.kind != MTU_SMALL);
             found
                 .map(|finding| Finding { severity: finding.severity.min(Severity::Warning), ..finding })

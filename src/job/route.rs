@@ -111,9 +111,15 @@ fn local_inventory(order: &JobSpec) -> (Inventory, Pair<PortFilter>, Option<Find
     }
     picks.remote.device = Some(Name::new(SOFT));
     let warning = NO_RDMA_DEVICE
-        .warning(Side::Local, "this machine has no RDMA adapter or device, so the built-in soft device stood in")
+        .warning(
+            Side::Local,
+            "this machine has no RDMA adapter or device, so the built-in soft device stood in",
+        )
         .all_evidence(system.obstacles)
-        .fix("if it should have an adapter, look for it in `lspci` and `dmesg`; if not, -d soft asks for the built-in device");
+        .fix(
+            "if it should have an adapter, look for it in `lspci` and `dmesg`; if not, -d soft asks for the \
+             built-in device",
+        );
     (Inventory::soft(), picks, Some(warning))
 }
 

@@ -108,7 +108,8 @@ impl Features {
         )?;
         rule(
             *self == Self::default() || plan.op != Op::Channel && plan.threads == 1,
-            "the channel and several threads run only on RC, with no -R, shared receive queue, huge pages or rate limit",
+            "the channel and several threads run only on RC, with no -R, shared receive queue, huge pages \
+             or rate limit",
         )
     }
 }

@@ -1,4 +1,5 @@
-//! What `mesh` adds to the JSON document. Its fields are a released interface: add, but never rename or remove.
+//! What `mesh` adds to the JSON document. Its fields are a released interface: add, but never rename or
+//! remove.
 
 use super::Verdict;
 use crate::model::hostlist::MOST_HOSTS;

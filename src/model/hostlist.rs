@@ -70,7 +70,8 @@ fn target(name: &str) -> Result<Target, String> {
     let target: Target = name.parse()?;
     if target.port.is_some() {
         return Err(format!(
-            "in `{name}` the number may be a port or a count of slots; leave it out, and set ports in ~/.ssh/config"
+            "in `{name}` the number may be a port or a count of slots; leave it out, and set ports in \
+             ~/.ssh/config"
         ));
     }
     // The resolver would read `4` as 0.0.0.4, and `010` as octal.

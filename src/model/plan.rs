@@ -171,7 +171,8 @@ impl Plan {
         match (self.op, self.mode) {
             (Op::WriteImm, _) => Some("iWARP has no immediate data"),
             (Op::Send, Mode::Bandwidth) => Some(
-                "iWARP ends the connection when a send finds no receive, so sends are timed only one at a time",
+                "iWARP ends the connection when a send finds no receive, so sends are timed only one at a \
+                 time",
             ),
             _ => None,
         }

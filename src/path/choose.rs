@@ -113,7 +113,8 @@ fn on(transport: Transport, views: &Pair<HostView>) -> Result<Candidates, NoPath
         for &remote in options.remote.iter().filter(|(port, _)| port.link_layer == local.0.link_layer) {
             let pair = Pair { local, remote };
             let kind = pair.map(|(_, slot)| (slot.gid_type, slot.gid.ip().is_ipv4()));
-            // A link-local address can reach a routable one on the same wire, so only type and family must agree.
+            // A link-local address can reach a routable one on the same wire, so only type and family must
+            // agree.
             if kind.local != kind.remote {
                 if matches!(closest, NoPath::LinkLayers) {
                     closest = NoPath::GidKinds(Box::new(pair.map(|(_, slot)| (*slot).clone())));

@@ -102,7 +102,8 @@ fn here() -> Result<Connection, HandshakeError> {
     Ok(Connection { link, local_address: loopback, _ssh: None, _thread: Some(Joined(thread)) })
 }
 
-/// Runs a call that has no deadline of its own, or cannot be interrupted, on a thread that is left behind if need be.
+/// Runs a call that has no deadline of its own, or cannot be interrupted, on a thread that is left behind if
+/// need be.
 fn within<T: Send + 'static>(
     time: Duration,
     call: impl FnOnce() -> io::Result<T> + Send + 'static,

@@ -86,7 +86,8 @@ impl FromStr for Key {
             .map(|c| c.to_digit(16).map(|d| d as u8))
             .collect::<Option<_>>()
             .ok_or(())?;
-        // A generated key lacks half of the sixteen digits about once in 10^15 times; a made-up one often does.
+        // A generated key lacks half of the sixteen digits about once in 10^15 times; a made-up one often
+        // does.
         if digits.len() != 64 || (0..16).filter(|digit| digits.contains(digit)).count() <= 8 {
             return Err(());
         }

@@ -84,7 +84,8 @@ struct Server<L> {
     log: L,
 }
 
-/// Serves until the process is asked to stop, or the sink has had its stream. Sessions in progress end with the process.
+/// Serves until the process is asked to stop, or the sink has had its stream. Sessions in progress end with
+/// the process.
 pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + Sync + 'static) {
     let policy = Policy {
         caps: config.caps,

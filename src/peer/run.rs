@@ -41,7 +41,8 @@ fn ours(fault: Fault) -> RunError {
 }
 
 impl ClientSession {
-    /// Runs `plan` on fresh queue pairs. `progress` follows the number of messages that this end has seen complete.
+    /// Runs `plan` on fresh queue pairs. `progress` follows the number of messages that this end has seen
+    /// complete.
     pub fn run(&mut self, path: &Path, plan: Plan, progress: &AtomicU64) -> Result<Measurement, RunError> {
         if plan.features.service == Service::Ud && plan.size > path.mtu.bytes() {
             return Err(ours(Fault::Unsupported {

@@ -38,12 +38,10 @@ pub(super) fn can_prompt() -> bool {
 /// any login shell passes it on to `sh` whole.
 fn install_script(len: usize, arguments: &str) -> String {
     format!(
-        "for p in \"${{TMPDIR:-/tmp}}\" \"$HOME\"; do \
-           d=$(mktemp -d \"$p/.rdmakit.XXXXXX\") || continue; f=\"$d/rdmakit\"; \
-           if touch \"$f\" && chmod 700 \"$f\" && test -x \"$f\"; then \
-             head -c {len} >\"$f\"; s=$?; exec 3<\"$f\"; rm -r \"$d\"; test $s = 0 || exit 125; exec /proc/self/fd/3 {arguments}; \
-           fi; rm -r \"$d\"; \
-         done; echo no directory to run a copy from >&2; exit 125"
+        "for p in \"${{TMPDIR:-/tmp}}\" \"$HOME\"; do d=$(mktemp -d \"$p/.rdmakit.XXXXXX\") || continue; \
+         f=\"$d/rdmakit\"; if touch \"$f\" && chmod 700 \"$f\" && test -x \"$f\"; then head -c {len} \
+         >\"$f\"; s=$?; exec 3<\"$f\"; rm -r \"$d\"; test $s = 0 || exit 125; exec /proc/self/fd/3 \
+         {arguments}; fi; rm -r \"$d\"; done; echo no directory to run a copy from >&2; exit 125"
     )
 }
 

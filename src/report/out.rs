@@ -7,7 +7,8 @@ use std::sync::OnceLock;
 
 static FAILURE: OnceLock<io::Error> = OnceLock::new();
 
-/// Colours are dropped where there is no terminal. After a failure the test stops, as nobody will read the rest.
+/// Colours are dropped where there is no terminal. After a failure the test stops, as nobody will read the
+/// rest.
 pub fn print(text: &str) {
     let mut out = anstream::stdout().lock();
     if let Err(error) = out.write_all(text.as_bytes()).and_then(|()| out.flush()) {

@@ -74,7 +74,8 @@ fn describe(point: &Point) -> String {
     let inline = if point.inline { ", inline" } else { "" };
     let size = bytes(point.size.into());
     format!(
-        "{size}, depth {depth}, 1 in {signal_every} signalled, lists of {post_list}, queue pairs {qps}, MTU {mtu}{inline}"
+        "{size}, depth {depth}, 1 in {signal_every} signalled, lists of {post_list}, queue pairs {qps}, MTU \
+         {mtu}{inline}"
     )
 }
 

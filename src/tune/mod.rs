@@ -127,7 +127,8 @@ impl<'a, B: Bench> Search<'a, B> {
         Ok(median(&mut ours).zip(median(&mut theirs)))
     }
 
-    /// Which relief would still raise the figure, kept knobs included. `otherwise` is the answer if none does.
+    /// Which relief would still raise the figure, kept knobs included. `otherwise` is the answer if none
+    /// does.
     pub fn bottleneck(&mut self, otherwise: Bottleneck) -> Result<Bottleneck, B::Error> {
         // More queue pairs and larger messages put more in flight too, so depth must be ruled out first.
         let reliefs = [
@@ -144,7 +145,8 @@ impl<'a, B: Bench> Search<'a, B> {
         Ok(if self.bench.elapsed() > TOTAL_TIME { Bottleneck::Unknown } else { otherwise })
     }
 
-    /// The smallest power of two that reaches 90% of `best_gbps`, with the depth raised to keep as much in flight.
+    /// The smallest power of two that reaches 90% of `best_gbps`, with the depth raised to keep as much in
+    /// flight.
     pub fn smallest_good_size(&mut self, best_gbps: f64) -> Result<Option<Point>, B::Error> {
         if !self.room.sizes {
             return Ok(None);

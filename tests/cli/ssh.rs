@@ -11,10 +11,12 @@ fn through_ssh(words: &str, installed: bool, prelude: &str) -> (Ended, String, u
     std::fs::create_dir(&scratch).unwrap();
     let remote_path = if installed { Path::new(PROGRAM).parent().unwrap() } else { &scratch };
     let text = format!(
-        "#!/bin/sh\necho \"$@\" > {log:?}\n{prelude}\nwhile [ \"$1\" != -- ]; do shift; done\n\
-         PATH={remote_path:?}:/usr/bin:/bin TMPDIR={scratch:?} SSH_CONNECTION='127.0.0.1 1 127.0.0.1 22' exec sh -c \"$3\"\n"
+        "#!/bin/sh\necho \"$@\" > {log:?}\n{prelude}\nwhile [ \"$1\" != -- ]; do shift; \
+         done\nPATH={remote_path:?}:/usr/bin:/bin TMPDIR={scratch:?} SSH_CONNECTION='127.0.0.1 1 127.0.0.1 \
+         22' exec sh -c \"$3\"\n"
     );
-    // Written by a child, since a descriptor of ours that another test's fork inherits would make it unrunnable.
+    // Written by a child, since a descriptor of ours that another test's fork inherits would make it
+    // unrunnable.
     assert!(
         std::process::Command::new("sh")
             .args(["-c", "printf %s \"$0\" > \"$1\"", &text])

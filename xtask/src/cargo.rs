@@ -37,7 +37,8 @@ pub fn build_fast_test_adapter() -> Result<PathBuf> {
     build(&["build", "--release", "--package", "rdmakit-test-adapter"], "bin", "test-adapter")
 }
 
-/// With the whole workspace's features, here and below, so that what `cargo test --workspace` built is reused.
+/// With the whole workspace's features, here and below, so that what `cargo test --workspace` built is
+/// reused.
 pub fn build_test(test: &str) -> Result<PathBuf> {
     build(&["test", "--no-run", "--workspace"], "test", test)
 }

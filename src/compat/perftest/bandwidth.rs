@@ -38,7 +38,8 @@ pub(super) fn run(session: &mut PerftestSession<'_>, table: &Table<'_>) -> Resul
     if !sends {
         if theirs.rate == 0.0 && !endless {
             remark(
-                "the peer reported no rate; one side only must send, so give --reversed to both or to neither",
+                "the peer reported no rate; one side only must send, so give --reversed to both or to \
+                 neither",
             );
         }
         table.throughput(theirs, None)?;

@@ -40,7 +40,11 @@ pub(super) struct PerftestSession<'a> {
 }
 
 fn out_of_step() -> Failure {
-    Failure::Peer("the peer is at another step of the test; both sides need the same command, and the same -q, -a, -b, -D and -R".into())
+    Failure::Peer(
+        "the peer is at another step of the test; both sides need the same command, and the same -q, -a, \
+         -b, -D and -R"
+            .into(),
+    )
 }
 
 /// Meets the peer, and opens the port that leads to it.

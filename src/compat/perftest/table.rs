@@ -115,7 +115,8 @@ fn settings(options: &Options, session: &PerftestSession<'_>) -> (String, Vec<Me
     members.insert(members.len() - 1 - usize::from(tos.is_some()), ("Use_ROCm_memory", quoted("OFF")));
     if options.way.cm == CmUse::Everything && role == Role::Server {
         text += &format!(
-            "{RULE} Waiting for client rdma_cm QP to connect\n Please run the same command with the IB/RoCE interface IP\n"
+            "{RULE} Waiting for client rdma_cm QP to connect\n Please run the same command with the IB/RoCE \
+             interface IP\n"
         );
     }
     (text, members)
@@ -196,8 +197,8 @@ impl<'a> Table<'a> {
             ),
             (Mode::Latency, None) => " #bytes        #iterations       t_avg[usec]    tps average",
             (Mode::Latency, Some(_)) => {
-                " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    t_stdev[usec]   \
-                 99% percentile[usec]   99.9% percentile[usec] "
+                " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    \
+                 t_stdev[usec]   99% percentile[usec]   99.9% percentile[usec] "
             }
         };
         format!("{columns}{}\n", if style.cpu { "    CPU_Util[%]" } else { "" })
@@ -241,7 +242,8 @@ impl<'a> Table<'a> {
             (row.bandwidth(row.peak, gbits), row.bandwidth(row.rate, gbits), row.rate / 1e6);
         if gbits && average < 0.1 {
             return format!(
-                " {size:<7}    {messages}           {peak:<7.6}            {average:<7.6}            {mpps:<7.6}"
+                " {size:<7}    {messages}           {peak:<7.6}            {average:<7.6}            \
+                 {mpps:<7.6}"
             );
         }
         let gap = if self.peer >= Version(622) { "     " } else { "   " };
@@ -305,8 +307,8 @@ impl<'a> Table<'a> {
             return Ok(());
         };
         let row = format!(
-            " {size:<7} {count}          {min:<7.2}        {max:<7.2}      {median:<7.2}  \t       {mean:<7.2}     \t\
-             {deviation:<7.2}\t\t{p99:<7.2} \t\t{p999:<7.2}"
+            " {size:<7} {count}          {min:<7.2}        {max:<7.2}      {median:<7.2}  \t       \
+             {mean:<7.2}     \t{deviation:<7.2}\t\t{p99:<7.2} \t\t{p999:<7.2}"
         );
         let names = ["t_min", "t_max", "t_typical", "t_avg", "t_stdev", "percentile_99", "percentile_99.9"];
         let mut results = vec![("MsgSize", size.to_string()), ("n_iterations", count.to_string())];

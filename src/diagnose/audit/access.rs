@@ -39,14 +39,24 @@ fn node(audit: &Audit, device: &Device, uverbs: &Uverbs) -> Option<Finding> {
         NodeAccess::Missing => UVERBS_NODE_MISSING
             .error(audit.side, format!("the kernel of {host} has {name}, but its node {path} is missing"))
             .evidence("libibverbs leaves out a device that has no node, so programs report none")
-            .fix("start the container with `--device /dev/infiniband`, or request the RDMA resource in the pod; outside a container, `udevadm trigger -c add -s infiniband_verbs`"),
+            .fix(
+                "start the container with `--device /dev/infiniband`, or request the RDMA resource in the \
+                 pod; outside a container, `udevadm trigger -c add -s infiniband_verbs`",
+            ),
         NodeAccess::Refused { errno: libc::EACCES, mode, owner } if mode & 0o006 != 0o006 => denied()
-            .evidence(format!("its mode is {mode:04o} and its owner is user {owner}; rdma-core's udev rule gives it 0666"))
+            .evidence(format!(
+                "its mode is {mode:04o} and its owner is user {owner}; rdma-core's udev rule gives it 0666"
+            ))
             .fix(format!("`chmod 666 {path}`, and restore that rule so that it lasts")),
         NodeAccess::Refused { errno: errno @ (libc::EACCES | libc::EPERM), mode, .. } => denied()
-            .evidence(format!("its mode is {mode:04o}, and opening it gives: {}", std::io::Error::from_raw_os_error(errno)))
+            .evidence(format!(
+                "its mode is {mode:04o}, and opening it gives: {}",
+                std::io::Error::from_raw_os_error(errno)
+            ))
             .evidence("that is the work of a device cgroup, a security module or a `nodev` mount")
-            .fix(format!("allow the device: `--device {path}` for a container, `DeviceAllow={path} rw` for a service")),
+            .fix(format!(
+                "allow the device: `--device {path}` for a container, `DeviceAllow={path} rw` for a service"
+            )),
         NodeAccess::Refused { errno: libc::ENXIO | libc::ENODEV, .. } => UVERBS_NODE_MISSING
             .error(audit.side, format!("{path} on {host} leads to no device, although the kernel has {name}"))
             .fix("restart the container, whose node is from before the driver was reloaded"),
@@ -58,15 +68,25 @@ fn library(audit: &Audit, device: &Device, library: &Library) -> Option<Finding>
     let (host, name) = (audit.host, &device.name);
     if let Some(error) = &library.load_error {
         let finding = LIBIBVERBS_MISSING
-            .error(audit.side, format!("libibverbs does not load on {host}, so programs fail or fall back on TCP"))
+            .error(
+                audit.side,
+                format!("libibverbs does not load on {host}, so programs fail or fall back on TCP"),
+            )
             .evidence(error)
-            .fix("`apt install libibverbs1 ibverbs-providers` or `dnf install libibverbs`, inside the container if this is one");
+            .fix(
+                "`apt install libibverbs1 ibverbs-providers` or `dnf install libibverbs`, inside the \
+                 container if this is one",
+            );
         return Some(finding);
     }
     let unopened = |error: &str| {
-        DEVICE_OPEN_FAILED.error(audit.side, format!("libibverbs cannot open {name} on {host}")).evidence(error).fix(
-            "read the driver's messages in `dmesg`; the adapter may have failed, or the provider may be from another stack than the driver",
-        )
+        DEVICE_OPEN_FAILED
+            .error(audit.side, format!("libibverbs cannot open {name} on {host}"))
+            .evidence(error)
+            .fix(
+                "read the driver's messages in `dmesg`; the adapter may have failed, or the provider may be \
+                 from another stack than the driver",
+            )
     };
     Some(match &device.verbs {
         None => unopened(library.list_error.as_ref()?),
@@ -91,11 +111,20 @@ fn provider(audit: &Audit, device: &Device, library: &Library) -> Finding {
         Some(provider) if among(&library.configured) && among(&library.installed) => {
             let abi = device.uverbs.as_ref().and_then(|uverbs| uverbs.abi);
             return PROVIDER_ABI_MISMATCH
-                .error(audit.side, format!("the {provider} provider is installed on {host} but does not take {name}: it does not fit the driver or the library"))
+                .error(
+                    audit.side,
+                    format!(
+                        "the {provider} provider is installed on {host} but does not take {name}: it does \
+                         not fit the driver or the library"
+                    ),
+                )
                 .evidence(omitted)
                 .all_evidence(abi.map(|abi| format!("the driver's ABI version is {abi}")))
                 .all_evidence(library.path.as_ref().map(|path| format!("the library is {path}")))
-                .fix("install libibverbs and its providers from the same stack as the host's driver; `IBV_SHOW_WARNINGS=1 ibv_devices` says which part is refused");
+                .fix(
+                    "install libibverbs and its providers from the same stack as the host's driver; \
+                     `IBV_SHOW_WARNINGS=1 ibv_devices` says which part is refused",
+                );
         }
         Some(provider) if among(&library.configured) => {
             format!("no lib{provider}-rdmav*.so lies beside libibverbs")
@@ -106,5 +135,8 @@ fn provider(audit: &Audit, device: &Device, library: &Library) -> Finding {
     PROVIDER_MISSING
         .error(audit.side, format!("libibverbs on {host} has no provider for {name}"))
         .all_evidence([omitted, why])
-        .fix("install or reinstall ibverbs-providers (Debian, Ubuntu) or libibverbs (RHEL), inside the container if this is one")
+        .fix(
+            "install or reinstall ibverbs-providers (Debian, Ubuntu) or libibverbs (RHEL), inside the \
+             container if this is one",
+        )
 }

@@ -8,7 +8,8 @@ use crate::model::Finding;
 use crate::units::figure;
 use rdmakit_verbs::Mtu;
 
-const REVIVE: &str = "read the driver's messages in `dmesg`; power-cycle the host, and if it recurs, reseat the card and update its firmware";
+const REVIVE: &str = "read the driver's messages in `dmesg`; power-cycle the host, and if it recurs, reseat \
+                      the card and update its firmware";
 
 pub(super) fn off_the_bus(audit: &Audit, function: &Function) -> Finding {
     ADAPTER_FAULT
@@ -23,7 +24,8 @@ pub(super) fn off_the_bus(audit: &Audit, function: &Function) -> Finding {
 pub(super) fn dead(audit: &Audit, device: &Device) -> Option<Finding> {
     if device.silent {
         let summary = format!(
-            "{} on {} did not answer a query in time: its driver or firmware is stuck, or the host is overloaded",
+            "{} on {} did not answer a query in time: its driver or firmware is stuck, or the host is \
+             overloaded",
             device.name, audit.host
         );
         return Some(ADAPTER_FAULT.error(audit.side, summary).fix(format!("if it does so again, {REVIVE}")));
@@ -95,7 +97,8 @@ fn narrow(audit: &Audit, place: DevicePort, function: &Function) -> Option<Findi
     let halves: Vec<_> = physical_ports(audit).filter(same_card).map(|(other, _)| other).collect();
     if !halves.is_empty() && best.is_none_or(|best| best.payload_gbps() <= link.payload_gbps()) {
         let summary = format!(
-            "the card of {place} on {} is split over several PCIe links, so this device alone carries {} of the port's {} Gb/s",
+            "the card of {place} on {} is split over several PCIe links, so this device alone carries {} of \
+             the port's {} Gb/s",
             audit.host,
             figure(link.payload_gbps()),
             figure(cable)
@@ -141,8 +144,18 @@ fn ordering(audit: &Audit, function: &Function) -> Option<Finding> {
     let address = &function.address;
     (function.relaxed_ordering == Some(false)).then(|| {
         RELAXED_ORDERING_OFF
-            .note(audit.side, format!("the adapter at {address} on {} may not relax the order of PCIe writes, which costs bandwidth on some CPUs", audit.host))
+            .note(
+                audit.side,
+                format!(
+                    "the adapter at {address} on {} may not relax the order of PCIe writes, which costs \
+                     bandwidth on some CPUs",
+                    audit.host
+                ),
+            )
             .evidence("Enable Relaxed Ordering is clear in its Device Control register")
-            .fix("only if bandwidth is low: allow it in the BIOS, unless `dmesg` says that the kernel disabled it for this CPU")
+            .fix(
+                "only if bandwidth is low: allow it in the BIOS, unless `dmesg` says that the kernel \
+                 disabled it for this CPU",
+            )
     })
 }

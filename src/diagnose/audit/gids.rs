@@ -9,7 +9,9 @@ use crate::host::snapshot::{Port, Verbs};
 use crate::model::{Finding, Severity};
 use rdmakit_verbs::GidType;
 
-const JOIN_NETWORK: &str = "use the host's network (`--network host`, `hostNetwork: true`), or give the container a macvlan, ipvlan or virtual function of that interface, with an address";
+const JOIN_NETWORK: &str = "use the host's network (`--network host`, `hostNetwork: true`), or give the \
+                            container a macvlan, ipvlan or virtual function of that interface, with an \
+                            address";
 
 /// The order in which a test ranks GIDs before it knows the peer. Lower is better.
 pub(super) fn rank(slot: &GidSlot) -> impl Ord + use<> {
@@ -29,9 +31,14 @@ fn is_routable(port: &Port) -> bool {
 fn add_address(audit: &Audit, port: &Port) -> String {
     let interface = audit.snapshot.interface_of(port);
     match (&port.netdev, interface.and_then(|interface| interface.master.as_ref())) {
-        (Some(netdev), Some(master)) => format!("{netdev} is part of {master}: give {master} an address, and if no GID appears, take {netdev} out of it"),
+        (Some(netdev), Some(master)) => format!(
+            "{netdev} is part of {master}: give {master} an address, and if no GID appears, take {netdev} \
+             out of it"
+        ),
         (Some(netdev), None) => format!("on {}: `ip addr add ADDRESS/PREFIX dev {netdev}`", audit.host),
-        (None, _) => "give its interface an address; in a container, use the host's network or a macvlan of the interface".into(),
+        (None, _) => "give its interface an address; in a container, use the host's network or a macvlan of \
+                      the interface"
+            .into(),
     }
 }
 
@@ -88,14 +95,28 @@ pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
             snapshot.interfaces.iter().filter(|other| other.name.as_str().starts_with(own.name.as_str()));
         own.master.is_some() || family.flat_map(|other| &other.addresses).any(|(ip, _)| !is_link_local(*ip))
     };
-    let no_ipoib = infiniband().next().filter(|_| snapshot.live && !audit.for_test && !infiniband().any(addressed)).map(|place| {
-        CM_ADDRESS_NOT_RDMA
-            .note(audit.side, format!("no InfiniBand port of {host} has an IP address, and programs that connect through librdmacm need one"))
-            .fix(match &place.port.netdev {
-                Some(netdev) => format!("if you run such programs: `ip addr add ADDRESS/PREFIX dev {netdev}; ip link set {netdev} up`"),
-                None => "if you run such programs: `modprobe ib_ipoib`, and give the new interface an address".into(),
-            })
-    });
+    let no_ipoib = infiniband()
+        .next()
+        .filter(|_| snapshot.live && !audit.for_test && !infiniband().any(addressed))
+        .map(|place| {
+            CM_ADDRESS_NOT_RDMA
+                .note(
+                    audit.side,
+                    format!(
+                        "no InfiniBand port of {host} has an IP address, and programs that connect through \
+                         librdmacm need one"
+                    ),
+                )
+                .fix(match &place.port.netdev {
+                    Some(netdev) => format!(
+                        "if you run such programs: `ip addr add ADDRESS/PREFIX dev {netdev}; ip link set \
+                         {netdev} up`"
+                    ),
+                    None => "if you run such programs: `modprobe ib_ipoib`, and give the new interface an \
+                             address"
+                        .into(),
+                })
+        });
     let foreign = audit.usable.iter().filter_map(|&place| foreign_gids(audit, place));
     foreign.chain(unaddressed).chain(no_ipoib).collect()
 }
@@ -109,7 +130,11 @@ fn foreign_gids(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let unnamed = place.port.gids.iter().all(|slot| slot.netdev.is_none());
     let foreign = (listed || unnamed) && place.port.gids.iter().all(|slot| slot.prefix_len.is_none());
     (foreign && device.in_sysfs && device.verbs == Some(Verbs::Opens)).then(|| {
-        let summary = format!("the GIDs of {place} on {} belong to another network namespace, so librdmacm cannot use them, and other programs may not", audit.host);
+        let summary = format!(
+            "the GIDs of {place} on {} belong to another network namespace, so librdmacm cannot use them, \
+             and other programs may not",
+            audit.host
+        );
         CONTAINER_NO_ROCE_NETDEV
             .warning(audit.side, summary)
             .evidence(format!("GID {} is {}, which no interface here has", best.index, best.gid.ip()))

@@ -36,9 +36,15 @@ fn peer_memory(audit: &Audit) -> Option<Finding> {
     };
     (!has_module).then(|| {
         GPU_MEMORY_UNREGISTRABLE
-            .note(audit.side, format!("{} has no peer-memory module, so registering GPU memory may fail", audit.host))
+            .note(
+                audit.side,
+                format!("{} has no peer-memory module, so registering GPU memory may fail", audit.host),
+            )
             .all_evidence(["nvidia is loaded, and nvidia_peermem is not".into(), dma_buf.into()])
-            .fix("if programs send from GPU memory: `modprobe nvidia_peermem`, or use dma-buf with the open GPU driver")
+            .fix(
+                "if programs send from GPU memory: `modprobe nvidia_peermem`, or use dma-buf with the open \
+                 GPU driver",
+            )
     })
 }
 
@@ -62,10 +68,22 @@ fn redirection(audit: &Audit, adapters: &[&Function]) -> Option<Finding> {
         .filter_map(|adapter| adapter.iommu.as_ref())
         .any(|mode| mode.as_str().starts_with("DMA"));
     let finding = ACS_IOMMU
-        .note(audit.side, format!("ACS on {} sends traffic between GPUs and adapters round by the CPU, which slows or stops it", audit.host))
+        .note(
+            audit.side,
+            format!(
+                "ACS on {} sends traffic between GPUs and adapters round by the CPU, which slows or stops it",
+                audit.host
+            ),
+        )
         .evidence(format!("redirection is on at {}", list(&bridges)))
-        .all_evidence(translating.then(|| "the IOMMU translates the adapter's addresses; iommu=pt would stop that".into()))
-        .fix(format!("if programs send from GPU memory and no virtual machine uses these devices: `setpci -s {first} ECAP_ACS+6.w=0:c`, and so for each"));
+        .all_evidence(
+            translating
+                .then(|| "the IOMMU translates the adapter's addresses; iommu=pt would stop that".into()),
+        )
+        .fix(format!(
+            "if programs send from GPU memory and no virtual machine uses these devices: `setpci -s {first} \
+             ECAP_ACS+6.w=0:c`, and so for each"
+        ));
     Some(finding)
 }
 
@@ -82,8 +100,18 @@ fn distance(audit: &Audit, adapters: &[&Function]) -> Option<Finding> {
     };
     (!far.is_empty()).then(|| {
         GPU_NIC_DISTANCE
-            .note(audit.side, format!("GPUs of {} share no PCIe switch with an active adapter, so their memory may be slower to send than the host's", audit.host))
+            .note(
+                audit.side,
+                format!(
+                    "GPUs of {} share no PCIe switch with an active adapter, so their memory may be slower \
+                     to send than the host's",
+                    audit.host
+                ),
+            )
             .evidence(list(far.iter().map(way)))
-            .fix("if programs send from GPU memory, pair each GPU with an adapter under the same switch, or at least on the same NUMA node")
+            .fix(
+                "if programs send from GPU memory, pair each GPU with an adapter under the same switch, or \
+                 at least on the same NUMA node",
+            )
     })
 }

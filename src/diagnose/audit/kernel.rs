@@ -17,7 +17,8 @@ pub(super) fn gaps(audit: &Audit) -> Vec<Gap> {
     let working = || audit.snapshot.devices.iter().filter_map(|device| device.function.as_ref());
     let gap = |function: &Function| {
         let driver = function.driver.as_ref().map(|driver| driver.as_str());
-        // A card's bonded functions share one device, spare virtual functions have none, and exclusive mode hides them.
+        // A card's bonded functions share one device, spare virtual functions have none, and exclusive mode
+        // hides them.
         let hidden = audit.snapshot.system.exclusive_netns == Some(true);
         let excuses = |other: &Function| {
             other.driver.is_some()
@@ -54,7 +55,8 @@ fn bare(audit: &Audit, function: &Function) -> Finding {
             "the tree shows no driver bound to it"
         };
         return missing(why.into()).all_evidence(built_for_others(system)).fix(format!(
-            "look for a failed probe in `dmesg | grep {address}`; otherwise `modprobe $(cat /sys/bus/pci/devices/{address}/modalias)`"
+            "look for a failed probe in `dmesg | grep {address}`; otherwise `modprobe $(cat \
+             /sys/bus/pci/devices/{address}/modalias)`"
         ));
     };
     if PASS_THROUGH.contains(&driver.as_str()) {
@@ -71,25 +73,45 @@ fn bare(audit: &Audit, function: &Function) -> Finding {
     if system.module(module).is_none() {
         if let Some(mix) = mixed_stacks(system, driver.as_str()) {
             return VENDOR_STACK_KERNEL_MISMATCH
-                .error(audit.side, format!("{module} is not loaded on {host}, whose RDMA modules come from two stacks that do not fit together"))
+                .error(
+                    audit.side,
+                    format!(
+                        "{module} is not loaded on {host}, whose RDMA modules come from two stacks that do \
+                         not fit together"
+                    ),
+                )
                 .evidence(mix)
                 .all_evidence(built_for_others(system))
                 .fix(format!("if `modprobe {module}` fails and `dmesg` speaks of symbols, {REBUILD}"));
         }
         let state = if system.all_modules_seen { "is not loaded" } else { "is not in the tree" };
-        return missing(format!("{driver} drives it, but {module} {state}")).all_evidence(built_for_others(system)).fix(format!(
-            "`modprobe {module}`; if that finds none, install this kernel's extra modules (linux-modules-extra on Ubuntu)"
-        ));
+        return missing(format!("{driver} drives it, but {module} {state}"))
+            .all_evidence(built_for_others(system))
+            .fix(format!(
+                "`modprobe {module}`; if that finds none, install this kernel's extra modules \
+                 (linux-modules-extra on Ubuntu)"
+            ));
     }
     if system.exclusive_netns == Some(true) {
         return NETNS_MODE
-            .error(audit.side, format!("{host} shows each RDMA device in one network namespace only, and this one has none"))
-            .evidence(format!("ib_core's netns_mode is exclusive; {module} is loaded for the adapter at {address}"))
-            .fix("where `rdma dev` lists the device: `rdma dev set DEVICE netns NAMESPACE`; or boot with ib_core.netns_mode=1 to share them all");
+            .error(
+                audit.side,
+                format!("{host} shows each RDMA device in one network namespace only, and this one has none"),
+            )
+            .evidence(format!(
+                "ib_core's netns_mode is exclusive; {module} is loaded for the adapter at {address}"
+            ))
+            .fix(
+                "where `rdma dev` lists the device: `rdma dev set DEVICE netns NAMESPACE`; or boot with \
+                 ib_core.netns_mode=1 to share them all",
+            );
     }
-    missing(format!("{module} is loaded, so RDMA is switched off on the adapter or failed to start")).fix(format!(
-        "see whether `devlink dev param show pci/{address}` has enable_roce or enable_rdma off, and read `dmesg | grep {address}`"
-    ))
+    missing(format!("{module} is loaded, so RDMA is switched off on the adapter or failed to start")).fix(
+        format!(
+            "see whether `devlink dev param show pci/{address}` has enable_roce or enable_rdma off, and \
+             read `dmesg | grep {address}`"
+        ),
+    )
 }
 
 const REBUILD: &str =
@@ -140,9 +162,12 @@ pub(super) fn no_device(audit: &Audit) -> Finding {
     NO_RDMA_DEVICE
         .error(audit.side, format!("{} has no RDMA device", audit.host))
         .all_evidence(evidence.into_iter().flatten())
-        .all_evidence(maybe.map(|(driver, module)| format!("{driver} is loaded; if its card can do RDMA, that needs {module}")))
+        .all_evidence(maybe.map(|(driver, module)| {
+            format!("{driver} is loaded; if its card can do RDMA, that needs {module}")
+        }))
         .fix(format!(
-            "if it should have an adapter, look for it in `lspci` and `dmesg`; for Soft-RoCE, `{load}rdma link add rxe0 type rxe netdev INTERFACE`"
+            "if it should have an adapter, look for it in `lspci` and `dmesg`; for Soft-RoCE, `{load}rdma \
+             link add rxe0 type rxe netdev INTERFACE`"
         ))
 }
 

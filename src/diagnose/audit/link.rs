@@ -67,7 +67,8 @@ fn unprovisioned(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let assign = match place.port.is_ethernet() {
         true => format!("`ip link set {netdev} vf N mac ADDRESS`"),
         false => format!(
-            "enable virtualization in the subnet manager; `ip link set {netdev} vf N node_guid GUID` and the same with port_guid"
+            "enable virtualization in the subnet manager; `ip link set {netdev} vf N node_guid GUID` and \
+             the same with port_guid"
         ),
     };
     let finding = VF_NOT_PROVISIONED
@@ -104,7 +105,10 @@ fn one_lane(audit: &Audit, place: DevicePort) -> Option<Finding> {
     (place.port.link_layer == Some(LinkLayer::Infiniband) && physical).then(|| {
         LINK_RATE_LOW
             .warning(audit.side, format!("{place} on {} runs on one lane ({lanes})", audit.host))
-            .fix("unless it is meant to, reseat or replace its cable, and check the switch port's width with `ibportstate`")
+            .fix(
+                "unless it is meant to, reseat or replace its cable, and check the switch port's width with \
+                 `ibportstate`",
+            )
     })
 }
 
@@ -142,7 +146,10 @@ fn slower_than_siblings(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let finding = LINK_RATE_LOW
         .at(if odd { Severity::Warning } else { Severity::Note }, audit.side, summary)
         .evidence(format!("at {best} Gb/s: {}", list(faster)))
-        .fix("unless it is meant to be slower, reseat or replace its cable, and check the switch port's speed and split");
+        .fix(
+            "unless it is meant to be slower, reseat or replace its cable, and check the switch port's \
+             speed and split",
+        );
     Some(finding)
 }
 
@@ -154,8 +161,18 @@ fn saturated(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let (device, number) = (&place.device.name, place.port.number);
     (!full.is_empty() && !place.port.is_ethernet()).then(|| {
         LINK_FLAP_ERRORS
-            .note(audit.side, format!("an error counter of {place} on {} is saturated: the link has had trouble, and more would not show", audit.host))
+            .note(
+                audit.side,
+                format!(
+                    "an error counter of {place} on {} is saturated: the link has had trouble, and more \
+                     would not show",
+                    audit.host
+                ),
+            )
             .evidence(list(full.iter().map(|(name, count)| format!("{name} is {count}"))))
-            .fix(format!("reset the counters with `perfquery -R -C {device} -P {number}`; if they grow again, clean, reseat or replace the cable"))
+            .fix(format!(
+                "reset the counters with `perfquery -R -C {device} -P {number}`; if they grow again, clean, \
+                 reseat or replace the cable"
+            ))
     })
 }

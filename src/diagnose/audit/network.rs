@@ -31,7 +31,8 @@ fn members<'a>(audit: &Audit<'a>, interface: &'a Interface) -> Vec<&'a Interface
         .collect()
 }
 
-/// By default Linux answers ARP for any of its addresses on every interface, so a peer may learn the wrong port.
+/// By default Linux answers ARP for any of its addresses on every interface, so a peer may learn the wrong
+/// port.
 fn arp(audit: &Audit, place: DevicePort, own: &Interface) -> Option<Finding> {
     let &(ip, len) =
         own.addresses.iter().find(|(ip, len)| ip.is_ipv4() && *len < 32 && !is_link_local(*ip))?;
@@ -50,9 +51,20 @@ fn arp(audit: &Audit, place: DevicePort, own: &Interface) -> Option<Finding> {
     names.push(&own.name);
     names.sort();
     let finding = SAME_SUBNET_ARP
-        .warning(audit.side, format!("{} on {} share a subnet and answer ARP for one another, so RDMA packets can reach the wrong port", list(names), audit.host))
+        .warning(
+            audit.side,
+            format!(
+                "{} on {} share a subnet and answer ARP for one another, so RDMA packets can reach the \
+                 wrong port",
+                list(names),
+                audit.host
+            ),
+        )
         .evidence(format!("{} has {ip}/{len}; arp_ignore and arp_filter are 0", own.name))
-        .fix("give each its own subnet; or `sysctl -w net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2`, with a routing rule for each source address");
+        .fix(
+            "give each its own subnet; or `sysctl -w net.ipv4.conf.all.arp_ignore=1 \
+             net.ipv4.conf.all.arp_announce=2`, with a routing rule for each source address",
+        );
     Some(finding)
 }
 
@@ -116,7 +128,8 @@ fn flow_control(audit: &Audit, interface: &Interface) -> Option<Finding> {
         off.collect::<Vec<_>>().join(" or ")
     );
     let fix = format!(
-        "only if the switches keep a lossless priority N: `dcb pfc set dev {} prio-pfc N:on`, with ECN on the same priority",
+        "only if the switches keep a lossless priority N: `dcb pfc set dev {} prio-pfc N:on`, with ECN on \
+         the same priority",
         wire.name
     );
     Some(FLOW_CONTROL_OFF.note(audit.side, summary).fix(fix))

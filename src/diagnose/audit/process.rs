@@ -24,9 +24,16 @@ pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
 pub(super) fn exhausted(audit: &Audit, device: &Device, quota: &Quota, severity: Severity) -> Finding {
     let (name, resource) = (&device.name, &quota.resource);
     REGISTRATION_RESOURCES
-        .at(severity, audit.side, format!("this process's cgroup on {} has used all that it may of {name}", audit.host))
+        .at(
+            severity,
+            audit.side,
+            format!("this process's cgroup on {} has used all that it may of {name}", audit.host),
+        )
         .evidence(format!("rdma.max of {} allows {resource}={}", quota.cgroup, quota.limit))
-        .fix(format!("find what holds them with `rdma resource show`, or write `{name} {resource}=max` to that cgroup's rdma.max"))
+        .fix(format!(
+            "find what holds them with `rdma resource show`, or write `{name} {resource}=max` to that \
+             cgroup's rdma.max"
+        ))
 }
 
 fn memlock(audit: &Audit) -> Option<Finding> {
@@ -40,7 +47,10 @@ fn memlock(audit: &Audit) -> Option<Finding> {
     );
     let finding = MEMLOCK_LIMIT
         .at(severity, audit.side, summary)
-        .evidence(format!("{limit} bytes allowed (RLIMIT_MEMLOCK); services, jobs and containers each have a limit of their own"))
+        .evidence(format!(
+            "{limit} bytes allowed (RLIMIT_MEMLOCK); services, jobs and containers each have a limit of \
+             their own"
+        ))
         .fix(wording::RAISE_MEMLOCK);
     Some(finding)
 }
@@ -80,8 +90,17 @@ fn governor(audit: &Audit) -> Option<Finding> {
         audit.snapshot.system.governors.iter().filter(|(name, _)| name.as_str() != "performance").collect();
     (!saving.is_empty() && audit.adapters().any(|place| place.device.in_sysfs)).then(|| {
         CPU_POWER_STATE
-            .note(audit.side, format!("CPUs of {} change their clock with the load, which can blur latency figures", audit.host))
+            .note(
+                audit.side,
+                format!(
+                    "CPUs of {} change their clock with the load, which can blur latency figures",
+                    audit.host
+                ),
+            )
             .evidence(list(saving.iter().map(|(name, count)| format!("{count} with the governor {name}"))))
-            .fix("for one measurement, `--governor performance` on that host; for good, `cpupower frequency-set -g performance`")
+            .fix(
+                "for one measurement, `--governor performance` on that host; for good, `cpupower \
+                 frequency-set -g performance`",
+            )
     })
 }

@@ -65,7 +65,8 @@ pub struct DeadPathEvidence<'a> {
     pub fault: (Host, &'a Fault),
     /// The failed path itself, with a few bytes.
     pub small: ProbedPath,
-    /// The same under other flow labels. All other probes share one, and so take one way through bonds and switches.
+    /// The same under other flow labels. All other probes share one, and so take one way through bonds and
+    /// switches.
     pub flows: Vec<ProbedPath>,
     /// If `flows` and `sizes` all passed: a second try of each flow on which a full packet failed.
     pub full_flows: Vec<ProbedPath>,
@@ -114,9 +115,19 @@ impl DeadPathEvidence<'_> {
 
     fn some_flows(&self, passing: usize, dropped: usize) -> Finding {
         SOME_FLOWS_DROPPED
-            .error(Side::Path, "some flows pass and others do not: one of several parallel links drops everything, or the path loses most packets")
-            .evidence(format!("{passing} of {} probes pass, which differ only in their flow labels", passing + dropped))
-            .fix("to tell: run `rdmakit ping` with --flow-label 1, 2, 3...; if each label always gives the same result, look at the members of the bonds and at the uplinks")
+            .error(
+                Side::Path,
+                "some flows pass and others do not: one of several parallel links drops everything, or the \
+                 path loses most packets",
+            )
+            .evidence(format!(
+                "{passing} of {} probes pass, which differ only in their flow labels",
+                passing + dropped
+            ))
+            .fix(
+                "to tell: run `rdmakit ping` with --flow-label 1, 2, 3...; if each label always gives the \
+                 same result, look at the members of the bonds and at the uplinks",
+            )
     }
 
     /// Only a clean threshold counts: scattered failures are loss.
@@ -159,15 +170,20 @@ impl DeadPathEvidence<'_> {
             .collect();
         let (first, mtu) = (dropped.first()?, self.path().mtu);
         let summary = format!(
-            "full packets of MTU {mtu} are dropped {} on some flows: one of several parallel links has a smaller MTU, or damages long packets",
+            "full packets of MTU {mtu} are dropped {} on some flows: one of several parallel links has a \
+             smaller MTU, or damages long packets",
             first.direction()
         );
         let flows = self.flows.len() + 1;
         let finding = PATH_MTU_BLACKHOLE
             .error(Side::Path, summary)
-            .evidence(format!("16 bytes pass under all {flows} flow labels; full packets fail under {}", dropped.len()))
+            .evidence(format!(
+                "16 bytes pass under all {flows} flow labels; full packets fail under {}",
+                dropped.len()
+            ))
             .fix(format!(
-                "on every bond member and uplink of the path, look for an MTU below {} and for CRC errors; --flow-label {} takes the bad link",
+                "on every bond member and uplink of the path, look for an MTU below {} and for CRC errors; \
+                 --flow-label {} takes the bad link",
                 interface_mtu(mtu),
                 first.path.flow_label?
             ));
@@ -255,8 +271,17 @@ impl DeadPathEvidence<'_> {
             libc::ENETUNREACH => self.no_route(host),
             libc::ETIMEDOUT | libc::EHOSTUNREACH if !routed => self.no_route(host),
             libc::ETIMEDOUT | libc::EHOSTUNREACH => NEIGHBOUR_UNRESOLVED
-                .error(Side::Path, format!("{name} gets no ARP or neighbour reply on {interface} for {peer} or its gateway: the ports are on different networks or VLANs, or the route leads elsewhere"))
-                .fix(format!("on {name}, see `ip route get {peer} oif {interface}` and `ip neigh show dev {interface}`; then compare the two switch ports' VLANs")),
+                .error(
+                    Side::Path,
+                    format!(
+                        "{name} gets no ARP or neighbour reply on {interface} for {peer} or its gateway: \
+                         the ports are on different networks or VLANs, or the route leads elsewhere"
+                    ),
+                )
+                .fix(format!(
+                    "on {name}, see `ip route get {peer} oif {interface}` and `ip neigh show dev \
+                     {interface}`; then compare the two switch ports' VLANs"
+                )),
             libc::ENODATA => super::run::fault(self.path(), host, &Fault::GidGone),
             _ => super::run::fault(self.path(), host, fault),
         };
@@ -285,7 +310,8 @@ impl DeadPathEvidence<'_> {
         let (path, result) = (self.path(), &self.small.result);
         let ips = path.ends.map(|end| end.gid.gid.ip());
         let tcp_passes = ips.each().iter().all(|(host, ip)| self.views[*host].control == Some(**ip));
-        // Connecting has resolved the peer's MAC address, which shows a common wire. Soft leaves that to the kernel.
+        // Connecting has resolved the peer's MAC address, which shows a common wire. Soft leaves that to the
+        // kernel.
         let neighbours = !path.ends.local.port.kind.eq(&DeviceKind::Soft)
             && path.ends.local.gid.prefix_len.is_some_and(|len| same_subnet(ips.local, ips.remote, len));
         let infiniband = path.ends.local.port.link_layer == LinkLayer::Infiniband;
@@ -295,13 +321,34 @@ impl DeadPathEvidence<'_> {
             let from = if result.local.arrived { Host::Remote } else { Host::Local };
             let [from, to] = [from, from.other()].map(|host| path.ends[host].port.lid.0);
             DATA_PATH_FILTERED
-                .error(Side::Path, format!("packets are dropped {}, and arrive the other way: the ports share a fabric, but that route is broken or a switch enforces another partition", self.small.direction()))
-                .fix(format!("follow the route with `ibtracert {from} {to}`, and read the subnet manager's log"))
+                .error(
+                    Side::Path,
+                    format!(
+                        "packets are dropped {}, and arrive the other way: the ports share a fabric, but \
+                         that route is broken or a switch enforces another partition",
+                        self.small.direction()
+                    ),
+                )
+                .fix(format!(
+                    "follow the route with `ibtracert {from} {to}`, and read the subnet manager's log"
+                ))
         } else if infiniband {
             RAILS_NOT_CONNECTED
-                .error(Side::Path, "no packet passes between these InfiniBand ports: they are on separate fabrics, or the subnet manager has no route or enforces another partition")
-                .all_evidence(path.ends.each().map(|(_, end)| format!("{end} has its subnet manager at LID {}", end.port.sm_lid.0)))
-                .fix(format!("to tell: run `sminfo` on both hosts, whose GUIDs differ on separate fabrics, then `ibtracert {} {}`", path.ends.local.port.lid.0, path.ends.remote.port.lid.0))
+                .error(
+                    Side::Path,
+                    "no packet passes between these InfiniBand ports: they are on separate fabrics, or the \
+                     subnet manager has no route or enforces another partition",
+                )
+                .all_evidence(
+                    path.ends
+                        .each()
+                        .map(|(_, end)| format!("{end} has its subnet manager at LID {}", end.port.sm_lid.0)),
+                )
+                .fix(format!(
+                    "to tell: run `sminfo` on both hosts, whose GUIDs differ on separate fabrics, then \
+                     `ibtracert {} {}`",
+                    path.ends.local.port.lid.0, path.ends.remote.port.lid.0
+                ))
         } else if tcp_passes || neighbours || result.any(|fate| fate.arrived) {
             self.filtered().all_evidence(tcp_passes.then(|| "TCP passes between the same addresses".into()))
         } else if let Some((host, _)) = ips
@@ -312,8 +359,19 @@ impl DeadPathEvidence<'_> {
             self.no_route(host)
         } else {
             RAILS_NOT_CONNECTED
-                .error(Side::Path, format!("no RoCE packet passes between {} and {}: their networks are not connected, or a filter drops RoCE", ips.local, ips.remote))
-                .fix(format!("to tell: if `ping -I {} {}` works, allow UDP port 4791 on the path; if not, route between the networks", ips.local, ips.remote))
+                .error(
+                    Side::Path,
+                    format!(
+                        "no RoCE packet passes between {} and {}: their networks are not connected, or a \
+                         filter drops RoCE",
+                        ips.local, ips.remote
+                    ),
+                )
+                .fix(format!(
+                    "to tell: if `ping -I {} {}` works, allow UDP port 4791 on the path; if not, route \
+                     between the networks",
+                    ips.local, ips.remote
+                ))
         };
         let tallies = [Host::Local, Host::Remote]
             .into_iter()
@@ -366,8 +424,20 @@ impl DeadPathEvidence<'_> {
                 let (to, from) = (&path.ends[to], &path.ends[to.other()].host);
                 let interface = to.gid.netdev.as_ref().unwrap_or(&to.port.device);
                 DATA_PATH_FILTERED
-                    .error(Side::Path, format!("{summary}: they reach another port of {} that answered ARP, or a filter drops them", to.host))
-                    .fix(format!("to tell: if `ip neigh show {}` on {from} or its gateway is not the MAC address of {interface} on {}, mend same-subnet-arp; if it is, {allow}", to.gid.gid.ip(), to.host))
+                    .error(
+                        Side::Path,
+                        format!(
+                            "{summary}: they reach another port of {} that answered ARP, or a filter drops \
+                             them",
+                            to.host
+                        ),
+                    )
+                    .fix(format!(
+                        "to tell: if `ip neigh show {}` on {from} or its gateway is not the MAC address of \
+                         {interface} on {}, mend same-subnet-arp; if it is, {allow}",
+                        to.gid.gid.ip(),
+                        to.host
+                    ))
             }
         }
     }
@@ -382,8 +452,17 @@ impl DeadPathEvidence<'_> {
             "probes arrive, but their acknowledgements do not"
         };
         TRANSFER_FAILED
-            .error(Side::Path, format!("requests failed, but {state}: the path loses packets under load, or a link or switch was briefly out"))
-            .fix("to tell: run it again; loss under load fails each time and shows as drops on a switch port, and an outage shows in the switches' logs")
+            .error(
+                Side::Path,
+                format!(
+                    "requests failed, but {state}: the path loses packets under load, or a link or switch \
+                     was briefly out"
+                ),
+            )
+            .fix(
+                "to tell: run it again; loss under load fails each time and shows as drops on a switch \
+                 port, and an outage shows in the switches' logs",
+            )
     }
 }
 

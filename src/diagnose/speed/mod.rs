@@ -54,8 +54,17 @@ fn remarks(results: &[JudgedMeasurement]) -> Vec<Finding> {
         let (gbps, ceiling) = (figure(rated.measurement.gbps()), figure(rated.disproved_gbps?));
         Some(
             CEILING_EXCEEDED
-                .note(Side::Both, format!("{gbps} Gb/s is above the derived ceiling of {ceiling}, so that ceiling was wrong and no percentage is given"))
-                .fix("compare the figure with the real link speed yourself; a bond's port may report one member's rate"),
+                .note(
+                    Side::Both,
+                    format!(
+                        "{gbps} Gb/s is above the derived ceiling of {ceiling}, so that ceiling was wrong \
+                         and no percentage is given"
+                    ),
+                )
+                .fix(
+                    "compare the figure with the real link speed yourself; a bond's port may report one \
+                     member's rate",
+                ),
         )
     });
     let shared = rivals.or_else(|| port_in_use(results));
@@ -65,7 +74,8 @@ fn remarks(results: &[JudgedMeasurement]) -> Vec<Finding> {
 fn port_in_use(results: &[JudgedMeasurement]) -> Option<Finding> {
     let (host, gbps) = results.iter().filter_map(|rated| rated.others).max_by(|a, b| a.1.total_cmp(&b.1))?;
     let summary = format!(
-        "the port carried {} Gb/s of other traffic while the test paused, so these figures are not the link's best",
+        "the port carried {} Gb/s of other traffic while the test paused, so these figures are not the \
+         link's best",
         figure(gbps)
     );
     Some(PORT_SHARED.note(host, summary).fix(super::wording::WHEN_IDLE))
@@ -78,10 +88,16 @@ fn long_link(results: &[JudgedMeasurement]) -> Option<Finding> {
         "the round trip of {} us, and not the link's rate, limits these figures",
         figure(round_trip_us)
     );
-    let finding = TEST_TOO_LIGHT
-        .warning(Side::Path, summary)
-        .all_evidence(bound.map(|rated| format!("{}, with {} in flight", rated.against_ceiling(), bytes(rated.in_flight()))))
-        .fix("if the hosts are that far apart, keep more in flight, as with `rdmakit bw -q 64 -t 512`; if not, look at the route and at its queues");
+    let finding =
+        TEST_TOO_LIGHT
+            .warning(Side::Path, summary)
+            .all_evidence(bound.map(|rated| {
+                format!("{}, with {} in flight", rated.against_ceiling(), bytes(rated.in_flight()))
+            }))
+            .fix(
+                "if the hosts are that far apart, keep more in flight, as with `rdmakit bw -q 64 -t 512`; \
+                 if not, look at the route and at its queues",
+            );
     Some(finding)
 }
 
@@ -95,7 +111,13 @@ fn host_busy(results: &[JudgedMeasurement]) -> Option<Finding> {
     let percent = 100.0 * worst.measurement.starved;
     (worst.measurement.starved >= NOTICEABLE).then(|| {
         HOST_BUSY
-            .note(side, format!("other work kept the measuring thread off its CPU, so the link may have stood idle for {percent:.0}% of a run"))
+            .note(
+                side,
+                format!(
+                    "other work kept the measuring thread off its CPU, so the link may have stood idle for \
+                     {percent:.0}% of a run"
+                ),
+            )
             .fix("give it an idle core, as with `taskset -c CPU`, or keep more in flight with `bw -t`")
     })
 }
@@ -130,8 +152,9 @@ pub fn too_slow(results: &[JudgedMeasurement]) -> Option<Finding> {
     let finding =
         BANDWIDTH_LOW.at(slow.iter().filter_map(|rated| rated.slowness()).max()?, Side::Path, summary);
     Some(finding.all_evidence(slow.iter().map(|rated| rated.against_ceiling())).fix(
-        "deal with any other finding first; then run `rdmakit check` on each host alone, which tests its adapter and PCIe \
-         without the network, and against a third host, which tells a slow or busy link between these two from a slow host",
+        "deal with any other finding first; then run `rdmakit check` on each host alone, which tests its \
+         adapter and PCIe without the network, and against a third host, which tells a slow or busy link \
+         between these two from a slow host",
     ))
 }
 
@@ -157,11 +180,20 @@ pub fn one_against_many<E>(
             && slow.slowness().is_some()
             && slow.measurement.gbps() < PASS * fast.measurement.gbps();
         return Ok(differs.then(|| {
-            let under = |(label, rated): (u32, &JudgedMeasurement)| format!("under flow label {label}, {}", rated.against_ceiling());
+            let under = |(label, rated): (u32, &JudgedMeasurement)| {
+                format!("under flow label {label}, {}", rated.against_ceiling())
+            };
             SOME_FLOWS_SLOW
-                .warning(Side::Path, "some flows are slow and others fill the path: one of several parallel links is slower, or busy")
+                .warning(
+                    Side::Path,
+                    "some flows are slow and others fill the path: one of several parallel links is slower, \
+                     or busy",
+                )
                 .all_evidence([(label, one), (other, &fast), (label, &slow)].map(under))
-                .fix(format!("run `rdmakit bw --flow-label {label} -D 60`, and see which bond member or uplink carries it"))
+                .fix(format!(
+                    "run `rdmakit bw --flow-label {label} -D 60`, and see which bond member or uplink \
+                     carries it"
+                ))
         }));
     }
     Ok(Some(needs_several_qps(path, one, many)))
@@ -215,7 +247,10 @@ pub fn above_maximum<'a>(
         ABOVE_MAX_LATENCY
             .error(Side::Path, summary)
             .evidence(format!("the shortest is {} us", figure(best.min_us)))
-            .fix("if the shortest is too long as well, look at the route and the distance; if not, at queueing and busy CPUs")
+            .fix(
+                "if the shortest is too long as well, look at the route and the distance; if not, at \
+                 queueing and busy CPUs",
+            )
     })
 }
 

@@ -29,7 +29,8 @@ const COSTLY: f64 = 1e-4;
 /// The most packets that one drop from a socket stands for, with GRO.
 const BATCH: u64 = 64;
 
-/// Software devices' packets pass through the kernel's queues for each CPU, which swap up to this share of them.
+/// Software devices' packets pass through the kernel's queues for each CPU, which swap up to this share of
+/// them.
 const CPU_REORDERING: f64 = 5e-3;
 
 const NOT_ONLY_OURS: &str = "the counters include other programs' traffic on these devices";
@@ -54,7 +55,10 @@ impl Traffic<'_> {
                 .note(side, summary)
                 .all_evidence(self.grown(to, NOT_READY_SEEN))
                 .all_evidence(self.grown(from, NOT_READY_REPORTED))
-                .fix("give the receiver an idle core, or more receives with a larger `-t`; `--op write` needs none")
+                .fix(
+                    "give the receiver an idle core, or more receives with a larger `-t`; `--op write` \
+                     needs none",
+                )
         })
     }
 
@@ -84,18 +88,23 @@ impl Traffic<'_> {
     /// takes a round trip of the test's own that lasted as long as one.
     pub fn time_outs(&self, longest_round_trip_us: f64) -> Option<Finding> {
         const TIME_OUT_US: f64 = 67_000.0;
-        (!self.path.is_software() && self.retries() >= SEVERAL && longest_round_trip_us >= TIME_OUT_US).then(|| {
-            let summary = format!(
-                "requests timed out and were sent again: packets between {} and {} are lost, or held up for long",
-                self.name(Host::Local),
-                self.name(Host::Remote)
-            );
-            LOSSY_FABRIC
-                .warning(Side::Path, summary)
-                .all_evidence([Host::Local, Host::Remote].into_iter().filter_map(|host| self.grown(host, RETRIES)))
-                .evidence(format!("the longest round trip took {} us", figure(longest_round_trip_us)))
-                .fix("`rdmakit check` shows the direction and the rate of loss")
-        })
+        (!self.path.is_software() && self.retries() >= SEVERAL && longest_round_trip_us >= TIME_OUT_US).then(
+            || {
+                let summary = format!(
+                    "requests timed out and were sent again: packets between {} and {} are lost, or held up \
+                     for long",
+                    self.name(Host::Local),
+                    self.name(Host::Remote)
+                );
+                LOSSY_FABRIC
+                    .warning(Side::Path, summary)
+                    .all_evidence(
+                        [Host::Local, Host::Remote].into_iter().filter_map(|host| self.grown(host, RETRIES)),
+                    )
+                    .evidence(format!("the longest round trip took {} us", figure(longest_round_trip_us)))
+                    .fix("`rdmakit check` shows the direction and the rate of loss")
+            },
+        )
     }
 
     pub(super) fn loss(&self, from: Host, severity: Severity) -> Option<Finding> {
@@ -113,7 +122,8 @@ impl Traffic<'_> {
             missing.map_or(0, |(missing, _)| missing.saturating_sub(overruns.saturating_mul(BATCH)));
         if overruns > 0 && unexplained < MANY {
             let summary = format!(
-                "the soft device on {} could not keep up, and its socket dropped packets; the network is not to blame",
+                "the soft device on {} could not keep up, and its socket dropped packets; the network is \
+                 not to blame",
                 self.name(to)
             );
             let finding = SOFT_OVERRUN.at(
@@ -133,19 +143,32 @@ impl Traffic<'_> {
             self.grown(from, &[GAPS_REPORTED, RETRIES].concat()),
             self.grown(to, &[GAPS_SEEN, GAPS_IN_ANSWERS].concat()),
         ];
-        // Every lost packet belongs to a retry, which repeats at most a window. More than that went to somebody else.
+        // Every lost packet belongs to a retry, which repeats at most a window. More than that went to
+        // somebody else.
         let finding = match missing.filter(|&(missing, _)| missing <= retries.saturating_mul(1024)) {
             Some((missing @ SEVERAL.., sent)) if gaps >= SEVERAL || retries >= SEVERAL => self
                 .vanished(to, (missing, sent), &way, severity)
                 .all_evidence((gaps < SEVERAL).then(|| NOT_ONLY_OURS.into())),
             Some((_, sent)) if gaps >= MANY && gaps as f64 > CPU_REORDERING * sent as f64 => LOSSY_FABRIC
-                .at(severity, Side::Path, format!("packets {way} arrive out of order, and RoCE sends everything after each such one again"))
+                .at(
+                    severity,
+                    Side::Path,
+                    format!(
+                        "packets {way} arrive out of order, and RoCE sends everything after each such one \
+                         again"
+                    ),
+                )
                 .fix("have the switches and bonds balance by flow rather than by packet"),
             None if gaps >= if self.path.is_software() { MANY } else { SEVERAL } => {
-                let share = gaps as f64 / self.tally(from).map_or(0, |(sent, _)| sent).max(self.packets).max(gaps) as f64;
+                let share = gaps as f64
+                    / self.tally(from).map_or(0, |(sent, _)| sent).max(self.packets).max(gaps) as f64;
                 let harmless = if self.path.is_software() { CPU_REORDERING } else { HARMLESS };
-                let severity = if share < harmless && severity != Severity::Error { Severity::Note } else { severity };
-                let summary = format!("packets {way} are lost or reordered: {gaps} gaps, or about {}% of the test's packets", figure(100.0 * share));
+                let severity =
+                    if share < harmless && severity != Severity::Error { Severity::Note } else { severity };
+                let summary = format!(
+                    "packets {way} are lost or reordered: {gaps} gaps, or about {}% of the test's packets",
+                    figure(100.0 * share)
+                );
                 LOSSY_FABRIC.at(severity, Side::Path, summary).fix(self.loss_fix()).evidence(NOT_ONLY_OURS)
             }
             _ => return None,
@@ -174,10 +197,21 @@ impl Traffic<'_> {
         };
         match damaged.map(|damaged| damaged as f64 / missing as f64) {
             Some(0.7..=1.15) => PACKET_CORRUPTION
-                .at(severity, Side::Path, format!("{percent}% of the packets {way} arrive damaged, and are sent again"))
-                .all_evidence(damaged.map(|count| format!("{count} packets reached {} and failed their checksum", self.name(to))))
-                .fix("look for CRC errors on each interface and switch port of the path, and replace the cable or module where they start"),
-            Some(..=0.15) if self.sum(to, &["icrc_errors", counters::UDP_BAD_CHECKSUMS]) < SEVERAL => lossy("lost"),
+                .at(
+                    severity,
+                    Side::Path,
+                    format!("{percent}% of the packets {way} arrive damaged, and are sent again"),
+                )
+                .all_evidence(damaged.map(|count| {
+                    format!("{count} packets reached {} and failed their checksum", self.name(to))
+                }))
+                .fix(
+                    "look for CRC errors on each interface and switch port of the path, and replace the \
+                     cable or module where they start",
+                ),
+            Some(..=0.15) if self.sum(to, &["icrc_errors", counters::UDP_BAD_CHECKSUMS]) < SEVERAL => {
+                lossy("lost")
+            }
             _ => lossy("lost or damaged; the counters cannot tell loss from corruption")
                 .evidence("to tell: loss shows as drops on the switch ports, corruption as CRC errors"),
         }
@@ -188,10 +222,13 @@ impl Traffic<'_> {
         match self.path.traffic_class {
             _ if self.path.is_software() => look.into(),
             _ if self.path.ends.local.port.link_layer == LinkLayer::Infiniband => {
-                "look for bit errors and discards on the links of the route, with `ibtracert` and `ibqueryerrors`".into()
+                "look for bit errors and discards on the links of the route, with `ibtracert` and \
+                 `ibqueryerrors`"
+                    .into()
             }
             0 => format!(
-                "if the fabric has a lossless class, use it (often --tclass 104 or 106); otherwise {look}, and set up PFC and ECN"
+                "if the fabric has a lossless class, use it (often --tclass 104 or 106); otherwise {look}, \
+                 and set up PFC and ECN"
             ),
             class => format!(
                 "check that DSCP {} maps to the PFC priority on both hosts and every switch; then {look}",

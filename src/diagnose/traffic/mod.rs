@@ -71,11 +71,26 @@ impl Traffic<'_> {
             let interface = end.gid.netdev.as_ref().unwrap_or(&end.port.device);
             if let Some(evidence) = self.grown(host, FAILOVERS).filter(|_| !self.kept_its_member(host)) {
                 let ending = if failed { ", which ended the run" } else { "" };
-                let finding = BOND_FAILOVER.at(severity, host, format!("the bond under {} on {name} failed over{ending}", end.port));
-                return Some(finding.evidence(evidence).fix(format!("find the member that lost its link in /proc/net/bonding (for {interface}), and check its cable and switch port")));
+                let finding = BOND_FAILOVER.at(
+                    severity,
+                    host,
+                    format!("the bond under {} on {name} failed over{ending}", end.port),
+                );
+                return Some(finding.evidence(evidence).fix(format!(
+                    "find the member that lost its link in /proc/net/bonding (for {interface}), and check \
+                     its cable and switch port"
+                )));
             }
-            let finding = LINK_FLAP_ERRORS.at(severity, host, format!("the link of {} on {name} went down and came back", end.port));
-            Some(finding.evidence(self.grown(host, FLAPS)?).fix("reseat or replace the cable and its modules; see the switch's log for the same moment"))
+            let finding = LINK_FLAP_ERRORS.at(
+                severity,
+                host,
+                format!("the link of {} on {name} went down and came back", end.port),
+            );
+            Some(
+                finding.evidence(self.grown(host, FLAPS)?).fix(
+                    "reseat or replace the cable and its modules; see the switch's log for the same moment",
+                ),
+            )
         })
     }
 
@@ -103,12 +118,24 @@ impl Traffic<'_> {
     pub fn impairments(&self, failed: bool) -> Vec<Finding> {
         let severity = if failed { Severity::Error } else { Severity::Warning };
         let hosts = [Host::Local, Host::Remote];
-        let bit_errors = hosts.into_iter().filter(|&host| self.sum(host, BIT_ERRORS) >= SEVERAL).map(|host| {
-            LINK_FLAP_ERRORS
-                .at(severity, host, format!("{} on {} received damaged bits during the test", self.path.ends[host].port, self.name(host)))
-                .all_evidence(self.grown(host, BIT_ERRORS))
-                .fix("clean, reseat or replace that port's cable and modules; if other ports show it too, look further up the fabric")
-        });
+        let bit_errors =
+            hosts.into_iter().filter(|&host| self.sum(host, BIT_ERRORS) >= SEVERAL).map(|host| {
+                LINK_FLAP_ERRORS
+                    .at(
+                        severity,
+                        host,
+                        format!(
+                            "{} on {} received damaged bits during the test",
+                            self.path.ends[host].port,
+                            self.name(host)
+                        ),
+                    )
+                    .all_evidence(self.grown(host, BIT_ERRORS))
+                    .fix(
+                        "clean, reseat or replace that port's cable and modules; if other ports show it \
+                         too, look further up the fabric",
+                    )
+            });
         // With one port, both hosts' counters are the same ones.
         let directions = if self.path.is_one_port() { &hosts[..1] } else { &hosts };
         bit_errors.chain(directions.iter().filter_map(|&from| self.loss(from, severity))).collect()
@@ -116,7 +143,8 @@ impl Traffic<'_> {
 
     /// For a test that was too slow.
     pub fn congestion(&self) -> Option<Finding> {
-        // A sender at line rate always waits a little for credits, so the count must be of the order of its packets.
+        // A sender at line rate always waits a little for credits, so the count must be of the order of its
+        // packets.
         let busy = |host| {
             self.sum(host, &CONGESTION[..2]) >= 100
                 || self.sum(host, &CONGESTION[2..]) > self.packets.max(1 << 20)
@@ -128,9 +156,16 @@ impl Traffic<'_> {
             .collect();
         (!evidence.is_empty()).then(|| {
             FABRIC_PATH_COLLISION
-                .warning(Side::Path, "the fabric told the sender to slow down: other traffic shares a link, a link between switches is slower, or the receiver cannot keep up")
+                .warning(
+                    Side::Path,
+                    "the fabric told the sender to slow down: other traffic shares a link, a link between \
+                     switches is slower, or the receiver cannot keep up",
+                )
                 .all_evidence(evidence)
-                .fix("to tell: `rdmakit check` on the receiver alone shows its own limit, and one against a host on the same switch leaves out the uplinks")
+                .fix(
+                    "to tell: `rdmakit check` on the receiver alone shows its own limit, and one against a \
+                     host on the same switch leaves out the uplinks",
+                )
         })
     }
 }

@@ -47,7 +47,8 @@ fn is_address(name: &str) -> bool {
 }
 
 pub(super) fn function(link: &Node, bridges: bool) -> Option<Function> {
-    // A subfunction lies below its PCI function. A copied tree may hold a plain directory in place of the link.
+    // A subfunction lies below its PCI function. A copied tree may hold a plain directory in place of the
+    // link.
     let above = link.ancestry();
     let node = above.iter().take(2).find(|node| is_address(node.name())).or(above.first())?;
     let uevent = node.at("uevent").text().unwrap_or_default();

@@ -119,7 +119,10 @@ impl<'a> Grid<'a> {
         }
         lines.push(match self.hosts_per_square {
             1 => "rows send to columns; figures are Gb/s".into(),
-            per => format!("rows send to columns; each stands for {per} hosts from the one named, and shows the worst pair"),
+            per => format!(
+                "rows send to columns; each stands for {per} hosts from the one named, and shows the worst \
+                 pair"
+            ),
         });
         lines
     }

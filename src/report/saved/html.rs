@@ -21,11 +21,11 @@ pub(super) fn text(raw: &str) -> String {
 pub(super) fn page(run: &Run) -> String {
     let (title, verdict) = (format!("rdmakit {}", text(&run.command)), word(run.verdict));
     let mut page = format!(
-        "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
-         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
-         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
-         <title>{title}: {verdict}</title>\n<style>\n{STYLE}</style>\n\
-         <h1>{title} <span class=\"verdict {verdict}\">{verdict}</span></h1>\n<p class=\"dim\">{}</p>\n",
+        "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<meta \
+         http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src \
+         'unsafe-inline'\">\n<meta name=\"viewport\" content=\"width=device-width, \
+         initial-scale=1\">\n<title>{title}: {verdict}</title>\n<style>\n{STYLE}</style>\n<h1>{title} <span \
+         class=\"verdict {verdict}\">{verdict}</span></h1>\n<p class=\"dim\">{}</p>\n",
         run.date().unwrap_or_default()
     );
     if run.rest.get("path").is_some_and(|path| path["software"] == true) {
@@ -78,7 +78,8 @@ fn finding(finding: &FindingRecord) -> String {
         format!("<p><b>Recorded fix:</b> {}</p>", text(&finding.fix))
     };
     format!(
-        "<div class=\"finding {severity}\"><p><b>{severity} <code>{id}</code></b> ({side}) {}</p><ul>{evidence}</ul>{fix}</div>\n",
+        "<div class=\"finding {severity}\"><p><b>{severity} <code>{id}</code></b> ({side}) \
+         {}</p><ul>{evidence}</ul>{fix}</div>\n",
         text(&finding.summary)
     )
 }

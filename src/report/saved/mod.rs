@@ -32,8 +32,9 @@ use std::process::ExitCode;
 type Object = Map<String, Value>;
 
 /// The fields of a result. Scripts count CSV columns, so a new one goes at the end.
-const COLUMNS: &str = "op,size,messages,seconds,gbps,mpps,ceiling_gbps,min_us,p50_us,p99_us,max_us,mean_us,p999_us,\
-    direction,qps,depth,post_list,signal_every,inline,events,verified,steady,partial,lost";
+const COLUMNS: &str = "op,size,messages,seconds,gbps,mpps,ceiling_gbps,min_us,p50_us,p99_us,max_us,mean_us,\
+                       p999_us,direction,qps,depth,post_list,signal_every,inline,events,verified,steady,\
+                       partial,lost";
 /// A table takes their product, however few of its cells the file fills.
 const MOST_RESULTS: usize = 4096;
 const MOST_COLUMNS: usize = 128;

@@ -63,11 +63,13 @@ fn chart(unit: &str, lines: &Lines, logarithmic: bool) -> String {
     let x = |size: u64| LEFT + WIDTH * (size as f64 / first as f64).ln() / (last as f64 / first as f64).ln();
 
     let mut svg = format!(
-        "<svg viewBox=\"0 0 730 306\" role=\"img\" aria-label=\"{unit} by message size\">\n<text y=\"14\" font-weight=\"bold\">{unit}</text>\n"
+        "<svg viewBox=\"0 0 730 306\" role=\"img\" aria-label=\"{unit} by message size\">\n<text y=\"14\" \
+         font-weight=\"bold\">{unit}</text>\n"
     );
     for &tick in &ticks {
         svg += &format!(
-            "<path d=\"M{LEFT} {0:.1}h{WIDTH}\" stroke=\"#d8dee4\"/><text x=\"{1}\" y=\"{0:.1}\" dy=\"4\" text-anchor=\"end\">{2}</text>\n",
+            "<path d=\"M{LEFT} {0:.1}h{WIDTH}\" stroke=\"#d8dee4\"/><text x=\"{1}\" y=\"{0:.1}\" dy=\"4\" \
+             text-anchor=\"end\">{2}</text>\n",
             y(tick),
             LEFT - 8.0,
             figure(tick)

@@ -95,7 +95,8 @@ impl Metrics {
     }
 }
 
-/// `target` tells checks of different hosts apart, also when they were never reached, and the port those of two rails.
+/// `target` tells checks of different hosts apart, also when they were never reached, and the port those of
+/// two rails.
 pub(super) fn metrics(run: &Run) -> String {
     let path = run.rest.get("path").unwrap_or(&serde_json::Value::Null);
     let places = [

@@ -34,7 +34,8 @@ pub struct Args {
     /// Use this test-adapter launcher instead of building one
     #[arg(long, value_name = "PATH", conflicts_with = "nic_wrapper")]
     adapter: Option<PathBuf>,
-    /// Run the modelled rows under this program, which reads MODEL_GBPS and MODEL_LATENCY_NS and offers model0
+    /// Run the modelled rows under this program, which reads MODEL_GBPS and MODEL_LATENCY_NS and offers
+    /// model0
     #[arg(long, value_name = "PROGRAM")]
     nic_wrapper: Option<PathBuf>,
     /// Take the bare UDP figures from this program, which prints `round_trip_us X` and `gbps Y`

@@ -119,7 +119,8 @@ pub(super) fn bootstrap(release: &str, root: &Path) -> Result<()> {
     installed
 }
 
-/// Unpacks the kernel of the system in `root` as `kernel`, unless that exists. The package is never installed.
+/// Unpacks the kernel of the system in `root` as `kernel`, unless that exists. The package is never
+/// installed.
 pub(super) fn fetch_kernel(arch: &Arch, root: &Path, kernel: &Path) -> Result<()> {
     if kernel.exists() {
         return Ok(());

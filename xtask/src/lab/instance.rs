@@ -36,7 +36,8 @@ impl Instance {
         lock.try_lock().with_context(|| format!("lab {name} is in use; wait, or choose another --name"))?;
         ensure!(
             config.state.exists() || !network::exists(name),
-            "network namespace {name} exists, but {} does not, so it is not this lab's; choose another --name",
+            "network namespace {name} exists, but {} does not, so it is not this lab's; choose another \
+             --name",
             config.state.display()
         );
         Ok(Self { config, booted_here: false, _lock: lock })

@@ -55,7 +55,8 @@ pub fn command(namespace: &str, program: impl AsRef<Path>) -> Command {
 
 pub fn connect(namespace: &str, address: SocketAddr) -> Result<TcpStream> {
     let namespace = File::open(handle(namespace))?;
-    // A socket stays in the namespace that it was made in. The caller stays outside, where cargo can download.
+    // A socket stays in the namespace that it was made in. The caller stays outside, where cargo can
+    // download.
     let connector = thread::spawn(move || {
         setns(namespace, CloneFlags::CLONE_NEWNET)?;
         Ok(TcpStream::connect_timeout(&address, CONNECT_TIME)?)

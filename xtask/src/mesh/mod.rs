@@ -91,7 +91,8 @@ fn enter(args: &Args) -> Result<ExitCode> {
     Ok(if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// Schedules, judges and renders a simulated fleet of 2,048 hosts. The time depends on the machine, so it is only shown.
+/// Schedules, judges and renders a simulated fleet of 2,048 hosts. The time depends on the machine, so it is
+/// only shown.
 fn scale() -> Result<()> {
     const TEST: &str = "report::saved::tests::all_pairs_of_2048_hosts";
     let program = cargo::build_unit_tests()?;

@@ -86,8 +86,9 @@ impl Launcher {
             Srun => format!("srun -N {HOSTS} {mesh}"),
             SrunTwice => format!("srun -N {HOSTS} --ntasks-per-node 2 {mesh}"),
             Mpirun => format!(
-                "mpirun --allow-run-as-root --bind-to none --mca orte_tmpdir_base /run/mesh/tmp --mca oob_tcp_if_include admin \
-                 --mca rtc ^hwloc -H {hosts} -x RDMAKIT_KEY {mesh} --coordinator node1"
+                "mpirun --allow-run-as-root --bind-to none --mca orte_tmpdir_base /run/mesh/tmp --mca \
+                 oob_tcp_if_include admin --mca rtc ^hwloc -H {hosts} -x RDMAKIT_KEY {mesh} --coordinator \
+                 node1"
             ),
             Ssh => format!("{mesh} --hosts 'node[1-{HOSTS}]' --ssh"),
             Variables => format!(
@@ -102,7 +103,8 @@ impl Launcher {
 /// Drops what reaches a host on the first rail from these addresses.
 fn deafen(host: u32, from: &str) -> String {
     format!(
-        "on node{host} nft 'add table inet fault; add chain inet fault in {{ type filter hook input priority 0; }};
+        "on node{host} nft 'add table inet fault; add chain inet fault in {{ type filter hook input \
+         priority 0; }};
          add rule inet fault in ip saddr {from} meta l4proto udp drop'\n"
     )
 }
@@ -179,7 +181,8 @@ impl Scenario {
         let signal = [(Killed, "KILL"), (Hung, "STOP")].into_iter().find(|(fault, _)| faults.contains(fault));
         let _strike = signal.map(|(_, signal)| cluster.spawn("strike", &strike(signal))).transpose()?;
         let mesh = format!(
-            "rdmakit mesh -d soft --rail 198.18.0.0/24 {} --json --html {OUT}/page.html --prometheus {OUT}/mesh.prom",
+            "rdmakit mesh -d soft --rail 198.18.0.0/24 {} --json --html {OUT}/page.html --prometheus \
+             {OUT}/mesh.prom",
             self.flags
         );
         let status = cluster.spawn("mesh", &self.launcher.command(&mesh, faults))?.wait()?;

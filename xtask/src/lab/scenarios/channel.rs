@@ -71,8 +71,8 @@ fn idle_until_the_peer_dies(lab: &Lab) -> Result<()> {
         // The nanoseconds on a processor, the context switches and the packets, over several keepalives.
         let pid = end.pid();
         let look = format!(
-            "cat /proc/{pid}/task/*/schedstat; grep ctxt /proc/{pid}/task/*/status; cut -d' ' -f14,15 /proc/{pid}/stat; \
-             cat {COUNTERS}/{{sent,rcvd}}_pkts"
+            "cat /proc/{pid}/task/*/schedstat; grep ctxt /proc/{pid}/task/*/status; cut -d' ' -f14,15 \
+             /proc/{pid}/stat; cat {COUNTERS}/{{sent,rcvd}}_pkts"
         );
         let before = node.run(format!("set -e; sleep 1; {look}"))?.ok()?.stdout;
         let after = node.run(format!("set -e; sleep 3; {look}"))?.ok()?.stdout;

@@ -137,8 +137,9 @@ fn soft_packets_are_well_formed(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     let fields = "-T fields -e infiniband.bth.opcode -e _ws.malformed -e _ws.expert.message -E separator=,";
     // Without this, tshark tries its guessers for other protocols on the random payloads.
-    let bare = "--disable-protocol rpcordma --disable-protocol smb_direct --disable-protocol smc --disable-protocol iser \
-                --disable-protocol nvme-rdma --disable-protocol infiniband_sdp --disable-protocol lnet --disable-protocol fcoib";
+    let bare = "--disable-protocol rpcordma --disable-protocol smb_direct --disable-protocol smc \
+                --disable-protocol iser --disable-protocol nvme-rdma --disable-protocol infiniband_sdp \
+                --disable-protocol lnet --disable-protocol fcoib";
     let mut capture = lab
         .host
         .spawn(format!("tshark -l -n -i b0 -f 'udp port 4791 and src 198.18.0.254' {bare} {fields}"))?;

@@ -74,7 +74,12 @@ fn healthy(lab: &Lab) -> Result<()> {
     for field in ["state", "link_layer", "rate_gbps", "active_mtu", "netdev", "gids"] {
         ensure!(first_port(&from_sysfs)[field] == port[field], "{field}: {from_sysfs:#}");
     }
-    lab.a.run("rdmakit doctor --record /run/a.json >/run/a.txt && rdmakit doctor --replay /run/a.json | diff /run/a.txt -")?.ok()?;
+    lab.a
+        .run(
+            "rdmakit doctor --record /run/a.json >/run/a.txt && rdmakit doctor --replay /run/a.json | diff \
+             /run/a.txt -",
+        )?
+        .ok()?;
     finds(lab, &format!("{DOCTOR} -x 0"), 0, "gid-wrong-kind")?;
     finds(lab, &format!("{DOCTOR} -x 5"), 1, "gid-index-empty").map(drop)
 }
@@ -84,7 +89,8 @@ fn ways(lab: &Lab) -> Result<()> {
     mentions(&finds(lab, "rdmakit devices --json --for 198.19.0.2", 1, "cm-address-not-rdma")?, "eth1")?;
     finds(lab, "rdmakit devices --json --for 198.18.200.2", 1, "route-missing")?;
     let _vlan = lab.a.plant(
-        "ip link add link eth0 name eth0.100 type vlan id 100 && ip addr add 198.18.100.1/24 dev eth0.100 && ip link set eth0.100 up",
+        "ip link add link eth0 name eth0.100 type vlan id 100 && ip addr add 198.18.100.1/24 dev eth0.100 \
+         && ip link set eth0.100 up",
         "ip link del eth0.100",
     )?;
     // The kernel adds the GID a moment after the address.
@@ -168,7 +174,8 @@ fn no_netdev_in_the_namespace(lab: &Lab) -> Result<()> {
 
 fn cgroup_limit(lab: &Lab) -> Result<()> {
     let script = format!(
-        "mount -t cgroup2 none /sys/fs/cgroup; cd /sys/fs/cgroup; echo +rdma >cgroup.subtree_control; mkdir -p tight
+        "mount -t cgroup2 none /sys/fs/cgroup; cd /sys/fs/cgroup; echo +rdma >cgroup.subtree_control; mkdir \
+         -p tight
          echo rxe0 hca_handle=0 >tight/rdma.max; echo $$ >tight/cgroup.procs; {DOCTOR}"
     );
     mentions(&finds(lab, &isolated(&script), 1, "registration-resources")?, "hca_handle=0")

@@ -38,7 +38,8 @@ fn no_device(lab: &Lab) -> Result<()> {
 fn netdev_down(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     for (guest, side) in [(&lab.a, "local"), (&lab.b, "remote")] {
-        let up = "ip link set eth0 up && until rdma link | grep -q ACTIVE && ip -6 addr show eth0 -tentative | grep -q fe80; do sleep 0.2; done";
+        let up = "ip link set eth0 up && until rdma link | grep -q ACTIVE && ip -6 addr show eth0 \
+                  -tentative | grep -q fe80; do sleep 0.2; done";
         let _fault = guest.plant("ip link set eth0 down", up)?;
         fails(&lab.a, CHECK_OVER_ETH1, 1, "port-down")?.on(side)?.says("ip link set eth0 up")?;
     }

@@ -24,7 +24,12 @@ fn pairs(report: &Value) -> Vec<String> {
 fn over_ssh(lab: &Lab) -> Result<()> {
     let _daemons = [lab.sshd(&lab.a)?, lab.sshd(&lab.b)?];
     // Guest `a` is in its own fleet, so it must trust itself.
-    lab.a.run("cat /root/.ssh/id_ed25519.pub >>/run/lab/ssh/authorized; echo \"* $(cat /run/lab/ssh/host.pub)\" >>/root/.ssh/known_hosts")?.ok()?;
+    lab.a
+        .run(
+            "cat /root/.ssh/id_ed25519.pub >>/run/lab/ssh/authorized; echo \"* $(cat \
+             /run/lab/ssh/host.pub)\" >>/root/.ssh/known_hosts",
+        )?
+        .ok()?;
     let report = lab
         .a
         .within(LONGEST)

@@ -67,7 +67,8 @@ fn roce_dropped(lab: &Lab) -> Result<()> {
         fails(&lab.a, CHECK, 1, "data-path-filtered")?.says(direction)?.says("UDP port 4791")?;
     }
     // A drop in the sender's own stack flushes the queue pair at once, with no retry.
-    let out = "add table inet fault; add chain inet fault out { type filter hook output priority 0; }; add rule inet fault out udp dport 4791 drop";
+    let out = "add table inet fault; add chain inet fault out { type filter hook output priority 0; }; add \
+               rule inet fault out udp dport 4791 drop";
     let _fault = lab.a.plant(format!("nft '{out}'"), "nft delete table inet fault")?;
     fails(&lab.a, CHECK, 1, "data-path-filtered")?.says("dropped from a to b").map(drop)
 }
@@ -135,7 +136,8 @@ fn delay_and_a_slow_link(lab: &Lab) -> Result<()> {
 fn vlan(lab: &Lab) -> Result<()> {
     let add = |guest: &Node, number: u8| {
         let setup = format!(
-            "ip link add link eth0 name eth0.100 type vlan id 100 && ip addr add 198.18.100.{number}/24 dev eth0.100 && ip link set eth0.100 up"
+            "ip link add link eth0 name eth0.100 type vlan id 100 && ip addr add 198.18.100.{number}/24 dev \
+             eth0.100 && ip link set eth0.100 up"
         );
         guest.plant(setup, "ip link del eth0.100")
     };
@@ -217,14 +219,17 @@ fn corruption_between_soft_devices(lab: &Lab) -> Result<()> {
 
 fn bond(lab: &Lab) -> Result<()> {
     // Two legs, each a veth into a bridge that stands in for the switch.
-    let build = "set -e; modprobe bonding max_bonds=0; rdma link del rxe0; ip addr del 198.18.0.1/24 dev eth0
+    let build = "set -e; modprobe bonding max_bonds=0; rdma link del rxe0; ip addr del 198.18.0.1/24 dev \
+                 eth0
         ip link add sw type bridge; ip link set eth0 master sw; ip link set sw up
         ip link add bond0 type bond mode active-backup miimon 100
-        for n in 0 1; do ip link add leg$n type veth peer name port$n; ip link set port$n master sw up; ip link set leg$n master bond0; done
+        for n in 0 1; do ip link add leg$n type veth peer name port$n; ip link set port$n master sw up; ip \
+                 link set leg$n master bond0; done
         ip addr add 198.18.0.1/24 dev bond0; ip link set bond0 up; rdma link add rxe0 type rxe netdev bond0
         until busybox ping -c 1 -W 1 198.18.0.2; do sleep 0.2; done";
     let undo = "set -e; rdma link del rxe0; for link in bond0 leg0 leg1 sw; do ip link del $link; done
-        ip addr add 198.18.0.1/24 dev eth0; rdma link add rxe0 type rxe netdev eth0; busybox arping -U -c 1 -I eth0 198.18.0.1 || true";
+        ip addr add 198.18.0.1/24 dev eth0; rdma link add rxe0 type rxe netdev eth0; busybox arping -U -c 1 \
+                -I eth0 198.18.0.1 || true";
     let _bond = lab.a.plant(build, undo)?;
     let _server = expect::serve(&lab.b)?;
     passes(&lab.a, CHECK)?;
