@@ -8,7 +8,7 @@ use crate::diagnose;
 use crate::diagnose::kinds::*;
 use crate::diagnose::speed::LINK_FILLING_SIZE;
 use crate::model::fleet::{Cell, Culprit, Fleet, HostRecord, ManyToOne, RailRecord};
-use crate::model::{Finding, Severity, Side, Verdict};
+use crate::model::{Finding, Severity, Side, Subject, Verdict};
 use crate::units::figure;
 use std::collections::{BTreeMap, HashMap};
 
@@ -256,6 +256,8 @@ impl<'a> Summary<'a> {
     }
 
     fn blame_hosts(&mut self, hosts: &[u32], rail: Option<&str>, finding: Finding) {
+        let host = (hosts.len() == 1).then(|| self.members[hosts[0] as usize].name.clone());
+        let finding = finding.about(Subject { host, rail: rail.map(Into::into), ..Subject::default() });
         for &host in hosts {
             let (scope, rail) = (if rail.is_some() { "port" } else { "host" }.into(), rail.map(Into::into));
             self.fleet.culprits.push(Culprit {

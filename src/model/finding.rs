@@ -1,4 +1,7 @@
+//! A finding: one thing that is wrong or worth knowing, with its evidence and its fix.
+
 use super::{Host, Pair};
+use crate::name::Name;
 use serde::{Deserialize, Serialize};
 
 /// What an error means for the question "does RDMA work?", which sets the exit status.
@@ -17,7 +20,7 @@ pub enum Verdict {
     Fail,
 }
 
-/// One sort of finding. Its id is a released interface.
+/// A kind of finding. Scripts match on the id, so an id never changes.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Kind {
     pub id: &'static str,
@@ -52,7 +55,7 @@ impl From<Host> for Side {
 }
 
 impl Side {
-    /// The hosts of which something holds, if any.
+    /// The side that covers the hosts marked true, or `None` if neither is.
     pub fn of(holds: Pair<bool>) -> Option<Self> {
         match (holds.local, holds.remote) {
             (true, true) => Some(Self::Both),
@@ -61,6 +64,22 @@ impl Side {
             (false, false) => None,
         }
     }
+}
+
+/// What a finding is about, as far as that is known. An id and a subject identify a finding across runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Subject {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u8>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interface: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rail: Option<String>,
 }
 
 /// The summary and evidence may quote a peer, and are escaped when shown. A fix may be pasted into a
@@ -72,6 +91,7 @@ pub struct Finding {
     pub kind: &'static Kind,
     pub severity: Severity,
     pub side: Side,
+    pub subject: Option<Box<Subject>>,
     pub summary: String,
     pub evidence: Vec<String>,
     pub fix: String,
@@ -88,6 +108,7 @@ impl Kind {
             kind: self,
             severity,
             side: side.into(),
+            subject: None,
             summary: summary.into(),
             evidence: Vec::new(),
             fix: String::new(),
@@ -108,6 +129,12 @@ impl Kind {
 }
 
 impl Finding {
+    /// Sets the subject, unless a rule that knew better has set one.
+    pub fn about(mut self, subject: Subject) -> Self {
+        self.subject.get_or_insert_with(|| subject.into());
+        self
+    }
+
     pub fn evidence(self, line: impl Into<String>) -> Self {
         self.all_evidence([line.into()])
     }

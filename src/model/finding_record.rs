@@ -1,6 +1,6 @@
 //! A finding in its JSON form, as another host or an earlier run tells it.
 
-use super::{Finding, Kind, Outcome, Severity, Side};
+use super::{Finding, Kind, Outcome, Severity, Side, Subject};
 use crate::name::Name;
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +10,8 @@ pub struct FindingRecord {
     pub id: String,
     pub severity: Severity,
     pub side: Side,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub subject: Option<Box<Subject>>,
     #[serde(default)]
     pub summary: String,
     #[serde(default)]
@@ -23,11 +25,12 @@ pub struct FindingRecord {
 
 impl From<Finding> for FindingRecord {
     fn from(finding: Finding) -> Self {
-        let Finding { kind, severity, side, summary, evidence, fix } = finding;
+        let Finding { kind, severity, side, subject, summary, evidence, fix } = finding;
         Self {
             id: kind.id.into(),
             severity,
             side,
+            subject,
             summary,
             evidence,
             fix,

@@ -17,7 +17,7 @@ mod target;
 pub use control_error::{ConnectError, ControlError, HandshakeError};
 pub use fault::Fault;
 pub use features::{Features, Memory, Service};
-pub use finding::{Finding, Kind, Outcome, Severity, Side, Verdict};
+pub use finding::{Finding, Kind, Outcome, Severity, Side, Subject, Verdict};
 pub use finding_record::FindingRecord;
 pub use measurement::{InitiatorStats, Latency, Measurement, Span};
 pub use pair::{Host, Pair};
