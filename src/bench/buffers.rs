@@ -1,9 +1,10 @@
 //! Where each message lies in registered memory, and the request that moves it.
 
 use super::Grid;
+use super::memory::{self, MemorySource};
 use super::pattern::Pattern;
-use crate::model::{Fault, Memory, Mode, Op, Plan, Role};
-use rdmakit_verbs::{Access, MemoryRegion, ProtectionDomain, RemoteAddress, SendRequest, Slice};
+use crate::model::{Fault, Mode, Op, Plan, Role};
+use rdmakit_verbs::{Access, MemoryRegion, ProtectionDomain, RemoteAddress, RemoteKey, SendRequest, Slice};
 
 /// The widest that cache lines come.
 const CACHE_LINE: usize = 128;
@@ -79,9 +80,38 @@ impl Layout {
 pub(super) struct Buffer {
     pub(super) region: MemoryRegion,
     pub(super) layout: Layout,
+    source: Box<dyn MemorySource>,
 }
 
 impl Buffer {
+    /// Allocates and registers the kind of memory that `plan` gives to `role`.
+    pub(super) fn new(
+        pd: &ProtectionDomain,
+        (plan, role): (&Plan, Role),
+        layout: Layout,
+        access: Access,
+    ) -> Result<Self, Fault> {
+        // Latency tests and checked runs rely on order: relaxed ordering would let a last byte overtake the
+        // rest, and a read overtake the write before it.
+        let unordered = plan.mode == Mode::Bandwidth && plan.verify.is_none();
+        let access = if unordered { access | Access::RELAXED_ORDERING } else { access };
+        let source = memory::source(plan.features.memory.of(role));
+        let len = usize::try_from(layout.len()).unwrap_or(usize::MAX);
+        Ok(Self { region: source.allocate(pd, len, access | Access::LOCAL_WRITE)?, layout, source })
+    }
+
+    pub(super) fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), Fault> {
+        self.source.read(&self.region, offset, out)
+    }
+
+    /// Fills the whole buffer with copies of `data`.
+    pub(super) fn fill_repeating(&mut self, data: &[u8]) -> Result<(), Fault> {
+        let size = self.region.size();
+        (0..size)
+            .step_by(data.len())
+            .try_for_each(|at| self.source.write(&mut self.region, at, &data[..data.len().min(size - at)]))
+    }
+
     #[inline]
     pub(super) fn slot(&self, lane: usize, slot: u64) -> Result<Slice<'_>, Fault> {
         let offset = self.layout.offset(lane, slot);
@@ -100,7 +130,7 @@ impl Buffer {
         for at in (0..len).step_by(CHUNK) {
             let chunk = &mut chunk[..CHUNK.min(len - at)];
             pattern.skip(at / 8).fill(chunk);
-            self.region.write_at(offset + at, chunk)?;
+            self.source.write(&mut self.region, offset + at, chunk)?;
         }
         Ok(())
     }
@@ -115,7 +145,7 @@ impl Buffer {
         let (mut found, mut expected) = (vec![0; len.min(CHUNK)], vec![0; len.min(CHUNK)]);
         for at in (0..len).step_by(CHUNK) {
             let part = CHUNK.min(len - at);
-            self.region.read_at(offset + at, &mut found[..part])?;
+            self.read(offset + at, &mut found[..part])?;
             pattern.skip(at / 8).fill(&mut expected[..part]);
             if found[..part] != expected[..part] {
                 let wrong =
@@ -140,6 +170,11 @@ pub(super) struct Outgoing {
 }
 
 impl Outgoing {
+    pub(super) fn new(buffer: Buffer, op: Op, inline: bool) -> Self {
+        let target = RemoteAddress { address: 0, key: RemoteKey(0) };
+        Self { buffer, op, inline, target, lane_targets: Vec::new() }
+    }
+
     /// The request that moves `local` to or from `remote_offset`. A compare-and-swap moves its
     /// target on from `message`, which is also the immediate value.
     #[inline]
@@ -183,43 +218,4 @@ pub(super) fn remote_access(plan: &Plan) -> Access {
         Op::Send | Op::Channel => Access::LOCAL_WRITE,
         Op::FetchAdd | Op::CompareSwap => Access::REMOTE_ATOMIC,
     }
-}
-
-pub(super) fn memory(plan: &Plan, role: Role) -> u64 {
-    Layout::of(plan).len().saturating_mul(u64::from(plan.posts(role)) + u64::from(plan.posts(role.peer())))
-}
-
-pub(super) fn register(pd: &ProtectionDomain, plan: &Plan, access: Access) -> Result<Buffer, Fault> {
-    register_as(pd, plan, Layout::of(plan), access)
-}
-
-pub(super) fn register_as(
-    pd: &ProtectionDomain,
-    plan: &Plan,
-    layout: Layout,
-    access: Access,
-) -> Result<Buffer, Fault> {
-    // Relaxed ordering would let a last byte overtake the rest, and a read overtake the write before it.
-    let unordered = plan.mode == Mode::Bandwidth && plan.verify.is_none();
-    let access = if unordered { access | Access::RELAXED_ORDERING } else { access };
-    let (len, memory) = (usize::try_from(layout.len()).unwrap_or(usize::MAX), plan.features.memory);
-    let refused = |error: rdmakit_verbs::Error| {
-        let what = match (memory, error.raw_os_error()) {
-            (Memory::HugePages, Some(libc::ENOMEM)) if error.to_string().starts_with("mmap") => {
-                format!("too few huge pages are free; raise vm.nr_hugepages by {}", 2 * len.div_ceil(2 << 20))
-            }
-            (Memory::Pinned | Memory::HugePages, _) => return error.into(),
-            (Memory::OnDemand, _) => format!("the device refuses on-demand paging: {error}"),
-            (Memory::ImplicitOnDemand, _) => format!("the device refuses implicit on-demand paging: {error}"),
-            (Memory::Device, _) => format!("the device gives no {len} bytes of device memory: {error}"),
-        };
-        Fault::Unsupported { what }
-    };
-    let mut region =
-        pd.register_backed(len, access | Access::LOCAL_WRITE, memory.backing()).map_err(refused)?;
-    // A software device pins nothing, and would read untouched pages from the one shared page of zeros.
-    if memory != Memory::Device {
-        (0..region.size()).step_by(4096).try_for_each(|offset| region.write_at(offset, &[0]))?;
-    }
-    Ok(Buffer { region, layout })
 }

@@ -267,7 +267,7 @@ impl Runner for ChannelRunner {
     }
 
     /// The sender has had the channel's receipt, so everything has been read by now.
-    fn settle(&mut self, sent: u64, _: &mut dyn RunControl) -> Result<(), Fault> {
+    fn verify_count(&mut self, sent: u64, _: &mut dyn RunControl) -> Result<(), Fault> {
         let right = self.plan.mode == Mode::Latency || self.received == sent;
         if right { Ok(()) } else { Err(Fault::WrongCount { sent, received: self.received }) }
     }

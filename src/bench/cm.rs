@@ -88,12 +88,12 @@ pub fn dial(qps: &mut [QueuePair], adapter: &Adapter, ends: &CmEnds, port: u16) 
 }
 
 /// The server's part.
-pub struct Awaiting {
+pub struct CmAcceptor {
     listener: CmListener,
     client: IpAddr,
 }
 
-impl Awaiting {
+impl CmAcceptor {
     pub fn new(ends: &CmEnds) -> Result<Self, Fault> {
         let listener = CmListener::bind(SocketAddr::new(ends.server, 0), ends.tos()).map_err(failed)?;
         Ok(Self { listener, client: ends.client })

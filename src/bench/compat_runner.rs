@@ -2,7 +2,7 @@
 //! queue pairs and buffers from one size to the next, and lays its messages out as perftest expects.
 
 use super::adapter::Adapter;
-use super::buffers::{self, Layout, Outgoing};
+use super::buffers::{Buffer, Layout, Outgoing};
 use super::endpoint::{Endpoint, Shape, Ticks};
 use super::latency::LatencyLoop;
 use super::periodic_checks::PeriodicChecks;
@@ -10,7 +10,7 @@ use super::receiver::Receiver;
 use super::{Address, ConnectionParams, RunControl, qp_runner, stream};
 use crate::host::numa;
 use crate::model::{Fault, Mode, Op, Plan, Role, Span};
-use rdmakit_verbs::{QueuePair, RemoteAddress, RemoteKey};
+use rdmakit_verbs::{QueuePair, RemoteAddress};
 use std::cell::Cell;
 use std::time::Instant;
 
@@ -39,14 +39,8 @@ impl CompatRunner {
         let layout = Layout::on_grid(largest, largest.size, grid);
         let build = || {
             let mut endpoint = Endpoint::new(adapter.clone(), &shape)?;
-            let register = |access| buffers::register_as(&adapter.pd, largest, layout, access);
-            let outgoing = Outgoing {
-                buffer: register(adapter.sink_access(largest))?,
-                op: largest.op,
-                inline: false,
-                target: RemoteAddress { address: 0, key: RemoteKey(0) },
-                lane_targets: Vec::new(),
-            };
+            let register = |access| Buffer::new(&adapter.pd, (largest, role), layout, access);
+            let outgoing = Outgoing::new(register(adapter.sink_access(largest))?, largest.op, false);
             let idle = Plan { recv_depth: 0, ..largest.clone() };
             let plan = if largest.posts(role.peer()) { largest } else { &idle };
             let receiver = Receiver::new(plan, role, register(shape.remote_access)?, &mut endpoint)?;
@@ -91,20 +85,12 @@ impl CompatRunner {
 
     /// Fills what is sent with `sent` over and over, and the place of what arrives with `blank`.
     pub fn fill(&mut self, sent: &[u8], blank: u8) -> Result<(), Fault> {
-        let blank = vec![blank; sent.len()];
-        for (region, data) in
-            [(&mut self.outgoing.buffer.region, sent), (&mut self.receiver.buffer.region, &blank)]
-        {
-            let size = region.size();
-            (0..size)
-                .step_by(data.len())
-                .try_for_each(|at| region.write_at(at, &data[..data.len().min(size - at)]))?;
-        }
-        Ok(())
+        self.outgoing.buffer.fill_repeating(sent)?;
+        self.receiver.buffer.fill_repeating(&vec![blank; sent.len()])
     }
 
     pub fn read_arrived(&self, offset: usize, out: &mut [u8]) -> Result<(), Fault> {
-        Ok(self.receiver.buffer.region.read_at(offset, out)?)
+        self.receiver.buffer.read(offset, out)
     }
 
     pub fn prefetch(&self) -> Result<(), Fault> {

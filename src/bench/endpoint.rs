@@ -1,7 +1,7 @@
 //! One end's queue pairs and their completion queue.
 
 use super::adapter::Adapter;
-use crate::model::{Fault, Features, MAX_READS};
+use crate::model::{Fault, Features, MAX_READS, QpStats};
 use crate::path::Path;
 use rdmakit_verbs::{
     Access, Completion, CompletionChannel, CompletionQueue, Connection, Context, Gid, GlobalRoute, Lid, Mtu,
@@ -174,6 +174,8 @@ pub(super) struct Endpoint {
     pub(super) ticks: Option<Ticks>,
     most_reads: u8,
     first_psns: Vec<Psn>,
+    /// The flow label that `connect` gave each queue pair. Empty if their packets carry none.
+    flow_labels: Vec<u32>,
 }
 
 impl Endpoint {
@@ -212,8 +214,19 @@ impl Endpoint {
         })?;
         let first_psns = (0..shape.qps).map(|_| Psn::new(crate::random::word() as u32)).collect();
         let most_reads = features.reads.unwrap_or(MAX_READS);
-        let ticks = features.timestamps.then(Ticks::default);
-        Ok(Self { qps, cq, channel, adapter, shared_receives, ticks, most_reads, first_psns })
+        let (ticks, flow_labels) = (features.timestamps.then(Ticks::default), Vec::new());
+        Ok(Self { qps, cq, channel, adapter, shared_receives, ticks, most_reads, first_psns, flow_labels })
+    }
+
+    /// Each queue pair's result, given how many messages have `completed` on it.
+    #[cold]
+    pub(super) fn qp_stats(&self, completed: &dyn Fn(usize) -> u64) -> Vec<QpStats> {
+        let stats = |(lane, qp): (usize, &QueuePair)| QpStats {
+            number: qp.number(),
+            flow_label: self.flow_labels.get(lane).copied(),
+            completed: completed(lane),
+        };
+        self.qps.iter().enumerate().map(stats).collect()
     }
 
     fn responder_resources(&self) -> u8 {
@@ -245,6 +258,7 @@ impl Endpoint {
             // keeps one run from always taking the same way.
             route.flow_label =
                 wiring.flow_label.unwrap_or((self.first_psns[0].get() & 0x3_ffff) + 1 + lane as u32);
+            self.flow_labels.extend(wiring.global.then_some(route.flow_label));
             let mut path = rdmakit_verbs::Path::lid(peer.lid);
             (path.global, path.service_level, path.soft_peer) =
                 (wiring.global.then_some(route), wiring.service_level, peer.soft);

@@ -92,6 +92,7 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
             whole,
             steady: steady.then_some(whole),
             latency: samples.summary(),
+            qps: self.endpoint.qp_stats(&|lane| self.message + u64::from(lane < self.lane)),
             ..InitiatorStats::default()
         })
     }

@@ -9,6 +9,7 @@ pub mod cm;
 mod compat_runner;
 mod endpoint;
 mod latency;
+mod memory;
 mod meter;
 mod pacer;
 mod pattern;
@@ -20,6 +21,8 @@ mod runner;
 mod sender;
 mod settings;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod threaded_runner;
 mod verifier;
 
@@ -30,5 +33,5 @@ pub use endpoint::{Address, ConnectionParams, Destination};
 pub use periodic_checks::{Flow, RunControl};
 pub use probe::{Nonce, Probe};
 pub use qp_runner::QpRunner;
-pub use runner::{Runner, harness, memory};
+pub use runner::{Runner, memory_needed, new_runner};
 pub use settings::Settings;

@@ -49,6 +49,10 @@ impl Source for Pacer {
         self.sender.completed()
     }
 
+    fn completed_on(&self, lane: usize) -> u64 {
+        self.sender.completed_on(lane)
+    }
+
     fn wind_down(&mut self) -> u64 {
         self.sender.wind_down()
     }

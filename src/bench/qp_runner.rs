@@ -1,7 +1,7 @@
 //! One end of one plan: its queue pairs and buffers, and the loop that fits.
 
 use super::adapter::Adapter;
-use super::buffers::{self, Outgoing};
+use super::buffers::{self, Buffer, Layout, Outgoing};
 use super::endpoint::{Endpoint, Shape};
 use super::latency::LatencyLoop;
 use super::pacer::Pacer;
@@ -13,7 +13,7 @@ use super::{Address, ConnectionParams, RunControl, Runner, stream};
 use crate::host::inventory::DeviceKind;
 use crate::host::numa;
 use crate::model::{Fault, InitiatorStats, Inline, Limit, Mode, Plan, Role};
-use rdmakit_verbs::{Access, Completion, QueuePair, RemoteAddress, RemoteKey};
+use rdmakit_verbs::{Access, Completion, QueuePair};
 use std::time::Duration;
 
 /// On UC and UD, what has not come after so long a silence is lost.
@@ -79,7 +79,8 @@ pub(super) fn stand_by(
 impl QpRunner {
     /// About how many bytes `role` takes for a plan that has passed its check.
     pub fn memory(plan: &Plan, role: Role) -> u64 {
-        buffers::memory(plan, role).saturating_add(shape(plan, role).memory())
+        let buffers = u64::from(plan.posts(role)) + u64::from(plan.posts(role.peer()));
+        Layout::of(plan).len().saturating_mul(buffers).saturating_add(shape(plan, role).memory())
     }
 
     /// Leaves the calling thread beside the adapter. Receives are posted; nothing is sent.
@@ -96,28 +97,21 @@ impl QpRunner {
             && !plan.posts(role)
             && plan.op.is_two_sided()
             && !plan.features.service.can_lose();
-        let mut endpoint = Endpoint::new(adapter, &shape)?;
+        let mut endpoint = Endpoint::new(adapter.clone(), &shape)?;
+        let buffer = |access| Buffer::new(&adapter.pd, (plan, role), Layout::of(plan), access);
         let (mut outgoing, mut receiver) = (None, None);
         if plan.posts(role) {
             let granted = endpoint.qps.iter().map(|qp| qp.capacity().max_inline).min().unwrap_or(0);
             if plan.inline == Inline::Required && granted < plan.size {
-                let what = format!(
-                    "{} grants {granted} bytes of inline data, not {}",
-                    endpoint.adapter.at.device, plan.size
-                );
+                let device = &adapter.at.device;
+                let what = format!("{device} grants {granted} bytes of inline data, not {}", plan.size);
                 return Err(Fault::Unsupported { what });
             }
-            outgoing = Some(Outgoing {
-                buffer: buffers::register(&endpoint.adapter.pd, plan, endpoint.adapter.sink_access(plan))?,
-                op: plan.op,
-                inline: plan.inline != Inline::No && granted >= plan.size,
-                target: RemoteAddress { address: 0, key: RemoteKey(0) },
-                lane_targets: Vec::new(),
-            });
+            let inline = plan.inline != Inline::No && granted >= plan.size;
+            outgoing = Some(Outgoing::new(buffer(adapter.sink_access(plan))?, plan.op, inline));
         }
         if plan.posts(role.peer()) {
-            let buffer = buffers::register(&endpoint.adapter.pd, plan, buffers::remote_access(plan))?;
-            receiver = Some(Receiver::new(plan, role, buffer, &mut endpoint)?);
+            receiver = Some(Receiver::new(plan, role, buffer(shape.remote_access)?, &mut endpoint)?);
         }
         Ok(Self { plan: plan.clone(), role, endpoint, outgoing, receiver })
     }
@@ -168,13 +162,8 @@ impl Runner for QpRunner {
             }
             (Mode::Bandwidth, Some(checks)) => {
                 let mut pulse = PeriodicChecks::new(plan, endpoint, watch, true);
-                stream::send(
-                    (plan, limit),
-                    &mut Verifier::new(plan, checks, outgoing, goal),
-                    endpoint,
-                    receiver.as_mut(),
-                    &mut pulse,
-                )
+                let mut verifier = Verifier::new(plan, checks, outgoing, goal);
+                stream::send((plan, limit), &mut verifier, endpoint, receiver.as_mut(), &mut pulse)
             }
             (Mode::Bandwidth, None) => send((plan, limit), outgoing, endpoint, receiver.as_mut(), watch),
         };
@@ -194,7 +183,7 @@ impl Runner for QpRunner {
         }
     }
 
-    fn settle(&mut self, sent: u64, watch: &mut dyn RunControl) -> Result<(), Fault> {
+    fn verify_count(&mut self, sent: u64, watch: &mut dyn RunControl) -> Result<(), Fault> {
         let counts = self.counts_receives();
         let Self { plan, endpoint, receiver, .. } = self;
         let Some(receiver) = receiver.as_mut().filter(|_| counts) else {

@@ -23,12 +23,12 @@ pub trait Runner {
     /// Serves the peer's operations until the watcher says stop.
     fn serve(&mut self, watch: &mut dyn RunControl) -> Result<(), Fault>;
     /// Sees that each of the messages that the peer has `sent` arrived, and no more.
-    fn settle(&mut self, sent: u64, watch: &mut dyn RunControl) -> Result<(), Fault>;
+    fn verify_count(&mut self, sent: u64, watch: &mut dyn RunControl) -> Result<(), Fault>;
 }
 
 /// Leaves the calling thread beside the adapter. Receives are posted; nothing is sent. A server gives
 /// the `client`'s address, and then sends to no other.
-pub fn harness(
+pub fn new_runner(
     adapter: Adapter,
     plan: &Plan,
     wiring: &ConnectionParams,
@@ -36,7 +36,7 @@ pub fn harness(
 ) -> Result<Box<dyn Runner>, Fault> {
     let role = if client.is_some() { Role::Server } else { Role::Client };
     // Every page is touched, so asking for too much would end in the kernel killing something.
-    let needed = memory(plan, role);
+    let needed = memory_needed(plan, role);
     if let Some(free) =
         (needed > SURELY_FREE).then(process::available_memory).flatten().filter(|&free| needed > free / 2)
     {
@@ -55,7 +55,7 @@ pub fn harness(
 }
 
 /// About how many bytes `role` takes for a plan that has passed its check.
-pub fn memory(plan: &Plan, role: Role) -> u64 {
+pub fn memory_needed(plan: &Plan, role: Role) -> u64 {
     match plan.op {
         Op::Channel => ChannelRunner::memory(plan),
         _ => QpRunner::memory(&ThreadedRunner::share(plan), role).saturating_mul(plan.threads.into()),

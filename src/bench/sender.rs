@@ -154,6 +154,10 @@ impl Source for Sender {
         self.completed
     }
 
+    fn completed_on(&self, lane: usize) -> u64 {
+        self.lanes[lane].completed
+    }
+
     fn wind_down(&mut self) -> u64 {
         let goal = |lane: &mut Lane| {
             // An unsignalled tail needs one more message to report on it.

@@ -22,6 +22,9 @@ pub(super) trait Source {
     fn complete(&mut self, tag: Tag) -> Result<(), Fault>;
     /// Over all queue pairs.
     fn completed(&self) -> u64;
+
+    /// The messages completed on one queue pair.
+    fn completed_on(&self, lane: usize) -> u64;
     /// Posts no more than it must from now on, and returns how many that makes in all.
     fn wind_down(&mut self) -> u64;
 }
@@ -84,6 +87,7 @@ pub(super) fn send(
                 whole: Span { messages, elapsed: started.elapsed() },
                 steady,
                 starved: pulse.starved,
+                qps: endpoint.qp_stats(&|lane| source.completed_on(lane)),
                 ..InitiatorStats::default()
             });
         }

@@ -160,7 +160,7 @@ impl Runner for ThreadedRunner {
             Ok(end)
         })?;
         let ends: Vec<_> = ends.into_iter().flatten().collect();
-        let Some(&(first, _)) = ends.first() else { return Ok(None) };
+        let Some((first, _)) = ends.first() else { return Ok(None) };
         let begin =
             ends.iter().map(|(tally, end)| end.saturating_sub(tally.whole.elapsed)).min().unwrap_or_default();
         let whole = Span {
@@ -168,7 +168,8 @@ impl Runner for ThreadedRunner {
             elapsed: ends.iter().map(|(_, end)| *end).max().unwrap_or_default() - begin,
         };
         let starved = ends.iter().map(|(tally, _)| tally.starved).min().unwrap_or_default();
-        Ok(Some(InitiatorStats { whole, steady: steady.then_some(whole), starved, ..first }))
+        let qps = ends.iter().flat_map(|(tally, _)| &tally.qps).copied().collect();
+        Ok(Some(InitiatorStats { whole, steady: steady.then_some(whole), starved, qps, ..*first }))
     }
 
     fn serve(&mut self, watch: &mut dyn RunControl) -> Result<(), Fault> {
@@ -176,7 +177,7 @@ impl Runner for ThreadedRunner {
     }
 
     /// The peer gives only its sum, so the members take turns until theirs matches.
-    fn settle(&mut self, sent: u64, watch: &mut dyn RunControl) -> Result<(), Fault> {
+    fn verify_count(&mut self, sent: u64, watch: &mut dyn RunControl) -> Result<(), Fault> {
         let deadline = Instant::now() + Duration::from_secs(5);
         loop {
             let Some(received) =

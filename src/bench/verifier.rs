@@ -58,7 +58,7 @@ impl Checks {
             return outgoing.buffer.check(offset, layout.size, pattern, message);
         }
         let mut found = [0; 8];
-        outgoing.buffer.region.read_at(offset, &mut found)?;
+        outgoing.buffer.read(offset, &mut found)?;
         // Some adapters hand an atomic's result over in network byte order.
         let right = found == message.to_ne_bytes() || found == message.to_be_bytes();
         if right { Ok(()) } else { Err(Fault::WrongData { message, offset: 0 }) }
@@ -141,6 +141,10 @@ impl Source for Verifier<'_> {
 
     fn completed(&self) -> u64 {
         self.completed
+    }
+
+    fn completed_on(&self, lane: usize) -> u64 {
+        self.lanes[lane].completed
     }
 
     fn wind_down(&mut self) -> u64 {

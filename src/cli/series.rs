@@ -7,7 +7,9 @@ use crate::diagnose;
 use crate::diagnose::kinds::INTERRUPTED;
 use crate::diagnose::speed::JudgedMeasurement;
 use crate::job::{Findings, Job};
-use crate::model::{Direction, Features, Finding, Limit, MAX_QPS, Memory, Mode, Op, Service, Side};
+use crate::model::{
+    Direction, Features, Finding, Limit, MAX_QPS, Memory, MemoryKinds, Mode, Op, Service, Side,
+};
 use crate::report::Report;
 use crate::{interrupt, units};
 use clap::{Args, value_parser};
@@ -81,7 +83,7 @@ impl Series {
         let features = Features {
             service: self.connection,
             shared_receives: self.use_srq,
-            memory: if self.use_hugepages { Memory::HugePages } else { Memory::Pinned },
+            memory: MemoryKinds::both(if self.use_hugepages { Memory::HugePages } else { Memory::Pinned }),
             ..Features::default()
         };
         let sizes = if self.all {

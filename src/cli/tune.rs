@@ -9,7 +9,7 @@ use crate::job::{Findings, Job};
 use crate::model::{Limit, MAX_QPS, Mode, Op};
 use crate::path::{Ceiling, Path};
 use crate::report::{Best, Report};
-use crate::tune::{Bench, Bottleneck, Knob, Point, Room, Search};
+use crate::tune::{Bench, Bottleneck, Bounds, Knob, Point, Search};
 use clap::{Args, value_parser};
 use std::process::ExitCode;
 use std::sync::atomic::AtomicU64;
@@ -140,7 +140,7 @@ impl Tune {
             inline: first.measurement.inline,
             mtu: job.path.mtu,
         };
-        let room = Room {
+        let room = Bounds {
             sizes: !self.op.is_atomic(),
             inline: !self.op.fetches(),
             mtu: ends.local.port.active_mtu.min(ends.remote.port.active_mtu),

@@ -101,6 +101,11 @@ impl Words {
         self.find(long).is_some()
     }
 
+    /// The value that goes with the first of these flags that was given.
+    pub(super) fn first_of<T: Copy>(&self, flags: &[(&str, T)]) -> Option<T> {
+        flags.iter().find(|(long, _)| self.has(long)).map(|&(_, value)| value)
+    }
+
     pub(super) fn text(&self, long: &str) -> Option<&str> {
         self.find(long).map(|(_, value)| value.as_str())
     }

@@ -7,7 +7,9 @@ use super::getopt::{self, Flag, Words};
 use super::opened_port::{OpenedPort, Survey};
 use super::run_monitor::{Length, RunMonitor};
 use crate::bench::{CompatRunner, ConnectionParams, Grid};
-use crate::model::{Direction, Fault, Features, Inline, Limit, MAX_SIZE, Memory, Mode, Op, Plan, Role, Span};
+use crate::model::{
+    Direction, Fault, Features, Inline, Limit, MAX_SIZE, Memory, MemoryKinds, Mode, Op, Plan, Role, Span,
+};
 use crate::name::Name;
 use crate::path::PortFilter;
 use crate::report::print;
@@ -109,10 +111,7 @@ fn plan(words: &Words) -> Result<Plan> {
         events: words.has("events"),
         verify: None,
         features: Features {
-            memory: kinds
-                .iter()
-                .find(|(flag, _)| words.has(flag))
-                .map_or(Memory::Pinned, |(_, memory)| *memory),
+            memory: MemoryKinds::both(words.first_of(&kinds).unwrap_or_default()),
             classic_post: !words.has("new_send"),
             timestamps: words.has("ts"),
             reads: Some(1),
@@ -133,7 +132,7 @@ pub(super) fn run(arguments: &[OsString], trail: &mut FailureContext) -> Result<
         return Err(Failure::Shown);
     }
     let mut plan = plan(&words)?;
-    if plan.features.memory == Memory::Device {
+    if words.has("dm") {
         // The peer chooses the length of what arrives, and with scatter to CQE a short message would crash
         // this end. The library refuses receives into device memory unless that is off.
         // SAFETY: the program has started no other thread yet.
@@ -194,7 +193,8 @@ fn equip(site: &OpenedPort, plan: &Plan, words: &Words) -> Result<CompatRunner> 
         what: format!("{} offers no {what}", site.path.ends.local.port.device),
     };
     let is_lack = |fault: &Fault| matches!(fault, Fault::Verb { errno: Some(libc::EOPNOTSUPP), .. });
-    let inline = if plan.features.memory == Memory::Pinned && plan.size <= 220 { plan.size } else { 0 };
+    let pinned = plan.features.memory.of(Role::Client) == Memory::Pinned;
+    let inline = if pinned && plan.size <= 220 { plan.size } else { 0 };
     let mut station =
         CompatRunner::new(site.adapter.clone(), plan, Role::Client, Grid { page: PAGE, line: 64 }, inline)
             .map_err(|fault| {

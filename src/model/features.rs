@@ -1,7 +1,7 @@
 //! What a plan may ask for beyond a reliable connection over ordinary memory.
 
-use super::{Mode, Op, Plan};
-use rdmakit_verbs::{Backing, QpType};
+use super::{Mode, Op, Plan, Role};
+use rdmakit_verbs::QpType;
 use serde::{Deserialize, Serialize};
 
 /// perftest's, so that its datagrams and ours pass.
@@ -47,15 +47,28 @@ pub enum Memory {
     Device,
 }
 
-impl Memory {
-    pub fn backing(self) -> Backing {
-        match self {
-            Self::Pinned => Backing::Pinned,
-            Self::HugePages => Backing::HugePages,
-            Self::OnDemand => Backing::OnDemand,
-            Self::ImplicitOnDemand => Backing::ImplicitOnDemand,
-            Self::Device => Backing::Device,
-        }
+/// The kind of memory at each end of a run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MemoryKinds {
+    #[serde(rename = "memory")]
+    client: Memory,
+    /// `None` if the server's kind is the client's, so that such a plan reads the same to every version.
+    #[serde(rename = "server_memory", skip_serializing_if = "Option::is_none")]
+    server: Option<Memory>,
+}
+
+impl MemoryKinds {
+    pub fn new(client: Memory, server: Memory) -> Self {
+        Self { client, server: Some(server).filter(|&server| server != client) }
+    }
+
+    pub fn both(kind: Memory) -> Self {
+        Self::new(kind, kind)
+    }
+
+    pub fn of(self, role: Role) -> Memory {
+        self.server.filter(|_| role == Role::Server).unwrap_or(self.client)
     }
 }
 
@@ -67,7 +80,8 @@ pub struct Features {
     pub shared_receives: bool,
     /// The most messages a second that an end sends, over all its queue pairs.
     pub rate: Option<f64>,
-    pub memory: Memory,
+    #[serde(flatten)]
+    pub memory: MemoryKinds,
     /// librdmacm connects the queue pairs.
     pub cm: bool,
     /// Only the compatible commands set the rest, so no peer can.
@@ -82,6 +96,12 @@ pub struct Features {
 }
 
 impl Features {
+    /// Whether the two ends use different kinds of memory. A server that does not know `server_memory` would
+    /// silently use the client's kind.
+    pub fn memory_differs(&self) -> bool {
+        self.memory.of(Role::Client) != self.memory.of(Role::Server)
+    }
+
     pub fn check(&self, plan: &Plan) -> Result<(), &'static str> {
         let rule = |holds: bool, text| if holds { Ok(()) } else { Err(text) };
         rule(self.service != Service::Ud || plan.op == Op::Send, "UD carries only sends")?;
@@ -91,8 +111,9 @@ impl Features {
             !self.shared_receives || plan.op.is_two_sided(),
             "only sends and writes with an immediate value use a shared receive queue",
         )?;
+        let pingpong_only = |role| matches!(self.memory.of(role), Memory::Device | Memory::ImplicitOnDemand);
         rule(
-            !matches!(self.memory, Memory::Device | Memory::ImplicitOnDemand),
+            !pingpong_only(Role::Client) && !pingpong_only(Role::Server),
             "device memory and implicit on-demand paging are for ibv_rc_pingpong alone",
         )?;
         let in_order = !self.service.can_lose() && !self.shared_receives;

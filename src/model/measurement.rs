@@ -1,6 +1,7 @@
 //! What a run gives.
 
-use super::Plan;
+use super::{Pair, Plan, Role};
+use rdmakit_verbs::QpNumber;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -28,8 +29,17 @@ impl Span {
     }
 }
 
+/// What one of an initiator's queue pairs carried in a whole run.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct QpStats {
+    pub number: QpNumber,
+    /// `None` if its packets carry no flow label, or librdmacm chose one.
+    pub flow_label: Option<u32>,
+    pub completed: u64,
+}
+
 /// What one initiator counted.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct InitiatorStats {
     /// From the first post to the last completion.
     pub whole: Span,
@@ -39,6 +49,9 @@ pub struct InitiatorStats {
     pub inline: bool,
     /// The most that the link can have stood idle because this thread was not running.
     pub starved: Duration,
+    /// Empty for the channel, and from a version that reports only totals.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub qps: Vec<QpStats>,
 }
 
 /// The result of one plan, over both ends.
@@ -60,12 +73,15 @@ pub struct Measurement {
     pub rivals: u32,
     /// Of the completed messages, those that never arrived. The span leaves their share out.
     pub lost: u64,
+    /// The queue pairs of each host that initiated and reported them.
+    #[cfg_attr(not(test), allow(dead_code, reason = "no report shows single queue pairs"))]
+    pub qps: Pair<Vec<QpStats>>,
 }
 
 impl Measurement {
     /// From the tally of each end that initiated.
     pub fn new(plan: Plan, first: InitiatorStats, second: Option<InitiatorStats>) -> Self {
-        let span = match second {
+        let span = match &second {
             None => first.steady.unwrap_or(first.whole),
             // Adding two rates would overstate the link wherever the two did not overlap.
             Some(second) => Span {
@@ -74,11 +90,14 @@ impl Measurement {
             },
         };
         let steady = plan.limit.steady.map(|_| first.steady.is_some());
-        let completed = first.whole.messages.saturating_add(second.map_or(0, |second| second.whole.messages));
-        let starved = |tally: InitiatorStats| {
-            (tally.starved.as_secs_f64() / tally.whole.elapsed.as_secs_f64().max(1e-9)).min(1.0)
+        let second = second.unwrap_or_default();
+        let starved = |stats: &InitiatorStats| {
+            (stats.starved.as_secs_f64() / stats.whole.elapsed.as_secs_f64().max(1e-9)).min(1.0)
         };
-        let starved = starved(first).max(second.map_or(0.0, starved));
+        let starved = starved(&first).max(starved(&second));
+        let completed = first.whole.messages.saturating_add(second.whole.messages);
+        let (local, remote) =
+            if plan.initiates(Role::Client) { (first.qps, second.qps) } else { (second.qps, first.qps) };
         Self {
             plan,
             span,
@@ -90,11 +109,12 @@ impl Measurement {
             partial: false,
             rivals: 0,
             lost: 0,
+            qps: Pair { local, remote },
         }
     }
 
     /// On UC and UD a completion says only that a message left.
-    pub fn less(self, lost: u64) -> Self {
+    pub fn without_lost(self, lost: u64) -> Self {
         let (lost, sent) = (lost.min(self.completed), u128::from(self.completed.max(1)));
         let share = (u128::from(self.span.messages) * u128::from(lost)).div_ceil(sent) as u64;
         Self { lost, span: Span { messages: self.span.messages - share, ..self.span }, ..self }

@@ -16,10 +16,10 @@ mod target;
 
 pub use control_error::{ConnectError, ControlError, HandshakeError};
 pub use fault::Fault;
-pub use features::{Features, Memory, Service};
+pub use features::{Features, Memory, MemoryKinds, Service};
 pub use finding::{Finding, Kind, Outcome, Severity, Side, Subject, Verdict};
 pub use finding_record::FindingRecord;
-pub use measurement::{InitiatorStats, Latency, Measurement, Span};
+pub use measurement::{InitiatorStats, Latency, Measurement, QpStats, Span};
 pub use pair::{Host, Pair};
 pub use pcie::PcieLink;
 pub use plan::{Direction, Inline, Limit, MAX_QPS, MAX_READS, MAX_SIZE, Mode, Op, Plan, Role};

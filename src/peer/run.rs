@@ -6,7 +6,7 @@ use super::control::ControlConnection;
 use super::message::{Reply, Request};
 use super::pipe::Deadline;
 use crate::bench::cm::{self, CmEnds};
-use crate::bench::{ConnectionParams, Flow, PortSelection, RunControl, Runner, harness};
+use crate::bench::{ConnectionParams, Flow, PortSelection, RunControl, Runner, new_runner};
 use crate::interrupt;
 use crate::model::{
     ControlError, Direction, Fault, Host, InitiatorStats, Measurement, Pair, Plan, Role, Service,
@@ -54,7 +54,7 @@ impl ClientSession {
         }
         let adapter = self.adapters.attach(&PortSelection::of(path, Host::Local)).map_err(ours)?;
         let wiring = ConnectionParams::of(path);
-        let mut rig = harness(adapter.clone(), &plan, &wiring, None).map_err(ours)?;
+        let mut rig = new_runner(adapter.clone(), &plan, &wiring, None).map_err(ours)?;
         let setup = Request::Setup {
             at: PortSelection::of(path, Host::Remote),
             wiring,
@@ -83,7 +83,7 @@ impl ClientSession {
         });
         let outcome = routes.as_ref().map_err(Clone::clone).and_then(|_| watch.lead(&mut *rig, &plan));
         let News { theirs, partial, end, lost, .. } = watch;
-        let sent = outcome.as_ref().ok().map(|tally| tally.map_or(0, |tally| tally.whole.messages));
+        let sent = outcome.as_ref().ok().map(|tally| tally.as_ref().map_or(0, |tally| tally.whole.messages));
         let finished = match end {
             Some(RunError::Control(error)) => Err(error),
             _ => self.finish(sent),
@@ -106,7 +106,11 @@ impl ClientSession {
         let mut tallies = outcome.ok().flatten().into_iter().chain(theirs);
         let first =
             tallies.next().ok_or_else(|| ControlError::Protocol("the server reported no result".into()))?;
-        Ok(Measurement { partial, rivals, ..Measurement::new(plan, first, tallies.next()).less(lost) })
+        Ok(Measurement {
+            partial,
+            rivals,
+            ..Measurement::new(plan, first, tallies.next()).without_lost(lost)
+        })
     }
 
     /// Gives the server's fault, if any, and the number of rivals.
@@ -152,7 +156,9 @@ impl News<'_> {
                 self.stop_server();
             }
             rig.serve(self)?;
-            if let Err(fault) = rig.settle(self.theirs.map_or(0, |tally| tally.whole.messages), self) {
+            if let Err(fault) =
+                rig.verify_count(self.theirs.as_ref().map_or(0, |tally| tally.whole.messages), self)
+            {
                 self.lost = fault.partial_loss().ok_or(fault)?;
             }
         }

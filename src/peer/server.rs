@@ -6,7 +6,7 @@ use super::loads::Loads;
 use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
 use super::pipe::{Deadline, Duplex};
 use super::stream::{self, Sink};
-use crate::bench::cm::{Awaiting, CmEnds};
+use crate::bench::cm::{CmAcceptor, CmEnds};
 use crate::bench::{
     self, Adapter, Adapters, Address, ConnectionParams, Destination, Flow, PortSelection, Probe, RunControl,
     Runner,
@@ -145,7 +145,7 @@ struct ServerSession<'a> {
 struct Ready {
     rig: Box<dyn Runner>,
     adapter: Adapter,
-    awaiting: Option<Awaiting>,
+    awaiting: Option<CmAcceptor>,
 }
 
 /// The outer error ends the session; the inner one is told to the client.
@@ -270,7 +270,7 @@ impl ServerSession<'_> {
             return refuse("this is `rdmakit pipe --listen`; tests need `rdmakit serve`".into());
         }
         if let Some(caps) = self.policy.caps {
-            let memory = bench::memory(plan, Role::Server);
+            let memory = bench::memory_needed(plan, Role::Server);
             if plan.qps > caps.qps {
                 return refuse(format!("the server gives a client {} queue pairs (its --max-qps)", caps.qps));
             } else if memory > caps.memory {
@@ -291,9 +291,9 @@ impl ServerSession<'_> {
         }
         // Through librdmacm, traffic goes only to whoever has asked for the connection.
         let adapter = if cm.is_some() { self.adapters.attach(at) } else { self.vouched_for(at, client) }?;
-        let mut rig = bench::harness(adapter.clone(), plan, wiring, Some(client))?;
+        let mut rig = bench::new_runner(adapter.clone(), plan, wiring, Some(client))?;
         rig.connect(client, wiring)?;
-        Ok(Ready { rig, adapter, awaiting: cm.as_ref().map(Awaiting::new).transpose()? })
+        Ok(Ready { rig, adapter, awaiting: cm.as_ref().map(CmAcceptor::new).transpose()? })
     }
 
     fn run(
@@ -302,7 +302,7 @@ impl ServerSession<'_> {
         at: &PortSelection,
         plan: &Plan,
     ) -> Answer {
-        let cm_port = awaiting.as_ref().map(Awaiting::port);
+        let cm_port = awaiting.as_ref().map(CmAcceptor::port);
         self.link.send(&Reply::Ready { server: rig.address(), cm_port })?;
         // A client speaks before all its queue pairs are connected only if it has given up.
         let mut early = None;
@@ -364,7 +364,7 @@ impl Orders<'_> {
         }
         self.initiating = false;
         rig.serve(self)?;
-        rig.settle(self.finish.flatten().unwrap_or(0), self)
+        rig.verify_count(self.finish.flatten().unwrap_or(0), self)
     }
 }
 

@@ -111,8 +111,8 @@ proptest! {
         let path = best(&two_roce_hosts());
         let settings = Settings::new(Mode::Bandwidth, Op::Write, 65_536, Limit::count(1));
         let plan = settings.plan(path.ends.local.port.limits, false).unwrap();
-        for tally in tallies {
-            let measurement = Measurement::new(plan.clone(), tally, both.then_some(tallies[0])).less(lost);
+        for tally in tallies.clone() {
+            let measurement = Measurement::new(plan.clone(), tally, both.then(|| tallies[0].clone())).without_lost(lost);
             let rated = [JudgedMeasurement::new(&path, measurement)];
             assert_inert(&[terminal::step("x", &rated[0]), terminal::row(&rated[0]), curve::draw(&[&rated[0]])].concat());
             serde_json::to_string(&json::Row::new("x", &rated[0])).unwrap();

@@ -32,7 +32,7 @@ pub struct Point {
 
 /// The bounds of the search.
 #[derive(Clone, Copy, Debug)]
-pub struct Room {
+pub struct Bounds {
     /// Whether the operation has more than one size, and a payload that could go inline.
     pub sizes: bool,
     pub inline: bool,
@@ -54,7 +54,7 @@ impl Point {
         Self { size, inline: self.inline && size <= INLINE_SIZE.max(self.size), ..self }
     }
 
-    pub(super) fn shrunk(self, size: u32, room: &Room, kept: &[Knob]) -> Self {
+    pub(super) fn shrunk(self, size: u32, room: &Bounds, kept: &[Knob]) -> Self {
         let same_bytes = self.depth.saturating_mul(self.size / size).min(512).min(room.depth);
         Self {
             depth: if kept.contains(&Knob::Depth) { self.depth } else { same_bytes.max(self.depth) },
@@ -68,7 +68,7 @@ impl Knob {
         [Self::Size, Self::Depth, Self::Signalling, Self::PostList, Self::Inline, Self::Mtu, Self::Qps];
 
     /// Where to look from `at`, nearest first. `coarse` leaves only the likeliest.
-    pub(super) fn candidates(self, at: &Point, room: &Room, kept: &[Self], coarse: bool) -> Vec<Point> {
+    pub(super) fn candidates(self, at: &Point, room: &Bounds, kept: &[Self], coarse: bool) -> Vec<Point> {
         let above = |now: u32, values: &[u32], likeliest: u32, change: &dyn Fn(u32) -> Point| {
             values
                 .iter()
@@ -110,12 +110,12 @@ impl Knob {
         points.into_iter().filter(fits).collect()
     }
 
-    fn within(point: &Point, at: &Point, room: &Room) -> bool {
+    fn within(point: &Point, at: &Point, room: &Bounds) -> bool {
         point.depth <= room.depth && point.in_flight() <= room.in_flight.max(at.in_flight())
     }
 
     /// Four times as much of what this knob gives, for seeing whether it is what is lacking.
-    pub(super) fn relieve(self, at: &Point, room: &Room) -> Option<Point> {
+    pub(super) fn relieve(self, at: &Point, room: &Bounds) -> Option<Point> {
         let point = match self {
             Self::Depth => Point { depth: at.depth.saturating_mul(4), ..*at },
             Self::Qps => Point { qps: at.qps.saturating_mul(4), ..*at },

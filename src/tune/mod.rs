@@ -5,7 +5,7 @@ mod knobs;
 #[cfg(test)]
 mod tests;
 
-pub use knobs::{Knob, Point, Room};
+pub use knobs::{Bounds, Knob, Point};
 
 use crate::median::median;
 use serde::{Deserialize, Serialize};
@@ -57,7 +57,7 @@ pub enum Bottleneck {
 
 pub struct Search<'a, B> {
     bench: &'a mut B,
-    room: Room,
+    room: Bounds,
     kept: &'a [Knob],
     pub point: Point,
     /// A typical figure at `point`.
@@ -68,7 +68,7 @@ pub struct Search<'a, B> {
 }
 
 impl<'a, B: Bench> Search<'a, B> {
-    pub fn new(bench: &'a mut B, room: Room, kept: &'a [Knob], point: Point, gbps: f64) -> Self {
+    pub fn new(bench: &'a mut B, room: Bounds, kept: &'a [Knob], point: Point, gbps: f64) -> Self {
         Self { bench, room, kept, point, gbps, trials: 0, out_of_time: false }
     }
 

@@ -5,7 +5,7 @@ use rdmakit_verbs::Mtu;
 
 const NAIVE: Point =
     Point { size: 16, qps: 1, depth: 1, post_list: 1, signal_every: 1, inline: false, mtu: Mtu::B4096 };
-const ROOM: Room = Room { sizes: true, inline: true, mtu: Mtu::B4096, depth: 1024, in_flight: 64 << 20 };
+const ROOM: Bounds = Bounds { sizes: true, inline: true, mtu: Mtu::B4096, depth: 1024, in_flight: 64 << 20 };
 
 /// 92 Gb/s, behind the limits given here.
 #[derive(Clone, Copy)]

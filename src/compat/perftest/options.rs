@@ -7,7 +7,7 @@ use crate::compat::getopt::{Words, integer};
 use crate::compat::run_monitor::Length;
 use crate::compat::{DEFAULT_PORT, remark};
 use crate::model::{
-    Direction, Features, Inline, Limit, MAX_QPS, MAX_SIZE, Memory, Mode, Op, Plan, Role, Service,
+    Direction, Features, Inline, Limit, MAX_QPS, MAX_SIZE, Memory, MemoryKinds, Mode, Op, Plan, Role, Service,
 };
 use crate::name::Name;
 use crate::path::PortFilter;
@@ -139,17 +139,14 @@ impl Test {
         if let Some(kind @ ("XRC" | "DC" | "SRD")) = words.text("connection") {
             return Err(Failure::Usage(format!("-c {kind} is not supported")));
         }
+        let directions = [("bidirectional", Direction::Both), ("reversed", Direction::Reverse)];
         let services = [("RC", Service::Rc), ("UC", Service::Uc), ("UD", Service::Ud)];
         Ok(Self {
             mode: command.mode,
             op,
             size: if words.has("all") { Size::All } else { given.map_or(Size::Usual, Size::Given) },
             length: Self::length(command, words)?,
-            direction: match (words.has("bidirectional"), words.has("reversed")) {
-                (true, _) => Direction::Both,
-                (false, true) => Direction::Reverse,
-                (false, false) => Direction::Forward,
-            },
+            direction: words.first_of(&directions).unwrap_or(Direction::Forward),
             qps,
             service: words.choice("connection", &services)?.unwrap_or_default(),
         })
@@ -196,11 +193,8 @@ impl Test {
 
 impl PathOptions {
     fn read(words: &Words, test: &Test) -> Result<Self> {
-        let cm = match (words.has("rdma_cm"), words.has("comm_rdma_cm")) {
-            (true, _) => CmUse::Everything,
-            (false, true) => CmUse::SideChannel,
-            (false, false) => CmUse::None,
-        };
+        let cm = [("rdma_cm", CmUse::Everything), ("comm_rdma_cm", CmUse::SideChannel)];
+        let cm = words.first_of(&cm).unwrap_or(CmUse::None);
         words.only(&["tos"], cm == CmUse::Everything, "with -R")?;
         words.only(&["rdma_cm"], test.service == Service::Rc, "with -c RC; -z works with UC and UD")?;
         words.only(
@@ -291,10 +285,7 @@ impl Queues {
             features: Features {
                 service: test.service,
                 shared_receives: words.has("use-srq"),
-                memory: memory
-                    .iter()
-                    .find(|(flag, _)| words.has(flag))
-                    .map_or(Memory::Pinned, |(_, memory)| *memory),
+                memory: MemoryKinds::both(words.first_of(&memory).unwrap_or_default()),
                 classic_post: words.has("use_old_post_send"),
                 ..Features::default()
             },
