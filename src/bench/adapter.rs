@@ -1,7 +1,8 @@
 //! Opening the port and GID that a path starts from.
 
-use crate::host::inventory::{self, DeviceKind, SOFT};
-use crate::host::{counters::Counters, net, process, tree::Node};
+use crate::host::DeviceKind;
+use crate::host::inventory::SOFT;
+use crate::host::{self, counters::Counters, net, process, tree::Node};
 use crate::model::{Fault, Host, Op, Plan};
 use crate::name::Name;
 use crate::path::Path;
@@ -91,7 +92,7 @@ impl Adapters {
         let entry = table.iter().min_by_key(|entry| entry.index != at.gid_index).ok_or(Fault::GidGone)?;
         let at = PortSelection { gid_index: entry.index, ..at.clone() };
         let netdev = entry.ifindex.and_then(net::interface_name);
-        Ok(Adapter { kind: inventory::kind_of(&context), context, pd, attr, netdev, at })
+        Ok(Adapter { kind: host::kind_of(&context), context, pd, attr, netdev, at })
     }
 }
 

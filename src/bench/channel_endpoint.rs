@@ -2,7 +2,7 @@
 
 use super::adapter::Adapter;
 use super::{Address, ConnectionParams};
-use crate::host::inventory::DeviceKind;
+use crate::host::DeviceKind;
 use crate::host::numa;
 use crate::model::Fault;
 use rdmakit_channel::{Channel, Config, Endpoint, Error, Route};
@@ -26,7 +26,7 @@ impl ChannelEndpoint {
         if wiring.flow_label.is_some() {
             return Err(Fault::Unsupported { what: "the channel takes no --flow-label".into() });
         }
-        numa::move_beside(&adapter.at.device);
+        numa::bind_to_device_node(&adapter.at.device);
         (config.traffic_class, config.service_level) = (wiring.traffic_class, wiring.service_level);
         let mut route = Route::new(adapter.at.port, adapter.at.gid_index);
         (route.pkey_index, route.mtu) = (adapter.at.pkey_index, Some(wiring.mtu));

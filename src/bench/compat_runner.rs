@@ -34,7 +34,7 @@ pub struct CompatRunner {
 impl CompatRunner {
     /// Asks for `inline` bytes of inline data, and posts the receives.
     pub fn new(adapter: Adapter, largest: &Plan, role: Role, grid: Grid, inline: u32) -> Result<Self, Fault> {
-        numa::move_beside(&adapter.at.device);
+        numa::bind_to_device_node(&adapter.at.device);
         let shape = Shape { inline, ..qp_runner::shape(largest, role) };
         let layout = Layout::on_grid(largest, largest.size, grid);
         let build = || {

@@ -2,7 +2,7 @@
 //! the clock, the deadline, asynchronous events, sleeping, and asking whether to go on.
 
 use super::endpoint::Endpoint;
-use crate::host::inventory::DeviceKind;
+use crate::host::DeviceKind;
 use crate::model::{Fault, Mode, Plan};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::{TimeSpec, TimeValLike};

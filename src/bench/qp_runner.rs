@@ -10,7 +10,7 @@ use super::receiver::Receiver;
 use super::sender::Sender;
 use super::verifier::{Checks, Verifier};
 use super::{Address, ConnectionParams, RunControl, Runner, stream};
-use crate::host::inventory::DeviceKind;
+use crate::host::DeviceKind;
 use crate::host::numa;
 use crate::model::{Fault, InitiatorStats, Inline, Limit, Mode, Plan, Role};
 use rdmakit_verbs::{Access, Completion, QueuePair};
@@ -85,7 +85,7 @@ impl QpRunner {
 
     /// Leaves the calling thread beside the adapter. Receives are posted; nothing is sent.
     pub fn new(adapter: Adapter, plan: &Plan, role: Role) -> Result<Self, Fault> {
-        numa::move_beside(&adapter.at.device);
+        numa::bind_to_device_node(&adapter.at.device);
         Self::build(adapter.clone(), plan, role)
             .map_err(|fault| adapter.or_memlock(fault, Self::memory(plan, role)))
     }

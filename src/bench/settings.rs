@@ -1,6 +1,6 @@
 //! From what the user asked for to a plan. Only what was left open is adapted to the devices.
 
-use crate::host::inventory::Limits;
+use crate::host::Limits;
 use crate::model::{Direction, Fault, Features, Inline, Limit, Mode, Op, Plan};
 use crate::units;
 

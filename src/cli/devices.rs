@@ -47,9 +47,9 @@ impl Devices {
             }
             Some(address) => {
                 let asked = self.source.is_this_machine().then(|| net::source_towards(address));
-                match audit::way_to(&snapshot, address, asked) {
+                match audit::egress_to(&snapshot, address, asked) {
                     Ok(way) => {
-                        report.way(&snapshot, address, &way);
+                        report.egress(&snapshot, address, &way);
                         report.add(errors(PortFilter {
                             device: Some(way.device.name.clone()),
                             port: Some(way.port.number),

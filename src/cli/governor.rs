@@ -1,7 +1,7 @@
 //! `--governor`, for the commands that measure and for `serve`.
 
 use super::Usage;
-use crate::host::governor::{self, Boost};
+use crate::host::governor::{self, PerformanceGovernor};
 use crate::host::tree::Node;
 use crate::report::{escape, print_error};
 use clap::Args;
@@ -20,7 +20,7 @@ fn complain(error: &Error) {
 
 impl Governor {
     /// With or without the option, this first puts back what a killed run left.
-    pub fn apply(&self) -> Result<Option<Boost>, Usage> {
+    pub fn apply(&self) -> Result<Option<PerformanceGovernor>, Usage> {
         let root = Node::this_machine();
         match governor::recover(&root) {
             Ok(true) => {
@@ -35,7 +35,7 @@ impl Governor {
             print_error("note: this host's CPUs have no governor, so --governor changes nothing\n");
             return Ok(None);
         }
-        Boost::start(&root, complain).map(Some).map_err(|error| {
+        PerformanceGovernor::start(&root, complain).map(Some).map_err(|error| {
             let hint = if error.kind() == ErrorKind::PermissionDenied { "; only root may" } else { "" };
             Usage(format!("--governor cannot change the CPU governors: {error}{hint}"))
         })

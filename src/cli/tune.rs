@@ -4,7 +4,7 @@ use crate::bench::Settings;
 use crate::diagnose;
 use crate::diagnose::kinds::{MEMLOCK_LIMIT, SERVER_LIMIT, UNSUPPORTED};
 use crate::diagnose::speed::JudgedMeasurement;
-use crate::host::inventory::DeviceKind;
+use crate::host::DeviceKind;
 use crate::job::{Findings, Job};
 use crate::model::{Limit, MAX_QPS, Mode, Op};
 use crate::path::{Ceiling, Path};

@@ -2,8 +2,9 @@
 
 use super::kinds::*;
 use super::wording::{self, describe, interface_mtu};
-use crate::host::inventory::{DeviceKind, GidSlot, Port};
+use crate::host::inventory::UsablePort;
 use crate::host::net::{is_link_local, same_subnet};
+use crate::host::{DeviceKind, GidSlot};
 use crate::model::{Finding, Host, Pair, Severity, Side};
 use crate::path::{Ceiling, HostView, NoPath, Path};
 use crate::units::figure;
@@ -24,7 +25,7 @@ pub(super) fn flags_for(path: &Path) -> String {
     }
 }
 
-fn netdev(port: &Port) -> Option<&crate::name::Name> {
+fn netdev(port: &UsablePort) -> Option<&crate::name::Name> {
     port.gids.iter().find_map(|slot| slot.netdev.as_ref())
 }
 
@@ -46,7 +47,11 @@ pub fn no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path, bo
     let name = |host: &Host| &views[*host].inventory.host;
     let ports = |host: &Host| views[*host].inventory.ports.iter();
     let listing = |host: &Host| {
-        format!("{} has {}", name(host), ports(host).map(Port::to_string).collect::<Vec<_>>().join(", "))
+        format!(
+            "{} has {}",
+            name(host),
+            ports(host).map(UsablePort::to_string).collect::<Vec<_>>().join(", ")
+        )
     };
     match why {
         NoPath::NoDevice(host) => NO_RDMA_DEVICE
@@ -76,7 +81,7 @@ pub fn no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path, bo
             .fix("name one of those, or leave out -i"),
         NoPath::Transport(host, port)
             if port.transport == Transport::Iwarp
-                && ports(&host.other()).all(Port::is_roce)
+                && ports(&host.other()).all(UsablePort::is_roce)
                 && ports(&host.other()).count() > 0 =>
         {
             IWARP_VS_ROCE
@@ -141,7 +146,7 @@ pub fn no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path, bo
         NoPath::Partitions => PKEY_MISMATCH
             .error(Side::Both, "the ports share no partition in which one of them is a full member")
             .all_evidence([Host::Local, Host::Remote].iter().flat_map(|host| {
-                let keys = |port: &Port| {
+                let keys = |port: &UsablePort| {
                     port.pkeys.iter().map(|(_, key)| format!("{key:#06x}")).collect::<Vec<_>>().join(", ")
                 };
                 let members = ports(host).filter(|port| !port.pkeys.is_empty());
@@ -155,7 +160,7 @@ pub fn no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path, bo
     }
 }
 
-pub(super) fn inactive(host: Host, name: &crate::name::Name, port: &Port) -> Finding {
+pub(super) fn inactive(host: Host, name: &crate::name::Name, port: &UsablePort) -> Finding {
     if port.state == PortState::Init && port.link_layer == LinkLayer::Infiniband {
         return wording::no_subnet_manager(host, name, port, Some(port.sm_lid.0));
     }
@@ -254,7 +259,7 @@ fn other_partition(path: &Path) -> Option<Finding> {
 }
 
 fn unequal_rates(path: &Path) -> Option<Finding> {
-    let rates = Pair { local: path.ends.local.port.rate_gbps?, remote: path.ends.remote.port.rate_gbps? };
+    let rates = Pair { local: path.ends.local.port.data_gbps?, remote: path.ends.remote.port.data_gbps? };
     let (slow, _) = rates.each().into_iter().find(|(host, rate)| **rate < rates[host.other()])?;
     let end = &path.ends[slow];
     let summary = format!(
@@ -440,7 +445,7 @@ mod tests {
     fn a_slow_path_never_stands_in_silently_for_a_fast_one() {
         let fast = best(&two_roce_hosts());
         let mut slow = fast.clone();
-        slow.ends.local.port.rate_gbps = Some(25.0);
+        slow.ends.local.port.data_gbps = Some(25.0);
         let severity = |ranked: [&Path; 2], chosen| {
             faster_path(&ranked.map(Clone::clone), chosen).map(|finding| finding.severity)
         };
@@ -453,7 +458,7 @@ mod tests {
     fn the_slower_port_is_pointed_out() {
         let mut path = best(&two_roce_hosts());
         assert_eq!(ids(&remarks(&path, &path)), []);
-        path.ends.remote.port.rate_gbps = Some(50.0);
+        path.ends.remote.port.data_gbps = Some(50.0);
         assert_eq!(ids(&remarks(&path, &path)), [("link-rate-low", Severity::Note, Side::Remote)]);
     }
 

@@ -5,7 +5,7 @@
 //! it may have seen it leap.
 
 use super::kinds::SLOW_CLOCK;
-use crate::host::inventory::DeviceKind;
+use crate::host::DeviceKind;
 use crate::model::{Finding, Host};
 use crate::name::Name;
 use crate::path::End;

@@ -1,7 +1,7 @@
 //! Connections through librdmacm.
 
 use super::kinds::*;
-use crate::host::inventory::DeviceKind;
+use crate::host::DeviceKind;
 use crate::model::{Fault, Finding, Host, Side};
 use crate::path::Path;
 use rdmakit_verbs::LinkLayer;

@@ -2,7 +2,7 @@
 
 use super::choice;
 use super::kinds::*;
-use crate::host::inventory::Port;
+use crate::host::inventory::UsablePort;
 use crate::model::{Fault, Finding, Host, Side};
 use crate::path::Path;
 use crate::units::bytes;
@@ -68,7 +68,7 @@ pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
                  systemd-networkd`), then run again",
             ),
         Fault::PortDown => {
-            let down = choice::inactive(host, name, &Port { state: PortState::Down, ..port.clone() });
+            let down = choice::inactive(host, name, &UsablePort { state: PortState::Down, ..port.clone() });
             Finding { summary: format!("{port} on {name} went down during the test"), ..down }
         }
         Fault::Lost { .. } => MESSAGES_LOST.error(Side::Path, fault.to_string()).fix(LOSS_FIX),

@@ -1,7 +1,7 @@
 //! What the audit of one host and the test of a path both have to say.
 
 use super::kinds::*;
-use crate::host::inventory::GidSlot;
+use crate::host::GidSlot;
 use crate::host::net::is_link_local;
 use crate::model::fleet::Fleet;
 use crate::model::hostlist;

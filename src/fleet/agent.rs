@@ -4,13 +4,12 @@ use super::launcher::RankInfo;
 use super::message::{HostPorts, Join, Message, from_hex, to_hex};
 use super::pair_test;
 use crate::host::inventory::Inventory;
-use crate::host::snapshot::Snapshot;
 use crate::host::{self, tree::Node};
 use crate::interrupt;
 use crate::model::{ControlError, Pair};
 use crate::name::Name;
 use crate::peer::{self, AgentConnection, ControlSender};
-use rdmakit_verbs::{Device, PortState};
+use rdmakit_verbs::Device;
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -58,14 +57,7 @@ fn census(soft: bool) -> HostPorts {
     let firmware =
         |device: &Device| Some((Name::new(device.name()), device.open().ok()?.attr().firmware.clone()));
     let inventory = if soft { Inventory::soft() } else { Inventory::system() };
-    // Only sysfs tells, and reading it all is worth its time only where a port waits for a subnet manager.
-    let waiting = inventory.ports.iter().any(|port| port.state == PortState::Init);
-    let seen = if waiting { Snapshot::of_tree(&Node::this_machine()).devices } else { Vec::new() };
-    HostPorts {
-        inventory,
-        firmware: devices.iter().filter_map(firmware).collect(),
-        management: seen.into_iter().filter(|device| device.management).map(|device| device.name).collect(),
-    }
+    HostPorts { inventory, firmware: devices.iter().filter_map(firmware).collect() }
 }
 
 struct Agent {

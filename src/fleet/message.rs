@@ -74,8 +74,6 @@ pub(super) struct HostPorts {
     pub(super) inventory: Inventory,
     /// By device.
     pub(super) firmware: BTreeMap<Name, String>,
-    /// The devices that only manage a switch, and need no subnet manager.
-    pub(super) management: Vec<Name>,
 }
 
 /// What is the same for every pair.

@@ -1,7 +1,8 @@
 //! Which port of each host is tested against which port of the others.
 
 use super::Member;
-use crate::host::inventory::{DeviceKind, Port, SOFT};
+use crate::host::DeviceKind;
+use crate::host::inventory::{SOFT, UsablePort};
 use crate::host::net::{is_link_local, same_subnet};
 use crate::model::hostlist::natural;
 use crate::name::Name;
@@ -26,7 +27,7 @@ impl RailFilter {
         self.pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT)
     }
 
-    pub(super) fn allows(&self, port: &Port) -> bool {
+    pub(super) fn allows(&self, port: &UsablePort) -> bool {
         self.pick.device.as_ref().is_none_or(|device| *device == port.device)
             && self.pick.port.is_none_or(|number| number == port.number)
     }
@@ -43,7 +44,7 @@ pub(super) struct Rail {
 }
 
 impl Rail {
-    pub(super) fn port<'a>(&self, members: &'a [Member], member: usize) -> Option<&'a Port> {
+    pub(super) fn port<'a>(&self, members: &'a [Member], member: usize) -> Option<&'a UsablePort> {
         let pick = self.picks[member].as_ref()?;
         ports(&members[member])
             .iter()
@@ -51,12 +52,12 @@ impl Rail {
     }
 }
 
-pub(super) fn ports(member: &Member) -> &[Port] {
+pub(super) fn ports(member: &Member) -> &[UsablePort] {
     member.census.as_ref().map_or(&[], |census| &census.inventory.ports)
 }
 
 /// An address shows that somebody means to use the port.
-pub(super) fn has_address(port: &Port) -> bool {
+pub(super) fn has_address(port: &UsablePort) -> bool {
     let of_gids =
         port.gids.iter().filter(|_| port.link_layer == LinkLayer::Ethernet).map(|slot| slot.gid.ip());
     of_gids.chain(port.addresses.iter().copied()).any(|ip| !is_link_local(ip))
@@ -64,10 +65,10 @@ pub(super) fn has_address(port: &Port) -> bool {
 
 /// Its active ports in the order of their names, less the RoCE ports that nobody gave an address, unless
 /// those are all.
-pub(super) fn in_use<'a>(member: &'a Member, wanted: &RailFilter) -> Vec<&'a Port> {
+pub(super) fn in_use<'a>(member: &'a Member, wanted: &RailFilter) -> Vec<&'a UsablePort> {
     let mut active: Vec<_> =
         ports(member).iter().filter(|port| port.state == PortState::Active && wanted.allows(port)).collect();
-    let addressed = |port: &&Port| port.link_layer != LinkLayer::Ethernet || has_address(port);
+    let addressed = |port: &&UsablePort| port.link_layer != LinkLayer::Ethernet || has_address(port);
     if active.iter().any(addressed) {
         active.retain(addressed);
     }
@@ -75,7 +76,7 @@ pub(super) fn in_use<'a>(member: &'a Member, wanted: &RailFilter) -> Vec<&'a Por
     active
 }
 
-fn pick(port: &Port, gid_index: Option<u8>) -> PortFilter {
+fn pick(port: &UsablePort, gid_index: Option<u8>) -> PortFilter {
     PortFilter { device: Some(port.device.clone()), port: Some(port.number), gid_index }
 }
 
@@ -107,7 +108,7 @@ fn by_subnet(
     (network, len): (IpAddr, u8),
 ) -> (String, Vec<Option<PortFilter>>) {
     let inside = |ip| same_subnet(ip, network, len);
-    let on_rail = |port: &Port| {
+    let on_rail = |port: &UsablePort| {
         let slot = port.gids.iter().find(|slot| slot.gid_type == GidType::RoceV2 && inside(slot.gid.ip()));
         (slot.is_some() || port.addresses.iter().copied().any(inside))
             .then(|| pick(port, slot.map(|slot| slot.index)))

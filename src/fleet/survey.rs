@@ -4,7 +4,8 @@ use super::matrix::RailResults;
 use super::rails::{self, RailFilter};
 use super::{Member, folded};
 use crate::diagnose::kinds::*;
-use crate::host::inventory::{DeviceKind, Port};
+use crate::host::DeviceKind;
+use crate::host::inventory::UsablePort;
 use crate::model::{Finding, Severity, Side, fleet};
 use crate::units::figure;
 use rdmakit_verbs::{LinkLayer, Mtu, PortState};
@@ -30,7 +31,7 @@ pub(super) fn facts(members: &[Member], sheet: &RailResults, member: usize) -> O
     Some(fleet::PortSummary {
         device: port.device.to_string(),
         port: port.number,
-        data_gbps: port.rate_gbps.filter(|_| active),
+        data_gbps: port.data_gbps.filter(|_| active),
         active_mtu: mtu.map(Mtu::bytes),
         pcie: port.pcie.clone(),
         firmware: firmware.cloned(),
@@ -121,14 +122,14 @@ pub(super) fn untested_ports(
     let [mut unmanaged, mut down, mut active] = <[ValueCounts; 3]>::default();
     for (index, member) in members.iter().enumerate().filter(|_| wanted.subnets.is_empty()) {
         let tested: Vec<_> = sheets.iter().filter_map(|sheet| sheet.rail.port(members, index)).collect();
-        let is_left_out = |port: &&Port| !tested.iter().any(|tested| std::ptr::eq(*tested, *port));
+        let is_left_out = |port: &&UsablePort| !tested.iter().any(|tested| std::ptr::eq(*tested, *port));
         rails::in_use(member, wanted)
             .into_iter()
             .filter(is_left_out)
             .for_each(|port| active.add(port.to_string(), index));
         // With no rail at all, the diagnosis has said why.
         let Some(census) = member.census.as_ref().filter(|_| !tested.is_empty()) else { continue };
-        let counts = |port: &&Port| wanted.allows(port) && !census.management.contains(&port.device);
+        let counts = |port: &&UsablePort| wanted.allows(port) && !port.management;
         for port in census.inventory.ports.iter().filter(is_left_out).filter(counts) {
             match (port.state, port.link_layer) {
                 (PortState::Active | PortState::Unknown, _) => {}

@@ -33,7 +33,7 @@ pub(super) fn member(index: u32, devices: &str) -> Member {
     Member {
         name,
         joined: true,
-        census: Some(HostPorts { inventory, firmware: Default::default(), management: Vec::new() }),
+        census: Some(HostPorts { inventory, firmware: Default::default() }),
         gone: None,
     }
 }
@@ -307,7 +307,7 @@ fn hosts_that_differ_are_reported_and_not_blamed() {
         firmware.insert(Name::new("a"), if index < 2 { "22.31" } else { "22.39" }.into());
         let port = &mut inventory.ports[0];
         port.active_mtu = if index == 3 { Mtu::B512 } else { Mtu::B1024 };
-        port.rate_gbps = Some(if index == 4 { 200.0 } else { 100.0 });
+        port.data_gbps = Some(if index == 4 { 200.0 } else { 100.0 });
         port.pcie = Some(crate::model::PcieLink {
             function: Name::new("f"),
             lanes: if index == 5 { 8 } else { 16 },
@@ -401,7 +401,7 @@ fn a_slower_link_is_held_to_its_own_ceiling() {
     let mixed = || {
         let mut setup = fleet(8, "a");
         setup.quirks.half_rate = Some(0);
-        setup.members[0].census.as_mut().unwrap().inventory.ports[0].rate_gbps = Some(50.0);
+        setup.members[0].census.as_mut().unwrap().inventory.ports[0].data_gbps = Some(50.0);
         setup
     };
     assert_eq!(mixed().verdict(&|_| 1.0), (vec![], vec!["hosts-differ"]));
@@ -503,7 +503,7 @@ fn a_rail_that_every_host_has_lost_is_no_pass() {
     let no_address = with(|census| census.inventory.ports[1].gids.truncate(2));
     let management = with(|census| {
         unmanaged(census);
-        census.management.push(Name::new("b"));
+        census.inventory.ports[1].management = true;
     });
     assert_eq!((no_address, management), (vec![], vec![]));
 }

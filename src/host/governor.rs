@@ -110,7 +110,7 @@ pub fn recover(root: &Node) -> io::Result<bool> {
 }
 
 /// Keeps every CPU at `performance` until it is dropped, or a signal ends the process.
-pub struct Boost(Arc<Hold>);
+pub struct PerformanceGovernor(Arc<Hold>);
 
 struct Hold {
     root: Node,
@@ -130,7 +130,7 @@ impl Hold {
     }
 }
 
-impl Boost {
+impl PerformanceGovernor {
     /// `complain` is told if the governors cannot be restored.
     pub fn start(root: &Node, complain: fn(&io::Error)) -> io::Result<Self> {
         let boost = Self(Arc::new(Hold { root: root.clone(), users: Mutex::new(None), complain }));
@@ -164,7 +164,7 @@ impl Boost {
     }
 }
 
-impl Drop for Boost {
+impl Drop for PerformanceGovernor {
     fn drop(&mut self) {
         self.0.release();
     }

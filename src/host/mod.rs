@@ -1,22 +1,36 @@
-//! Reads this machine. Nothing here judges what it finds.
+//! Reads this machine: its RDMA devices, network, counters and limits. Judging them is `diagnose`'s job.
+//!
+//! `reader` fills in each [`Device`] and [`Port`]. `inventory` is the short form of the result, from which a
+//! test chooses its path, and `snapshot` is the full form, which `doctor` audits and saves.
 
+mod bounded;
 pub mod clock;
 pub mod counters;
-mod gather;
+mod device;
+mod drivers;
 pub mod governor;
 pub mod heap;
 pub mod input;
 pub mod inventory;
 pub mod net;
+mod netlink;
 pub mod numa;
-pub mod pcie;
+mod port;
 pub mod process;
+mod reader;
 pub mod snapshot;
+mod timeout;
 pub mod tree;
 pub mod whole_file;
 
+pub use device::{Device, DeviceKind, Function, NodeAccess, Quota, Uverbs, VerbsAccess};
+pub use drivers::DriverFamily;
+pub use port::{GidSlot, Limits, Port};
+pub use reader::{any_sign_of_rdma, kind_of};
+
 use crate::name::Name;
 
+/// This machine's host name.
 pub fn name() -> Name {
     Name::new(&nix::unistd::gethostname().unwrap_or_default().to_string_lossy())
 }

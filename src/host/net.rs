@@ -1,6 +1,6 @@
-//! Network interfaces and routes.
+//! This machine's IP addresses, interfaces and routes, and name resolution with a time limit.
 
-use super::gather::gather;
+use super::timeout::run_one;
 use super::tree::Node;
 use crate::name::Name;
 use nix::net::if_::InterfaceFlags;
@@ -44,32 +44,31 @@ pub fn interface_name(index: u32) -> Option<Name> {
     Some(Name::new(&name.to_string_lossy()))
 }
 
-fn sysfs(interface: &Name) -> Node {
+pub(super) fn sysfs_entry(interface: &Name) -> Node {
     Node::this_machine().at("sys/class/net").at(interface.as_str())
 }
 
-pub fn is_vlan(interface: &Name) -> bool {
-    sysfs(interface).at("uevent").text().is_some_and(|text| text.lines().any(|line| line == "DEVTYPE=vlan"))
+pub(super) fn is_vlan(interface: &Name) -> bool {
+    let uevent = sysfs_entry(interface).at("uevent").text();
+    uevent.is_some_and(|text| text.lines().any(|line| line == "DEVTYPE=vlan"))
 }
 
-pub fn speed_gbps(interface: &Name) -> Option<f64> {
-    sysfs(interface)
-        .at("speed")
-        .number::<u32>()
-        .filter(|&mbps| mbps > 0 && mbps != u32::MAX)
-        .map(|mbps| f64::from(mbps) / 1e3)
+/// An interface with no link shows 0, -1 or all ones as its speed.
+pub(super) fn speed_gbps(sysfs_entry: &Node) -> Option<f64> {
+    let mbps = sysfs_entry.at("speed").number::<u32>().filter(|mbps| (1..1 << 24).contains(mbps))?;
+    Some(f64::from(mbps) / 1e3)
 }
 
-/// Empty if it cannot be read.
-pub fn hardware_address(interface: &Name) -> Vec<u8> {
-    let text = sysfs(interface).at("address").text().unwrap_or_default();
+/// The interface's link-layer address, which is empty if it cannot be read.
+pub(super) fn hardware_address(interface: &Name) -> Vec<u8> {
+    let text = sysfs_entry(interface).at("address").text().unwrap_or_default();
     text.split(':').filter_map(|byte| u8::from_str_radix(byte, 16).ok()).collect()
 }
 
-/// The resolver has no deadline of its own.
+/// Resolves `host` within `RESOLVING`, since the system's resolver has no time limit of its own.
 pub fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     let name = host.to_owned();
-    let answer = gather(vec![move || (name, port).to_socket_addrs()], RESOLVING).pop().flatten();
+    let answer = run_one(move || (name, port).to_socket_addrs(), RESOLVING);
     Ok(answer.ok_or(io::ErrorKind::TimedOut)??.collect())
 }
 

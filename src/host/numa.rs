@@ -14,7 +14,7 @@ const MPOL_PREFERRED: libc::c_int = 1;
 
 /// Moves the calling thread to the device's NUMA node, within the CPUs that it was allowed at first,
 /// and has its new pages come from there. What the system refuses only costs speed.
-pub fn move_beside(device: &Name) {
+pub fn bind_to_device_node(device: &Name) {
     static AT_FIRST: OnceLock<(Option<CpuSet>, bool)> = OnceLock::new();
     let (allowed, policy_was_default) =
         AT_FIRST.get_or_init(|| (sched_getaffinity(THIS_THREAD).ok(), policy_is_default()));

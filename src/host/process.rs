@@ -1,6 +1,9 @@
-//! The limits and state of this process.
+//! The limits that the kernel and the cgroup set on this process: locked memory, descriptors, memory and
+//! RDMA objects.
 
+use super::Quota;
 use super::tree::Node;
+use crate::name::Name;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 
 const CAP_IPC_LOCK: u32 = 14;
@@ -9,6 +12,7 @@ fn status(field: &str) -> Option<String> {
     status_in(&Node::this_machine(), field)
 }
 
+/// The first word of a field of /proc/self/status.
 pub fn status_in(root: &Node, field: &str) -> Option<String> {
     let text = root.at("proc/self/status").text()?;
     let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
@@ -19,7 +23,8 @@ pub fn status_mask(field: &str) -> Option<u64> {
     u64::from_str_radix(&status(field)?, 16).ok()
 }
 
-/// The capability lifts the limit only in the first user namespace, which maps every user.
+/// Whether CAP_IPC_LOCK lifts the locked-memory limit. It does so only in the initial user namespace, which
+/// is the one that maps every user id.
 pub fn may_lock_any(root: &Node) -> bool {
     let first_namespace = root.at("proc/self/uid_map").text().is_none_or(|map| map.ends_with("4294967295"));
     let capabilities = status_in(root, "CapEff").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
@@ -57,9 +62,32 @@ pub fn available_memory() -> Option<u64> {
         .and_then(|kib| kib.trim_end_matches(" kB").parse::<u64>().ok())
         .map(|kib| kib << 10);
     let group = field("proc/self/cgroup", "0::/").unwrap_or_default();
-    // A group's own use is mostly cache that can go, so its limit is the better guide.
+    // What a cgroup uses now is mostly cache that can be dropped, so its limit is the better guide.
     let limits = std::path::Path::new(&group)
         .ancestors()
         .filter_map(|group| root.at("sys/fs/cgroup").at(group).at("memory.max").number::<u64>());
     limits.chain(host).min()
+}
+
+/// The first limit on `device` that this process's cgroup, or one above it, has reached.
+pub(super) fn exhausted_quota(root: &Node, device: &Name) -> Option<Quota> {
+    let groups = root.at("proc/self/cgroup").text()?;
+    let cgroup_v1 =
+        groups.lines().find_map(|line| Some(("sys/fs/cgroup/rdma", line.split_once(":rdma:/")?.1)));
+    let (mount, group) = cgroup_v1
+        .or_else(|| Some(("sys/fs/cgroup", groups.lines().find_map(|line| line.strip_prefix("0::/"))?)))?;
+    std::path::Path::new(group).ancestors().take(32).filter(|group| group.is_relative()).find_map(|group| {
+        let amount = |file: &str, resource: &str| {
+            let text = root.at(mount).at(group).at(file).text()?;
+            let line = text.lines().find(|line| line.split(' ').next() == Some(device.as_str()))?;
+            line.split(' ')
+                .find_map(|pair| pair.strip_prefix(resource)?.strip_prefix('=')?.parse::<u64>().ok())
+        };
+        ["hca_handle", "hca_object"].into_iter().find_map(|resource| {
+            let limit = amount("rdma.max", resource)?;
+            let quota =
+                Quota { cgroup: format!("/{}", group.display()), resource: Name::new(resource), limit };
+            (amount("rdma.current", resource).unwrap_or(0) >= limit).then_some(quota)
+        })
+    })
 }

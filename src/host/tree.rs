@@ -1,4 +1,5 @@
-//! Reading sysfs and procfs, where any attribute may be missing, empty or unreadable.
+//! Reads files of sysfs and procfs, on this machine or in a recorded copy. Any of them may be missing, empty
+//! or unreadable, which gives `None`.
 
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
@@ -6,15 +7,15 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
-/// No attribute is longer, but a recorded tree could hold anything.
+/// The most bytes read from one file. No real attribute is longer, but a recorded tree could hold anything.
 const LONGEST: u64 = 1 << 20;
 const MOST_ENTRIES: usize = 1 << 16;
 
-/// A place in a tree that holds `sys` and `proc`: this machine's, or a recorded one.
+/// A file or directory in a tree that holds `sys` and `proc`: this machine's, or a recorded one.
 #[derive(Clone, Debug)]
 pub struct Node {
     path: PathBuf,
-    /// A recorded tree's top. A link that leads out of it would show this machine, so it leads nowhere.
+    /// A recorded tree's top directory. A link that leads out of it would show this machine, so is ignored.
     top: Option<Arc<Path>>,
 }
 
@@ -23,13 +24,18 @@ impl Node {
         Self { path: "/".into(), top: None }
     }
 
+    /// The top of a recorded tree.
     pub fn root(directory: impl Into<PathBuf>) -> Self {
         let directory = directory.into();
         let path = directory.canonicalize().unwrap_or(directory);
         Self { top: Some(path.as_path().into()), path }
     }
 
-    /// `path` is relative.
+    pub fn is_this_machine(&self) -> bool {
+        self.top.is_none()
+    }
+
+    /// The node at the relative `path` below this one.
     pub fn at(&self, path: impl AsRef<Path>) -> Self {
         self.with(self.path.join(path))
     }
@@ -78,7 +84,12 @@ impl Node {
         Some(String::from_utf8_lossy(&self.bytes(LONGEST)?).trim().to_owned()).filter(|text| !text.is_empty())
     }
 
-    /// The first word, as in `8.0 GT/s PCIe` and `4: ACTIVE`.
+    /// The first line of a short attribute, such as a model's name.
+    pub fn first_line(&self) -> Option<String> {
+        Some(self.text()?.lines().next()?.chars().take(200).collect())
+    }
+
+    /// The first word as a number, as in `8.0 GT/s PCIe` and `4: ACTIVE`.
     pub fn number<T: FromStr>(&self) -> Option<T> {
         self.text()?.split([' ', ':', '\n']).next()?.parse().ok()
     }
@@ -98,7 +109,12 @@ impl Node {
         paths.into_iter().map(|path| self.with(path)).collect()
     }
 
-    /// The directory that this leads to once links are followed, and each one above it.
+    /// The entries of this directory, without plain files and dangling links.
+    pub fn directories(&self) -> Vec<Self> {
+        self.children().into_iter().filter(|entry| entry.exists() && !entry.path.is_file()).collect()
+    }
+
+    /// The directory that this node leads to once links are followed, and each one above it.
     pub fn ancestry(&self) -> Vec<Self> {
         let real = self.path.canonicalize().ok().filter(|_| self.is_inside());
         let all = real.iter().flat_map(|path| path.ancestors()).map(|path| self.with(path.into()));

@@ -7,8 +7,8 @@ use crate::diagnose::dead_path::{DeadPathEvidence, ProbedPath};
 use crate::diagnose::kinds::MTU_SMALL;
 use crate::diagnose::speed::JudgedMeasurement;
 use crate::diagnose::traffic::Traffic;
+use crate::host::DeviceKind;
 use crate::host::counters::Counters;
-use crate::host::inventory::DeviceKind;
 use crate::model::{Fault, Finding, Host, Pair, Severity};
 use crate::path::{HostView, Path};
 use crate::peer::RunError;
@@ -49,7 +49,7 @@ impl Job {
         let traffic = self.traffic(growth.clone());
         [Host::Local, Host::Remote]
             .into_iter()
-            .filter_map(|from| traffic.tally(from))
+            .filter_map(|from| traffic.packet_counts(from))
             .map(|(sent, received)| sent.saturating_sub(received))
             .fold(0, u64::saturating_add)
     }
@@ -146,8 +146,8 @@ impl Job {
         fault: &Fault,
         growth: Pair<Counters>,
     ) -> Result<Findings, RunError> {
-        if let Some(upheaval) = self.traffic(growth.clone()).upheaval(true) {
-            return Ok(vec![upheaval.evidence(format!("on {}: {fault}", self.path.ends[host].host))]);
+        if let Some(link_change) = self.traffic(growth.clone()).link_change(true) {
+            return Ok(vec![link_change.evidence(format!("on {}: {fault}", self.path.ends[host].host))]);
         }
         // Any other status is an answer from the peer, so the path is not in question.
         // And iWARP cannot be probed.

@@ -118,8 +118,12 @@ impl Job {
         let slow_receiver = traffic
             .slow_receiver()
             .filter(|_| results.iter().any(|rated| rated.measurement.plan.op.is_two_sided()));
-        let mut findings: Findings =
-            traffic.upheaval(false).into_iter().chain(traffic.impairments(false)).chain(congestion).collect();
+        let mut findings: Findings = traffic
+            .link_change(false)
+            .into_iter()
+            .chain(traffic.impairments(false))
+            .chain(congestion)
+            .collect();
         if findings.is_empty() {
             let round_trips = results.iter().filter_map(|rated| Some(rated.measurement.latency?.max_us));
             findings.extend(round_trips.reduce(f64::max).and_then(|longest| traffic.time_outs(longest)));

@@ -3,7 +3,7 @@
 use super::{Findings, Job, JobSpec, describe};
 use crate::diagnose;
 use crate::diagnose::kinds::{NO_RDMA_DEVICE, SERVER_LIMIT, UNSUPPORTED};
-use crate::host::inventory::{self, Inventory, SOFT};
+use crate::host::inventory::{Inventory, SOFT};
 use crate::host::tree::Node;
 use crate::model::{Finding, Pair, Severity, Side};
 use crate::name::Name;
@@ -106,7 +106,7 @@ fn local_inventory(order: &JobSpec) -> (Inventory, Pair<PortFilter>, Option<Find
     }
     let system = Inventory::system();
     let unnamed = picks.local.device.is_none() && picks.remote.device.is_none();
-    if !here || !unnamed || !system.ports.is_empty() || inventory::any_sign_of_rdma(&Node::this_machine()) {
+    if !here || !unnamed || !system.ports.is_empty() || crate::host::any_sign_of_rdma(&Node::this_machine()) {
         return (system, picks, None);
     }
     picks.remote.device = Some(Name::new(SOFT));

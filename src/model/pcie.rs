@@ -13,11 +13,7 @@ pub struct PcieLink {
 }
 
 impl PcieLink {
-    pub fn narrowest<'a>(links: impl IntoIterator<Item = &'a Self>) -> Option<&'a Self> {
-        links.into_iter().min_by(|a, b| a.payload_gbps().total_cmp(&b.payload_gbps()))
-    }
-
-    /// What is left for payload. A 256-byte packet, the usual largest, takes 24 bytes of framing and header.
+    /// The rate left for payload. A 256-byte packet, the usual largest, takes 24 bytes of framing and header.
     pub fn payload_gbps(&self) -> f64 {
         let coding = match self.speed {
             ..6.0 => 8.0 / 10.0,

@@ -1,20 +1,23 @@
-//! Ranks every pair of GIDs that could talk, by what the routes say. No index means anything by itself.
+//! Lists the possible paths between two hosts, best first. It ranks every pair of GIDs that could talk, by
+//! their kind and by the hosts' routes. A GID's index says nothing by itself.
 
 use super::{End, Path};
-use crate::host::inventory::{GidSlot, Inventory, Port};
+use crate::host::GidSlot;
+use crate::host::inventory::{Inventory, UsablePort};
 use crate::host::net::{is_link_local, same_subnet};
 use crate::model::{Host, Pair};
 use crate::name::Name;
-use rdmakit_verbs::{GidType, LinkLayer, PortState, Transport};
+use rdmakit_verbs::ranking::{GidClass, pkey_indexes};
+use rdmakit_verbs::{LinkLayer, PortState, Transport};
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 /// More paths than this are never tried, so they are not built.
-const MOST: usize = 64;
+const MOST_PATHS: usize = 64;
 
-/// What the user has fixed on one host.
+/// The device, port and GID index that the user has named on one host.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PortFilter {
     pub device: Option<Name>,
@@ -22,29 +25,32 @@ pub struct PortFilter {
     pub gid_index: Option<u8>,
 }
 
-/// What is known of one host.
+/// What the choice of a path needs to know about one host.
 #[derive(Clone, Debug)]
 pub struct HostView {
     pub inventory: Inventory,
     pub pick: PortFilter,
-    /// Its address on the control connection.
+    /// The host's address on the control connection.
     pub control: Option<IpAddr>,
     /// For each of the other host's addresses, the one that this host would send from.
     pub routes: BTreeMap<IpAddr, IpAddr>,
 }
 
+/// Why no path exists.
 #[derive(Clone, Debug)]
 pub enum NoPath {
     NoDevice(Host),
     NoSuchDevice(Host, Name),
     NoSuchPort(Host, u8),
     /// Every port is of a transport that has no reliable connections that we can set up.
-    Transport(Host, Box<Port>),
-    /// The likeliest of the ports, none of which is active.
-    Inactive(Host, Box<Port>),
-    NoGid(Host, Box<Port>),
-    GidIndexEmpty(Host, Box<Port>, u8),
+    Transport(Host, Box<UsablePort>),
+    /// No port is active. This is the one that the user most likely meant.
+    Inactive(Host, Box<UsablePort>),
+    NoGid(Host, Box<UsablePort>),
+    GidIndexEmpty(Host, Box<UsablePort>, u8),
+    /// One host has only InfiniBand and the other only Ethernet.
     LinkLayers,
+    /// The InfiniBand ports share no partition.
     Partitions,
     /// The GIDs left to choose from differ in type or address family; these are the first of each host.
     GidKinds(Box<Pair<GidSlot>>),
@@ -54,19 +60,18 @@ pub enum NoPath {
 #[derive(Debug)]
 pub struct Candidates {
     pub paths: Vec<Path>,
-    /// How many at the front are of the best kind. Falling back on the rest, which are RoCE v1 or
-    /// link-local or not the address that the user named, would hide a fault.
+    /// How many of the first paths may be tried in turn. Falling back on the rest, which are RoCE v1 or
+    /// link-local or not at the address that the user named, would hide a fault.
     pub eligible: usize,
 }
 
-/// Lower is better, field by field.
+/// How good a pair of GIDs is. Lower is better, field by field.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
-    roce_v1: bool,
-    link_local: bool,
+    class: GidClass,
     /// The control connection does not run between these very addresses.
     unnamed: bool,
-    /// Nothing suggests that the two are on one network.
+    /// Nothing suggests that the two GIDs are on one network.
     unrelated: bool,
     mbps: Reverse<u32>,
     /// In how many directions the route leaves from another address.
@@ -77,19 +82,19 @@ struct Rank {
     other_name: bool,
 }
 
-type Choice<'a> = (&'a Port, &'a GidSlot);
+type Choice<'a> = (&'a UsablePort, &'a GidSlot);
 
-/// On InfiniBand and RoCE.
+/// The paths over InfiniBand and RoCE.
 pub fn candidates(views: &Pair<HostView>) -> Result<Candidates, NoPath> {
-    on(Transport::Infiniband, views)
+    candidates_over(Transport::Infiniband, views)
 }
 
-/// For librdmacm to connect: on iWARP where that is all that a host has, or where the addresses that the
-/// user named are both on it.
+/// The paths for librdmacm to connect. They are over iWARP if a host has nothing else, or if the addresses
+/// that the user named are both on iWARP ports.
 pub fn candidates_through_cm(views: &Pair<HostView>) -> Result<Candidates, NoPath> {
     let is_named =
         |path: &Path| path.ends.each().iter().all(|(host, end)| has_address(&end.port, views[*host].control));
-    let mut found = match (candidates(views), on(Transport::Iwarp, views)) {
+    let mut found = match (candidates(views), candidates_over(Transport::Iwarp, views)) {
         (Err(why), Err(NoPath::Transport(..))) => Err(why),
         (Err(NoPath::Transport(..)), iwarp) => iwarp,
         (_, Ok(iwarp)) if is_named(&iwarp.paths[0]) => Ok(iwarp),
@@ -104,7 +109,7 @@ pub fn candidates_through_cm(views: &Pair<HostView>) -> Result<Candidates, NoPat
     Ok(found)
 }
 
-fn on(transport: Transport, views: &Pair<HostView>) -> Result<Candidates, NoPath> {
+fn candidates_over(transport: Transport, views: &Pair<HostView>) -> Result<Candidates, NoPath> {
     let of = |host| options(host, &views[host], transport);
     let options = Pair { local: of(Host::Local)?, remote: of(Host::Remote)? };
     let mut closest = NoPath::LinkLayers;
@@ -113,8 +118,7 @@ fn on(transport: Transport, views: &Pair<HostView>) -> Result<Candidates, NoPath
         for &remote in options.remote.iter().filter(|(port, _)| port.link_layer == local.0.link_layer) {
             let pair = Pair { local, remote };
             let kind = pair.map(|(_, slot)| (slot.gid_type, slot.gid.ip().is_ipv4()));
-            // A link-local address can reach a routable one on the same wire, so only type and family must
-            // agree.
+            // A link-local address can reach a routable one on the same wire, so scopes need not agree.
             if kind.local != kind.remote {
                 if matches!(closest, NoPath::LinkLayers) {
                     closest = NoPath::GidKinds(Box::new(pair.map(|(_, slot)| (*slot).clone())));
@@ -127,8 +131,8 @@ fn on(transport: Transport, views: &Pair<HostView>) -> Result<Candidates, NoPath
         }
     }
     ranked.sort_by_key(|(rank, ..)| *rank);
-    ranked.truncate(MOST);
-    let class = |rank: &Rank| (rank.roce_v1, rank.link_local, rank.unnamed);
+    ranked.truncate(MOST_PATHS);
+    let class = |rank: &Rank| (rank.class, rank.unnamed);
     let best = class(&ranked.first().ok_or(closest)?.0);
     let of_best_class = ranked.iter().take_while(|(rank, ..)| class(rank) == best).count();
     Ok(Candidates {
@@ -137,15 +141,16 @@ fn on(transport: Transport, views: &Pair<HostView>) -> Result<Candidates, NoPath
     })
 }
 
-/// The GIDs of active ports that the user's picks leave, or the first reason why there are none.
+/// The GIDs of active ports that match the user's filter, or the first reason why there are none.
 fn options(host: Host, view: &HostView, transport: Transport) -> Result<Vec<Choice<'_>>, NoPath> {
     let pick = &view.pick;
-    let mut ports: Vec<&Port> = view.inventory.ports.iter().collect();
-    // The likeliest first, so that an error speaks of the port that the user has in mind.
+    let mut ports: Vec<&UsablePort> = view.inventory.ports.iter().collect();
+    // The likeliest port comes first, so that an error names the one that the user has in mind.
     ports.sort_by_key(|port| {
-        (!has_address(port, view.control), port.state != PortState::Init, !has_routable_gid(port))
+        let unaddressed = port.gids.iter().all(|slot| is_link_local(slot.gid.ip()));
+        (!has_address(port, view.control), port.state != PortState::Init, unaddressed)
     });
-    let mut narrow = |keep: &dyn Fn(&Port) -> bool, why: &dyn Fn(Box<Port>) -> NoPath| {
+    let mut narrow = |keep: &dyn Fn(&UsablePort) -> bool, why: &dyn Fn(Box<UsablePort>) -> NoPath| {
         let first = *ports.first().ok_or(NoPath::NoDevice(host))?;
         ports.retain(|port| keep(port));
         if ports.is_empty() { Err(why(Box::new(first.clone()))) } else { Ok(()) }
@@ -156,7 +161,8 @@ fn options(host: Host, view: &HostView, transport: Transport) -> Result<Vec<Choi
     if let Some(number) = pick.port {
         narrow(&|port| port.number == number, &|_| NoPath::NoSuchPort(host, number))?;
     }
-    let connectable = |port: &Port| port.transport == transport && port.link_layer != LinkLayer::Unknown;
+    let connectable =
+        |port: &UsablePort| port.transport == transport && port.link_layer != LinkLayer::Unknown;
     narrow(&connectable, &|port| NoPath::Transport(host, port))?;
     narrow(&|port| port.state == PortState::Active, &|port| NoPath::Inactive(host, port))?;
     narrow(&|port| !port.gids.is_empty(), &|port| NoPath::NoGid(host, port))?;
@@ -174,26 +180,16 @@ fn options(host: Host, view: &HostView, transport: Transport) -> Result<Vec<Choi
     Ok(slots.filter(wanted).take(1024).collect())
 }
 
-fn has_address(port: &Port, ip: Option<IpAddr>) -> bool {
-    ip.is_some_and(|ip| port.addresses.contains(&ip) || port.gids.iter().any(|slot| slot.gid.ip() == ip))
+fn has_address(port: &UsablePort, ip: Option<IpAddr>) -> bool {
+    ip.is_some_and(|ip| port.has_address(ip))
 }
 
-fn has_routable_gid(port: &Port) -> bool {
-    port.gids.iter().any(|slot| !is_link_local(slot.gid.ip()))
-}
-
-/// The indexes of a partition that both are in, with at least one a full member.
-fn shared_partition(local: &Port, remote: &Port) -> Option<Pair<u16>> {
+/// Each port's P_Key index for the partition that the channel would use between them.
+fn shared_partition(local: &UsablePort, remote: &UsablePort) -> Option<Pair<u16>> {
     if local.link_layer == LinkLayer::Ethernet {
         return Some(Pair::default());
     }
-    local.pkeys.iter().find_map(|&(local, ours)| {
-        let shared = remote
-            .pkeys
-            .iter()
-            .find(|&&(_, theirs)| (ours ^ theirs) & 0x7fff == 0 && (ours | theirs) & 0x8000 != 0);
-        shared.map(|&(remote, _)| Pair { local, remote })
-    })
+    pkey_indexes(&local.pkeys, &remote.pkeys).map(|(local, remote)| Pair { local, remote })
 }
 
 fn subnet_prefix(slot: &GidSlot) -> u64 {
@@ -222,20 +218,21 @@ fn rank(views: &Pair<HostView>, pair: &Pair<Choice<'_>>) -> Rank {
         }
     };
     let rate =
-        ports.local.rate_gbps.zip(ports.remote.rate_gbps).map_or(0.0, |(local, remote)| local.min(remote));
+        ports.local.data_gbps.zip(ports.remote.data_gbps).map_or(0.0, |(local, remote)| local.min(remote));
+    let gid_rank = slots.local.rank().max(slots.remote.rank());
     Rank {
-        roce_v1: slots.local.gid_type == GidType::RoceV1,
-        link_local: roce && ips.any(|&ip| is_link_local(ip)),
+        class: gid_rank.class,
         unnamed: !(named(Host::Local) && named(Host::Remote)),
         unrelated: !one_subnet && detours > 0,
         mbps: Reverse((rate * 1e3) as u32),
         detours,
         other_subnet: !one_subnet,
-        ipv6: ips.local.is_ipv6(),
+        ipv6: gid_rank.ipv6,
         other_name: (&ports.local.device, ports.local.number) != (&ports.remote.device, ports.remote.number),
     }
 }
 
+/// The IP address by which librdmacm can find the port, which is `named` if the port has that.
 fn address((port, slot): Choice<'_>, named: Option<IpAddr>) -> Option<IpAddr> {
     if port.is_roce() {
         return Some(slot.gid.ip()).filter(|&ip| ip.is_ipv4() || !is_link_local(ip));

@@ -1,7 +1,8 @@
 //! Hosts for tests, shaped like real ones.
 
 use super::{HostView, Path, PortFilter, candidates};
-use crate::host::inventory::{DeviceKind, GidSlot, Inventory, Limits, Port};
+use crate::host::inventory::{Inventory, UsablePort};
+use crate::host::{DeviceKind, GidSlot, Limits};
 use crate::model::Pair;
 use crate::name::Name;
 use rdmakit_verbs::{GidType, Lid, LinkLayer, Mtu, PortState, Transport};
@@ -24,11 +25,11 @@ fn slot(index: u8, address: &str, gid_type: GidType) -> GidSlot {
 }
 
 /// A 100 Gb/s ConnectX at MTU 1024: each address as RoCE v1 and then v2, the link-local one first.
-pub fn roce(device: &str, id: u8, addresses: &[&str]) -> Port {
+pub fn roce(device: &str, id: u8, addresses: &[&str]) -> UsablePort {
     let link_local = format!("fe80::{id}");
     let all = [link_local.as_str()].into_iter().chain(addresses.iter().copied());
     let slots = all.flat_map(|address| [(address, GidType::RoceV1), (address, GidType::RoceV2)]);
-    Port {
+    UsablePort {
         device: Name::new(device),
         number: 1,
         kind: DeviceKind::Adapter,
@@ -36,7 +37,7 @@ pub fn roce(device: &str, id: u8, addresses: &[&str]) -> Port {
         transport: Transport::Infiniband,
         state: PortState::Active,
         link_layer: LinkLayer::Ethernet,
-        rate_gbps: Some(100.0),
+        data_gbps: Some(100.0),
         active_mtu: Mtu::B1024,
         max_mtu: Mtu::B4096,
         lid: Lid(0),
@@ -47,11 +48,12 @@ pub fn roce(device: &str, id: u8, addresses: &[&str]) -> Port {
         addresses: Vec::new(),
         limits: Limits { queue_depth: 32_768, cq_entries: 1 << 22, message_size: 1 << 30, atomics: true },
         pcie: None,
+        management: false,
     }
 }
 
-pub fn infiniband(device: &str, lid: u8, sm_lid: u16) -> Port {
-    Port {
+pub fn infiniband(device: &str, lid: u8, sm_lid: u16) -> UsablePort {
+    UsablePort {
         link_layer: LinkLayer::Infiniband,
         active_mtu: Mtu::B4096,
         lid: Lid(lid.into()),
@@ -63,7 +65,7 @@ pub fn infiniband(device: &str, lid: u8, sm_lid: u16) -> Port {
     }
 }
 
-pub fn view(host: &str, control: &str, ports: Vec<Port>) -> HostView {
+pub fn view(host: &str, control: &str, ports: Vec<UsablePort>) -> HostView {
     let inventory = Inventory { host: Name::new(host), ports, obstacles: Vec::new() };
     HostView {
         inventory,

@@ -10,7 +10,8 @@ mod tests;
 pub use ceiling::Ceiling;
 pub use choose::{Candidates, HostView, NoPath, PortFilter, candidates, candidates_through_cm};
 
-use crate::host::inventory::{DeviceKind, GidSlot, Port};
+use crate::host::inventory::UsablePort;
+use crate::host::{DeviceKind, GidSlot};
 use crate::model::Pair;
 use crate::name::Name;
 use rdmakit_verbs::{GidType, LinkLayer, Mtu, Transport};
@@ -21,7 +22,7 @@ use std::net::IpAddr;
 #[derive(Clone, Debug)]
 pub struct End {
     pub host: Name,
-    pub port: Port,
+    pub port: UsablePort,
     pub gid: GidSlot,
     pub pkey_index: u16,
     /// By which librdmacm finds the port. An IPv6 link-local address will not do, having no scope here.
@@ -85,7 +86,7 @@ impl Path {
 
     /// The slower port's rate.
     pub fn rate_gbps(&self) -> Option<f64> {
-        Some(self.ends.local.port.rate_gbps?.min(self.ends.remote.port.rate_gbps?))
+        Some(self.ends.local.port.data_gbps?.min(self.ends.remote.port.data_gbps?))
     }
 }
 

@@ -115,7 +115,7 @@ fn the_ceiling_counts_every_header() {
     assert_eq!(ceiling(&path), Some(98.0));
     path.ends.remote.gid.vlan = true;
     assert_eq!(ceiling(&path), Some(97.9));
-    path.ends.remote.port.rate_gbps = Some(25.0);
+    path.ends.remote.port.data_gbps = Some(25.0);
     assert_eq!(ceiling(&path), Some(24.5));
 
     let ib = Pair {
@@ -147,7 +147,7 @@ fn software_and_a_single_port_have_no_ceiling() {
 #[test]
 fn librdmacm_gets_the_ports_that_have_addresses() {
     let host = |name, control, lid: u8, address| {
-        let second = Port { addresses: vec![ip(address)], ..infiniband("mlx5_1", lid + 1, 1) };
+        let second = UsablePort { addresses: vec![ip(address)], ..infiniband("mlx5_1", lid + 1, 1) };
         view(name, control, vec![infiniband("mlx5_0", lid, 1), second])
     };
     let mut views =
@@ -162,4 +162,17 @@ fn librdmacm_gets_the_ports_that_have_addresses() {
     assert!(super::candidates_through_cm(&views).is_err(), "iWARP must not hide a port that is down");
     (views.local.control, views.remote.control) = (Some(ip("10.1.0.1")), Some(ip("10.1.0.2")));
     assert!(super::candidates_through_cm(&views).unwrap().paths[0].is_iwarp());
+}
+
+#[test]
+fn the_partition_is_the_one_that_the_channel_takes() {
+    let (ours, theirs) = (vec![(0, 0x8002), (1, 0x8005)], vec![(0, 0x8002), (4, 0x0005)]);
+    let host = |name, control, lid, pkeys: &Vec<_>| {
+        view(name, control, vec![UsablePort { pkeys: pkeys.clone(), ..infiniband("mlx5_0", lid, 7) }])
+    };
+    let path = best(&Pair { local: host("a", "::1", 1, &ours), remote: host("b", "::2", 2, &theirs) });
+    let chosen = (path.ends.local.pkey_index, path.ends.remote.pkey_index);
+    assert_eq!(chosen, (1, 4), "the highest shared partition, and not the first");
+    let of_channel = rdmakit_verbs::ranking::pkey_index(&ours, theirs.iter().map(|&(_, pkey)| pkey));
+    assert_eq!(of_channel, Some(chosen.0));
 }

@@ -2,7 +2,7 @@
 
 use super::{curve, escape, host, json, terminal};
 use crate::bench::Settings;
-use crate::diagnose::audit::{audit, audit_pick, way_to};
+use crate::diagnose::audit::{audit, audit_pick, egress_to};
 use crate::diagnose::speed::{self, JudgedMeasurement};
 use crate::diagnose::traffic::Traffic;
 use crate::diagnose::{choice, run};
@@ -67,7 +67,7 @@ proptest! {
         }
         serde_json::to_string(&host::HostRecord::new(&snapshot)).unwrap();
         for address in ["10.0.0.2", "192.0.2.1", "fe80::2"].map(ip) {
-            match way_to(&snapshot, address, None) {
+            match egress_to(&snapshot, address, None) {
                 Ok(way) => assert_inert(&host::table::way(address, &way)),
                 Err(finding) => check(&[*finding]),
             }
@@ -133,11 +133,11 @@ proptest! {
     ) {
         let mut path = best(&two_roce_hosts());
         if software {
-            path.ends.remote.port.kind = crate::host::inventory::DeviceKind::Kernel;
+            path.ends.remote.port.kind = crate::host::DeviceKind::Kernel;
         }
         let [local, remote] = growth.map(|counters| counters.into_iter().collect());
         let traffic = Traffic { path: &path, growth: Pair { local, remote }, packets, shared };
         check(&traffic.impairments(failed));
-        check(&traffic.upheaval(failed).into_iter().chain(traffic.congestion()).collect::<Vec<_>>());
+        check(&traffic.link_change(failed).into_iter().chain(traffic.congestion()).collect::<Vec<_>>());
     }
 }

@@ -2,13 +2,14 @@
 
 use super::{Audit, Gap, adapter, process};
 use crate::diagnose::kinds::*;
-use crate::host::snapshot::{Device, Family, Library, NodeAccess, Uverbs, Verbs};
+use crate::host::snapshot::Library;
+use crate::host::{Device, DriverFamily, NodeAccess, Uverbs, VerbsAccess};
 use crate::model::{Finding, Severity};
 
 pub(super) fn gap(audit: &Audit, device: &Device) -> Option<Gap> {
     if let Some(finding) = adapter::dead(audit, device) {
         return Some(Gap { finding, otherwise: Some(Severity::Warning) });
-    } else if device.verbs == Some(Verbs::Opens) {
+    } else if device.verbs == Some(VerbsAccess::Opens) {
         return None;
     }
     let finding = module(audit, device).or_else(|| node(audit, device, device.uverbs.as_ref()?));
@@ -90,21 +91,21 @@ fn library(audit: &Audit, device: &Device, library: &Library) -> Option<Finding>
     };
     Some(match &device.verbs {
         None => unopened(library.list_error.as_ref()?),
-        Some(Verbs::Opens) => return None,
-        Some(Verbs::Fails { error, .. }) => match &device.exhausted {
+        Some(VerbsAccess::Opens) => return None,
+        Some(VerbsAccess::Fails { error, .. }) => match &device.exhausted {
             Some(quota) => process::exhausted(audit, device, quota, Severity::Error).evidence(error),
             None => unopened(error),
         },
-        Some(Verbs::Unlisted) if device.uverbs.is_none() => {
+        Some(VerbsAccess::Unlisted) if device.uverbs.is_none() => {
             unopened("the kernel offers no uverbs entry for it")
         }
-        Some(Verbs::Unlisted) => provider(audit, device, library),
+        Some(VerbsAccess::Unlisted) => provider(audit, device, library),
     })
 }
 
 fn provider(audit: &Audit, device: &Device, library: &Library) -> Finding {
     let (host, name) = (audit.host, &device.name);
-    let provider = Family::of(device).map(|family| family.provider);
+    let provider = DriverFamily::of(device).map(|family| family.provider);
     let among = |names: &[crate::name::Name]| names.iter().any(|name| Some(name.as_str()) == provider);
     let omitted = format!("the kernel has {name} and its node, but libibverbs does not list it");
     let why = match provider {

@@ -3,7 +3,7 @@
 use super::{Audit, DevicePort, list};
 use crate::diagnose::kinds::*;
 use crate::diagnose::wording;
-use crate::host::snapshot::{Device, Function};
+use crate::host::{Device, Function};
 use crate::model::Finding;
 use crate::units::figure;
 use rdmakit_verbs::Mtu;
@@ -22,7 +22,7 @@ pub(super) fn off_the_bus(audit: &Audit, function: &Function) -> Finding {
 }
 
 pub(super) fn dead(audit: &Audit, device: &Device) -> Option<Finding> {
-    if device.silent {
+    if device.timed_out {
         let summary = format!(
             "{} on {} did not answer a query in time: its driver or firmware is stuck, or the host is \
              overloaded",
@@ -87,7 +87,7 @@ fn physical_ports<'a>(audit: &Audit<'a>) -> impl Iterator<Item = (DevicePort<'a>
 /// A link below its best is no fault while it carries the port.
 fn narrow(audit: &Audit, place: DevicePort, function: &Function) -> Option<Finding> {
     let cable = cable_gbps(place)?;
-    let link = function.narrowest().filter(|link| link.payload_gbps() < cable)?;
+    let link = function.narrowest_link().filter(|link| link.payload_gbps() < cable)?;
     let best = function.hops.first().and_then(|card| card.best_link.as_ref());
     let same_card = |(other, theirs): &(DevicePort, &Function)| {
         place.device.card_guid.is_some()
@@ -118,7 +118,7 @@ fn narrow(audit: &Audit, place: DevicePort, function: &Function) -> Option<Findi
 }
 
 fn shared(audit: &Audit, place: DevicePort, function: &Function) -> Option<Finding> {
-    let link = function.narrowest()?;
+    let link = function.narrowest_link()?;
     let ports: Vec<_> = physical_ports(audit)
         .filter(|(_, theirs)| slot(theirs) == slot(function))
         .map(|(other, _)| other)

@@ -2,9 +2,9 @@
 
 use super::{DevicePort, gids, list};
 use crate::diagnose::kinds::*;
-use crate::host::inventory::GidSlot;
 use crate::host::net::{is_link_local, same_subnet};
-use crate::host::snapshot::{Device, Port, Snapshot};
+use crate::host::snapshot::Snapshot;
+use crate::host::{Device, GidSlot, Port};
 use crate::model::{Finding, Side};
 use crate::name::Name;
 use std::cmp::Reverse;
@@ -54,7 +54,7 @@ fn ways(snapshot: &Snapshot) -> Vec<Egress<'_>> {
 
 /// `asked` is the kernel's answer, if it could be asked: the address that it would send from, or none
 /// without a route. Otherwise the snapshot's main table has to tell.
-pub fn way_to(
+pub fn egress_to(
     snapshot: &Snapshot,
     address: IpAddr,
     asked: Option<Option<IpAddr>>,

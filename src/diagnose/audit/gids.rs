@@ -3,9 +3,8 @@
 use super::{Audit, DevicePort, Gap, list};
 use crate::diagnose::kinds::*;
 use crate::diagnose::wording::{V1_DRAWBACKS, describe};
-use crate::host::inventory::GidSlot;
 use crate::host::net::is_link_local;
-use crate::host::snapshot::{Port, Verbs};
+use crate::host::{GidSlot, Port, VerbsAccess};
 use crate::model::{Finding, Severity};
 use rdmakit_verbs::GidType;
 
@@ -15,8 +14,7 @@ const JOIN_NETWORK: &str = "use the host's network (`--network host`, `hostNetwo
 
 /// The order in which a test ranks GIDs before it knows the peer. Lower is better.
 pub(super) fn rank(slot: &GidSlot) -> impl Ord + use<> {
-    let ip = slot.gid.ip();
-    (slot.gid_type == GidType::RoceV1, is_link_local(ip), ip.is_ipv6(), slot.index)
+    (slot.rank(), slot.index)
 }
 
 /// The GID that a test takes unless the route to its peer asks for another.
@@ -129,7 +127,7 @@ fn foreign_gids(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let listed = snapshot.interfaces.iter().any(|interface| !interface.addresses.is_empty());
     let unnamed = place.port.gids.iter().all(|slot| slot.netdev.is_none());
     let foreign = (listed || unnamed) && place.port.gids.iter().all(|slot| slot.prefix_len.is_none());
-    (foreign && device.in_sysfs && device.verbs == Some(Verbs::Opens)).then(|| {
+    (foreign && device.in_sysfs && device.verbs == Some(VerbsAccess::Opens)).then(|| {
         let summary = format!(
             "the GIDs of {place} on {} belong to another network namespace, so librdmacm cannot use them, \
              and other programs may not",

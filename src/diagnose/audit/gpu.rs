@@ -3,7 +3,7 @@
 
 use super::{Audit, list};
 use crate::diagnose::kinds::*;
-use crate::host::snapshot::Function;
+use crate::host::Function;
 use crate::model::Finding;
 
 pub(super) fn rules(audit: &Audit) -> Vec<Finding> {

@@ -3,7 +3,8 @@
 use super::adapter::slot;
 use super::{Audit, Gap, list};
 use crate::diagnose::kinds::*;
-use crate::host::snapshot::{Family, Function, System};
+use crate::host::snapshot::System;
+use crate::host::{DriverFamily, Function};
 use crate::model::{Finding, Severity};
 
 /// Drivers that hold a function for a virtual machine or for DPDK.
@@ -66,7 +67,7 @@ fn bare(audit: &Audit, function: &Function) -> Finding {
             ),
         );
     }
-    let Some(module) = Family::of_driver(driver.as_str()).map(|family| family.module) else {
+    let Some(module) = DriverFamily::of_driver(driver.as_str()).map(|family| family.module) else {
         return missing(format!("its driver {driver} has made none"))
             .fix(format!("read `dmesg | grep {address}`, and load the maker's RDMA module"));
     };
@@ -140,7 +141,7 @@ pub(super) fn no_device(audit: &Audit) -> Finding {
     let portless = || snapshot.devices.iter().filter(|device| !device.management).map(|device| &device.name);
     let managers = || snapshot.devices.iter().filter(|device| device.management).map(|device| &device.name);
     let maybe = OFTEN_PLAIN.into_iter().filter(|driver| system.module(driver).is_some());
-    let maybe = maybe.filter_map(|driver| Some((driver, Family::of_driver(driver)?.module)));
+    let maybe = maybe.filter_map(|driver| Some((driver, DriverFamily::of_driver(driver)?.module)));
     let evidence = [
         Some(
             if snapshot.live {
@@ -187,9 +188,9 @@ pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
             .fix("`modprobe rdma_ucm`, and name it in a file in /etc/modules-load.d")
     });
     let in_use = |driver: &&str| {
-        audit
-            .adapters()
-            .any(|place| Family::of(place.device).is_some_and(|family| family.pci_drivers.contains(driver)))
+        audit.adapters().any(|place| {
+            DriverFamily::of(place.device).is_some_and(|family| family.pci_drivers.contains(driver))
+        })
     };
     let mix =
         ["mlx5_core", "mlx4_core"].into_iter().filter(in_use).find_map(|driver| mixed_stacks(system, driver));

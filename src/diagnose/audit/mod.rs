@@ -11,11 +11,12 @@ mod link;
 mod network;
 mod process;
 
-pub use egress::{Egress, way_to};
+pub use egress::{Egress, egress_to};
 pub use gids::preferred;
 
 use super::kinds::*;
-use crate::host::snapshot::{Device, Function, Port, Snapshot};
+use crate::host::snapshot::Snapshot;
+use crate::host::{Device, Function, Port};
 use crate::model::{Finding, Host, Severity};
 use crate::name::Name;
 use crate::path::PortFilter;
@@ -116,8 +117,9 @@ impl Audit<'_> {
     fn walk(&mut self, pick: &PortFilter) -> Result<Vec<Gap>, Box<Finding>> {
         let snapshot = self.snapshot;
         let has_port = |device: &Device| {
-            pick.port
-                .is_none_or(|number| device.silent || device.ports.iter().any(|port| port.number == number))
+            pick.port.is_none_or(|number| {
+                device.timed_out || device.ports.iter().any(|port| port.number == number)
+            })
         };
         let named =
             |device: &Device| pick.device.as_ref().map_or(!device.management, |name| device.name == *name);
@@ -131,7 +133,7 @@ impl Audit<'_> {
             let ports =
                 device.ports.iter().filter(|port| pick.port.is_none_or(|number| port.number == number));
             if let Some(gap) = access::gap(self, device) {
-                let idle = !device.silent && ports.clone().all(|port| port.state == Some(PortState::Down));
+                let idle = !device.timed_out && ports.clone().all(|port| port.state == Some(PortState::Down));
                 gaps.push(Gap { otherwise: gap.otherwise.filter(|_| !idle), ..gap });
                 continue;
             }

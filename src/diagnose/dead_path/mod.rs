@@ -4,7 +4,7 @@ use super::choice::flags_for;
 use super::kinds::*;
 use super::traffic::Traffic;
 use super::wording::interface_mtu;
-use crate::host::inventory::DeviceKind;
+use crate::host::DeviceKind;
 use crate::host::net::{is_link_local, same_subnet};
 use crate::model::{Fault, Finding, Host, Pair, ProbeResult, Side};
 use crate::path::{HostView, Path};
@@ -375,10 +375,10 @@ impl DeadPathEvidence<'_> {
         };
         let tallies = [Host::Local, Host::Remote]
             .into_iter()
-            .filter(|&host| self.traffic.tally(host).is_some_and(|(sent, _)| sent > 0));
+            .filter(|&host| self.traffic.packet_counts(host).is_some_and(|(sent, _)| sent > 0));
         finding
             .evidence(self.small.arrivals())
-            .all_evidence(tallies.filter_map(|host| self.traffic.describe_tally(host)))
+            .all_evidence(tallies.filter_map(|host| self.traffic.describe_packet_counts(host)))
             .all_evidence(self.alternative())
     }
 

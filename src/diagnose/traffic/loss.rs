@@ -112,7 +112,7 @@ impl Traffic<'_> {
         let way = format!("from {} to {}", self.name(from), self.name(to));
         // Whoever received more than was sent has counted another sender's packets.
         let missing = self
-            .tally(from)
+            .packet_counts(from)
             .filter(|&(sent, received)| !self.shared && received.saturating_sub(sent) < SEVERAL)
             .map(|(sent, received)| (sent.saturating_sub(received), sent));
         // The kernel counts a bad checksum as a drop from the socket too.
@@ -139,7 +139,7 @@ impl Traffic<'_> {
         }
         let (gaps, retries) = (self.gaps(from), self.retries());
         let evidence = [
-            self.describe_tally(from),
+            self.describe_packet_counts(from),
             self.grown(from, &[GAPS_REPORTED, RETRIES].concat()),
             self.grown(to, &[GAPS_SEEN, GAPS_IN_ANSWERS].concat()),
         ];
@@ -161,7 +161,7 @@ impl Traffic<'_> {
                 .fix("have the switches and bonds balance by flow rather than by packet"),
             None if gaps >= if self.path.is_software() { MANY } else { SEVERAL } => {
                 let share = gaps as f64
-                    / self.tally(from).map_or(0, |(sent, _)| sent).max(self.packets).max(gaps) as f64;
+                    / self.packet_counts(from).map_or(0, |(sent, _)| sent).max(self.packets).max(gaps) as f64;
                 let harmless = if self.path.is_software() { CPU_REORDERING } else { HARMLESS };
                 let severity =
                     if share < harmless && severity != Severity::Error { Severity::Note } else { severity };

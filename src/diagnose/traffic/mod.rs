@@ -47,15 +47,15 @@ impl Traffic<'_> {
     }
 
     /// How many packets `from` sent and how many the other received, where the devices count that.
-    pub fn tally(&self, from: Host) -> Option<(u64, u64)> {
+    pub fn packet_counts(&self, from: Host) -> Option<(u64, u64)> {
         // A repeat that arrives when its queue pair has gone was not lost on the way.
         let late = self.sum(from.other(), &["stray_pkts"]);
         let received = self.growth[from.other()].get("rcvd_pkts").map(|count| count.saturating_add(late));
         self.growth[from].get("sent_pkts").zip(received)
     }
 
-    pub fn describe_tally(&self, from: Host) -> Option<String> {
-        let (sent, received) = self.tally(from)?;
+    pub fn describe_packet_counts(&self, from: Host) -> Option<String> {
+        let (sent, received) = self.packet_counts(from)?;
         Some(format!(
             "{} sent {sent} packets and {} received {received}",
             self.name(from),
@@ -64,7 +64,7 @@ impl Traffic<'_> {
     }
 
     /// A change of a link under the test. It is an error if the test `failed`.
-    pub fn upheaval(&self, failed: bool) -> Option<Finding> {
+    pub fn link_change(&self, failed: bool) -> Option<Finding> {
         let severity = if failed { Severity::Error } else { Severity::Warning };
         [Host::Local, Host::Remote].into_iter().find_map(|host| {
             let (end, name) = (&self.path.ends[host], self.name(host));

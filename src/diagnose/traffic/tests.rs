@@ -105,14 +105,14 @@ fn a_few_gaps_explain_no_failing_figure() {
 #[test]
 fn a_standby_members_flap_is_no_failover() {
     with(&[("bond_link_failures", 1), ("bond_active_member", 0)], &[], |traffic| {
-        assert!(traffic.upheaval(true).is_none());
+        assert!(traffic.link_change(true).is_none());
         assert_eq!(traffic.member_flap().unwrap().kind.id, "bond-degraded");
     });
     let and_back = [("bond_link_failures", 1), ("bond_active_member", 0), ("bond_active_link_failures", 1)];
-    assert!(with(&and_back, &[], |traffic| traffic.upheaval(true).is_some()));
+    assert!(with(&and_back, &[], |traffic| traffic.link_change(true).is_some()));
     with(&[("bond_link_failures", 1)], &[], |traffic| {
         assert!(
-            traffic.upheaval(true).is_some() && traffic.member_flap().is_none(),
+            traffic.link_change(true).is_some() && traffic.member_flap().is_none(),
             "LACP has no active member"
         );
     });
@@ -142,15 +142,17 @@ fn trouble_on_a_link_is_placed_on_its_host() {
     assert!(
         impairments(&[], &[("symbol_error", 40)])[0].contains("link-flap-errors: mlx5_bond_0/1 on node2")
     );
-    let upheaval = |local, remote| {
-        with(local, remote, |traffic| traffic.upheaval(true).map(|finding| (finding.kind.id, finding.side)))
+    let link_change = |local, remote| {
+        with(local, remote, |traffic| {
+            traffic.link_change(true).map(|finding| (finding.kind.id, finding.side))
+        })
     };
     assert_eq!(
-        upheaval(&[("bond_active_member", 1), ("carrier_changes", 2)], &[]),
+        link_change(&[("bond_active_member", 1), ("carrier_changes", 2)], &[]),
         Some(("bond-failover", Side::Local))
     );
-    assert_eq!(upheaval(&[], &[("link_downed", 1)]), Some(("link-flap-errors", Side::Remote)));
-    assert_eq!(upheaval(&[("link_downed", 0)], &[]), None);
+    assert_eq!(link_change(&[], &[("link_downed", 1)]), Some(("link-flap-errors", Side::Remote)));
+    assert_eq!(link_change(&[("link_downed", 0)], &[]), None);
 }
 
 #[test]

@@ -21,8 +21,8 @@ fn governors(root: &Node) -> Vec<String> {
     current(root).values().map(Name::to_string).collect()
 }
 
-fn start(root: &Node) -> io::Result<Boost> {
-    Boost::start(root, |error| panic!("{error}"))
+fn start(root: &Node) -> io::Result<PerformanceGovernor> {
+    PerformanceGovernor::start(root, |error| panic!("{error}"))
 }
 
 fn until(mut holds: impl FnMut() -> bool) {

@@ -1,69 +1,59 @@
-//! Everything about one host that bears on RDMA, read without root and without changing anything.
+//! Takes a snapshot: everything about one host that bears on RDMA, read without root and without changing
+//! anything. `doctor` audits and saves it, and `serve` sends it to a client that has a fault to explain.
 
-mod dcb;
-mod devices;
-mod drivers;
 mod file;
+mod library;
 mod model;
 mod network;
-mod pci;
 mod system;
-mod verbs;
 
-pub use drivers::Family;
 pub use model::*;
 
-use super::gather::{PATIENCE, gather};
+use super::reader::{self, Depth};
 use super::tree::Node;
 use crate::name::Name;
 
 const VERSION: u32 = 1;
 
 impl Snapshot {
-    /// Of this machine, as this process sees it.
+    /// A snapshot of this machine, as this process sees it.
     pub fn take() -> Self {
-        Self::read(&Node::this_machine(), true)
+        Self::of_tree(&Node::this_machine())
     }
 
-    /// Of a recorded tree, with nothing of this machine.
+    /// A snapshot of the host under `root`. Nothing of this machine gets into that of a recorded tree.
     pub fn of_tree(root: &Node) -> Self {
-        Self::read(root, false)
-    }
-
-    fn read(root: &Node, live: bool) -> Self {
-        let recorded =
+        let live = root.is_this_machine();
+        let recorded_name =
             || root.at("proc/sys/kernel/hostname").text().unwrap_or_else(|| "recorded-host".into());
-        let (bare_adapters, gpus) = pci::survey(root);
+        let (mut bare_adapters, gpus) = reader::bare_adapters_and_gpus(root);
+        let (devices, list_error) =
+            reader::read(root, if gpus.is_empty() { Depth::Full } else { Depth::FullWithBridges });
+        // A tree may lack the links from functions to their devices. A device with no known function may
+        // belong to any of them.
+        let adapters = || devices.iter().filter(|device| device.in_sysfs && device.is_adapter());
+        bare_adapters.retain(|bare| {
+            adapters().all(|device| device.function.as_ref().is_some_and(|own| own.address != bare.address))
+        });
         let mut snapshot = Self {
             version: VERSION,
-            host: if live { super::name() } else { Name::new(&recorded()) },
+            host: if live { super::name() } else { Name::new(&recorded_name()) },
             live,
-            system: system::read(root, live),
-            devices: devices::read(root, live, !gpus.is_empty()),
+            system: system::read(root),
+            library: live.then(|| library::describe(&devices, list_error)),
+            devices,
             bare_adapters,
             gpus,
             interfaces: Vec::new(),
             routes: network::routes(root),
-            library: None,
             unread: Vec::new(),
         };
-        // A tree may lack the links from functions to their devices.
-        let unplaced = snapshot.devices.iter().any(|device| device.is_adapter() && device.function.is_none());
-        snapshot.bare_adapters.retain(|bare| {
-            let mut taken = snapshot.devices.iter().filter_map(|device| device.function.as_ref());
-            !unplaced && !taken.any(|function| function.address == bare.address)
-        });
-        if live {
-            verbs::add(&mut snapshot);
-        }
-        // A table is hundreds of files, so it is read only where verbs gave none.
-        let unopened = snapshot.devices.iter_mut().filter(|device| device.verbs != Some(Verbs::Opens));
-        unopened.for_each(|device| devices::add_gids(root, device));
         network::add(&mut snapshot, root);
-        snapshot.finish()
+        snapshot.note_unread()
     }
 
-    fn finish(mut self) -> Self {
+    /// Lists what could not be read, so that a clean audit is not taken for a complete one.
+    fn note_unread(mut self) -> Self {
         let adapters = || self.devices.iter().filter(|device| device.is_adapter() && !device.management);
         let functions = || adapters().filter_map(|device| device.function.as_ref());
         let ports = || self.devices.iter().flat_map(|device| &device.ports);
@@ -82,11 +72,7 @@ impl Snapshot {
             (ports().any(|port| !port.gids_read), "GID tables"),
             (ports().any(|port| port.active_mtu.is_none()), "MTUs"),
             (any && system.virtual_machine, "PCIe links (a virtual machine makes them up)"),
-            (
-                !system.virtual_machine
-                    && adapters().any(|d| d.function.as_ref().and_then(Function::narrowest).is_none()),
-                "PCIe links",
-            ),
+            (!system.virtual_machine && adapters().any(|d| d.pcie_link(false).is_none()), "PCIe links"),
             (
                 functions().any(|function| function.parent.is_none() && function.relaxed_ordering.is_none()),
                 "PCI configuration space (only root may)",
@@ -99,9 +85,4 @@ impl Snapshot {
         self.unread.extend(gaps.into_iter().filter(|(unread, _)| *unread).map(|(_, what)| what.to_owned()));
         self
     }
-}
-
-/// A short attribute's first line.
-fn label(node: &Node) -> Option<String> {
-    Some(node.text()?.lines().next()?.chars().take(200).collect())
 }

@@ -1,58 +1,58 @@
-//! Interfaces and routes, and what they tell about the ports above them.
+//! Reads network interfaces and routes for a snapshot, and derives from them what sysfs omits about a port.
 
-use super::{
-    Bond, FEW, Family, Interface, MOST_INTERFACES, PATIENCE, Port, Route, Snapshot, Verbs, dcb, gather, label,
-};
+use super::{Bond, Interface, Route, Snapshot};
+use crate::host::bounded::{FEW, MOST_INTERFACES};
 use crate::host::net::{self, same_subnet};
+use crate::host::netlink::dcb;
+use crate::host::timeout::{DEVICE_TIMEOUT, run_one};
 use crate::host::tree::Node;
+use crate::host::{DriverFamily, Port, VerbsAccess};
 use crate::name::Name;
 use rdmakit_verbs::Mtu;
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-/// What the kernel keeps of an interface's MTU for RoCE's longest headers.
+/// The bytes of an interface's MTU that the kernel reserves for RoCE's longest headers.
 const ROCE_HEADERS: u32 = 96;
 
 pub(super) fn add(snapshot: &mut Snapshot, root: &Node) {
     let ports = || snapshot.devices.iter().flat_map(|device| &device.ports);
     let of_gids = ports().flat_map(|port| &port.gids).filter_map(|slot| slot.netdev.clone());
     let rdma: BTreeSet<_> = ports().filter_map(|port| port.netdev.clone()).chain(of_gids).collect();
-    let mut nodes = root.at("sys/class/net").children();
-    nodes.retain(|node| node.exists() && !node.path().is_file());
-    // A host of containers has thousands, of which these matter.
+    let mut nodes = root.at("sys/class/net").directories();
+    // A host of containers has thousands of interfaces, so those of RDMA ports and of hardware come first.
     nodes.sort_by_cached_key(|node| (!rdma.contains(&Name::new(node.name())), !node.at("device").exists()));
     nodes.truncate(MOST_INTERFACES);
 
-    let (root, live) = (root.clone(), snapshot.live);
+    let root = root.clone();
     // Addresses and speeds are read under a lock that a stuck driver may hold.
     let read = move || {
-        let addresses = if live { net::addresses() } else { Vec::new() };
-        nodes.iter().map(|node| interface(&root, node, &addresses, live)).collect::<Vec<_>>()
+        let addresses = if root.is_this_machine() { net::addresses() } else { Vec::new() };
+        nodes.iter().map(|node| interface(&root, node, &addresses)).collect::<Vec<_>>()
     };
-    match gather(vec![read], PATIENCE).pop().flatten() {
+    match run_one(read, DEVICE_TIMEOUT) {
         Some(interfaces) => snapshot.interfaces = interfaces,
         None => snapshot.unread.push("network interfaces (the kernel did not answer)".into()),
     }
 
     let mut devices = std::mem::take(&mut snapshot.devices);
-    for device in devices.iter_mut().filter(|device| device.verbs != Some(Verbs::Opens)) {
-        let mellanox = Family::of(device).is_some_and(|family| family.provider.starts_with("mlx"));
+    for device in devices.iter_mut().filter(|device| device.verbs != Some(VerbsAccess::Opens)) {
+        let mellanox = DriverFamily::of(device).is_some_and(|family| family.provider.starts_with("mlx"));
         for port in device.ports.iter_mut().filter(|port| port.is_ethernet()) {
             port.max_mtu = mellanox.then_some(Mtu::B4096);
-            complete(snapshot, port);
+            derive_from_interface(snapshot, port);
         }
     }
     snapshot.devices = devices;
 }
 
 /// sysfs has no file for a port's MTU or a GID's prefix, but both follow from the interface.
-fn complete(snapshot: &mut Snapshot, port: &mut Port) {
+fn derive_from_interface(snapshot: &mut Snapshot, port: &mut Port) {
     if let Some(interface) = snapshot.interface_of(port) {
         let fits = |mtu: &Mtu| interface.mtu.is_some_and(|room| mtu.bytes() + ROCE_HEADERS <= room);
         port.active_mtu = Mtu::ALL.iter().copied().rfind(fits);
-        // Some drivers round the rate up to the next that verbs can express.
-        if let Some((rate, speed)) = port.rate_gbps.zip(interface.speed_gbps) {
-            (port.rate_gbps, port.data_gbps) = (Some(rate.min(speed)), Some(rate.min(speed)));
+        if let Some(speed) = interface.speed_gbps {
+            port.limit_rate_to(speed);
         }
     }
     for slot in &mut port.gids {
@@ -64,7 +64,7 @@ fn complete(snapshot: &mut Snapshot, port: &mut Port) {
         let covering =
             on_link.filter(|route| route.prefix_len > 0 && same_subnet(route.network, ip, route.prefix_len));
         slot.prefix_len = covering.map(|route| route.prefix_len).max();
-        // A tree holds no addresses but these.
+        // A recorded tree shows an interface's addresses only through the GIDs.
         let interface = snapshot.interfaces.iter_mut().find(|interface| Some(&interface.name) == netdev);
         if let Some((interface, len)) = interface.zip(slot.prefix_len).filter(|_| !snapshot.live)
             && !interface.addresses.contains(&(ip, len))
@@ -75,11 +75,11 @@ fn complete(snapshot: &mut Snapshot, port: &mut Port) {
     }
 }
 
-fn interface(root: &Node, node: &Node, addresses: &[net::Address], live: bool) -> Interface {
+fn interface(root: &Node, node: &Node, addresses: &[net::Address]) -> Interface {
     const IFF_UP: u32 = 1;
     let name = Name::new(node.name());
     let (physical, bonding) = (node.at("device").exists(), node.at("bonding"));
-    let first_word = |file| Some(label(&bonding.at(file))?.split(' ').next()?.to_owned());
+    let first_word = |file| Some(bonding.at(file).first_line()?.split(' ').next()?.to_owned());
     let bond = bonding.exists().then(|| Bond {
         mode: first_word("mode").map(Name::from),
         hash_policy: first_word("xmit_hash_policy"),
@@ -92,7 +92,7 @@ fn interface(root: &Node, node: &Node, addresses: &[net::Address], live: bool) -
             .map(Name::new)
             .collect(),
     });
-    // For both of these, the larger of the interface's value and that of `all` applies.
+    // For arp_ignore and arp_filter, the kernel takes the larger of the interface's value and that of `all`.
     let setting = |key| {
         ["all", node.name()]
             .map(|scope| root.at("proc/sys/net/ipv4/conf").at(scope).at(key).number::<u8>())
@@ -100,30 +100,26 @@ fn interface(root: &Node, node: &Node, addresses: &[net::Address], live: bool) -
             .max()?
     };
     let operating =
-        label(&node.at("operstate")).filter(|state| state != "unknown").map(|state| state == "up");
+        node.at("operstate").first_line().filter(|state| state != "unknown").map(|state| state == "up");
     let own = addresses.iter().filter(|address| address.interface == name);
     Interface {
         up: node.at("flags").hex::<u32>().map(|flags| flags & IFF_UP != 0),
         carrier: node.at("carrier").number::<u8>().map(|carrier| carrier == 1).or(operating),
         mtu: node.at("mtu").number(),
-        speed_gbps: node
-            .at("speed")
-            .number::<u32>()
-            .filter(|mbps| (1..1 << 24).contains(mbps))
-            .map(|mbps| f64::from(mbps) / 1e3),
+        speed_gbps: net::speed_gbps(node),
         physical,
         master: node.at("master").link_name().map(Name::from),
         bond,
         addresses: own.map(|address| (address.ip, address.prefix_len)).take(FEW).collect(),
         answers_any_arp: setting("arp_ignore")
             .map(|ignore| ignore == 0 && setting("arp_filter").unwrap_or(0) == 0),
-        pfc: (live && physical).then(|| dcb::pfc(node.name())).flatten(),
+        pfc: (physical && root.is_this_machine()).then(|| dcb::pfc(node.name())).flatten(),
         ecn: ecn(&node.at("ecn")),
         name,
     }
 }
 
-/// Only NVIDIA's own driver shows this outside debugfs.
+/// A bit for each priority that has ECN. Only NVIDIA's own driver shows this outside debugfs.
 fn ecn(node: &Node) -> Option<u8> {
     let on = |role: &str, priority: u8| {
         node.at(format!("{role}/enable/{priority}")).number::<u8>().map(|on| on & 1)

@@ -1,9 +1,10 @@
-//! The kernel, its modules, and the limits of this process.
+//! Reads the kernel's version, modules and settings, and this process's limits, for a snapshot.
 
-use super::drivers::FAMILIES;
-use super::{FEW, Memlock, Module, Quota, System, label};
+use super::{Memlock, Module, System};
+use crate::host::bounded::FEW;
+use crate::host::drivers::FAMILIES;
 use crate::host::tree::Node;
-use crate::host::{clock, pcie, process};
+use crate::host::{clock, process, reader};
 use crate::name::Name;
 use std::collections::BTreeMap;
 
@@ -19,8 +20,9 @@ const MODULES: [&str; 9] = [
     "nv_peer_mem",
 ];
 
-pub(super) fn read(root: &Node, live: bool) -> System {
-    // Unlike a directory, this file is in a tree whole or not at all.
+pub(super) fn read(root: &Node) -> System {
+    let live = root.is_this_machine();
+    // A recorded tree may hold only part of /sys/module, but it has this file whole or not at all.
     let listing = root.at("proc/modules").text();
     let modules = modules(root, listing.as_deref().unwrap_or_default());
     let loaded = |name| modules.contains_key(&Name::new(name));
@@ -34,15 +36,19 @@ pub(super) fn read(root: &Node, live: bool) -> System {
         *governors.entry(governor).or_default() += 1;
     }
     System {
-        kernel: label(&root.at("proc/sys/kernel/osrelease")),
-        virtual_machine: pcie::is_virtual_machine(root),
+        kernel: root.at("proc/sys/kernel/osrelease").first_line(),
+        virtual_machine: reader::is_virtual_machine(root),
         all_modules_seen: listing.is_some() || live && root.at("sys/module").exists(),
         vendor_stack_kernels: vendor_stack_kernels(root),
         uverbs: offers("infiniband_verbs", "ib_uverbs"),
         rdma_cm: offers("misc/rdma_cm", "rdma_ucm"),
-        exclusive_netns: label(&root.at("sys/module/ib_core/parameters/netns_mode"))
+        exclusive_netns: root
+            .at("sys/module/ib_core/parameters/netns_mode")
+            .first_line()
             .map(|shared| shared == "N" || shared == "0"),
-        open_gpu_driver: label(&root.at("proc/driver/nvidia/version"))
+        open_gpu_driver: root
+            .at("proc/driver/nvidia/version")
+            .first_line()
             .map(|version| version.contains("Open Kernel")),
         governors,
         clock_source: clock::source(root),
@@ -64,7 +70,7 @@ fn modules(root: &Node, listing: &str) -> BTreeMap<Name, Module> {
         let taint = node.at("taint").bytes(64).map(|flags| flags.contains(&b'O'));
         let listed_taint =
             line.map(|line| line.split_once('(').is_some_and(|(_, flags)| flags.contains('O')));
-        let module = Module { version: label(&node.at("version")), out_of_tree: taint.or(listed_taint) };
+        let module = Module { version: node.at("version").first_line(), out_of_tree: taint.or(listed_taint) };
         (node.exists() || line.is_some()).then(|| (Name::new(name), module))
     };
     MODULES.iter().chain(of_adapters).filter_map(describe).collect()
@@ -96,27 +102,4 @@ fn recorded_memlock(root: &Node) -> Option<Memlock> {
     } else {
         soft.parse().ok().map(Memlock::Bytes)
     }
-}
-
-/// The first limit on `device` that this process's cgroup, or one above it, has reached.
-pub(super) fn exhausted_quota(root: &Node, device: &Name) -> Option<Quota> {
-    let groups = root.at("proc/self/cgroup").text()?;
-    let first_version =
-        groups.lines().find_map(|line| Some(("sys/fs/cgroup/rdma", line.split_once(":rdma:/")?.1)));
-    let (mount, group) = first_version
-        .or_else(|| Some(("sys/fs/cgroup", groups.lines().find_map(|line| line.strip_prefix("0::/"))?)))?;
-    std::path::Path::new(group).ancestors().take(32).filter(|group| group.is_relative()).find_map(|group| {
-        let amount = |file: &str, resource: &str| {
-            let text = root.at(mount).at(group).at(file).text()?;
-            let line = text.lines().find(|line| line.split(' ').next() == Some(device.as_str()))?;
-            line.split(' ')
-                .find_map(|pair| pair.strip_prefix(resource)?.strip_prefix('=')?.parse::<u64>().ok())
-        };
-        ["hca_handle", "hca_object"].into_iter().find_map(|resource| {
-            let limit = amount("rdma.max", resource)?;
-            let quota =
-                Quota { cgroup: format!("/{}", group.display()), resource: Name::new(resource), limit };
-            (amount("rdma.current", resource).unwrap_or(0) >= limit).then_some(quota)
-        })
-    })
 }

@@ -26,7 +26,7 @@ impl Report {
         }
     }
 
-    pub fn way(&mut self, snapshot: &Snapshot, address: IpAddr, way: &Egress) {
+    pub fn egress(&mut self, snapshot: &Snapshot, address: IpAddr, way: &Egress) {
         self.document.host = Some(HostRecord::of_way(snapshot, way));
         self.show(|| table::way(address, way));
     }

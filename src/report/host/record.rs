@@ -1,8 +1,8 @@
 //! A host in the JSON document. These fields are a released interface, apart from the snapshot's own form.
 
 use crate::diagnose::audit::{Egress, preferred};
-use crate::host::inventory::{DeviceKind, GidSlot};
-use crate::host::snapshot::{Device, Port, Snapshot};
+use crate::host::snapshot::Snapshot;
+use crate::host::{Device, DeviceKind, GidSlot, Port};
 use crate::model::PcieLink;
 use crate::name::Name;
 use rdmakit_verbs::{Gid, GidType, LinkLayer, Mtu, PortState};
@@ -132,7 +132,7 @@ impl DeviceRecord {
             firmware: device.firmware.clone(),
             driver: super::table::driver(snapshot, device),
             pci: function.map(|function| function.address.clone()),
-            pcie: super::table::pcie(snapshot, device).cloned(),
+            pcie: device.pcie_link(snapshot.system.virtual_machine).cloned(),
             numa_node: function.and_then(|function| function.numa_node),
             ports,
         }

@@ -1,8 +1,8 @@
 //! A host as people read it. Every cell is escaped, since a snapshot may come from anywhere.
 
 use crate::diagnose::audit::{Egress, preferred};
-use crate::host::snapshot::{Device, Family, Interface, Memlock, Port, Snapshot};
-use crate::model::PcieLink;
+use crate::host::snapshot::{Interface, Memlock, Snapshot};
+use crate::host::{Device, DriverFamily, Port};
 use crate::report::escape;
 use crate::report::terminal::BOLD;
 use crate::{path, units};
@@ -44,14 +44,10 @@ pub(in crate::report) fn vendor_stack(snapshot: &Snapshot) -> Option<String> {
 
 pub(in crate::report) fn driver(snapshot: &Snapshot, device: &Device) -> Option<String> {
     let bound = device.function.as_ref().and_then(|function| function.driver.as_ref());
-    let software = || Some(Family::of(device).filter(|_| !device.is_adapter())?.module);
+    let software = || Some(DriverFamily::of(device).filter(|_| !device.is_adapter())?.module);
     let name = bound.map(|name| name.as_str()).or_else(software)?;
     let version = snapshot.system.module(name).and_then(|module| module.version.as_ref());
     Some(format!("{name} {}", cell(version)).trim_end().into())
-}
-
-pub(in crate::report) fn pcie<'a>(snapshot: &Snapshot, device: &'a Device) -> Option<&'a PcieLink> {
-    device.function.as_ref()?.narrowest().filter(|_| !snapshot.system.virtual_machine)
 }
 
 fn state(device: &Device, port: &Port) -> String {
@@ -60,7 +56,7 @@ fn state(device: &Device, port: &Port) -> String {
         Some(PortState::Armed) => "armed",
         Some(PortState::Init) => "init",
         Some(PortState::Down) => "down",
-        _ if device.silent => "no answer",
+        _ if device.timed_out => "no answer",
         _ => "unknown",
     };
     let physical = port.physical_state_name().filter(|_| port.state != Some(PortState::Active));
@@ -96,7 +92,7 @@ pub(in crate::report) fn ports(snapshot: &Snapshot) -> String {
             cell(driver(snapshot, device)),
             cell(device.firmware.as_ref()),
             cell(function.map(|function| &function.address)),
-            cell(pcie(snapshot, device)),
+            cell(device.pcie_link(snapshot.system.virtual_machine)),
             cell(function.and_then(|function| function.numa_node)),
         ]
     };

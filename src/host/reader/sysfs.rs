@@ -1,8 +1,10 @@
-//! RDMA devices and their ports, as sysfs shows them.
+//! Reads RDMA devices and their ports from /sys/class/infiniband.
 
-use super::{Device, MOST_DEVICES, NodeAccess, PATIENCE, Port, Uverbs, gather, label, pci, system};
-use crate::host::inventory::{DeviceKind, GidSlot};
+use super::{Depth, kernel_device_kind, pci};
+use crate::host::bounded::{MOST_DEVICES, MOST_PORTS};
+use crate::host::timeout::{DEVICE_TIMEOUT, run_all};
 use crate::host::tree::Node;
+use crate::host::{Device, DeviceKind, GidSlot, NodeAccess, Port, Uverbs, process};
 use crate::name::Name;
 use rdmakit_verbs::{Gid, GidType, LinkLayer, PortState};
 use std::collections::BTreeMap;
@@ -12,44 +14,42 @@ use std::os::unix::fs::MetadataExt;
 /// Each costs a command to the firmware, so only those that speak of the cable are read.
 const ERROR_COUNTERS: [&str; 4] = ["link_downed", "link_error_recovery", "symbol_error", "port_rcv_errors"];
 
-/// `bridges` asks for the bridges' settings too, which are slow to read and matter only to GPUs.
-pub(super) fn read(root: &Node, live: bool, bridges: bool) -> Vec<Device> {
-    let mut entries = root.at("sys/class/infiniband").children();
-    entries.retain(|entry| entry.exists() && !entry.path().is_file());
-    // So that mlx5_2 comes before mlx5_10.
+pub(super) fn devices(root: &Node, depth: Depth) -> Vec<Device> {
+    let mut entries = root.at("sys/class/infiniband").directories();
+    // The length is in the key so that mlx5_2 comes before mlx5_10.
     entries.sort_by_key(|entry| {
         (entry.name().trim_end_matches(|c: char| c.is_ascii_digit()).to_owned(), entry.name().len())
     });
     entries.truncate(MOST_DEVICES);
-    let jobs = entries.iter().cloned().map(|entry| move || device(&entry, bridges)).collect();
+    let jobs = entries.iter().cloned().map(|entry| move || device(&entry, depth)).collect();
     let uverbs = root.at("sys/class/infiniband_verbs").children();
     let uverbs: BTreeMap<_, _> =
         uverbs.iter().filter_map(|entry| Some((entry.at("ibdev").text()?, entry))).collect();
-    let complete = |(entry, device): (&Node, Option<Device>)| {
-        let name = Name::new(entry.name());
-        let silent =
-            || Device { in_sysfs: true, silent: true, ..Device::named(name.clone(), DeviceKind::Adapter) };
-        let beside = entry.at("device/infiniband_verbs").children();
-        Device {
-            uverbs: uverbs.get(entry.name()).copied().or(beside.first()).map(|entry| Uverbs {
+    let complete = |(entry, answer): (&Node, Option<Device>)| {
+        let unanswered = Device::named(Name::new(entry.name()), DeviceKind::Adapter);
+        let mut device =
+            Device { in_sysfs: true, ..answer.unwrap_or(Device { timed_out: true, ..unanswered }) };
+        if depth != Depth::Quick {
+            let of_function = entry.at("device/infiniband_verbs").children();
+            device.uverbs = uverbs.get(entry.name()).copied().or(of_function.first()).map(|entry| Uverbs {
                 name: Name::new(entry.name()),
                 abi: entry.at("abi_version").number(),
-                node: node_access(root, entry.name(), live),
-            }),
-            exhausted: system::exhausted_quota(root, &name),
-            ..device.unwrap_or_else(silent)
+                node: node_access(root, entry.name()),
+            });
+            device.exhausted = process::exhausted_quota(root, &device.name);
         }
+        device
     };
-    entries.iter().zip(gather(jobs, PATIENCE)).map(complete).collect()
+    entries.iter().zip(run_all(jobs, DEVICE_TIMEOUT)).map(complete).collect()
 }
 
-fn node_access(root: &Node, name: &str, live: bool) -> Option<NodeAccess> {
+fn node_access(root: &Node, name: &str) -> Option<NodeAccess> {
     let directory = root.at("dev/infiniband");
     let node = directory.at(name);
-    if !live {
+    if !root.is_this_machine() {
         return (directory.exists() && !node.exists()).then_some(NodeAccess::Missing);
     }
-    // Only opening it shows what a device cgroup or a security module allows.
+    // Only opening the node shows what a device cgroup or a security module allows.
     Some(match std::fs::File::options().read(true).write(true).open(node.path()) {
         Ok(_) => NodeAccess::Opens,
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => NodeAccess::Missing,
@@ -61,34 +61,34 @@ fn node_access(root: &Node, name: &str, live: bool) -> Option<NodeAccess> {
     })
 }
 
-fn device(entry: &Node, bridges: bool) -> Device {
+fn device(entry: &Node, depth: Depth) -> Device {
     const SWITCH: u8 = 2;
     const RNIC: u8 = 4;
-    let name = entry.name();
-    let description = label(&entry.at("node_desc")).unwrap_or_default();
-    let software =
-        entry.at("parent").exists() || description == "rxe" || description.starts_with("Software iWARP");
-    let kind = if software { DeviceKind::Kernel } else { DeviceKind::Adapter };
+    let (name, kind) = (entry.name(), kernel_device_kind(entry, None));
+    let software = kind != DeviceKind::Adapter;
     let node_type = entry.at("node_type").number::<u8>();
     let guid = |file| u64::from_str_radix(&entry.at(file).text()?.replace(':', ""), 16).ok();
-    let ports = entry.at("ports").children();
+    let nodes = entry.at("ports").children();
+    let ports: Vec<_> =
+        nodes.iter().filter_map(|node| port(entry, node, software, depth)).take(MOST_PORTS).collect();
     Device {
-        in_sysfs: true,
-        management: name.starts_with("smi") || node_type == Some(SWITCH) || manages_gpu_switch(entry),
+        management: name.starts_with("smi")
+            || node_type == Some(SWITCH)
+            || !ports.iter().any(Port::is_ethernet) && manages_gpu_switch(entry),
         iwarp: node_type == Some(RNIC),
-        model: label(&entry.at("hca_type")),
-        board: label(&entry.at("board_id")),
-        firmware: label(&entry.at("fw_ver")).filter(|_| !software),
+        model: entry.at("hca_type").first_line(),
+        board: entry.at("board_id").first_line(),
+        firmware: entry.at("fw_ver").first_line().filter(|_| !software),
         node_guid: guid("node_guid"),
         card_guid: guid("sys_image_guid").filter(|&guid| guid != 0),
-        function: (!software).then(|| pci::function(&entry.at("device"), bridges)).flatten(),
-        ports: ports.iter().filter_map(|node| port(entry, node, software)).take(8).collect(),
+        function: (!software).then(|| pci::function(&entry.at("device"), depth)).flatten(),
+        ports,
         ..Device::named(Name::new(name), kind)
     }
 }
 
-/// The bridges to NVLink switches are ConnectX functions that say so only in their product data, which
-/// takes root and time to read. They come four to a card, which no InfiniBand adapter does.
+/// The ConnectX functions that manage NVLink switches say so only in their product data, which takes root
+/// and time to read. So it is read only on a card with four functions, which no InfiniBand adapter has.
 fn manages_gpu_switch(entry: &Node) -> bool {
     let Some(function) = entry.at("device").ancestry().into_iter().next() else { return false };
     let Some((slot, _)) = function.name().rsplit_once('.') else { return false };
@@ -98,15 +98,15 @@ fn manages_gpu_switch(entry: &Node) -> bool {
         && function.at("vpd").bytes(1024).is_some_and(says_so)
 }
 
-fn port(device: &Node, node: &Node, software: bool) -> Option<Port> {
+fn port(device: &Node, node: &Node, software: bool, depth: Depth) -> Option<Port> {
     let number = node.name().parse().ok()?;
-    let link_layer = label(&node.at("link_layer")).map(|text| match text.as_str() {
+    let link_layer = node.at("link_layer").first_line().map(|text| match text.as_str() {
         "InfiniBand" => LinkLayer::Infiniband,
         "Ethernet" => LinkLayer::Ethernet,
         _ => LinkLayer::Unknown,
     });
     let infiniband = link_layer == Some(LinkLayer::Infiniband);
-    // The number counts: some drivers print a label that does not match it.
+    // Some drivers print a state's name that does not match its number, and the number is right.
     let state = node.at("state").number::<u8>().map(|state| match state {
         1 => PortState::Down,
         2 => PortState::Init,
@@ -115,7 +115,7 @@ fn port(device: &Node, node: &Node, software: bool) -> Option<Port> {
         _ => PortState::Unknown,
     });
     // A port with no link, like a software device, prints a rate that means nothing.
-    let rate = label(&node.at("rate")).filter(|_| !software && state != Some(PortState::Down));
+    let rate = node.at("rate").first_line().filter(|_| !software && state != Some(PortState::Down));
     let rate_gbps = rate.as_ref().and_then(|text| text.split(' ').next()?.parse().ok());
     let rate_gbps = rate_gbps.filter(|rate| (1.0..1e5).contains(rate));
     let lanes = rate.and_then(|text| Some(text.split_once('(')?.1.trim_end_matches(')').to_owned()));
@@ -124,8 +124,10 @@ fn port(device: &Node, node: &Node, software: bool) -> Option<Port> {
         Some(Some("FDR")) => 14.0625 / 14.0 * 64.0 / 66.0,
         _ => 1.0,
     };
-    let counter =
-        |name| Some((Name::new(name), node.at("counters").at(name).number().filter(|&count| count > 0)?));
+    let counter = |name| {
+        let count = (depth != Depth::Quick).then(|| node.at("counters").at(name).number())??;
+        (count > 0).then(|| (Name::new(name), count))
+    };
     let parent = device.at("parent").text().map(|name| Name::new(&name));
     Some(Port {
         number,
@@ -135,14 +137,11 @@ fn port(device: &Node, node: &Node, software: bool) -> Option<Port> {
         rate_gbps,
         data_gbps: rate_gbps.map(|rate| rate * coding),
         lanes: lanes.filter(|_| infiniband),
-        active_mtu: None,
-        max_mtu: None,
         lid: node.at("lid").hex().filter(|_| infiniband),
         sm_lid: node.at("sm_lid").hex().filter(|_| infiniband),
         netdev: parent.or_else(|| own_netdev(device, number)),
-        gids_read: false,
-        gids: Vec::new(),
         errors: ERROR_COUNTERS.into_iter().filter_map(counter).collect(),
+        ..Port::default()
     })
 }
 
@@ -159,9 +158,8 @@ fn own_netdev(device: &Node, port: u8) -> Option<Name> {
 pub(super) fn add_gids(root: &Node, device: &mut Device) {
     let ports = root.at("sys/class/infiniband").at(device.name.as_str()).at("ports");
     for port in &mut device.ports {
-        let infiniband = port.link_layer == Some(LinkLayer::Infiniband);
-        (port.gids, port.gids_read) = gid_table(&ports.at(port.number.to_string()), infiniband);
-        port.netdev = port.gids.iter().find_map(|slot| slot.netdev.clone()).or(port.netdev.take());
+        let (gids, is_whole) = gid_table(&ports.at(port.number.to_string()), port.is_infiniband());
+        port.set_gids(gids, is_whole);
     }
 }
 

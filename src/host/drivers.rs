@@ -1,9 +1,8 @@
-//! Which kernel modules and which provider belong to which adapters.
+//! A table of the adapter families that Linux supports: their PCI drivers, RDMA modules and providers.
 
-use super::Device;
-use crate::host::inventory::DeviceKind;
+use super::{Device, DeviceKind};
 
-pub struct Family {
+pub struct DriverFamily {
     /// The drivers that bind to the PCI function.
     pub pci_drivers: &'static [&'static str],
     /// The module that makes the RDMA device.
@@ -16,11 +15,11 @@ const fn family(
     pci_drivers: &'static [&'static str],
     module: &'static str,
     provider: &'static str,
-) -> Family {
-    Family { pci_drivers, module, provider }
+) -> DriverFamily {
+    DriverFamily { pci_drivers, module, provider }
 }
 
-pub(super) const FAMILIES: &[Family] = &[
+pub(super) const FAMILIES: &[DriverFamily] = &[
     family(&["mlx5_core"], "mlx5_ib", "mlx5"),
     family(&["mlx4_core"], "mlx4_ib", "mlx4"),
     family(&["ice", "i40e", "idpf"], "irdma", "irdma"),
@@ -37,7 +36,7 @@ pub(super) const FAMILIES: &[Family] = &[
     family(&[], "siw", "siw"),
 ];
 
-impl Family {
+impl DriverFamily {
     pub fn of_driver(driver: &str) -> Option<&'static Self> {
         FAMILIES.iter().find(|family| family.pci_drivers.contains(&driver))
     }

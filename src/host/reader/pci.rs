@@ -1,32 +1,40 @@
-//! PCI functions: adapters, GPUs, and the bridges above them.
+//! Reads PCI functions from sysfs: adapters, GPUs, and the bridges and PCIe links above them.
 
-use super::{FEW, Function, Hop, label};
-use crate::host::pcie;
+use super::Depth;
+use crate::host::bounded::FEW;
+use crate::host::device::{Function, Hop};
 use crate::host::tree::Node;
+use crate::model::PcieLink;
 use crate::name::Name;
 
 const MELLANOX: u16 = 0x15b3;
 const NVIDIA: u16 = 0x10de;
 const AMD: u16 = 0x1002;
 
+/// Whether the host has an RDMA device or an adapter, even one that verbs cannot use.
+pub fn any_sign_of_rdma(root: &Node) -> bool {
+    !root.at("sys/class/infiniband").children().is_empty() || !bare_adapters_and_gpus(root).0.is_empty()
+}
+
 /// The adapters that have no RDMA device, and the GPUs.
-pub(super) fn survey(root: &Node) -> (Vec<Function>, Vec<Function>) {
+pub(in crate::host) fn bare_adapters_and_gpus(root: &Node) -> (Vec<Function>, Vec<Function>) {
     let (mut bare, mut gpus) = (Vec::new(), Vec::new());
     for node in root.at("sys/bus/pci/devices").children() {
         let Some(class) = node.at("class").hex::<u32>().map(|class| class >> 8) else { continue };
+        // The base classes of network, display, serial-bus and accelerator functions.
         if !matches!(class >> 8, 0x02 | 0x03 | 0x0c | 0x12) {
             continue;
         }
         match (class, node.at("vendor").hex()) {
             (0x0300 | 0x0302, Some(NVIDIA)) | (0x0380 | 0x1200, Some(AMD)) if gpus.len() < FEW => {
-                gpus.extend(function(&node, true));
+                gpus.extend(function(&node, Depth::FullWithBridges));
             }
             (_, vendor)
                 if bare.len() < FEW
                     && is_made_for_rdma(&node, class, vendor)
                     && node.at("infiniband").children().is_empty() =>
             {
-                bare.extend(function(&node, false));
+                bare.extend(function(&node, Depth::Full));
             }
             _ => {}
         }
@@ -34,7 +42,8 @@ pub(super) fn survey(root: &Node) -> (Vec<Function>, Vec<Function>) {
     (bare, gpus)
 }
 
-/// Other makers' drivers also serve cards that have no RDMA, but offer an auxiliary device on those that do.
+/// Every InfiniBand or fabric controller is, and every Mellanox network card. Other makers' drivers also
+/// serve cards without RDMA, and add an auxiliary device to those that have it.
 fn is_made_for_rdma(node: &Node, class: u32, vendor: Option<u16>) -> bool {
     let offers_rdma =
         |child: &Node| [".roce.", ".iwarp.", ".rdma."].iter().any(|mark| child.name().contains(mark));
@@ -46,25 +55,27 @@ fn is_address(name: &str) -> bool {
     name.matches(':').count() == 2 && name.contains('.') && name.starts_with(|c: char| c.is_ascii_hexdigit())
 }
 
-pub(super) fn function(link: &Node, bridges: bool) -> Option<Function> {
-    // A subfunction lies below its PCI function. A copied tree may hold a plain directory in place of the
-    // link.
-    let above = link.ancestry();
+/// The function that a sysfs link such as a device's `device` leads to.
+pub(super) fn function(sysfs_link: &Node, depth: Depth) -> Option<Function> {
+    // A subfunction lies below its PCI function. A copied tree may have a plain directory for the link.
+    let above = sysfs_link.ancestry();
     let node = above.iter().take(2).find(|node| is_address(node.name())).or(above.first())?;
     let uevent = node.at("uevent").text().unwrap_or_default();
     let event = |key| uevent.lines().find_map(|line| line.strip_prefix(key));
     let parent = node.at("physfn").ancestry().into_iter().next();
-    let config = if parent.is_none() { node.at("config").bytes(256).unwrap_or_default() } else { Vec::new() };
+    let wants_config = parent.is_none() && depth != Depth::Quick;
+    let config = wants_config.then(|| node.at("config").bytes(256)).flatten().unwrap_or_default();
     // A virtual function has no link of its own.
     let card = parent.as_ref().unwrap_or(node).ancestry();
-    let hops = card.iter().enumerate().filter(|(depth, hop)| *depth == 0 || is_address(hop.name())).map(
-        |(depth, hop)| Hop {
-            address: Name::new(hop.name()),
-            link: pcie::link(hop, "current"),
-            best_link: pcie::link(hop, "max"),
-            redirects: (bridges && depth > 0).then(|| redirects(&hop.at("config").bytes(4096)?)).flatten(),
-        },
-    );
+    let hop = |(level, hop): (usize, &Node)| Hop {
+        address: Name::new(hop.name()),
+        link: link(hop, "current"),
+        best_link: link(hop, "max"),
+        redirects: (depth == Depth::FullWithBridges && level > 0)
+            .then(|| redirects(&hop.at("config").bytes(4096)?))
+            .flatten(),
+    };
+    let hops = card.iter().enumerate().filter(|(level, hop)| *level == 0 || is_address(hop.name())).map(hop);
     let fatal = node.at("aer_dev_fatal").text();
     Some(Function {
         address: Name::new(event("PCI_SLOT_NAME=").unwrap_or(node.name())),
@@ -77,8 +88,8 @@ pub(super) fn function(link: &Node, bridges: bool) -> Option<Function> {
             .or(parent.as_ref().map(|parent| parent.name().into()))
             .map(Name::from),
         numa_node: node.at("numa_node").number(),
-        local_cpus: label(&node.at("local_cpulist")),
-        iommu: label(&node.at("iommu_group/type")).map(Name::from),
+        local_cpus: node.at("local_cpulist").first_line(),
+        iommu: node.at("iommu_group/type").first_line().map(Name::from),
         relaxed_ordering: relaxed_ordering(&config),
         off_the_bus: config.len() >= 64 && config.iter().all(|&byte| byte == 0xff),
         fatal_errors: fatal.and_then(|text| {
@@ -92,7 +103,7 @@ fn word(config: &[u8], at: usize) -> Option<u16> {
     Some(u16::from_le_bytes(config.get(at..at + 2)?.try_into().ok()?))
 }
 
-/// Bit 4 of Device Control, in the PCI Express capability. The list of capabilities may be a loop.
+/// Bit 4 of Device Control, in the PCI Express capability. A damaged list of capabilities may loop.
 fn relaxed_ordering(config: &[u8]) -> Option<bool> {
     const FIRST: usize = 0x34;
     const EXPRESS: u8 = 0x10;
@@ -101,7 +112,7 @@ fn relaxed_ordering(config: &[u8]) -> Option<bool> {
     Some(word(config, list.find(|&at| config.get(at) == Some(&EXPRESS))? + 8)? & 1 << 4 != 0)
 }
 
-/// Request or completion redirection in ACS Control, which is in an extended capability.
+/// Whether ACS Control, in an extended capability, has request or completion redirection on.
 fn redirects(config: &[u8]) -> Option<bool> {
     const FIRST: usize = 0x100;
     const ACS: u16 = 0x000d;
@@ -109,4 +120,25 @@ fn redirects(config: &[u8]) -> Option<bool> {
     let next = |at: &usize| Some(usize::from(word(config, at + 2)? >> 4) & !3).filter(|&at| at >= FIRST);
     let acs = std::iter::successors(Some(FIRST), next).take(1024).find(|&at| word(config, at) == Some(ACS));
     acs.map_or(Some(false), |at| Some(word(config, at + 6)? & 0b1100 != 0))
+}
+
+/// `which` is `current` for the link as it runs, or `max` for its best.
+fn link(hop: &Node, which: &str) -> Option<PcieLink> {
+    let lanes = hop.at(format!("{which}_link_width")).number().filter(|lanes| (1..=32).contains(lanes))?;
+    let speed =
+        hop.at(format!("{which}_link_speed")).number().filter(|speed| (2.5..=256.0).contains(speed))?;
+    Some(PcieLink { function: Name::new(hop.name()), lanes, speed })
+}
+
+pub(in crate::host) fn is_virtual_machine(root: &Node) -> bool {
+    let cpuinfo = root.at("proc/cpuinfo").text().unwrap_or_default();
+    let flags = cpuinfo.lines().find(|line| line.starts_with("flags"));
+    // Only x86 has the flag. Elsewhere the firmware's name for the machine has to tell.
+    let product = ["sys_vendor", "product_name"]
+        .map(|file| root.at("sys/class/dmi/id").at(file).text().unwrap_or_default());
+    flags.is_some_and(|flags| flags.split(' ').any(|flag| flag == "hypervisor"))
+        || root.at("sys/hypervisor/type").text().is_some()
+        || product
+            .iter()
+            .any(|text| ["QEMU", "KVM", "VMware", "Virtual Machine"].iter().any(|mark| text.contains(mark)))
 }

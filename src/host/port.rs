@@ -1,0 +1,120 @@
+//! One port of an RDMA device, as far as sysfs and verbs describe it. `Port` is saved in snapshots, so add
+//! fields with defaults, and never rename, remove or retype one. `None` means unknown, never absent.
+
+use super::bounded::at_most;
+use crate::name::Name;
+use rdmakit_verbs::ranking::GidRank;
+use rdmakit_verbs::{Gid, GidType, LinkLayer, Mtu, PortState, Transport};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Port {
+    pub number: u8,
+    pub state: Option<PortState>,
+    /// InfiniBand's number for the state of the physical link.
+    pub physical_state: Option<u8>,
+    pub link_layer: Option<LinkLayer>,
+    /// The advertised rate: 40 for QDR. A software device has none, nor has a port that is down.
+    pub rate_gbps: Option<f64>,
+    /// The rate after line coding: 32 for QDR.
+    pub data_gbps: Option<f64>,
+    /// InfiniBand's width and speed, such as `4X EDR`.
+    pub lanes: Option<String>,
+    pub active_mtu: Option<Mtu>,
+    pub max_mtu: Option<Mtu>,
+    pub lid: Option<u16>,
+    pub sm_lid: Option<u16>,
+    pub netdev: Option<Name>,
+    /// Whether `gids` is the whole table.
+    pub gids_read: bool,
+    #[serde(deserialize_with = "at_most::<256, _, _>")]
+    pub gids: Vec<GidSlot>,
+    /// The link's error counters since they were last reset, without those at 0.
+    pub errors: BTreeMap<Name, u64>,
+    /// Set if verbs opened the device. Snapshots leave it out, since only a test needs it.
+    #[serde(skip)]
+    pub(super) opened: Option<OpenedDetails>,
+}
+
+/// What only an opened device tells about a port. `UsablePort` describes the fields.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct OpenedDetails {
+    pub(super) transport: Transport,
+    pub(super) global_route_required: bool,
+    pub(super) pkeys: Vec<(u16, u16)>,
+    pub(super) addresses: Vec<IpAddr>,
+    pub(super) limits: Limits,
+}
+
+impl Port {
+    pub fn is_ethernet(&self) -> bool {
+        self.link_layer == Some(LinkLayer::Ethernet)
+    }
+
+    pub fn is_infiniband(&self) -> bool {
+        self.link_layer == Some(LinkLayer::Infiniband)
+    }
+
+    pub fn physical_state_name(&self) -> Option<&'static str> {
+        let names = ["sleep", "polling", "disabled", "training", "link up", "error recovery", "test"];
+        names.get(usize::from(self.physical_state?).checked_sub(1)?).copied()
+    }
+
+    /// Also takes the port's interface from the GIDs. They name a bond where sysfs names only one member.
+    pub(super) fn set_gids(&mut self, gids: Vec<GidSlot>, is_whole_table: bool) {
+        self.netdev = gids.iter().find_map(|slot| slot.netdev.clone()).or(self.netdev.take());
+        (self.gids, self.gids_read) = (gids, is_whole_table);
+    }
+
+    /// Some Ethernet drivers round the rate up to the next that verbs can express, such as 25 to 40.
+    pub(super) fn limit_rate_to(&mut self, interface_gbps: f64) {
+        self.data_gbps = self.data_gbps.map(|rate| rate.min(interface_gbps));
+        self.rate_gbps = self.data_gbps;
+    }
+}
+
+/// An entry of a port's GID table.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GidSlot {
+    pub index: u8,
+    pub gid: Gid,
+    pub gid_type: GidType,
+    pub netdev: Option<Name>,
+    /// The prefix length of the GID's IP address, if an interface of this network namespace has it.
+    pub prefix_len: Option<u8>,
+    pub vlan: bool,
+}
+
+impl GidSlot {
+    pub fn rank(&self) -> GidRank {
+        GidRank::of(self.gid_type, self.gid)
+    }
+
+    pub fn is_link_local(&self) -> bool {
+        self.rank().class.link_local
+    }
+}
+
+/// The largest queues and messages that a port allows, and whether it has atomic operations.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    pub queue_depth: u32,
+    pub cq_entries: u32,
+    pub message_size: u32,
+    pub atomics: bool,
+}
+
+impl Limits {
+    /// What both ends can do.
+    pub fn common(self, other: Self) -> Self {
+        Self {
+            queue_depth: self.queue_depth.min(other.queue_depth),
+            cq_entries: self.cq_entries.min(other.cq_entries),
+            message_size: self.message_size.min(other.message_size),
+            atomics: self.atomics && other.atomics,
+        }
+    }
+}
