@@ -78,8 +78,8 @@ fn what_cannot_be_a_fleet_is_bad_usage() {
         ("", 4, "need a key"),
         ("--hosts n[1-99999999999] --ssh", 0, "at most 16384"),
         ("--hosts a,b", 0, "--ssh"),
-        ("--html /nowhere/page.html", 0, "no folder"),
-        ("--csv", 0, "name a file"),
+        ("--open --html /nowhere/page.html", 3, "no folder"),
+        ("--open --csv", 3, "name a file"),
         ("--csv node2", 0, "ends in .csv"),
     ] {
         let mut command = rdmakit(&format!("mesh --json {words}"));

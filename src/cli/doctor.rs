@@ -1,9 +1,13 @@
+//! `rdmakit doctor`: audits this host, or a recording of another.
+
 use super::Usage;
-use super::options::{LocalPort, Output};
+use super::options::LocalPort;
+use super::output_options::OutputOptions;
 use crate::diagnose::audit::audit_pick;
 use crate::host::inventory::SOFT;
 use crate::host::snapshot::Snapshot;
 use crate::host::tree::Node;
+use crate::model::Finding;
 use clap::Args;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -25,7 +29,7 @@ pub struct Doctor {
     #[command(flatten)]
     only: LocalPort,
     #[command(flatten)]
-    output: Output,
+    output: OutputOptions,
 }
 
 /// Which host to look at.
@@ -71,15 +75,21 @@ impl Doctor {
                 "the soft device needs nothing that doctor audits; try `rdmakit check -d soft`".into(),
             ));
         }
+        let tree = self.source.sysroot.iter().flat_map(|root| [root.join("sys"), root.join("proc")]);
+        let tree: Vec<_> = tree.collect();
+        let mut inputs: Vec<_> = tree.iter().map(|folder| ("part of --sysroot", &**folder)).collect();
+        inputs.extend(self.source.replay.as_deref().map(|file| ("--replay", file)));
+        let record = self.record.as_deref().map(|file| ("--record", file));
+        let mut report = self.output.report("doctor", &inputs, record)?;
         let snapshot = self.source.snapshot()?;
-        if let Some(file) = &self.record {
+        let findings = audit_pick(&snapshot, &pick);
+        if let Some(file) = self.record.as_ref().filter(|_| !findings.iter().any(Finding::is_bad_usage)) {
             snapshot
                 .save(file)
                 .map_err(|error| Usage(format!("cannot record to {}: {error}", file.display())))?;
         }
-        let mut report = self.output.report("doctor");
         report.host(&snapshot);
-        report.add(audit_pick(&snapshot, &pick));
+        report.add(findings);
         Ok(report.finish())
     }
 }

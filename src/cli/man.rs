@@ -1,4 +1,7 @@
+//! `rdmakit man`: writes the manual pages, from the same definitions as `--help`.
+
 use super::{Arguments, Usage};
+use crate::host::output;
 use crate::report;
 use clap::{Args, Command, CommandFactory};
 use clap_mangen::roff::{Roff, roman};
@@ -23,7 +26,7 @@ impl Man {
         for command in program.get_subcommands().filter(|one| !one.is_hide_set()).chain([&program]) {
             let path = self.dir.join(format!("{}.1", command.get_display_name().unwrap_or("rdmakit")));
             std::fs::create_dir_all(&self.dir)
-                .and_then(|()| std::fs::write(&path, page(command)?))
+                .and_then(|()| output::write(&path, &page(command)?, output::PUBLIC))
                 .map_err(|error| Usage(format!("cannot write {}: {error}", path.display())))?;
         }
         Ok(report::done())

@@ -1,5 +1,6 @@
 use super::Usage;
-use super::options::{Credentials, LocalPort, Output, message_size, mtu, positive};
+use super::options::{Credentials, LocalPort, message_size, mtu, positive};
+use super::output_options::OutputOptions;
 use crate::fleet::launcher::{self, RankInfo};
 use crate::fleet::startup::{self, Rendezvous};
 use crate::fleet::{self, AgentPool, Load, MeshPlan, RailFilter, agent};
@@ -7,7 +8,7 @@ use crate::host::input::{self, Input};
 use crate::model::{Finding, IpAndPort, Outcome, Target, hostlist};
 use crate::name::Name;
 use crate::peer::{AgentConnection, Auth};
-use crate::report::{Steps, escape, print_error};
+use crate::report::{Report, Steps, escape, print_error};
 use crate::units;
 use clap::{ArgGroup, Args, value_parser};
 use rdmakit_verbs::Mtu;
@@ -91,7 +92,7 @@ pub struct Mesh {
     sl: u8,
 
     #[command(flatten)]
-    output: Output,
+    output: OutputOptions,
     /// Be one host of a fleet on standard input and output, as --ssh does
     #[arg(long, hide = true, exclusive = true)]
     stdio: bool,
@@ -118,8 +119,8 @@ impl Mesh {
             let served = AgentConnection::stdio().and_then(|trunk| Ok(agent::serve(&trunk, None)?));
             return Ok(member_ends("mesh", served.map_err(|error| error.to_string())));
         }
-        let crew = match self.targets()? {
-            Some(targets) => Ok(startup::over_ssh(&targets, self.copy, self.timeout)),
+        let (report, crew) = match self.targets()? {
+            Some(targets) => (self.report()?, Ok(startup::over_ssh(&targets, self.copy, self.timeout))),
             None => {
                 let (place, meeting) = self.meeting()?;
                 if place.rank > 0 {
@@ -130,10 +131,15 @@ impl Mesh {
                         startup::follow(&place, &meeting).map_err(told),
                     ));
                 }
-                startup::lead(place, &meeting)
+                (self.report()?, startup::lead(place, &meeting))
             }
         };
-        Ok(self.coordinate(crew))
+        Ok(self.coordinate(report, crew))
+    }
+
+    fn report(&self) -> Result<Report, Usage> {
+        let hostfile = self.hostfile.as_deref().map(|file| ("--hostfile", file));
+        self.output.report("mesh", hostfile.or(self.credentials.file()).as_slice(), None)
     }
 
     fn targets(&self) -> Result<Option<Vec<Target>>, Usage> {
@@ -182,7 +188,7 @@ impl Mesh {
         Ok((place, Rendezvous { host, port, bind, auth, timeout: self.timeout }))
     }
 
-    fn coordinate(&self, crew: Result<AgentPool, Finding>) -> ExitCode {
+    fn coordinate(&self, mut report: Report, crew: Result<AgentPool, Finding>) -> ExitCode {
         let plan = MeshPlan {
             rails: RailFilter { pick: self.local.pick(), subnets: self.rail.clone() },
             load: Load {
@@ -198,7 +204,7 @@ impl Mesh {
             parallel: self.parallel.map(Into::into),
             retests: self.retests.into(),
         };
-        let (mut report, steps) = (self.output.report("mesh"), Steps::default());
+        let steps = Steps::default();
         let outcome = crew.and_then(|crew| fleet::run(crew, &plan, &|step| steps.show(step)));
         drop(steps);
         let (fleet, findings) = outcome.unwrap_or_else(|finding| (Default::default(), vec![finding]));

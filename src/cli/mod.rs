@@ -14,6 +14,7 @@ mod link;
 mod man;
 mod mesh;
 mod options;
+mod output_options;
 mod ping;
 mod pipe;
 mod report;
@@ -22,7 +23,7 @@ mod serve;
 mod tune;
 
 use crate::diagnose::kinds::BAD_USAGE;
-use crate::model::{Outcome, Side};
+use crate::model::{Outcome, Side, secret};
 use crate::report::{Report, Style, done, escape, print, print_error};
 use clap::{Parser, Subcommand};
 use std::ffi::OsString;
@@ -78,6 +79,10 @@ impl<E: std::error::Error> From<E> for Usage {
 pub fn run(words: Vec<OsString>) -> ExitCode {
     // Known before parsing, so that a script gets its JSON even when the arguments are wrong.
     let json = words.iter().take_while(|word| *word != "--").any(|word| word == "--json");
+    // Before parsing, since the parser's errors quote the arguments.
+    if let Err(reason) = secret::refuse_key_in_arguments(&words) {
+        return Usage(reason).report(json);
+    }
     let command = match Arguments::try_parse_from(words) {
         Ok(arguments) => arguments.command,
         Err(error) if error.use_stderr() => {
@@ -111,15 +116,22 @@ pub fn run(words: Vec<OsString>) -> ExitCode {
         Command::Completions(command) => command.run(),
         Command::Man(command) => command.run(),
     };
-    outcome.unwrap_or_else(|Usage(reason)| refuse(&reason, &format!("error: {}\n", escape(&reason)), json))
+    outcome.unwrap_or_else(|usage| usage.report(json))
 }
 
+impl Usage {
+    fn report(self, json: bool) -> ExitCode {
+        refuse(&self.0, &format!("error: {}\n", escape(&self.0)), json)
+    }
+}
+
+/// Prints `message` for people and, with `json`, a document that has `reason` as its finding.
 fn refuse(reason: &str, message: &str, json: bool) -> ExitCode {
     print_error(message);
     if !json {
         return ExitCode::from(Outcome::Usage as u8);
     }
     let mut report = Report::new("usage", Style { json, strict: false });
-    report.add([BAD_USAGE.error(Side::Local, reason).fix("see `rdmakit help`")]);
+    report.add([BAD_USAGE.error(Side::Local, secret::hide_keys(reason)).fix("see `rdmakit help`")]);
     report.finish()
 }

@@ -1,13 +1,15 @@
 //! The options that several commands share.
 
 use super::Usage;
+use super::output_options::OutputOptions;
+use crate::host::output::FileArgument;
 use crate::job::{Job, JobSpec};
 use crate::model::{MAX_SIZE, Pair, Target};
 use crate::name::Name;
 use crate::path::PortFilter;
 use crate::peer::key::Key;
 use crate::peer::{Auth, DEFAULT_PORT, PeerSpec};
-use crate::report::{Report, Style};
+use crate::report::Report;
 use crate::units;
 use clap::{Args, value_parser};
 use rdmakit_verbs::Mtu;
@@ -75,24 +77,10 @@ impl Credentials {
             Key::find(self.key_file.as_deref())?.map_or(Auth::Unset, Auth::Key)
         })
     }
-}
 
-#[derive(Args)]
-#[command(next_help_heading = "Report")]
-pub struct Output {
-    /// Print one JSON document, on failure too
-    #[arg(long)]
-    json: bool,
-    /// Fail on warnings
-    #[arg(long)]
-    strict: bool,
-    #[command(flatten)]
-    formats: super::report::Formats,
-}
-
-impl Output {
-    pub fn report(&self, command: &'static str) -> Report {
-        Report::new(command, Style { json: self.json, strict: self.strict }).writing(self.formats.files())
+    /// The key file, as an input that no output may replace.
+    pub fn file(&self) -> Option<FileArgument<'_>> {
+        Some(("--key-file", self.key_file.as_deref()?))
     }
 }
 
@@ -142,7 +130,7 @@ pub struct Test {
     #[command(flatten)]
     governor: super::governor::Governor,
     #[command(flatten)]
-    output: Output,
+    output: OutputOptions,
 }
 
 impl Test {
@@ -225,8 +213,11 @@ impl Test {
             flow_label: self.flow_label,
             cm: self.rdma_cm,
         };
+        if self.host.is_none() {
+            self.output.files.refuse_host_as_file()?;
+        }
+        let mut report = self.output.report(command, self.credentials.file().as_slice(), None)?;
         let _boost = self.governor.apply()?;
-        let mut report = self.output.report(command);
         report.target(self.host.as_ref());
         match Job::start(&order) {
             Ok(mut job) => {

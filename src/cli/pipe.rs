@@ -1,5 +1,8 @@
+//! `rdmakit pipe`: carries standard input to a listener's standard output.
+
 use super::options::Test;
 use super::{Usage, serve};
+use crate::host::closed_streams::was_closed;
 use crate::model::IpAndPort;
 use crate::peer::Sink;
 use crate::peer::listener::{self, Config, Event};
@@ -7,7 +10,7 @@ use crate::report::{self, Log, print_error};
 use crate::units::figure;
 use clap::Args;
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Instant;
@@ -45,7 +48,7 @@ impl Pipe {
         } else if self.listen {
             return self.listen();
         }
-        let mut input = File::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+        let mut input = open_stream(std::io::stdin(), "input")?;
         self.test.run("pipe", |job, report| {
             let started = Instant::now();
             match job.pipe(&mut input) {
@@ -64,7 +67,7 @@ impl Pipe {
 
     /// Standard output is the stream, so everything else goes to standard error.
     fn listen(&self) -> Result<ExitCode, Usage> {
-        let sink = Arc::new(Sink::new(std::io::stdout().as_fd().try_clone_to_owned()?.into()));
+        let sink = Arc::new(Sink::new(open_stream(std::io::stdout(), "output")?));
         let door = match serve::KeyedListener::open(&self.test.credentials, self.bind, self.test.port)? {
             Ok(door) => door,
             Err(why) => return serve::fail(&why),
@@ -93,4 +96,12 @@ impl Pipe {
             None => serve::fail("stopped before a whole stream had come"),
         }
     }
+}
+
+/// A closed stream would read as empty or swallow the data, and both ends would report success.
+fn open_stream(stream: impl AsFd + AsRawFd, name: &str) -> Result<File, Usage> {
+    if was_closed(&stream) {
+        return Err(Usage(format!("standard {name} is closed; redirect it to a file or a pipe")));
+    }
+    Ok(stream.as_fd().try_clone_to_owned()?.into())
 }

@@ -1,8 +1,9 @@
 use super::Usage;
 use super::options::{Credentials, LocalPort};
 use crate::diagnose::kinds::CONTROL_CHANNEL_BLOCKED;
+use crate::model::secret::KEY_VARIABLE;
 use crate::model::{IpAndPort, Outcome, Side};
-use crate::peer::key::{self, Key};
+use crate::peer::key::Key;
 use crate::peer::listener::{self, Config, Event};
 use crate::peer::{self, Auth, Caps, DEFAULT_PORT};
 use crate::report::{self, Log, Report, Style, escape, print, print_error};
@@ -134,7 +135,7 @@ impl KeyedListener {
         let port =
             if address.port() == DEFAULT_PORT { String::new() } else { format!(" -p {}", address.port()) };
         let command = match (&self.key, self.new_key()) {
-            (_, Some(key)) => format!("{}={key} rdmakit {command} {target}{port}", key::VARIABLE),
+            (_, Some(key)) => format!("{KEY_VARIABLE}={key} rdmakit {command} {target}{port}"),
             (Some(_), _) => format!("rdmakit {command} {target}{port} --key-file FILE"),
             (None, _) => format!("rdmakit {command} {target}{port} --open"),
         };

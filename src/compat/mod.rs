@@ -31,8 +31,10 @@ pub fn run(words: &[OsString]) -> Option<ExitCode> {
     let (at, name) = (0..)
         .zip(candidates)
         .find_map(|(at, word)| Some((at, names().find(|name| word == Some(name.as_ref()))?)))?;
+    let key_check = crate::model::secret::refuse_key_in_arguments(words).map_err(failure::Failure::Usage);
     let mut trail = failure::FailureContext::default();
     let outcome = match perftest::COMMANDS.iter().find(|command| command.name == name) {
+        _ if key_check.is_err() => key_check,
         Some(command) => perftest::run(command, &words[at + 1..], &mut trail),
         None => pingpong::run(&words[at + 1..], &mut trail),
     };

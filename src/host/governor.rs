@@ -7,8 +7,8 @@
 #[cfg(test)]
 mod tests;
 
+use super::output;
 use super::tree::Node;
-use super::whole_file;
 use crate::name::Name;
 use parking_lot::Mutex;
 use std::collections::BTreeMap;
@@ -159,7 +159,7 @@ impl PerformanceGovernor {
         let mut slow = current(root);
         slow.retain(|_, name| name.as_str() != PERFORMANCE);
         record.extend(slow.clone());
-        whole_file::write(root.at(RECORD).path(), &serde_json::to_vec(&record)?)?;
+        output::write(root.at(RECORD).path(), &serde_json::to_vec(&record)?, output::PUBLIC)?;
         slow.into_keys().try_for_each(|cpu| set(root, cpu, PERFORMANCE))
     }
 }

@@ -1,21 +1,21 @@
-//! Text files that a user names: as any editor saves them, and never without an end to the wait.
+//! Reading the files that a user names as inputs: in any editor's encoding, and with a limit on the wait.
 
 use nix::poll::{PollFd, PollFlags, poll};
 use std::fs::{File, Metadata};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, BufRead, ErrorKind, Read};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-/// How soon a wait notices Ctrl-C, in milliseconds.
-const SLICE: u16 = 100;
-/// For a writer to open a named pipe.
-const NO_WRITER: Duration = Duration::from_secs(1);
-/// For the command behind `<(...)` to say more.
+/// How soon a wait notices Ctrl-C.
+const POLL_MS: u16 = 100;
+/// How long a named pipe may have no writer.
+const WRITER_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a pipe's writer, such as the command behind `<(...)`, may send nothing.
 const SILENCE: Duration = Duration::from_secs(10);
 
-/// A file or a pipe.
+/// A file or a pipe that is open for reading.
 pub struct Input {
     file: File,
     has_deadline: bool,
@@ -33,7 +33,7 @@ impl Input {
         Ok(Self { file, has_deadline: true })
     }
 
-    /// Its writer may be a test that runs for hours, so only Ctrl-C ends the wait.
+    /// Standard input has no deadline, since its writer may be a test that runs for hours.
     pub fn stdin() -> io::Result<Self> {
         Ok(Self { file: io::stdin().as_fd().try_clone_to_owned()?.into(), has_deadline: false })
     }
@@ -47,9 +47,9 @@ impl Read for Input {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         let started = Instant::now();
         while !crate::interrupt::requested() {
-            if poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLIN)], SLICE).unwrap_or(0) > 0 {
+            if poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLIN)], POLL_MS).unwrap_or(0) > 0 {
                 return self.file.read(out);
-            } else if !self.has_deadline || started.elapsed() < NO_WRITER {
+            } else if !self.has_deadline || started.elapsed() < WRITER_TIMEOUT {
                 continue;
             }
             // A pipe that nobody has opened for writing reads as ended, though it does not poll so.
@@ -66,7 +66,7 @@ impl Read for Input {
     }
 }
 
-/// All of `from`, if that is at most `most` bytes. What is not text in it becomes U+FFFD.
+/// All of `from`, if that is at most `most` bytes. Bytes that are not text become U+FFFD.
 pub fn text(from: impl Read, most: u64) -> io::Result<String> {
     let mut bytes = Vec::new();
     if from.take(most + 1).read_to_end(&mut bytes)? as u64 > most {
@@ -84,7 +84,23 @@ pub fn text(from: impl Read, most: u64) -> io::Result<String> {
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
-/// How to read the units of a text that starts so, if it is UTF-16. Each of our formats starts with ASCII.
+/// Skips lines until one starts with `{`, and returns whether one does within `most` bytes.
+pub fn skip_to_json(from: &mut impl BufRead, most: u64) -> io::Result<bool> {
+    let mut at_line_start = true;
+    for _ in 0..most {
+        match from.fill_buf()?.first() {
+            None => break,
+            Some(b'{') if at_line_start => return Ok(true),
+            Some(b'\n' | b'\r') => at_line_start = true,
+            Some(byte) => at_line_start &= byte.is_ascii_whitespace(),
+        }
+        from.consume(1);
+    }
+    Ok(false)
+}
+
+/// The decoder of 16-bit units, if a text that begins with `start` is UTF-16. Without a byte-order mark,
+/// this relies on every input format starting with an ASCII character.
 pub fn utf16(start: &[u8]) -> Option<fn([u8; 2]) -> u16> {
     match start {
         [0xff, 0xfe, ..] | [1..=255, 0, ..] => Some(u16::from_le_bytes),

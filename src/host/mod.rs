@@ -5,6 +5,7 @@
 
 mod bounded;
 pub mod clock;
+pub mod closed_streams;
 pub mod counters;
 mod device;
 mod drivers;
@@ -15,13 +16,13 @@ pub mod inventory;
 pub mod net;
 mod netlink;
 pub mod numa;
+pub mod output;
 mod port;
 pub mod process;
 mod reader;
 pub mod snapshot;
 mod timeout;
 pub mod tree;
-pub mod whole_file;
 
 pub use device::{Device, DeviceKind, Function, NodeAccess, Quota, Uverbs, VerbsAccess};
 pub use drivers::DriverFamily;

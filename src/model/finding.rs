@@ -129,6 +129,9 @@ impl Kind {
 }
 
 impl Finding {
+    pub fn is_bad_usage(&self) -> bool {
+        self.severity == Severity::Error && self.kind.outcome == Outcome::Usage
+    }
     /// Sets the subject, unless a rule that knew better has set one.
     pub fn about(mut self, subject: Subject) -> Self {
         self.subject.get_or_insert_with(|| subject.into());

@@ -12,6 +12,7 @@ mod pair;
 mod pcie;
 mod plan;
 mod probe;
+pub mod secret;
 mod target;
 
 pub use control_error::{ConnectError, ControlError, HandshakeError};

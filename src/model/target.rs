@@ -16,6 +16,7 @@ impl FromStr for Target {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        super::secret::refuse_key("the host", text)?;
         let wrong = |why: &str| format!("`{}` is not a host: {why}", text.escape_debug());
         let (user, rest) =
             text.trim().rsplit_once('@').map_or((None, text.trim()), |(user, rest)| (Some(user), rest));

@@ -1,13 +1,12 @@
 //! The shared key. It is generated and never chosen, so there is nothing to guess.
 
 use crate::host::input::{self, Input};
+use crate::model::secret::{KEY_PREFIX, KEY_VARIABLE};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-pub const VARIABLE: &str = "RDMAKIT_KEY";
-const PREFIX: &str = "rk1-";
 const LONGEST_FILE: u64 = 64 << 10;
 
 #[derive(Clone)]
@@ -19,7 +18,7 @@ pub enum KeyError {
     Unreadable(PathBuf, io::Error),
     #[error("others can read or change the key file {} (mode {:o}); run `chmod 600` on it, and replace the key if anybody may have seen it", .0.display(), .1)]
     Exposed(PathBuf, u32),
-    #[error("{0} does not hold one key as `rdmakit key` prints it: {PREFIX} and 64 hexadecimal digits")]
+    #[error("{0} does not hold one key as `rdmakit key` prints it: {KEY_PREFIX} and 64 hexadecimal digits")]
     Malformed(String),
 }
 
@@ -36,8 +35,8 @@ impl Key {
         if let Some(path) = file {
             return Self::read(path).map(Some);
         }
-        let text = std::env::var_os(VARIABLE).filter(|text| !text.is_empty());
-        text.map(|text| text.to_string_lossy().parse().map_err(|()| KeyError::Malformed(VARIABLE.into())))
+        let text = std::env::var_os(KEY_VARIABLE).filter(|text| !text.is_empty());
+        text.map(|text| text.to_string_lossy().parse().map_err(|()| KeyError::Malformed(KEY_VARIABLE.into())))
             .transpose()
     }
 
@@ -60,7 +59,7 @@ impl Key {
 
     /// Not `Display`, so that it cannot end up in a log by accident.
     pub fn reveal(&self) -> String {
-        self.0.iter().fold(PREFIX.to_owned(), |text, byte| format!("{text}{byte:02x}"))
+        self.0.iter().fold(KEY_PREFIX.to_owned(), |text, byte| format!("{text}{byte:02x}"))
     }
 }
 
@@ -76,11 +75,11 @@ impl FromStr for Key {
         let (Some(line), None) = (lines.next(), lines.next()) else { return Err(()) };
         let value = line
             .split_once('=')
-            .filter(|(name, _)| name.trim().ends_with(VARIABLE))
+            .filter(|(name, _)| name.trim().ends_with(KEY_VARIABLE))
             .map_or(line, |(_, value)| value);
         let value = value.trim().trim_matches(['"', '\'']).to_ascii_lowercase();
         let digits: Vec<u8> = value
-            .strip_prefix(PREFIX)
+            .strip_prefix(KEY_PREFIX)
             .ok_or(())?
             .chars()
             .map(|c| c.to_digit(16).map(|d| d as u8))
@@ -114,7 +113,7 @@ mod tests {
             key.clone(),
             format!("\u{feff}{key}\r\n"),
             format!("# rack 7\n\n  {key}  \n"),
-            format!("export {VARIABLE}=\"{key}\"\n"),
+            format!("export {KEY_VARIABLE}=\"{key}\"\n"),
         ];
         for contents in texts.map(String::into_bytes).into_iter().chain([utf16]) {
             assert_eq!(from_file(&contents, 0o600).unwrap(), key);
@@ -128,7 +127,7 @@ mod tests {
         for text in [
             String::new(),
             "hunter2".into(),
-            format!("{PREFIX}{}", "deadbeef".repeat(8)),
+            format!("{KEY_PREFIX}{}", "deadbeef".repeat(8)),
             format!("{key}\n{key}"),
             format!("{key}0"),
         ] {

@@ -1,6 +1,7 @@
 //! Starting the other end through ssh, and talking over its standard streams.
 
 use super::pipe::{Deadline, Duplex};
+use crate::model::secret::KEY_VARIABLE;
 use crate::model::{ControlError, Target};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -56,6 +57,7 @@ impl Ssh {
         // Ctrl-C reaches the whole process group, and ssh must outlive it to carry the partial result.
         let mut command = Command::new("/bin/sh");
         command.args(["-c", "trap '' INT; exec ssh \"$@\"", "rdmakit", "-T", "-o", "ConnectTimeout=10"]);
+        command.env_remove(KEY_VARIABLE);
         if !errand.prompts {
             command.args(["-o", "BatchMode=yes"]);
         }

@@ -66,7 +66,7 @@ impl Report {
     }
 
     fn show(&mut self, text: impl FnOnce() -> String) {
-        if !self.style.json && !self.files.takes_stdout() {
+        if !self.style.json && !self.files.stdout_is_taken {
             self.started = true;
             print(&text());
         }
@@ -135,12 +135,14 @@ impl Report {
         self.document.time = now.and_then(|time| time.as_secs().try_into().ok());
         if self.style.json {
             print(&self.document.to_text());
-        } else if self.files.takes_stdout() {
+        } else if self.files.stdout_is_taken {
             print_error(&terminal::ending(&self.document.findings, verdict, false));
         } else {
             print(&terminal::ending(&self.document.findings, verdict, self.started));
         }
-        let written = !self.files.any() || saved::write(self.document, &self.files);
+        // Bad usage that shows only during the run must not replace the files of a good one.
+        let is_bad_usage = self.document.findings.iter().any(Finding::is_bad_usage);
+        let written = is_bad_usage || !self.files.any() || saved::write(self.document, &self.files);
         out::exit_code(outcome.or((!written).then_some(Outcome::Untested)))
     }
 }

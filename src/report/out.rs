@@ -31,9 +31,10 @@ pub(super) fn exit_code(outcome: Option<Outcome>) -> ExitCode {
         .map_or(ExitCode::SUCCESS, |outcome| ExitCode::from(outcome as u8))
 }
 
-/// Makes text from a peer inert: no control sequence, line break or change of writing direction survives.
+/// Makes text from a peer, a file or the user safe to show: no control sequence, line break, change of
+/// writing direction or key survives.
 pub fn escape(text: &str) -> String {
-    let mut safe = String::new();
+    let (text, mut safe) = (crate::model::secret::hide_keys(text), String::new());
     let mut chars = text.chars();
     for c in chars.by_ref().take(2000) {
         if c.is_control()

@@ -1,6 +1,7 @@
 //! Files, sizes and addresses as users bring them, and beyond the limits.
 
 use crate::harness::*;
+use crate::outputs::shell;
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -47,7 +48,7 @@ fn what_has_no_end_is_refused_by_every_reader() {
     ] {
         READERS.map(|words| start(&mut capped(words, file))).into_iter().for_each(|one| refused(one, reason));
     }
-    for (words, reason) in READERS.iter().zip(["64 KiB", "16 MiB", "16 MiB", "not a whole run"]) {
+    for (words, reason) in READERS.iter().zip(["64 KiB", "16 MiB", "16 MiB", "not a saved run"]) {
         refused(start(&mut capped(words, huge.path())), reason);
     }
 }
@@ -132,4 +133,60 @@ fn an_address_may_bring_its_port_and_a_size_its_unit() {
     let snapshot = private_file(include_str!("../doctor/snapshot-v1.json"));
     let way = run(rdmakit("devices --for 10.0.0.2:18520 --replay").arg(snapshot.path()));
     assert!(way.stdout.contains("mlx5_bond_0"), "{way:?}");
+}
+
+#[test]
+fn a_key_in_the_wrong_place_is_never_shown() {
+    let (_machine, folder) = (together(), tempfile::tempdir().unwrap());
+    // The stand-in for ssh keeps a key that is taken for a host from being looked up.
+    shell(&folder, "mkdir bin; printf '#!/bin/sh\\necho \"$@\" >&2; exit 255' >bin/ssh; chmod +x bin/ssh");
+    for key in [KEY, &KEY[1..], &KEY[..KEY.len() - 1], &KEY.replacen('-', "", 1), &KEY.to_uppercase()] {
+        for script in [
+            "rdmakit check 127.0.0.1 --json --key-file KEY",
+            "rdmakit check KEY --ssh --json --html page.html",
+            "rdmakit check --json --size=KEY",
+            "rdmakit bw -s KEY",
+            "rdmakit KEY",
+            "rdmakit report KEY",
+            "rdmakit ib_write_bw -s KEY",
+            "rdmakit mesh --ssh --json --hosts a,KEY",
+            "echo a KEY >hosts; rdmakit mesh --ssh --json --hostfile hosts",
+            "echo RDMAKIT_KEY=KEY >hosts; rdmakit mesh --ssh --json --hostfile hosts",
+            r#"echo '{"schema": 1, "verdict": "fail", "target": "KEY"}' | rdmakit report - --html page.html"#,
+        ] {
+            let script = script.replace("RDMAKIT_KEY", "@@").replace("KEY", key).replace("@@", "RDMAKIT_KEY");
+            let ended = shell(&folder, &format!("exec 2>&1; {script}; cat page.html"));
+            let said = ended.stdout.to_lowercase();
+            assert!(said.contains("key") && !said.contains(&KEY[10..26]), "{script}: {said}");
+        }
+    }
+}
+
+#[test]
+fn ssh_does_not_inherit_the_key() {
+    let (_machine, folder) = (together(), tempfile::tempdir().unwrap());
+    shell(&folder, "mkdir bin; printf '#!/bin/sh\\necho key=$RDMAKIT_KEY >seen' >bin/ssh; chmod +x bin/ssh");
+    assert_eq!(shell(&folder, "rdmakit ping node2 --ssh >/dev/null; cat seen").stdout, "key=\n");
+}
+
+#[test]
+fn a_run_or_a_snapshot_opens_among_other_lines_and_a_log_is_called_no_run() {
+    let _machine = together();
+    let saved = include_str!("../saved-runs/0.1.0-check.json");
+    for (words, text) in [("report", saved), ("doctor --replay", include_str!("../doctor/snapshot-v1.json"))]
+    {
+        let show = |text: &str| run(rdmakit(words).arg(private_file(text).path())).stdout;
+        let expected = show(text);
+        assert!(expected.lines().count() > 5);
+        assert_eq!(show(&format!("write 64 KiB: 2 s of 5\r  \rnote: {{a}}\n{text}srun: done\n")), expected);
+    }
+    for (text, reason) in [
+        ("node1:7:7 [0] NCCL INFO Bootstrap : Using eth0\n", "not a saved run"),
+        ("step 1\n{'loss': 2.5}\n", "not a saved run"),
+        ("{\"level\": \"info\"}\n{\"level\": \"warn\"}\n", "not a saved run"),
+        (&saved[..200], "not a whole run"),
+        (&saved.repeat(2), "more than one JSON document"),
+    ] {
+        refused(start(rdmakit("report").arg(private_file(text).path())), reason);
+    }
 }

@@ -1,7 +1,8 @@
-//! Every command, when its output cannot be written and it has no terminal.
+//! Where commands write: files, streams, and outputs that cannot or must not be written.
 
 use crate::harness::*;
 use std::fs::{self, File};
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 const RUN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/saved-runs/0.1.0-mesh.json");
@@ -136,8 +137,136 @@ fn a_saved_run_gives_the_files_that_the_run_itself_wrote() {
 #[test]
 fn a_file_that_cannot_be_written_is_no_success() {
     let _machine = together();
+    let ended = run(&mut rdmakit("ping -d soft -c 1 --html /dev/full"));
+    assert!(ended.status == Some(3) && ended.stderr.contains("cannot write /dev/full"), "{ended:#?}");
+}
+
+/// A folder with a saved run, a snapshot, a key file and a host file, and `old.csv`.
+fn folder_with_inputs() -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
-    let ended = run(rdmakit(&format!("ping -d soft -c 1 --html {}", "x".repeat(300))).current_dir(&folder));
-    assert!(ended.status == Some(3) && ended.stderr.contains("cannot write"), "{ended:#?}");
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    let made = format!(
+        "cat {RUN} >run.json; cat {SNAPSHOT} >snapshot.json; echo {KEY} >key.txt; chmod 600 key.txt
+         echo 127.0.0.1 127.0.0.2 >hosts.txt; echo old >old.csv
+         mkdir bin; printf '#!/bin/sh\\nfor last; do :; done; exec sh -c \"$last\"' >bin/ssh; chmod +x bin/ssh"
+    );
+    assert_eq!(shell(&folder, &made).status, Some(0));
+    folder
+}
+
+/// Runs `script` in `folder`, with the program on `PATH`, and `bin/ssh` standing in for ssh.
+pub fn shell(folder: &tempfile::TempDir, script: &str) -> Ended {
+    let programs = Path::new(PROGRAM).parent().unwrap().display();
+    let path = format!("{}/bin:{programs}:/usr/bin:/bin", folder.path().display());
+    let mut command = Command::new("sh");
+    command.args(["-c", script]).current_dir(folder).stdin(Stdio::null());
+    run(command.envs([("PATH", &*path), ("RDMAKIT_KEY", KEY)]))
+}
+
+/// Fails unless `script` is bad usage for `reason`, and leaves every file in `folder` as it was.
+#[track_caller]
+fn assert_refused(folder: &tempfile::TempDir, script: &str, reason: &str) {
+    let files = || shell(folder, "ls -A; find . -type f -exec cksum {} +").stdout;
+    let (before, ended) = (files(), shell(folder, script));
+    let said = ended.stdout.clone() + &ended.stderr;
+    assert!(ended.status == Some(2) && said.contains(reason), "{script}: {ended:#?}");
+    assert_eq!(files(), before, "{script}");
+}
+
+#[test]
+fn an_output_option_that_swallowed_the_host_is_refused() {
+    let (_machine, folder) = (together(), folder_with_inputs());
+    for command in ["check", "ping", "bw", "lat", "tune"] {
+        for words in ["--html node2", "--prometheus 10.0.0.2", "--html node2.example.org:99", "--csv node2"] {
+            let reason = if words.contains("csv") { "ends in .csv" } else { "looks like the HOST" };
+            assert_refused(&folder, &format!("rdmakit {command} -d soft {words}"), reason);
+        }
+    }
+    let meant = "rdmakit ping -c 1 -d soft --html ./page --prometheus a.prom && rdmakit report run.json \
+                 --html node2 && test -s page -a -s a.prom -a -s node2";
+    assert_eq!(shell(&folder, meant).status, Some(0));
+}
+
+#[test]
+fn a_stream_is_written_to_and_never_replaced() {
+    let (_machine, folder) = (together(), folder_with_inputs());
+    assert_eq!(shell(&folder, "ln -s /dev/stdout link; mkfifo fifo; ln -s fifo fifo-link").status, Some(0));
+    for (command, start) in [
+        ("rdmakit report run.json --prometheus", "# HELP"),
+        ("rdmakit ping -c 1 -d soft --html", "<!"),
+        ("rdmakit report run.json --csv", "from,to"),
+        ("rdmakit doctor --replay snapshot.json --record", "{"),
+    ] {
+        for script in [
+            format!("echo first >log; {command} /dev/stdout >>log; echo last >>log; cat log"),
+            format!("{{ echo first; {command} ./link; echo last; }} >log; cat log"),
+            format!("{{ echo first >&3; {command} /dev/fd/3; echo last >&3; }} 3>log >/dev/null; cat log"),
+            format!("echo first; {command} /proc/self/fd/1 | cat; echo last"),
+            format!("echo first; {command} ./fifo-link >/dev/null & timeout 20 cat fifo; wait; echo last"),
+        ] {
+            let out = shell(&folder, &script).stdout;
+            assert!(
+                out.starts_with(&format!("first\n{start}")) && out.ends_with("last\n"),
+                "{script}: {out}"
+            );
+        }
+    }
+    let discarded = shell(&folder, "rdmakit report run.json --html /dev/null --csv /dev/null >/dev/null");
+    assert_eq!(discarded.status, Some(0), "{discarded:?}");
+}
+
+#[test]
+fn an_output_never_replaces_an_input_or_another_output() {
+    let (_machine, folder) = (together(), folder_with_inputs());
+    let prepare =
+        "ln -s run.json soft; ln run.json hard; ln -s . here; mkdir -p tree/sys; echo 1 >tree/sys/a";
+    assert_eq!(shell(&folder, prepare).status, Some(0));
+    for (words, reason) in [
+        ("report run.json --html run.json", "as the saved run"),
+        ("report run.json --html ./soft", "as the saved run"),
+        ("report soft --prometheus hard", "as the saved run"),
+        ("report run.json --html /dev/stdout >>run.json", "as the saved run"),
+        ("report - --html run.json <run.json", "as standard input"),
+        ("doctor --replay snapshot.json --record here/snapshot.json", "as --replay"),
+        ("doctor --replay snapshot.json --html snapshot.json", "as --replay"),
+        ("doctor --sysroot tree --record tree/sys/a", "--sysroot"),
+        ("ping -d soft --key-file key.txt --html key.txt", "as --key-file"),
+        ("mesh --ssh --hostfile hosts.txt --prometheus hosts.txt", "as --hostfile"),
+        ("report run.json --html new --prometheus here/new", "--html writes to it too"),
+        ("report run.json --html old.csv --csv ./old.csv", "--html writes to it too"),
+        ("doctor --record new --html new", "--record writes to it too"),
+        ("report run.json --html /dev/stdout --csv", "--html has standard output"),
+        ("report run.json --csv old.csv >>old.csv", "standard output is redirected"),
+    ] {
+        assert_refused(&folder, &format!("rdmakit {words}"), reason);
+    }
+}
+
+#[test]
+fn a_replaced_file_keeps_its_mode_and_owner_and_a_read_only_one_is_refused() {
+    let (_machine, folder) = (together(), folder_with_inputs());
+    // Anybody but root keeps the file, and the owner is then compared all the same.
+    shell(&folder, "chown 12:34 old.csv");
+    for command in ["report run.json --html", "ping -c 1 -d soft --csv", "doctor --record"] {
+        for mode in ["600", "664"] {
+            let state = "stat -c '%a %u %g' old.csv";
+            let before = shell(&folder, &format!("chmod {mode} old.csv; echo old >old.csv; {state}")).stdout;
+            let script = format!("rdmakit {command} old.csv >/dev/null; grep -qx old old.csv || {state}");
+            assert_eq!(shell(&folder, &script).stdout, before, "{command}");
+        }
+        assert_refused(&folder, &format!("chmod 444 old.csv; rdmakit {command} old.csv"), "read-only");
+    }
+    let perftest =
+        shell(&folder, "timeout 20 rdmakit ib_write_bw -d none --out_json --out_json_file old.csv");
+    assert!(perftest.status == Some(1) && perftest.stderr.contains("read-only"), "{perftest:?}");
+}
+
+#[test]
+fn bad_usage_writes_no_file_and_an_unwritable_folder_is_found_before_the_run() {
+    let (_machine, folder) = (together(), folder_with_inputs());
+    let mesh = "rdmakit mesh -d soft --ssh --hostfile hosts.txt --quick";
+    assert_refused(&folder, &format!("{mesh} --many-to-one typo --csv old.csv --html new.html"), "typo");
+    // Not even root can make a file in /proc.
+    for command in ["rdmakit bw -d soft -D 10", mesh] {
+        assert_refused(&folder, &format!("{command} --csv /proc/new.csv"), "its folder takes no new file");
+    }
 }

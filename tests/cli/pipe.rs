@@ -83,3 +83,23 @@ fn when_one_end_dies_in_a_quiet_stream_the_other_fails() {
         }
     }
 }
+
+#[test]
+fn a_closed_stream_is_an_error_and_dev_null_is_not() {
+    let (_machine, folder) = (together(), tempfile::tempdir().unwrap());
+    // Open both ways, as Python's DEVNULL is, and as Rust's runtime reopens a closed descriptor.
+    let null = || File::options().read(true).write(true).open("/dev/null").unwrap();
+    let (listener, host) = listen(null(), "");
+    for (script, stream) in [
+        (format!("rdmakit pipe {host} <&-"), "input"),
+        ("timeout 20 rdmakit pipe --listen -p 0 --bind 127.0.0.1 -d soft >&-".into(), "output"),
+    ] {
+        let ended = crate::outputs::shell(&folder, &script);
+        assert!(
+            ended.status == Some(2) && ended.stderr.contains(&format!("{stream} is closed")),
+            "{ended:?}"
+        );
+    }
+    run(rdmakit(&format!("pipe {host}")).stdin(null())).passes();
+    assert_eq!(listener.wait().status, Some(0));
+}

@@ -52,6 +52,8 @@ pub(super) fn run(command: &Command, arguments: &[OsString], trail: &mut Failure
         return Err(Failure::Shown);
     }
     let options = options::Options::read(command, &words)?;
+    let json_file = options.style.json.as_deref().map(|path| ("--out_json_file", path));
+    crate::host::output::check(json_file.as_slice(), &[]).map_err(Failure::Usage)?;
     let mut session = session::PerftestSession::open(&options, trail)?;
     let table = table::Table::start(&options, &session);
     let (op, sweep) = (options.test.op, options.test.size == options::Size::All);

@@ -9,8 +9,6 @@ use crate::compat::remark;
 use crate::model::{Direction, Mode, Op, Role, Span};
 use crate::report::print;
 use rdmakit_verbs::LinkLayer;
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
 
 const RULE: &str =
     "---------------------------------------------------------------------------------------\n";
@@ -231,8 +229,7 @@ impl<'a> Table<'a> {
             object(&self.test_info),
             object(&results)
         );
-        let file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
-        file.and_then(|mut file| file.write_all(text.as_bytes()))
+        crate::host::output::write(path, text.as_bytes(), 0o600)
             .map_err(|error| Failure::Usage(format!("cannot write {}: {error}", path.display())))
     }
 

@@ -2,7 +2,7 @@
 
 use super::{Snapshot, VERSION};
 use crate::host::input::{self, Input};
-use crate::host::whole_file;
+use crate::host::output;
 use serde::Deserialize;
 use std::io;
 use std::path::Path;
@@ -15,13 +15,15 @@ pub enum LoadError {
     Read(#[from] io::Error),
     #[error("it is not a whole snapshot from `rdmakit doctor --record`: {0}")]
     Malformed(#[from] serde_json::Error),
+    #[error("it is not a snapshot from `rdmakit doctor --record`, as no line starts a JSON document")]
+    NoJson,
     #[error("it has version {0}, and this rdmakit reads up to {VERSION}; use a newer one")]
     Newer(u32),
 }
 
 impl Snapshot {
     pub fn save(&self, path: &Path) -> io::Result<()> {
-        whole_file::write(path, (serde_json::to_string_pretty(self)? + "\n").as_bytes())
+        output::write(path, (serde_json::to_string_pretty(self)? + "\n").as_bytes(), output::PUBLIC)
     }
 
     pub fn load(path: &Path) -> Result<Self, LoadError> {
@@ -30,8 +32,14 @@ impl Snapshot {
             rdmakit_snapshot: u32,
         }
         let text = input::text(Input::open(path)?, LONGEST)?;
-        match serde_json::from_str::<Heading>(&text)?.rdmakit_snapshot {
-            ..=VERSION => Ok(serde_json::from_str(&text)?),
+        // With `2>&1`, other lines surround a snapshot that was recorded to standard output.
+        let mut json = text.as_bytes();
+        if !input::skip_to_json(&mut json, LONGEST)? {
+            return Err(LoadError::NoJson);
+        }
+        let document = || serde_json::Deserializer::from_slice(json);
+        match Heading::deserialize(&mut document())?.rdmakit_snapshot {
+            ..=VERSION => Ok(<Self as Deserialize>::deserialize(&mut document())?),
             newer => Err(LoadError::Newer(newer)),
         }
     }

@@ -1,18 +1,17 @@
 //! The files that a run writes, each whole or not at all.
 
 use super::{Run, csv, html, prometheus};
-use crate::host::whole_file;
+use crate::host::output;
 use crate::report::{escape, print, print_error};
 use std::path::{Path, PathBuf};
-
-/// In place of a file's name.
-pub const STDOUT: &str = "-";
 
 #[derive(Clone, Default)]
 pub struct Files {
     pub html: Option<PathBuf>,
     pub csv: Option<PathBuf>,
     pub prometheus: Option<PathBuf>,
+    /// A document goes to standard output, so the report for people must not.
+    pub stdout_is_taken: bool,
 }
 
 pub(super) type Format = fn(&Run) -> String;
@@ -28,17 +27,13 @@ impl Files {
         self.wanted().next().is_some()
     }
 
-    pub fn takes_stdout(&self) -> bool {
-        self.wanted().any(|(path, _)| path == Path::new(STDOUT))
-    }
-
     /// Tries them all, says which failed, and returns whether none did.
     pub fn write(&self, run: &Run) -> bool {
         let mut all = true;
         for (path, format) in self.wanted() {
-            if path == Path::new(STDOUT) {
+            if output::is_stdout(path) {
                 print(&format(run));
-            } else if let Err(error) = whole_file::write(path, format(run).as_bytes()) {
+            } else if let Err(error) = output::write(path, format(run).as_bytes(), output::PUBLIC) {
                 print_error(&format!("error: cannot write {}: {error}\n", escape(&path.to_string_lossy())));
                 all = false;
             }

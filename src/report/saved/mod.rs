@@ -15,7 +15,7 @@ mod reading;
 mod tests;
 mod text;
 
-pub use files::{Files, STDOUT};
+pub use files::Files;
 #[cfg(test)]
 pub use fuzz::check_formats;
 pub(super) use heat_map::draw as heat_map;
@@ -97,7 +97,7 @@ impl Run {
 
     /// The status tells whether showing it worked, and not how the run went.
     pub fn show(&self, files: &Files) -> ExitCode {
-        if !files.takes_stdout() {
+        if !files.stdout_is_taken {
             out::print(&text::whole(self));
         }
         out::exit_code((!files.write(self)).then_some(Outcome::Untested))

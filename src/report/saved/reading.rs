@@ -37,17 +37,17 @@ impl<R: Read> Read for Meter<'_, R> {
     }
 }
 
-struct Fields<'a>(&'a Cell<Used>);
+struct Fields<'a>(&'a Cell<Used>, &'a mut Object);
 
 impl<'de> Visitor<'de> for Fields<'_> {
-    type Value = (Object, Option<Pairs>);
+    type Value = Option<Pairs>;
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("an object")
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let (mut fields, mut pairs) = (Object::new(), None);
+        let (fields, mut pairs) = (self.1, None);
         while let Some(name) = map.next_key::<String>()? {
             if name != "pairs" || pairs.is_some() {
                 fields.insert(name, map.next_value()?);
@@ -61,12 +61,19 @@ impl<'de> Visitor<'de> for Fields<'_> {
                 self.0.set(before);
             }))?;
         }
-        Ok((fields, pairs))
+        Ok(pairs)
     }
 }
 
+/// How much text may come before or after the document.
+const MOST_OTHER_TEXT: u64 = 16 << 20;
+
 fn malformed(why: impl std::fmt::Display) -> String {
     format!("not a whole run as `--json` prints it: {why}")
+}
+
+fn not_a_run(why: &str) -> String {
+    format!("it is not a saved run, as {why}; save one with `rdmakit COMMAND --json > run.json`")
 }
 
 /// Takes a field out of `fields`.
@@ -91,9 +98,23 @@ pub(super) fn fields(mut from: impl BufRead) -> Result<(Object, Option<Pairs>), 
     parse(from)
 }
 
-fn parse(from: impl Read) -> Result<(Object, Option<Pairs>), String> {
-    let used = Cell::default();
-    let mut json = serde_json::Deserializer::from_reader(Meter(from, &used));
-    let fields = json.deserialize_map(Fields(&used)).and_then(|fields| json.end().map(|()| fields));
-    fields.map_err(|error| if error.is_io() { io::Error::from(error).to_string() } else { malformed(error) })
+/// Other lines may surround the document, since `2>&1` puts progress and warnings in the same file.
+fn parse(mut from: impl BufRead) -> Result<(Object, Option<Pairs>), String> {
+    let next_document =
+        |from: &mut _| input::skip_to_json(from, MOST_OTHER_TEXT).map_err(|error| error.to_string());
+    if !next_document(&mut from)? {
+        return Err(not_a_run("no line starts a JSON document"));
+    }
+    let (used, mut fields) = (Cell::default(), Object::new());
+    let mut json = serde_json::Deserializer::from_reader(Meter(&mut from, &used));
+    match json.deserialize_map(Fields(&used, &mut fields)) {
+        Err(error) if error.is_io() => Err(io::Error::from(error).to_string()),
+        Err(error) if fields.contains_key("schema") || error.is_eof() => Err(malformed(error)),
+        Ok(pairs) if fields.contains_key("schema") => match next_document(&mut from)? {
+            // Showing only the first could hide a later failure.
+            true => Err("it holds more than one JSON document; save each run in a file of its own".into()),
+            false => Ok((fields, pairs)),
+        },
+        _ => Err(not_a_run("it has no `schema` field")),
+    }
 }
