@@ -1,4 +1,4 @@
-//! Opening the port and GID that a path starts from.
+//! Opens the device, port and GID that a path starts from, and checks the port's health during a run.
 
 use crate::host::DeviceKind;
 use crate::host::inventory::SOFT;
@@ -14,13 +14,13 @@ use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
-/// Set to anything to make the soft device send each packet by itself.
+/// An environment variable. Any value makes the soft device send each packet by itself.
 const NO_OFFLOAD_VARIABLE: &str = "RDMAKIT_NO_GSO";
 
-/// Each address of the soft device is a device of its own, with a thread.
-const MOST_OPEN: usize = 64;
+/// The most devices that one session may open. Each address of the soft device counts, and has a thread.
+const MAX_OPEN: usize = 64;
 
-/// One end of a path, as its own host needs to know it.
+/// The device, port, GID and partition that one end of a path uses.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PortSelection {
     pub device: Name,
@@ -29,7 +29,7 @@ pub struct PortSelection {
     pub gid_type: GidType,
     pub gid_index: u8,
     pub pkey_index: u16,
-    /// If not, a soft device must listen on RoCE's own UDP port.
+    /// Whether the peer is a soft device. If not, a soft device here must listen on RoCE's own UDP port.
     pub peer_is_soft: bool,
 }
 
@@ -48,7 +48,7 @@ impl PortSelection {
     }
 }
 
-/// A port that is ready for queue pairs.
+/// An open, active port that is ready for queue pairs.
 #[derive(Clone)]
 pub struct Adapter {
     pub(super) context: Context,
@@ -56,7 +56,7 @@ pub struct Adapter {
     pub(super) kind: DeviceKind,
     pub(super) attr: PortAttr,
     netdev: Option<Name>,
-    /// With the index that the GID has now.
+    /// The port's selection, updated with the index that its GID has now.
     pub(super) at: PortSelection,
 }
 
@@ -70,9 +70,9 @@ impl Adapters {
         let soft = (at.device.as_str() == SOFT).then(|| SocketAddr::new(at.gid.ip(), udp_port));
         let key = (at.device.clone(), soft);
         if !self.0.contains_key(&key) {
-            if self.0.len() >= MOST_OPEN {
+            if self.0.len() >= MAX_OPEN {
                 return Err(Fault::Refused {
-                    why: format!("one session may open at most {MOST_OPEN} devices"),
+                    why: format!("one session may open at most {MAX_OPEN} devices"),
                 });
             }
             let context = open(&at.device, soft)?;
@@ -80,7 +80,7 @@ impl Adapters {
             self.0.insert(key.clone(), (context, pd));
         }
         let (context, pd) = self.0[&key].clone();
-        // Events from before now are no part of the run that is about to start.
+        // Discard earlier events, which do not concern the run that is about to start.
         while context.poll_event()?.is_some() {}
         let attr = context.query_port(at.port)?;
         if attr.state != PortState::Active {
@@ -127,7 +127,8 @@ impl Adapter {
         self.context.attr().max_queue_depth
     }
 
-    /// For the memory that this end's requests name. An iWARP read is answered with a write into it.
+    /// The access that the buffer of this end's own requests needs. iWARP answers a read with a write into
+    /// it.
     pub(super) fn sink_access(&self, plan: &Plan) -> Access {
         let reads = plan.op == Op::Read || plan.reads_back();
         if reads && self.context.attr().transport == Transport::Iwarp {
@@ -137,12 +138,13 @@ impl Adapter {
         }
     }
 
-    /// What ails the port, if anything. Worth asking when requests have failed at either end.
+    /// What is wrong with the port, if anything. Ask this when requests have failed at either end.
     pub fn fault(&self) -> Option<Fault> {
         self.check_health().err()
     }
 
-    /// For a call that failed while a run that pins `wanted` bytes in all was being set up.
+    /// Replaces `fault` with `Fault::Memlock` if the locked-memory limit explains it. `wanted` is all that
+    /// the run pins, in bytes.
     pub(super) fn or_memlock(&self, fault: Fault, wanted: u64) -> Fault {
         let needed = (process::pinned_bytes() + wanted).next_multiple_of(1 << 10);
         match (&fault, process::memlock_limit().filter(|_| self.kind != DeviceKind::Soft)) {
@@ -176,7 +178,7 @@ impl Adapter {
         Ok(())
     }
 
-    /// As `check_events`, but also asks the port, since not every driver raises an event.
+    /// As `check_events`, but also queries the port, since not every driver raises an event.
     pub(super) fn check_health(&self) -> Result<(), Fault> {
         self.check_events()?;
         let down = self.context.query_port(self.at.port).is_ok_and(|port| port.state != PortState::Active);

@@ -1,31 +1,33 @@
-//! Where each message lies in registered memory, and the request that moves it.
+//! The buffers of a run: where each message lies in registered memory, and the work request that moves it.
 
-use super::Grid;
+use super::Alignment;
 use super::memory::{self, MemorySource};
 use super::pattern::Pattern;
 use crate::model::{Fault, Mode, Op, Plan, Role};
 use rdmakit_verbs::{Access, MemoryRegion, ProtectionDomain, RemoteAddress, RemoteKey, SendRequest, Slice};
 
-/// The widest that cache lines come.
+/// The largest cache line of any processor in use.
 const CACHE_LINE: usize = 128;
-/// Small messages move across this much, so that they do not all contend for one line.
-const CYCLE: usize = 4096;
-/// Beyond this, queue pairs whose payloads nobody looks at share their memory.
+/// Small messages take turns at the slots within this many bytes, so that they do not contend for one cache
+/// line.
+const SMALL_MESSAGE_SPREAD: usize = 4096;
+/// Above this total, queue pairs share their memory unless their payloads are read.
 const SHARE_ABOVE: usize = 64 << 20;
-/// Payloads are made and checked this much at a time, which stays in the first-level cache.
+/// Payloads are made and checked in chunks of this size, which stay in the first-level cache.
 const CHUNK: usize = 16 << 10;
 
-/// The same on both ends, and for both regions of an end.
+/// How a buffer is divided: into an area for each queue pair, and each area into slots of one message. Both
+/// ends use the same layout for both their buffers.
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
     pub(super) size: usize,
     stride: usize,
-    /// For each queue pair.
+    /// The slots in each area.
     pub(super) slots: usize,
     areas: usize,
-    /// From one queue pair's first slot to the next one's.
+    /// The bytes from the start of one area to the next.
     pitch: usize,
-    /// What a receive takes beyond `size`.
+    /// The bytes that a receive needs beyond `size`.
     header: usize,
 }
 
@@ -38,7 +40,7 @@ impl Layout {
         let slots = if plan.verify.is_some() {
             2 * plan.depth as usize
         } else {
-            1 << (CYCLE / stride).max(1).ilog2()
+            1 << (SMALL_MESSAGE_SPREAD / stride).max(1).ilog2()
         };
         let unread = plan.verify.is_none() && plan.mode == Mode::Bandwidth;
         Self {
@@ -51,13 +53,13 @@ impl Layout {
         }
     }
 
-    /// For messages of `size` in buffers made for `largest`. Each queue pair has at least a page, across
-    /// which the small messages of a bandwidth test move.
-    pub(super) fn on_grid(largest: &Plan, size: u32, grid: Grid) -> Self {
+    /// perftest's layout, for messages of `size` in buffers made for `largest`. Each queue pair has at least
+    /// a page, within which the small messages of a bandwidth test take turns.
+    pub(super) fn aligned(largest: &Plan, size: u32, alignment: Alignment) -> Self {
         let (size, header) = (size as usize, largest.features.service.receive_header());
-        let stride = (size + header).next_multiple_of(grid.line);
-        let pitch = (largest.size as usize + header).max(grid.page).next_multiple_of(grid.line);
-        let slots = if largest.mode == Mode::Bandwidth { (grid.page / stride).max(1) } else { 1 };
+        let stride = (size + header).next_multiple_of(alignment.line);
+        let pitch = (largest.size as usize + header).max(alignment.page).next_multiple_of(alignment.line);
+        let slots = if largest.mode == Mode::Bandwidth { (alignment.page / stride).max(1) } else { 1 };
         let areas = (largest.qps as usize).min(SHARE_ABOVE / pitch).max(1);
         Self { size, stride, slots, areas, pitch, header }
     }
@@ -71,12 +73,12 @@ impl Layout {
     }
 
     #[inline]
-    pub(super) fn offset(&self, lane: usize, slot: u64) -> usize {
-        lane % self.areas * self.pitch + (slot % self.slots as u64) as usize * self.stride
+    pub(super) fn offset(&self, qp_index: usize, slot: u64) -> usize {
+        qp_index % self.areas * self.pitch + (slot % self.slots as u64) as usize * self.stride
     }
 }
 
-/// A region laid out in slots.
+/// A memory region and its layout.
 pub(super) struct Buffer {
     pub(super) region: MemoryRegion,
     pub(super) layout: Layout,
@@ -113,15 +115,15 @@ impl Buffer {
     }
 
     #[inline]
-    pub(super) fn slot(&self, lane: usize, slot: u64) -> Result<Slice<'_>, Fault> {
-        let offset = self.layout.offset(lane, slot);
+    pub(super) fn slot(&self, qp_index: usize, slot: u64) -> Result<Slice<'_>, Fault> {
+        let offset = self.layout.offset(qp_index, slot);
         Ok(self.region.slice(offset..offset + self.layout.size)?)
     }
 
-    /// The slot as a receive needs it.
+    /// A slot with room for a datagram's header, as a receive needs it.
     #[inline]
-    pub(super) fn landing(&self, lane: usize, slot: u64) -> Result<Slice<'_>, Fault> {
-        let offset = self.layout.offset(lane, slot);
+    pub(super) fn receive_slot(&self, qp_index: usize, slot: u64) -> Result<Slice<'_>, Fault> {
+        let offset = self.layout.offset(qp_index, slot);
         Ok(self.region.slice(offset..offset + self.layout.size + self.layout.header)?)
     }
 
@@ -157,7 +159,7 @@ impl Buffer {
     }
 }
 
-/// What an end's own requests use.
+/// The buffer and the targets of the requests that this end posts.
 pub(super) struct Outgoing {
     /// The source of sends and writes, and the sink of reads and atomics.
     pub(super) buffer: Buffer,
@@ -165,18 +167,18 @@ pub(super) struct Outgoing {
     pub(super) inline: bool,
     /// The peer's buffer, once connected.
     pub(super) target: RemoteAddress,
-    /// In its place, from a peer that names a buffer for each queue pair.
-    pub(super) lane_targets: Vec<RemoteAddress>,
+    /// Used in place of `target` with a peer that names a buffer for each queue pair.
+    pub(super) qp_targets: Vec<RemoteAddress>,
 }
 
 impl Outgoing {
     pub(super) fn new(buffer: Buffer, op: Op, inline: bool) -> Self {
         let target = RemoteAddress { address: 0, key: RemoteKey(0) };
-        Self { buffer, op, inline, target, lane_targets: Vec::new() }
+        Self { buffer, op, inline, target, qp_targets: Vec::new() }
     }
 
-    /// The request that moves `local` to or from `remote_offset`. A compare-and-swap moves its
-    /// target on from `message`, which is also the immediate value.
+    /// The request that moves `local` to or from `remote_offset`. `message` is the immediate value, and the
+    /// value that a compare-and-swap expects and increments.
     #[inline]
     pub(super) fn request<'a>(
         &self,
@@ -200,16 +202,17 @@ impl Outgoing {
         if self.inline { request.inline() } else { request }
     }
 
-    /// Message `message` from and to its own slot.
+    /// The request for message number `message`, which uses the same slot at both ends.
     #[inline]
-    pub(super) fn plain_request(&self, lane: usize, message: u64) -> Result<SendRequest<'_>, Fault> {
-        let (target, area) = self.lane_targets.get(lane).map_or((self.target, lane), |&target| (target, 0));
+    pub(super) fn plain_request(&self, qp_index: usize, message: u64) -> Result<SendRequest<'_>, Fault> {
+        let (target, area) =
+            self.qp_targets.get(qp_index).map_or((self.target, qp_index), |&target| (target, 0));
         let remote = target.offset(self.buffer.layout.offset(area, message) as u64);
-        Ok(self.request_at(self.buffer.slot(lane, message)?, remote, message))
+        Ok(self.request_at(self.buffer.slot(qp_index, message)?, remote, message))
     }
 }
 
-/// The rights that the peer's requests need, and no others.
+/// The access that the peer's requests need, and no more.
 pub(super) fn remote_access(plan: &Plan) -> Access {
     match plan.op {
         Op::Write if plan.reads_back() => Access::REMOTE_WRITE | Access::REMOTE_READ,

@@ -1,4 +1,4 @@
-//! A message channel on the path that was chosen, set up over the control connection.
+//! Sets up a message channel on a chosen path, with the hellos carried over the control connection.
 
 use super::adapter::Adapter;
 use super::{Address, ConnectionParams};
@@ -16,20 +16,20 @@ pub struct ChannelEndpoint {
 }
 
 impl ChannelEndpoint {
-    /// With a `peer`, a hello that leads anywhere else is refused.
+    /// If `peer` is given, a hello that names any other address is refused.
     pub fn new(
         adapter: Adapter,
         mut config: Config,
-        wiring: &ConnectionParams,
+        params: &ConnectionParams,
         peer: Option<&Address>,
     ) -> Result<Self, Fault> {
-        if wiring.flow_label.is_some() {
+        if params.flow_label.is_some() {
             return Err(Fault::Unsupported { what: "the channel takes no --flow-label".into() });
         }
         numa::bind_to_device_node(&adapter.at.device);
-        (config.traffic_class, config.service_level) = (wiring.traffic_class, wiring.service_level);
+        (config.traffic_class, config.service_level) = (params.traffic_class, params.service_level);
         let mut route = Route::new(adapter.at.port, adapter.at.gid_index);
-        (route.pkey_index, route.mtu) = (adapter.at.pkey_index, Some(wiring.mtu));
+        (route.pkey_index, route.mtu) = (adapter.at.pkey_index, Some(params.mtu));
         (route.peer_gid, route.peer_lid) = (peer.map(|peer| peer.gid), peer.map(|peer| peer.lid));
         route.peer_udp_port = peer.map(|peer| peer.soft.map_or(ROCE_V2_PORT, |soft| soft.udp_port));
         let endpoint = Endpoint::new(&adapter.context, route, &config)

@@ -1,4 +1,4 @@
-//! Measuring the message channel, through the API that an application would use.
+//! `ChannelRunner`: measures the message channel, through the API that an application would use.
 
 use super::adapter::Adapter;
 use super::channel_endpoint::ChannelEndpoint;
@@ -14,22 +14,22 @@ use std::time::{Duration, Instant};
 
 /// The entries of each queue that the channel keeps for its own messages.
 const CONTROL_SLOTS: u32 = 3;
-/// Turns between two looks at the clock and the watcher.
-const TURNS: u32 = 32;
-const STALL: Duration = Duration::from_secs(15);
+/// Loop iterations between two checks of the clock and the `RunControl`.
+const ITERATIONS_PER_CHECK: u32 = 32;
+const STALL_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(super) struct ChannelRunner {
-    conduit: ChannelEndpoint,
+    endpoint: ChannelEndpoint,
     plan: Plan,
     role: Role,
     sent: u64,
     received: u64,
-    /// The peer has finished sending.
+    /// Whether the peer has finished sending.
     ended: bool,
     expected: Vec<u8>,
 }
 
-/// Every message fits one buffer, so none is copied.
+/// The channel's settings for `plan`. Every message fits one buffer, so none is copied.
 fn config(plan: &Plan, deepest: u32) -> Config {
     let mut config = Config::default();
     config.depth = (plan.depth + CONTROL_SLOTS).min(deepest);
@@ -38,7 +38,7 @@ fn config(plan: &Plan, deepest: u32) -> Config {
     config
 }
 
-/// `None` where the call would have had to wait.
+/// Turns `WouldBlock` into `None`.
 fn ready<T>(outcome: rdmakit_channel::Result<T>) -> Result<Option<T>, Fault> {
     match outcome {
         Err(Error::WouldBlock) => Ok(None),
@@ -46,38 +46,38 @@ fn ready<T>(outcome: rdmakit_channel::Result<T>) -> Result<Option<T>, Fault> {
     }
 }
 
-/// The pace of a loop: its deadline, and its looks at the watcher.
-struct Pace<'a> {
-    watch: &'a mut dyn RunControl,
-    turns: u32,
+/// The periodic work of the channel's loops: asking the `RunControl`, and noticing a stall.
+struct LoopChecks<'a> {
+    control: &'a mut dyn RunControl,
+    iterations: u32,
     stopping: bool,
     now: Instant,
-    /// When the count last changed, for an end that expects it to.
+    /// The message count and when it last changed. `None` for an end that expects no progress.
     moved: Option<(u64, Instant)>,
 }
 
-impl<'a> Pace<'a> {
-    fn new(watch: &'a mut dyn RunControl, expects: bool) -> Self {
+impl<'a> LoopChecks<'a> {
+    fn new(control: &'a mut dyn RunControl, expects: bool) -> Self {
         let now = Instant::now();
-        Self { watch, turns: 0, stopping: false, now, moved: expects.then_some((0, now)) }
+        Self { control, iterations: 0, stopping: false, now, moved: expects.then_some((0, now)) }
     }
 
-    /// Returns whether it read the clock.
-    fn turn(&mut self, messages: u64, slept: bool) -> Result<bool, Fault> {
-        self.turns += 1;
-        if self.turns < TURNS && !slept {
+    /// Call once an iteration. Returns whether it read the clock.
+    fn iterate(&mut self, messages: u64, slept: bool) -> Result<bool, Fault> {
+        self.iterations += 1;
+        if self.iterations < ITERATIONS_PER_CHECK && !slept {
             return Ok(false);
         }
-        match self.watch.check(messages, Duration::ZERO) {
+        match self.control.check(messages, Duration::ZERO) {
             Flow::Continue => {}
             Flow::Stop => self.stopping = true,
             Flow::Abandon => return Err(Fault::Abandoned),
         }
-        (self.turns, self.now) = (0, Instant::now());
+        (self.iterations, self.now) = (0, Instant::now());
         match self.moved {
             Some((before, _)) if before != messages => self.moved = Some((messages, self.now)),
-            Some((_, since)) if self.now - since > STALL => {
-                return Err(Fault::Stalled { seconds: STALL.as_secs() });
+            Some((_, since)) if self.now - since > STALL_TIMEOUT => {
+                return Err(Fault::Stalled { seconds: STALL_TIMEOUT.as_secs() });
             }
             _ => {}
         }
@@ -94,13 +94,13 @@ impl ChannelRunner {
         adapter: Adapter,
         plan: &Plan,
         role: Role,
-        wiring: &ConnectionParams,
+        params: &ConnectionParams,
         peer: Option<&Address>,
     ) -> Result<Self, Fault> {
         let config = config(plan, adapter.context.attr().max_queue_depth);
         let expected = vec![0; if plan.verify.is_some() { plan.size as usize } else { 0 }];
         Ok(Self {
-            conduit: ChannelEndpoint::new(adapter, config, wiring, peer)?,
+            endpoint: ChannelEndpoint::new(adapter, config, params, peer)?,
             plan: plan.clone(),
             role,
             sent: 0,
@@ -110,9 +110,9 @@ impl ChannelRunner {
         })
     }
 
-    /// Returns whether there was room.
+    /// Sends one message if there is room, and returns whether there was.
     fn try_send(&mut self) -> Result<bool, Fault> {
-        let (sender, size) = (self.conduit.channel()?.halves().0, self.plan.size as usize);
+        let (sender, size) = (self.endpoint.channel()?.halves().0, self.plan.size as usize);
         let Some(buffer) = ready(sender.reserve())? else { return Ok(false) };
         if let Some(seed) = self.plan.verify {
             let place = buffer
@@ -125,9 +125,9 @@ impl ChannelRunner {
         Ok(true)
     }
 
-    /// Returns whether a message had come.
+    /// Receives one message if one has come, and returns whether one had.
     fn try_receive(&mut self) -> Result<bool, Fault> {
-        let Some(outcome) = ready(self.conduit.channel()?.recv())? else { return Ok(false) };
+        let Some(outcome) = ready(self.endpoint.channel()?.recv())? else { return Ok(false) };
         self.ended = outcome.is_none();
         let Some(message) = outcome else { return Ok(false) };
         if let Some(seed) = self.plan.verify {
@@ -145,33 +145,37 @@ impl ChannelRunner {
         Ok(true)
     }
 
-    /// Waits a little for the halves that could not go on. Returns whether it may have slept.
-    fn rest(&mut self, pace: &Pace<'_>, (sending, receiving): (bool, bool)) -> Result<bool, Fault> {
+    /// Waits briefly for the halves that could not go on. Returns whether it may have slept.
+    fn wait_idle(
+        &mut self,
+        checks: &LoopChecks<'_>,
+        (sending, receiving): (bool, bool),
+    ) -> Result<bool, Fault> {
         if !self.plan.events {
-            // Soft's other end may need this very CPU.
-            if pace.turns + 1 == TURNS && self.conduit.is_software() {
+            // On a software device, the other end may need this very CPU.
+            if checks.iterations + 1 == ITERATIONS_PER_CHECK && self.endpoint.is_software() {
                 std::thread::yield_now();
             }
             return Ok(false);
         }
-        let (sender, receiver) = self.conduit.channel()?.halves();
+        let (sender, receiver) = self.endpoint.channel()?.halves();
         let wanted = |wanted: bool| if wanted { PollFlags::POLLIN } else { PollFlags::empty() };
         let mut fds = [
             PollFd::new(sender.as_fd(), wanted(sending)),
             PollFd::new(receiver.as_fd(), wanted(receiving && !self.ended)),
         ];
-        // Whatever the outcome, the next call tells what it means.
+        // The outcome is ignored, since the next call on the channel reports any error.
         let _ = poll(&mut fds, 5u8);
         Ok(true)
     }
 
-    fn stream(&mut self, pace: &mut Pace<'_>) -> Result<InitiatorStats, Fault> {
+    fn stream(&mut self, checks: &mut LoopChecks<'_>) -> Result<InitiatorStats, Fault> {
         let (limit, both) = (self.plan.limit_for(self.role), self.plan.initiates(self.role.peer()));
         let mut meter = limit.steady.map(|span| Meter::new(span, 4 * u64::from(self.plan.depth)));
         let (started, mut steady, mut ending) = (Instant::now(), None, false);
         loop {
             ending |= limit.count == Some(self.sent);
-            if ending && ready(self.conduit.channel()?.halves().0.finish())?.is_some() {
+            if ending && ready(self.endpoint.channel()?.halves().0.finish())?.is_some() {
                 return Ok(InitiatorStats {
                     whole: Span { messages: self.sent, elapsed: started.elapsed() },
                     steady,
@@ -179,51 +183,52 @@ impl ChannelRunner {
                 });
             }
             let moved = (!ending && self.try_send()?) | (both && self.try_receive()?);
-            let slept = !moved && self.rest(pace, (true, both))?;
-            if pace.turn(self.sent + self.received, slept)? && !ending {
-                let total = Span { messages: self.sent, elapsed: pace.now - started };
+            let slept = !moved && self.wait_idle(checks, (true, both))?;
+            if checks.iterate(self.sent + self.received, slept)? && !ending {
+                let total = Span { messages: self.sent, elapsed: checks.now - started };
                 steady = meter.as_mut().and_then(|meter| meter.sample(total));
-                ending =
-                    steady.is_some() || pace.stopping || limit.time.is_some_and(|time| total.elapsed >= time);
+                ending = steady.is_some()
+                    || checks.stopping
+                    || limit.time.is_some_and(|time| total.elapsed >= time);
             }
         }
     }
 
-    /// Tries `step` until it succeeds. Gives up with false if `stoppable` and the watcher says stop.
+    /// Repeats `step` until it succeeds. Returns false if `stoppable` and the `RunControl` says stop first.
     fn until(
         &mut self,
-        pace: &mut Pace<'_>,
+        checks: &mut LoopChecks<'_>,
         stoppable: bool,
         step: fn(&mut Self) -> Result<bool, Fault>,
         sending: bool,
     ) -> Result<bool, Fault> {
         while !step(self)? {
-            if stoppable && pace.stopping {
+            if stoppable && checks.stopping {
                 return Ok(false);
             }
-            let slept = self.rest(pace, (sending, !sending))?;
-            pace.turn(self.received, slept)?;
+            let slept = self.wait_idle(checks, (sending, !sending))?;
+            checks.iterate(self.received, slept)?;
         }
         Ok(true)
     }
 
-    fn rally(&mut self, pace: &mut Pace<'_>) -> Result<InitiatorStats, Fault> {
+    fn round_trips(&mut self, checks: &mut LoopChecks<'_>) -> Result<InitiatorStats, Fault> {
         let (limit, mut samples) = (self.plan.limit, Samples::new()?);
         let mut meter = limit.steady.map(|span| Meter::new(span, 200));
         let (started, mut whole, mut steady) = (Instant::now(), Span::default(), false);
         while limit.count != Some(self.received)
             && !steady
-            && !pace.stopping
+            && !checks.stopping
             && limit.time.is_none_or(|time| whole.elapsed < time)
         {
             let sent = Instant::now();
-            self.until(pace, false, Self::try_send, true)?;
-            self.until(pace, false, Self::try_receive, false)?;
+            self.until(checks, false, Self::try_send, true)?;
+            self.until(checks, false, Self::try_receive, false)?;
             let answered = Instant::now();
             samples.record(answered - sent);
             whole = Span { messages: self.received, elapsed: answered - started };
             steady = meter.as_mut().is_some_and(|meter| meter.sample(whole).is_some());
-            pace.turn(self.received, false)?;
+            checks.iterate(self.received, false)?;
         }
         Ok(InitiatorStats {
             whole,
@@ -236,37 +241,37 @@ impl ChannelRunner {
 
 impl Runner for ChannelRunner {
     fn address(&self) -> Address {
-        self.conduit.address()
+        self.endpoint.address()
     }
 
     fn connect(&mut self, peer: &Address, _: &ConnectionParams) -> Result<(), Fault> {
-        let (sender, receiver) = self.conduit.connect(peer)?.halves();
+        let (sender, receiver) = self.endpoint.connect(peer)?.halves();
         sender.set_nonblocking(true);
         receiver.set_nonblocking(true);
         Ok(())
     }
 
-    fn initiate(&mut self, watch: &mut dyn RunControl) -> Result<Option<InitiatorStats>, Fault> {
-        let mut pace = Pace::new(watch, true);
+    fn initiate(&mut self, control: &mut dyn RunControl) -> Result<Option<InitiatorStats>, Fault> {
+        let mut checks = LoopChecks::new(control, true);
         match self.plan.mode {
             _ if !self.plan.initiates(self.role) => Ok(None),
-            Mode::Bandwidth => self.stream(&mut pace).map(Some),
-            Mode::Latency => self.rally(&mut pace).map(Some),
+            Mode::Bandwidth => self.stream(&mut checks).map(Some),
+            Mode::Latency => self.round_trips(&mut checks).map(Some),
         }
     }
 
-    fn serve(&mut self, watch: &mut dyn RunControl) -> Result<(), Fault> {
-        let mut pace = Pace::new(watch, false);
+    fn serve(&mut self, control: &mut dyn RunControl) -> Result<(), Fault> {
+        let mut checks = LoopChecks::new(control, false);
         let echoes = self.plan.mode == Mode::Latency && !self.plan.initiates(self.role);
-        while self.until(&mut pace, true, Self::try_receive, false)?
-            && (!echoes || self.until(&mut pace, true, Self::try_send, true)?)
+        while self.until(&mut checks, true, Self::try_receive, false)?
+            && (!echoes || self.until(&mut checks, true, Self::try_send, true)?)
         {
-            pace.turn(self.received, false)?;
+            checks.iterate(self.received, false)?;
         }
         Ok(())
     }
 
-    /// The sender has had the channel's receipt, so everything has been read by now.
+    /// The sender has had the channel's receipt by now, so everything has been read.
     fn verify_count(&mut self, sent: u64, _: &mut dyn RunControl) -> Result<(), Fault> {
         let right = self.plan.mode == Mode::Latency || self.received == sent;
         if right { Ok(()) } else { Err(Fault::WrongCount { sent, received: self.received }) }

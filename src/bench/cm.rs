@@ -1,6 +1,6 @@
-//! Connecting a run's queue pairs through librdmacm, as most applications do and as iWARP must.
+//! Connects a run's queue pairs through librdmacm, as most applications do and as iWARP must.
 //!
-//! The client dials one queue pair after another, so the server's are paired with them in order.
+//! The client connects one queue pair after another, so the server's are paired with them in order.
 
 use super::Adapter;
 use crate::model::Fault;
@@ -10,13 +10,11 @@ use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-const RESOLVING: Duration = Duration::from_secs(2);
-/// The kernel may give up on a neighbour that has not answered yet long before its time.
-const RESOLVE_ATTEMPTS: u32 = 3;
-const CONNECTING: Duration = Duration::from_secs(8);
-/// Longer than the client can take over one queue pair, so that the failure is the client's to describe.
-const AWAITING: Duration = Duration::from_secs(30);
-const SLICE: Duration = Duration::from_millis(50);
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
+/// Longer than the client can take over one queue pair, so that the client fails first and reports why.
+const ACCEPT_TIMEOUT: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const LOCAL_ERRNOS: [i32; 6] =
     [libc::EACCES, libc::EPERM, libc::EMFILE, libc::ENFILE, libc::ENOMEM, libc::EOPNOTSUPP];
 
@@ -34,13 +32,13 @@ impl CmEnds {
         Some(Self { client, server, traffic_class: path.traffic_class })
     }
 
-    /// Without one, librdmacm takes the class that the host has configured.
+    /// The type of service to ask for. Without one, librdmacm takes the class that the host has configured.
     fn tos(&self) -> Option<u8> {
         Some(self.traffic_class).filter(|&class| class != 0)
     }
 }
 
-/// Dropping these disconnects the queue pairs.
+/// One connection for each queue pair. Dropping them disconnects the queue pairs.
 pub type Routes = Vec<CmConnection>;
 
 fn failed(error: rdmakit_verbs::Error) -> Fault {
@@ -49,45 +47,57 @@ fn failed(error: rdmakit_verbs::Error) -> Fault {
             Fault::Unsupported { what: format!("-R needs the package librdmacm; {error}") }
         }
         rdmakit_verbs::Error::NoCm => Fault::NoCm,
-        // What is wrong within this host says nothing of the way to the other.
+        // An error within this host says nothing about the path to the other.
         _ if error.raw_os_error().is_none_or(|errno| LOCAL_ERRNOS.contains(&errno)) => error.into(),
         _ => Fault::Cm { refused: error.raw_os_error() == Some(libc::ECONNREFUSED), text: error.to_string() },
     }
 }
 
-/// The figures must be those of the port that the report names.
-fn join(mut route: CmConnection, qp: &mut QueuePair, adapter: &Adapter) -> Result<CmConnection, Fault> {
+/// Connects `qp`, unless librdmacm chose another port: the figures must be those of the port that the report
+/// names.
+fn connect_qp(mut route: CmConnection, qp: &mut QueuePair, adapter: &Adapter) -> Result<CmConnection, Fault> {
     let at = &adapter.at;
     if (route.device(), route.port()) != (at.device.as_str(), at.port) {
         let (device, port) = (crate::name::Name::new(route.device()), route.port());
         let text = format!("librdmacm goes through {device}/{port} rather than {}/{}", at.device, at.port);
         return Err(Fault::Cm { text, refused: false });
     }
-    route.connect(qp, crate::model::MAX_READS, CONNECTING).map_err(failed)?;
+    route.connect(qp, crate::model::MAX_READS, CONNECT_TIMEOUT).map_err(failed)?;
     Ok(route)
 }
 
-/// The client's part. `port` is the server's listener's.
-pub fn dial(qps: &mut [QueuePair], adapter: &Adapter, ends: &CmEnds, port: u16) -> Result<Routes, Fault> {
-    let to = SocketAddr::new(ends.server, port);
-    let resolve = || CmConnection::resolve(Some(ends.client), to, ends.tos(), RESOLVING);
-    let one = |qp| {
-        let mut route = resolve();
-        for _ in 1..RESOLVE_ATTEMPTS {
-            if route.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ETIMEDOUT)) {
-                std::thread::sleep(SLICE);
-                route = resolve();
-            }
+/// Resolves the route to `to`, in up to `attempts` tries. The kernel may give up on a neighbour that has not
+/// answered yet long before `timeout`.
+pub fn resolve(
+    from: Option<IpAddr>,
+    to: SocketAddr,
+    tos: Option<u8>,
+    timeout: Duration,
+    attempts: u32,
+) -> rdmakit_verbs::Result<CmConnection> {
+    match CmConnection::resolve(from, to, tos, timeout) {
+        Err(error) if attempts > 1 && error.raw_os_error() == Some(libc::ETIMEDOUT) => {
+            std::thread::sleep(POLL_INTERVAL);
+            resolve(from, to, tos, timeout, attempts - 1)
         }
+        outcome => outcome,
+    }
+}
+
+/// Connects the client's queue pairs to the server's listener on `port`.
+pub fn dial(qps: &mut [QueuePair], adapter: &Adapter, ends: &CmEnds, port: u16) -> Result<Routes, Fault> {
+    let one = |qp| {
+        let route =
+            resolve(Some(ends.client), SocketAddr::new(ends.server, port), ends.tos(), RESOLVE_TIMEOUT, 3);
         if crate::interrupt::requested() {
             return Err(Fault::Abandoned);
         }
-        join(route.map_err(failed)?, qp, adapter)
+        connect_qp(route.map_err(failed)?, qp, adapter)
     };
     qps.iter_mut().map(one).collect()
 }
 
-/// The server's part.
+/// The server's librdmacm listener for one run.
 pub struct CmAcceptor {
     listener: CmListener,
     client: IpAddr,
@@ -103,7 +113,8 @@ impl CmAcceptor {
         self.listener.local_addr().port()
     }
 
-    /// Requests from any address but the client's are refused. Gives up once the client has `given_up`.
+    /// Connects the server's queue pairs. Requests from any address but the client's are refused. Stops once
+    /// `given_up` says that the client has.
     pub fn accept(
         mut self,
         qps: &mut [QueuePair],
@@ -112,10 +123,10 @@ impl CmAcceptor {
     ) -> Result<Routes, Fault> {
         let one = |qp| {
             let started = Instant::now();
-            while started.elapsed() < AWAITING {
-                let request = self.listener.next_request(SLICE).map_err(failed)?;
+            while started.elapsed() < ACCEPT_TIMEOUT {
+                let request = self.listener.next_request(POLL_INTERVAL).map_err(failed)?;
                 match request.filter(|request| request.peer() == Some(self.client)) {
-                    Some(request) => return join(request, qp, adapter),
+                    Some(request) => return connect_qp(request, qp, adapter),
                     None if given_up() => return Err(Fault::Abandoned),
                     None => {}
                 }

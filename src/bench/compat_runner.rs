@@ -1,9 +1,10 @@
-//! One end of a test whose other end may be another program. It runs the usual loops, but keeps its
-//! queue pairs and buffers from one size to the next, and lays its messages out as perftest expects.
+//! `CompatRunner`: one end of a test whose other end may be perftest or `ibv_rc_pingpong`. It runs the usual
+//! loops, but keeps its queue pairs and buffers from one size to the next, and lays its messages out as
+//! perftest expects.
 
 use super::adapter::Adapter;
 use super::buffers::{Buffer, Layout, Outgoing};
-use super::endpoint::{Endpoint, Shape, Ticks};
+use super::endpoint::{Endpoint, QueueSpec, Ticks};
 use super::latency::LatencyLoop;
 use super::periodic_checks::PeriodicChecks;
 use super::receiver::Receiver;
@@ -14,17 +15,17 @@ use rdmakit_verbs::{QueuePair, RemoteAddress};
 use std::cell::Cell;
 use std::time::Instant;
 
-/// The page and the cache line that both ends lay small messages out by.
+/// The page size and the cache line size by which both ends lay messages out.
 #[derive(Clone, Copy, Debug)]
-pub struct Grid {
+pub struct Alignment {
     pub page: usize,
     pub line: usize,
 }
 
 pub struct CompatRunner {
-    /// That of the largest size, which the buffers are made for.
+    /// The plan of the largest size, which the buffers are made for.
     largest: Plan,
-    grid: Grid,
+    alignment: Alignment,
     endpoint: Endpoint,
     outgoing: Outgoing,
     receiver: Receiver,
@@ -32,22 +33,28 @@ pub struct CompatRunner {
 }
 
 impl CompatRunner {
-    /// Asks for `inline` bytes of inline data, and posts the receives.
-    pub fn new(adapter: Adapter, largest: &Plan, role: Role, grid: Grid, inline: u32) -> Result<Self, Fault> {
+    /// Makes the queue pairs, asking for `inline` bytes of inline data, and posts the receives.
+    pub fn new(
+        adapter: Adapter,
+        largest: &Plan,
+        role: Role,
+        alignment: Alignment,
+        inline: u32,
+    ) -> Result<Self, Fault> {
         numa::bind_to_device_node(&adapter.at.device);
-        let shape = Shape { inline, ..qp_runner::shape(largest, role) };
-        let layout = Layout::on_grid(largest, largest.size, grid);
+        let spec = QueueSpec { inline, ..qp_runner::queue_spec(largest, role) };
+        let layout = Layout::aligned(largest, largest.size, alignment);
         let build = || {
-            let mut endpoint = Endpoint::new(adapter.clone(), &shape)?;
+            let mut endpoint = Endpoint::new(adapter.clone(), &spec)?;
             let register = |access| Buffer::new(&adapter.pd, (largest, role), layout, access);
             let outgoing = Outgoing::new(register(adapter.sink_access(largest))?, largest.op, false);
             let idle = Plan { recv_depth: 0, ..largest.clone() };
             let plan = if largest.posts(role.peer()) { largest } else { &idle };
-            let receiver = Receiver::new(plan, role, register(shape.remote_access)?, &mut endpoint)?;
+            let receiver = Receiver::new(plan, role, register(spec.remote_access)?, &mut endpoint)?;
             let inline = endpoint.qps.iter().map(|qp| qp.capacity().max_inline).fold(inline, u32::min);
-            Ok(Self { largest: largest.clone(), grid, endpoint, outgoing, receiver, inline })
+            Ok(Self { largest: largest.clone(), alignment, endpoint, outgoing, receiver, inline })
         };
-        build().map_err(|fault| adapter.or_memlock(fault, 2 * layout.len() + shape.memory()))
+        build().map_err(|fault| adapter.or_memlock(fault, 2 * layout.len() + spec.memory()))
     }
 
     /// The largest message that goes inline.
@@ -63,27 +70,27 @@ impl CompatRunner {
         self.endpoint.address(None)
     }
 
-    /// Where the peer's operations on queue pair `lane` are to go.
-    pub fn target(&self, lane: usize) -> RemoteAddress {
+    /// The address that the peer's operations on one queue pair are to use.
+    pub fn target(&self, qp_index: usize) -> RemoteAddress {
         let buffer = &self.receiver.buffer;
-        buffer.region.remote_address().offset(buffer.layout.offset(lane, 0) as u64)
+        buffer.region.remote_address().offset(buffer.layout.offset(qp_index, 0) as u64)
     }
 
-    /// The peer's target for each queue pair.
-    pub fn aim(&mut self, targets: Vec<RemoteAddress>) {
-        self.outgoing.lane_targets = targets;
+    /// Sets the address in the peer's memory for each queue pair.
+    pub fn set_targets(&mut self, targets: Vec<RemoteAddress>) {
+        self.outgoing.qp_targets = targets;
     }
 
-    pub fn connect(&mut self, peer: &Address, wiring: &ConnectionParams) -> Result<(), Fault> {
-        self.endpoint.connect(peer, wiring)
+    pub fn connect(&mut self, peer: &Address, params: &ConnectionParams) -> Result<(), Fault> {
+        self.endpoint.connect(peer, params)
     }
 
-    /// For librdmacm to connect instead.
+    /// The queue pairs, for librdmacm to connect in place of `connect`.
     pub fn queue_pairs(&mut self) -> &mut [QueuePair] {
         &mut self.endpoint.qps
     }
 
-    /// Fills what is sent with `sent` over and over, and the place of what arrives with `blank`.
+    /// Fills the send buffer with copies of `sent`, and the receive buffer with `blank`.
     pub fn fill(&mut self, sent: &[u8], blank: u8) -> Result<(), Fault> {
         self.outgoing.buffer.fill_repeating(sent)?;
         self.receiver.buffer.fill_repeating(&vec![blank; sent.len()])
@@ -110,39 +117,41 @@ impl CompatRunner {
         self.endpoint.adapter.fault()
     }
 
-    /// Receives stay as large as the largest size, since those that are posted outlive a run.
+    /// Lays the buffers out for `plan`'s size. Receives keep the largest size, since posted ones outlive a
+    /// run.
     fn resize(&mut self, plan: &Plan) {
-        let layout = Layout::on_grid(&self.largest, plan.size, self.grid);
+        let layout = Layout::aligned(&self.largest, plan.size, self.alignment);
         (self.outgoing.buffer.layout, self.outgoing.inline) = (layout, plan.size <= self.inline);
         if plan.op == Op::Write {
             self.receiver.buffer.layout = layout;
         }
     }
 
-    /// Keeps the send queues full until the plan's count, or until the watcher ends the run.
-    pub fn send(&mut self, plan: &Plan, watch: &mut dyn RunControl) -> Result<Span, Fault> {
+    /// Keeps the send queues full until the plan's count, or until `control` ends the run.
+    pub fn send(&mut self, plan: &Plan, control: &mut dyn RunControl) -> Result<Span, Fault> {
         self.resize(plan);
         let Self { endpoint, outgoing, receiver, .. } = self;
-        Ok(qp_runner::send((plan, plan.limit), outgoing, endpoint, Some(receiver), watch)?.whole)
+        Ok(qp_runner::send((plan, plan.limit), outgoing, endpoint, Some(receiver), control)?.whole)
     }
 
-    /// Receives until there are `total` in all or the watcher says stop, and gives a stretch of time
-    /// with the messages that are known to have arrived within it.
-    pub fn receive(&mut self, plan: &Plan, total: u64, watch: &mut dyn RunControl) -> Result<Span, Fault> {
+    /// Receives until there are `total` in all or `control` says stop. Returns a stretch of time with the
+    /// messages that are known to have arrived within it.
+    pub fn receive(&mut self, plan: &Plan, total: u64, control: &mut dyn RunControl) -> Result<Span, Fault> {
         let (before, started) = (self.receiver.total, Instant::now());
         let (first, latest) = (Cell::new(None), Cell::new((before, started)));
-        let done = |receiver: &Receiver, pulse: &PeriodicChecks<'_>| {
+        let done = |receiver: &Receiver, periodic: &PeriodicChecks<'_>| {
             if receiver.total > latest.get().0 {
-                // The pulse's time is a little behind, and costs nothing.
+                // `periodic.now` is slightly stale but free, so the clock is read only where the span may
+                // end.
                 let is_edge =
                     first.get().is_none() || receiver.total >= total || plan.features.service.can_lose();
-                latest.set((receiver.total, if is_edge { Instant::now() } else { pulse.now }));
+                latest.set((receiver.total, if is_edge { Instant::now() } else { periodic.now }));
                 first.set(first.get().or(Some(latest.get())));
             }
-            receiver.total >= total || pulse.stopping
+            receiver.total >= total || periodic.stopping
         };
-        let mut pulse = PeriodicChecks::new(plan, &self.endpoint, watch, true);
-        match stream::receive(&mut self.endpoint, &mut self.receiver, &mut pulse, done) {
+        let mut periodic = PeriodicChecks::new(plan, &self.endpoint, control, true);
+        match stream::receive(&mut self.endpoint, &mut self.receiver, &mut periodic, done) {
             Err(Fault::Stalled { .. }) if self.receiver.total > before && total != u64::MAX => {}
             outcome => outcome?,
         }
@@ -154,25 +163,25 @@ impl CompatRunner {
         Ok(Span { messages: to.0 - from.0, elapsed: to.1.saturating_duration_since(from.1) })
     }
 
-    /// Round trips until the plan's count, with the time of each post added to `posts` while it has room.
-    pub fn volley(
+    /// Does round trips until the plan's count, and adds the time of each post to `posts` while it has room.
+    pub fn ping_pong(
         &mut self,
         plan: &Plan,
         first: bool,
         posts: &mut Vec<Instant>,
-        watch: &mut dyn RunControl,
+        control: &mut dyn RunControl,
     ) -> Result<(), Fault> {
         debug_assert_eq!(plan.mode, Mode::Latency);
         self.resize(plan);
         let Self { endpoint, outgoing, receiver, .. } = self;
-        let pulse = PeriodicChecks::new(plan, endpoint, watch, true);
+        let periodic = PeriodicChecks::new(plan, endpoint, control, true);
         let receiver = (!plan.op.fetches()).then_some(receiver);
-        LatencyLoop::new((plan, None), endpoint, (outgoing, receiver), pulse).volley(first, posts)
+        LatencyLoop::new((plan, None), endpoint, (outgoing, receiver), periodic).ping_pong(first, posts)
     }
 
-    /// Serves the peer's operations until the watcher says stop.
-    pub fn serve(&mut self, watch: &mut dyn RunControl) -> Result<(), Fault> {
-        let pulse = PeriodicChecks::new(&self.largest, &self.endpoint, watch, false);
-        qp_runner::stand_by(&self.largest, &mut self.endpoint, Some(&mut self.receiver), pulse)
+    /// Serves the peer's operations until `control` says stop.
+    pub fn serve(&mut self, control: &mut dyn RunControl) -> Result<(), Fault> {
+        let periodic = PeriodicChecks::new(&self.largest, &self.endpoint, control, false);
+        qp_runner::serve_passively(&self.largest, &mut self.endpoint, Some(&mut self.receiver), periodic)
     }
 }

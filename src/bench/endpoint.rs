@@ -1,4 +1,4 @@
-//! One end's queue pairs and their completion queue.
+//! One end's queue pairs and their completion queue: making, connecting and polling them.
 
 use super::adapter::Adapter;
 use crate::model::{Fault, Features, MAX_READS, QpStats};
@@ -12,13 +12,13 @@ use serde::{Deserialize, Serialize};
 /// The settings of a connection that both ends share.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ConnectionParams {
-    /// The most that may be used. Each end lowers it to both ports' active MTUs.
+    /// The largest path MTU allowed. Each end lowers it to both ports' active MTUs.
     pub mtu: Mtu,
     pub traffic_class: u8,
     pub service_level: u8,
     pub global: bool,
     pub ack_timeout: u8,
-    /// For every queue pair, in place of one of its own for each.
+    /// One flow label for all queue pairs. Without it, each gets its own.
     pub flow_label: Option<u32>,
 }
 
@@ -37,7 +37,7 @@ impl ConnectionParams {
     }
 }
 
-/// What one end must tell the other.
+/// What one end must tell the other before they can connect.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Address {
     pub lid: Lid,
@@ -45,14 +45,14 @@ pub struct Address {
     pub soft: Option<SoftEndpoint>,
     pub active_mtu: Mtu,
     pub responder_resources: u8,
-    /// Each with the number of its first packet.
+    /// Each queue pair's number and first PSN.
     pub qps: Vec<(QpNumber, Psn)>,
-    /// The memory that the peer's operations aim at.
+    /// The buffer that the peer's writes, reads and atomics use.
     pub target: Option<RemoteAddress>,
-    /// Those of the threads after the first.
+    /// The addresses of the measuring threads after the first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub threads: Vec<Address>,
-    /// A message channel's, in place of the queue pairs.
+    /// A message channel's hello, which takes the place of `qps`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hello: Option<Vec<u8>>,
 }
@@ -61,7 +61,7 @@ pub struct Address {
 pub type Destination = (Lid, Gid, Option<u16>);
 
 impl Address {
-    /// The port's part, with nothing to connect to yet.
+    /// The address of the port alone, with no queue pairs yet.
     pub(super) fn of(adapter: &Adapter) -> Self {
         Self {
             lid: adapter.attr.lid,
@@ -81,7 +81,7 @@ impl Address {
     }
 }
 
-pub(super) struct Shape {
+pub(super) struct QueueSpec {
     pub(super) qps: u32,
     pub(super) send_depth: u32,
     pub(super) recv_depth: u32,
@@ -91,8 +91,8 @@ pub(super) struct Shape {
     pub(super) features: Features,
 }
 
-impl Shape {
-    /// A generous guess at what the queues take, which adapters pin too.
+impl QueueSpec {
+    /// A generous estimate of the bytes that the queues take, which adapters pin too.
     pub(super) fn memory(&self) -> u64 {
         let each = u64::from(self.send_depth) * u64::from(320 + self.inline.min(1024))
             + u64::from(self.recv_depth) * 128;
@@ -100,22 +100,22 @@ impl Shape {
     }
 }
 
-/// A work request's id: whether it is a receive, its queue pair's place among ours, and a message number.
+/// A work request's id: whether it is a receive, the index of its queue pair, and a message number.
 #[derive(Clone, Copy)]
-pub(super) struct Tag(u64);
+pub(super) struct WrId(u64);
 
-impl Tag {
+impl WrId {
     const RECEIVE: u64 = 1 << 63;
-    const LANE_SHIFT: u32 = 48;
+    const QP_INDEX_SHIFT: u32 = 48;
 
     #[inline]
-    pub(super) fn send(lane: usize, message: u64) -> u64 {
-        (lane as u64) << Self::LANE_SHIFT | message
+    pub(super) fn send(qp_index: usize, message: u64) -> u64 {
+        (qp_index as u64) << Self::QP_INDEX_SHIFT | message
     }
 
     #[inline]
-    pub(super) fn receive(lane: usize) -> u64 {
-        Self::RECEIVE | Self::send(lane, 0)
+    pub(super) fn receive(qp_index: usize) -> u64 {
+        Self::RECEIVE | Self::send(qp_index, 0)
     }
 
     #[inline]
@@ -129,18 +129,18 @@ impl Tag {
     }
 
     #[inline]
-    pub(super) fn lane(self) -> usize {
-        ((self.0 & !Self::RECEIVE) >> Self::LANE_SHIFT) as usize
+    pub(super) fn qp_index(self) -> usize {
+        ((self.0 & !Self::RECEIVE) >> Self::QP_INDEX_SHIFT) as usize
     }
 
     #[inline]
     pub(super) fn shares_queue_with(self, other: Self) -> bool {
-        (self.0 ^ other.0) >> Self::LANE_SHIFT == 0
+        (self.0 ^ other.0) >> Self::QP_INDEX_SHIFT == 0
     }
 
     #[inline]
     pub(super) fn message(self) -> u64 {
-        self.0 & ((1 << Self::LANE_SHIFT) - 1)
+        self.0 & ((1 << Self::QP_INDEX_SHIFT) - 1)
     }
 }
 
@@ -156,7 +156,7 @@ pub struct Ticks {
 
 impl Ticks {
     fn record(&mut self, now: u64) {
-        // The clock's width is the device's own, so a gap in which it wrapped is left out.
+        // The clock's width depends on the device, so a gap in which it wrapped is left out.
         if let Some(gap) = self.latest.replace(now).and_then(|latest| now.checked_sub(latest)) {
             self.min = if self.gaps == 0 { gap } else { self.min.min(gap) };
             (self.gaps, self.max, self.sum) = (self.gaps + 1, self.max.max(gap), self.sum + u128::from(gap));
@@ -169,7 +169,7 @@ pub(super) struct Endpoint {
     pub(super) cq: CompletionQueue,
     pub(super) channel: Option<CompletionChannel>,
     pub(super) adapter: Adapter,
-    /// Until the receiver takes it.
+    /// The shared receive queue, until the `Receiver` takes it.
     pub(super) shared_receives: Option<SharedReceiveQueue>,
     pub(super) ticks: Option<Ticks>,
     most_reads: u8,
@@ -179,19 +179,19 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn new(adapter: Adapter, shape: &Shape) -> Result<Self, Fault> {
-        let channel = shape.events.then(|| adapter.context.create_completion_channel()).transpose()?;
+    pub(super) fn new(adapter: Adapter, spec: &QueueSpec) -> Result<Self, Fault> {
+        let channel = spec.events.then(|| adapter.context.create_completion_channel()).transpose()?;
         // When a queue pair fails, every request on both its queues completes.
-        let entries = shape.qps.saturating_mul(shape.send_depth + shape.recv_depth);
-        let features = shape.features;
+        let entries = spec.qps.saturating_mul(spec.send_depth + spec.recv_depth);
+        let features = spec.features;
         let create_cq = if features.timestamps { Context::create_timestamped_cq } else { Context::create_cq };
         let cq = create_cq(&adapter.context, entries, channel.as_ref())?;
         let shared_receives =
-            features.shared_receives.then(|| adapter.pd.create_srq(shape.recv_depth)).transpose()?;
+            features.shared_receives.then(|| adapter.pd.create_srq(spec.recv_depth)).transpose()?;
         let mut config = QpConfig::new(&cq, &cq);
         config.kind = features.service.qp_type();
         if !features.classic_post {
-            // SAFETY: every loop keeps what it has posted and not seen complete within `shape.send_depth`.
+            // SAFETY: every loop keeps what it has posted and not seen complete within `spec.send_depth`.
             #[allow(unsafe_code)]
             unsafe {
                 config.allow_extended_posts()
@@ -199,20 +199,21 @@ impl Endpoint {
         }
         config.shared_receives = shared_receives.as_ref();
         (config.port, config.pkey_index) = (adapter.at.port, adapter.at.pkey_index);
-        (config.capacity.send_depth, config.capacity.recv_depth) = (shape.send_depth, shape.recv_depth);
-        (config.capacity.max_inline, config.remote_access) = (shape.inline, shape.remote_access);
-        let qps = (0..shape.qps).map(|_| adapter.pd.create_qp(&config)).collect::<Result<_, _>>();
-        // An adapter's advertised depth holds only for the smallest requests, and nothing tells the real one.
+        (config.capacity.send_depth, config.capacity.recv_depth) = (spec.send_depth, spec.recv_depth);
+        (config.capacity.max_inline, config.remote_access) = (spec.inline, spec.remote_access);
+        let qps = (0..spec.qps).map(|_| adapter.pd.create_qp(&config)).collect::<Result<_, _>>();
+        // An adapter's advertised depth holds only for the smallest requests, and no query gives the real
+        // one.
         let qps = qps.map_err(|error| match error.raw_os_error() {
             Some(libc::EINVAL) => Fault::Unsupported {
                 what: format!(
                     "{} refuses queues of {} sends and {} receives: {error}",
-                    adapter.at.device, shape.send_depth, shape.recv_depth
+                    adapter.at.device, spec.send_depth, spec.recv_depth
                 ),
             },
             _ => error.into(),
         })?;
-        let first_psns = (0..shape.qps).map(|_| Psn::new(crate::random::word() as u32)).collect();
+        let first_psns = (0..spec.qps).map(|_| Psn::new(crate::random::word() as u32)).collect();
         let most_reads = features.reads.unwrap_or(MAX_READS);
         let (ticks, flow_labels) = (features.timestamps.then(Ticks::default), Vec::new());
         Ok(Self { qps, cq, channel, adapter, shared_receives, ticks, most_reads, first_psns, flow_labels })
@@ -221,10 +222,10 @@ impl Endpoint {
     /// Each queue pair's result, given how many messages have `completed` on it.
     #[cold]
     pub(super) fn qp_stats(&self, completed: &dyn Fn(usize) -> u64) -> Vec<QpStats> {
-        let stats = |(lane, qp): (usize, &QueuePair)| QpStats {
+        let stats = |(qp_index, qp): (usize, &QueuePair)| QpStats {
             number: qp.number(),
-            flow_label: self.flow_labels.get(lane).copied(),
-            completed: completed(lane),
+            flow_label: self.flow_labels.get(qp_index).copied(),
+            completed: completed(qp_index),
         };
         self.qps.iter().enumerate().map(stats).collect()
     }
@@ -238,11 +239,11 @@ impl Endpoint {
         Address { qps, target, responder_resources: self.responder_resources(), ..Address::of(&self.adapter) }
     }
 
-    pub(super) fn connect(&mut self, peer: &Address, wiring: &ConnectionParams) -> Result<(), Fault> {
+    pub(super) fn connect(&mut self, peer: &Address, params: &ConnectionParams) -> Result<(), Fault> {
         if peer.qps.len() != self.qps.len() {
             return Err(Fault::Refused { why: "the two ends have different numbers of queue pairs".into() });
         }
-        let mtu = wiring.mtu.min(peer.active_mtu).min(self.adapter.attr.active_mtu);
+        let mtu = params.mtu.min(peer.active_mtu).min(self.adapter.attr.active_mtu);
         let initiator_depth = self
             .adapter
             .context
@@ -251,30 +252,30 @@ impl Endpoint {
             .min(peer.responder_resources)
             .min(self.most_reads);
         let responder_resources = self.responder_resources();
-        for (lane, (qp, &(remote_qp, remote_psn))) in self.qps.iter_mut().zip(&peer.qps).enumerate() {
+        for (qp_index, (qp, &(remote_qp, remote_psn))) in self.qps.iter_mut().zip(&peer.qps).enumerate() {
             let mut route = GlobalRoute::new(self.adapter.at.gid_index, peer.gid);
-            route.traffic_class = wiring.traffic_class;
-            // Bonds and equal-cost routes hash on this. The lane makes neighbours differ; the rest
-            // keeps one run from always taking the same way.
+            route.traffic_class = params.traffic_class;
+            // Bonds and equal-cost routes hash on the label. The index spreads the queue pairs, and the
+            // random PSN keeps runs from always taking the same path.
             route.flow_label =
-                wiring.flow_label.unwrap_or((self.first_psns[0].get() & 0x3_ffff) + 1 + lane as u32);
-            self.flow_labels.extend(wiring.global.then_some(route.flow_label));
+                params.flow_label.unwrap_or((self.first_psns[0].get() & 0x3_ffff) + 1 + qp_index as u32);
+            self.flow_labels.extend(params.global.then_some(route.flow_label));
             let mut path = rdmakit_verbs::Path::lid(peer.lid);
             (path.global, path.service_level, path.soft_peer) =
-                (wiring.global.then_some(route), wiring.service_level, peer.soft);
-            let mut connection = Connection::new(path, mtu, remote_qp, self.first_psns[lane], remote_psn);
+                (params.global.then_some(route), params.service_level, peer.soft);
+            let mut connection = Connection::new(path, mtu, remote_qp, self.first_psns[qp_index], remote_psn);
             (connection.initiator_depth, connection.responder_resources) =
                 (initiator_depth, responder_resources);
-            // Kernel Soft-RoCE takes 7 for no limit, which our own deadline then sets. With less, a few
-            // percent of loss ends a run, since it counts a long message's NAKs although each shows progress.
-            (connection.ack_timeout, connection.retries) = (wiring.ack_timeout, 7);
+            // Kernel Soft-RoCE takes 7 retries for no limit, which leaves the limit to our own deadline. With
+            // fewer, slight loss ends a run: it counts a long message's NAKs although each shows progress.
+            (connection.ack_timeout, connection.retries) = (params.ack_timeout, 7);
             qp.connect(&connection)
                 .map_err(|error| Fault::Connect { errno: error.raw_os_error(), text: error.to_string() })?;
         }
         Ok(())
     }
 
-    /// Polls once, and fails if a request did.
+    /// Polls once, and fails if any completion is an error.
     #[inline]
     pub(super) fn poll<'c>(&mut self, room: &'c mut [Completion]) -> Result<&'c [Completion], Fault> {
         let count = self.cq.poll(room)?;
@@ -295,15 +296,15 @@ impl Endpoint {
         if !completion.status().is_success() {
             return Err(self.explain(&[completion]));
         }
-        if let Some(ticks) = self.ticks.as_mut().filter(|_| Tag::of(&completion).is_receive()) {
+        if let Some(ticks) = self.ticks.as_mut().filter(|_| WrId::of(&completion).is_receive()) {
             ticks.record(now);
         }
         room[0] = completion;
         Ok(&room[..1])
     }
 
-    /// The fault behind `found`, of which at least one failed. A flush only follows from something
-    /// else, which may be further down the queue or have come as an event.
+    /// The fault behind `found`, of which at least one failed. A flush only follows from another failure,
+    /// which may be further down the queue or have come as an event.
     #[cold]
     fn explain(&mut self, found: &[Completion]) -> Fault {
         let is_cause =

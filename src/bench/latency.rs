@@ -1,50 +1,50 @@
-//! The round-trip loops: one message at a time, taking the queue pairs in turn.
+//! The latency loops: one message at a time, taking the queue pairs in turn.
 //!
-//! A read or an atomic is its own round trip. Anything else is answered in kind by the peer, which
-//! learns of a plain write by watching the last byte of its slot.
+//! A read or an atomic is its own round trip. The peer answers any other operation with the same operation.
+//! It learns of a plain write by watching the last byte of the slot.
 
 use super::buffers::Outgoing;
-use super::endpoint::{Endpoint, Tag};
+use super::endpoint::{Endpoint, WrId};
 use super::meter::Meter;
 use super::pattern::Pattern;
 use super::periodic_checks::PeriodicChecks;
 use super::receiver::Receiver;
-use super::verifier::Checks;
+use super::verifier::PayloadChecks;
 use crate::model::{Fault, InitiatorStats, Latency, Op, Plan, Span};
 use hdrhistogram::Histogram;
 use rdmakit_verbs::Completion;
 use std::time::{Duration, Instant};
 
-/// Adapters that place packets out of order can deliver a last byte early. This is how long the rest may
-/// take.
-const STRAGGLERS: Duration = Duration::from_millis(200);
+/// How long to wait for the rest of a write, since an adapter that places packets out of order can deliver
+/// the last byte early.
+const LATE_DATA_WAIT: Duration = Duration::from_millis(200);
 
 pub(super) struct LatencyLoop<'a, 'w> {
     plan: &'a Plan,
-    checks: Option<Checks>,
+    checks: Option<PayloadChecks>,
     endpoint: &'a mut Endpoint,
     outgoing: &'a mut Outgoing,
     receiver: Option<&'a mut Receiver>,
-    pulse: PeriodicChecks<'w>,
+    periodic: PeriodicChecks<'w>,
     /// Finished round trips.
     round: u64,
-    /// This round's queue pair, and its message's number on it.
-    lane: usize,
+    /// The index of this round's queue pair, and the number of its message on that queue pair.
+    qp_index: usize,
     message: u64,
     /// For each queue pair, how many of its requests are known to have completed.
     completed: Vec<u64>,
-    /// This round's receive, dealt with only once the clock has stopped or the answer has left.
+    /// This round's receive completion. It is handled only once the clock has stopped or the answer has left.
     arrival: Option<Completion>,
-    /// A write is marked with the low byte of its round, as perftest does.
+    /// Whether a write is marked with the low byte of its round, as perftest does.
     counts_rounds: bool,
 }
 
 impl<'a, 'w> LatencyLoop<'a, 'w> {
     pub(super) fn new(
-        (plan, checks): (&'a Plan, Option<Checks>),
+        (plan, checks): (&'a Plan, Option<PayloadChecks>),
         endpoint: &'a mut Endpoint,
         (outgoing, receiver): (&'a mut Outgoing, Option<&'a mut Receiver>),
-        pulse: PeriodicChecks<'w>,
+        periodic: PeriodicChecks<'w>,
     ) -> Self {
         let completed = vec![0; endpoint.qps.len()];
         Self {
@@ -53,9 +53,9 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
             endpoint,
             outgoing,
             receiver,
-            pulse,
+            periodic,
             round: 0,
-            lane: 0,
+            qp_index: 0,
             message: 0,
             completed,
             arrival: None,
@@ -72,7 +72,7 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
         let mut whole = Span::default();
         while self.round < goal
             && !steady
-            && !self.pulse.stopping
+            && !self.periodic.stopping
             && limit.time.is_none_or(|time| whole.elapsed < time)
         {
             self.prepare()?;
@@ -87,17 +87,17 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
             whole = Span { messages: self.round, elapsed: answered - started };
             steady = meter.as_mut().is_some_and(|meter| meter.sample(whole).is_some());
         }
-        // Steadiness only says when to stop: the figures are of every sample.
+        // Steadiness only decides when to stop. The figures cover every sample.
         Ok(InitiatorStats {
             whole,
             steady: steady.then_some(whole),
             latency: samples.summary(),
-            qps: self.endpoint.qp_stats(&|lane| self.message + u64::from(lane < self.lane)),
+            qps: self.endpoint.qp_stats(&|qp_index| self.message + u64::from(qp_index < self.qp_index)),
             ..InitiatorStats::default()
         })
     }
 
-    /// Answers until the watcher says stop.
+    /// Answers the peer's messages until the `RunControl` says stop.
     pub(super) fn echo(mut self) -> Result<(), Fault> {
         loop {
             self.prepare()?;
@@ -110,9 +110,9 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
         }
     }
 
-    /// Either end of perftest's exchange, in which each times itself from one post to the next.
-    /// Every request is signalled, and the last is waited for.
-    pub(super) fn volley(mut self, first: bool, posts: &mut Vec<Instant>) -> Result<(), Fault> {
+    /// Either end of perftest's exchange, in which each end times itself from one post to the next. Every
+    /// request is signalled, and the last is waited for.
+    pub(super) fn ping_pong(mut self, first: bool, posts: &mut Vec<Instant>) -> Result<(), Fault> {
         self.counts_rounds = true;
         for _ in 0..self.plan.limit.count.unwrap_or(u64::MAX) {
             if !first {
@@ -129,7 +129,7 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
             }
             self.finish_round()?;
         }
-        self.wait(false, |rally| Ok(rally.completed[0] == rally.round)).map(drop)
+        self.wait(false, |state| Ok(state.completed[0] == state.round)).map(drop)
     }
 
     #[cold]
@@ -143,16 +143,17 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
     }
 
     fn prepare(&mut self) -> Result<(), Fault> {
-        self.checks.map_or(Ok(()), |checks| checks.prepare(self.outgoing, self.lane, self.message))
+        self.checks.map_or(Ok(()), |checks| checks.prepare(self.outgoing, self.qp_index, self.message))
     }
 
-    /// The last byte of this round's slot, and a value for it. Our own is never 0, and never what the slot
-    /// held before, since the number of slots is no multiple of 251.
+    /// The offset of the last byte of this round's slot, and the value that marks it. Outside perftest's
+    /// exchange the value is never 0, nor what the slot held before, since the number of slots is no multiple
+    /// of 251.
     fn marker(&self) -> (usize, u8) {
         let layout = self.outgoing.buffer.layout;
         let value =
             if self.counts_rounds { (self.message + 1) as u8 } else { (self.message % 251) as u8 + 1 };
-        (layout.offset(self.lane, self.message) + layout.size - 1, value)
+        (layout.offset(self.qp_index, self.message) + layout.size - 1, value)
     }
 
     fn mark(&mut self) -> Result<(), Fault> {
@@ -165,17 +166,17 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
 
     fn post(&mut self) -> Result<(), Fault> {
         let request = match self.checks {
-            Some(checks) => checks.request(self.outgoing, self.lane, self.message)?,
-            None => self.outgoing.plain_request(self.lane, self.message)?,
+            Some(checks) => checks.request(self.outgoing, self.qp_index, self.message)?,
+            None => self.outgoing.plain_request(self.qp_index, self.message)?,
         };
         let count = self.message + 1;
         let signalled = self.plan.op.fetches() || count.is_multiple_of(self.plan.signal_every.into());
-        let request = if signalled { request.signalled(Tag::send(self.lane, count)) } else { request };
-        Ok(self.endpoint.qps[self.lane].post_send(&request)?)
+        let request = if signalled { request.signalled(WrId::send(self.qp_index, count)) } else { request };
+        Ok(self.endpoint.qps[self.qp_index].post_send(&request)?)
     }
 
     fn has_room(&self) -> Result<bool, Fault> {
-        Ok(self.message - self.completed[self.lane] < self.plan.depth.into())
+        Ok(self.message - self.completed[self.qp_index] < self.plan.depth.into())
     }
 
     fn has_arrived(&self) -> Result<bool, Fault> {
@@ -186,29 +187,29 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
                 Ok(found == [value])
             }
             Some(_) => Ok(self.arrival.is_some()),
-            None => Ok(self.completed[self.lane] > self.message),
+            None => Ok(self.completed[self.qp_index] > self.message),
         }
     }
 
-    /// Returns false if it is `stoppable` and the watcher said stop first.
+    /// Polls until `ready`. Returns false if `stoppable` and the `RunControl` says stop first.
     fn wait(&mut self, stoppable: bool, ready: impl Fn(&Self) -> Result<bool, Fault>) -> Result<bool, Fault> {
         let mut room = [Completion::default(); 4];
         let mut polled = false;
         while !ready(self)? {
             if polled {
-                self.pulse.beat(self.endpoint, self.round)?;
+                self.periodic.after_poll(self.endpoint, self.round)?;
             }
-            if stoppable && self.pulse.stopping {
+            if stoppable && self.periodic.stopping {
                 return Ok(false);
             }
             let found = match self.endpoint.ticks {
                 None => self.endpoint.poll(&mut room),
                 Some(_) => self.endpoint.poll_timestamped(&mut room),
             };
-            for completion in self.pulse.note(found?) {
-                match Tag::of(completion) {
-                    tag if tag.is_receive() => self.arrival = Some(*completion),
-                    tag => self.completed[tag.lane()] = tag.message(),
+            for completion in self.periodic.count_poll(found?) {
+                match WrId::of(completion) {
+                    id if id.is_receive() => self.arrival = Some(*completion),
+                    id => self.completed[id.qp_index()] = id.message(),
                 }
             }
             polled = true;
@@ -221,31 +222,31 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
             (Some(receiver), Some(arrival), _) => receiver.complete(&arrival, &mut self.endpoint.qps)?,
             (Some(receiver), None, Some(checks)) => {
                 let layout = receiver.buffer.layout;
-                let pattern = Pattern::new(checks.seed, checks.role.peer(), self.lane, self.message);
+                let pattern = Pattern::new(checks.seed, checks.role.peer(), self.qp_index, self.message);
                 let check = || {
                     receiver.buffer.check(
-                        layout.offset(self.lane, self.message),
+                        layout.offset(self.qp_index, self.message),
                         layout.size - 1,
                         pattern,
                         self.message,
                     )
                 };
                 check().or_else(|_| {
-                    std::thread::sleep(STRAGGLERS);
+                    std::thread::sleep(LATE_DATA_WAIT);
                     check()
                 })?;
             }
-            (None, _, Some(checks)) => checks.check_answer(self.outgoing, self.lane, self.message)?,
+            (None, _, Some(checks)) => checks.check_answer(self.outgoing, self.qp_index, self.message)?,
             _ => {}
         }
         self.round += 1;
-        (self.lane, self.message) =
+        (self.qp_index, self.message) =
             ((self.round % u64::from(self.plan.qps)) as usize, self.round / u64::from(self.plan.qps));
-        self.pulse.beat(self.endpoint, self.round).map(drop)
+        self.periodic.after_poll(self.endpoint, self.round).map(drop)
     }
 }
 
-/// Round trips in nanoseconds, in constant memory. Percentiles are good to 0.1%; the rest is exact.
+/// Round-trip times in nanoseconds, kept in constant memory. Percentiles are good to 0.1%; the rest is exact.
 pub(super) struct Samples {
     histogram: Histogram<u64>,
     min: u64,

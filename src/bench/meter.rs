@@ -1,21 +1,23 @@
-//! Decides when a rate is steady. It is given the time, and reads no clock.
+//! `Meter`: decides when a run's rate has become steady. The caller supplies the time.
 //!
-//! The run is cut into windows that start and end on a completion. The figure is the rate over the
-//! latest few, once they agree. They are consecutive, so a stall among them is never left out.
+//! The run is cut into windows that start and end on a completion. The figure is the rate over the latest
+//! few, once they agree. Those windows are consecutive, so a stall among them is never left out.
 
 use crate::model::Span;
 use std::collections::VecDeque;
 use std::time::Duration;
 
 const WINDOWS: usize = 5;
-/// How far the windows may differ at first, as a share of their mean.
-const TIGHTEST: f64 = 0.005;
-/// The same, however long it takes. A CPU-bound rate never gets tighter than a few percent.
-const LOOSEST: f64 = 0.05;
+/// How far the windows' rates may differ at first, as a share of their mean.
+const MIN_TOLERANCE: f64 = 0.005;
+/// How far they may differ once the run has gone on for long. A CPU-bound rate always varies by a few
+/// percent.
+const MAX_TOLERANCE: f64 = 0.05;
 
 pub(super) struct Meter {
     span: Duration,
-    /// Completions stand for several messages each, so a window must hold enough to drown that out.
+    /// The fewest messages in a window. Each completion stands for several, which would make a small window
+    /// noisy.
     least_messages: u64,
     /// The totals at the end of each of the latest windows. The first window of all, in which the
     /// queues fill, has no start here and so never counts.
@@ -27,7 +29,7 @@ impl Meter {
         Self { span, least_messages, edges: VecDeque::with_capacity(WINDOWS + 2) }
     }
 
-    /// Takes the totals at a completion, and gives the steady stretch once there is one.
+    /// Takes the totals at a completion, and returns the steady stretch once there is one.
     pub(super) fn sample(&mut self, total: Span) -> Option<Span> {
         let window = between(self.edges.back().copied().unwrap_or_default(), total);
         if window.elapsed < self.span / WINDOWS as u32 || window.messages < self.least_messages {
@@ -40,8 +42,9 @@ impl Meter {
         let stretch = between(self.edges[0], *self.edges.get(WINDOWS)?);
         let rates = (0..WINDOWS).map(|index| between(self.edges[index], self.edges[index + 1]).per_second());
         let (low, high) = rates.fold((f64::MAX, 0.0), |(low, high), rate| (rate.min(low), rate.max(high)));
-        let patience = total.elapsed.as_secs_f64() / stretch.elapsed.as_secs_f64();
-        (high - low <= stretch.per_second() * (TIGHTEST * patience.powf(1.5)).min(LOOSEST)).then_some(stretch)
+        let run_length = total.elapsed.as_secs_f64() / stretch.elapsed.as_secs_f64();
+        (high - low <= stretch.per_second() * (MIN_TOLERANCE * run_length.powf(1.5)).min(MAX_TOLERANCE))
+            .then_some(stretch)
     }
 }
 
@@ -53,7 +56,7 @@ fn between(from: Span, to: Span) -> Span {
 mod tests {
     use super::*;
 
-    /// Feeds a sample each millisecond for 800, and gives when the meter stopped and its rate.
+    /// Feeds a sample each millisecond for 800 ms, and returns when the meter stopped and its rate.
     fn run(per_millisecond: impl Fn(u64) -> u64) -> Option<(u64, f64)> {
         let mut meter = Meter::new(Duration::from_millis(100), 10);
         let mut messages = 0;

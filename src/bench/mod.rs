@@ -1,5 +1,7 @@
-//! Runs a validated [`Plan`] on connected queue pairs and gives a [`InitiatorStats`]. Nothing here prints, or
-//! knows how the two ends found each other.
+//! The measuring code: runs a checked plan on queue pairs or on the message channel, and counts what
+//! completed.
+//!
+//! `runner.rs` is the way in. Nothing here prints, or knows how the two ends found each other.
 
 mod adapter;
 mod buffers;
@@ -28,7 +30,7 @@ mod verifier;
 
 pub use adapter::{Adapter, Adapters, PortSelection};
 pub use channel_endpoint::ChannelEndpoint;
-pub use compat_runner::{CompatRunner, Grid};
+pub use compat_runner::{Alignment, CompatRunner};
 pub use endpoint::{Address, ConnectionParams, Destination};
 pub use periodic_checks::{Flow, RunControl};
 pub use probe::{Nonce, Probe};

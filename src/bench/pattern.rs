@@ -1,9 +1,9 @@
-//! Payloads that differ by message and by offset, so that data which is stale, misplaced or meant for
-//! another message cannot pass for right.
+//! The payloads of checked runs. They differ by message and by offset, so that data which is stale, misplaced
+//! or meant for another message cannot pass for right.
 
 use crate::model::Role;
 
-/// An endless stream of bytes that both ends can work out.
+/// An endless stream of bytes that both ends can compute.
 #[derive(Clone, Copy)]
 pub(super) struct Pattern(u64);
 
@@ -15,9 +15,9 @@ pub(super) fn mix(mut value: u64) -> u64 {
 }
 
 impl Pattern {
-    /// `from` is the end that the bytes come from.
-    pub(super) fn new(seed: u64, from: Role, lane: usize, message: u64) -> Self {
-        Self(mix(mix(seed ^ (lane as u64) << 1 ^ from as u64).wrapping_add(message)))
+    /// The payload of one message. `from` is the end that the bytes come from.
+    pub(super) fn new(seed: u64, from: Role, qp_index: usize, message: u64) -> Self {
+        Self(mix(mix(seed ^ (qp_index as u64) << 1 ^ from as u64).wrapping_add(message)))
     }
 
     /// The same stream, starting `words` words of 8 bytes on.
@@ -40,13 +40,13 @@ mod tests {
     use std::collections::HashSet;
 
     #[test]
-    fn no_word_repeats_across_offsets_messages_lanes_or_directions() {
+    fn no_word_repeats_across_offsets_messages_queue_pairs_or_directions() {
         let mut seen = HashSet::new();
-        for (from, lane, message) in
+        for (from, qp_index, message) in
             [(Role::Client, 0, 0), (Role::Client, 0, 1), (Role::Client, 1, 0), (Role::Server, 0, 0)]
         {
             let mut bytes = [0; 4096];
-            Pattern::new(7, from, lane, message).fill(&mut bytes);
+            Pattern::new(7, from, qp_index, message).fill(&mut bytes);
             assert!(bytes.chunks(8).all(|word| seen.insert(word.to_vec())));
         }
     }

@@ -1,5 +1,5 @@
-//! Everything that a measuring loop must do now and then, kept off the path of each message: reading
-//! the clock, the deadline, asynchronous events, sleeping, and asking whether to go on.
+//! `PeriodicChecks`: the work that a measuring loop does now and then rather than for each message. That is
+//! reading the clock and the asynchronous events, noticing a stall, sleeping, and asking whether to go on.
 
 use super::endpoint::Endpoint;
 use crate::host::DeviceKind;
@@ -10,56 +10,58 @@ use nix::time::{ClockId, clock_gettime};
 use rdmakit_verbs::{Completion, Notify};
 use std::time::{Duration, Instant};
 
-/// The work between two looks at the clock, in empty polls. About 100 us on an adapter.
+/// The work between two checks, counted in empty polls. That is about 100 us on an adapter.
 const BUDGET: i64 = 4096;
-/// A thread that is running beats more often than this.
-const LONGEST_BEAT: Duration = Duration::from_millis(1);
+/// A longer gap between two checks means that the thread may have been off the CPU.
+const LONGEST_CHECK_GAP: Duration = Duration::from_millis(1);
 const EVENT_INTERVAL: Duration = Duration::from_millis(50);
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
-/// A software device needs a CPU too, and may be waiting for this one.
+/// The loop yields this often on a software device, which may be waiting for this CPU.
 const POLLS_BEFORE_YIELD: u32 = 32;
-/// An adapter uses up its retries in about 4 s. The deadline is for devices that never do.
-const STALL: Duration = Duration::from_secs(6);
-/// Bytes a second of the slowest link that is still given time to complete a request.
+/// A run fails after this long with no completion. An adapter uses up its retries sooner, in about 4 s, but
+/// some devices never do.
+const STALL_TIMEOUT: Duration = Duration::from_secs(6);
+/// The slowest link that is still given time to complete a request, in bytes a second.
 const SLOWEST_LINK: u64 = 128 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flow {
     Continue,
-    /// Finish what is in flight, and give the result so far.
+    /// Finish what is in flight, and return the result so far.
     Stop,
     /// Return [`Fault::Abandoned`] at once.
     Abandon,
 }
 
-/// The world outside a run: the user and the control connection.
+/// Tells a run whether to go on, on behalf of the user and the control connection.
 pub trait RunControl {
-    /// Called often, with the number of messages completed. It may block for up to `idle`, but
-    /// returns as soon as it has news.
+    /// Called often, with the number of messages completed. It may block for up to `idle`, but returns as
+    /// soon as the answer changes.
     fn check(&mut self, messages: u64, idle: Duration) -> Flow;
 }
 
 pub(super) struct PeriodicChecks<'a> {
-    watch: &'a mut dyn RunControl,
+    control: &'a mut dyn RunControl,
     pub(super) started: Instant,
-    /// The time of the latest beat.
+    /// The time of the latest check.
     pub(super) now: Instant,
-    /// The watcher has asked for a stop.
+    /// Whether the `RunControl` has asked for a stop.
     pub(super) stopping: bool,
-    /// How long the pauses between beats have outlasted the work that was queued.
+    /// Estimated time that the link stood idle because this thread was off the CPU and its queues ran empty.
     pub(super) starved: Duration,
-    /// How long full queues keep the link busy. `None` where a pause is no fault: on software, or asleep.
-    cover: Option<Duration>,
-    /// As of the latest pause.
+    /// How long full queues keep the link busy. `None` where pauses are expected: on a software device, with
+    /// events, or at a limited rate.
+    queued_time: Option<Duration>,
+    /// The thread's CPU usage as of the latest pause.
     usage: Usage,
     budget: i64,
-    /// In sixteenths of an empty poll.
+    /// What one message takes from `budget`, in sixteenths of an empty poll.
     message_cost: i64,
     messages: u64,
     idle_polls: u32,
     yields: bool,
-    /// Paces the waits of a latency run, where a look at the clock is part of a sample.
-    tick: Option<Tick>,
+    /// Spaces the checks of a latency run out, since there a read of the fine clock adds to a sample.
+    coarse_clock: Option<CoarseClock>,
     armed: bool,
     moved_at: (u64, Instant),
     events_read: Instant,
@@ -68,16 +70,17 @@ pub(super) struct PeriodicChecks<'a> {
 
 /// The coarse clock, which is cheap even where the fine one is a timer that a hypervisor emulates.
 #[derive(Default)]
-struct Tick(Option<TimeSpec>);
+struct CoarseClock(Option<TimeSpec>);
 
-impl Tick {
-    fn has_passed(&mut self) -> bool {
+impl CoarseClock {
+    fn has_advanced(&mut self) -> bool {
         let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).ok();
         std::mem::replace(&mut self.0, now) != now || now.is_none()
     }
 }
 
-/// What the kernel has counted for this thread. Asking takes a system call, so it is done only after a pause.
+/// The CPU time and context switches of this thread. Reading them is a system call, so it is done only after
+/// a pause.
 #[derive(Clone, Copy)]
 struct Usage {
     at: Instant,
@@ -100,11 +103,11 @@ impl Usage {
 }
 
 impl<'a> PeriodicChecks<'a> {
-    /// Only an end that `expects` progress has a deadline. The other's wait ends with the peer's.
+    /// Only an end that `expects` progress can stall. The other end waits until the peer has finished.
     pub(super) fn new(
         plan: &Plan,
         endpoint: &Endpoint,
-        watch: &'a mut dyn RunControl,
+        control: &'a mut dyn RunControl,
         expects: bool,
     ) -> Self {
         let now = Instant::now();
@@ -118,8 +121,8 @@ impl<'a> PeriodicChecks<'a> {
         Self {
             starved: Duration::ZERO,
             usage: Usage::now(now),
-            cover: rate.map(|gbps| Duration::from_secs_f64(queued_bits / gbps / 1e9)),
-            watch,
+            queued_time: rate.map(|gbps| Duration::from_secs_f64(queued_bits / gbps / 1e9)),
+            control,
             started: now,
             now,
             stopping: false,
@@ -128,12 +131,12 @@ impl<'a> PeriodicChecks<'a> {
             messages: 0,
             idle_polls: 0,
             yields: endpoint.adapter.kind != DeviceKind::Adapter,
-            tick: (plan.mode == Mode::Latency).then(Tick::default),
+            coarse_clock: (plan.mode == Mode::Latency).then(CoarseClock::default),
             armed: false,
             moved_at: (0, now),
             events_read: now,
             stall: expects
-                .then(|| STALL + Duration::from_secs((batch / SLOWEST_LINK).min(600) + paced as u64)),
+                .then(|| STALL_TIMEOUT + Duration::from_secs((batch / SLOWEST_LINK).min(600) + paced as u64)),
         }
     }
 
@@ -143,33 +146,33 @@ impl<'a> PeriodicChecks<'a> {
         endpoint: &mut Endpoint,
         room: &'c mut [Completion],
     ) -> Result<&'c [Completion], Fault> {
-        Ok(self.note(endpoint.poll(room)?))
+        Ok(self.count_poll(endpoint.poll(room)?))
     }
 
-    /// Takes the result of a poll.
+    /// Counts a poll as empty or not, and passes its completions on.
     #[inline]
-    pub(super) fn note<'c>(&mut self, found: &'c [Completion]) -> &'c [Completion] {
+    pub(super) fn count_poll<'c>(&mut self, found: &'c [Completion]) -> &'c [Completion] {
         self.idle_polls = if found.is_empty() { self.idle_polls.wrapping_add(1) } else { 0 };
         found
     }
 
-    /// Call after each poll that did not end the wait, with the total of messages completed. Returns
-    /// whether it read the clock.
+    /// Call after each poll that did not end the wait, with the total of messages completed. Runs the checks
+    /// if they are due, and returns whether it did.
     #[inline]
-    pub(super) fn beat(&mut self, endpoint: &mut Endpoint, messages: u64) -> Result<bool, Fault> {
+    pub(super) fn after_poll(&mut self, endpoint: &mut Endpoint, messages: u64) -> Result<bool, Fault> {
         let moved = (messages - self.messages) as i64;
         self.messages = messages;
         self.budget -= if moved > 0 { 8 + moved * self.message_cost / 16 } else { 1 };
         if moved == 0 && self.idle_polls > 0 && (self.yields || endpoint.channel.is_some()) {
-            self.rest(endpoint)?;
+            self.wait_idle(endpoint)?;
         }
         if self.budget > 0 {
             return Ok(false);
         }
-        self.look_around(endpoint, Duration::ZERO).map(|()| true)
+        self.run_checks(endpoint, Duration::ZERO).map(|()| true)
     }
 
-    fn rest(&mut self, endpoint: &mut Endpoint) -> Result<(), Fault> {
+    fn wait_idle(&mut self, endpoint: &mut Endpoint) -> Result<(), Fault> {
         match &endpoint.channel {
             // A completion from just before the arming raises no event, so one more poll comes first.
             Some(_) if !self.armed => {
@@ -182,10 +185,10 @@ impl<'a> PeriodicChecks<'a> {
             }
             None if self.idle_polls.is_multiple_of(POLLS_BEFORE_YIELD) => {
                 std::thread::yield_now();
-                // On a crowded machine each of these can take a whole time slice.
-                self.budget -= match &mut self.tick {
+                // On a crowded machine a yield can take a whole time slice, so it uses up more of the budget.
+                self.budget -= match &mut self.coarse_clock {
                     None => BUDGET / 16,
-                    Some(tick) => BUDGET * i64::from(tick.has_passed()),
+                    Some(coarse_clock) => BUDGET * i64::from(coarse_clock.has_advanced()),
                 };
             }
             None => {}
@@ -193,23 +196,25 @@ impl<'a> PeriodicChecks<'a> {
         Ok(())
     }
 
-    /// The slow part of a beat. An end with nothing to poll calls it directly, with time to `idle`.
+    /// Runs the checks now. An end with nothing to poll calls this directly, and may block for `idle`.
     #[cold]
-    pub(super) fn look_around(&mut self, endpoint: &Endpoint, idle: Duration) -> Result<(), Fault> {
+    pub(super) fn run_checks(&mut self, endpoint: &Endpoint, idle: Duration) -> Result<(), Fault> {
         self.budget = BUDGET;
-        match self.watch.check(self.messages, idle) {
+        match self.control.check(self.messages, idle) {
             Flow::Continue => {}
             Flow::Stop => self.stopping = true,
             Flow::Abandon => return Err(Fault::Abandoned),
         }
         let pause = self.now.elapsed();
         self.now += pause;
-        if let Some(cover) = self.cover.filter(|_| pause > LONGEST_BEAT) {
-            // The thread's own work is no pause, and the queues ride out each absence for a while.
+        if let Some(queued_time) = self.queued_time.filter(|_| pause > LONGEST_CHECK_GAP) {
+            // Time that the thread spent working is no absence, and full queues cover the start of each
+            // absence.
             let (before, now) = (self.usage, Usage::now(self.now));
             let absent = (now.at - before.at).saturating_sub(now.cpu.saturating_sub(before.cpu)).min(pause);
-            self.starved += absent
-                .saturating_sub(cover.saturating_mul(now.switches.wrapping_sub(before.switches).max(1)));
+            self.starved += absent.saturating_sub(
+                queued_time.saturating_mul(now.switches.wrapping_sub(before.switches).max(1)),
+            );
             self.usage = now;
         }
         if self.now - self.events_read >= EVENT_INTERVAL {
@@ -227,12 +232,12 @@ impl<'a> PeriodicChecks<'a> {
         }
     }
 
-    /// How long nothing has completed, as of the latest beat.
-    pub(super) fn quiet(&self) -> Duration {
+    /// How long nothing has completed, as of the latest check.
+    pub(super) fn since_progress(&self) -> Duration {
         self.now - self.moved_at.1
     }
 
-    /// Whether the watcher or the clock says that the run should end.
+    /// Whether the `RunControl` or the `time` limit says that the run should end.
     pub(super) fn is_over(&self, time: Option<Duration>) -> bool {
         self.stopping || time.is_some_and(|time| self.now - self.started >= time)
     }

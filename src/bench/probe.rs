@@ -1,10 +1,10 @@
-//! The smallest test of a path: each end writes a nonce to the other, on a queue pair of its own.
+//! `Probe`: the smallest test of a path. Each end writes a nonce to the other, on a queue pair of its own.
 //!
-//! A write that completed shows that both directions work. One that did not may still have arrived,
-//! which the other end can see, so one probe also tells which direction is at fault.
+//! A write that completed shows that both directions work. One that did not may still have arrived, which the
+//! other end can see, so one probe also tells which direction is at fault.
 
 use super::adapter::Adapter;
-use super::endpoint::{Endpoint, Shape};
+use super::endpoint::{Endpoint, QueueSpec};
 use super::{Address, ConnectionParams};
 use crate::model::{Fault, Features};
 use rdmakit_verbs::{Access, Completion, MemoryRegion, RemoteAddress, SendRequest};
@@ -12,16 +12,16 @@ use std::time::{Duration, Instant};
 
 /// One packet at the largest MTU.
 const MAX_PROBE_SIZE: u32 = 4096;
-/// An adapter takes longer than this to use up its retries, and is not waited for.
-const PATIENCE: Duration = Duration::from_millis(2500);
+/// How long a probe may take. An adapter needs longer to use up its retries, and that is not waited for.
+const PROBE_TIMEOUT: Duration = Duration::from_millis(2500);
 const NONCE_LEN: usize = size_of::<Nonce>();
 
-/// Never all zeros, which stands for nothing seen.
+/// A random value that is never all zeros, since zeros mean that nothing arrived.
 pub type Nonce = [u64; 2];
 
 pub struct Probe {
     endpoint: Endpoint,
-    /// What we send, then what the peer sends. Each ends with its nonce.
+    /// The bytes to send, followed by room for the peer's. Each half ends with its nonce.
     region: MemoryRegion,
     size: usize,
     nonce: Nonce,
@@ -31,7 +31,7 @@ pub struct Probe {
 impl Probe {
     pub fn new(adapter: Adapter, size: u32) -> Result<Self, Fault> {
         let size = size.clamp(NONCE_LEN as u32, MAX_PROBE_SIZE) as usize;
-        let shape = Shape {
+        let spec = QueueSpec {
             qps: 1,
             send_depth: 1,
             recv_depth: 1,
@@ -44,70 +44,70 @@ impl Probe {
             let mut region = adapter.pd.register(2 * size, Access::REMOTE_WRITE)?;
             let nonce = [crate::random::word() | 1, crate::random::word()];
             region.write_at(size - NONCE_LEN, nonce.map(u64::to_be_bytes).as_flattened())?;
-            Ok(Self { endpoint: Endpoint::new(adapter.clone(), &shape)?, region, size, nonce, target: None })
+            Ok(Self { endpoint: Endpoint::new(adapter.clone(), &spec)?, region, size, nonce, target: None })
         };
-        build().map_err(|fault| adapter.or_memlock(fault, shape.memory() + 2 * size as u64))
+        build().map_err(|fault| adapter.or_memlock(fault, spec.memory() + 2 * size as u64))
     }
 
     pub fn address(&self) -> Address {
         self.endpoint.address(Some(self.region.remote_address().offset(self.size as u64)))
     }
 
-    /// What this end sends.
+    /// The nonce that this end sends.
     pub fn nonce(&self) -> Nonce {
         self.nonce
     }
 
-    /// What has arrived from the peer.
+    /// The peer's nonce, if it has arrived.
     pub fn seen(&self) -> Option<Nonce> {
         let mut bytes = [[0; 8]; 2];
         self.region.read_at(2 * self.size - NONCE_LEN, bytes.as_flattened_mut()).ok()?;
         Some(bytes.map(u64::from_be_bytes)).filter(|nonce| *nonce != [0; 2])
     }
 
-    /// Connects them side by side, since each can block for seconds on a neighbour that does not answer.
+    /// Connects the probes in parallel, since each can block for seconds on a neighbour that does not answer.
     pub fn connect_all<'a>(
         probes: impl Iterator<Item = (&'a mut Result<Self, Fault>, &'a Address, ConnectionParams)>,
     ) {
         std::thread::scope(|scope| {
-            for (slot, peer, wiring) in probes {
+            for (slot, peer, params) in probes {
                 let connect = move || {
                     let Ok(probe) = slot else { return };
                     probe.target = peer.target;
-                    // The client chooses this, and a short one would make a stream of the retries.
-                    let wiring = ConnectionParams { ack_timeout: wiring.ack_timeout.max(14), ..wiring };
-                    if let Err(fault) = probe.endpoint.connect(peer, &wiring) {
+                    // The client chooses the time-out, and a short one would turn the retries into a flood.
+                    let params = ConnectionParams { ack_timeout: params.ack_timeout.max(14), ..params };
+                    if let Err(fault) = probe.endpoint.connect(peer, &params) {
                         *slot = Err(fault);
                     }
                 };
-                // Without a thread it stays unconnected, and fails when it is sent.
+                // If no thread starts, the probe stays unconnected and fails when it is sent.
                 let _ = std::thread::Builder::new().spawn_scoped(scope, connect);
             }
         });
     }
 
-    /// Sends them all at once, and gives each one's fate.
+    /// Sends all the probes at once, and returns each one's outcome.
     pub fn send_all(probes: &mut [Result<Self, Fault>]) -> Vec<Result<(), Fault>> {
         let post = |probe: &mut Result<Self, Fault>| {
             probe.as_mut().map_err(|fault| fault.clone()).and_then(Self::post).err().map(Err)
         };
-        let mut fates: Vec<_> = probes.iter_mut().map(post).collect();
-        let deadline = Instant::now() + PATIENCE;
-        while fates.contains(&None) && Instant::now() < deadline {
+        let mut outcomes: Vec<_> = probes.iter_mut().map(post).collect();
+        let deadline = Instant::now() + PROBE_TIMEOUT;
+        while outcomes.contains(&None) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_micros(200));
-            for (fate, probe) in fates.iter_mut().zip(probes.iter_mut()) {
-                if let (None, Ok(probe)) = (&fate, probe) {
-                    *fate = probe.poll();
+            for (outcome, probe) in outcomes.iter_mut().zip(probes.iter_mut()) {
+                if let (None, Ok(probe)) = (&outcome, probe) {
+                    *outcome = probe.poll();
                 }
             }
         }
         // Kernel Soft-RoCE would go on retrying for as long as the queue pair lives.
-        for (_, probe) in fates.iter().zip(probes).filter(|(fate, _)| fate.is_none()) {
+        for (_, probe) in outcomes.iter().zip(probes).filter(|(outcome, _)| outcome.is_none()) {
             let _ = probe.as_mut().map(|probe| probe.endpoint.qps[0].abort());
         }
-        fates
+        outcomes
             .into_iter()
-            .map(|fate| fate.unwrap_or(Err(Fault::Stalled { seconds: PATIENCE.as_secs() })))
+            .map(|outcome| outcome.unwrap_or(Err(Fault::Stalled { seconds: PROBE_TIMEOUT.as_secs() })))
             .collect()
     }
 

@@ -1,14 +1,15 @@
-//! One end of one plan: its queue pairs and buffers, and the loop that fits.
+//! `QpRunner`: runs one end of a plan in one thread. It makes the queue pairs and buffers, and picks the loop
+//! for the plan.
 
 use super::adapter::Adapter;
 use super::buffers::{self, Buffer, Layout, Outgoing};
-use super::endpoint::{Endpoint, Shape};
+use super::endpoint::{Endpoint, QueueSpec};
 use super::latency::LatencyLoop;
 use super::pacer::Pacer;
 use super::periodic_checks::PeriodicChecks;
 use super::receiver::Receiver;
 use super::sender::Sender;
-use super::verifier::{Checks, Verifier};
+use super::verifier::{PayloadChecks, Verifier};
 use super::{Address, ConnectionParams, RunControl, Runner, stream};
 use crate::host::DeviceKind;
 use crate::host::numa;
@@ -16,8 +17,8 @@ use crate::model::{Fault, InitiatorStats, Inline, Limit, Mode, Plan, Role};
 use rdmakit_verbs::{Access, Completion, QueuePair};
 use std::time::Duration;
 
-/// On UC and UD, what has not come after so long a silence is lost.
-const STRAGGLERS: Duration = Duration::from_millis(500);
+/// On UC and UD, a message that has not arrived after this long a silence counts as lost.
+const LATE_DATA_WAIT: Duration = Duration::from_millis(500);
 
 pub struct QpRunner {
     plan: Plan,
@@ -27,9 +28,9 @@ pub struct QpRunner {
     receiver: Option<Receiver>,
 }
 
-pub(super) fn shape(plan: &Plan, role: Role) -> Shape {
+pub(super) fn queue_spec(plan: &Plan, role: Role) -> QueueSpec {
     let (posts, is_target) = (plan.posts(role), plan.posts(role.peer()));
-    Shape {
+    QueueSpec {
         qps: plan.qps,
         send_depth: if posts { plan.send_slots() } else { 1 },
         recv_depth: if is_target && plan.op.is_two_sided() { plan.recv_depth } else { 1 },
@@ -40,38 +41,43 @@ pub(super) fn shape(plan: &Plan, role: Role) -> Shape {
     }
 }
 
-/// The unchecked bandwidth loop.
+/// Runs the bandwidth loop whose payloads are not checked.
 pub(super) fn send(
     (plan, limit): (&Plan, Limit),
     outgoing: &Outgoing,
     endpoint: &mut Endpoint,
     receiver: Option<&mut Receiver>,
-    watch: &mut dyn RunControl,
+    control: &mut dyn RunControl,
 ) -> Result<InitiatorStats, Fault> {
     let mut sender = Sender::new(plan, outgoing, &mut endpoint.qps, limit.count.unwrap_or(u64::MAX >> 1))?;
-    let mut pulse = PeriodicChecks::new(plan, endpoint, watch, true);
+    let mut periodic = PeriodicChecks::new(plan, endpoint, control, true);
     match plan.features.rate {
-        None => stream::send((plan, limit), &mut sender, endpoint, receiver, &mut pulse),
-        Some(rate) => {
-            stream::send((plan, limit), &mut Pacer::new(sender, plan, rate), endpoint, receiver, &mut pulse)
-        }
+        None => stream::send((plan, limit), &mut sender, endpoint, receiver, &mut periodic),
+        Some(rate) => stream::send(
+            (plan, limit),
+            &mut Pacer::new(sender, plan, rate),
+            endpoint,
+            receiver,
+            &mut periodic,
+        ),
     }
 }
 
-/// Keeps receives posted, if there are any, until the watcher says stop.
-pub(super) fn stand_by(
+/// Keeps receives posted, if the operation uses any, until the `RunControl` says stop.
+pub(super) fn serve_passively(
     plan: &Plan,
     endpoint: &mut Endpoint,
     receiver: Option<&mut Receiver>,
-    mut pulse: PeriodicChecks<'_>,
+    mut periodic: PeriodicChecks<'_>,
 ) -> Result<(), Fault> {
-    // Soft runs in whoever polls it. Its own thread would do, but must be woken for each batch.
+    // The soft device runs inside whoever polls it. Its own thread would do, but must be woken for each
+    // batch.
     let drives_device = endpoint.adapter.kind == DeviceKind::Soft && !plan.events;
     if let Some(receiver) = receiver.filter(|_| plan.op.is_two_sided() || drives_device) {
-        return stream::receive(endpoint, receiver, &mut pulse, |_, pulse| pulse.stopping);
+        return stream::receive(endpoint, receiver, &mut periodic, |_, periodic| periodic.stopping);
     }
-    while !pulse.stopping {
-        pulse.look_around(endpoint, Duration::from_millis(50))?;
+    while !periodic.stopping {
+        periodic.run_checks(endpoint, Duration::from_millis(50))?;
     }
     Ok(())
 }
@@ -80,10 +86,10 @@ impl QpRunner {
     /// About how many bytes `role` takes for a plan that has passed its check.
     pub fn memory(plan: &Plan, role: Role) -> u64 {
         let buffers = u64::from(plan.posts(role)) + u64::from(plan.posts(role.peer()));
-        Layout::of(plan).len().saturating_mul(buffers).saturating_add(shape(plan, role).memory())
+        Layout::of(plan).len().saturating_mul(buffers).saturating_add(queue_spec(plan, role).memory())
     }
 
-    /// Leaves the calling thread beside the adapter. Receives are posted; nothing is sent.
+    /// Makes the queue pairs and posts the receives. Moves the calling thread to the adapter's NUMA node.
     pub fn new(adapter: Adapter, plan: &Plan, role: Role) -> Result<Self, Fault> {
         numa::bind_to_device_node(&adapter.at.device);
         Self::build(adapter.clone(), plan, role)
@@ -91,13 +97,14 @@ impl QpRunner {
     }
 
     fn build(adapter: Adapter, plan: &Plan, role: Role) -> Result<Self, Fault> {
-        let mut shape = shape(plan, role);
-        // An end that only keeps receives posted times nothing, and the kernel's device needs its CPU.
-        shape.events |= adapter.kind == DeviceKind::Kernel
+        let mut spec = queue_spec(plan, role);
+        // An end that only keeps receives posted times nothing, so it sleeps and leaves the CPU to rxe or
+        // siw.
+        spec.events |= adapter.kind == DeviceKind::Kernel
             && !plan.posts(role)
             && plan.op.is_two_sided()
             && !plan.features.service.can_lose();
-        let mut endpoint = Endpoint::new(adapter.clone(), &shape)?;
+        let mut endpoint = Endpoint::new(adapter.clone(), &spec)?;
         let buffer = |access| Buffer::new(&adapter.pd, (plan, role), Layout::of(plan), access);
         let (mut outgoing, mut receiver) = (None, None);
         if plan.posts(role) {
@@ -111,17 +118,18 @@ impl QpRunner {
             outgoing = Some(Outgoing::new(buffer(adapter.sink_access(plan))?, plan.op, inline));
         }
         if plan.posts(role.peer()) {
-            receiver = Some(Receiver::new(plan, role, buffer(shape.remote_access)?, &mut endpoint)?);
+            receiver = Some(Receiver::new(plan, role, buffer(spec.remote_access)?, &mut endpoint)?);
         }
         Ok(Self { plan: plan.clone(), role, endpoint, outgoing, receiver })
     }
 
-    /// Whether the peer's messages complete here, and are counted apart from the peer's own count.
+    /// Whether the peer's messages complete here too, so that this end has a count to compare with the
+    /// peer's.
     fn counts_receives(&self) -> bool {
         self.plan.op.is_two_sided() && self.plan.mode == Mode::Bandwidth
     }
 
-    /// Takes in what has arrived without waiting, and gives the total, if this end keeps one.
+    /// Handles what has arrived without waiting, and returns the total received, if this end counts receives.
     pub(super) fn collect_receives(&mut self) -> Result<Option<u64>, Fault> {
         let counts = self.counts_receives();
         let Some(receiver) = self.receiver.as_mut().filter(|_| counts) else { return Ok(None) };
@@ -137,64 +145,66 @@ impl Runner for QpRunner {
         self.endpoint.address(self.receiver.as_ref().map(|receiver| receiver.buffer.region.remote_address()))
     }
 
-    fn connect(&mut self, peer: &Address, wiring: &ConnectionParams) -> Result<(), Fault> {
+    fn connect(&mut self, peer: &Address, params: &ConnectionParams) -> Result<(), Fault> {
         if let Some(outgoing) = &mut self.outgoing {
             outgoing.target =
                 peer.target.ok_or_else(|| Fault::Refused { why: "the peer named no buffer".into() })?;
         }
-        if self.plan.features.cm { Ok(()) } else { self.endpoint.connect(peer, wiring) }
+        if self.plan.features.cm { Ok(()) } else { self.endpoint.connect(peer, params) }
     }
 
     fn unconnected(&mut self) -> &mut [QueuePair] {
         if self.plan.features.cm { &mut self.endpoint.qps } else { &mut [] }
     }
 
-    fn initiate(&mut self, watch: &mut dyn RunControl) -> Result<Option<InitiatorStats>, Fault> {
+    fn initiate(&mut self, control: &mut dyn RunControl) -> Result<Option<InitiatorStats>, Fault> {
         let Self { plan, role, endpoint, outgoing, receiver } = self;
         let Some(outgoing) = outgoing.as_mut().filter(|_| plan.initiates(*role)) else { return Ok(None) };
-        let (checks, inline) = (plan.verify.map(|seed| Checks { seed, role: *role }), outgoing.inline);
+        let (checks, inline) = (plan.verify.map(|seed| PayloadChecks { seed, role: *role }), outgoing.inline);
         let limit = plan.limit_for(*role);
         let goal = limit.count.unwrap_or(u64::MAX >> 1);
-        let tally = match (plan.mode, checks) {
+        let stats = match (plan.mode, checks) {
             (Mode::Latency, _) => {
-                let pulse = PeriodicChecks::new(plan, endpoint, watch, true);
-                LatencyLoop::new((plan, checks), endpoint, (outgoing, receiver.as_mut()), pulse).initiate()
+                let periodic = PeriodicChecks::new(plan, endpoint, control, true);
+                LatencyLoop::new((plan, checks), endpoint, (outgoing, receiver.as_mut()), periodic).initiate()
             }
             (Mode::Bandwidth, Some(checks)) => {
-                let mut pulse = PeriodicChecks::new(plan, endpoint, watch, true);
+                let mut periodic = PeriodicChecks::new(plan, endpoint, control, true);
                 let mut verifier = Verifier::new(plan, checks, outgoing, goal);
-                stream::send((plan, limit), &mut verifier, endpoint, receiver.as_mut(), &mut pulse)
+                stream::send((plan, limit), &mut verifier, endpoint, receiver.as_mut(), &mut periodic)
             }
-            (Mode::Bandwidth, None) => send((plan, limit), outgoing, endpoint, receiver.as_mut(), watch),
+            (Mode::Bandwidth, None) => send((plan, limit), outgoing, endpoint, receiver.as_mut(), control),
         };
-        tally.map(|tally| Some(InitiatorStats { inline, ..tally }))
+        stats.map(|stats| Some(InitiatorStats { inline, ..stats }))
     }
 
-    fn serve(&mut self, watch: &mut dyn RunControl) -> Result<(), Fault> {
+    fn serve(&mut self, control: &mut dyn RunControl) -> Result<(), Fault> {
         let Self { plan, role, endpoint, outgoing, receiver } = self;
-        let pulse = PeriodicChecks::new(plan, endpoint, watch, false);
+        let periodic = PeriodicChecks::new(plan, endpoint, control, false);
         let is_target = plan.initiates(role.peer());
         match (outgoing, receiver) {
             (Some(outgoing), receiver) if is_target && plan.mode == Mode::Latency => {
-                let checks = plan.verify.map(|seed| Checks { seed, role: *role });
-                LatencyLoop::new((plan, checks), endpoint, (outgoing, receiver.as_mut()), pulse).echo()
+                let checks = plan.verify.map(|seed| PayloadChecks { seed, role: *role });
+                LatencyLoop::new((plan, checks), endpoint, (outgoing, receiver.as_mut()), periodic).echo()
             }
-            (_, receiver) => stand_by(plan, endpoint, receiver.as_mut().filter(|_| is_target), pulse),
+            (_, receiver) => {
+                serve_passively(plan, endpoint, receiver.as_mut().filter(|_| is_target), periodic)
+            }
         }
     }
 
-    fn verify_count(&mut self, sent: u64, watch: &mut dyn RunControl) -> Result<(), Fault> {
+    fn verify_count(&mut self, sent: u64, control: &mut dyn RunControl) -> Result<(), Fault> {
         let counts = self.counts_receives();
         let Self { plan, endpoint, receiver, .. } = self;
         let Some(receiver) = receiver.as_mut().filter(|_| counts) else {
             return Ok(());
         };
-        let mut pulse = PeriodicChecks::new(plan, endpoint, watch, true);
+        let mut periodic = PeriodicChecks::new(plan, endpoint, control, true);
         let can_lose = plan.features.service.can_lose();
-        let done = |receiver: &Receiver, pulse: &PeriodicChecks<'_>| {
-            receiver.total >= sent || can_lose && pulse.quiet() > STRAGGLERS
+        let done = |receiver: &Receiver, periodic: &PeriodicChecks<'_>| {
+            receiver.total >= sent || can_lose && periodic.since_progress() > LATE_DATA_WAIT
         };
-        match stream::receive(endpoint, receiver, &mut pulse, done) {
+        match stream::receive(endpoint, receiver, &mut periodic, done) {
             Ok(()) if can_lose && receiver.total < sent => {
                 Err(Fault::Lost { sent, received: receiver.total })
             }

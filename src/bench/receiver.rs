@@ -1,14 +1,15 @@
-//! The end that the peer's operations aim at: keeps receives posted, and checks what arrives.
+//! `Receiver`: the target of the peer's operations. It keeps receives posted, and checks the payloads that
+//! arrive.
 
 use super::buffers::Buffer;
-use super::endpoint::{Endpoint, Tag};
+use super::endpoint::{Endpoint, WrId};
 use super::pattern::Pattern;
 use crate::model::{Fault, Op, Plan, Role};
 use rdmakit_verbs::{Completion, QueuePair, SharedReceiveQueue, Slice};
 
 pub(super) struct Receiver {
     pub(super) buffer: Buffer,
-    /// Over all queue pairs.
+    /// Messages received over all queue pairs.
     pub(super) total: u64,
     received: Vec<u64>,
     op: Op,
@@ -29,8 +30,12 @@ impl Receiver {
         let queues = if shared.is_some() { 1 } else { qps.len() };
         if let (Op::Read, Some(seed)) = (plan.op, plan.verify) {
             let layout = buffer.layout;
-            for lane in 0..qps.len() {
-                buffer.fill(layout.offset(lane, 0), layout.area_len(), Pattern::new(seed, role, lane, 0))?;
+            for qp_index in 0..qps.len() {
+                buffer.fill(
+                    layout.offset(qp_index, 0),
+                    layout.area_len(),
+                    Pattern::new(seed, role, qp_index, 0),
+                )?;
             }
         }
         let depth = if plan.op.is_two_sided() { plan.recv_depth.into() } else { 0 };
@@ -44,27 +49,30 @@ impl Receiver {
             peer: role.peer(),
             shared,
         };
-        for (lane, qp) in qps.iter_mut().enumerate().take(queues) {
-            (0..depth).try_for_each(|message| receiver.post(qp, lane, message))?;
+        for (qp_index, qp) in qps.iter_mut().enumerate().take(queues) {
+            (0..depth).try_for_each(|message| receiver.post(qp, qp_index, message))?;
         }
         Ok(receiver)
     }
 
     #[inline]
-    fn post(&mut self, qp: &mut QueuePair, lane: usize, message: u64) -> Result<(), Fault> {
-        let buffer = if self.op == Op::Send { self.buffer.landing(lane, message)? } else { Slice::EMPTY };
+    fn post(&mut self, qp: &mut QueuePair, qp_index: usize, message: u64) -> Result<(), Fault> {
+        let buffer =
+            if self.op == Op::Send { self.buffer.receive_slot(qp_index, message)? } else { Slice::EMPTY };
         Ok(match &mut self.shared {
-            Some(shared) => shared.post_recv(Tag::receive(lane), buffer),
-            None => qp.post_recv(Tag::receive(lane), buffer),
+            Some(shared) => shared.post_recv(WrId::receive(qp_index), buffer),
+            None => qp.post_recv(WrId::receive(qp_index), buffer),
         }?)
     }
 
-    /// A checked run has fewer receives than slots, so not even a write, which needs a receive only
-    /// for its last packet, can reach this message's slot before the receive is posted again.
+    /// Counts and checks a received message, and posts its receive again.
+    ///
+    /// A checked run has fewer receives than slots. So not even a write, which needs a receive only for its
+    /// last packet, can overwrite the slot before this returns.
     #[inline]
     pub(super) fn complete(&mut self, completion: &Completion, qps: &mut [QueuePair]) -> Result<(), Fault> {
-        let lane = Tag::of(completion).lane();
-        let message = self.received[lane];
+        let qp_index = WrId::of(completion).qp_index();
+        let message = self.received[qp_index];
         if let Some(seed) = self.verify {
             let layout = self.buffer.layout;
             let len = completion.received_bytes().unwrap_or(0) as usize;
@@ -74,14 +82,14 @@ impl Receiver {
                 return Err(Fault::WrongData { message, offset: len.min(layout.size) as u64 });
             }
             self.buffer.check(
-                layout.offset(lane, message),
+                layout.offset(qp_index, message),
                 len,
-                Pattern::new(seed, self.peer, lane, message),
+                Pattern::new(seed, self.peer, qp_index, message),
                 message,
             )?;
         }
-        self.received[lane] += 1;
+        self.received[qp_index] += 1;
         self.total += 1;
-        self.post(&mut qps[lane], lane, message + self.depth)
+        self.post(&mut qps[qp_index], qp_index, message + self.depth)
     }
 }

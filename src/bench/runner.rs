@@ -1,4 +1,5 @@
-//! One end of a run, as the control protocol drives it.
+//! `Runner`: one end of a measurement as the control protocol drives it, and the choice of a runner for a
+//! plan.
 
 use super::adapter::Adapter;
 use super::channel_runner::ChannelRunner;
@@ -8,37 +9,39 @@ use crate::host::process;
 use crate::model::{Fault, InitiatorStats, Op, Plan, Role};
 use rdmakit_verbs::QueuePair;
 
-const SURELY_FREE: u64 = 32 << 20;
+const UNCHECKED_MEMORY: u64 = 32 << 20;
 
-/// The calls come in this order.
+/// One end of a run. The methods are called in this order.
 pub trait Runner {
     fn address(&self) -> Address;
-    fn connect(&mut self, peer: &Address, wiring: &ConnectionParams) -> Result<(), Fault>;
-    /// Those that `connect` has left for librdmacm.
+    fn connect(&mut self, peer: &Address, params: &ConnectionParams) -> Result<(), Fault>;
+    /// The queue pairs that `connect` has left for librdmacm to connect.
     fn unconnected(&mut self) -> &mut [QueuePair] {
         &mut []
     }
-    /// Starts operations until the plan's limit, if this end is one that does.
-    fn initiate(&mut self, watch: &mut dyn RunControl) -> Result<Option<InitiatorStats>, Fault>;
-    /// Serves the peer's operations until the watcher says stop.
-    fn serve(&mut self, watch: &mut dyn RunControl) -> Result<(), Fault>;
-    /// Sees that each of the messages that the peer has `sent` arrived, and no more.
-    fn verify_count(&mut self, sent: u64, watch: &mut dyn RunControl) -> Result<(), Fault>;
+    /// Starts operations until the plan's limit. Returns `None` if this end starts none.
+    fn initiate(&mut self, control: &mut dyn RunControl) -> Result<Option<InitiatorStats>, Fault>;
+    /// Serves the peer's operations until `control` says stop.
+    fn serve(&mut self, control: &mut dyn RunControl) -> Result<(), Fault>;
+    /// Checks that exactly the messages that the peer has `sent` arrived.
+    fn verify_count(&mut self, sent: u64, control: &mut dyn RunControl) -> Result<(), Fault>;
 }
 
-/// Leaves the calling thread beside the adapter. Receives are posted; nothing is sent. A server gives
-/// the `client`'s address, and then sends to no other.
+/// Makes the runner for `plan` with its receives posted, and moves the calling thread to the adapter's NUMA
+/// node. A server passes the `client`'s address, and then sends to no other.
 pub fn new_runner(
     adapter: Adapter,
     plan: &Plan,
-    wiring: &ConnectionParams,
+    params: &ConnectionParams,
     client: Option<&Address>,
 ) -> Result<Box<dyn Runner>, Fault> {
     let role = if client.is_some() { Role::Server } else { Role::Client };
     // Every page is touched, so asking for too much would end in the kernel killing something.
     let needed = memory_needed(plan, role);
-    if let Some(free) =
-        (needed > SURELY_FREE).then(process::available_memory).flatten().filter(|&free| needed > free / 2)
+    if let Some(free) = (needed > UNCHECKED_MEMORY)
+        .then(process::available_memory)
+        .flatten()
+        .filter(|&free| needed > free / 2)
     {
         let what = format!(
             "the run needs {} MiB of memory, over half of the {} MiB that are free",
@@ -48,7 +51,7 @@ pub fn new_runner(
         return Err(Fault::Unsupported { what });
     }
     Ok(match (plan.op, plan.threads) {
-        (Op::Channel, _) => Box::new(ChannelRunner::new(adapter, plan, role, wiring, client)?),
+        (Op::Channel, _) => Box::new(ChannelRunner::new(adapter, plan, role, params, client)?),
         (_, 1) => Box::new(QpRunner::new(adapter, plan, role)?),
         _ => Box::new(ThreadedRunner::new(&adapter, plan, role)?),
     })

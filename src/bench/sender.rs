@@ -1,8 +1,9 @@
-//! The tuned sender: every request is built once, and posting one changes at most its signal.
+//! `Sender`: keeps the send queues full at top speed. Every request is built once, and posting it changes at
+//! most its signal.
 
 use super::buffers::Outgoing;
-use super::endpoint::Tag;
-use super::stream::Source;
+use super::endpoint::WrId;
+use super::stream::SendSource;
 use crate::model::{Fault, Plan};
 use rdmakit_verbs::{QueuePair, SendList};
 
@@ -18,7 +19,7 @@ impl SignalPolicy {
     fn new(plan: &Plan) -> Self {
         let (depth, list, asked) =
             (u64::from(plan.depth), u64::from(plan.post_list), u64::from(plan.signal_every));
-        // Lists go in whole, so a signal must come by the last list that the queue has room for.
+        // Lists are posted whole, so a signal must come by the last list that the queue has room for.
         let interval =
             if asked < list { asked } else { asked.next_multiple_of(list).min(depth / list * list) };
         Self { depth, list, interval }
@@ -32,8 +33,8 @@ impl SignalPolicy {
     }
 }
 
-struct Lane {
-    /// A whole number of lists, which between them visit every slot.
+struct QpProgress {
+    /// The prepared requests, posted in a circle: a whole number of lists, which between them use every slot.
     ring: SendList,
     cursor: usize,
     posted: u64,
@@ -44,8 +45,8 @@ struct Lane {
 }
 
 pub(super) struct Sender {
-    lanes: Vec<Lane>,
-    cadence: SignalPolicy,
+    queues: Vec<QpProgress>,
+    policy: SignalPolicy,
     ring_len: usize,
     completed: u64,
 }
@@ -57,24 +58,24 @@ impl Sender {
         qps: &mut [QueuePair],
         goal: u64,
     ) -> Result<Self, Fault> {
-        let cadence = SignalPolicy::new(plan);
+        let policy = SignalPolicy::new(plan);
         let ring_len = outgoing.buffer.layout.slots.next_multiple_of(plan.post_list as usize);
-        let lane = |(lane, qp): (usize, &mut QueuePair)| {
-            let requests = (0..ring_len as u64).map(|slot| outgoing.plain_request(lane, slot));
+        let prepare = |(qp_index, qp): (usize, &mut QueuePair)| {
+            let requests = (0..ring_len as u64).map(|slot| outgoing.plain_request(qp_index, slot));
             let ring = qp.prepare(&requests.collect::<Result<Vec<_>, _>>()?)?;
-            Ok(Lane {
+            Ok(QpProgress {
                 ring,
                 cursor: 0,
                 posted: 0,
                 completed: 0,
                 goal,
                 signalled: 0,
-                next_signal: cadence.after(0, goal),
+                next_signal: policy.after(0, goal),
             })
         };
         Ok(Self {
-            lanes: qps.iter_mut().enumerate().map(lane).collect::<Result<_, Fault>>()?,
-            cadence,
+            queues: qps.iter_mut().enumerate().map(prepare).collect::<Result<_, Fault>>()?,
+            policy,
             ring_len,
             completed: 0,
         })
@@ -88,64 +89,64 @@ impl Sender {
         qp: &mut QueuePair,
         allowed: u64,
     ) -> Result<(), Fault> {
-        let (lane, cadence) = (&mut self.lanes[index], self.cadence);
-        let (mut posted, mut cursor) = (lane.posted, lane.cursor);
-        let room_ends = (lane.completed + cadence.depth).min(allowed);
-        let (list, ring_len) = (cadence.list as usize, self.ring_len);
+        let (queue, policy) = (&mut self.queues[index], self.policy);
+        let (mut posted, mut cursor) = (queue.posted, queue.cursor);
+        let room_ends = (queue.completed + policy.depth).min(allowed);
+        let (list, ring_len) = (policy.list as usize, self.ring_len);
         let wrap = |cursor: usize| if cursor == ring_len { 0 } else { cursor };
-        if cadence.interval == cadence.list {
-            // Each list ends with a signal, so none is ever taken back. A shorter last one is left to the
-            // rest.
-            let (ends, before) = (room_ends.min(lane.goal), posted);
-            while posted + cadence.list <= ends {
-                posted += cadence.list;
-                lane.ring.set_signal(cursor + list - 1, Some(Tag::send(index, posted)));
-                qp.post_list(&mut lane.ring, cursor..cursor + list)?;
+        if policy.interval == policy.list {
+            // Each list ends with a signal, so none has to be cleared. The loop below posts a shorter last
+            // list.
+            let (ends, before) = (room_ends.min(queue.goal), posted);
+            while posted + policy.list <= ends {
+                posted += policy.list;
+                queue.ring.set_signal(cursor + list - 1, Some(WrId::send(index, posted)));
+                qp.post_list(&mut queue.ring, cursor..cursor + list)?;
                 cursor = wrap(cursor + list);
             }
             if posted > before {
-                (lane.signalled, lane.next_signal) = (posted, cadence.after(posted, lane.goal));
+                (queue.signalled, queue.next_signal) = (posted, policy.after(posted, queue.goal));
             }
         }
         loop {
             // Whole lists with no signal in them are nearly all that a fast run posts.
-            let plain_ends = room_ends.min(lane.next_signal.saturating_sub(1));
-            while posted + cadence.list <= plain_ends {
+            let plain_ends = room_ends.min(queue.next_signal.saturating_sub(1));
+            while posted + policy.list <= plain_ends {
                 let room = (plain_ends - posted).min((ring_len - cursor) as u64) as usize;
                 let count = if list == 1 { room } else { room - room % list };
-                qp.post_lists(&mut lane.ring, cursor..cursor + count, list)?;
+                qp.post_lists(&mut queue.ring, cursor..cursor + count, list)?;
                 (posted, cursor) = (posted + count as u64, wrap(cursor + count));
             }
-            let end = (posted + cadence.list).min(lane.goal);
+            let end = (posted + policy.list).min(queue.goal);
             if end == posted || end > room_ends {
-                (lane.posted, lane.cursor) = (posted, cursor);
+                (queue.posted, queue.cursor) = (posted, cursor);
                 return Ok(());
             }
             let place = |message: u64| cursor + (message - posted - 1) as usize;
-            let first = lane.next_signal;
-            while lane.signalled < lane.next_signal && lane.next_signal <= end {
-                lane.signalled = lane.next_signal;
-                lane.ring.set_signal(place(lane.signalled), Some(Tag::send(index, lane.signalled)));
-                lane.next_signal = cadence.after(lane.signalled, lane.goal);
+            let first = queue.next_signal;
+            while queue.signalled < queue.next_signal && queue.next_signal <= end {
+                queue.signalled = queue.next_signal;
+                queue.ring.set_signal(place(queue.signalled), Some(WrId::send(index, queue.signalled)));
+                queue.next_signal = policy.after(queue.signalled, queue.goal);
             }
-            qp.post_list(&mut lane.ring, cursor..cursor + (end - posted) as usize)?;
-            (first..lane.signalled + 1).for_each(|message| lane.ring.set_signal(place(message), None));
+            qp.post_list(&mut queue.ring, cursor..cursor + (end - posted) as usize)?;
+            (first..queue.signalled + 1).for_each(|message| queue.ring.set_signal(place(message), None));
             (posted, cursor) = (end, wrap(cursor + list));
         }
     }
 }
 
-impl Source for Sender {
+impl SendSource for Sender {
     #[inline]
     fn refill(&mut self, index: usize, qp: &mut QueuePair) -> Result<(), Fault> {
         self.refill_within(index, qp, u64::MAX)
     }
 
     #[inline]
-    fn complete(&mut self, tag: Tag) -> Result<(), Fault> {
-        let lane = &mut self.lanes[tag.lane()];
-        self.completed += tag.message() - lane.completed;
-        lane.completed = tag.message();
+    fn complete(&mut self, id: WrId) -> Result<(), Fault> {
+        let queue = &mut self.queues[id.qp_index()];
+        self.completed += id.message() - queue.completed;
+        queue.completed = id.message();
         Ok(())
     }
 
@@ -154,18 +155,18 @@ impl Source for Sender {
         self.completed
     }
 
-    fn completed_on(&self, lane: usize) -> u64 {
-        self.lanes[lane].completed
+    fn completed_on(&self, qp_index: usize) -> u64 {
+        self.queues[qp_index].completed
     }
 
     fn wind_down(&mut self) -> u64 {
-        let goal = |lane: &mut Lane| {
-            // An unsignalled tail needs one more message to report on it.
-            lane.goal = lane.posted + u64::from(lane.signalled < lane.posted);
-            lane.next_signal = lane.goal;
-            lane.goal
+        let goal = |queue: &mut QpProgress| {
+            // Unsignalled messages at the end need one more, signalled, to report their completion.
+            queue.goal = queue.posted + u64::from(queue.signalled < queue.posted);
+            queue.next_signal = queue.goal;
+            queue.goal
         };
-        self.lanes.iter_mut().map(goal).sum()
+        self.queues.iter_mut().map(goal).sum()
     }
 }
 
@@ -184,13 +185,13 @@ mod tests {
             let base = Settings::new(Mode::Bandwidth, Op::Write, 8, Limit::count(1));
             let settings =
                 Settings { depth: Some(depth), post_list: list, signal_every: Some(every), ..base };
-            let cadence = SignalPolicy::new(&settings.plan(limits, false).unwrap());
+            let policy = SignalPolicy::new(&settings.plan(limits, false).unwrap());
             let mut completed = 0;
             while completed < 100 {
                 // The worst case: everything up to `completed` is known, and as much as fits is posted.
-                let posted = (completed + cadence.depth) / cadence.list * cadence.list;
-                completed = cadence.after(completed, u64::MAX);
-                assert!(completed <= posted, "{cadence:?} stalls");
+                let posted = (completed + policy.depth) / policy.list * policy.list;
+                completed = policy.after(completed, u64::MAX);
+                assert!(completed <= posted, "{policy:?} stalls");
             }
         }
     }

@@ -1,12 +1,13 @@
-//! From what the user asked for to a plan. Only what was left open is adapted to the devices.
+//! `Settings`: what the user asked for, and how that becomes a plan. Only what was left open is adapted to
+//! the devices.
 
 use crate::host::Limits;
 use crate::model::{Direction, Fault, Features, Inline, Limit, Mode, Op, Plan};
 use crate::units;
 
 const USUAL_DEPTH: u32 = 128;
-/// For messages that can fill a link: 128 of 4 KiB last only 45 us at 100 Gb/s, which an interrupt can
-/// outlast.
+/// The depth for messages that can fill a link. 128 messages of 4 KiB last only 45 us at 100 Gb/s, and an
+/// interrupt can take longer.
 const BULK_DEPTH: u32 = 512;
 const USUAL_RECV_DEPTH: u32 = 512;
 const LOSSY_RECV_DEPTH: u32 = 16_000;
@@ -57,9 +58,9 @@ impl Settings {
         }
     }
 
-    /// Finds what no device could do, before any is opened.
+    /// Refuses settings that no device could run, before any is opened.
     pub fn check(&self) -> Result<(), String> {
-        let boundless =
+        let unlimited =
             Limits { queue_depth: u32::MAX, cq_entries: u32::MAX, message_size: u32::MAX, atomics: true };
         if self.op == Op::Channel && self.signal_every.is_some() {
             return Err("the channel chooses for itself which messages are signalled".into());
@@ -67,10 +68,10 @@ impl Settings {
         if self.features.service.can_lose() && self.op == Op::Write && self.mode == Mode::Bandwidth {
             return Err("nobody sees a plain write get lost on UC; use --op write-imm or --op send".into());
         }
-        self.draft(boundless, false).check()
+        self.draft(unlimited, false).check()
     }
 
-    /// `limits` are what both devices allow, and `software` says that one of them is a CPU.
+    /// The plan for devices that both allow `limits`. `software` says that one of them runs on a CPU.
     pub fn plan(&self, limits: Limits, software: bool) -> Result<Plan, Fault> {
         let plan = self.draft(limits, software);
         let lacks = |what: String| Err(Fault::Unsupported { what });
@@ -101,10 +102,10 @@ impl Settings {
 
     fn draft(&self, limits: Limits, software: bool) -> Plan {
         let (size, qps) = (self.size.max(1), self.qps.max(1));
-        // Half for each queue of a queue pair.
+        // Each queue pair's share of the completion queue is split between its two queues.
         let deepest = limits.queue_depth.min(limits.cq_entries / qps / 2).max(1);
-        // Enough in flight to ride out a pause of this thread, but not so much that a slow link takes long to
-        // drain.
+        // Enough in flight to last through a pause of this thread, but not so much that a slow link takes
+        // long to drain.
         let in_flight: u32 = match (self.verify, software) {
             (true, _) => 1 << 20,
             (false, true) => 2 << 20,
@@ -142,7 +143,8 @@ impl Settings {
             recv_depth: match (self.verify, self.mode) {
                 (true, _) => depth.saturating_mul(2).saturating_sub(1),
                 (false, Mode::Latency) => depth,
-                // Nothing holds such a sender back, so the receiver's pauses must fit in its queue.
+                // Nothing slows a UC or UD sender down, so the receive queue must last through the receiver's
+                // pauses.
                 (false, Mode::Bandwidth) if self.features.service.can_lose() => {
                     (LOSSY_RECV_DEPTH / qps).max(depth)
                 }

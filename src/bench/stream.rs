@@ -1,6 +1,7 @@
-//! The bandwidth loops. They allocate nothing, take no lock and read no clock for each message.
+//! The bandwidth loops, for sending and for receiving. They allocate nothing, take no lock and read no clock
+//! for each message.
 
-use super::endpoint::{Endpoint, Tag};
+use super::endpoint::{Endpoint, WrId};
 use super::meter::Meter;
 use super::periodic_checks::PeriodicChecks;
 use super::receiver::Receiver;
@@ -10,36 +11,36 @@ use std::time::Instant;
 
 pub(super) const POLL_BATCH: usize = 32;
 
-/// Whatever keeps the send queues full.
-pub(super) trait Source {
-    /// Posts as much as queue pair `lane` has room for.
-    fn refill(&mut self, lane: usize, qp: &mut QueuePair) -> Result<(), Fault>;
+/// Posts the messages of a bandwidth run, and counts their completions.
+pub(super) trait SendSource {
+    /// Posts as much as the queue pair has room for.
+    fn refill(&mut self, qp_index: usize, qp: &mut QueuePair) -> Result<(), Fault>;
     /// Called before each poll, for a source that posts by the clock.
     #[inline]
     fn tick(&mut self, _: &mut [QueuePair]) -> Result<(), Fault> {
         Ok(())
     }
-    fn complete(&mut self, tag: Tag) -> Result<(), Fault>;
-    /// Over all queue pairs.
+    fn complete(&mut self, id: WrId) -> Result<(), Fault>;
+    /// The messages completed over all queue pairs.
     fn completed(&self) -> u64;
 
     /// The messages completed on one queue pair.
-    fn completed_on(&self, lane: usize) -> u64;
-    /// Posts no more than it must from now on, and returns how many that makes in all.
+    fn completed_on(&self, qp_index: usize) -> u64;
+    /// Starts no more messages than it must to finish, and returns how many the run will have in all.
     fn wind_down(&mut self) -> u64;
 }
 
-fn refill_all(source: &mut impl Source, qps: &mut [QueuePair]) -> Result<(), Fault> {
-    qps.iter_mut().enumerate().try_for_each(|(lane, qp)| source.refill(lane, qp))
+fn refill_all(source: &mut impl SendSource, qps: &mut [QueuePair]) -> Result<(), Fault> {
+    qps.iter_mut().enumerate().try_for_each(|(qp_index, qp)| source.refill(qp_index, qp))
 }
 
 /// Sends until `limit`, and serves the peer's messages meanwhile.
 pub(super) fn send(
     (plan, limit): (&Plan, Limit),
-    source: &mut impl Source,
+    source: &mut impl SendSource,
     endpoint: &mut Endpoint,
     mut receiver: Option<&mut Receiver>,
-    pulse: &mut PeriodicChecks<'_>,
+    periodic: &mut PeriodicChecks<'_>,
 ) -> Result<InitiatorStats, Fault> {
     let mut room = [Completion::default(); POLL_BATCH];
     let mut goal = limit.count.map_or(u64::MAX, |count| count * u64::from(plan.qps));
@@ -51,18 +52,18 @@ pub(super) fn send(
     refill_all(source, &mut endpoint.qps)?;
     loop {
         source.tick(&mut endpoint.qps)?;
-        let found = pulse.poll(endpoint, &mut room)?;
+        let found = periodic.poll(endpoint, &mut room)?;
         // A window must end on a completion, or a long message would count in the wrong one.
         let arrived = (sample_due && !found.is_empty()).then(|| (source.completed(), started.elapsed()));
         for (index, completion) in found.iter().enumerate() {
-            let tag = Tag::of(completion);
+            let id = WrId::of(completion);
             match &mut receiver {
-                Some(receiver) if tag.is_receive() => receiver.complete(completion, &mut endpoint.qps)?,
+                Some(receiver) if id.is_receive() => receiver.complete(completion, &mut endpoint.qps)?,
                 _ => {
-                    source.complete(tag)?;
-                    // One refill serves a row of completions from one queue.
-                    if found.get(index + 1).is_none_or(|next| !Tag::of(next).shares_queue_with(tag)) {
-                        source.refill(tag.lane(), &mut endpoint.qps[tag.lane()])?;
+                    source.complete(id)?;
+                    // One refill serves consecutive completions from one queue.
+                    if found.get(index + 1).is_none_or(|next| !WrId::of(next).shares_queue_with(id)) {
+                        source.refill(id.qp_index(), &mut endpoint.qps[id.qp_index()])?;
                     }
                 }
             }
@@ -74,8 +75,8 @@ pub(super) fn send(
             sample_due = false;
             steady = meter.sample(Span { messages, elapsed });
         }
-        if messages < goal && pulse.beat(endpoint, messages)? && !ending {
-            ending = steady.is_some() || pulse.is_over(limit.time);
+        if messages < goal && periodic.after_poll(endpoint, messages)? && !ending {
+            ending = steady.is_some() || periodic.is_over(limit.time);
             sample_due = meter.is_some() && !ending;
             if ending {
                 goal = source.wind_down();
@@ -86,8 +87,8 @@ pub(super) fn send(
             return Ok(InitiatorStats {
                 whole: Span { messages, elapsed: started.elapsed() },
                 steady,
-                starved: pulse.starved,
-                qps: endpoint.qp_stats(&|lane| source.completed_on(lane)),
+                starved: periodic.starved,
+                qps: endpoint.qp_stats(&|qp_index| source.completed_on(qp_index)),
                 ..InitiatorStats::default()
             });
         }
@@ -98,17 +99,17 @@ pub(super) fn send(
 pub(super) fn receive(
     endpoint: &mut Endpoint,
     receiver: &mut Receiver,
-    pulse: &mut PeriodicChecks<'_>,
+    periodic: &mut PeriodicChecks<'_>,
     done: impl Fn(&Receiver, &PeriodicChecks<'_>) -> bool,
 ) -> Result<(), Fault> {
     let mut room = [Completion::default(); POLL_BATCH];
-    while !done(receiver, pulse) {
-        for completion in pulse.poll(endpoint, &mut room)? {
-            if Tag::of(completion).is_receive() {
+    while !done(receiver, periodic) {
+        for completion in periodic.poll(endpoint, &mut room)? {
+            if WrId::of(completion).is_receive() {
                 receiver.complete(completion, &mut endpoint.qps)?;
             }
         }
-        pulse.beat(endpoint, receiver.total)?;
+        periodic.after_poll(endpoint, receiver.total)?;
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
-//! perftest's use of librdmacm: a side channel of sends, and with `-R` the queue pairs under test too.
+//! librdmacm as perftest uses it: with `-z` for a side channel made of sends, and with `-R` for the queue
+//! pairs under test too.
 
-use super::control::{self, Rendezvous, SLICE, go_on, patience};
+use super::control::{self, POLL_INTERVAL, Rendezvous, check_interrupt, peer_timeout};
 use super::failure::{Failure, Result};
 use rdmakit_verbs::{
     Access, CmConnection, CmListener, Completion, CompletionChannel, CompletionQueue, Device, MemoryRegion,
@@ -9,16 +10,16 @@ use rdmakit_verbs::{
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-/// More than the longest message.
+/// The bytes of each buffer, which is more than the longest message.
 const SLOT: usize = 512;
 const RECEIVES: usize = 4;
 const SEND_ID: u64 = u64::MAX;
-const RESOLVING: Duration = Duration::from_secs(3);
-/// The server listens for the queue pairs under test only after it has answered, so a request may come too
-/// early.
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(3);
+/// How often a refused connection is tried. The server listens for the queue pairs under test only after it
+/// has answered, so a request may come too early.
 const ATTEMPTS: u32 = 50;
 
-/// Gives the way to the peer for one queue pair after another.
+/// Makes librdmacm connections to the peer, one for each queue pair, as the client or as the server.
 pub(super) struct CmConnector {
     rendezvous: Rendezvous,
     tos: Option<u8>,
@@ -35,28 +36,23 @@ impl CmConnector {
         })
     }
 
-    /// A server waits up to `limit`, or until it is stopped.
+    /// The next connection. A server waits up to `limit` for it, or until Ctrl-C.
     pub(super) fn route(&mut self, limit: Option<Duration>) -> Result<CmConnection> {
         let started = Instant::now();
         while let Some(listener) = &mut self.listener {
-            if let Some(request) = listener.next_request(SLICE)? {
+            if let Some(request) = listener.next_request(POLL_INTERVAL)? {
                 return Ok(request);
             } else if limit.is_some_and(|limit| started.elapsed() > limit) {
                 return Err(Failure::Peer(
                     "the peer connected too few queue pairs; both sides need -R, and the same -q".into(),
                 ));
             }
-            go_on()?;
+            check_interrupt()?;
         }
         let host = self.rendezvous.host.as_deref().unwrap_or_default();
-        let address = self.rendezvous.addresses(host)?.into_iter().next().ok_or_else(control::left)?;
-        let resolve = || CmConnection::resolve(self.rendezvous.source, address, self.tos, RESOLVING);
-        // The kernel may give up on a neighbour that has not answered yet long before its time.
-        let again = |error: rdmakit_verbs::Error| {
-            std::thread::sleep(SLICE);
-            if error.raw_os_error() == Some(libc::ETIMEDOUT) { resolve() } else { Err(error) }
-        };
-        resolve().or_else(again).or_else(again).or_else(again).map_err(|error| match error.raw_os_error() {
+        let address = self.rendezvous.addresses(host)?.into_iter().next().ok_or_else(control::peer_closed)?;
+        let route = crate::bench::cm::resolve(self.rendezvous.source, address, self.tos, RESOLVE_TIMEOUT, 4);
+        route.map_err(|error| match error.raw_os_error() {
             Some(
                 libc::ENODEV | libc::EHOSTUNREACH | libc::ETIMEDOUT | libc::ENETUNREACH | libc::EADDRNOTAVAIL,
             ) => Failure::Peer(format!(
@@ -70,15 +66,15 @@ impl CmConnector {
     pub(super) fn connect(&mut self, qp: &mut QueuePair, reads: u8) -> Result<CmConnection> {
         let mut attempts = 1;
         loop {
-            let mut route = self.route(Some(patience()))?;
-            match route.connect(qp, reads, patience()) {
+            let mut route = self.route(Some(peer_timeout()))?;
+            match route.connect(qp, reads, peer_timeout()) {
                 Err(error) if error.raw_os_error() == Some(libc::ECONNREFUSED) && attempts < ATTEMPTS => {
                     attempts += 1
                 }
                 outcome => return outcome.map(|()| route).map_err(refused),
             }
-            go_on()?;
-            std::thread::sleep(SLICE);
+            check_interrupt()?;
+            std::thread::sleep(POLL_INTERVAL);
         }
     }
 }
@@ -87,19 +83,19 @@ fn refused(error: rdmakit_verbs::Error) -> Failure {
     Failure::Peer(format!("{error}; is the server running, with the same -R or -z and -q?"))
 }
 
-/// The side channel. Each message is one send.
-pub(super) struct CmLink {
+/// The side channel over librdmacm. Each message is one send.
+pub(super) struct CmSideChannel {
     pub(super) route: CmConnection,
     qp: QueuePair,
     cq: CompletionQueue,
     channel: CompletionChannel,
-    /// The receives' slots, and then the one for sends.
+    /// A slot for each receive, and then one for sends.
     region: MemoryRegion,
     sending: bool,
     failed: bool,
 }
 
-impl CmLink {
+impl CmSideChannel {
     pub(super) fn open(mut route: CmConnection) -> Result<Self> {
         let device = Device::list()?.into_iter().find(|device| device.name() == route.device());
         let gone = || crate::model::Fault::DeviceGone { device: crate::name::Name::new(route.device()) };
@@ -113,7 +109,7 @@ impl CmLink {
         for slot in 0..RECEIVES {
             qp.post_recv(slot as u64, region.slice(slot * SLOT..(slot + 1) * SLOT)?)?;
         }
-        route.connect(&mut qp, 0, patience()).map_err(refused)?;
+        route.connect(&mut qp, 0, peer_timeout()).map_err(refused)?;
         Ok(Self { route, qp, cq, channel, region, sending: false, failed: false })
     }
 
@@ -126,11 +122,11 @@ impl CmLink {
         )?;
         self.sending = true;
         while self.sending {
-            // A peer may leave with its last message unacknowledged. If it left too early, the next read says
-            // so.
-            if !self.pull(SLICE, inbox)? {
+            // A peer may leave with the last message unacknowledged. If it left too early, the next read
+            // fails.
+            if !self.pull(POLL_INTERVAL, inbox)? {
                 break;
-            } else if started.elapsed() > patience() {
+            } else if started.elapsed() > peer_timeout() {
                 return Err(Failure::Peer(
                     "the peer takes no more messages; it may have been given other options".into(),
                 ));
@@ -139,9 +135,10 @@ impl CmLink {
         Ok(())
     }
 
-    /// Waits up to `wait` for something to complete, and returns whether the peer is still there.
+    /// Waits up to `wait` for completions, adds received bytes to `inbox`, and returns whether the peer is
+    /// still there.
     pub(super) fn pull(&mut self, wait: Duration, inbox: &mut VecDeque<u8>) -> Result<bool> {
-        // Asked first, so that what the peer sent before it left is still taken.
+        // Checked before polling, so that what the peer sent before it left is still read.
         let ended = self.failed || self.route.has_ended()?;
         let mut found = [Completion::default(); 2 * RECEIVES];
         let mut count = self.cq.poll(&mut found)?;

@@ -1,6 +1,7 @@
-//! The originals' side channel: bytes in lockstep, over TCP or over a connection from librdmacm.
+//! The side channel of perftest and `ibv_rc_pingpong`: messages that the two ends exchange in lockstep, over
+//! TCP or over librdmacm.
 
-use super::cm::CmLink;
+use super::cm::CmSideChannel;
 use super::failure::{Failure, Result};
 use crate::interrupt;
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -11,18 +12,18 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
-/// Seconds that the peer may take over one step.
-const PATIENCE_VARIABLE: &str = "RDMAKIT_PEER_TIMEOUT";
-/// How often a wait looks for Ctrl-C.
-pub(super) const SLICE: Duration = Duration::from_millis(100);
+/// An environment variable: how long the peer may take over one step.
+const TIMEOUT_VARIABLE: &str = "RDMAKIT_PEER_TIMEOUT";
+/// How often a wait checks for Ctrl-C.
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-pub(super) fn patience() -> Duration {
+pub(super) fn peer_timeout() -> Duration {
     let given =
-        std::env::var(PATIENCE_VARIABLE).ok().and_then(|text| crate::units::parse_duration(&text).ok());
+        std::env::var(TIMEOUT_VARIABLE).ok().and_then(|text| crate::units::parse_duration(&text).ok());
     given.unwrap_or(Duration::from_secs(60))
 }
 
-pub(super) fn go_on() -> Result<()> {
+pub(super) fn check_interrupt() -> Result<()> {
     if interrupt::requested() { Err(Failure::Interrupted) } else { Ok(()) }
 }
 
@@ -36,7 +37,7 @@ pub(super) struct Rendezvous {
 }
 
 impl Rendezvous {
-    /// Those of the preferred family come first.
+    /// The addresses of `host`, with those of the preferred family first.
     pub(super) fn addresses(&self, host: &str) -> Result<Vec<SocketAddr>> {
         let mut addresses = crate::host::net::resolve(host, self.port)
             .map_err(|error| Failure::Peer(format!("cannot resolve {host}: {error}")))?;
@@ -56,7 +57,7 @@ impl Rendezvous {
                 Ok(stream) => return Ok(stream),
                 Err(error) => first_error.get_or_insert(error),
             };
-            go_on()?;
+            check_interrupt()?;
         }
         let why = first_error.unwrap_or(ErrorKind::NotFound.into());
         Err(Failure::Peer(format!(
@@ -65,7 +66,7 @@ impl Rendezvous {
         )))
     }
 
-    fn answer(&self) -> Result<TcpStream> {
+    fn accept(&self) -> Result<TcpStream> {
         let failed = |error| Failure::Usage(format!("cannot listen on TCP port {}: {error}", self.port));
         let listener = TcpListener::bind(self.listening_address())
             // The host may have no IPv6.
@@ -77,8 +78,8 @@ impl Rendezvous {
                 }
             })
             .map_err(failed)?;
-        while !is_readable(&listener, SLICE) {
-            go_on()?;
+        while !is_readable(&listener, POLL_INTERVAL) {
+            check_interrupt()?;
         }
         Ok(listener.accept().map_err(failed)?.0)
     }
@@ -91,8 +92,8 @@ fn dial(source: Option<IpAddr>, address: SocketAddr) -> io::Result<TcpStream> {
     if let Some(source) = source {
         bind(stream.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(source, 0)))?;
     }
-    // This bounds the connect too.
-    stream.set_write_timeout(Some(patience()))?;
+    // The write time-out limits `connect` too.
+    stream.set_write_timeout(Some(peer_timeout()))?;
     match connect(stream.as_raw_fd(), &SockaddrStorage::from(address)) {
         Err(nix::Error::EINPROGRESS) => Err(ErrorKind::TimedOut.into()),
         outcome => Ok(outcome.map(|()| stream)?),
@@ -104,40 +105,40 @@ fn is_readable(socket: &impl AsFd, wait: Duration) -> bool {
         .is_ok_and(|ready| ready > 0)
 }
 
-enum Carrier {
+enum Transport {
     Tcp(TcpStream),
-    Cm(Box<CmLink>),
+    Cm(Box<CmSideChannel>),
 }
 
-/// What the peer has done since its last message was taken.
+/// What the peer has done since its last message was read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum News {
+pub(super) enum PeerActivity {
     Nothing,
-    Spoke,
-    Left,
+    Sent,
+    Closed,
 }
 
 pub(super) struct Control {
-    carrier: Carrier,
+    transport: Transport,
     inbox: VecDeque<u8>,
     closed: bool,
-    /// The side that connected speaks first at every step.
-    pub(super) leads: bool,
+    /// Whether this end connected. The client sends first at every step.
+    pub(super) is_client: bool,
 }
 
 impl Control {
-    /// Also gives our address on the connection, and the peer's.
+    /// Connects or accepts. Also returns this end's address on the connection, and the peer's.
     pub(super) fn over_tcp(rendezvous: &Rendezvous) -> Result<(Self, IpAddr, IpAddr)> {
         let stream =
-            rendezvous.host.as_ref().map_or_else(|| rendezvous.answer(), |host| rendezvous.dial(host))?;
-        // A run says nothing for as long as it lasts, so only keepalives can tell that its host has died.
+            rendezvous.host.as_ref().map_or_else(|| rendezvous.accept(), |host| rendezvous.dial(host))?;
+        // The connection is silent during a run, so only keepalives can tell that the peer's host has died.
         let prepare = || {
             setsockopt(&stream, sockopt::KeepAlive, &true)?;
             setsockopt(&stream, sockopt::TcpKeepIdle, &10)?;
             setsockopt(&stream, sockopt::TcpKeepInterval, &5)?;
             setsockopt(&stream, sockopt::TcpKeepCount, &10)?;
             stream.set_nodelay(true)?;
-            stream.set_write_timeout(Some(patience()))?;
+            stream.set_write_timeout(Some(peer_timeout()))?;
             io::Result::Ok((
                 stream.local_addr()?.ip().to_canonical(),
                 stream.peer_addr()?.ip().to_canonical(),
@@ -145,71 +146,71 @@ impl Control {
         };
         let (ours, theirs) =
             prepare().map_err(|error| Failure::Peer(format!("the connection failed at once: {error}")))?;
-        Ok((Self::new(Carrier::Tcp(stream), rendezvous), ours, theirs))
+        Ok((Self::new(Transport::Tcp(stream), rendezvous), ours, theirs))
     }
 
-    pub(super) fn over_cm(link: CmLink, rendezvous: &Rendezvous) -> Self {
-        Self::new(Carrier::Cm(Box::new(link)), rendezvous)
+    pub(super) fn over_cm(link: CmSideChannel, rendezvous: &Rendezvous) -> Self {
+        Self::new(Transport::Cm(Box::new(link)), rendezvous)
     }
 
-    fn new(carrier: Carrier, rendezvous: &Rendezvous) -> Self {
-        Self { carrier, inbox: VecDeque::new(), closed: false, leads: rendezvous.host.is_some() }
+    fn new(transport: Transport, rendezvous: &Rendezvous) -> Self {
+        Self { transport, inbox: VecDeque::new(), closed: false, is_client: rendezvous.host.is_some() }
     }
 
     pub(super) fn is_tcp(&self) -> bool {
-        matches!(self.carrier, Carrier::Tcp(_))
+        matches!(self.transport, Transport::Tcp(_))
     }
 
-    /// In one piece, since the originals read each message with one call.
+    /// Sends `message` in one piece, since the original programs read each message with one call.
     pub(super) fn send(&mut self, message: &[u8]) -> Result<()> {
-        match &mut self.carrier {
-            Carrier::Tcp(stream) => stream.write_all(message).map_err(|_| left()),
-            Carrier::Cm(link) => link.send(message, &mut self.inbox),
+        match &mut self.transport {
+            Transport::Tcp(stream) => stream.write_all(message).map_err(|_| peer_closed()),
+            Transport::Cm(link) => link.send(message, &mut self.inbox),
         }
     }
 
     fn pull(&mut self, wait: Duration) {
         self.closed = self.closed
-            || match &mut self.carrier {
-                Carrier::Tcp(stream) if is_readable(stream, wait) => {
+            || match &mut self.transport {
+                Transport::Tcp(stream) if is_readable(stream, wait) => {
                     let mut bytes = [0; 512];
                     stream.read(&mut bytes).inspect(|&count| self.inbox.extend(&bytes[..count])).unwrap_or(0)
                         == 0
                 }
-                Carrier::Tcp(_) => false,
-                Carrier::Cm(link) => !link.pull(wait, &mut self.inbox).unwrap_or(false),
+                Transport::Tcp(_) => false,
+                Transport::Cm(link) => !link.pull(wait, &mut self.inbox).unwrap_or(false),
             };
     }
 
-    /// Waits up to `wait` for something other than [`News::Nothing`].
-    pub(super) fn news(&mut self, wait: Duration) -> News {
+    /// Waits up to `wait` for the peer to send or close.
+    pub(super) fn activity(&mut self, wait: Duration) -> PeerActivity {
         if self.inbox.is_empty() {
             self.pull(wait);
         }
         match (self.inbox.is_empty(), self.closed) {
-            (false, _) => News::Spoke,
-            (true, true) => News::Left,
-            (true, false) => News::Nothing,
+            (false, _) => PeerActivity::Sent,
+            (true, true) => PeerActivity::Closed,
+            (true, false) => PeerActivity::Nothing,
         }
     }
 
-    /// The next `len` bytes, without taking them.
+    /// Waits for the next `len` bytes, and leaves them unread.
     pub(super) fn peek(&mut self, len: usize) -> Result<&[u8]> {
-        let (started, patience) = (Instant::now(), patience());
+        let (started, peer_timeout) = (Instant::now(), peer_timeout());
         while self.inbox.len() < len {
             if self.closed {
-                return Err(left());
-            } else if started.elapsed() > patience {
+                return Err(peer_closed());
+            } else if started.elapsed() > peer_timeout {
                 return Err(Failure::Peer(format!(
                     "the peer has been silent for {} s; it may have been given other options, or need \
-                     longer, which {PATIENCE_VARIABLE} allows",
-                    patience.as_secs_f64()
+                     longer, which {TIMEOUT_VARIABLE} allows",
+                    peer_timeout.as_secs_f64()
                 )));
             }
-            self.pull(SLICE);
-            // An endless run is closed in good order after Ctrl-C, if the peer answers at once.
-            if started.elapsed() > 10 * SLICE {
-                go_on()?;
+            self.pull(POLL_INTERVAL);
+            // Ctrl-C is noticed only after a second, so that an endless run can still close in good order.
+            if started.elapsed() > 10 * POLL_INTERVAL {
+                check_interrupt()?;
             }
         }
         Ok(&self.inbox.make_contiguous()[..len])
@@ -220,24 +221,24 @@ impl Control {
         Ok(self.inbox.drain(..len).collect())
     }
 
-    /// How many bytes have arrived and not been taken.
+    /// How many bytes have arrived and not been read.
     pub(super) fn waiting(&self) -> usize {
         self.inbox.len()
     }
 
     pub(super) fn exchange(&mut self, ours: &[u8]) -> Result<Vec<u8>> {
-        if self.leads {
+        if self.is_client {
             self.send(ours)?;
         }
         let theirs = self.receive(ours.len())?;
-        if !self.leads {
+        if !self.is_client {
             self.send(ours)?;
         }
         Ok(theirs)
     }
 }
 
-pub(super) fn left() -> Failure {
+pub(super) fn peer_closed() -> Failure {
     Failure::Peer(
         "the peer closed the connection early; its own output may say why, and both sides need the same \
          command and options"

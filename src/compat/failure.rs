@@ -1,6 +1,7 @@
-//! Why a compatible command stopped, and the local diagnosis that goes with it.
+//! Why a perftest or `ibv_rc_pingpong` command stopped, and the diagnosis of this host that is printed with
+//! it.
 
-use super::remark;
+use super::print_note;
 use crate::diagnose::{self, audit};
 use crate::host::inventory::SOFT;
 use crate::host::snapshot::Snapshot;
@@ -12,7 +13,7 @@ use std::process::ExitCode;
 
 #[derive(Debug)]
 pub(super) enum Failure {
-    /// The help or the version has been printed, which the originals count as a failure.
+    /// The help or the version has been printed, which the original programs count as a failure.
     Shown,
     Usage(String),
     /// The peer is missing, silent, gone, or was given other options.
@@ -41,39 +42,42 @@ pub(super) fn require(holds: bool, text: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(Failure::Usage(text.into())) }
 }
 
-/// How far a command had come.
+/// What a command had chosen when it failed, which decides the diagnosis and the exit status.
 #[derive(Default)]
 pub(super) struct FailureContext {
     pub(super) pick: PortFilter,
-    /// With our own end in both places, since the peer's is not known.
+    /// The path, with this end in both places, since the peer's is not known.
     pub(super) path: Option<Path>,
-    /// The original's status for a failure from here on, if that is not 1.
+    /// The original program's exit status for a failure from here on, if that is not 1.
     pub(super) status: Option<u8>,
 }
 
 impl Failure {
-    pub(super) fn report(self, trail: &FailureContext) -> ExitCode {
+    pub(super) fn report(self, context: &FailureContext) -> ExitCode {
         let mut status = 1;
         match self {
             Self::Shown => {}
             Self::Interrupted => status = 130,
-            Self::Usage(text) => remark(&text),
+            Self::Usage(text) => print_note(&text),
             Self::Peer(text) => {
-                remark(&text);
-                trail.audit(None);
+                print_note(&text);
+                context.audit(None);
             }
             Self::NoPort(finding) => {
                 report::print_finding_as_error(&finding);
-                trail.audit(Some(&finding));
+                context.audit(Some(&finding));
             }
             Self::Fault(fault) => {
-                status = trail.status.unwrap_or(1);
-                let finding = trail.path.as_ref().map(|path| diagnose::run::fault(path, Host::Local, &fault));
-                finding.as_ref().map_or_else(|| remark(&fault.to_string()), report::print_finding_as_error);
+                status = context.status.unwrap_or(1);
+                let finding =
+                    context.path.as_ref().map(|path| diagnose::run::fault(path, Host::Local, &fault));
+                finding
+                    .as_ref()
+                    .map_or_else(|| print_note(&fault.to_string()), report::print_finding_as_error);
                 if let Some(hint) = hint(&fault) {
-                    remark(hint);
+                    print_note(hint);
                 }
-                trail.audit(finding.as_ref());
+                context.audit(finding.as_ref());
             }
         }
         ExitCode::from(status)
@@ -96,28 +100,28 @@ fn hint(fault: &Fault) -> Option<&'static str> {
 }
 
 impl FailureContext {
-    /// The originals count cycles, so a slow clock would make our latencies differ from theirs.
+    /// Warns if this host's clock is slow to read. perftest counts cycles, so its latencies would be lower.
     pub(super) fn mention_slow_clock(&self) {
         let source = clock::source(&Node::this_machine());
         let finding = self.path.as_ref().and_then(|path| diagnose::clock::caveat(&path.ends.local, source));
         finding.iter().for_each(report::print_finding_as_error);
     }
 
-    /// Prints what is wrong with this host, apart from what has been `said`.
-    fn audit(&self, said: Option<&Finding>) {
+    /// Prints what is wrong with this host, apart from the finding that has been `printed` already.
+    fn audit(&self, printed: Option<&Finding>) {
         if self.pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT) {
             return;
         }
-        let findings = match (self.path.as_ref().map(|path| &path.ends.local.port), said) {
+        let findings = match (self.path.as_ref().map(|path| &path.ends.local.port), printed) {
             (Some(port), _) => {
                 audit::audit(&Snapshot::take(), Host::Local, Some((&port.device, port.number)))
             }
             (None, Some(_)) => audit::audit_pick(&Snapshot::take(), &self.pick),
             (None, None) => Vec::new(),
         };
-        let is_news = |finding: &&Finding| {
-            finding.severity > Severity::Note && said.is_none_or(|said| said.kind != finding.kind)
+        let is_new = |finding: &&Finding| {
+            finding.severity > Severity::Note && printed.is_none_or(|printed| printed.kind != finding.kind)
         };
-        findings.iter().filter(is_news).for_each(report::print_finding_as_error);
+        findings.iter().filter(is_new).for_each(report::print_finding_as_error);
     }
 }

@@ -1,11 +1,11 @@
-//! Flags as GNU programs take them: in any order, short ones bundled, long ones by any unique prefix.
+//! Parses flags as GNU getopt does: in any order, short ones bundled, long ones by any unique prefix.
 
 use super::failure::{Failure, Result};
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-/// Written as in a help text, such as `-s --size BYTES`, and followed by what it does.
+/// A flag's form as a help text shows it, such as `-s --size BYTES`, and what it does.
 #[derive(Clone, Copy)]
 pub(super) struct Flag(pub(super) &'static str, pub(super) &'static str);
 
@@ -37,14 +37,14 @@ pub(super) fn help(command: &str, flags: &[Flag]) -> String {
     )
 }
 
-/// A command line. Flags are asked for by their long names, and the last of each counts.
-pub(super) struct Words {
+/// A parsed command line. Flags are looked up by their long names, and the last of each counts.
+pub(super) struct Args {
     given: Vec<(Flag, String)>,
     pub(super) host: Option<String>,
 }
 
-impl Words {
-    /// `refused` are the original's other flags.
+impl Args {
+    /// Parses `args`. `refused` are the original program's other flags, which get an error that names them.
     pub(super) fn parse(words: &[OsString], flags: &[Flag], refused: &[&'static str]) -> Result<Self> {
         let all: Vec<_> = flags.iter().copied().chain(refused.iter().map(|form| Flag(form, ""))).collect();
         let words: Option<Vec<_>> = words.iter().map(|word| word.to_str()).collect();
@@ -115,7 +115,7 @@ impl Words {
         longs.iter().filter_map(|long| self.find(long)).map(|(flag, _)| flag.name()).collect()
     }
 
-    /// Refuses each of `longs` unless it is `allowed`.
+    /// Refuses each of `longs` unless it is `allowed`. `when` ends the message "FLAG works only ...".
     pub(super) fn only(&self, longs: &[&str], allowed: bool, when: &str) -> Result<()> {
         match self.named(longs).first().filter(|_| !allowed) {
             Some(name) => Err(Failure::Usage(format!("{name} works only {when}"))),
@@ -166,7 +166,7 @@ fn by_prefix(all: &[Flag], name: &str) -> Result<Flag> {
     }
 }
 
-/// Decimal, or hexadecimal or octal as C writes them.
+/// Parses a decimal number, or a hexadecimal or octal one as C writes them.
 pub(super) fn integer(text: &str) -> Option<u64> {
     match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
         Some(hex) => u64::from_str_radix(hex, 16),
@@ -179,11 +179,11 @@ pub(super) fn integer(text: &str) -> Option<u64> {
 mod tests {
     use super::*;
 
-    fn parse(line: &str) -> std::result::Result<Words, String> {
+    fn parse(line: &str) -> std::result::Result<Args, String> {
         let flags =
             [Flag("-a --all", "."), Flag("-s --size N", "."), Flag("--sl N", "."), Flag("--sleep", ".")];
         let words: Vec<_> = line.split(' ').map(OsString::from).collect();
-        Words::parse(&words, &flags, &["-O --dualport"]).map_err(|failure| format!("{failure:?}"))
+        Args::parse(&words, &flags, &["-O --dualport"]).map_err(|failure| format!("{failure:?}"))
     }
 
     #[test]
@@ -202,7 +202,7 @@ mod tests {
 
     #[test]
     fn a_mistake_is_named() {
-        for (line, said) in [
+        for (line, printed) in [
             ("-aO", "-O (--dualport) is not supported"),
             ("--s", "could be --size or --sl"),
             ("-é", "no flag -é"),
@@ -210,7 +210,7 @@ mod tests {
             ("--all=1", "takes no value"),
             ("a b", "`b` is a second"),
         ] {
-            assert!(parse(line).is_err_and(|text| text.contains(said)), "{line}");
+            assert!(parse(line).is_err_and(|text| text.contains(printed)), "{line}");
         }
     }
 }

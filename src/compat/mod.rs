@@ -1,7 +1,8 @@
-//! perftest's commands and `ibv_rc_pingpong`: their flags, handshakes and tables, over `bench`.
+//! Stand-ins for perftest's commands and `ibv_rc_pingpong`, with their flags, handshakes and tables. The
+//! measuring is `bench`'s.
 //!
-//! Standard output is theirs, byte for byte. Whatever we have to add goes to standard error. See
-//! `docs/compatibility.md`.
+//! Standard output matches the originals' byte for byte, so any note of rdmakit's own goes to standard error.
+//! See `docs/compatibility.md`.
 
 mod cm;
 mod control;
@@ -17,7 +18,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
-/// Where both originals listen.
+/// The port that perftest and `ibv_rc_pingpong` listen on.
 const DEFAULT_PORT: u16 = 18_515;
 
 pub fn names() -> impl Iterator<Item = &'static str> {
@@ -32,22 +33,22 @@ pub fn run(words: &[OsString]) -> Option<ExitCode> {
         .zip(candidates)
         .find_map(|(at, word)| Some((at, names().find(|name| word == Some(name.as_ref()))?)))?;
     let key_check = crate::model::secret::refuse_key_in_arguments(words).map_err(failure::Failure::Usage);
-    let mut trail = failure::FailureContext::default();
+    let mut context = failure::FailureContext::default();
     let outcome = match perftest::COMMANDS.iter().find(|command| command.name == name) {
         _ if key_check.is_err() => key_check,
-        Some(command) => perftest::run(command, &words[at + 1..], &mut trail),
-        None => pingpong::run(&words[at + 1..], &mut trail),
+        Some(command) => perftest::run(command, &words[at + 1..], &mut context),
+        None => pingpong::run(&words[at + 1..], &mut context),
     };
-    // A failure may follow from output that could not be written, which this names.
+    // This reports output that could not be written, which may be why the command failed.
     let written = report::done() == ExitCode::SUCCESS;
     Some(match outcome {
         Ok(()) if written => ExitCode::SUCCESS,
         Ok(()) => ExitCode::FAILURE,
-        Err(failure) => failure.report(&trail),
+        Err(failure) => failure.report(&context),
     })
 }
 
-/// Whether the command that `words` start with takes the rest, if it is one of these.
+/// Parses a command line without running it. `None` if it names no command of this module.
 #[cfg(test)]
 pub fn parse(words: &[OsString]) -> Option<Result<(), String>> {
     let outcome = match perftest::COMMANDS.iter().find(|command| words[0] == command.name) {
@@ -58,7 +59,7 @@ pub fn parse(words: &[OsString]) -> Option<Result<(), String>> {
     Some(outcome.map_err(|failure| format!("{failure:?}")))
 }
 
-/// One line of our own.
-fn remark(text: &str) {
+/// Prints a line of rdmakit's own on standard error.
+fn print_note(text: &str) {
     report::print_error(&format!("rdmakit: {}\n", report::escape(text)));
 }

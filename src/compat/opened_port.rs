@@ -1,7 +1,8 @@
-//! Choosing and opening this end's port, knowing nothing of the peer but its address.
+//! Chooses and opens the port for a perftest or `ibv_rc_pingpong` command, which knows nothing of the peer
+//! but its IP address.
 
 use super::failure::{Failure, FailureContext, Result};
-use super::remark;
+use super::print_note;
 use crate::bench::{Adapter, Adapters, Address, PortSelection};
 use crate::diagnose;
 use crate::host::DeviceKind;
@@ -12,25 +13,25 @@ use crate::path::{self, HostView, Path, PortFilter};
 use rdmakit_verbs::{CmConnection, Gid, Lid, LinkLayer, Mtu, Psn, QpNumber, ROCE_V2_PORT, SoftEndpoint};
 use std::net::IpAddr;
 
-/// What Linux gives a socket unless it has been told otherwise.
+/// Linux's default size of a socket's receive buffer.
 const USUAL_SOCKET_BUFFER: u32 = 208 << 10;
 
 /// The ports that the flags leave to choose from.
-pub(super) struct Survey {
+pub(super) struct PortCandidates {
     view: HostView,
     through_cm: bool,
 }
 
-impl Survey {
-    /// Fails at once if none is usable. Without an index, GIDs of the other address family are left
-    /// out, since the peer chooses its own by family alone.
+impl PortCandidates {
+    /// Lists the ports, and fails at once if none is usable. Unless a GID index was given, GIDs of the other
+    /// address family are left out, since the peer chooses its own by family alone.
     pub(super) fn take(
         pick: &PortFilter,
         ipv6: bool,
         through_cm: bool,
-        trail: &mut FailureContext,
+        context: &mut FailureContext,
     ) -> Result<Self> {
-        trail.pick = pick.clone();
+        context.pick = pick.clone();
         let soft = pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT);
         let mut inventory = if soft { Inventory::soft() } else { Inventory::system() };
         for port in &mut inventory.ports {
@@ -39,20 +40,20 @@ impl Survey {
                 port.gids.retain(|slot| fits(slot.gid));
             }
         }
-        let survey = Self {
+        let candidates = Self {
             view: HostView { inventory, pick: pick.clone(), control: None, routes: [].into() },
             through_cm,
         };
-        survey.best(survey.view.clone()).map(|_| survey)
+        candidates.best(candidates.view.clone()).map(|_| candidates)
     }
 
-    /// Opens the port that has the address `ours`, from which the route to the peer leaves, or else the
-    /// likeliest.
+    /// Opens the port that has the address `ours`, from which the route to the peer leaves, or else the best
+    /// one.
     pub(super) fn open(
         &self,
         ours: IpAddr,
         theirs: Option<IpAddr>,
-        trail: &mut FailureContext,
+        context: &mut FailureContext,
     ) -> Result<OpenedPort> {
         let path = self.best(HostView { control: Some(ours), ..self.view.clone() })?;
         let end = &path.ends.local;
@@ -62,31 +63,31 @@ impl Survey {
             } else {
                 "as the likeliest; the route to the peer leaves by no RDMA port"
             };
-            remark(&format!("chose {end} {why}"));
+            print_note(&format!("chose {end} {why}"));
         }
         // Two ends on one host cannot both have RoCE's own UDP port.
-        self.attach(path, theirs == Some(ours) || ours.is_loopback(), trail)
+        self.attach(path, theirs == Some(ours) || ours.is_loopback(), context)
     }
 
     /// Opens the port that librdmacm has chosen.
-    pub(super) fn open_for(&self, route: &CmConnection, trail: &mut FailureContext) -> Result<OpenedPort> {
+    pub(super) fn open_for(&self, route: &CmConnection, context: &mut FailureContext) -> Result<OpenedPort> {
         let pick =
             PortFilter { device: Some(Name::new(route.device())), port: Some(route.port()), gid_index: None };
         self.attach(
             self.best(HostView { pick, control: Some(route.gid().ip()), ..self.view.clone() })?,
             false,
-            trail,
+            context,
         )
     }
 
-    fn attach(&self, path: Path, any_udp_port: bool, trail: &mut FailureContext) -> Result<OpenedPort> {
-        trail.path = Some(path.clone());
+    fn attach(&self, path: Path, any_udp_port: bool, context: &mut FailureContext) -> Result<OpenedPort> {
+        context.path = Some(path.clone());
         let at = PortSelection { peer_is_soft: any_udp_port, ..PortSelection::of(&path, Host::Local) };
         let adapter = Adapters::default().attach(&at)?;
         Ok(OpenedPort { adapter, path })
     }
 
-    /// Ranks this host's ports as if the peer had the same.
+    /// The best path, found by ranking this host's ports as if the peer had the same.
     fn best(&self, view: HostView) -> Result<Path> {
         let views = Pair { local: view.clone(), remote: view };
         let found =
@@ -98,7 +99,7 @@ impl Survey {
 
 pub(super) struct OpenedPort {
     pub(super) adapter: Adapter,
-    /// With our own end in both places.
+    /// The path, with this end in both places.
     pub(super) path: Path,
 }
 
@@ -107,7 +108,8 @@ impl OpenedPort {
         self.path.ends.local.port.kind == DeviceKind::Soft
     }
 
-    /// RoCE has no LID, so a soft end tells its UDP port in that field, which the originals then ignore.
+    /// The LID to tell the peer. RoCE has none, so a soft end sends its UDP port there, which the originals
+    /// ignore.
     pub(super) fn advertised_lid(ours: &Address) -> Lid {
         ours.soft.map_or(ours.lid, |soft| Lid(soft.udp_port))
     }

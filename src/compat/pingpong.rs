@@ -1,12 +1,12 @@
-//! `ibv_rc_pingpong`.
+//! The stand-in for rdma-core's `ibv_rc_pingpong`: its flags, its handshake and its output.
 
 use super::DEFAULT_PORT;
 use super::control::{Control, Rendezvous};
 use super::failure::{Failure, FailureContext, Result};
-use super::getopt::{self, Flag, Words};
-use super::opened_port::{OpenedPort, Survey};
+use super::getopt::{self, Args, Flag};
+use super::opened_port::{OpenedPort, PortCandidates};
 use super::run_monitor::{Length, RunMonitor};
-use crate::bench::{CompatRunner, ConnectionParams, Grid};
+use crate::bench::{Alignment, CompatRunner, ConnectionParams};
 use crate::model::{
     Direction, Fault, Features, Inline, Limit, MAX_SIZE, Memory, MemoryKinds, Mode, Op, Plan, Role, Span,
 };
@@ -40,19 +40,19 @@ const FLAGS: &[Flag] = &[
 ];
 const PAGE: usize = 4096;
 const FILLER: u8 = 0x7b;
-/// The peer may still need this end to acknowledge its last message again.
+/// How long an end stays after its run, since the peer may need its last message acknowledged again.
 pub(super) const LINGER: Duration = Duration::from_millis(200);
 
-/// What each end tells the other.
+/// What each end tells the other about its queue pair.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Card {
+struct QpAddress {
     lid: Lid,
     qp: QpNumber,
     psn: Psn,
     gid: Gid,
 }
 
-impl Card {
+impl QpAddress {
     const LEN: usize = 52;
 
     fn encode(self) -> Vec<u8> {
@@ -86,34 +86,34 @@ impl Card {
     }
 }
 
-fn plan(words: &Words) -> Result<Plan> {
-    let paged = words.has("odp") || words.has("iodp");
-    words.only(&["prefetch"], paged, "with -o or -O")?;
-    words.only(&["dm"], !paged, "without on-demand paging")?;
-    let size = words.number("size", 1..=MAX_SIZE)?.unwrap_or(4096);
+fn plan(args: &Args) -> Result<Plan> {
+    let paged = args.has("odp") || args.has("iodp");
+    args.only(&["prefetch"], paged, "with -o or -O")?;
+    args.only(&["dm"], !paged, "without on-demand paging")?;
+    let size = args.number("size", 1..=MAX_SIZE)?.unwrap_or(4096);
     let small = "with more than 64 bytes (-s): mlx5 copies a shorter message with the processor, which \
                  crashes on device memory";
-    words.only(&["dm"], size > 64, small)?;
+    args.only(&["dm"], size > 64, small)?;
     let kinds = [("iodp", Memory::ImplicitOnDemand), ("odp", Memory::OnDemand), ("dm", Memory::Device)];
     Ok(Plan {
         mode: Mode::Latency,
         op: Op::Send,
         size,
         direction: Direction::Forward,
-        limit: Limit::count(words.number("iters", 1..=u32::MAX.into())?.unwrap_or(1000)),
+        limit: Limit::count(args.number("iters", 1..=u32::MAX.into())?.unwrap_or(1000)),
         qps: 1,
         threads: 1,
         depth: 1,
-        recv_depth: words.number("rx-depth", 1..=1 << 17)?.unwrap_or(500),
+        recv_depth: args.number("rx-depth", 1..=1 << 17)?.unwrap_or(500),
         post_list: 1,
         signal_every: 1,
         inline: Inline::No,
-        events: words.has("events"),
+        events: args.has("events"),
         verify: None,
         features: Features {
-            memory: MemoryKinds::both(words.first_of(&kinds).unwrap_or_default()),
-            classic_post: !words.has("new_send"),
-            timestamps: words.has("ts"),
+            memory: MemoryKinds::both(args.first_of(&kinds).unwrap_or_default()),
+            classic_post: !args.has("new_send"),
+            timestamps: args.has("ts"),
             reads: Some(1),
             ..Features::default()
         },
@@ -122,17 +122,17 @@ fn plan(words: &Words) -> Result<Plan> {
 
 #[cfg(test)]
 pub(super) fn parse(arguments: &[OsString]) -> Result<()> {
-    plan(&Words::parse(arguments, FLAGS, &[])?).map(drop)
+    plan(&Args::parse(arguments, FLAGS, &[])?).map(drop)
 }
 
-pub(super) fn run(arguments: &[OsString], trail: &mut FailureContext) -> Result<()> {
-    let words = Words::parse(arguments, FLAGS, &["-U --allow-cc-unprotected"])?;
-    if words.has("help") {
+pub(super) fn run(arguments: &[OsString], context: &mut FailureContext) -> Result<()> {
+    let args = Args::parse(arguments, FLAGS, &["-U --allow-cc-unprotected"])?;
+    if args.has("help") {
         print(&getopt::help(NAME, FLAGS));
         return Err(Failure::Shown);
     }
-    let mut plan = plan(&words)?;
-    if words.has("dm") {
+    let mut plan = plan(&args)?;
+    if args.has("dm") {
         // The peer chooses the length of what arrives, and with scatter to CQE a short message would crash
         // this end. The library refuses receives into device memory unless that is off.
         // SAFETY: the program has started no other thread yet.
@@ -141,44 +141,44 @@ pub(super) fn run(arguments: &[OsString], trail: &mut FailureContext) -> Result<
             std::env::set_var("MLX5_SCATTER_TO_CQE", "0")
         };
     }
-    let mtu = super::perftest::mtu(&words)?.unwrap_or(Mtu::B1024);
-    let service_level = words.number("sl", 0..=15)?.unwrap_or(0);
+    let mtu = super::perftest::mtu(&args)?.unwrap_or(Mtu::B1024);
+    let service_level = args.number("sl", 0..=15)?.unwrap_or(0);
     let pick = PortFilter {
-        device: words.text("ib-dev").map(Name::new),
-        port: words.number("ib-port", 1..=u8::MAX)?,
-        gid_index: words.number("gid-idx", 0..=u8::MAX)?,
+        device: args.text("ib-dev").map(Name::new),
+        port: args.number("ib-port", 1..=u8::MAX)?,
+        gid_index: args.number("gid-idx", 0..=u8::MAX)?,
     };
-    let port = words.number("port", 1..=u16::MAX)?.unwrap_or(DEFAULT_PORT);
-    // The original's server takes both families.
-    let rendezvous = Rendezvous { ipv6: words.host.is_none(), host: words.host.clone(), port, source: None };
-    let survey = Survey::take(&pick, false, false, trail)?;
+    let port = args.number("port", 1..=u16::MAX)?.unwrap_or(DEFAULT_PORT);
+    // The original's server accepts both address families.
+    let rendezvous = Rendezvous { ipv6: args.host.is_none(), host: args.host.clone(), port, source: None };
+    let candidates = PortCandidates::take(&pick, false, false, context)?;
     let (mut control, ours, theirs) = Control::over_tcp(&rendezvous)?;
-    let site = survey.open(ours, Some(theirs), trail)?;
-    if mtu > site.adapter.active_mtu() {
+    let opened = candidates.open(ours, Some(theirs), context)?;
+    if mtu > opened.adapter.active_mtu() {
         return Err(Failure::Usage(format!(
             "the path MTU of {mtu} is above the port's; give both sides -m {}",
-            site.adapter.active_mtu()
+            opened.adapter.active_mtu()
         )));
     }
-    if !words.has("rx-depth") {
-        plan.recv_depth = plan.recv_depth.min(site.adapter.deepest_queue());
+    if !args.has("rx-depth") {
+        plan.recv_depth = plan.recv_depth.min(opened.adapter.deepest_queue());
     }
-    let mut station = equip(&site, &plan, &words)?;
-    let wiring =
-        ConnectionParams { mtu, service_level, flow_label: Some(0), ..ConnectionParams::of(&site.path) };
-    introduce(&mut control, &site, &mut station, wiring)?;
-    let first = control.leads;
+    let mut runner = make_runner(&opened, &plan, &args)?;
+    let params =
+        ConnectionParams { mtu, service_level, flow_label: Some(0), ..ConnectionParams::of(&opened.path) };
+    exchange_addresses(&mut control, &opened, &mut runner, params)?;
+    let first = control.is_client;
     drop(control);
 
     let rounds = plan.limit.count.unwrap_or(1);
-    let (mut gauge, started) = (RunMonitor::new(None, Length::Count(rounds)), Instant::now());
-    let outcome = station.volley(&plan, first, &mut Vec::new(), &mut gauge);
+    let (mut monitor, started) = (RunMonitor::new(None, Length::Count(rounds)), Instant::now());
+    let outcome = runner.ping_pong(&plan, first, &mut Vec::new(), &mut monitor);
     let outcome = outcome.map(|()| Span { messages: rounds, elapsed: started.elapsed() });
-    print_results(&plan, gauge.conclude(outcome)?, &station);
-    if words.has("chk") && !first {
+    print_results(&plan, monitor.finish(outcome)?, &runner);
+    if args.has("chk") && !first {
         for page in 0..(plan.size as usize).div_ceil(PAGE) {
             let mut word = [0; 4];
-            station.read_arrived(page * PAGE, &mut word)?;
+            runner.read_arrived(page * PAGE, &mut word)?;
             if word[0] != 0 {
                 print(&format!("invalid data in page {page}\n"));
             }
@@ -188,71 +188,73 @@ pub(super) fn run(arguments: &[OsString], trail: &mut FailureContext) -> Result<
     Ok(())
 }
 
-fn equip(site: &OpenedPort, plan: &Plan, words: &Words) -> Result<CompatRunner> {
+fn make_runner(opened: &OpenedPort, plan: &Plan, args: &Args) -> Result<CompatRunner> {
     let lacks = |what: &str| Fault::Unsupported {
-        what: format!("{} offers no {what}", site.path.ends.local.port.device),
+        what: format!("{} offers no {what}", opened.path.ends.local.port.device),
     };
     let is_lack = |fault: &Fault| matches!(fault, Fault::Verb { errno: Some(libc::EOPNOTSUPP), .. });
     let pinned = plan.features.memory.of(Role::Client) == Memory::Pinned;
     let inline = if pinned && plan.size <= 220 { plan.size } else { 0 };
-    let mut station =
-        CompatRunner::new(site.adapter.clone(), plan, Role::Client, Grid { page: PAGE, line: 64 }, inline)
-            .map_err(|fault| {
-                if plan.features.timestamps && is_lack(&fault) {
-                    lacks("completion timestamps (-t)")
-                } else {
-                    fault
-                }
-            })?;
-    if words.has("new_send") && !station.posts_extended() {
+    let mut runner = CompatRunner::new(
+        opened.adapter.clone(),
+        plan,
+        Role::Client,
+        Alignment { page: PAGE, line: 64 },
+        inline,
+    )
+    .map_err(|fault| {
+        if plan.features.timestamps && is_lack(&fault) { lacks("completion timestamps (-t)") } else { fault }
+    })?;
+    if args.has("new_send") && !runner.posts_extended() {
         return Err(lacks("ibv_wr_* calls (-N)").into());
     }
-    // The original sends back what it has received, so both of our ends send what its check expects.
+    // The original sends back what it has received, so both ends here send what its `-c` check expects.
     let mut page = [FILLER; PAGE];
     page[0] = 0;
-    station.fill(&page, FILLER)?;
-    // Only a hint, so like the original this goes on without.
-    if let Some(Err(fault)) = words.has("prefetch").then(|| station.prefetch()) {
-        super::remark(&format!("-P (--prefetch) had no effect: {fault}"));
+    runner.fill(&page, FILLER)?;
+    // Prefetching is only a hint, so a failure does not stop the test, as in the original.
+    if let Some(Err(fault)) = args.has("prefetch").then(|| runner.prefetch()) {
+        super::print_note(&format!("-P (--prefetch) had no effect: {fault}"));
     }
-    Ok(station)
+    Ok(runner)
 }
 
-/// The server is ready to receive before it answers, and the client then says `done`.
-fn introduce(
+/// Connects the queue pairs. The server is ready to receive before it answers, and the client then says
+/// `done`.
+fn exchange_addresses(
     control: &mut Control,
-    site: &OpenedPort,
-    station: &mut CompatRunner,
-    wiring: ConnectionParams,
+    opened: &OpenedPort,
+    runner: &mut CompatRunner,
+    params: ConnectionParams,
 ) -> Result<()> {
-    let address = station.address();
+    let address = runner.address();
     let (qp, psn) = address.qps[0];
     let no_gid = Gid::from([0; 16]);
-    let ours = Card {
+    let ours = QpAddress {
         lid: OpenedPort::advertised_lid(&address),
         qp,
         psn,
-        gid: if wiring.global { address.gid } else { no_gid },
+        gid: if params.global { address.gid } else { no_gid },
     };
     ours.print("local address:");
-    if control.leads {
+    if control.is_client {
         control.send(&ours.encode())?;
     }
-    let stranger = || Failure::Peer(format!("the peer is not {NAME}"));
+    let wrong_peer = || Failure::Peer(format!("the peer is not {NAME}"));
     if control.peek(5)?[4] != b':' {
-        return Err(stranger());
+        return Err(wrong_peer());
     }
-    let theirs = Card::decode(&control.receive(Card::LEN)?).ok_or_else(stranger)?;
-    if (theirs.gid == no_gid) == wiring.global {
+    let theirs = QpAddress::decode(&control.receive(QpAddress::LEN)?).ok_or_else(wrong_peer)?;
+    if (theirs.gid == no_gid) == params.global {
         return Err(Failure::Peer(
             "only one side has a GID; give both sides -g, which the original needs on RoCE".into(),
         ));
     }
-    station.connect(
-        &site.peer(&address, (theirs.lid, theirs.gid), vec![(theirs.qp, theirs.psn)], 1)?,
-        &wiring,
+    runner.connect(
+        &opened.peer(&address, (theirs.lid, theirs.gid), vec![(theirs.qp, theirs.psn)], 1)?,
+        &params,
     )?;
-    if control.leads {
+    if control.is_client {
         control.send(b"done\0")?;
     } else {
         control.send(&ours.encode())?;
@@ -262,7 +264,7 @@ fn introduce(
     Ok(())
 }
 
-fn print_results(plan: &Plan, span: Span, station: &CompatRunner) {
+fn print_results(plan: &Plan, span: Span, runner: &CompatRunner) {
     let (bytes, seconds) = (2 * u64::from(plan.size) * span.messages, span.elapsed.as_secs_f64());
     print(&format!(
         "{bytes} bytes in {seconds:.2} seconds = {:.2} Mbit/sec\n",
@@ -273,7 +275,7 @@ fn print_results(plan: &Plan, span: Span, station: &CompatRunner) {
         span.messages,
         seconds * 1e6 / span.messages as f64
     ));
-    if let Some(ticks) = station.receive_ticks().filter(|ticks| ticks.gaps > 0) {
+    if let Some(ticks) = runner.receive_ticks().filter(|ticks| ticks.gaps > 0) {
         let mean = format!("{:.6}", ticks.sum as f64 / ticks.gaps as f64);
         for (which, value) in
             [("Max", ticks.max.to_string()), ("Min", ticks.min.to_string()), ("Average", mean)]
@@ -291,18 +293,18 @@ mod tests {
     fn device_memory_takes_no_message_that_fits_a_completion() {
         let plan = |line: &str| {
             let arguments: Vec<_> = line.split(' ').map(OsString::from).collect();
-            Words::parse(&arguments, FLAGS, &[]).and_then(|words| plan(&words))
+            Args::parse(&arguments, FLAGS, &[]).and_then(|args| plan(&args))
         };
         assert!(matches!(plan("-j -s 64"), Err(Failure::Usage(why)) if why.contains("more than 64 bytes")));
         assert!(plan("-j -s 65").is_ok() && plan("-s 64").is_ok());
     }
 
     #[test]
-    fn a_card_has_the_originals_form() {
+    fn an_address_has_the_originals_form() {
         let text = b"0001:000012:abcdef:00000000000000000000ffffc6120001\0";
-        let card = Card::decode(text).unwrap();
+        let card = QpAddress::decode(text).unwrap();
         assert_eq!((card.lid.0, card.qp.get(), card.gid.to_string()), (1, 0x12, "::ffff:198.18.0.1".into()));
-        assert_eq!((card.encode(), text.len()), (text.to_vec(), Card::LEN));
-        assert_eq!(Card::decode(&[0xff; Card::LEN]), None);
+        assert_eq!((card.encode(), text.len()), (text.to_vec(), QpAddress::LEN));
+        assert_eq!(QpAddress::decode(&[0xff; QpAddress::LEN]), None);
     }
 }

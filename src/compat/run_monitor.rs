@@ -1,25 +1,26 @@
-//! Watches a run from outside its loop: the peer, the user, and the windows that figures are taken over.
+//! `RunMonitor`: the `RunControl` of the perftest and `ibv_rc_pingpong` commands. It watches the peer and
+//! Ctrl-C, ends timed runs, and records the windows that figures are taken over.
 
-use super::control::{self, Control, News};
+use super::control::{self, Control, PeerActivity};
 use super::failure::{Failure, Result};
 use crate::bench::{Flow, RunControl};
 use crate::interrupt;
 use crate::model::{Fault, Span};
 use std::time::{Duration, Instant};
 
-/// What the peer sent just before it finished or left may still be on its way for this long.
+/// How long messages may still be on their way after the peer has finished or left.
 const GRACE: Duration = Duration::from_secs(2);
-/// A look at the side channel is a system call, which would show in a latency figure.
-const LISTENING: Duration = Duration::from_millis(20);
+/// How often the side channel is checked. Each check is a system call, which would show in a latency figure.
+const PEER_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// How long a run lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Length {
     /// Messages on each queue pair.
     Count(u64),
-    /// `margin` at each end is left out of the figure.
+    /// A fixed time, of which `margin` at each end is left out of the figure.
     Timed { time: Duration, margin: Duration },
-    /// With a figure after each period.
+    /// Until stopped, with a figure after each period.
     Endless(Duration),
 }
 
@@ -53,20 +54,20 @@ impl Window {
 pub(super) struct RunMonitor<'a> {
     control: Option<&'a mut Control>,
     length: Length,
-    /// For an end that only receives, the time starts with the first message.
+    /// When the timing started. For an end that only receives, that is at the first message.
     started: Option<Instant>,
-    /// The loop's count when the time started.
+    /// The loop's count when the timing started.
     base: u64,
     /// The totals at the latest completion.
     latest: Span,
     window: Window,
     peak: f64,
     expired: bool,
-    listened: Instant,
-    /// What the peer did, and when that or a later completion was seen.
-    news: (News, Instant),
-    /// A receiver stops once the sender has finished and nothing more comes.
-    follows: bool,
+    peer_checked: Instant,
+    /// What the peer did on the side channel, and when that or a later completion was seen.
+    activity: (PeerActivity, Instant),
+    /// Whether this end only receives, and so stops once the sender has finished and nothing more comes.
+    only_receives: bool,
     cpu: [Option<CpuTimes>; 2],
     each_period: Option<&'a mut dyn FnMut(Span)>,
 }
@@ -83,17 +84,17 @@ impl<'a> RunMonitor<'a> {
             window: Window::default(),
             peak: 0.0,
             expired: false,
-            listened: now,
-            news: (News::Nothing, now),
-            follows: false,
+            peer_checked: now,
+            activity: (PeerActivity::Nothing, now),
+            only_receives: false,
             cpu: [None; 2],
             each_period: None,
         }
     }
 
-    /// For a loop that only receives, and has counted `base` messages already.
-    pub(super) fn following(self, base: u64) -> Self {
-        Self { started: None, base, follows: true, ..self }
+    /// The monitor for a loop that only receives, and has counted `base` messages already.
+    pub(super) fn receiving_only(self, base: u64) -> Self {
+        Self { started: None, base, only_receives: true, ..self }
     }
 
     pub(super) fn with_periods(self, each_period: &'a mut dyn FnMut(Span)) -> Self {
@@ -112,8 +113,8 @@ impl<'a> RunMonitor<'a> {
         (user + idle > 0).then(|| 100.0 * user as f64 / (user + idle) as f64)
     }
 
-    /// Takes what the loop returned. A run that is not counted ends by being abandoned, and gives its window.
-    pub(super) fn conclude(&self, outcome: std::result::Result<Span, Fault>) -> Result<Span> {
+    /// The run's span, from what its loop returned. A timed or endless run ends by being abandoned.
+    pub(super) fn finish(&self, outcome: std::result::Result<Span, Fault>) -> Result<Span> {
         match (outcome, self.length) {
             (Err(Fault::Abandoned), Length::Timed { time, margin }) if self.expired => {
                 let span = self.window.until(Span { elapsed: time - margin, ..self.latest });
@@ -125,7 +126,7 @@ impl<'a> RunMonitor<'a> {
             }
             (Err(Fault::Abandoned), Length::Endless(_)) => Ok(self.latest),
             (Err(Fault::Abandoned), _) if interrupt::requested() => Err(Failure::Interrupted),
-            (Err(Fault::Abandoned), _) => Err(control::left()),
+            (Err(Fault::Abandoned), _) => Err(control::peer_closed()),
             (outcome, _) => Ok(outcome?),
         }
     }
@@ -134,7 +135,7 @@ impl<'a> RunMonitor<'a> {
         if messages <= self.base + self.latest.messages {
             return;
         }
-        self.news.1 = now;
+        self.activity.1 = now;
         let Some(started) = self.started else {
             (self.started, self.base) = (Some(now), messages);
             return;
@@ -167,27 +168,33 @@ impl RunControl for RunMonitor<'_> {
             }
             self.expired = now - started >= time;
         }
-        if let Some(control) =
-            self.control.as_mut().filter(|_| self.news.0 == News::Nothing && now - self.listened >= LISTENING)
-        {
-            (self.listened, self.news) = (now, (control.news(Duration::ZERO), now));
+        if let Some(control) = self.control.as_mut().filter(|_| {
+            self.activity.0 == PeerActivity::Nothing && now - self.peer_checked >= PEER_CHECK_INTERVAL
+        }) {
+            (self.peer_checked, self.activity) = (now, (control.activity(Duration::ZERO), now));
         }
-        let (quiet, endless) = (now - self.news.1 > GRACE, matches!(self.length, Length::Endless(_)));
-        match self.news.0 {
+        let (quiet, endless) = (now - self.activity.1 > GRACE, matches!(self.length, Length::Endless(_)));
+        match self.activity.0 {
             _ if self.expired || interrupt::requested() => Flow::Abandon,
-            News::Left if quiet || endless => Flow::Abandon,
-            News::Spoke if quiet && self.follows && matches!(self.length, Length::Count(_)) => Flow::Stop,
+            PeerActivity::Closed if quiet || endless => Flow::Abandon,
+            PeerActivity::Sent if quiet && self.only_receives && matches!(self.length, Length::Count(_)) => {
+                Flow::Stop
+            }
             _ => Flow::Continue,
         }
     }
 }
 
-/// For an end with nothing to measure: says stop as soon as the peer speaks or leaves.
+/// The `RunControl` of an end with nothing to measure. It says stop as soon as the peer sends or closes.
 pub(super) struct PeerWaiter<'a>(pub(super) &'a mut Control);
 
 impl RunControl for PeerWaiter<'_> {
     fn check(&mut self, _: u64, idle: Duration) -> Flow {
-        if self.0.news(idle) != News::Nothing || interrupt::requested() { Flow::Stop } else { Flow::Continue }
+        if self.0.activity(idle) != PeerActivity::Nothing || interrupt::requested() {
+            Flow::Stop
+        } else {
+            Flow::Continue
+        }
     }
 }
 

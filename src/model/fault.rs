@@ -1,4 +1,4 @@
-//! What went wrong on one end, as observed. Finding the cause is `diagnose`'s job.
+//! `Fault`: what went wrong on one end of a run, as observed. Finding the cause is `diagnose`'s job.
 
 use crate::name::Name;
 use crate::units::bytes;
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub enum Fault {
     #[error("{what}")]
     Unsupported { what: String },
-    /// The server's limits do not allow it.
+    /// The request is beyond the server's limits, or does not fit what the other end set up.
     #[error("{why}")]
     Refused { why: String },
     #[error("{text}")]
@@ -41,13 +41,13 @@ pub enum Fault {
     WrongData { message: u64, offset: u64 },
     #[error("{sent} messages were acknowledged, but {received} arrived")]
     WrongCount { sent: u64, received: u64 },
-    /// On UC or UD, which promise no delivery.
+    /// Messages were lost on UC or UD, which promise no delivery.
     #[error("{} of {sent} messages were lost", sent.saturating_sub(*received))]
     Lost { sent: u64, received: u64 },
     /// `pipe` cannot read or write its own end of the stream.
     #[error("{text}")]
     Stream { text: String },
-    /// The watcher ended the run, and knows why.
+    /// The run's `RunControl` ended it, and has the reason.
     #[error("the run was abandoned")]
     Abandoned,
     #[error("a fault that only a later version can describe")]
@@ -79,7 +79,8 @@ impl Fault {
         unanswered || matches!(self, Self::Stalled { .. } | Self::Connect { .. } | Self::Cm { .. })
     }
 
-    /// How close to a cause this is, for choosing between the two ends' faults. Lower is closer.
+    /// How far this fault is from a root cause. When both ends fail, the fault with the lower number is
+    /// reported.
     pub fn distance(&self) -> u8 {
         match self {
             Self::PortDown | Self::DeviceFatal | Self::DeviceGone { .. } => 0,

@@ -1,10 +1,11 @@
-//! What a plan may ask for beyond a reliable connection over ordinary memory.
+//! The options of a plan beyond a reliable connection over ordinary memory: UC and UD, shared receives, a
+//! rate limit, other kinds of memory, and librdmacm.
 
 use super::{Mode, Op, Plan, Role};
 use rdmakit_verbs::QpType;
 use serde::{Deserialize, Serialize};
 
-/// perftest's, so that its datagrams and ours pass.
+/// The Q_Key that perftest uses, so that each program accepts the other's datagrams.
 const QKEY: u32 = 0x1111_1111;
 /// Each receive of a datagram starts with room for a routing header.
 const DATAGRAM_HEADER: usize = 40;
@@ -82,9 +83,10 @@ pub struct Features {
     pub rate: Option<f64>,
     #[serde(flatten)]
     pub memory: MemoryKinds,
-    /// librdmacm connects the queue pairs.
+    /// Whether librdmacm connects the queue pairs.
     pub cm: bool,
-    /// Only the compatible commands set the rest, so no peer can.
+    /// Post with `ibv_post_send`. This field and those below are never sent, so only the perftest and
+    /// `ibv_rc_pingpong` commands can set them.
     #[serde(skip)]
     pub classic_post: bool,
     /// Record the device's clock at each receive.

@@ -1,11 +1,11 @@
-//! What a run gives.
+//! The results of a run: what each initiating end counted, and the `Measurement` that combines them.
 
 use super::{Pair, Plan, Role};
 use rdmakit_verbs::QpNumber;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-/// Round trips, in microseconds. Every sample counts.
+/// Round-trip times over every sample, in microseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Latency {
     pub min_us: f64,
@@ -38,7 +38,7 @@ pub struct QpStats {
     pub completed: u64,
 }
 
-/// What one initiator counted.
+/// What an end that starts operations counted in one run.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct InitiatorStats {
     /// From the first post to the last completion.
@@ -47,7 +47,7 @@ pub struct InitiatorStats {
     pub steady: Option<Span>,
     pub latency: Option<Latency>,
     pub inline: bool,
-    /// The most that the link can have stood idle because this thread was not running.
+    /// The longest that the link can have stood idle because the measuring thread was off the CPU.
     pub starved: Duration,
     /// Empty for the channel, and from a version that reports only totals.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -59,19 +59,19 @@ pub struct InitiatorStats {
 pub struct Measurement {
     pub plan: Plan,
     pub span: Span,
-    /// All messages, including those outside the span.
+    /// All messages that completed, including those outside `span`.
     pub completed: u64,
     /// The share of the run for which a measuring thread, rather than the link, may have set the pace.
     pub starved: f64,
-    /// Whether the rate held, if the run went on until it did.
+    /// Whether the rate became steady. `None` unless the plan ran until it did.
     pub steady: Option<bool>,
     pub latency: Option<Latency>,
     pub inline: bool,
-    /// The user stopped it early.
+    /// Whether the user stopped the run early.
     pub partial: bool,
     /// How many other clients loaded the server's port meanwhile.
     pub rivals: u32,
-    /// Of the completed messages, those that never arrived. The span leaves their share out.
+    /// How many of the completed messages never arrived. `span` leaves their share out.
     pub lost: u64,
     /// The queue pairs of each host that initiated and reported them.
     #[cfg_attr(not(test), allow(dead_code, reason = "no report shows single queue pairs"))]
@@ -79,7 +79,7 @@ pub struct Measurement {
 }
 
 impl Measurement {
-    /// From the tally of each end that initiated.
+    /// Combines the statistics of the ends that initiated. If both did, the client's come `first`.
     pub fn new(plan: Plan, first: InitiatorStats, second: Option<InitiatorStats>) -> Self {
         let span = match &second {
             None => first.steady.unwrap_or(first.whole),
@@ -113,7 +113,7 @@ impl Measurement {
         }
     }
 
-    /// On UC and UD a completion says only that a message left.
+    /// Takes the `lost` messages out of the rate. On UC and UD a completion says only that a message left.
     pub fn without_lost(self, lost: u64) -> Self {
         let (lost, sent) = (lost.min(self.completed), u128::from(self.completed.max(1)));
         let share = (u128::from(self.span.messages) * u128::from(lost)).div_ceil(sent) as u64;

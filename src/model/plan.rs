@@ -1,4 +1,4 @@
-//! One measurement, fully decided. Both ends work from the same plan, so they cannot disagree.
+//! `Plan`: every setting of one measurement. Both ends work from the same plan, so they cannot disagree.
 
 use super::Features;
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ pub const MAX_QPS: u32 = 16_384;
 pub const MAX_READS: u8 = 16;
 const MAX_THREADS: u32 = 256;
 const MAX_DEPTH: u32 = 1 << 16;
-/// Message numbers share a request's 64-bit id with its queue pair's.
+/// A work request's 64-bit id must hold a message's number beside its queue pair's index.
 const MAX_COUNT: u64 = 1 << 44;
 const MAX_TIME: Duration = Duration::from_secs(366 * 86_400);
 
@@ -59,7 +59,7 @@ pub enum Mode {
     Latency,
 }
 
-/// Who starts the operations.
+/// Which end starts the operations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Direction {
@@ -82,13 +82,13 @@ impl Role {
     }
 }
 
-/// A run ends at the first of these that is reached.
+/// When a run ends: at the first of these limits that is reached.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Limit {
     /// Messages on each queue pair.
     pub count: Option<u64>,
     pub time: Option<Duration>,
-    /// The rate has held for this long.
+    /// How long the rate must have held steady.
     pub steady: Option<Duration>,
 }
 
@@ -115,7 +115,7 @@ pub struct Plan {
     pub direction: Direction,
     pub limit: Limit,
     pub qps: u32,
-    /// Each takes an equal share of the queue pairs.
+    /// Measuring threads. Each takes an equal share of the queue pairs.
     pub threads: u32,
     /// Messages in flight on each queue pair.
     pub depth: u32,
@@ -139,7 +139,7 @@ pub struct Plan {
 pub enum Inline {
     No,
     IfGranted,
-    /// The user asked for it, so going without would measure something else.
+    /// The user asked for inline data, so a run without it would measure something else.
     Required,
 }
 
@@ -149,7 +149,8 @@ impl Plan {
         self.direction == Direction::Both || (self.direction == Direction::Forward) == (role == Role::Client)
     }
 
-    /// With both ends sending, the client alone judges steadiness, and then stops the server.
+    /// The limit that `role` runs to. With both ends sending, the client alone judges steadiness, and then
+    /// stops the server.
     pub fn limit_for(&self, role: Role) -> Limit {
         let follows =
             self.direction == Direction::Both && role == Role::Server && self.limit.steady.is_some();
@@ -166,7 +167,7 @@ impl Plan {
         self.verify.is_some() && self.mode == Mode::Bandwidth && self.op == Op::Write
     }
 
-    /// Why iWARP cannot run it, if it cannot.
+    /// Why iWARP cannot run this plan, if it cannot.
     pub fn beyond_iwarp(&self) -> Option<&'static str> {
         match (self.op, self.mode) {
             (Op::WriteImm, _) => Some("iWARP has no immediate data"),
@@ -182,7 +183,7 @@ impl Plan {
         if self.reads_back() { 2 * self.depth } else { self.depth }
     }
 
-    /// What the measuring loops rely on. A server checks this again, since the plan comes from outside.
+    /// Checks what the measuring loops rely on. A server checks again, since its plan comes from outside.
     pub fn check(&self) -> Result<(), String> {
         let rule = |holds: bool, text: String| if holds { Ok(()) } else { Err(text) };
         let within = |what: &str, value: u64, most: u64| {

@@ -1,9 +1,10 @@
-//! The settings that the search changes, and the values worth trying.
+//! The settings that `tune` changes, and the values worth trying for each.
 
 use rdmakit_verbs::Mtu;
 use serde::{Deserialize, Serialize};
 
-/// In the order of preference: the easiest for an application first.
+/// A setting that the search can change. The order is that of preference: the easiest for an application
+/// first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Knob {
@@ -38,11 +39,11 @@ pub struct Bounds {
     pub inline: bool,
     pub mtu: Mtu,
     pub depth: u32,
-    /// A trial lasts until its queues have drained, so more than this would take too long.
+    /// The most bytes in flight. A trial lasts until its queues have drained, so more would take too long.
     pub in_flight: u64,
 }
 
-/// Adapters that take more inline than this gain nothing by it.
+/// The largest message to send inline. Adapters that take more gain nothing by it.
 const INLINE_SIZE: u32 = 256;
 
 impl Point {
@@ -54,8 +55,8 @@ impl Point {
         Self { size, inline: self.inline && size <= INLINE_SIZE.max(self.size), ..self }
     }
 
-    pub(super) fn shrunk(self, size: u32, room: &Bounds, kept: &[Knob]) -> Self {
-        let same_bytes = self.depth.saturating_mul(self.size / size).min(512).min(room.depth);
+    pub(super) fn shrunk(self, size: u32, bounds: &Bounds, kept: &[Knob]) -> Self {
+        let same_bytes = self.depth.saturating_mul(self.size / size).min(512).min(bounds.depth);
         Self {
             depth: if kept.contains(&Knob::Depth) { self.depth } else { same_bytes.max(self.depth) },
             ..self.sized(size)
@@ -67,8 +68,8 @@ impl Knob {
     pub const ALL: [Self; 7] =
         [Self::Size, Self::Depth, Self::Signalling, Self::PostList, Self::Inline, Self::Mtu, Self::Qps];
 
-    /// Where to look from `at`, nearest first. `coarse` leaves only the likeliest.
-    pub(super) fn candidates(self, at: &Point, room: &Bounds, kept: &[Self], coarse: bool) -> Vec<Point> {
+    /// The points that this setting leads to from `at`, nearest first. `coarse` leaves only the likeliest.
+    pub(super) fn candidates(self, at: &Point, bounds: &Bounds, kept: &[Self], coarse: bool) -> Vec<Point> {
         let above = |now: u32, values: &[u32], likeliest: u32, change: &dyn Fn(u32) -> Point| {
             values
                 .iter()
@@ -80,7 +81,7 @@ impl Knob {
         let holding =
             |batch: u32| if kept.contains(&Self::Depth) { at.depth } else { at.depth.max(2 * batch) };
         let points = match self {
-            Self::Size if room.sizes => above(
+            Self::Size if bounds.sizes => above(
                 at.size,
                 &[256, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20],
                 16 << 10,
@@ -97,31 +98,31 @@ impl Knob {
                 depth: holding(post_list),
                 ..*at
             }),
-            Self::Inline if room.inline && (at.inline || at.size <= INLINE_SIZE) => {
+            Self::Inline if bounds.inline && (at.inline || at.size <= INLINE_SIZE) => {
                 vec![Point { inline: !at.inline, ..*at }]
             }
-            Self::Mtu if at.mtu < room.mtu => vec![Point { mtu: room.mtu, ..*at }],
+            Self::Mtu if at.mtu < bounds.mtu => vec![Point { mtu: bounds.mtu, ..*at }],
             Self::Qps => above(at.qps, &[2, 4, 8, 16], 4, &|qps| Point { qps, ..*at }),
             _ => Vec::new(),
         };
         let fits = |point: &Point| {
-            point.depth >= point.post_list.max(point.signal_every) && Self::within(point, at, room)
+            point.depth >= point.post_list.max(point.signal_every) && Self::within(point, at, bounds)
         };
         points.into_iter().filter(fits).collect()
     }
 
-    fn within(point: &Point, at: &Point, room: &Bounds) -> bool {
-        point.depth <= room.depth && point.in_flight() <= room.in_flight.max(at.in_flight())
+    fn within(point: &Point, at: &Point, bounds: &Bounds) -> bool {
+        point.depth <= bounds.depth && point.in_flight() <= bounds.in_flight.max(at.in_flight())
     }
 
-    /// Four times as much of what this knob gives, for seeing whether it is what is lacking.
-    pub(super) fn relieve(self, at: &Point, room: &Bounds) -> Option<Point> {
+    /// `at` with four times as much of this setting, to see whether the setting is the bottleneck.
+    pub(super) fn relax(self, at: &Point, bounds: &Bounds) -> Option<Point> {
         let point = match self {
             Self::Depth => Point { depth: at.depth.saturating_mul(4), ..*at },
             Self::Qps => Point { qps: at.qps.saturating_mul(4), ..*at },
-            Self::Size if room.sizes => at.sized(at.size.saturating_mul(4)),
+            Self::Size if bounds.sizes => at.sized(at.size.saturating_mul(4)),
             _ => return None,
         };
-        Self::within(&point, at, room).then_some(point)
+        Self::within(&point, at, bounds).then_some(point)
     }
 }

@@ -1,4 +1,4 @@
-//! The search from given settings to the best ones, one change at a time. It measures through a
+//! The search of `tune`: from given settings to the best ones, one change at a time. It measures through a
 //! [`Bench`], and does no I/O of its own.
 
 mod knobs;
@@ -11,11 +11,11 @@ use crate::median::median;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-/// A smaller gain is not worth a user's change, even if it is real.
+/// The smallest gain that counts. A smaller one is not worth a user's change, even if it is real.
 const LEAST_GAIN: f64 = 1.02;
 /// Figures this close count as equal, and the smaller or simpler change is taken.
 const TIE: f64 = 0.99;
-/// Three runs that all beat the other settings' best by this much need no more.
+/// A gain this large in each of three runs needs no further runs to confirm it.
 const OBVIOUS: f64 = 1.3;
 const SEARCH_TIME: Duration = Duration::from_secs(18);
 const TOTAL_TIME: Duration = Duration::from_secs(24);
@@ -27,11 +27,11 @@ pub trait Bench {
 
     /// A short run's Gb/s, or `None` if a device or the server does not allow these settings.
     fn trial(&mut self, point: &Point) -> Result<Option<f64>, Self::Error>;
-    /// Since the search began.
+    /// The time since the search began.
     fn elapsed(&self) -> Duration;
 }
 
-/// One rung of the ladder. Both figures are medians of runs that took turns.
+/// One change that gained. Both figures are medians of alternating runs.
 #[derive(Clone, Debug)]
 pub struct Step {
     pub knob: Knob,
@@ -57,19 +57,19 @@ pub enum Bottleneck {
 
 pub struct Search<'a, B> {
     bench: &'a mut B,
-    room: Bounds,
+    bounds: Bounds,
     kept: &'a [Knob],
     pub point: Point,
     /// A typical figure at `point`.
     gbps: f64,
     trials: u32,
-    /// A trial was left out for lack of time, so what was not found may still be there.
+    /// Whether a trial was left out for lack of time, so that a gain may have been missed.
     pub out_of_time: bool,
 }
 
 impl<'a, B: Bench> Search<'a, B> {
-    pub fn new(bench: &'a mut B, room: Bounds, kept: &'a [Knob], point: Point, gbps: f64) -> Self {
-        Self { bench, room, kept, point, gbps, trials: 0, out_of_time: false }
+    pub fn new(bench: &'a mut B, bounds: Bounds, kept: &'a [Knob], point: Point, gbps: f64) -> Self {
+        Self { bench, bounds, kept, point, gbps, trials: 0, out_of_time: false }
     }
 
     fn trial(&mut self, point: &Point, until: Duration) -> Result<Option<f64>, B::Error> {
@@ -83,18 +83,18 @@ impl<'a, B: Bench> Search<'a, B> {
 
     /// Takes the change that gains most, if any gains at all.
     pub fn step(&mut self) -> Result<Option<Step>, B::Error> {
-        let mut leads = Vec::new();
+        let mut promising = Vec::new();
         for knob in Knob::ALL.into_iter().filter(|knob| !self.kept.contains(knob)) {
             let coarse = self.trials > 0 && self.bench.elapsed() > SLOW_TRIAL * (self.trials + 4);
             let mut tried = Vec::new();
-            for point in knob.candidates(&self.point, &self.room, self.kept, coarse) {
+            for point in knob.candidates(&self.point, &self.bounds, self.kept, coarse) {
                 tried.extend(self.trial(&point, SEARCH_TIME)?.map(|gbps| (knob, point, gbps)));
             }
-            leads.extend(take_first_of_the_best(&mut tried));
+            promising.extend(take_first_of_the_best(&mut tried));
         }
-        // A lead may be one lucky run, and the next may still be real.
+        // A promising figure may be one lucky run, so if it is not confirmed the next is tried.
         while let Some((knob, to, _)) =
-            take_first_of_the_best(&mut leads).filter(|lead| lead.2 > LEAST_GAIN * self.gbps)
+            take_first_of_the_best(&mut promising).filter(|candidate| candidate.2 > LEAST_GAIN * self.gbps)
         {
             if let Some((before_gbps, gbps)) = self.confirm(&to, TOTAL_TIME)? {
                 let from = std::mem::replace(&mut self.point, to);
@@ -105,9 +105,9 @@ impl<'a, B: Bench> Search<'a, B> {
         Ok(None)
     }
 
-    /// Runs the present settings and `other` in turn, and gives both medians if `other` is better
-    /// beyond doubt: seven runs of seven, or eight of nine, clear all of ours by a margin. Chance alone
-    /// does either less than once in 2000 times, even with no margin.
+    /// Runs the present settings and `other` in turn, and returns both medians if `other` is better beyond
+    /// doubt: seven runs of seven, or eight of nine, beat every present run by a margin. Chance alone does
+    /// either less than once in 2000 times, even with no margin.
     fn confirm(&mut self, other: &Point, until: Duration) -> Result<Option<(f64, f64)>, B::Error> {
         let (mut ours, mut theirs, present) = (Vec::new(), Vec::new(), self.point);
         for round in 1..=9 {
@@ -127,18 +127,18 @@ impl<'a, B: Bench> Search<'a, B> {
         Ok(median(&mut ours).zip(median(&mut theirs)))
     }
 
-    /// Which relief would still raise the figure, kept knobs included. `otherwise` is the answer if none
-    /// does.
+    /// Finds the bottleneck by seeing which setting would still raise the figure, kept ones included.
+    /// `otherwise` is the answer if none does.
     pub fn bottleneck(&mut self, otherwise: Bottleneck) -> Result<Bottleneck, B::Error> {
         // More queue pairs and larger messages put more in flight too, so depth must be ruled out first.
-        let reliefs = [
+        let relaxations = [
             (Knob::Depth, Bottleneck::LatencyTimesWindow),
             (Knob::Qps, Bottleneck::OneQueuePair),
             (Knob::Size, Bottleneck::MessageRate),
         ];
-        for (knob, bottleneck) in reliefs {
-            let Some(relieved) = knob.relieve(&self.point, &self.room) else { continue };
-            if self.confirm(&relieved, TOTAL_TIME)?.is_some_and(|(before, after)| after > 1.1 * before) {
+        for (knob, bottleneck) in relaxations {
+            let Some(relaxed) = knob.relax(&self.point, &self.bounds) else { continue };
+            if self.confirm(&relaxed, TOTAL_TIME)?.is_some_and(|(before, after)| after > 1.1 * before) {
                 return Ok(bottleneck);
             }
         }
@@ -148,13 +148,13 @@ impl<'a, B: Bench> Search<'a, B> {
     /// The smallest power of two that reaches 90% of `best_gbps`, with the depth raised to keep as much in
     /// flight.
     pub fn smallest_good_size(&mut self, best_gbps: f64) -> Result<Option<Point>, B::Error> {
-        if !self.room.sizes {
+        if !self.bounds.sizes {
             return Ok(None);
         }
         let (mut low, mut high, mut found) = (0, self.point.size.next_power_of_two().ilog2(), self.point);
         while low < high {
             let middle = (low + high) / 2;
-            let point = self.point.shrunk(1 << middle, &self.room, self.kept);
+            let point = self.point.shrunk(1 << middle, &self.bounds, self.kept);
             // Noise only ever lowers a figure, so one good run is proof and one bad run is not.
             let mut reaches = false;
             for _ in 0..2 {

@@ -1,13 +1,14 @@
-//! The search on links that are a formula, on a virtual clock.
+//! Tests of the search, on links that are modelled by a formula and a virtual clock.
 
 use super::*;
 use rdmakit_verbs::Mtu;
 
 const NAIVE: Point =
     Point { size: 16, qps: 1, depth: 1, post_list: 1, signal_every: 1, inline: false, mtu: Mtu::B4096 };
-const ROOM: Bounds = Bounds { sizes: true, inline: true, mtu: Mtu::B4096, depth: 1024, in_flight: 64 << 20 };
+const BOUNDS: Bounds =
+    Bounds { sizes: true, inline: true, mtu: Mtu::B4096, depth: 1024, in_flight: 64 << 20 };
 
-/// 92 Gb/s, behind the limits given here.
+/// A link of 92 Gb/s, with these further limits.
 #[derive(Clone, Copy)]
 struct Formula {
     latency_ns: f64,
@@ -64,7 +65,7 @@ struct Outcome {
 fn tune(link: Formula, from: Point, kept: &[Knob]) -> Outcome {
     let mut bench = link;
     let start = bench.trial(&from).unwrap().unwrap();
-    let mut search = Search::new(&mut bench, ROOM, kept, from, start);
+    let mut search = Search::new(&mut bench, BOUNDS, kept, from, start);
     let knobs = std::iter::from_fn(|| search.step().unwrap()).map(|step| step.knob).collect();
     let gbps = link.gbps(&search.point);
     let (bottleneck, smallest) =
@@ -132,7 +133,7 @@ fn a_slow_bench_still_gains_and_ends_in_time() {
 fn a_confirmation_that_is_cut_short_is_out_of_time() {
     // The seven sizes are tried within the search's time, and the third round of the best is not.
     let mut bench = Formula { trial_time: Duration::from_millis(2200), ..PLAIN };
-    let mut search = Search::new(&mut bench, ROOM, &Knob::ALL[1..], NAIVE, PLAIN.gbps(&NAIVE));
+    let mut search = Search::new(&mut bench, BOUNDS, &Knob::ALL[1..], NAIVE, PLAIN.gbps(&NAIVE));
     assert!(search.step().unwrap().is_none() && search.out_of_time);
 }
 

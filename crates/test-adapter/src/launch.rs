@@ -11,7 +11,7 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 use std::{env, fs};
 
 const LIBRARY: &str = "librdmakit_test_adapter.so";
@@ -82,11 +82,6 @@ impl Adapter {
     /// The port goes down once a process has sent and received this much through it.
     pub fn down_after_bytes(self, bytes: u64) -> Self {
         self.set("down-after-bytes", bytes)
-    }
-
-    /// The port goes down this long after a process's first packet.
-    pub fn down_after(self, time: Duration) -> Self {
-        self.set("down-after-ms", time.as_millis())
     }
 
     /// The port's active MTU.

@@ -1,17 +1,17 @@
-//! The steps of the bandwidth tests, in the order that the peer expects.
+//! The steps of perftest's bandwidth tests, in the order that the peer expects.
 
 use super::figures::Throughput;
 use super::options::Size;
 use super::session::PerftestSession;
 use super::table::Table;
-use crate::compat::control::News;
+use crate::compat::control::PeerActivity;
 use crate::compat::failure::{Failure, Result};
-use crate::compat::remark;
+use crate::compat::print_note;
 use crate::compat::run_monitor::{Length, RunMonitor};
 use crate::model::{Direction, Fault, Limit, Op, Plan, Span};
 use std::time::{Duration, Instant};
 
-/// A row, and the machine's load while it was measured.
+/// A row of results, and the machine's CPU load while it was measured.
 type Measured = (Throughput, Option<f64>);
 
 pub(super) fn run(session: &mut PerftestSession<'_>, table: &Table<'_>) -> Result<()> {
@@ -31,13 +31,13 @@ pub(super) fn run(session: &mut PerftestSession<'_>, table: &Table<'_>) -> Resul
         }
     }
     let theirs = match session.await_peer().and_then(|()| session.report(last)) {
-        // Stopping either end is how such a run ends.
+        // An endless run ends normally by stopping either end.
         Err(Failure::Peer(_) | Failure::Interrupted) if endless => return Ok(()),
         outcome => outcome?,
     };
     if !sends {
         if theirs.rate == 0.0 && !endless {
-            remark(
+            print_note(
                 "the peer reported no rate; one side only must send, so give --reversed to both or to \
                  neither",
             );
@@ -45,21 +45,21 @@ pub(super) fn run(session: &mut PerftestSession<'_>, table: &Table<'_>) -> Resul
         table.throughput(theirs, None)?;
     }
     if sends && test.service.can_lose() {
-        remark("nobody sees a plain write get lost on UC, so this is the rate at which they left");
+        print_note("nobody sees a plain write get lost on UC, so this is the rate at which they left");
     }
     session.close()?;
     table.finish();
     Ok(())
 }
 
-/// The tests in which both sides take part in each size.
+/// Runs the tests in which both ends take part in each size: sends, writes with an immediate value, and `-b`.
 fn size_by_size(session: &mut PerftestSession<'_>, table: &Table<'_>, plans: &[Plan]) -> Result<()> {
     let (test, role) = (&session.options.test, session.options.role());
     let (sweep, both) = (test.size == Size::All, test.direction == Direction::Both);
     let reports = both && (test.count().is_some() || !test.op.is_two_sided());
     let mut shortfall = None;
     for plan in plans {
-        let (before, started) = (session.station.received(), Instant::now());
+        let (before, started) = (session.runner.received(), Instant::now());
         session.barrier()?;
         let sent = plan.initiates(role).then(|| send(session, table, plan)).transpose()?;
         let receives = test.op.is_two_sided() && plan.initiates(role.peer());
@@ -73,7 +73,7 @@ fn size_by_size(session: &mut PerftestSession<'_>, table: &Table<'_>, plans: &[P
         if matches!(test.length, Length::Endless(_)) {
             return Ok(());
         }
-        let arrived = session.station.received() - before;
+        let arrived = session.runner.received() - before;
         if let Some(expected) = test
             .count()
             .map(|count| count * u64::from(test.qps))
@@ -84,7 +84,7 @@ fn size_by_size(session: &mut PerftestSession<'_>, table: &Table<'_>, plans: &[P
                     "only {arrived} of {expected} messages came; both sides need the same -n"
                 )));
             }
-            remark(&format!(
+            print_note(&format!(
                 "{} of {expected} messages of {} bytes were lost",
                 expected - arrived,
                 plan.size
@@ -117,33 +117,34 @@ fn size_by_size(session: &mut PerftestSession<'_>, table: &Table<'_>, plans: &[P
     session.close()?;
     table.finish();
     let expected = test.count().map(|count| count * u64::from(test.qps) * plans.len() as u64);
-    if expected.is_some_and(|expected| session.station.received() > expected) {
-        remark(
+    if expected.is_some_and(|expected| session.runner.received() > expected) {
+        print_note(
             "more messages came than -n says, and the row covers only the first; both sides need the same -n",
         );
     } else if test.service.can_lose() && plans[0].initiates(role) {
-        remark("a sender counts what left; only the receiving side can tell what was lost");
+        print_note("a sender counts what left; only the receiving side can tell what was lost");
     }
     shortfall.map_or(Ok(()), |(sent, received)| Err(Fault::Lost { sent, received }.into()))
 }
 
 fn send(session: &mut PerftestSession<'_>, table: &Table<'_>, plan: &Plan) -> Result<Measured> {
-    let PerftestSession { options, control, station, .. } = session;
+    let PerftestSession { options, control, runner, .. } = session;
     if options.queues.warm_up {
-        let queueful = u64::from(plan.depth);
-        let mut gauge = RunMonitor::new(Some(control), Length::Count(queueful));
-        let outcome = station.send(&Plan { limit: Limit::count(queueful), ..plan.clone() }, &mut gauge);
-        gauge.conclude(outcome)?;
+        let depth = u64::from(plan.depth);
+        let mut monitor = RunMonitor::new(Some(control), Length::Count(depth));
+        let outcome = runner.send(&Plan { limit: Limit::count(depth), ..plan.clone() }, &mut monitor);
+        monitor.finish(outcome)?;
     }
     let mut each_period = |span| table.period(Throughput::of(plan.size, span));
-    let mut gauge = RunMonitor::new(Some(control), options.test.length).with_periods(&mut each_period);
-    let outcome = station.send(plan, &mut gauge);
-    let (concluded, peak, cpu) = (gauge.conclude(outcome), gauge.peak(), gauge.cpu_percent());
+    let mut monitor = RunMonitor::new(Some(control), options.test.length).with_periods(&mut each_period);
+    let outcome = runner.send(plan, &mut monitor);
+    let (concluded, peak, cpu) = (monitor.finish(outcome), monitor.peak(), monitor.cpu_percent());
     let row = match concluded {
-        // The peer of an endless run was stopped, which took its queue pairs away first.
+        // The peer of an endless run was stopped, and destroyed its queue pairs before it closed the
+        // connection.
         Err(Failure::Fault(_))
             if matches!(options.test.length, Length::Endless(_))
-                && control.news(Duration::from_secs(1)) == News::Left =>
+                && control.activity(Duration::from_secs(1)) == PeerActivity::Closed =>
         {
             Throughput::default()
         }
@@ -152,22 +153,22 @@ fn send(session: &mut PerftestSession<'_>, table: &Table<'_>, plan: &Plan) -> Re
     Ok((Throughput { peak: if options.style.peak { peak.max(row.rate) } else { 0.0 }, ..row }, cpu))
 }
 
-/// `before` is the count of receives when this size began.
+/// Receives the messages of one size. `before` is the count of receives when this size began.
 fn receive(
     session: &mut PerftestSession<'_>,
     table: &Table<'_>,
     plan: &Plan,
     before: u64,
 ) -> Result<Measured> {
-    let PerftestSession { options, control, station, .. } = session;
+    let PerftestSession { options, control, runner, .. } = session;
     let count = options.test.count();
     let total = count.map_or(u64::MAX, |count| before + count * u64::from(plan.qps));
     let mut each_period = |span| table.period(Throughput::of(plan.size, span));
-    let mut gauge = RunMonitor::new(Some(control), options.test.length)
-        .following(station.received())
+    let mut monitor = RunMonitor::new(Some(control), options.test.length)
+        .receiving_only(runner.received())
         .with_periods(&mut each_period);
-    let outcome = station.receive(plan, total, &mut gauge);
-    let row = Throughput::of(plan.size, gauge.conclude(outcome)?);
-    let messages = count.map_or(row.messages, |_| station.received().min(total) - before);
-    Ok((Throughput { messages, ..row }, gauge.cpu_percent()))
+    let outcome = runner.receive(plan, total, &mut monitor);
+    let row = Throughput::of(plan.size, monitor.finish(outcome)?);
+    let messages = count.map_or(row.messages, |_| runner.received().min(total) - before);
+    Ok((Throughput { messages, ..row }, monitor.cpu_percent()))
 }

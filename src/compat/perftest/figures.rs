@@ -1,4 +1,4 @@
-//! The numbers in perftest's rows. No I/O.
+//! Computes the numbers in perftest's rows of results.
 
 use crate::model::Span;
 
@@ -7,7 +7,7 @@ use crate::model::Span;
 pub(super) struct Throughput {
     pub(super) size: u64,
     pub(super) messages: u64,
-    /// 0 if it was not measured.
+    /// The best rate, or 0 if it was not measured.
     pub(super) peak: f64,
     pub(super) rate: f64,
 }
@@ -22,7 +22,7 @@ impl Throughput {
         rate * self.size as f64 * if gbits { 8e-9 } else { 1.0 / 1_048_576.0 }
     }
 
-    /// Both directions, with our own size and count.
+    /// The sum of both directions, with this end's size and count.
     pub(super) fn plus(self, other: Self) -> Self {
         let peak = if self.peak > 0.0 && other.peak > 0.0 { self.peak + other.peak } else { 0.0 };
         Self { peak, rate: self.rate + other.rate, ..self }
@@ -33,7 +33,8 @@ impl Throughput {
         [self.size, self.messages, peak, average, (self.rate / 1e6).to_bits()]
     }
 
-    /// The peer's bandwidths come in a unit that it does not name, so only their ratio is used.
+    /// Reads the peer's row. Its bandwidths come in a unit that it does not name, so only their ratio is
+    /// used.
     pub(super) fn decode([size, messages, peak, average, mpps]: [u64; 5]) -> Self {
         let sane = |value: f64| if (0.0..1e15).contains(&value) { value } else { 0.0 };
         let rate = sane(f64::from_bits(mpps) * 1e6);
@@ -41,9 +42,9 @@ impl Throughput {
     }
 }
 
-/// One row of a latency test, in microseconds. Every sample counts.
+/// One row of a latency test, in microseconds, over every sample.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Delays {
+pub(super) struct Latencies {
     pub(super) min: f64,
     pub(super) max: f64,
     pub(super) median: f64,
@@ -53,7 +54,7 @@ pub(super) struct Delays {
     pub(super) p999: f64,
 }
 
-impl Delays {
+impl Latencies {
     pub(super) fn of(sorted: &[f64]) -> Option<Self> {
         let (&min, &max, count) = (sorted.first()?, sorted.last()?, sorted.len());
         let mean = sorted.iter().sum::<f64>() / count as f64;
@@ -72,7 +73,7 @@ impl Delays {
     }
 }
 
-/// As C's `%g` writes a number between 0.0001 and a million, and without an exponent beyond.
+/// Formats as C's `%g` does between 0.0001 and a million, and without an exponent beyond.
 pub(super) fn six_digits(value: f64) -> String {
     let decimals = if value > 0.0 { (5.0 - value.log10().floor()).clamp(0.0, 9.0) } else { 0.0 };
     let text = format!("{value:.*}", decimals as usize);
@@ -85,10 +86,13 @@ mod tests {
 
     #[test]
     fn the_worst_sample_and_small_jitter_both_show() {
-        let delays = Delays::of(&[1.0, 1.0, 1.5, 1.5]).unwrap();
-        assert_eq!((delays.median, delays.deviation, delays.max), (1.25, 0.25, 1.5));
-        let delays = Delays::of(&(1..=1000).map(f64::from).collect::<Vec<_>>()).unwrap();
-        assert_eq!((delays.p99, delays.p999, delays.max, delays.mean), (990.0, 999.0, 1000.0, 500.5));
+        let latencies = Latencies::of(&[1.0, 1.0, 1.5, 1.5]).unwrap();
+        assert_eq!((latencies.median, latencies.deviation, latencies.max), (1.25, 0.25, 1.5));
+        let latencies = Latencies::of(&(1..=1000).map(f64::from).collect::<Vec<_>>()).unwrap();
+        assert_eq!(
+            (latencies.p99, latencies.p999, latencies.max, latencies.mean),
+            (990.0, 999.0, 1000.0, 500.5)
+        );
         assert_eq!([46.819_94, 74.351, 100.0].map(six_digits), ["46.8199", "74.351", "100"]);
     }
 

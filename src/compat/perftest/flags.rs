@@ -1,4 +1,4 @@
-//! Every flag of perftest: those that we take, and those that we refuse by name.
+//! Every flag of perftest: those that rdmakit takes, and those that it refuses by name.
 
 use crate::compat::getopt::Flag;
 

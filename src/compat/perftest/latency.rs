@@ -1,4 +1,4 @@
-//! The steps of the latency tests, in the order that the peer expects.
+//! The steps of perftest's latency tests, in the order that the peer expects.
 
 use super::session::PerftestSession;
 use super::table::Table;
@@ -28,24 +28,24 @@ pub(super) fn run(session: &mut PerftestSession<'_>, table: &Table<'_>) -> Resul
 }
 
 fn measure(session: &mut PerftestSession<'_>, table: &Table<'_>, plan: &Plan, first: bool) -> Result<()> {
-    let PerftestSession { options, control, station, .. } = session;
+    let PerftestSession { options, control, runner, .. } = session;
     let (count, mut posts) = (options.test.count(), Vec::new());
     posts
         .try_reserve_exact(count.map_or(0, |count| usize::try_from(count).unwrap_or(usize::MAX)))
         .map_err(|_| Failure::Usage("the samples of so many iterations do not fit in memory".into()))?;
-    // Touched now, so that no page fault lands in a sample.
+    // Touch the pages now, so that no page fault lands in a sample.
     posts.resize(posts.capacity(), std::time::Instant::now());
     posts.clear();
-    let mut gauge = RunMonitor::new(Some(control), options.test.length);
-    let outcome = station.volley(plan, first, &mut posts, &mut gauge);
-    let window = gauge.conclude(outcome.map(|()| Span::default()))?;
-    // What the peer answers in kind is reported as one way.
+    let mut monitor = RunMonitor::new(Some(control), options.test.length);
+    let outcome = runner.ping_pong(plan, first, &mut posts, &mut monitor);
+    let window = monitor.finish(outcome.map(|()| Span::default()))?;
+    // perftest reports half a round trip, except for reads and atomics.
     let micros = if plan.op.fetches() { 1e6 } else { 0.5e6 };
     match count {
         Some(count) => {
             let samples = posts.windows(2).map(|pair| (pair[1] - pair[0]).as_secs_f64() * micros);
-            table.delays(plan.size, count, samples.collect())
+            table.latencies(plan.size, count, samples.collect())
         }
-        None => table.timed_delay(plan.size, window, micros / window.per_second(), gauge.cpu_percent()),
+        None => table.timed_latency(plan.size, window, micros / window.per_second(), monitor.cpu_percent()),
     }
 }

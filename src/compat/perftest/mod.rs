@@ -1,4 +1,5 @@
-//! The eight perftest commands.
+//! The eight perftest commands, from `ib_write_bw` to `ib_atomic_lat`: parses the flags, connects and runs
+//! the test.
 
 mod bandwidth;
 mod figures;
@@ -13,7 +14,7 @@ mod wire;
 pub(super) use options::mtu;
 
 use super::failure::{Failure, FailureContext, Result};
-use super::getopt::{self, Words};
+use super::getopt::{self, Args};
 use crate::model::{Mode, Op};
 use crate::report::print;
 use std::ffi::OsString;
@@ -21,7 +22,7 @@ use std::ffi::OsString;
 pub(super) struct Command {
     pub(super) name: &'static str,
     mode: Mode,
-    /// Before flags have changed it.
+    /// The operation, unless a flag changes it.
     op: Op,
 }
 
@@ -38,37 +39,37 @@ pub(super) const COMMANDS: &[Command] = &[
 
 #[cfg(test)]
 pub(super) fn parse(command: &Command, arguments: &[OsString]) -> Result<()> {
-    options::Options::read(command, &Words::parse(arguments, flags::TAKEN, flags::REFUSED)?).map(drop)
+    options::Options::read(command, &Args::parse(arguments, flags::TAKEN, flags::REFUSED)?).map(drop)
 }
 
-pub(super) fn run(command: &Command, arguments: &[OsString], trail: &mut FailureContext) -> Result<()> {
-    let words = Words::parse(arguments, flags::TAKEN, flags::REFUSED)?;
-    if words.has("help") {
+pub(super) fn run(command: &Command, arguments: &[OsString], context: &mut FailureContext) -> Result<()> {
+    let args = Args::parse(arguments, flags::TAKEN, flags::REFUSED)?;
+    if args.has("help") {
         print(&getopt::help(command.name, flags::TAKEN));
         return Err(Failure::Shown);
-    } else if words.has("version") {
+    } else if args.has("version") {
         print(&format!("Version: {}\n", wire::Version::OURS));
-        super::remark(concat!("this is rdmakit ", env!("CARGO_PKG_VERSION")));
+        super::print_note(concat!("this is rdmakit ", env!("CARGO_PKG_VERSION")));
         return Err(Failure::Shown);
     }
-    let options = options::Options::read(command, &words)?;
+    let options = options::Options::read(command, &args)?;
     let json_file = options.style.json.as_deref().map(|path| ("--out_json_file", path));
     crate::host::output::check(json_file.as_slice(), &[]).map_err(Failure::Usage)?;
-    let mut session = session::PerftestSession::open(&options, trail)?;
+    let mut session = session::PerftestSession::open(&options, context)?;
     let table = table::Table::start(&options, &session);
     let (op, sweep) = (options.test.op, options.test.size == options::Size::All);
     if op == Op::Send || op.fetches() && command.mode == Mode::Latency || op == Op::Read && sweep {
-        trail.status = Some(17);
+        context.status = Some(17);
     }
     let outcome = match command.mode {
         Mode::Bandwidth => bandwidth::run(&mut session, &table),
         Mode::Latency => latency::run(&mut session, &table),
     };
     if outcome.is_ok() && command.mode == Mode::Latency {
-        trail.mention_slow_clock();
+        context.mention_slow_clock();
     }
     outcome.map_err(|failure| match failure {
-        Failure::Fault(_) | Failure::Peer(_) => session.station.port_fault().map_or(failure, Failure::Fault),
+        Failure::Fault(_) | Failure::Peer(_) => session.runner.port_fault().map_or(failure, Failure::Fault),
         other => other,
     })
 }

@@ -1,15 +1,16 @@
-//! The block of settings that perftest compares from 6.28 on. No I/O.
+//! The block of settings that perftest's two ends exchange and compare, from version 6.28 on.
 
 use super::options::{CmUse, Options, Size};
 use crate::compat::run_monitor::Length;
 use crate::model::{Mode, Op};
 
-/// Without and with the last member, which depends on how the peer was built.
+/// The block's length without and with its last member, which depends on how the peer was built.
 pub(super) const LENGTHS: [usize; 2] = [312, 320];
-/// Of the device's attributes, the only one that the peer uses. It is in the host's byte order.
+/// Where the block has the device's read depth, the only attribute that the peer uses. It is in host byte
+/// order.
 const READS_OFFSET: usize = 224;
 
-/// The flag that sets each, then its offset, width and value.
+/// For each setting: the flag that sets it, its offset, its width and its value.
 fn fields(options: &Options, largest: u32) -> [(&'static str, usize, usize, u64); 13] {
     let test = &options.test;
     let (method, seconds) = match test.length {
@@ -36,7 +37,7 @@ fn fields(options: &Options, largest: u32) -> [(&'static str, usize, usize, u64)
         ("-n", 40, 8, test.count().unwrap_or(0)),
         ("-q", 52, 4, test.qps.into()),
         ("-D", 56, 4, seconds),
-        ("-R or -z", 60, 4, (options.way.cm != CmUse::None).into()),
+        ("-R or -z", 60, 4, (options.path.cm != CmUse::None).into()),
         ("--write_with_imm", 64, 4, (test.op == Op::WriteImm).into()),
     ]
 }
@@ -67,8 +68,8 @@ mod tests {
     #[test]
     fn a_block_has_each_setting_in_its_place_and_a_difference_is_named() {
         let block = encode(&Options::of("ib_read_bw -q 4 -n 256").unwrap(), 65_536, 16, 320);
-        let words: Vec<_> = block[..64].as_chunks().0.iter().map(|word| u32::from_be_bytes(*word)).collect();
-        assert_eq!(words, [0, 0, 4, 1, 0, 0, 1, 0, 0, 65_536, 0, 256, 0, 4, 5, 0]);
+        let args: Vec<_> = block[..64].as_chunks().0.iter().map(|word| u32::from_be_bytes(*word)).collect();
+        assert_eq!(args, [0, 0, 4, 1, 0, 0, 1, 0, 0, 65_536, 0, 256, 0, 4, 5, 0]);
         assert_eq!(block[224..228], 16i32.to_ne_bytes());
         let other = Options::of("ib_read_bw -q 2 -n 256").unwrap();
         assert_eq!(differences(&other, 65_536, &block), ["-q (here 2, there 4)"]);

@@ -1,11 +1,11 @@
-//! From perftest's flags to what they ask for, and from that to a plan.
+//! Checks perftest's flags, groups them as `Options`, and turns those into a plan.
 
 use super::Command;
 use crate::compat::control::Rendezvous;
 use crate::compat::failure::{Failure, Result, require};
-use crate::compat::getopt::{Words, integer};
+use crate::compat::getopt::{Args, integer};
 use crate::compat::run_monitor::Length;
-use crate::compat::{DEFAULT_PORT, remark};
+use crate::compat::{DEFAULT_PORT, print_note};
 use crate::model::{
     Direction, Features, Inline, Limit, MAX_QPS, MAX_SIZE, Memory, MemoryKinds, Mode, Op, Plan, Role, Service,
 };
@@ -17,7 +17,7 @@ use std::time::Duration;
 
 pub(super) struct Options {
     pub(super) test: Test,
-    pub(super) way: PathOptions,
+    pub(super) path: PathOptions,
     pub(super) queues: Queues,
     pub(super) style: Style,
 }
@@ -29,7 +29,7 @@ pub(super) enum Size {
     All,
 }
 
-/// What both sides must agree on.
+/// The options that both ends must agree on.
 pub(super) struct Test {
     pub(super) mode: Mode,
     pub(super) op: Op,
@@ -66,7 +66,7 @@ enum Rate {
     Messages(f64),
 }
 
-/// How this side drives its queues.
+/// The options for how this end drives its queues.
 pub(super) struct Queues {
     depth: Option<u32>,
     recv_depth: Option<u32>,
@@ -103,8 +103,8 @@ pub(super) struct Style {
     pub(super) json: Option<PathBuf>,
 }
 
-pub(in crate::compat) fn mtu(words: &Words) -> Result<Option<Mtu>> {
-    words.value("mtu", "256, 512, 1024, 2048 or 4096", |text| {
+pub(in crate::compat) fn mtu(args: &Args) -> Result<Option<Mtu>> {
+    args.value("mtu", "256, 512, 1024, 2048 or 4096", |text| {
         u32::try_from(integer(text)?).ok()?.try_into().ok()
     })
 }
@@ -119,24 +119,24 @@ fn size(text: &str) -> Option<u32> {
 }
 
 impl Test {
-    fn read(command: &Command, words: &Words) -> Result<Self> {
+    fn read(command: &Command, args: &Args) -> Result<Self> {
         let bandwidth = command.mode == Mode::Bandwidth;
-        words.only(&["atomic_type"], command.op.is_atomic(), "in atomic tests")?;
-        words.only(&["write_with_imm"], command.op == Op::Write, "in write tests")?;
-        words.only(&["all"], !command.op.is_atomic(), "outside atomic tests, which have one size")?;
-        words.only(&["bidirectional", "run_infinitely"], bandwidth, "in bandwidth tests")?;
-        words.only(&["duration", "run_infinitely"], !words.has("all"), "without -a")?;
-        let atomic = words
+        args.only(&["atomic_type"], command.op.is_atomic(), "in atomic tests")?;
+        args.only(&["write_with_imm"], command.op == Op::Write, "in write tests")?;
+        args.only(&["all"], !command.op.is_atomic(), "outside atomic tests, which have one size")?;
+        args.only(&["bidirectional", "run_infinitely"], bandwidth, "in bandwidth tests")?;
+        args.only(&["duration", "run_infinitely"], !args.has("all"), "without -a")?;
+        let atomic = args
             .choice("atomic_type", &[("FETCH_AND_ADD", Op::FetchAdd), ("CMP_AND_SWAP", Op::CompareSwap)])?;
-        let op = if words.has("write_with_imm") { Op::WriteImm } else { atomic.unwrap_or(command.op) };
-        let given = words.value("size", "a size from 1 to 1024M", size)?;
+        let op = if args.has("write_with_imm") { Op::WriteImm } else { atomic.unwrap_or(command.op) };
+        let given = args.value("size", "a size from 1 to 1024M", size)?;
         require(
             !op.is_atomic() || given.is_none_or(|size| size == 8),
             "-s (--size) must be 8 in atomic tests",
         )?;
-        let qps = words.number("qp", 1..=MAX_QPS)?.unwrap_or(1);
-        words.only(&["qp"], bandwidth || qps == 1, "in bandwidth tests")?;
-        if let Some(kind @ ("XRC" | "DC" | "SRD")) = words.text("connection") {
+        let qps = args.number("qp", 1..=MAX_QPS)?.unwrap_or(1);
+        args.only(&["qp"], bandwidth || qps == 1, "in bandwidth tests")?;
+        if let Some(kind @ ("XRC" | "DC" | "SRD")) = args.text("connection") {
             return Err(Failure::Usage(format!("-c {kind} is not supported")));
         }
         let directions = [("bidirectional", Direction::Both), ("reversed", Direction::Reverse)];
@@ -144,25 +144,25 @@ impl Test {
         Ok(Self {
             mode: command.mode,
             op,
-            size: if words.has("all") { Size::All } else { given.map_or(Size::Usual, Size::Given) },
-            length: Self::length(command, words)?,
-            direction: words.first_of(&directions).unwrap_or(Direction::Forward),
+            size: if args.has("all") { Size::All } else { given.map_or(Size::Usual, Size::Given) },
+            length: Self::length(command, args)?,
+            direction: args.first_of(&directions).unwrap_or(Direction::Forward),
             qps,
-            service: words.choice("connection", &services)?.unwrap_or_default(),
+            service: args.choice("connection", &services)?.unwrap_or_default(),
         })
     }
 
-    fn length(command: &Command, words: &Words) -> Result<Length> {
-        let (count, seconds) = (words.number("iters", 5..=1 << 32)?, words.number("duration", 1..=1 << 24)?);
-        words.only(
+    fn length(command: &Command, args: &Args) -> Result<Length> {
+        let (count, seconds) = (args.number("iters", 5..=1 << 32)?, args.number("duration", 1..=1 << 24)?);
+        args.only(
             &["margin"],
-            seconds.is_some() && !words.has("run_infinitely"),
+            seconds.is_some() && !args.has("run_infinitely"),
             "with -D, in a run that ends",
         )?;
         Ok(match seconds {
-            _ if words.has("run_infinitely") => Length::Endless(Duration::from_secs(seconds.unwrap_or(5))),
+            _ if args.has("run_infinitely") => Length::Endless(Duration::from_secs(seconds.unwrap_or(5))),
             Some(seconds) => {
-                let margin = words.number("margin", 0..=(seconds - 1) / 2)?.unwrap_or(seconds / 4);
+                let margin = args.number("margin", 0..=(seconds - 1) / 2)?.unwrap_or(seconds / 4);
                 Length::Timed { time: Duration::from_secs(seconds), margin: Duration::from_secs(margin) }
             }
             None if (command.mode, command.op) == (Mode::Bandwidth, Op::Write) => {
@@ -176,7 +176,7 @@ impl Test {
         if let Length::Count(count) = self.length { Some(count) } else { None }
     }
 
-    /// Smallest first.
+    /// The message sizes to run, smallest first.
     pub(super) fn sizes(&self, mtu: Mtu) -> Result<Vec<u32>> {
         let most = if self.service == Service::Ud { mtu.bytes() } else { MAX_SIZE };
         Ok(match self.size {
@@ -192,101 +192,100 @@ impl Test {
 }
 
 impl PathOptions {
-    fn read(words: &Words, test: &Test) -> Result<Self> {
+    fn read(args: &Args, test: &Test) -> Result<Self> {
         let cm = [("rdma_cm", CmUse::Everything), ("comm_rdma_cm", CmUse::SideChannel)];
-        let cm = words.first_of(&cm).unwrap_or(CmUse::None);
-        words.only(&["tos"], cm == CmUse::Everything, "with -R")?;
-        words.only(&["rdma_cm"], test.service == Service::Rc, "with -c RC; -z works with UC and UD")?;
-        words.only(
+        let cm = args.first_of(&cm).unwrap_or(CmUse::None);
+        args.only(&["tos"], cm == CmUse::Everything, "with -R")?;
+        args.only(&["rdma_cm"], test.service == Service::Rc, "with -c RC; -z works with UC and UD")?;
+        args.only(
             &["rdma_cm", "comm_rdma_cm"],
-            words.text("ib-dev") != Some("soft"),
+            args.text("ib-dev") != Some("soft"),
             "on a device other than soft",
         )?;
-        let overruled =
-            words.named(&["gid-index", "ipv6", "mtu", "sl", "tclass", "flow_label", "qp-timeout"]);
+        let overruled = args.named(&["gid-index", "ipv6", "mtu", "sl", "tclass", "flow_label", "qp-timeout"]);
         if cm == CmUse::Everything && !overruled.is_empty() {
-            remark(&format!("with -R, librdmacm chooses the path in place of {}", overruled.join(", ")));
+            print_note(&format!("with -R, librdmacm chooses the path in place of {}", overruled.join(", ")));
         }
-        let address = |flag| words.value(flag, "an IP address", |text| text.parse().ok());
+        let address = |flag| args.value(flag, "an IP address", |text| text.parse().ok());
         Ok(Self {
             rendezvous: Rendezvous {
-                host: words.host.clone(),
-                port: words.number("port", 1..=u16::MAX)?.unwrap_or(DEFAULT_PORT),
+                host: args.host.clone(),
+                port: args.number("port", 1..=u16::MAX)?.unwrap_or(DEFAULT_PORT),
                 source: address("bind_source_ip")?.or(address("source_ip")?),
-                ipv6: words.has("ipv6-addr"),
+                ipv6: args.has("ipv6-addr"),
             },
             pick: PortFilter {
-                device: words.text("ib-dev").map(Name::new),
-                port: words.number("ib-port", 1..=u8::MAX)?,
-                gid_index: words.number("gid-index", 0..=u8::MAX)?.filter(|_| cm != CmUse::Everything),
+                device: args.text("ib-dev").map(Name::new),
+                port: args.number("ib-port", 1..=u8::MAX)?,
+                gid_index: args.number("gid-index", 0..=u8::MAX)?.filter(|_| cm != CmUse::Everything),
             },
-            ipv6_gid: words.has("ipv6"),
+            ipv6_gid: args.has("ipv6"),
             cm,
-            mtu: mtu(words)?.filter(|_| cm != CmUse::Everything),
-            service_level: words.number("sl", 0..=15)?.unwrap_or(0),
-            traffic_class: words.number("tclass", 0..=u8::MAX)?.unwrap_or(0),
-            tos: words.number("tos", 0..=u8::MAX)?,
-            flow_label: words.number("flow_label", 0..=0xf_ffff)?.unwrap_or(0),
-            ack_timeout: words.number("qp-timeout", 0..=31)?,
+            mtu: mtu(args)?.filter(|_| cm != CmUse::Everything),
+            service_level: args.number("sl", 0..=15)?.unwrap_or(0),
+            traffic_class: args.number("tclass", 0..=u8::MAX)?.unwrap_or(0),
+            tos: args.number("tos", 0..=u8::MAX)?,
+            flow_label: args.number("flow_label", 0..=0xf_ffff)?.unwrap_or(0),
+            ack_timeout: args.number("qp-timeout", 0..=31)?,
         })
     }
 }
 
 impl Queues {
-    fn read(words: &Words, test: &Test) -> Result<Self> {
+    fn read(args: &Args, test: &Test) -> Result<Self> {
         let bandwidth = test.mode == Mode::Bandwidth;
         let (post_list, signal_every) =
-            (words.number("post_list", 1..=15_000)?.unwrap_or(1), words.number("cq-mod", 1..=1024)?);
+            (args.number("post_list", 1..=15_000)?.unwrap_or(1), args.number("cq-mod", 1..=1024)?);
         let (inline, recv_depth) =
-            (words.number("inline_size", 0..=1024)?, words.number("rx-depth", 1..=16_384)?);
-        words.only(&["post_list"], bandwidth || post_list == 1, "in bandwidth tests")?;
-        words.only(&["cq-mod"], bandwidth || signal_every == Some(1), "in bandwidth tests")?;
-        words.only(&["rate_limit"], bandwidth, "in bandwidth tests")?;
-        words.only(&["rate_units", "rate_limit_type"], words.has("rate_limit"), "with --rate_limit")?;
-        words.only(
+            (args.number("inline_size", 0..=1024)?, args.number("rx-depth", 1..=16_384)?);
+        args.only(&["post_list"], bandwidth || post_list == 1, "in bandwidth tests")?;
+        args.only(&["cq-mod"], bandwidth || signal_every == Some(1), "in bandwidth tests")?;
+        args.only(&["rate_limit"], bandwidth, "in bandwidth tests")?;
+        args.only(&["rate_units", "rate_limit_type"], args.has("rate_limit"), "with --rate_limit")?;
+        args.only(
             &["perform_warm_up"],
             bandwidth && !test.op.is_two_sided(),
             "in bandwidth tests that use no receives",
         )?;
-        words.only(&["inline_size"], !test.op.fetches() || inline == Some(0), "in write and send tests")?;
-        words.only(&["outs"], test.op.fetches(), "in read and atomic tests")?;
-        words.only(
+        args.only(&["inline_size"], !test.op.fetches() || inline == Some(0), "in write and send tests")?;
+        args.only(&["outs"], test.op.fetches(), "in read and atomic tests")?;
+        args.only(
             &["rx-depth"],
             test.op.is_two_sided() || recv_depth == Some(1),
             "in tests that use receives",
         )?;
-        words.only(
+        args.only(
             &["events"],
             bandwidth || test.op != Op::Write,
             "where a write raises one, as with --write_with_imm",
         )?;
-        words.only(&["odp"], !words.has("use_hugepages"), "without --use_hugepages")?;
-        words.choice("rate_limit_type", &[("SW", ())])?;
-        let amount = words.value("rate_limit", "a number above 0", |text| {
+        args.only(&["odp"], !args.has("use_hugepages"), "without --use_hugepages")?;
+        args.choice("rate_limit_type", &[("SW", ())])?;
+        let amount = args.value("rate_limit", "a number above 0", |text| {
             text.parse().ok().filter(|&rate: &f64| rate > 0.0)
         })?;
         let units =
             [("g", Rate::Bytes(1e9 / 8.0)), ("M", Rate::Bytes(1_048_576.0)), ("p", Rate::Messages(1.0))];
-        let unit = words.choice("rate_units", &units)?.unwrap_or(units[0].1);
+        let unit = args.choice("rate_units", &units)?.unwrap_or(units[0].1);
         let memory = [("use_hugepages", Memory::HugePages), ("odp", Memory::OnDemand)];
         Ok(Self {
-            depth: words.number("tx-depth", 1..=15_000)?,
+            depth: args.number("tx-depth", 1..=15_000)?,
             recv_depth,
             post_list,
             signal_every,
             inline,
-            reads: words.number("outs", 1..=u8::MAX)?,
-            warm_up: words.has("perform_warm_up"),
-            events: words.has("events"),
+            reads: args.number("outs", 1..=u8::MAX)?,
+            warm_up: args.has("perform_warm_up"),
+            events: args.has("events"),
             rate: amount.map(|amount| match unit {
                 Rate::Bytes(unit) => Rate::Bytes(amount * unit),
                 Rate::Messages(_) => Rate::Messages(amount),
             }),
             features: Features {
                 service: test.service,
-                shared_receives: words.has("use-srq"),
-                memory: MemoryKinds::both(words.first_of(&memory).unwrap_or_default()),
-                classic_post: words.has("use_old_post_send"),
+                shared_receives: args.has("use-srq"),
+                memory: MemoryKinds::both(args.first_of(&memory).unwrap_or_default()),
+                classic_post: args.has("use_old_post_send"),
                 ..Features::default()
             },
         })
@@ -294,44 +293,44 @@ impl Queues {
 }
 
 impl Style {
-    fn read(words: &Words, test: &Test) -> Result<Self> {
+    fn read(args: &Args, test: &Test) -> Result<Self> {
         let bandwidth = test.mode == Mode::Bandwidth;
         let listings = ["report-histogram", "report-histogrm", "report-unsorted"];
-        words.only(&listings, !bandwidth && test.count().is_some(), "in latency tests without -D")?;
-        words.only(&["cpu_util"], matches!(test.length, Length::Timed { .. }), "with -D")?;
-        words.only(
+        args.only(&listings, !bandwidth && test.count().is_some(), "in latency tests without -D")?;
+        args.only(&["cpu_util"], matches!(test.length, Length::Timed { .. }), "with -D")?;
+        args.only(
             &["report-both"],
             test.direction == Direction::Both && test.size != Size::All,
             "with -b, at one size",
         )?;
-        words.only(&["out_json_file"], words.has("out_json"), "with --out_json")?;
+        args.only(&["out_json_file"], args.has("out_json"), "with --out_json")?;
         let outputs: &[_] = if bandwidth {
             &[("bandwidth", Only::Bandwidth), ("message_rate", Only::MessageRate)]
         } else {
             &[("latency", Only::Latency)]
         };
-        let listing = if words.has("report-unsorted") { Listing::InOrder } else { Listing::Sorted };
+        let listing = if args.has("report-unsorted") { Listing::InOrder } else { Listing::Sorted };
         Ok(Self {
-            gbits: words.has("report_gbits"),
-            peak: !words.has("noPeak") && test.count().is_some_and(|count| count <= 20_000),
-            each_direction: words.has("report-both"),
-            cpu: words.has("cpu_util"),
-            samples: (!words.named(&listings).is_empty()).then_some(listing),
-            only: words.choice("output", outputs)?,
-            json: words
+            gbits: args.has("report_gbits"),
+            peak: !args.has("noPeak") && test.count().is_some_and(|count| count <= 20_000),
+            each_direction: args.has("report-both"),
+            cpu: args.has("cpu_util"),
+            samples: (!args.named(&listings).is_empty()).then_some(listing),
+            only: args.choice("output", outputs)?,
+            json: args
                 .has("out_json")
-                .then(|| words.text("out_json_file").unwrap_or("perftest_out.json").into()),
+                .then(|| args.text("out_json_file").unwrap_or("perftest_out.json").into()),
         })
     }
 }
 
 impl Options {
-    pub(super) fn read(command: &Command, words: &Words) -> Result<Self> {
-        let test = Test::read(command, words)?;
+    pub(super) fn read(command: &Command, args: &Args) -> Result<Self> {
+        let test = Test::read(command, args)?;
         let options = Self {
-            way: PathOptions::read(words, &test)?,
-            queues: Queues::read(words, &test)?,
-            style: Style::read(words, &test)?,
+            path: PathOptions::read(args, &test)?,
+            queues: Queues::read(args, &test)?,
+            style: Style::read(args, &test)?,
             test,
         };
         for size in options.test.sizes(Mtu::B4096)? {
@@ -340,9 +339,9 @@ impl Options {
         Ok(options)
     }
 
-    /// Our side of the side channel.
+    /// Whether this end is the client or the server of the side channel.
     pub(super) fn role(&self) -> Role {
-        if self.way.rendezvous.host.is_some() { Role::Client } else { Role::Server }
+        if self.path.rendezvous.host.is_some() { Role::Client } else { Role::Server }
     }
 
     /// The largest message to send inline, if the device agrees.
@@ -355,7 +354,7 @@ impl Options {
         })
     }
 
-    /// With perftest's defaults, as far as queues of `deepest` allow them.
+    /// The plan for one size, with perftest's defaults as far as queues of `deepest` allow them.
     pub(super) fn plan(&self, size: u32, deepest: u32, reads: u8) -> Plan {
         let Self { test, queues, .. } = self;
         let count = test.count().and_then(|count| u32::try_from(count).ok()).unwrap_or(u32::MAX);
@@ -379,7 +378,7 @@ impl Options {
             op: test.op,
             size,
             direction: test.direction,
-            // The gauge ends any other run.
+            // The `RunMonitor` ends a run that has no count.
             limit: test.count().map_or(Limit::time(Duration::from_secs(366 * 86_400)), Limit::count),
             qps: test.qps,
             threads: 1,
@@ -398,8 +397,8 @@ impl Options {
 #[cfg(test)]
 impl Options {
     pub(super) fn of(line: &str) -> Result<Self> {
-        let words: Vec<_> = line.split(' ').map(std::ffi::OsString::from).collect();
-        let command = super::COMMANDS.iter().find(|command| words[0] == command.name).unwrap();
-        Self::read(command, &Words::parse(&words[1..], super::flags::TAKEN, super::flags::REFUSED)?)
+        let args: Vec<_> = line.split(' ').map(std::ffi::OsString::from).collect();
+        let command = super::COMMANDS.iter().find(|command| args[0] == command.name).unwrap();
+        Self::read(command, &Args::parse(&args[1..], super::flags::TAKEN, super::flags::REFUSED)?)
     }
 }

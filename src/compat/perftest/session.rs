@@ -1,41 +1,42 @@
-//! From nothing to connected queue pairs, and the barriers and reports that follow.
+//! perftest's handshake, from the first connection to connected queue pairs, and the barriers and reports
+//! that follow it.
 
 use super::figures::Throughput;
 use super::negotiation;
 use super::options::{CmUse, Options};
-use super::wire::{Form, Key, Version};
-use crate::bench::{CompatRunner, ConnectionParams, Grid};
-use crate::compat::cm::{CmConnector, CmLink};
-use crate::compat::control::{Control, News, go_on};
+use super::wire::{Form, QpInfo, Version};
+use crate::bench::{Alignment, CompatRunner, ConnectionParams};
+use crate::compat::cm::{CmConnector, CmSideChannel};
+use crate::compat::control::{Control, PeerActivity, check_interrupt};
 use crate::compat::failure::{Failure, FailureContext, Result, require};
-use crate::compat::opened_port::{OpenedPort, Survey};
+use crate::compat::opened_port::{OpenedPort, PortCandidates};
 use crate::compat::pingpong::LINGER;
-use crate::compat::remark;
+use crate::compat::print_note;
 use crate::compat::run_monitor::PeerWaiter;
 use crate::model::{Fault, Mode, Op, Plan};
 use nix::unistd::{SysconfVar, sysconf};
 use rdmakit_verbs::{CmConnection, Mtu};
 use std::time::Duration;
 
-/// What the preamble settles.
-pub(super) struct Terms {
+/// What the two ends agree on before they make queue pairs.
+pub(super) struct Agreed {
     pub(super) peer: Version,
     pub(super) mtu: Mtu,
-    grid: Grid,
+    alignment: Alignment,
 }
 
 pub(super) struct PerftestSession<'a> {
-    /// Dropped first: the peer waits for these to be disconnected.
+    /// The first field, so that it is dropped first: the peer waits for these to be disconnected.
     routes: Vec<CmConnection>,
     pub(super) options: &'a Options,
     pub(super) control: Control,
-    pub(super) station: CompatRunner,
-    pub(super) site: OpenedPort,
-    pub(super) terms: Terms,
-    /// One for each size, smallest first.
+    pub(super) runner: CompatRunner,
+    pub(super) opened: OpenedPort,
+    pub(super) agreed: Agreed,
+    /// One plan for each size, smallest first.
     pub(super) plans: Vec<Plan>,
-    pub(super) ours: Vec<Key>,
-    pub(super) theirs: Vec<Key>,
+    pub(super) ours: Vec<QpInfo>,
+    pub(super) theirs: Vec<QpInfo>,
     form: Form,
 }
 
@@ -47,42 +48,45 @@ fn out_of_step() -> Failure {
     )
 }
 
-/// Meets the peer, and opens the port that leads to it.
-fn meet(options: &Options, trail: &mut FailureContext) -> Result<(Control, OpenedPort, Option<CmConnector>)> {
-    let way = &options.way;
-    let survey = Survey::take(&way.pick, way.ipv6_gid, way.cm == CmUse::Everything, trail)?;
-    let switchboard =
-        (way.cm != CmUse::None).then(|| CmConnector::new(&way.rendezvous, way.tos)).transpose()?;
+/// Connects the side channel, and opens the port that leads to the peer.
+fn connect_and_open(
+    options: &Options,
+    context: &mut FailureContext,
+) -> Result<(Control, OpenedPort, Option<CmConnector>)> {
+    let path = &options.path;
+    let candidates = PortCandidates::take(&path.pick, path.ipv6_gid, path.cm == CmUse::Everything, context)?;
+    let connector =
+        (path.cm != CmUse::None).then(|| CmConnector::new(&path.rendezvous, path.tos)).transpose()?;
     super::table::announce_waiting(options);
-    let Some(mut switchboard) = switchboard else {
-        let (control, ours, theirs) = Control::over_tcp(&way.rendezvous)?;
-        return Ok((control, survey.open(ours, Some(theirs), trail)?, None));
+    let Some(mut connector) = connector else {
+        let (control, ours, theirs) = Control::over_tcp(&path.rendezvous)?;
+        return Ok((control, candidates.open(ours, Some(theirs), context)?, None));
     };
-    let link = CmLink::open(switchboard.route(None)?)?;
-    let site = if way.cm == CmUse::Everything {
-        if let Some(named) = way.pick.device.as_ref().filter(|named| named.as_str() != link.route.device()) {
-            remark(&format!("with -R, librdmacm chose {} in place of -d {named}", link.route.device()));
+    let link = CmSideChannel::open(connector.route(None)?)?;
+    let opened = if path.cm == CmUse::Everything {
+        if let Some(named) = path.pick.device.as_ref().filter(|named| named.as_str() != link.route.device()) {
+            print_note(&format!("with -R, librdmacm chose {} in place of -d {named}", link.route.device()));
         }
-        survey.open_for(&link.route, trail)?
+        candidates.open_for(&link.route, context)?
     } else {
-        survey.open(link.route.gid().ip(), None, trail)?
+        candidates.open(link.route.gid().ip(), None, context)?
     };
     Ok((
-        Control::over_cm(link, &way.rendezvous),
-        site,
-        Some(switchboard).filter(|_| way.cm == CmUse::Everything),
+        Control::over_cm(link, &path.rendezvous),
+        opened,
+        Some(connector).filter(|_| path.cm == CmUse::Everything),
     ))
 }
 
-fn preamble(control: &mut Control, options: &Options, site: &OpenedPort) -> Result<Terms> {
-    let stranger = || Failure::Peer("the peer is not perftest 5.70 or later".into());
-    if control.leads {
+fn preamble(control: &mut Control, options: &Options, opened: &OpenedPort) -> Result<Agreed> {
+    let wrong_peer = || Failure::Peer("the peer is not perftest 5.70 or later".into());
+    if control.is_client {
         control.send(&Version::OURS.encode())?;
     }
     let peer = Version::decode(&control.receive(Version::LEN)?)
         .filter(|peer| *peer >= Version::OLDEST)
-        .ok_or_else(stranger)?;
-    if !control.leads {
+        .ok_or_else(wrong_peer)?;
+    if !control.is_client {
         control.send(&if peer >= Version::NEGOTIATES { peer } else { Version::OURS }.encode())?;
     }
     let mut larger = |ours: u32, most: u32| {
@@ -93,33 +97,33 @@ fn preamble(control: &mut Control, options: &Options, site: &OpenedPort) -> Resu
         Some(ours.max(theirs))
             .filter(|size| size.is_power_of_two() && *size <= most)
             .map(|size| size as usize)
-            .ok_or_else(stranger)
+            .ok_or_else(wrong_peer)
     };
     let page = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as u32);
-    let grid = Grid { page: larger(page, 1 << 21)?, line: larger(64, 4096)? };
-    let ours = options.way.mtu.unwrap_or(Mtu::B4096).min(site.adapter.active_mtu());
-    // As `ibv_mtu` numbers them: 1 is 256 bytes.
+    let alignment = Alignment { page: larger(page, 1 << 21)?, line: larger(64, 4096)? };
+    let ours = options.path.mtu.unwrap_or(Mtu::B4096).min(opened.adapter.active_mtu());
+    // The MTU is sent as its `ibv_mtu` number: 1 is 256 bytes.
     let digit_of = |mtu: Mtu| b'0' + (mtu.bytes() / 128).ilog2() as u8;
     let digit = control.exchange(&[digit_of(ours), 0])?[0];
     let mtu = Mtu::ALL.iter().find(|&&mtu| digit_of(mtu) == digit).map_or(ours, |&theirs| ours.min(theirs));
-    if let Some(asked) = options.way.mtu.filter(|&asked| asked > mtu) {
-        remark(&format!("the MTU is {mtu}, since one of the two sides does not allow -m {asked}"));
+    if let Some(asked) = options.path.mtu.filter(|&asked| asked > mtu) {
+        print_note(&format!("the MTU is {mtu}, since one of the two sides does not allow -m {asked}"));
     }
-    // Later versions negotiate only with a peer that claims 6.28 or more, which we do only in answer.
-    if peer == Version::NEGOTIATES || peer > Version::NEGOTIATES && !control.leads {
-        negotiate(control, options, mtu, site.adapter.most_reads())?;
+    // Later versions negotiate only with a peer that claims 6.28 or more, which only our server ever does.
+    if peer == Version::NEGOTIATES || peer > Version::NEGOTIATES && !control.is_client {
+        negotiate(control, options, mtu, opened.adapter.most_reads())?;
     }
-    Ok(Terms { peer, mtu, grid })
+    Ok(Agreed { peer, mtu, alignment })
 }
 
 fn negotiate(control: &mut Control, options: &Options, mtu: Mtu, reads: u8) -> Result<()> {
     let ([short, long], largest) = (negotiation::LENGTHS, options.test.sizes(mtu)?.pop().unwrap_or_default());
-    if control.leads {
+    if control.is_client {
         control.send(&negotiation::encode(options, largest, reads, long))?;
     }
     control.peek(short)?;
     let theirs = control.receive(if control.waiting() >= long { long } else { short })?;
-    if !control.leads {
+    if !control.is_client {
         control.send(&negotiation::encode(options, largest, reads, theirs.len()))?;
     }
     match &negotiation::differences(options, largest, &theirs)[..] {
@@ -129,11 +133,11 @@ fn negotiate(control: &mut Control, options: &Options, mtu: Mtu, reads: u8) -> R
 }
 
 impl<'a> PerftestSession<'a> {
-    pub(super) fn open(options: &'a Options, trail: &mut FailureContext) -> Result<Self> {
-        let (mut control, site, switchboard) = meet(options, trail)?;
-        let (test, port) = (&options.test, &site.path.ends.local.port);
+    pub(super) fn open(options: &'a Options, context: &mut FailureContext) -> Result<Self> {
+        let (mut control, opened, connector) = connect_and_open(options, context)?;
+        let (test, port) = (&options.test, &opened.path.ends.local.port);
         let lacks = |what: String| Err(Fault::Unsupported { what }.into());
-        let most_reads = site.adapter.most_reads();
+        let most_reads = opened.adapter.most_reads();
         let reads =
             if test.op.fetches() { options.queues.reads.unwrap_or(most_reads) } else { most_reads.min(1) };
         if test.op.is_atomic() && !port.limits.atomics {
@@ -141,114 +145,129 @@ impl<'a> PerftestSession<'a> {
         } else if reads > most_reads {
             return lacks(format!("-o {reads} is more than the {most_reads} of {}", port.device));
         }
-        let terms = preamble(&mut control, options, &site)?;
+        let agreed = preamble(&mut control, options, &opened)?;
         require(
-            test.op != Op::WriteImm || terms.peer >= Version(620),
+            test.op != Op::WriteImm || agreed.peer >= Version(620),
             "--write_with_imm needs perftest 6.20 or later on the other side",
         )?;
         let deepest = port.limits.queue_depth.min(port.limits.cq_entries / test.qps / 2).max(1);
         let plans: Vec<_> =
-            test.sizes(terms.mtu)?.into_iter().map(|size| options.plan(size, deepest, reads)).collect();
+            test.sizes(agreed.mtu)?.into_iter().map(|size| options.plan(size, deepest, reads)).collect();
         plans.iter().try_for_each(Plan::check).map_err(Failure::Usage)?;
         let largest = &plans[plans.len() - 1];
-        if let Some(why) = largest.beyond_iwarp().filter(|_| site.path.is_iwarp()) {
+        if let Some(why) = largest.beyond_iwarp().filter(|_| opened.path.is_iwarp()) {
             return lacks(why.into());
         }
-        let station =
-            CompatRunner::new(site.adapter.clone(), largest, options.role(), terms.grid, options.inline())?;
-        if options.queues.inline.is_some_and(|asked| station.inline() < asked.min(largest.size)) {
+        let runner = CompatRunner::new(
+            opened.adapter.clone(),
+            largest,
+            options.role(),
+            agreed.alignment,
+            options.inline(),
+        )?;
+        if options.queues.inline.is_some_and(|asked| runner.inline() < asked.min(largest.size)) {
             return lacks(format!(
                 "-I is more than the {} bytes that {} grants",
-                station.inline(),
+                runner.inline(),
                 port.device
             ));
         }
-        let address = station.address();
+        let address = runner.address();
         let lid = OpenedPort::advertised_lid(&address);
-        let key =
-            |(lane, &(qp, psn))| Key { lid, reads, qp, psn, target: station.target(lane), gid: address.gid };
+        let key = |(qp_index, &(qp, psn))| QpInfo {
+            lid,
+            reads,
+            qp,
+            psn,
+            target: runner.target(qp_index),
+            gid: address.gid,
+        };
         let ours = address.qps.iter().enumerate().map(key).collect();
-        let form = match (control.is_tcp(), site.path.global) {
+        let form = match (control.is_tcp(), opened.path.global) {
             (true, false) => Form::Text,
             (true, true) => Form::TextWithGid,
-            (false, _) => Form::Binary { gap: if terms.peer > Version::NEGOTIATES { 8 } else { 0 } },
+            (false, _) => Form::Binary { gap: if agreed.peer > Version::NEGOTIATES { 8 } else { 0 } },
         };
         let (routes, theirs) = (Vec::new(), Vec::new());
-        let mut session = Self { routes, options, control, station, site, terms, plans, ours, theirs, form };
-        session.connect(switchboard)?;
+        let mut session =
+            Self { routes, options, control, runner, opened, agreed, plans, ours, theirs, form };
+        session.connect(connector)?;
         Ok(session)
     }
 
-    fn connect(&mut self, switchboard: Option<CmConnector>) -> Result<()> {
-        let (test, way, lanes) = (&self.options.test, &self.options.way, self.ours.len());
-        if let Some(mut switchboard) = switchboard {
-            self.swap(0, false)?;
+    fn connect(&mut self, connector: Option<CmConnector>) -> Result<()> {
+        let (test, path, qp_count) = (&self.options.test, &self.options.path, self.ours.len());
+        if let Some(mut connector) = connector {
+            self.exchange_qp_info(0, false)?;
             let reads = if test.op.fetches() { self.ours[0].reads } else { 0 };
             self.routes = self
-                .station
+                .runner
                 .queue_pairs()
                 .iter_mut()
-                .map(|qp| switchboard.connect(qp, reads))
+                .map(|qp| connector.connect(qp, reads))
                 .collect::<Result<_>>()?;
-            self.swap(0, false)?;
+            self.exchange_qp_info(0, false)?;
         }
         if test.mode == Mode::Latency && test.op != Op::Send {
-            self.swap(0, false)?;
+            self.exchange_qp_info(0, false)?;
         }
-        let theirs: Vec<_> = (0..lanes).map(|lane| self.swap(lane, false)).collect::<Result<_>>()?;
-        // A peer with fewer queue pairs has started its next round.
+        let theirs: Vec<_> =
+            (0..qp_count).map(|qp_index| self.exchange_qp_info(qp_index, false)).collect::<Result<_>>()?;
+        // A repeated number means that the peer has fewer queue pairs, and has started its next round.
         if let Some(again) = theirs[1..].iter().position(|key| key.qp == theirs[0].qp) {
             return Err(Failure::Peer(format!(
-                "the two sides differ in -q (here {lanes}, there {})",
+                "the two sides differ in -q (here {qp_count}, there {})",
                 again + 1
             )));
         }
         if self.routes.is_empty() {
             let qps = theirs.iter().map(|key| (key.qp, key.psn)).collect();
-            let peer = self.site.peer(
-                &self.station.address(),
+            let peer = self.opened.peer(
+                &self.runner.address(),
                 (theirs[0].lid, theirs[0].gid),
                 qps,
                 theirs[0].reads,
             )?;
-            let usual = ConnectionParams::of(&self.site.path);
-            let wiring = ConnectionParams {
-                mtu: self.terms.mtu,
-                traffic_class: way.traffic_class,
-                service_level: way.service_level,
-                ack_timeout: way.ack_timeout.unwrap_or(usual.ack_timeout),
+            let usual = ConnectionParams::of(&self.opened.path);
+            let params = ConnectionParams {
+                mtu: self.agreed.mtu,
+                traffic_class: path.traffic_class,
+                service_level: path.service_level,
+                ack_timeout: path.ack_timeout.unwrap_or(usual.ack_timeout),
 
-                flow_label: Some(way.flow_label),
+                flow_label: Some(path.flow_label),
                 ..usual
             };
-            if !wiring.global && (way.traffic_class != 0 || way.flow_label != 0) {
-                remark("--tclass and --flow_label need a global route header, which -x on both sides adds");
+            if !params.global && (path.traffic_class != 0 || path.flow_label != 0) {
+                print_note(
+                    "--tclass and --flow_label need a global route header, which -x on both sides adds",
+                );
             }
-            self.station.connect(&peer, &wiring)?;
+            self.runner.connect(&peer, &params)?;
         }
-        self.station.aim(theirs.iter().map(|key| key.target).collect());
+        self.runner.set_targets(theirs.iter().map(|key| key.target).collect());
         self.theirs = theirs;
         // A send test has its single barrier before the second round, and the others after it.
         let order: Vec<_> = if test.op == Op::Send {
-            [0].into_iter().chain(0..lanes).collect()
+            [0].into_iter().chain(0..qp_count).collect()
         } else {
-            (0..lanes).chain([0]).collect()
+            (0..qp_count).chain([0]).collect()
         };
-        for lane in order {
-            if self.swap(lane, false)?.qp != self.theirs[lane].qp {
+        for qp_index in order {
+            if self.exchange_qp_info(qp_index, false)?.qp != self.theirs[qp_index].qp {
                 return Err(Failure::Peer(format!(
-                    "the two sides differ in their command, or in -q (here {lanes}, there more)"
+                    "the two sides differ in their command, or in -q (here {qp_count}, there more)"
                 )));
             }
         }
         Ok(())
     }
 
-    /// Exchanges the keys of queue pair `lane`. With `serving`, the peer may still be running, for any time.
-    fn swap(&mut self, lane: usize, serving: bool) -> Result<Key> {
-        let index = Some(self.site.path.ends.local.gid.index).filter(|_| self.site.path.global);
-        let ours = self.ours[lane].encode(self.form, index);
-        if self.control.leads {
+    /// Exchanges the details of one queue pair. With `serving`, the peer may still be running, for any time.
+    fn exchange_qp_info(&mut self, qp_index: usize, serving: bool) -> Result<QpInfo> {
+        let index = Some(self.opened.path.ends.local.gid.index).filter(|_| self.opened.path.global);
+        let ours = self.ours[qp_index].encode(self.form, index);
+        if self.control.is_client {
             self.control.send(&ours)?;
         }
         if serving {
@@ -258,7 +277,7 @@ impl<'a> PerftestSession<'a> {
             let head = self.control.peek(5)?;
             if head[4] != b':' {
                 return Err(out_of_step());
-            } else if (self.control.peek(Form::Text.len())?[Form::TELLING_BYTE] == b':')
+            } else if (self.control.peek(Form::Text.len())?[Form::GID_COLON_OFFSET] == b':')
                 != (self.form == Form::TextWithGid)
             {
                 return Err(Failure::Peer(
@@ -267,46 +286,47 @@ impl<'a> PerftestSession<'a> {
                 ));
             }
         }
-        let theirs = Key::decode(&self.control.receive(ours.len())?, self.form).ok_or_else(out_of_step)?;
-        if !self.control.leads {
+        let theirs = QpInfo::decode(&self.control.receive(ours.len())?, self.form).ok_or_else(out_of_step)?;
+        if !self.control.is_client {
             self.control.send(&ours)?;
         }
         Ok(theirs)
     }
 
-    /// Serves the peer's operations until it speaks or leaves.
+    /// Serves the peer's operations until it sends on the side channel or closes it.
     pub(super) fn serve(&mut self) -> Result<()> {
-        match self.station.serve(&mut PeerWaiter(&mut self.control)) {
-            // What we had in flight fails once the peer has finished and torn down.
-            _ if self.control.news(Duration::ZERO) != News::Nothing => Ok(()),
-            // After Ctrl-C, the step that follows gives the peer a moment to answer.
+        match self.runner.serve(&mut PeerWaiter(&mut self.control)) {
+            // A fault is expected then: what was in flight fails once the peer has finished and torn down.
+            _ if self.control.activity(Duration::ZERO) != PeerActivity::Nothing => Ok(()),
+            // After Ctrl-C this succeeds, so that the next step gives the peer a moment to answer.
             outcome => Ok(outcome?),
         }
     }
 
-    /// For the start of a run.
+    /// Waits for the peer at the start of a run.
     pub(super) fn barrier(&mut self) -> Result<()> {
-        go_on()?;
-        self.swap(0, false).map(drop)
+        check_interrupt()?;
+        self.exchange_qp_info(0, false).map(drop)
     }
 
-    /// For the end of a run, which may be later for the peer.
+    /// Waits for the peer at the end of a run, and serves its operations meanwhile.
     pub(super) fn await_peer(&mut self) -> Result<()> {
-        self.swap(0, true).map(drop)
+        self.exchange_qp_info(0, true).map(drop)
     }
 
-    /// Swaps results. The peer may still be running.
+    /// Exchanges results with the peer, which may still be running.
     pub(super) fn report(&mut self, ours: Throughput) -> Result<Throughput> {
         let gbits = self.options.style.gbits;
         let mut fields = ours.encode(gbits);
         for (index, field) in fields.iter_mut().enumerate() {
             let ours = field.to_be_bytes();
-            if self.control.leads {
+            if self.control.is_client {
                 self.control.send(&ours)?;
             }
             if index == 0 {
                 self.serve()?;
-                // No size starts with text, as every key does.
+                // A size starts with a zero byte. Text means that the peer sent a queue pair's details
+                // instead.
                 if self.control.is_tcp()
                     && self.control.peek(1)?[0] != 0
                     && self.control.waiting() > ours.len()
@@ -316,7 +336,7 @@ impl<'a> PerftestSession<'a> {
             }
             *field =
                 self.control.receive(ours.len())?.first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes));
-            if !self.control.leads {
+            if !self.control.is_client {
                 self.control.send(&ours)?;
             }
         }
@@ -326,11 +346,11 @@ impl<'a> PerftestSession<'a> {
     pub(super) fn close(&mut self) -> Result<()> {
         self.await_peer()?;
         // Up to 6.16 the peer now writes a word that nobody reads, and fails if the socket has closed.
-        if self.control.is_tcp() && self.terms.peer <= Version(616) {
-            self.control.news(Duration::from_secs(5));
-        } else if self.site.path.is_iwarp() {
+        if self.control.is_tcp() && self.agreed.peer <= Version(616) {
+            self.control.activity(Duration::from_secs(5));
+        } else if self.opened.path.is_iwarp() {
             // Disconnecting fails the peer's last send if that has not completed yet.
-            self.control.news(LINGER);
+            self.control.activity(LINGER);
         }
         Ok(())
     }

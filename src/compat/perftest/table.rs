@@ -1,11 +1,12 @@
-//! perftest's standard output and JSON file. Where its releases differ, the peer's is followed.
+//! Prints perftest's standard output and writes its JSON file. Where perftest's releases differ, the peer's
+//! is followed.
 
-use super::figures::{Delays, Throughput, six_digits};
+use super::figures::{Latencies, Throughput, six_digits};
 use super::options::{CmUse, Listing, Only, Options};
 use super::session::PerftestSession;
-use super::wire::{Key, Version};
+use super::wire::{QpInfo, Version};
 use crate::compat::failure::{Failure, Result};
-use crate::compat::remark;
+use crate::compat::print_note;
 use crate::model::{Direction, Mode, Op, Role, Span};
 use crate::report::print;
 use rdmakit_verbs::LinkLayer;
@@ -13,7 +14,7 @@ use rdmakit_verbs::LinkLayer;
 const RULE: &str =
     "---------------------------------------------------------------------------------------\n";
 
-/// A member of the JSON file, with its value already written out.
+/// A member of the JSON file, with its value already formatted.
 type Member = (&'static str, String);
 
 fn quoted(text: &str) -> String {
@@ -48,7 +49,7 @@ fn title(options: &Options, post_list: u32) -> String {
 /// The settings, as the header's text and as the JSON file's `test_info`.
 fn settings(options: &Options, session: &PerftestSession<'_>) -> (String, Vec<Member>) {
     let (plan, end, peer) =
-        (&session.plans[session.plans.len() - 1], &session.site.path.ends.local, session.terms.peer);
+        (&session.plans[session.plans.len() - 1], &session.opened.path.ends.local, session.agreed.peer);
     let (role, title) = (options.role(), title(options, plan.post_list));
     let mut text = format!("{RULE}{:20}{title}\n", "");
     if plan.events {
@@ -72,7 +73,7 @@ fn settings(options: &Options, session: &PerftestSession<'_>) -> (String, Vec<Me
         true,
         "Transport type ",
         "Transport_type",
-        &if session.site.path.is_iwarp() { "IW" } else { "IB" },
+        &if session.opened.path.is_iwarp() { "IW" } else { "IB" },
         "\n",
     );
     field(true, " Connection type ", "Connection_type", &plan.features.service.name(), "\t\t");
@@ -88,7 +89,7 @@ fn settings(options: &Options, session: &PerftestSession<'_>) -> (String, Vec<Me
         true,
         " ibv_wr* API     ",
         "ibv_wr_API",
-        &switch(session.station.posts_extended()),
+        &switch(session.runner.posts_extended()),
         since(624, "\t\tUsing DDP      : OFF\n"),
     );
     field(plan.initiates(role), " TX depth        ", "TX_depth", &plan.depth, "\n");
@@ -101,17 +102,18 @@ fn settings(options: &Options, session: &PerftestSession<'_>) -> (String, Vec<Me
         "\n",
     );
     field(bandwidth, " CQ Moderation   ", "CQ_Moderation", &plan.signal_every, "\n");
-    field(true, " Mtu             ", "Mtu", &session.terms.mtu, "[B]\n");
+    field(true, " Mtu             ", "Mtu", &session.agreed.mtu, "[B]\n");
     field(true, " Link type       ", "Link_type", &if ethernet { "Ethernet" } else { "IB" }, "\n");
-    field(session.site.path.global, " GID index       ", "GID_index", &end.gid.index, "\n");
-    field(!plan.op.fetches(), " Max inline data ", "Max_inline_data", &session.station.inline(), "[B]\n");
+    field(session.opened.path.global, " GID index       ", "GID_index", &end.gid.index, "\n");
+    field(!plan.op.fetches(), " Max inline data ", "Max_inline_data", &session.runner.inline(), "[B]\n");
     field(plan.op.fetches(), " Outstand reads  ", "Outstand_reads", &session.ours[0].reads, "\n");
-    field(true, " rdma_cm QPs\t ", "rdma_cm_QPs", &switch(options.way.cm == CmUse::Everything), "\n");
-    let (method, tos) = (if options.way.cm == CmUse::None { "Ethernet" } else { "rdma_cm" }, options.way.tos);
+    field(true, " rdma_cm QPs\t ", "rdma_cm_QPs", &switch(options.path.cm == CmUse::Everything), "\n");
+    let (method, tos) =
+        (if options.path.cm == CmUse::None { "Ethernet" } else { "rdma_cm" }, options.path.tos);
     field(true, " Data ex. method ", "Data_ex_method", &method, if tos.is_some() { " \t" } else { "\n" });
     field(tos.is_some(), "TOS    ", "TOS", &tos.unwrap_or(0), "\n");
     members.insert(members.len() - 1 - usize::from(tos.is_some()), ("Use_ROCm_memory", quoted("OFF")));
-    if options.way.cm == CmUse::Everything && role == Role::Server {
+    if options.path.cm == CmUse::Everything && role == Role::Server {
         text += &format!(
             "{RULE} Waiting for client rdma_cm QP to connect\n Please run the same command with the IB/RoCE \
              interface IP\n"
@@ -120,7 +122,7 @@ fn settings(options: &Options, session: &PerftestSession<'_>) -> (String, Vec<Me
     (text, members)
 }
 
-/// As C's `%#0*x`, which gives 0 no prefix.
+/// Formats as C's `%#0*x`, which gives 0 no prefix.
 fn hex(value: impl Into<u64>, width: usize) -> String {
     match value.into() {
         0 => "0".repeat(width),
@@ -128,14 +130,14 @@ fn hex(value: impl Into<u64>, width: usize) -> String {
     }
 }
 
-fn address(options: &Options, whose: &str, key: &Key, with_gid: bool) -> String {
+fn address(options: &Options, whose: &str, key: &QpInfo, with_gid: bool) -> String {
     let mut line = format!(
         " {whose} address: LID {} QPN {} PSN {}",
         hex(key.lid.0, 4),
         hex(key.qp.get(), 6),
         hex(key.psn.get(), 6)
     );
-    let op = Some(options.test.op).filter(|_| options.way.cm == CmUse::None);
+    let op = Some(options.test.op).filter(|_| options.path.cm == CmUse::None);
     if op == Some(Op::Read) {
         line += &format!(" OUT {}", hex(key.reads, 4));
     }
@@ -158,10 +160,10 @@ impl<'a> Table<'a> {
     /// Prints everything above the first row.
     pub(super) fn start(options: &'a Options, session: &PerftestSession<'_>) -> Self {
         let (mut text, test_info) = settings(options, session);
-        let table = Self { options, peer: session.terms.peer, test_info };
+        let table = Self { options, peer: session.agreed.peer, test_info };
         text += RULE;
         for (whose, keys) in [("local", &session.ours), ("remote", &session.theirs)] {
-            text.extend(keys.iter().map(|key| address(options, whose, key, session.site.path.global)));
+            text.extend(keys.iter().map(|key| address(options, whose, key, session.opened.path.global)));
         }
         let plan = &session.plans[0];
         if plan.mode == Mode::Bandwidth || !plan.op.fetches() || plan.initiates(options.role()) {
@@ -171,7 +173,7 @@ impl<'a> Table<'a> {
         table
     }
 
-    /// Prints what `--output` leaves out.
+    /// Prints `text` unless `--output` asks for a single figure.
     fn decorate(&self, text: &str) {
         if self.options.style.only.is_none() {
             print(text);
@@ -202,7 +204,7 @@ impl<'a> Table<'a> {
         format!("{columns}{}\n", if style.cpu { "    CPU_Util[%]" } else { "" })
     }
 
-    /// `single` is the one figure that `--output` asks for.
+    /// Prints a row and writes the JSON file. `single` is the one figure that `--output` asks for.
     fn emit(
         &self,
         mut row: String,
@@ -264,10 +266,10 @@ impl<'a> Table<'a> {
         self.emit(self.throughput_row(row), results, single, cpu)
     }
 
-    /// A row of an endless run, which a file that cannot be written does not end.
+    /// Prints a row of an endless run. A file that cannot be written does not end the run.
     pub(super) fn period(&self, row: Throughput) {
         if let Err(Failure::Usage(why)) = self.throughput(row, None) {
-            remark(&why);
+            print_note(&why);
         }
     }
 
@@ -296,11 +298,11 @@ impl<'a> Table<'a> {
         }
     }
 
-    pub(super) fn delays(&self, size: u32, count: u64, mut samples: Vec<f64>) -> Result<()> {
+    pub(super) fn latencies(&self, size: u32, count: u64, mut samples: Vec<f64>) -> Result<()> {
         self.list(Listing::InOrder, &samples);
         samples.sort_unstable_by(f64::total_cmp);
         self.list(Listing::Sorted, &samples);
-        let Some(Delays { min, max, median, mean, deviation, p99, p999 }) = Delays::of(&samples) else {
+        let Some(Latencies { min, max, median, mean, deviation, p99, p999 }) = Latencies::of(&samples) else {
             return Ok(());
         };
         let row = format!(
@@ -317,7 +319,7 @@ impl<'a> Table<'a> {
         self.emit(row, results, ("avg_lat", mean), None)
     }
 
-    pub(super) fn timed_delay(&self, size: u32, window: Span, mean: f64, cpu: Option<f64>) -> Result<()> {
+    pub(super) fn timed_latency(&self, size: u32, window: Span, mean: f64, cpu: Option<f64>) -> Result<()> {
         let (count, rate) = (window.messages, window.per_second());
         let results = vec![
             ("MsgSize", size.to_string()),

@@ -1,4 +1,4 @@
-//! The messages of perftest's side channel. No I/O.
+//! Encodes and decodes the messages of perftest's side channel: versions, and the details of queue pairs.
 
 use rdmakit_verbs::{Gid, Lid, Psn, QpNumber, RemoteAddress, RemoteKey};
 use std::fmt;
@@ -8,7 +8,7 @@ use std::fmt;
 pub(super) struct Version(pub(super) u32);
 
 impl Version {
-    /// Every release from 5.70 on accepts this one, and only 6.28 then wants to negotiate.
+    /// The version that rdmakit claims. Every release from 5.70 on accepts it, and only 6.28 then negotiates.
     pub(super) const OURS: Self = Self(624);
     pub(super) const OLDEST: Self = Self(570);
     pub(super) const NEGOTIATES: Self = Self(628);
@@ -32,7 +32,7 @@ impl fmt::Display for Version {
     }
 }
 
-/// How a [`Key`] is written. Nothing on the wire announces it.
+/// How a [`QpInfo`] is encoded. Nothing on the wire announces the form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Form {
     Text,
@@ -44,8 +44,8 @@ pub(super) enum Form {
 }
 
 impl Form {
-    /// Where the text with a GID has a colon, and the other a digit.
-    pub(super) const TELLING_BYTE: usize = 52;
+    /// The byte at which the text with a GID has a colon, and the text without one a digit.
+    pub(super) const GID_COLON_OFFSET: usize = 52;
 
     pub(super) fn len(self) -> usize {
         match self {
@@ -56,9 +56,9 @@ impl Form {
     }
 }
 
-/// One queue pair's address. The first one's also serves as every barrier.
+/// What the peer needs to know of one queue pair. Sending the first queue pair's again is also every barrier.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Key {
+pub(super) struct QpInfo {
     pub(super) lid: Lid,
     pub(super) reads: u8,
     pub(super) qp: QpNumber,
@@ -67,7 +67,7 @@ pub(super) struct Key {
     pub(super) gid: Gid,
 }
 
-impl Key {
+impl QpInfo {
     pub(super) fn encode(&self, form: Form, gid_index: Option<u8>) -> Vec<u8> {
         let numbers =
             [self.lid.0.into(), self.reads.into(), self.qp.get(), self.psn.get(), self.target.key.0];
@@ -134,8 +134,8 @@ mod tests {
         00:00:00:00:00:00:00:00:00:00:ff:ff:c6:12:00:01:00000000:\0";
 
     #[test]
-    fn a_key_survives_each_form_at_its_length() {
-        let key = Key::decode(TEXT, Form::TextWithGid).unwrap();
+    fn qp_info_survives_each_form_at_its_length() {
+        let key = QpInfo::decode(TEXT, Form::TextWithGid).unwrap();
         assert_eq!(
             (key.reads, key.target.address, key.gid.ip().to_string()),
             (16, 0x562c_5046_f000, "198.18.0.1".into())
@@ -144,8 +144,11 @@ mod tests {
         for form in [Form::Text, Form::TextWithGid, Form::Binary { gap: 0 }, Form::Binary { gap: 8 }] {
             let bytes = key.encode(form, Some(1));
             let gid = if form == Form::Text { [0; 16].into() } else { key.gid };
-            assert_eq!((bytes.len(), Key::decode(&bytes, form)), (form.len(), Some(Key { gid, ..key })));
-            assert_eq!(Key::decode(&bytes[..20], form), None);
+            assert_eq!(
+                (bytes.len(), QpInfo::decode(&bytes, form)),
+                (form.len(), Some(QpInfo { gid, ..key }))
+            );
+            assert_eq!(QpInfo::decode(&bytes[..20], form), None);
         }
     }
 

@@ -156,7 +156,7 @@ impl Nic {
         Ok(())
     }
 
-    /// The next completion, whose slots are free from now on. `first` is whether this poll has given none yet.
+    /// The next completion, whose slots are then free. `first` says that this poll has returned none yet.
     pub(crate) fn poll(&mut self, cq: Handle, first: bool) -> Verb<Option<Entry>> {
         let cq = self.cqs.get(cq)?;
         if cq.overrun {
