@@ -127,8 +127,7 @@ impl Adapter {
         self.context.attr().max_queue_depth
     }
 
-    /// The access that the buffer of this end's own requests needs. iWARP answers a read with a write into
-    /// it.
+    /// The access for the buffer of this end's own requests. iWARP answers a read with a write into it.
     pub(super) fn sink_access(&self, plan: &Plan) -> Access {
         let reads = plan.op == Op::Read || plan.reads_back();
         if reads && self.context.attr().transport == Transport::Iwarp {
@@ -143,8 +142,7 @@ impl Adapter {
         self.check_health().err()
     }
 
-    /// Replaces `fault` with `Fault::Memlock` if the locked-memory limit explains it. `wanted` is all that
-    /// the run pins, in bytes.
+    /// Replaces `fault` with `Fault::Memlock` if a run that pins `wanted` bytes exceeds the memlock limit.
     pub(super) fn or_memlock(&self, fault: Fault, wanted: u64) -> Fault {
         let needed = (process::pinned_bytes() + wanted).next_multiple_of(1 << 10);
         match (&fault, process::memlock_limit().filter(|_| self.kind != DeviceKind::Soft)) {

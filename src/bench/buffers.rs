@@ -2,14 +2,13 @@
 
 use super::Alignment;
 use super::memory::{self, MemorySource};
-use super::pattern::Pattern;
+use super::pattern::{Pattern, first_difference};
 use crate::model::{Fault, Mode, Op, Plan, Role};
 use rdmakit_verbs::{Access, MemoryRegion, ProtectionDomain, RemoteAddress, RemoteKey, SendRequest, Slice};
 
 /// The largest cache line of any processor in use.
 const CACHE_LINE: usize = 128;
-/// Small messages take turns at the slots within this many bytes, so that they do not contend for one cache
-/// line.
+/// Small messages are spread over this many bytes, so that they do not contend for one cache line.
 const SMALL_MESSAGE_SPREAD: usize = 4096;
 /// Above this total, queue pairs share their memory unless their payloads are read.
 const SHARE_ABOVE: usize = 64 << 20;
@@ -78,6 +77,9 @@ impl Layout {
     }
 }
 
+/// The index of a queue pair, and the number of a message on it.
+type Slot = (usize, u64);
+
 /// A memory region and its layout.
 pub(super) struct Buffer {
     pub(super) region: MemoryRegion,
@@ -127,7 +129,9 @@ impl Buffer {
         Ok(self.region.slice(offset..offset + self.layout.size + self.layout.header)?)
     }
 
-    pub(super) fn fill(&mut self, offset: usize, len: usize, pattern: Pattern) -> Result<(), Fault> {
+    /// Writes `len` bytes of `pattern` at the start of a slot.
+    pub(super) fn fill(&mut self, slot: Slot, len: usize, pattern: Pattern) -> Result<(), Fault> {
+        let offset = self.layout.offset(slot.0, slot.1);
         let mut chunk = vec![0; len.min(CHUNK)];
         for at in (0..len).step_by(CHUNK) {
             let chunk = &mut chunk[..CHUNK.min(len - at)];
@@ -137,21 +141,16 @@ impl Buffer {
         Ok(())
     }
 
-    pub(super) fn check(
-        &self,
-        offset: usize,
-        len: usize,
-        pattern: Pattern,
-        message: u64,
-    ) -> Result<(), Fault> {
+    /// Checks that a slot starts with `len` bytes of `pattern`. `message` is for the error.
+    pub(super) fn check(&self, slot: Slot, len: usize, pattern: Pattern, message: u64) -> Result<(), Fault> {
+        let offset = self.layout.offset(slot.0, slot.1);
         let (mut found, mut expected) = (vec![0; len.min(CHUNK)], vec![0; len.min(CHUNK)]);
         for at in (0..len).step_by(CHUNK) {
             let part = CHUNK.min(len - at);
             self.read(offset + at, &mut found[..part])?;
             pattern.skip(at / 8).fill(&mut expected[..part]);
             if found[..part] != expected[..part] {
-                let wrong =
-                    found.iter().zip(&expected).take_while(|(found, expected)| found == expected).count();
+                let wrong = first_difference(&found, &expected);
                 return Err(Fault::WrongData { message, offset: (at + wrong) as u64 });
             }
         }
@@ -177,20 +176,15 @@ impl Outgoing {
         Self { buffer, op, inline, target, qp_targets: Vec::new() }
     }
 
-    /// The request that moves `local` to or from `remote_offset`. `message` is the immediate value, and the
-    /// value that a compare-and-swap expects and increments.
+    /// The request that moves `local` to or from `remote`. `message` is the immediate value, and the value
+    /// that a compare-and-swap expects and increments.
     #[inline]
     pub(super) fn request<'a>(
         &self,
         local: Slice<'a>,
-        remote_offset: usize,
+        remote: RemoteAddress,
         message: u64,
     ) -> SendRequest<'a> {
-        self.request_at(local, self.target.offset(remote_offset as u64), message)
-    }
-
-    #[inline]
-    fn request_at<'a>(&self, local: Slice<'a>, remote: RemoteAddress, message: u64) -> SendRequest<'a> {
         let request = match self.op {
             Op::Write => SendRequest::write(local, remote),
             Op::WriteImm => SendRequest::write(local, remote).immediate(message as u32),
@@ -208,7 +202,7 @@ impl Outgoing {
         let (target, area) =
             self.qp_targets.get(qp_index).map_or((self.target, qp_index), |&target| (target, 0));
         let remote = target.offset(self.buffer.layout.offset(area, message) as u64);
-        Ok(self.request_at(self.buffer.slot(qp_index, message)?, remote, message))
+        Ok(self.request(self.buffer.slot(qp_index, message)?, remote, message))
     }
 }
 

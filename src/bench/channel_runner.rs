@@ -4,7 +4,7 @@ use super::adapter::Adapter;
 use super::channel_endpoint::ChannelEndpoint;
 use super::latency::Samples;
 use super::meter::Meter;
-use super::pattern::Pattern;
+use super::pattern::{Pattern, first_difference};
 use super::{Address, ConnectionParams, Flow, RunControl, Runner};
 use crate::model::{Fault, InitiatorStats, Mode, Plan, Role, Span};
 use nix::poll::{PollFd, PollFlags, poll};
@@ -133,11 +133,7 @@ impl ChannelRunner {
         if let Some(seed) = self.plan.verify {
             Pattern::new(seed, self.role.peer(), 0, self.received).fill(&mut self.expected);
             if message != self.expected {
-                let offset = message
-                    .iter()
-                    .zip(&self.expected)
-                    .take_while(|(found, expected)| found == expected)
-                    .count();
+                let offset = first_difference(message, &self.expected);
                 return Err(Fault::WrongData { message: self.received, offset: offset as u64 });
             }
         }

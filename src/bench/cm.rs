@@ -53,8 +53,7 @@ fn failed(error: rdmakit_verbs::Error) -> Fault {
     }
 }
 
-/// Connects `qp`, unless librdmacm chose another port: the figures must be those of the port that the report
-/// names.
+/// Connects `qp`, unless librdmacm chose another port than the one that the report will name.
 fn connect_qp(mut route: CmConnection, qp: &mut QueuePair, adapter: &Adapter) -> Result<CmConnection, Fault> {
     let at = &adapter.at;
     if (route.device(), route.port()) != (at.device.as_str(), at.port) {

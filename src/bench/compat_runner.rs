@@ -1,6 +1,5 @@
-//! `CompatRunner`: one end of a test whose other end may be perftest or `ibv_rc_pingpong`. It runs the usual
-//! loops, but keeps its queue pairs and buffers from one size to the next, and lays its messages out as
-//! perftest expects.
+//! `CompatRunner`: one end of a test whose peer may be perftest or `ibv_rc_pingpong`. It runs the usual
+//! loops, but keeps its queue pairs and buffers between sizes, and lays messages out as perftest expects.
 
 use super::adapter::Adapter;
 use super::buffers::{Buffer, Layout, Outgoing};
@@ -117,8 +116,7 @@ impl CompatRunner {
         self.endpoint.adapter.fault()
     }
 
-    /// Lays the buffers out for `plan`'s size. Receives keep the largest size, since posted ones outlive a
-    /// run.
+    /// Lays the buffers out for `plan`. Receives keep the largest size, since posted ones outlive a run.
     fn resize(&mut self, plan: &Plan) {
         let layout = Layout::aligned(&self.largest, plan.size, self.alignment);
         (self.outgoing.buffer.layout, self.outgoing.inline) = (layout, plan.size <= self.inline);
@@ -141,8 +139,7 @@ impl CompatRunner {
         let (first, latest) = (Cell::new(None), Cell::new((before, started)));
         let done = |receiver: &Receiver, periodic: &PeriodicChecks<'_>| {
             if receiver.total > latest.get().0 {
-                // `periodic.now` is slightly stale but free, so the clock is read only where the span may
-                // end.
+                // `periodic.now` is stale but free, so the clock is read only where the span may end.
                 let is_edge =
                     first.get().is_none() || receiver.total >= total || plan.features.service.can_lose();
                 latest.set((receiver.total, if is_edge { Instant::now() } else { periodic.now }));

@@ -202,8 +202,7 @@ impl Endpoint {
         (config.capacity.send_depth, config.capacity.recv_depth) = (spec.send_depth, spec.recv_depth);
         (config.capacity.max_inline, config.remote_access) = (spec.inline, spec.remote_access);
         let qps = (0..spec.qps).map(|_| adapter.pd.create_qp(&config)).collect::<Result<_, _>>();
-        // An adapter's advertised depth holds only for the smallest requests, and no query gives the real
-        // one.
+        // The advertised depth holds only for the smallest requests, and no query gives the real one.
         let qps = qps.map_err(|error| match error.raw_os_error() {
             Some(libc::EINVAL) => Fault::Unsupported {
                 what: format!(
@@ -244,13 +243,8 @@ impl Endpoint {
             return Err(Fault::Refused { why: "the two ends have different numbers of queue pairs".into() });
         }
         let mtu = params.mtu.min(peer.active_mtu).min(self.adapter.attr.active_mtu);
-        let initiator_depth = self
-            .adapter
-            .context
-            .attr()
-            .max_initiator_depth
-            .min(peer.responder_resources)
-            .min(self.most_reads);
+        let device_depth = self.adapter.context.attr().max_initiator_depth;
+        let initiator_depth = device_depth.min(peer.responder_resources).min(self.most_reads);
         let responder_resources = self.responder_resources();
         for (qp_index, (qp, &(remote_qp, remote_psn))) in self.qps.iter_mut().zip(&peer.qps).enumerate() {
             let mut route = GlobalRoute::new(self.adapter.at.gid_index, peer.gid);

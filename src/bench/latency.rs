@@ -15,8 +15,7 @@ use hdrhistogram::Histogram;
 use rdmakit_verbs::Completion;
 use std::time::{Duration, Instant};
 
-/// How long to wait for the rest of a write, since an adapter that places packets out of order can deliver
-/// the last byte early.
+/// How long the rest of a write may follow its last byte, on an adapter that places packets out of order.
 const LATE_DATA_WAIT: Duration = Duration::from_millis(200);
 
 pub(super) struct LatencyLoop<'a, 'w> {
@@ -146,9 +145,8 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
         self.checks.map_or(Ok(()), |checks| checks.prepare(self.outgoing, self.qp_index, self.message))
     }
 
-    /// The offset of the last byte of this round's slot, and the value that marks it. Outside perftest's
-    /// exchange the value is never 0, nor what the slot held before, since the number of slots is no multiple
-    /// of 251.
+    /// The offset of the last byte of this round's slot, and a value to mark it. Unless `counts_rounds`, that
+    /// is never 0, nor what the slot held before, since the number of slots is no multiple of 251.
     fn marker(&self) -> (usize, u8) {
         let layout = self.outgoing.buffer.layout;
         let value =
@@ -221,16 +219,9 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
         match (self.receiver.as_deref_mut(), self.arrival.take(), self.checks) {
             (Some(receiver), Some(arrival), _) => receiver.complete(&arrival, &mut self.endpoint.qps)?,
             (Some(receiver), None, Some(checks)) => {
-                let layout = receiver.buffer.layout;
+                let (slot, len) = ((self.qp_index, self.message), receiver.buffer.layout.size - 1);
                 let pattern = Pattern::new(checks.seed, checks.role.peer(), self.qp_index, self.message);
-                let check = || {
-                    receiver.buffer.check(
-                        layout.offset(self.qp_index, self.message),
-                        layout.size - 1,
-                        pattern,
-                        self.message,
-                    )
-                };
+                let check = || receiver.buffer.check(slot, len, pattern, self.message);
                 check().or_else(|_| {
                     std::thread::sleep(LATE_DATA_WAIT);
                     check()

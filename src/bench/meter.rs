@@ -10,14 +10,12 @@ use std::time::Duration;
 const WINDOWS: usize = 5;
 /// How far the windows' rates may differ at first, as a share of their mean.
 const MIN_TOLERANCE: f64 = 0.005;
-/// How far they may differ once the run has gone on for long. A CPU-bound rate always varies by a few
-/// percent.
+/// How far they may differ in a long run. A CPU-bound rate always varies by a few percent.
 const MAX_TOLERANCE: f64 = 0.05;
 
 pub(super) struct Meter {
     span: Duration,
-    /// The fewest messages in a window. Each completion stands for several, which would make a small window
-    /// noisy.
+    /// The fewest messages in a window. A completion covers several, so a small window is noisy.
     least_messages: u64,
     /// The totals at the end of each of the latest windows. The first window of all, in which the
     /// queues fill, has no start here and so never counts.

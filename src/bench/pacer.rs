@@ -1,5 +1,4 @@
-//! `Pacer`: a sender that is held to a rate limit. It reads the clock at every poll, which a run at full
-//! speed never does.
+//! `Pacer`: a sender that is held to a rate limit. Unlike the others, it reads the clock at every poll.
 
 use super::endpoint::WrId;
 use super::sender::Sender;
@@ -16,8 +15,7 @@ pub(super) struct Pacer {
     depth: u64,
     /// How many messages each queue pair may have posted by now.
     allowed: u64,
-    /// Messages that were not sent in time, and are dropped because catching up would be a burst above the
-    /// limit.
+    /// Messages that are overdue and left out, because catching up would be a burst above the limit.
     skipped: u64,
 }
 

@@ -14,6 +14,10 @@ pub(super) fn mix(mut value: u64) -> u64 {
     value ^ value >> 31
 }
 
+pub(super) fn first_difference(found: &[u8], expected: &[u8]) -> usize {
+    found.iter().zip(expected).take_while(|(found, expected)| found == expected).count()
+}
+
 impl Pattern {
     /// The payload of one message. `from` is the end that the bytes come from.
     pub(super) fn new(seed: u64, from: Role, qp_index: usize, message: u64) -> Self {

@@ -18,8 +18,7 @@ const EVENT_INTERVAL: Duration = Duration::from_millis(50);
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 /// The loop yields this often on a software device, which may be waiting for this CPU.
 const POLLS_BEFORE_YIELD: u32 = 32;
-/// A run fails after this long with no completion. An adapter uses up its retries sooner, in about 4 s, but
-/// some devices never do.
+/// A run fails after this long with no completion. Adapters give up in about 4 s, but some devices never do.
 const STALL_TIMEOUT: Duration = Duration::from_secs(6);
 /// The slowest link that is still given time to complete a request, in bytes a second.
 const SLOWEST_LINK: u64 = 128 << 10;
@@ -35,8 +34,7 @@ pub enum Flow {
 
 /// Tells a run whether to go on, on behalf of the user and the control connection.
 pub trait RunControl {
-    /// Called often, with the number of messages completed. It may block for up to `idle`, but returns as
-    /// soon as the answer changes.
+    /// Called often, with the messages completed. It may block for up to `idle` while nothing changes.
     fn check(&mut self, messages: u64, idle: Duration) -> Flow;
 }
 
@@ -49,8 +47,7 @@ pub(super) struct PeriodicChecks<'a> {
     pub(super) stopping: bool,
     /// Estimated time that the link stood idle because this thread was off the CPU and its queues ran empty.
     pub(super) starved: Duration,
-    /// How long full queues keep the link busy. `None` where pauses are expected: on a software device, with
-    /// events, or at a limited rate.
+    /// How long full queues keep the link busy. `None` on software, with events, or at a limited rate.
     queued_time: Option<Duration>,
     /// The thread's CPU usage as of the latest pause.
     usage: Usage,
@@ -79,8 +76,7 @@ impl CoarseClock {
     }
 }
 
-/// The CPU time and context switches of this thread. Reading them is a system call, so it is done only after
-/// a pause.
+/// This thread's CPU time and context switches. They cost a system call, so are read only after a pause.
 #[derive(Clone, Copy)]
 struct Usage {
     at: Instant,
@@ -208,8 +204,7 @@ impl<'a> PeriodicChecks<'a> {
         let pause = self.now.elapsed();
         self.now += pause;
         if let Some(queued_time) = self.queued_time.filter(|_| pause > LONGEST_CHECK_GAP) {
-            // Time that the thread spent working is no absence, and full queues cover the start of each
-            // absence.
+            // Only time off the CPU counts, and full queues cover the start of each absence.
             let (before, now) = (self.usage, Usage::now(self.now));
             let absent = (now.at - before.at).saturating_sub(now.cpu.saturating_sub(before.cpu)).min(pause);
             self.starved += absent.saturating_sub(

@@ -1,5 +1,4 @@
-//! `QpRunner`: runs one end of a plan in one thread. It makes the queue pairs and buffers, and picks the loop
-//! for the plan.
+//! `QpRunner`: runs one end of a plan in one thread. It makes queue pairs and buffers, and picks the loop.
 
 use super::adapter::Adapter;
 use super::buffers::{self, Buffer, Layout, Outgoing};
@@ -70,8 +69,7 @@ pub(super) fn serve_passively(
     receiver: Option<&mut Receiver>,
     mut periodic: PeriodicChecks<'_>,
 ) -> Result<(), Fault> {
-    // The soft device runs inside whoever polls it. Its own thread would do, but must be woken for each
-    // batch.
+    // Soft runs inside whoever polls it. Its own thread would do, but must be woken for each batch.
     let drives_device = endpoint.adapter.kind == DeviceKind::Soft && !plan.events;
     if let Some(receiver) = receiver.filter(|_| plan.op.is_two_sided() || drives_device) {
         return stream::receive(endpoint, receiver, &mut periodic, |_, periodic| periodic.stopping);
@@ -98,8 +96,7 @@ impl QpRunner {
 
     fn build(adapter: Adapter, plan: &Plan, role: Role) -> Result<Self, Fault> {
         let mut spec = queue_spec(plan, role);
-        // An end that only keeps receives posted times nothing, so it sleeps and leaves the CPU to rxe or
-        // siw.
+        // An end that only posts receives times nothing, so it sleeps and leaves the CPU to rxe or siw.
         spec.events |= adapter.kind == DeviceKind::Kernel
             && !plan.posts(role)
             && plan.op.is_two_sided()
@@ -123,8 +120,7 @@ impl QpRunner {
         Ok(Self { plan: plan.clone(), role, endpoint, outgoing, receiver })
     }
 
-    /// Whether the peer's messages complete here too, so that this end has a count to compare with the
-    /// peer's.
+    /// Whether the peer's messages complete here too, which gives a count to compare with the peer's.
     fn counts_receives(&self) -> bool {
         self.plan.op.is_two_sided() && self.plan.mode == Mode::Bandwidth
     }

@@ -1,5 +1,4 @@
-//! `Receiver`: the target of the peer's operations. It keeps receives posted, and checks the payloads that
-//! arrive.
+//! `Receiver`: the target of the peer's operations, which keeps receives posted and checks their payloads.
 
 use super::buffers::Buffer;
 use super::endpoint::{Endpoint, WrId};
@@ -29,13 +28,9 @@ impl Receiver {
         let (qps, shared) = (&mut endpoint.qps, endpoint.shared_receives.take());
         let queues = if shared.is_some() { 1 } else { qps.len() };
         if let (Op::Read, Some(seed)) = (plan.op, plan.verify) {
-            let layout = buffer.layout;
             for qp_index in 0..qps.len() {
-                buffer.fill(
-                    layout.offset(qp_index, 0),
-                    layout.area_len(),
-                    Pattern::new(seed, role, qp_index, 0),
-                )?;
+                let pattern = Pattern::new(seed, role, qp_index, 0);
+                buffer.fill((qp_index, 0), buffer.layout.area_len(), pattern)?;
             }
         }
         let depth = if plan.op.is_two_sided() { plan.recv_depth.into() } else { 0 };
@@ -81,12 +76,8 @@ impl Receiver {
             {
                 return Err(Fault::WrongData { message, offset: len.min(layout.size) as u64 });
             }
-            self.buffer.check(
-                layout.offset(qp_index, message),
-                len,
-                Pattern::new(seed, self.peer, qp_index, message),
-                message,
-            )?;
+            let pattern = Pattern::new(seed, self.peer, qp_index, message);
+            self.buffer.check((qp_index, message), len, pattern, message)?;
         }
         self.received[qp_index] += 1;
         self.total += 1;

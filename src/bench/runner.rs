@@ -1,5 +1,4 @@
-//! `Runner`: one end of a measurement as the control protocol drives it, and the choice of a runner for a
-//! plan.
+//! `Runner`: one end of a measurement as the control protocol drives it, and which runner a plan gets.
 
 use super::adapter::Adapter;
 use super::channel_runner::ChannelRunner;

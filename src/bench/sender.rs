@@ -1,5 +1,4 @@
-//! `Sender`: keeps the send queues full at top speed. Every request is built once, and posting it changes at
-//! most its signal.
+//! `Sender`: keeps the send queues full at top speed, with requests that are built once and posted often.
 
 use super::buffers::Outgoing;
 use super::endpoint::WrId;
@@ -95,8 +94,7 @@ impl Sender {
         let (list, ring_len) = (policy.list as usize, self.ring_len);
         let wrap = |cursor: usize| if cursor == ring_len { 0 } else { cursor };
         if policy.interval == policy.list {
-            // Each list ends with a signal, so none has to be cleared. The loop below posts a shorter last
-            // list.
+            // Each list ends with a signal, so none has to be cleared. A shorter last list is posted below.
             let (ends, before) = (room_ends.min(queue.goal), posted);
             while posted + policy.list <= ends {
                 posted += policy.list;

@@ -1,13 +1,11 @@
-//! `Settings`: what the user asked for, and how that becomes a plan. Only what was left open is adapted to
-//! the devices.
+//! `Settings`: what the user asked of a measurement. What was left open is fitted to the devices in a plan.
 
 use crate::host::Limits;
 use crate::model::{Direction, Fault, Features, Inline, Limit, Mode, Op, Plan};
 use crate::units;
 
 const USUAL_DEPTH: u32 = 128;
-/// The depth for messages that can fill a link. 128 messages of 4 KiB last only 45 us at 100 Gb/s, and an
-/// interrupt can take longer.
+/// For messages that can fill a link: 128 of 4 KiB last 45 us at 100 Gb/s, which an interrupt can outlast.
 const BULK_DEPTH: u32 = 512;
 const USUAL_RECV_DEPTH: u32 = 512;
 const LOSSY_RECV_DEPTH: u32 = 16_000;
@@ -75,26 +73,17 @@ impl Settings {
     pub fn plan(&self, limits: Limits, software: bool) -> Result<Plan, Fault> {
         let plan = self.draft(limits, software);
         let lacks = |what: String| Err(Fault::Unsupported { what });
-        let entries = u64::from(plan.qps)
-            * u64::from(plan.send_slots() + if plan.op.is_two_sided() { plan.recv_depth } else { 1 });
-        if self.op.is_atomic() && !limits.atomics {
+        let (Limits { queue_depth, cq_entries, message_size, atomics }, slots) = (limits, plan.send_slots());
+        let receives = if plan.op.is_two_sided() { plan.recv_depth } else { 1 };
+        let entries = u64::from(plan.qps) * u64::from(slots + receives);
+        if self.op.is_atomic() && !atomics {
             lacks(format!("{} needs atomics, which not both devices have", self.op))
-        } else if self.size > limits.message_size {
-            lacks(format!(
-                "the devices carry messages of at most {}",
-                units::bytes(limits.message_size.into())
-            ))
-        } else if plan.send_slots() > limits.queue_depth {
-            lacks(format!(
-                "this needs send queues of {}, and the devices allow {}",
-                plan.send_slots(),
-                limits.queue_depth
-            ))
-        } else if entries > limits.cq_entries.into() {
-            lacks(format!(
-                "this needs a completion queue of {entries}, and the devices allow {}",
-                limits.cq_entries
-            ))
+        } else if self.size > message_size {
+            lacks(format!("the devices carry messages of at most {}", units::bytes(message_size.into())))
+        } else if slots > queue_depth {
+            lacks(format!("this needs send queues of {slots}, and the devices allow {queue_depth}"))
+        } else if entries > cq_entries.into() {
+            lacks(format!("this needs a completion queue of {entries}, and the devices allow {cq_entries}"))
         } else {
             plan.check().map(|()| plan).or_else(lacks)
         }
@@ -104,8 +93,7 @@ impl Settings {
         let (size, qps) = (self.size.max(1), self.qps.max(1));
         // Each queue pair's share of the completion queue is split between its two queues.
         let deepest = limits.queue_depth.min(limits.cq_entries / qps / 2).max(1);
-        // Enough in flight to last through a pause of this thread, but not so much that a slow link takes
-        // long to drain.
+        // Enough in flight to last through a pause of this thread, but not to take long on a slow link.
         let in_flight: u32 = match (self.verify, software) {
             (true, _) => 1 << 20,
             (false, true) => 2 << 20,
@@ -143,8 +131,7 @@ impl Settings {
             recv_depth: match (self.verify, self.mode) {
                 (true, _) => depth.saturating_mul(2).saturating_sub(1),
                 (false, Mode::Latency) => depth,
-                // Nothing slows a UC or UD sender down, so the receive queue must last through the receiver's
-                // pauses.
+                // Nothing slows a UC or UD sender down, so the queue must outlast the receiver's pauses.
                 (false, Mode::Bandwidth) if self.features.service.can_lose() => {
                     (LOSSY_RECV_DEPTH / qps).max(depth)
                 }

@@ -1,5 +1,4 @@
-//! The bandwidth loops, for sending and for receiving. They allocate nothing, take no lock and read no clock
-//! for each message.
+//! The bandwidth loops, sending and receiving. For each message they use no allocation, lock or clock.
 
 use super::endpoint::{Endpoint, WrId};
 use super::meter::Meter;

@@ -1,5 +1,4 @@
-//! `ThreadedRunner`: runs one end of a plan in several threads, each with its own queue pairs, buffers and
-//! completion queue.
+//! `ThreadedRunner`: runs one end of a plan in several threads, each with its own queues and buffers.
 
 use super::adapter::Adapter;
 use super::meter::Meter;
@@ -73,8 +72,7 @@ impl ThreadedRunner {
         Ok(Self { runners: runners.collect::<Result<_, _>>()?, steady: plan.limit_for(role).steady })
     }
 
-    /// Runs `work` on every worker, until they end or `control` or `enough` stops them. If one fails, all
-    /// end.
+    /// Runs `work` on every worker, until all end, one fails, or `control` or `enough` stops them.
     fn run_workers<T: Send>(
         &mut self,
         control: &mut dyn RunControl,
@@ -132,8 +130,7 @@ impl Runner for ThreadedRunner {
     }
 
     fn connect(&mut self, peer: &Address, params: &ConnectionParams) -> Result<(), Fault> {
-        // Only the first address has been checked against the peer's, so the others must lead to the same
-        // place.
+        // Only the first address is known to be the peer's, so the others must lead to the same place.
         if 1 + peer.threads.len() != self.runners.len()
             || peer.threads.iter().any(|other| other.destination() != peer.destination())
         {
@@ -145,8 +142,7 @@ impl Runner for ThreadedRunner {
             .try_for_each(|(runner, peer)| runner.connect(peer, params))
     }
 
-    /// The span runs from the first thread's start to the last one's end, so it is right even if they did not
-    /// overlap.
+    /// The span runs from the first thread's start to the last one's end, in case they did not overlap.
     fn initiate(&mut self, control: &mut dyn RunControl) -> Result<Option<InitiatorStats>, Fault> {
         let (started, mut meter, mut steady) =
             (Instant::now(), self.steady.map(|span| Meter::new(span, 1)), false);
@@ -159,8 +155,7 @@ impl Runner for ThreadedRunner {
         let (workers, finished) = (self.runners.len(), AtomicUsize::new(0));
         let ends = self.run_workers(control, enough, |runner, control| {
             let end = runner.initiate(control)?.map(|stats| (stats, started.elapsed()));
-            // A finished worker goes on receiving: the peer's workers may still be sending, and must finish
-            // too.
+            // A finished worker goes on receiving, or the peer's workers might never finish.
             if finished.fetch_add(1, Ordering::Relaxed) + 1 < workers {
                 runner.serve(&mut Until(control, &|| finished.load(Ordering::Relaxed) == workers))?;
             }

@@ -15,23 +15,17 @@ pub(super) struct PayloadChecks {
 }
 
 impl PayloadChecks {
-    /// The word of the peer's area at which a read starts. It varies, so that no two reads in a row bring the
-    /// same bytes.
+    /// The word of the peer's area at which a read starts, so that consecutive reads bring other bytes.
     fn read_start(outgoing: &Outgoing, message: u64) -> usize {
         let layout = outgoing.buffer.layout;
         let choices = (layout.area_len() - layout.size) as u64 / 8 + 1;
         ((mix(message / choices) % choices + message) % choices) as usize
     }
 
-    /// Fills the message's slot. For a read or an atomic, that makes sure that old bytes cannot pass the
-    /// check.
+    /// Fills the message's slot. For a read or an atomic, that keeps old bytes from passing the check.
     pub(super) fn prepare(self, outgoing: &mut Outgoing, qp_index: usize, message: u64) -> Result<(), Fault> {
-        let layout = outgoing.buffer.layout;
-        outgoing.buffer.fill(
-            layout.offset(qp_index, message),
-            layout.size,
-            Pattern::new(self.seed, self.role, qp_index, message),
-        )
+        let pattern = Pattern::new(self.seed, self.role, qp_index, message);
+        outgoing.buffer.fill((qp_index, message), outgoing.buffer.layout.size, pattern)
     }
 
     pub(super) fn request(
@@ -47,7 +41,8 @@ impl PayloadChecks {
             Op::FetchAdd | Op::CompareSwap => area,
             _ => return outgoing.plain_request(qp_index, message),
         };
-        Ok(outgoing.request(outgoing.buffer.slot(qp_index, message)?, remote_offset, message))
+        let remote = outgoing.target.offset(remote_offset as u64);
+        Ok(outgoing.request(outgoing.buffer.slot(qp_index, message)?, remote, message))
     }
 
     /// Checks the answer to a read or an atomic.
@@ -58,14 +53,13 @@ impl PayloadChecks {
         message: u64,
     ) -> Result<(), Fault> {
         let layout = outgoing.buffer.layout;
-        let offset = layout.offset(qp_index, message);
         if outgoing.op == Op::Read {
             let pattern = Pattern::new(self.seed, self.role.peer(), qp_index, 0)
                 .skip(Self::read_start(outgoing, message));
-            return outgoing.buffer.check(offset, layout.size, pattern, message);
+            return outgoing.buffer.check((qp_index, message), layout.size, pattern, message);
         }
         let mut found = [0; 8];
-        outgoing.buffer.read(offset, &mut found)?;
+        outgoing.buffer.read(layout.offset(qp_index, message), &mut found)?;
         // Some adapters return an atomic's result in network byte order.
         let right = found == message.to_ne_bytes() || found == message.to_be_bytes();
         if right { Ok(()) } else { Err(Fault::WrongData { message, offset: 0 }) }
@@ -92,14 +86,8 @@ pub(super) struct Verifier<'a> {
 impl<'a> Verifier<'a> {
     pub(super) fn new(plan: &Plan, checks: PayloadChecks, outgoing: &'a mut Outgoing, goal: u64) -> Self {
         let queues = vec![QpProgress { posted: 0, completed: 0, goal }; plan.qps as usize];
-        Self {
-            checks,
-            outgoing,
-            queues,
-            depth: plan.depth.into(),
-            reads_back: plan.reads_back(),
-            completed: 0,
-        }
+        let (depth, reads_back) = (plan.depth.into(), plan.reads_back());
+        Self { checks, outgoing, queues, depth, reads_back, completed: 0 }
     }
 
     /// The slot that a write is read back into. Of the `2 * depth` slots, the one `depth` further on is free.
@@ -133,12 +121,7 @@ impl SendSource for Verifier<'_> {
         if self.reads_back {
             let (buffer, pattern) =
                 (&self.outgoing.buffer, Pattern::new(self.checks.seed, self.checks.role, qp_index, message));
-            buffer.check(
-                buffer.layout.offset(qp_index, self.read_back_slot(message)),
-                buffer.layout.size,
-                pattern,
-                message,
-            )
+            buffer.check((qp_index, self.read_back_slot(message)), buffer.layout.size, pattern, message)
         } else if self.outgoing.op.fetches() {
             self.checks.check_answer(self.outgoing, qp_index, message)
         } else {

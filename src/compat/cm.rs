@@ -1,5 +1,4 @@
-//! librdmacm as perftest uses it: with `-z` for a side channel made of sends, and with `-R` for the queue
-//! pairs under test too.
+//! librdmacm as perftest uses it: for the side channel with `-z`, and for the tested queue pairs with `-R`.
 
 use super::control::{self, POLL_INTERVAL, Rendezvous, check_interrupt, peer_timeout};
 use super::failure::{Failure, Result};
@@ -122,8 +121,7 @@ impl CmSideChannel {
         )?;
         self.sending = true;
         while self.sending {
-            // A peer may leave with the last message unacknowledged. If it left too early, the next read
-            // fails.
+            // A peer may leave without acknowledging. If it left too early, the next read fails.
             if !self.pull(POLL_INTERVAL, inbox)? {
                 break;
             } else if started.elapsed() > peer_timeout() {
@@ -135,8 +133,7 @@ impl CmSideChannel {
         Ok(())
     }
 
-    /// Waits up to `wait` for completions, adds received bytes to `inbox`, and returns whether the peer is
-    /// still there.
+    /// Waits up to `wait` for bytes to add to `inbox`, and returns whether the peer is still there.
     pub(super) fn pull(&mut self, wait: Duration, inbox: &mut VecDeque<u8>) -> Result<bool> {
         // Checked before polling, so that what the peer sent before it left is still read.
         let ended = self.failed || self.route.has_ended()?;

@@ -1,9 +1,9 @@
-//! The side channel of perftest and `ibv_rc_pingpong`: messages that the two ends exchange in lockstep, over
-//! TCP or over librdmacm.
+//! The side channel of perftest and `ibv_rc_pingpong`: messages in lockstep, over TCP or librdmacm.
 
 use super::cm::CmSideChannel;
 use super::failure::{Failure, Result};
 use crate::interrupt;
+use crate::model::Role;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{setsockopt, sockopt};
 use std::collections::VecDeque;
@@ -68,15 +68,10 @@ impl Rendezvous {
 
     fn accept(&self) -> Result<TcpStream> {
         let failed = |error| Failure::Usage(format!("cannot listen on TCP port {}: {error}", self.port));
+        let ipv4 = Self { ipv6: false, ..self.clone() };
         let listener = TcpListener::bind(self.listening_address())
             // The host may have no IPv6.
-            .or_else(|error| {
-                if self.ipv6 {
-                    TcpListener::bind(Self { ipv6: false, ..self.clone() }.listening_address())
-                } else {
-                    Err(error)
-                }
-            })
+            .or_else(|error| if self.ipv6 { TcpListener::bind(ipv4.listening_address()) } else { Err(error) })
             .map_err(failed)?;
         while !is_readable(&listener, POLL_INTERVAL) {
             check_interrupt()?;
@@ -169,6 +164,11 @@ impl Control {
         }
     }
 
+    /// Sends `message` only if this end has that `role`.
+    pub(super) fn send_as(&mut self, role: Role, message: &[u8]) -> Result<()> {
+        if self.is_client == (role == Role::Client) { self.send(message) } else { Ok(()) }
+    }
+
     fn pull(&mut self, wait: Duration) {
         self.closed = self.closed
             || match &mut self.transport {
@@ -227,13 +227,9 @@ impl Control {
     }
 
     pub(super) fn exchange(&mut self, ours: &[u8]) -> Result<Vec<u8>> {
-        if self.is_client {
-            self.send(ours)?;
-        }
+        self.send_as(Role::Client, ours)?;
         let theirs = self.receive(ours.len())?;
-        if !self.is_client {
-            self.send(ours)?;
-        }
+        self.send_as(Role::Server, ours)?;
         Ok(theirs)
     }
 }

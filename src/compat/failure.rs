@@ -1,5 +1,4 @@
-//! Why a perftest or `ibv_rc_pingpong` command stopped, and the diagnosis of this host that is printed with
-//! it.
+//! Why a perftest or `ibv_rc_pingpong` command stopped, and the diagnosis of this host that follows.
 
 use super::print_note;
 use crate::diagnose::{self, audit};

@@ -1,5 +1,4 @@
-//! Chooses and opens the port for a perftest or `ibv_rc_pingpong` command, which knows nothing of the peer
-//! but its IP address.
+//! Chooses and opens the port of a perftest or `ibv_rc_pingpong` command, from the peer's IP address alone.
 
 use super::failure::{Failure, FailureContext, Result};
 use super::print_note;
@@ -40,15 +39,12 @@ impl PortCandidates {
                 port.gids.retain(|slot| fits(slot.gid));
             }
         }
-        let candidates = Self {
-            view: HostView { inventory, pick: pick.clone(), control: None, routes: [].into() },
-            through_cm,
-        };
+        let view = HostView { inventory, pick: pick.clone(), control: None, routes: [].into() };
+        let candidates = Self { view, through_cm };
         candidates.best(candidates.view.clone()).map(|_| candidates)
     }
 
-    /// Opens the port that has the address `ours`, from which the route to the peer leaves, or else the best
-    /// one.
+    /// Opens the port with the address `ours`, from which the route to the peer leaves, or else the best.
     pub(super) fn open(
         &self,
         ours: IpAddr,
@@ -73,11 +69,8 @@ impl PortCandidates {
     pub(super) fn open_for(&self, route: &CmConnection, context: &mut FailureContext) -> Result<OpenedPort> {
         let pick =
             PortFilter { device: Some(Name::new(route.device())), port: Some(route.port()), gid_index: None };
-        self.attach(
-            self.best(HostView { pick, control: Some(route.gid().ip()), ..self.view.clone() })?,
-            false,
-            context,
-        )
+        let path = self.best(HostView { pick, control: Some(route.gid().ip()), ..self.view.clone() })?;
+        self.attach(path, false, context)
     }
 
     fn attach(&self, path: Path, any_udp_port: bool, context: &mut FailureContext) -> Result<OpenedPort> {
@@ -108,8 +101,7 @@ impl OpenedPort {
         self.path.ends.local.port.kind == DeviceKind::Soft
     }
 
-    /// The LID to tell the peer. RoCE has none, so a soft end sends its UDP port there, which the originals
-    /// ignore.
+    /// The LID to tell the peer. RoCE has none, so soft sends its UDP port, which the originals ignore.
     pub(super) fn advertised_lid(ours: &Address) -> Lid {
         ours.soft.map_or(ours.lid, |soft| Lid(soft.udp_port))
     }
@@ -136,14 +128,7 @@ impl OpenedPort {
             )));
         }
         let lid = if self.path.ends.local.port.link_layer == LinkLayer::Ethernet { Lid(0) } else { lid };
-        Ok(Address {
-            lid,
-            gid,
-            soft,
-            qps,
-            responder_resources: reads,
-            active_mtu: Mtu::B4096,
-            ..ours.clone()
-        })
+        let (responder_resources, active_mtu) = (reads, Mtu::B4096);
+        Ok(Address { lid, gid, soft, qps, responder_resources, active_mtu, ..ours.clone() })
     }
 }

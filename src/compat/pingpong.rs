@@ -154,11 +154,10 @@ pub(super) fn run(arguments: &[OsString], context: &mut FailureContext) -> Resul
     let candidates = PortCandidates::take(&pick, false, false, context)?;
     let (mut control, ours, theirs) = Control::over_tcp(&rendezvous)?;
     let opened = candidates.open(ours, Some(theirs), context)?;
-    if mtu > opened.adapter.active_mtu() {
-        return Err(Failure::Usage(format!(
-            "the path MTU of {mtu} is above the port's; give both sides -m {}",
-            opened.adapter.active_mtu()
-        )));
+    let active = opened.adapter.active_mtu();
+    if mtu > active {
+        let why = format!("the path MTU of {mtu} is above the port's; give both sides -m {active}");
+        return Err(Failure::Usage(why));
     }
     if !args.has("rx-depth") {
         plan.recv_depth = plan.recv_depth.min(opened.adapter.deepest_queue());
@@ -195,14 +194,8 @@ fn make_runner(opened: &OpenedPort, plan: &Plan, args: &Args) -> Result<CompatRu
     let is_lack = |fault: &Fault| matches!(fault, Fault::Verb { errno: Some(libc::EOPNOTSUPP), .. });
     let pinned = plan.features.memory.of(Role::Client) == Memory::Pinned;
     let inline = if pinned && plan.size <= 220 { plan.size } else { 0 };
-    let mut runner = CompatRunner::new(
-        opened.adapter.clone(),
-        plan,
-        Role::Client,
-        Alignment { page: PAGE, line: 64 },
-        inline,
-    )
-    .map_err(|fault| {
+    let (adapter, alignment) = (opened.adapter.clone(), Alignment { page: PAGE, line: 64 });
+    let mut runner = CompatRunner::new(adapter, plan, Role::Client, alignment, inline).map_err(|fault| {
         if plan.features.timestamps && is_lack(&fault) { lacks("completion timestamps (-t)") } else { fault }
     })?;
     if args.has("new_send") && !runner.posts_extended() {
@@ -219,8 +212,7 @@ fn make_runner(opened: &OpenedPort, plan: &Plan, args: &Args) -> Result<CompatRu
     Ok(runner)
 }
 
-/// Connects the queue pairs. The server is ready to receive before it answers, and the client then says
-/// `done`.
+/// Connects the queue pairs. The server answers once it can receive, and the client then says `done`.
 fn exchange_addresses(
     control: &mut Control,
     opened: &OpenedPort,
@@ -237,9 +229,7 @@ fn exchange_addresses(
         gid: if params.global { address.gid } else { no_gid },
     };
     ours.print("local address:");
-    if control.is_client {
-        control.send(&ours.encode())?;
-    }
+    control.send_as(Role::Client, &ours.encode())?;
     let wrong_peer = || Failure::Peer(format!("the peer is not {NAME}"));
     if control.peek(5)?[4] != b':' {
         return Err(wrong_peer());
@@ -250,10 +240,8 @@ fn exchange_addresses(
             "only one side has a GID; give both sides -g, which the original needs on RoCE".into(),
         ));
     }
-    runner.connect(
-        &opened.peer(&address, (theirs.lid, theirs.gid), vec![(theirs.qp, theirs.psn)], 1)?,
-        &params,
-    )?;
+    let peer = opened.peer(&address, (theirs.lid, theirs.gid), vec![(theirs.qp, theirs.psn)], 1)?;
+    runner.connect(&peer, &params)?;
     if control.is_client {
         control.send(b"done\0")?;
     } else {
@@ -266,15 +254,9 @@ fn exchange_addresses(
 
 fn print_results(plan: &Plan, span: Span, runner: &CompatRunner) {
     let (bytes, seconds) = (2 * u64::from(plan.size) * span.messages, span.elapsed.as_secs_f64());
-    print(&format!(
-        "{bytes} bytes in {seconds:.2} seconds = {:.2} Mbit/sec\n",
-        bytes as f64 * 8e-6 / seconds
-    ));
-    print(&format!(
-        "{} iters in {seconds:.2} seconds = {:.2} usec/iter\n",
-        span.messages,
-        seconds * 1e6 / span.messages as f64
-    ));
+    let (mbps, usec) = (bytes as f64 * 8e-6 / seconds, seconds * 1e6 / span.messages as f64);
+    print(&format!("{bytes} bytes in {seconds:.2} seconds = {mbps:.2} Mbit/sec\n"));
+    print(&format!("{} iters in {seconds:.2} seconds = {usec:.2} usec/iter\n", span.messages));
     if let Some(ticks) = runner.receive_ticks().filter(|ticks| ticks.gaps > 0) {
         let mean = format!("{:.6}", ticks.sum as f64 / ticks.gaps as f64);
         for (which, value) in

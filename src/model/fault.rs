@@ -79,8 +79,7 @@ impl Fault {
         unanswered || matches!(self, Self::Stalled { .. } | Self::Connect { .. } | Self::Cm { .. })
     }
 
-    /// How far this fault is from a root cause. When both ends fail, the fault with the lower number is
-    /// reported.
+    /// How far this fault is from a root cause. When both ends fail, the lower number is reported.
     pub fn distance(&self) -> u8 {
         match self {
             Self::PortDown | Self::DeviceFatal | Self::DeviceGone { .. } => 0,

@@ -98,8 +98,7 @@ pub struct Features {
 }
 
 impl Features {
-    /// Whether the two ends use different kinds of memory. A server that does not know `server_memory` would
-    /// silently use the client's kind.
+    /// Whether the ends use different kinds of memory, which an older server would silently ignore.
     pub fn memory_differs(&self) -> bool {
         self.memory.of(Role::Client) != self.memory.of(Role::Server)
     }

@@ -149,8 +149,7 @@ impl Plan {
         self.direction == Direction::Both || (self.direction == Direction::Forward) == (role == Role::Client)
     }
 
-    /// The limit that `role` runs to. With both ends sending, the client alone judges steadiness, and then
-    /// stops the server.
+    /// The limit for `role`. With both ends sending, the client judges steadiness and stops the server.
     pub fn limit_for(&self, role: Role) -> Limit {
         let follows =
             self.direction == Direction::Both && role == Role::Server && self.limit.steady.is_some();

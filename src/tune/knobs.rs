@@ -3,8 +3,7 @@
 use rdmakit_verbs::Mtu;
 use serde::{Deserialize, Serialize};
 
-/// A setting that the search can change. The order is that of preference: the easiest for an application
-/// first.
+/// A setting that the search can change, in order of preference: the easiest for an application first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Knob {

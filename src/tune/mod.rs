@@ -145,8 +145,7 @@ impl<'a, B: Bench> Search<'a, B> {
         Ok(if self.bench.elapsed() > TOTAL_TIME { Bottleneck::Unknown } else { otherwise })
     }
 
-    /// The smallest power of two that reaches 90% of `best_gbps`, with the depth raised to keep as much in
-    /// flight.
+    /// The smallest power of two that reaches 90% of `best_gbps`, at a depth that keeps as much in flight.
     pub fn smallest_good_size(&mut self, best_gbps: f64) -> Result<Option<Point>, B::Error> {
         if !self.bounds.sizes {
             return Ok(None);

@@ -52,8 +52,7 @@ impl AsyncChannel {
     }
 }
 
-/// Repeats `call` until it no longer would block. The call precedes the first wait, because only a call that
-/// would block arms the descriptor.
+/// Repeats `call` until it would not block. It runs first, since only `WouldBlock` arms the descriptor.
 fn drive<T>(
     descriptor: &AsyncFd<OwnedFd>,
     context: &mut Context<'_>,

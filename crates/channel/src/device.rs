@@ -1,5 +1,4 @@
-//! Runs the channel's engine on a real queue pair: implements `Wire` and `EngineLock` with verbs, eventfds
-//! and epoll.
+//! Runs the channel's engine on a real queue pair, with eventfds and epoll to sleep on.
 
 use crate::engine::Engine;
 use crate::flow::Post;
@@ -24,8 +23,7 @@ pub(crate) struct DeviceWire {
     /// The completion channel, in event mode.
     events: Option<CompletionChannel>,
     wakeups: [EventFd; 2],
-    /// The TCP set-up connection, if the channel made one. It is non-blocking, and silent while the peer
-    /// lives.
+    /// The TCP set-up connection, if any. It is non-blocking, and silent while the peer lives.
     setup_stream: Option<TcpStream>,
     peer_checked: Instant,
 }

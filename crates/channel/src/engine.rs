@@ -69,8 +69,7 @@ pub(crate) struct Engine<W: Wire> {
     pub(crate) flow: Flow,
     pub(crate) stats: Stats,
     sizes: Sizes,
-    /// One buffer for each free data slot, less one that the sender may be filling. The most recently used is
-    /// last.
+    /// A buffer for each free data slot, less one that the sender may be filling. Most recently used last.
     free: Vec<W::Buffer>,
     /// The rest of a message whose call could not wait for it, from `backlog_sent` on.
     backlog: Vec<u8>,
@@ -157,16 +156,14 @@ impl<W: Wire> Engine<W> {
         });
     }
 
-    /// Records that a half is going to sleep, after [`BEFORE_SLEEP`]. Returns false if `want` has become
-    /// ready.
+    /// Records that a half will sleep, after [`BEFORE_SLEEP`]. Returns false if `want` has become ready.
     pub(crate) fn park(&mut self, want: Want) -> bool {
         let sleeps = !self.ready(want);
         self.parked[want.half() as usize] = sleeps.then_some(want);
         sleeps
     }
 
-    /// Wakes each sleeping half whose wait is over. Runs before every unlock, since one half may have polled
-    /// what the other sleeps for.
+    /// Wakes each half whose wait is over, since one half may have polled what the other sleeps for.
     pub(crate) fn wake_sleepers(&mut self) {
         for want in self.parked.into_iter().flatten() {
             if self.ready(want) && !std::mem::replace(&mut self.wakeup_set[want.half() as usize], true) {
@@ -225,8 +222,7 @@ impl<W: Wire> Engine<W> {
         self.run(Self::send_pending);
     }
 
-    /// Handles the drop of the sender. Unless its `End` is only waiting for a slot, the peer is told that
-    /// none will come.
+    /// Tells the peer that the sender was dropped, unless its `End` is only waiting for a slot.
     pub(crate) fn abandon(&mut self) {
         if !self.finishing || !self.backlog.is_empty() {
             (self.backlog, self.backlog_sent) = (Vec::new(), 0);

@@ -244,8 +244,7 @@ impl Flow {
         self.outbound == Outbound::Confirmed
     }
 
-    /// Whether both our end is confirmed and the peer waits for no receipt that is already due, so
-    /// that our queue pair may go.
+    /// Whether the queue pair may go: our end is confirmed, and no receipt is still due to the peer.
     pub(crate) fn finished(&self) -> bool {
         let owes_receipt = self.peer_has_ended() && self.unread == 0 && !self.receipt_delivered();
         self.confirmed() && !owes_receipt

@@ -19,8 +19,7 @@ pub struct Receiver {
     /// The piece that the application is reading. It has had the first `consumed` bytes.
     piece: Option<Piece<Buffer>>,
     consumed: usize,
-    /// The pieces of a longer message, joined so far. The application has had the first `joined_consumed`
-    /// bytes.
+    /// A longer message's pieces so far. The application has had the first `joined_consumed` bytes.
     joined: Vec<u8>,
     joined_consumed: usize,
     max_message: usize,
@@ -82,8 +81,7 @@ impl Receiver {
         wait(&*self.shared, Want::Piece, deadline, |engine| require(!engine.has_unread(), || Error::Unread))
     }
 
-    /// How much to reserve in `joined` for `more` bytes. It doubles as a `Vec` would, but never past
-    /// `max_message`.
+    /// How much to reserve in `joined` for `more` bytes: double, but never past `max_message`.
     fn growth(&self, more: usize) -> usize {
         let (len, needed) = (self.joined.len(), self.joined.len() + more);
         if needed <= self.joined.capacity() { 0 } else { needed.max(self.max_message.min(2 * len)) - len }

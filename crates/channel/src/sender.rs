@@ -19,8 +19,7 @@ use std::{fmt, io};
 pub struct Sender {
     pub(crate) shared: Arc<Shared>,
     pub(crate) deadline: Deadline,
-    /// Whether the receiver, and so the connection, may outlive this sender. If so, dropping the sender must
-    /// tell the peer.
+    /// Whether the connection may outlive this sender, so that dropping it must tell the peer.
     pub(crate) split: bool,
     reserved: Option<Buffer>,
     piece_size: usize,

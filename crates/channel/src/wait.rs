@@ -1,5 +1,4 @@
-//! How a blocking call waits for the engine, which it shares with the other half's thread: by sleeping or by
-//! spinning, up to its deadline.
+//! How a blocking call on a channel waits for the engine: by sleeping or by spinning, up to its deadline.
 
 use crate::engine::{BEFORE_SLEEP, Engine, Step, Want};
 use crate::wire::{Half, Wire};

@@ -1,5 +1,4 @@
-//! `Wire`: what the channel's engine needs of a queue pair and of the operating system. Tests implement it
-//! with a simulation.
+//! `Wire`: what the channel's engine needs of a queue pair and the operating system, real or simulated.
 
 use crate::Result;
 use crate::flow::Post;
@@ -20,8 +19,7 @@ pub(crate) struct Arrival<Buffer> {
     pub(crate) immediate: Option<u32>,
 }
 
-/// Each half has a descriptor, which is readable while an event is pending, its wake-up is set, or the peer
-/// is known to be gone.
+/// Each half's descriptor is readable while an event is pending, its wake-up is set, or the peer is gone.
 pub(crate) trait Wire {
     type Buffer: DerefMut<Target = [u8]>;
 

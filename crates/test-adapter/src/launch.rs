@@ -15,8 +15,7 @@ use std::time::UNIX_EPOCH;
 use std::{env, fs};
 
 const LIBRARY: &str = "librdmakit_test_adapter.so";
-/// The libraries that the adapter stands in for. The real versions of the last three need libibverbs' private
-/// symbols.
+/// The libraries that the adapter replaces. The real last three need libibverbs' private symbols.
 const NAMES: [&str; 4] = ["libibverbs.so.1", "librdmacm.so.1", "libmlx5.so.1", "libefa.so.1"];
 
 /// One host on a modelled fabric. Clone it and call [`host`](Self::host) to get another on the same fabric.
@@ -33,8 +32,7 @@ impl Adapter {
     /// Host 1 on a new fabric, which no other test can reach.
     pub fn new(profile: &Profile) -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(0);
-        // The time is added because containers may share a network namespace and repeat each other's process
-        // ids.
+        // Containers may share a network namespace and repeat process ids, so the time is added.
         let salt = UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos();
         let serial = NEXT.fetch_add(1, Ordering::Relaxed);
         Self::valid(format!("{} fabric={}-{serial}-{salt}", profile.name, process::id()))

@@ -128,7 +128,7 @@ impl RawQp {
 
 #[cold]
 fn refuse(rule: Rule, errno: Errno, detail: &str) -> c_int {
-    rule.refuse(errno, format_args!("{detail}")) as c_int
+    rule.refuse(errno, detail) as c_int
 }
 
 /// # Safety

@@ -122,8 +122,7 @@ impl Port {
         let (settings, route) = (self.settings, &path.grh);
         let in_range =
             path.port_num == 1 && path.sl < 16 && (path.is_global == 0 || route.flow_label < 1 << 20);
-        Rule::AttributeRange
-            .require(in_range, format_args!("the path's port, service level or flow label"))?;
+        Rule::AttributeRange.require(in_range, "the path's port, service level or flow label")?;
         Rule::Lid.require(
             !self.is_infiniband() || (1..0xc000).contains(&path.dlid),
             format_args!("InfiniBand needs a unicast destination LID, not {}", path.dlid),
@@ -138,7 +137,7 @@ impl Port {
         };
         if path.is_global == 0 {
             let optional = self.is_infiniband() && !settings.grh_required;
-            Rule::GlobalRoute.require(optional, format_args!("this port needs a global route header"))?;
+            Rule::GlobalRoute.require(optional, "this port needs a global route header")?;
             return Ok(envelope);
         }
         let (source, gid_type) = self.gid(route.sgid_index.into()).ok_or_else(|| {

@@ -1,5 +1,4 @@
-//! The kinds of adapter that the test adapter can imitate. The figures are plausible for each kind; none was
-//! measured on one.
+//! The kinds of adapter that the test adapter imitates. The figures are plausible, but none was measured.
 
 /// What a port's cable carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,8 +32,7 @@ pub(crate) struct Device {
     pub(crate) cabled: bool,
 }
 
-/// A kind of adapter. Every port that moves data is 1X SDR, the slowest that verbs can express, so that
-/// a busy machine still carries it.
+/// A kind of adapter. A port that moves data is 1X SDR, the slowest rate, so that a busy machine keeps up.
 #[derive(Debug)]
 pub struct Profile {
     /// The profile's name on the command line.

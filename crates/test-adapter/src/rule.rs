@@ -1,7 +1,7 @@
 //! The rules that the test adapter enforces, and how it reports a breach on standard error.
 
 use nix::errno::Errno;
-use std::fmt::Arguments;
+use std::fmt::Display;
 use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -81,9 +81,8 @@ rules! {
 }
 
 impl Rule {
-    /// Prints the rule and `detail`, the first time only, since a loop may break a rule a million times a
-    /// second.
-    pub(crate) fn report(self, detail: Arguments<'_>) {
+    /// Prints the rule and `detail` once only, since a loop may break a rule a million times a second.
+    pub(crate) fn report(self, detail: impl Display) {
         static REPORTED: AtomicU64 = AtomicU64::new(0);
         let bit = 1 << self as u32;
         if REPORTED.fetch_or(bit, Ordering::Relaxed) & bit == 0 {
@@ -93,17 +92,17 @@ impl Rule {
         }
     }
 
-    pub(crate) fn refuse(self, errno: Errno, detail: Arguments<'_>) -> Errno {
+    pub(crate) fn refuse(self, errno: Errno, detail: impl Display) -> Errno {
         self.report(detail);
         errno
     }
 
     /// Refuses with `EINVAL` unless the rule `holds`.
-    pub(crate) fn require(self, holds: bool, detail: Arguments<'_>) -> Verb {
+    pub(crate) fn require(self, holds: bool, detail: impl Display) -> Verb {
         self.require_or(Errno::EINVAL, holds, detail)
     }
 
-    pub(crate) fn require_or(self, errno: Errno, holds: bool, detail: Arguments<'_>) -> Verb {
+    pub(crate) fn require_or(self, errno: Errno, holds: bool, detail: impl Display) -> Verb {
         if holds { Ok(()) } else { Err(self.refuse(errno, detail)) }
     }
 }

@@ -90,11 +90,10 @@ impl Envelope {
 
     /// Checks that a queue pair whose own packets carry `ours` accepts these as its peer's.
     pub(crate) fn matches_peer(&self, ours: &Self) -> Verb {
-        Rule::GidType
-            .require(self.gid_type == ours.gid_type, format_args!("one end is RoCE v1 and one v2"))?;
+        Rule::GidType.require(self.gid_type == ours.gid_type, "one end is RoCE v1 and one v2")?;
         Rule::Unreachable.require(
             self.lid != 0 || (self.source, self.target) == (ours.target, ours.source),
-            format_args!("the two ends' paths name different pairs of GIDs"),
+            "the two ends' paths name different pairs of GIDs",
         )?;
         let shared =
             (self.pkey ^ ours.pkey) & !FULL_MEMBER == 0 && (self.pkey | ours.pkey) & FULL_MEMBER != 0;
@@ -138,8 +137,7 @@ impl Socket {
         let _ = socket::connect(self.0.as_raw_fd(), peer);
     }
 
-    /// Sends a batch. Returns false if it must be sent again later; any other failure counts as a loss on the
-    /// way.
+    /// Sends a batch. Returns false if it must be sent again later. Any other failure is a lost packet.
     pub(crate) fn send(&self, to: &UnixAddr, envelope: &Envelope, packets: &[u8]) -> bool {
         let parts = [IoSlice::new(envelope.as_bytes()), IoSlice::new(packets)];
         // Always addressed by name: a plain send to a peer that has exited discards what that peer sent last.

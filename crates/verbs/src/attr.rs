@@ -123,8 +123,7 @@ pub enum GidType {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GidEntry {
-    /// The index in the table. An address may get another index after a link flap, so look it up for each
-    /// connection.
+    /// The index in the table. It can change after a link flap, so look it up for each connection.
     pub index: u8,
     /// The address.
     pub gid: Gid,

@@ -1,5 +1,4 @@
-//! `Buffer`: registered memory that can be used as a `[u8]`, because either the program or the device owns it
-//! at any moment, never both.
+//! `Buffer`: registered memory usable as a `[u8]`, because the program and the device never own it at once.
 
 #![allow(unsafe_code)]
 
@@ -37,8 +36,7 @@ impl Buffer {
             .collect())
     }
 
-    /// The first `len` bytes, for a work request. The caller must not touch the buffer until the request has
-    /// completed.
+    /// The first `len` bytes, for a work request. The buffer must stay untouched until that completes.
     #[inline]
     pub(crate) fn prefix(&self, len: usize) -> Result<Slice<'_>> {
         require(len <= self.len, "the message is longer than its buffer")?;

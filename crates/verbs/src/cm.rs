@@ -5,8 +5,7 @@ use crate::{Error, Gid, QueuePair, Result, system};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-/// Listens for reliable connections on a librdmacm port, which is separate from the TCP port of the same
-/// number.
+/// Listens for reliable connections on a librdmacm port, which is not a TCP port.
 pub struct CmListener {
     id: system::CmId,
     address: SocketAddr,
@@ -34,8 +33,7 @@ impl CmListener {
     }
 }
 
-/// A librdmacm connection to one peer, for one queue pair. Dropping it tells the peer that the connection has
-/// ended.
+/// A librdmacm connection for one queue pair. Dropping it tells the peer that the connection has ended.
 pub struct CmConnection {
     id: system::CmId,
     device: String,

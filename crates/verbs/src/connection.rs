@@ -118,8 +118,7 @@ impl Connection {
         }
     }
 
-    /// Refuses values that do not fit their fields. Drivers would mask them, and so silently change their
-    /// meaning.
+    /// Refuses values that do not fit their fields, which drivers would silently mask.
     pub(crate) fn check_ranges(&self) -> Result<()> {
         require(self.path.service_level < 16, "a service level is 0 to 15")?;
         require(self.path.global.is_none_or(|route| route.flow_label < 1 << 20), "a flow label has 20 bits")?;

@@ -1,5 +1,4 @@
-//! Memory regions: allocating and registering memory, copying in and out, and naming slices for work
-//! requests.
+//! Memory regions: allocating and registering memory, copying in and out, and naming slices of it.
 
 #![allow(unsafe_code)]
 

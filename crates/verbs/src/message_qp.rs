@@ -116,8 +116,7 @@ impl MessageQueuePair {
         let receives = InFlight::new(context, config.capacity.recv_depth, config.channel)?;
         let mut wanted = QpConfig::new(&sends.cq, &receives.cq);
         (wanted.port, wanted.pkey_index, wanted.capacity) = (config.port, config.pkey_index, config.capacity);
-        // The `ibv_wr_*` calls are sound here: `sends` counts the slots, and gives no id while all are in
-        // use.
+        // Sound with the `ibv_wr_*` calls: `sends` counts the slots, and gives no id when all are in use.
         wanted.classic_post = false;
         let qp = pd.create_qp(&wanted)?;
         Ok(Self { qp, pd, sends, receives, batch: [Completion::default(); BATCH] })
@@ -141,8 +140,7 @@ impl MessageQueuePair {
         self.qp.connect(connection)
     }
 
-    /// Moves the queue pair to the error state, after which polling gives back the buffers of the flushed
-    /// requests.
+    /// Moves the queue pair to the error state. Polling then returns the flushed requests' buffers.
     pub fn abort(&mut self) -> Result<()> {
         self.qp.abort()
     }

@@ -108,8 +108,7 @@ pub struct QueuePair {
     shared_receives: Option<Arc<SrqInner>>,
     pd: ProtectionDomain,
     capacity: QpCapacity,
-    /// Ties a `SendList` to this queue pair. Unlike a queue pair number or an address, a serial is never
-    /// reused.
+    /// Ties a `SendList` to this queue pair. Unlike a number or an address, a serial is never reused.
     serial: u64,
     regions: RetainedRegions,
     /// Whether the provider may take a small message from its completion, and have the processor copy it to
@@ -161,15 +160,13 @@ impl QueuePair {
         matches!(&self.handle, Provider::System(qp) if qp.is_extended())
     }
 
-    /// Moves the queue pair to ready-to-send. On RoCE this resolves the peer's address, which can block for
-    /// seconds.
+    /// Moves the queue pair to RTS. On RoCE this resolves the peer's address, which can block for seconds.
     pub fn connect(&mut self, connection: &Connection) -> Result<()> {
         connection.check_ranges()?;
         either!(&mut self.handle, qp => qp.connect(connection))
     }
 
-    /// Ends the connection for good: moves the queue pair to the error state, in which every request
-    /// completes as flushed.
+    /// Moves the queue pair to the error state for good. Every request then completes as flushed.
     pub fn abort(&mut self) -> Result<()> {
         either!(&mut self.handle, qp => qp.flush())
     }

@@ -107,8 +107,7 @@ impl<'a> SendRequest<'a> {
         Self::new(Operation::Atomic(target, Atomic::FetchAdd { add }), result)
     }
 
-    /// Replaces a 64-bit number in the peer's memory if it equals `compare`, and puts its old value in
-    /// `result`.
+    /// Replaces a 64-bit number in the peer's memory if it equals `compare`. `result` gets its old value.
     pub fn compare_swap(result: Slice<'a>, target: RemoteAddress, compare: u64, swap: u64) -> Self {
         Self::new(Operation::Atomic(target, Atomic::CompareSwap { compare, swap }), result)
     }

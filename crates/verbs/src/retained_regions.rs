@@ -27,8 +27,7 @@ impl RetainedRegions {
         Ok(())
     }
 
-    /// Keeps the regions for ever. For a queue that the device would not destroy, and whose requests it may
-    /// still run.
+    /// Keeps the regions for ever, for a queue that the device would not destroy and may still run.
     pub(crate) fn leak(&mut self) {
         std::mem::forget(std::mem::take(self));
     }

@@ -140,8 +140,7 @@ fn send(session: &mut PerftestSession<'_>, table: &Table<'_>, plan: &Plan) -> Re
     let outcome = runner.send(plan, &mut monitor);
     let (concluded, peak, cpu) = (monitor.finish(outcome), monitor.peak(), monitor.cpu_percent());
     let row = match concluded {
-        // The peer of an endless run was stopped, and destroyed its queue pairs before it closed the
-        // connection.
+        // The peer of an endless run was stopped, and destroyed its queue pairs before it closed.
         Err(Failure::Fault(_))
             if matches!(options.test.length, Length::Endless(_))
                 && control.activity(Duration::from_secs(1)) == PeerActivity::Closed =>

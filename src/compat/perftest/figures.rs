@@ -33,8 +33,7 @@ impl Throughput {
         [self.size, self.messages, peak, average, (self.rate / 1e6).to_bits()]
     }
 
-    /// Reads the peer's row. Its bandwidths come in a unit that it does not name, so only their ratio is
-    /// used.
+    /// Reads the peer's row. The unit of its bandwidths is not named, so only their ratio is used.
     pub(super) fn decode([size, messages, peak, average, mpps]: [u64; 5]) -> Self {
         let sane = |value: f64| if (0.0..1e15).contains(&value) { value } else { 0.0 };
         let rate = sane(f64::from_bits(mpps) * 1e6);

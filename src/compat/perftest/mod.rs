@@ -1,5 +1,4 @@
-//! The eight perftest commands, from `ib_write_bw` to `ib_atomic_lat`: parses the flags, connects and runs
-//! the test.
+//! Runs the eight perftest commands, from `ib_write_bw` to `ib_atomic_lat`.
 
 mod bandwidth;
 mod figures;

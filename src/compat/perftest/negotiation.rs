@@ -6,8 +6,7 @@ use crate::model::{Mode, Op};
 
 /// The block's length without and with its last member, which depends on how the peer was built.
 pub(super) const LENGTHS: [usize; 2] = [312, 320];
-/// Where the block has the device's read depth, the only attribute that the peer uses. It is in host byte
-/// order.
+/// The offset of the device's read depth, in host byte order. The peer uses no other attribute.
 const READS_OFFSET: usize = 224;
 
 /// For each setting: the flag that sets it, its offset, its width and its value.

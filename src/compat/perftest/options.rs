@@ -154,11 +154,8 @@ impl Test {
 
     fn length(command: &Command, args: &Args) -> Result<Length> {
         let (count, seconds) = (args.number("iters", 5..=1 << 32)?, args.number("duration", 1..=1 << 24)?);
-        args.only(
-            &["margin"],
-            seconds.is_some() && !args.has("run_infinitely"),
-            "with -D, in a run that ends",
-        )?;
+        let timed = seconds.is_some() && !args.has("run_infinitely");
+        args.only(&["margin"], timed, "with -D, in a run that ends")?;
         Ok(match seconds {
             _ if args.has("run_infinitely") => Length::Endless(Duration::from_secs(seconds.unwrap_or(5))),
             Some(seconds) => {
@@ -197,11 +194,8 @@ impl PathOptions {
         let cm = args.first_of(&cm).unwrap_or(CmUse::None);
         args.only(&["tos"], cm == CmUse::Everything, "with -R")?;
         args.only(&["rdma_cm"], test.service == Service::Rc, "with -c RC; -z works with UC and UD")?;
-        args.only(
-            &["rdma_cm", "comm_rdma_cm"],
-            args.text("ib-dev") != Some("soft"),
-            "on a device other than soft",
-        )?;
+        let soft = args.text("ib-dev") == Some("soft");
+        args.only(&["rdma_cm", "comm_rdma_cm"], !soft, "on a device other than soft")?;
         let overruled = args.named(&["gid-index", "ipv6", "mtu", "sl", "tclass", "flow_label", "qp-timeout"]);
         if cm == CmUse::Everything && !overruled.is_empty() {
             print_note(&format!("with -R, librdmacm chooses the path in place of {}", overruled.join(", ")));
@@ -242,23 +236,13 @@ impl Queues {
         args.only(&["cq-mod"], bandwidth || signal_every == Some(1), "in bandwidth tests")?;
         args.only(&["rate_limit"], bandwidth, "in bandwidth tests")?;
         args.only(&["rate_units", "rate_limit_type"], args.has("rate_limit"), "with --rate_limit")?;
-        args.only(
-            &["perform_warm_up"],
-            bandwidth && !test.op.is_two_sided(),
-            "in bandwidth tests that use no receives",
-        )?;
+        let receives = test.op.is_two_sided();
+        args.only(&["perform_warm_up"], bandwidth && !receives, "in bandwidth tests that use no receives")?;
         args.only(&["inline_size"], !test.op.fetches() || inline == Some(0), "in write and send tests")?;
         args.only(&["outs"], test.op.fetches(), "in read and atomic tests")?;
-        args.only(
-            &["rx-depth"],
-            test.op.is_two_sided() || recv_depth == Some(1),
-            "in tests that use receives",
-        )?;
-        args.only(
-            &["events"],
-            bandwidth || test.op != Op::Write,
-            "where a write raises one, as with --write_with_imm",
-        )?;
+        args.only(&["rx-depth"], receives || recv_depth == Some(1), "in tests that use receives")?;
+        let raises_events = bandwidth || test.op != Op::Write;
+        args.only(&["events"], raises_events, "where a write raises one, as with --write_with_imm")?;
         args.only(&["odp"], !args.has("use_hugepages"), "without --use_hugepages")?;
         args.choice("rate_limit_type", &[("SW", ())])?;
         let amount = args.value("rate_limit", "a number above 0", |text| {
@@ -298,11 +282,8 @@ impl Style {
         let listings = ["report-histogram", "report-histogrm", "report-unsorted"];
         args.only(&listings, !bandwidth && test.count().is_some(), "in latency tests without -D")?;
         args.only(&["cpu_util"], matches!(test.length, Length::Timed { .. }), "with -D")?;
-        args.only(
-            &["report-both"],
-            test.direction == Direction::Both && test.size != Size::All,
-            "with -b, at one size",
-        )?;
+        let both_at_one_size = test.direction == Direction::Both && test.size != Size::All;
+        args.only(&["report-both"], both_at_one_size, "with -b, at one size")?;
         args.only(&["out_json_file"], args.has("out_json"), "with --out_json")?;
         let outputs: &[_] = if bandwidth {
             &[("bandwidth", Only::Bandwidth), ("message_rate", Only::MessageRate)]

@@ -1,5 +1,4 @@
-//! perftest's handshake, from the first connection to connected queue pairs, and the barriers and reports
-//! that follow it.
+//! perftest's handshake up to connected queue pairs, and the barriers and reports that follow it.
 
 use super::figures::Throughput;
 use super::negotiation;
@@ -13,7 +12,7 @@ use crate::compat::opened_port::{OpenedPort, PortCandidates};
 use crate::compat::pingpong::LINGER;
 use crate::compat::print_note;
 use crate::compat::run_monitor::PeerWaiter;
-use crate::model::{Fault, Mode, Op, Plan};
+use crate::model::{Fault, Mode, Op, Plan, Role};
 use nix::unistd::{SysconfVar, sysconf};
 use rdmakit_verbs::{CmConnection, Mtu};
 use std::time::Duration;
@@ -71,24 +70,18 @@ fn connect_and_open(
     } else {
         candidates.open(link.route.gid().ip(), None, context)?
     };
-    Ok((
-        Control::over_cm(link, &path.rendezvous),
-        opened,
-        Some(connector).filter(|_| path.cm == CmUse::Everything),
-    ))
+    let connector = Some(connector).filter(|_| path.cm == CmUse::Everything);
+    Ok((Control::over_cm(link, &path.rendezvous), opened, connector))
 }
 
 fn preamble(control: &mut Control, options: &Options, opened: &OpenedPort) -> Result<Agreed> {
     let wrong_peer = || Failure::Peer("the peer is not perftest 5.70 or later".into());
-    if control.is_client {
-        control.send(&Version::OURS.encode())?;
-    }
+    control.send_as(Role::Client, &Version::OURS.encode())?;
     let peer = Version::decode(&control.receive(Version::LEN)?)
         .filter(|peer| *peer >= Version::OLDEST)
         .ok_or_else(wrong_peer)?;
-    if !control.is_client {
-        control.send(&if peer >= Version::NEGOTIATES { peer } else { Version::OURS }.encode())?;
-    }
+    let answer = if peer >= Version::NEGOTIATES { peer } else { Version::OURS };
+    control.send_as(Role::Server, &answer.encode())?;
     let mut larger = |ours: u32, most: u32| {
         let theirs = control
             .exchange(&ours.to_be_bytes())?
@@ -118,14 +111,10 @@ fn preamble(control: &mut Control, options: &Options, opened: &OpenedPort) -> Re
 
 fn negotiate(control: &mut Control, options: &Options, mtu: Mtu, reads: u8) -> Result<()> {
     let ([short, long], largest) = (negotiation::LENGTHS, options.test.sizes(mtu)?.pop().unwrap_or_default());
-    if control.is_client {
-        control.send(&negotiation::encode(options, largest, reads, long))?;
-    }
+    control.send_as(Role::Client, &negotiation::encode(options, largest, reads, long))?;
     control.peek(short)?;
     let theirs = control.receive(if control.waiting() >= long { long } else { short })?;
-    if !control.is_client {
-        control.send(&negotiation::encode(options, largest, reads, theirs.len()))?;
-    }
+    control.send_as(Role::Server, &negotiation::encode(options, largest, reads, theirs.len()))?;
     match &negotiation::differences(options, largest, &theirs)[..] {
         [] => Ok(()),
         differences => Err(Failure::Peer(format!("the two sides differ in {}", differences.join(", ")))),
@@ -158,31 +147,16 @@ impl<'a> PerftestSession<'a> {
         if let Some(why) = largest.beyond_iwarp().filter(|_| opened.path.is_iwarp()) {
             return lacks(why.into());
         }
-        let runner = CompatRunner::new(
-            opened.adapter.clone(),
-            largest,
-            options.role(),
-            agreed.alignment,
-            options.inline(),
-        )?;
-        if options.queues.inline.is_some_and(|asked| runner.inline() < asked.min(largest.size)) {
-            return lacks(format!(
-                "-I is more than the {} bytes that {} grants",
-                runner.inline(),
-                port.device
-            ));
+        let (adapter, inline) = (opened.adapter.clone(), options.inline());
+        let runner = CompatRunner::new(adapter, largest, options.role(), agreed.alignment, inline)?;
+        let granted = runner.inline();
+        if options.queues.inline.is_some_and(|asked| granted < asked.min(largest.size)) {
+            return lacks(format!("-I is more than the {granted} bytes that {} grants", port.device));
         }
         let address = runner.address();
-        let lid = OpenedPort::advertised_lid(&address);
-        let key = |(qp_index, &(qp, psn))| QpInfo {
-            lid,
-            reads,
-            qp,
-            psn,
-            target: runner.target(qp_index),
-            gid: address.gid,
-        };
-        let ours = address.qps.iter().enumerate().map(key).collect();
+        let (lid, gid) = (OpenedPort::advertised_lid(&address), address.gid);
+        let info = |(index, &(qp, psn))| QpInfo { lid, reads, qp, psn, target: runner.target(index), gid };
+        let ours = address.qps.iter().enumerate().map(info).collect();
         let form = match (control.is_tcp(), opened.path.global) {
             (true, false) => Form::Text,
             (true, true) => Form::TextWithGid,
@@ -200,12 +174,8 @@ impl<'a> PerftestSession<'a> {
         if let Some(mut connector) = connector {
             self.exchange_qp_info(0, false)?;
             let reads = if test.op.fetches() { self.ours[0].reads } else { 0 };
-            self.routes = self
-                .runner
-                .queue_pairs()
-                .iter_mut()
-                .map(|qp| connector.connect(qp, reads))
-                .collect::<Result<_>>()?;
+            let qps = self.runner.queue_pairs().iter_mut();
+            self.routes = qps.map(|qp| connector.connect(qp, reads)).collect::<Result<_>>()?;
             self.exchange_qp_info(0, false)?;
         }
         if test.mode == Mode::Latency && test.op != Op::Send {
@@ -222,19 +192,14 @@ impl<'a> PerftestSession<'a> {
         }
         if self.routes.is_empty() {
             let qps = theirs.iter().map(|key| (key.qp, key.psn)).collect();
-            let peer = self.opened.peer(
-                &self.runner.address(),
-                (theirs[0].lid, theirs[0].gid),
-                qps,
-                theirs[0].reads,
-            )?;
+            let QpInfo { lid, gid, reads, .. } = theirs[0];
+            let peer = self.opened.peer(&self.runner.address(), (lid, gid), qps, reads)?;
             let usual = ConnectionParams::of(&self.opened.path);
             let params = ConnectionParams {
                 mtu: self.agreed.mtu,
                 traffic_class: path.traffic_class,
                 service_level: path.service_level,
                 ack_timeout: path.ack_timeout.unwrap_or(usual.ack_timeout),
-
                 flow_label: Some(path.flow_label),
                 ..usual
             };
@@ -267,9 +232,7 @@ impl<'a> PerftestSession<'a> {
     fn exchange_qp_info(&mut self, qp_index: usize, serving: bool) -> Result<QpInfo> {
         let index = Some(self.opened.path.ends.local.gid.index).filter(|_| self.opened.path.global);
         let ours = self.ours[qp_index].encode(self.form, index);
-        if self.control.is_client {
-            self.control.send(&ours)?;
-        }
+        self.control.send_as(Role::Client, &ours)?;
         if serving {
             self.serve()?;
         }
@@ -287,9 +250,7 @@ impl<'a> PerftestSession<'a> {
             }
         }
         let theirs = QpInfo::decode(&self.control.receive(ours.len())?, self.form).ok_or_else(out_of_step)?;
-        if !self.control.is_client {
-            self.control.send(&ours)?;
-        }
+        self.control.send_as(Role::Server, &ours)?;
         Ok(theirs)
     }
 
@@ -320,13 +281,10 @@ impl<'a> PerftestSession<'a> {
         let mut fields = ours.encode(gbits);
         for (index, field) in fields.iter_mut().enumerate() {
             let ours = field.to_be_bytes();
-            if self.control.is_client {
-                self.control.send(&ours)?;
-            }
+            self.control.send_as(Role::Client, &ours)?;
             if index == 0 {
                 self.serve()?;
-                // A size starts with a zero byte. Text means that the peer sent a queue pair's details
-                // instead.
+                // A size starts with a zero byte, and a queue pair's details start with text.
                 if self.control.is_tcp()
                     && self.control.peek(1)?[0] != 0
                     && self.control.waiting() > ours.len()
@@ -336,9 +294,7 @@ impl<'a> PerftestSession<'a> {
             }
             *field =
                 self.control.receive(ours.len())?.first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes));
-            if !self.control.is_client {
-                self.control.send(&ours)?;
-            }
+            self.control.send_as(Role::Server, &ours)?;
         }
         Ok(Throughput::decode(fields))
     }

@@ -1,5 +1,4 @@
-//! Prints perftest's standard output and writes its JSON file. Where perftest's releases differ, the peer's
-//! is followed.
+//! Writes perftest's standard output and JSON file, in the form of the peer's release.
 
 use super::figures::{Latencies, Throughput, six_digits};
 use super::options::{CmUse, Listing, Only, Options};
@@ -69,38 +68,18 @@ fn settings(options: &Options, session: &PerftestSession<'_>) -> (String, Vec<Me
     field(true, " Dual-port       ", "Dual_port", &"OFF", "\t\t");
     field(true, "Device         ", "Device", &end.port.device, "\n");
     field(true, " Number of qps   ", "Number_of_qps", &plan.qps, "\t\t");
-    field(
-        true,
-        "Transport type ",
-        "Transport_type",
-        &if session.opened.path.is_iwarp() { "IW" } else { "IB" },
-        "\n",
-    );
+    let transport = if session.opened.path.is_iwarp() { "IW" } else { "IB" };
+    field(true, "Transport type ", "Transport_type", &transport, "\n");
     field(true, " Connection type ", "Connection_type", &plan.features.service.name(), "\t\t");
     field(true, "Using SRQ      ", "Using_SRQ", &switch(plan.features.shared_receives), "\n");
-    field(
-        true,
-        " PCIe relax order",
-        "PCIe_relax_order",
-        &switch(bandwidth),
-        since(623, "\t\tLock-free      : OFF\n"),
-    );
-    field(
-        true,
-        " ibv_wr* API     ",
-        "ibv_wr_API",
-        &switch(session.runner.posts_extended()),
-        since(624, "\t\tUsing DDP      : OFF\n"),
-    );
+    let (lock_free, ddp) =
+        (since(623, "\t\tLock-free      : OFF\n"), since(624, "\t\tUsing DDP      : OFF\n"));
+    field(true, " PCIe relax order", "PCIe_relax_order", &switch(bandwidth), lock_free);
+    field(true, " ibv_wr* API     ", "ibv_wr_API", &switch(session.runner.posts_extended()), ddp);
     field(plan.initiates(role), " TX depth        ", "TX_depth", &plan.depth, "\n");
     field(plan.post_list > 1, " Post List       ", "Post_List", &plan.post_list, "\n");
-    field(
-        plan.op.is_two_sided() && plan.initiates(role.peer()),
-        " RX depth        ",
-        "RX_depth",
-        &plan.recv_depth,
-        "\n",
-    );
+    let receives = plan.op.is_two_sided() && plan.initiates(role.peer());
+    field(receives, " RX depth        ", "RX_depth", &plan.recv_depth, "\n");
     field(bandwidth, " CQ Moderation   ", "CQ_Moderation", &plan.signal_every, "\n");
     field(true, " Mtu             ", "Mtu", &session.agreed.mtu, "[B]\n");
     field(true, " Link type       ", "Link_type", &if ethernet { "Ethernet" } else { "IB" }, "\n");

@@ -78,8 +78,7 @@ impl Hello {
             needs_global_route: flags & NEEDS_GLOBAL_ROUTE != 0,
             gid_type: GID_TYPES.get(usize::from(gid_type)).copied().unwrap_or(GidType::Unknown),
             depth: u32::from_be_bytes(take(bytes)?),
-            // Only the smaller of the two ends' buffer sizes and MTUs is used, so a later release may offer
-            // larger ones.
+            // The smaller of the two ends' buffer sizes and MTUs is used, so larger ones are no error.
             buffer_size: (u32::from_be_bytes(take(bytes)?) as usize).min(*BUFFER_SIZES.end()),
             max_message: u64::from_be_bytes(take(bytes)?).try_into().unwrap_or(usize::MAX),
             qp: QpNumber::new(u32::from_be_bytes(take(bytes)?)),

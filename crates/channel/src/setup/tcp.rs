@@ -149,8 +149,7 @@ fn prepare(stream: &TcpStream, keepalive: Duration) -> io::Result<(SocketAddr, S
     Ok((stream.local_addr()?, stream.peer_addr()?))
 }
 
-/// The first frame: flags, a count and that many P_Keys. Other flags and further bytes are for later
-/// releases.
+/// The first frame: flags, a count and that many P_Keys. Later releases may add flags and bytes.
 struct Offer {
     soft: bool,
     pkeys: Vec<u16>,

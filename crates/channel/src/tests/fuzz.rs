@@ -7,8 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use rdmakit_verbs::{Context, SoftConfig};
 
-/// The bytes of a hello's GID and UDP port. They are never changed, so packets reach only the test's own
-/// socket.
+/// Where a hello has its GID and UDP port. These stay, so that packets reach only the test's own socket.
 const ADDRESS: std::ops::Range<usize> = 44..62;
 
 #[derive(Clone, Debug)]

@@ -22,15 +22,13 @@ const NO_SLOT: &str = "a sender has a credit and no slot";
 #[derive(Clone)]
 struct Scenario {
     depths: [u32; 2],
-    /// The length of each message that each end sends before it finishes. A direction with none has
-    /// no threads.
+    /// The lengths of the messages that each end sends. A direction with none has no threads.
     messages: [&'static [usize]; 2],
     /// Whether a message's later pieces go through the backlog, as after a time-out.
     defers: bool,
     before_sleep: &'static [Step],
     merged: bool,
-    /// Lets others move only between a thread's turns with the lock. Four threads have too many
-    /// states without this.
+    /// Lets others move only while a thread does not hold the lock, or four threads have too many states.
     whole_turns: bool,
 }
 

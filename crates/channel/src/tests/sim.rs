@@ -1,5 +1,4 @@
-//! A simulated queue pair with exact depths, one-shot arming and no RNR retries. The test triggers each
-//! delivery and completion.
+//! A simulated queue pair for the channel's tests, which trigger each delivery and completion themselves.
 
 use crate::engine::{Engine, Sizes};
 use crate::flow::{CONTROL_SLOTS, Flow, Post};

@@ -73,8 +73,7 @@ fn either_half_may_poll_what_the_other_waits_for() {
         let (host, mut peer) = blocked_end();
         peer.send_piece(&[9]).unwrap();
         let (sender, receiver) = both_halves(&host);
-        // A device sets no wake-up descriptor, so it takes the bare lock. The grant comes first, then the
-        // message.
+        // A device sets no wake-up, so it takes the bare lock. The grant precedes the message.
         host.lock(|end| end.wire.acknowledge());
         host.lock(|end| while peer.wire.deliver(&mut end.wire) {});
         sender.join().unwrap().unwrap();

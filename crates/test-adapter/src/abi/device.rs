@@ -1,5 +1,4 @@
-//! libibverbs' structs for devices, ports and memory. Two underscores in a name stand for the dot before a
-//! nested member.
+//! libibverbs' structs for devices, ports and memory. `__` in a name stands for the dot of a nested member.
 
 use super::queues::*;
 use libc::pthread_mutex_t;

@@ -1,5 +1,4 @@
-//! libibverbs' structs for queues and work requests. Two underscores in a name stand for the dot before a
-//! nested member.
+//! libibverbs' structs for queues and work requests. `__` in a name stands for the dot of a nested member.
 
 use super::device::*;
 use libc::{pthread_cond_t, pthread_mutex_t};

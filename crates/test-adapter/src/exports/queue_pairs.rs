@@ -35,8 +35,7 @@ pub(super) unsafe extern "C" fn create_qp_ex(
     // SAFETY: `attr` is readable and writable.
     let attr = unsafe { &mut *attr };
     object(|nic| {
-        Rule::Handle
-            .require(attr.comp_mask & IBV_QP_INIT_ATTR_PD != 0, format_args!("comp_mask names no domain"))?;
+        Rule::Handle.require(attr.comp_mask & IBV_QP_INIT_ATTR_PD != 0, "comp_mask names no domain")?;
         nic.create_qp(attr, work::builders())
     })
 }

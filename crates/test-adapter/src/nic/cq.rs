@@ -88,7 +88,7 @@ impl Nic {
         let channel = Some(attr.channel).filter(|channel| !channel.is_null()).map(Handle::from);
         if let Some(channel) = channel {
             let ours = self.channels.get(channel)?.context == context;
-            Rule::Handle.require(ours, format_args!("the channel belongs to another context"))?;
+            Rule::Handle.require(ours, "the channel belongs to another context")?;
         }
         // A ring keeps one entry empty.
         let cqe = profile.grant(attr.cqe + 1) - 1;
@@ -163,8 +163,7 @@ impl Nic {
             return Err(Errno::EOVERFLOW);
         }
         // After a stall the last completion waits for the next poll, so that the program posts again before
-        // the link looks idle. That is not done with a channel, where a short poll may send the program to
-        // sleep.
+        // the link looks idle. With a channel it does not, since a short poll may send the program to sleep.
         let booking = cq.entries.front().and_then(|entry| entry.booking.as_ref());
         if !first
             && cq.channel.is_none()

@@ -29,8 +29,7 @@ pub(super) fn mtu_code(bytes: u32) -> u32 {
     bytes.ilog2() - 7
 }
 
-/// The `ibv_device` for a profile's device. The sysfs paths are empty, so that no real device's files are
-/// read.
+/// The `ibv_device` of a profile's device. Its sysfs paths are empty, so no real device's files are read.
 pub(super) fn describe(profile: &Profile, index: usize) -> ibv_device {
     let (node_type, transport_type) = match profile.fabric {
         Fabric::Efa => (IBV_NODE_UNSPECIFIED, IBV_TRANSPORT_UNSPECIFIED),
@@ -51,7 +50,7 @@ impl Nic {
 
     fn device_index(&self, device: Handle) -> Verb<usize> {
         let index = self.devices().position(|known| device == known.into());
-        index.ok_or_else(|| Rule::Handle.refuse(Errno::EINVAL, format_args!("not a listed device")))
+        index.ok_or_else(|| Rule::Handle.refuse(Errno::EINVAL, "not a listed device"))
     }
 
     pub(crate) fn guid(&self, device: Handle) -> Verb<u64> {
@@ -69,8 +68,7 @@ impl Nic {
         Ok(self.contexts.insert(pointer, Context { _raw: raw, device: index, events }))
     }
 
-    /// Closes a context. As in the kernel, objects left on it stop working. Their structs leak, as
-    /// libibverbs' do.
+    /// Closes a context. Objects left on it stop working and their structs leak, as with libibverbs.
     pub(crate) fn close(&mut self, context: Handle) -> Verb {
         while let Some(qp) = self.qps.find(|qp| qp.context == context) {
             self.remove_qp(qp)?;

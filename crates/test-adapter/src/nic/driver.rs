@@ -1,5 +1,4 @@
-//! The test adapter's background thread. Like a real adapter's processor, it answers peers whatever the
-//! program is doing.
+//! The test adapter's background thread, which answers peers whatever the program is doing.
 
 use super::{Handle, Locked};
 use crate::rule::Verb;
@@ -45,8 +44,7 @@ impl Driver {
     }
 }
 
-/// A queue pair's socket that the thread sleeps on. Holding the socket keeps its descriptor from being
-/// reused.
+/// A queue pair's socket that the thread sleeps on. Holding it keeps its descriptor from being reused.
 struct WatchedSocket {
     socket: Arc<Socket>,
     qp: Handle,

@@ -1,5 +1,4 @@
-//! The test adapter's asynchronous and completion events: their descriptors, and the counts of those not yet
-//! acknowledged.
+//! The test adapter's asynchronous and completion events, and the check that each is acknowledged.
 
 use super::lock::announce_progress;
 use super::{Handle, Locked, Nic};
@@ -119,8 +118,7 @@ impl Nic {
     pub(super) fn await_acks(nic: &mut Locked, count: impl Fn(&mut Self) -> Verb<u32>) -> Verb {
         let deadline = Instant::now() + ACK_TIMEOUT;
         while count(nic)? > 0 {
-            let detail =
-                format_args!("an event is not acknowledged, so libibverbs would hang in this destroy");
+            let detail = "an event is not acknowledged, so libibverbs would hang in this destroy";
             Rule::EventAck.require_or(Errno::EBUSY, Instant::now() < deadline, detail)?;
             nic.wait(deadline.saturating_duration_since(Instant::now()));
         }
@@ -129,7 +127,7 @@ impl Nic {
 }
 
 fn acknowledge(count: &mut u32, events: u32) -> Verb {
-    Rule::EventAck.require(events <= *count, format_args!("more events acknowledged than were read"))?;
+    Rule::EventAck.require(events <= *count, "more events acknowledged than were read")?;
     *count -= events;
     announce_progress();
     Ok(())

@@ -63,12 +63,12 @@ impl Nic {
         Rule::Registration.require(
             access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) == 0
                 || access & IBV_ACCESS_LOCAL_WRITE != 0,
-            format_args!("remote write and atomics need local write access too"),
+            "remote write and atomics need local write access too",
         )?;
         let pageable = access & IBV_ACCESS_ON_DEMAND == 0 || self.profile().extended;
-        Rule::Unsupported.require_or(Errno::EOPNOTSUPP, pageable, format_args!("on-demand paging"))?;
+        Rule::Unsupported.require_or(Errno::EOPNOTSUPP, pageable, "on-demand paging")?;
         let mapped = NonNull::new(memory).filter(|&memory| is_mapped(memory)).ok_or_else(|| {
-            Rule::Registration.refuse(Errno::EFAULT, format_args!("the range is empty or not all mapped"))
+            Rule::Registration.refuse(Errno::EFAULT, "the range is empty or not all mapped")
         })?;
         let address = if access & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { address };
         // SAFETY: the caller vouches for the memory. A program that touches the bytes of a transfer
@@ -112,7 +112,7 @@ impl Nic {
     pub(crate) fn dm_bytes(&mut self, memory: Handle, offset: u64, len: usize) -> Verb<*mut [u8]> {
         let bytes = self.device_memory.get(memory)?.bytes.get();
         let inside = offset.checked_add(len as u64).is_some_and(|end| end <= bytes.len() as u64);
-        Rule::Registration.require_or(Errno::EFAULT, inside, format_args!("outside the device memory"))?;
+        Rule::Registration.require_or(Errno::EFAULT, inside, "outside the device memory")?;
         Ok(std::ptr::slice_from_raw_parts_mut(bytes.cast::<u8>().wrapping_add(offset as usize), len))
     }
 
@@ -124,8 +124,7 @@ impl Nic {
         access: u32,
     ) -> Verb<*mut ibv_mr> {
         let zero_based = access & IBV_ACCESS_ZERO_BASED != 0;
-        Rule::Registration
-            .require(zero_based, format_args!("a region of device memory must be zero-based"))?;
+        Rule::Registration.require(zero_based, "a region of device memory must be zero-based")?;
         let bytes = self.dm_bytes(memory, offset, len)?;
         // SAFETY: device memory is not freed while a region names it.
         let region = unsafe { self.register(domain, bytes, 0, access) }?;

@@ -40,8 +40,7 @@ fn buffer(entries: &[ibv_sge]) -> Verb<Buffer> {
     Rule::Capacity
         .require(entries.len() <= 1, format_args!("{} scatter entries; 1 was granted", entries.len()))?;
     let Some(entry) = entries.first() else { return Ok((0, 0, 0)) };
-    Rule::EmptyEntry
-        .require(entry.length > 0, format_args!("a scatter entry of length 0 means 2 GiB to mlx5"))?;
+    Rule::EmptyEntry.require(entry.length > 0, "a scatter entry of length 0 means 2 GiB to mlx5")?;
     Ok((entry.addr, entry.length, entry.lkey ^ LOCAL_KEY))
 }
 
@@ -71,15 +70,12 @@ impl Request {
         let detail = format_args!("opcode {} with flags {:#x} is not modelled", self.opcode, self.flags);
         Rule::Unsupported.require_or(Errno::EOPNOTSUPP, modelled, detail)?;
         let (len, most) = (self.payload.len(), profile.max_message);
-        Rule::WorkRequest
-            .require(!matches!(self.payload, Payload::Missing), format_args!("its data was never set"))?;
+        Rule::WorkRequest.require(!matches!(self.payload, Payload::Missing), "its data was never set")?;
         let inline = matches!(self.payload, Payload::Inline(_));
-        Rule::WorkRequest
-            .require(!inline || !self.fetches(), format_args!("only sends and writes can be inline"))?;
+        Rule::WorkRequest.require(!inline || !self.fetches(), "only sends and writes can be inline")?;
         Rule::MessageSize.require(len <= most, format_args!("{len} bytes; max_msg_sz is {most}"))?;
         if self.opcode >= IBV_WR_ATOMIC_CMP_AND_SWP {
-            Rule::AtomicCap
-                .require(profile.atomics, format_args!("atomic_cap says that there are no atomics"))?;
+            Rule::AtomicCap.require(profile.atomics, "atomic_cap says that there are no atomics")?;
             Rule::AtomicAlignment.require(
                 len == 8 && self.address.is_multiple_of(8),
                 format_args!("{len} bytes at {:#x}, not 8 at a multiple of 8", self.address),
@@ -123,7 +119,7 @@ pub(super) type Batch = Verb<Vec<Request>>;
 impl Qp {
     fn require_send_slots(&self, count: usize) -> Verb {
         let ready = matches!(self.queues.attr.qp_state, IBV_QPS_RTS | IBV_QPS_ERR);
-        Rule::Start.require(ready, format_args!("a request was posted before RTS"))?;
+        Rule::Start.require(ready, "a request was posted before RTS")?;
         let depth = self.cap.max_send_wr;
         let detail = format_args!("all {depth} send slots are in use until a completion is polled");
         Rule::QueueFull.require_or(Errno::ENOMEM, count <= (depth - self.queues.send_slots) as usize, detail)
@@ -170,7 +166,7 @@ impl Nic {
     pub(crate) fn post_recv(&mut self, handle: Handle, id: u64, entries: &[ibv_sge]) -> Verb {
         let qp = self.qps.get(handle)?;
         let (state, depth) = (qp.queues.attr.qp_state, qp.cap.max_recv_wr);
-        Rule::Start.require(state != IBV_QPS_RESET, format_args!("a receive was posted before INIT"))?;
+        Rule::Start.require(state != IBV_QPS_RESET, "a receive was posted before INIT")?;
         let detail = format_args!("all {depth} receive slots are in use until a completion is polled");
         Rule::QueueFull.require_or(Errno::ENOMEM, qp.queues.recv_slots < depth, detail)?;
         qp.endpoint.post_recv(&mut self.core, id, buffer(entries)?).or(Err(Errno::EINVAL))?;
@@ -180,7 +176,7 @@ impl Nic {
 
     pub(crate) fn start_batch(&mut self, qp: Handle) -> Verb {
         let batch = &mut self.qps.get(qp)?.queues.batch;
-        let fresh = Rule::WorkRequest.require(batch.is_none(), format_args!("ibv_wr_start was called twice"));
+        let fresh = Rule::WorkRequest.require(batch.is_none(), "ibv_wr_start was called twice");
         *batch = Some(fresh.map(|()| Vec::new()));
         Ok(())
     }
@@ -207,7 +203,7 @@ impl Nic {
     pub(crate) fn set_batch_payload(&mut self, qp: Handle, payload: Verb<Payload>) -> Verb {
         self.edit_batch(qp, |requests| {
             let open = requests.last_mut().filter(|request| matches!(request.payload, Payload::Missing));
-            let detail = format_args!("data was set with no request to take it");
+            let detail = "data was set with no request to take it";
             open.ok_or_else(|| Rule::WorkRequest.refuse(Errno::EINVAL, detail))?.payload = payload?;
             Ok(())
         })
@@ -240,5 +236,5 @@ impl Nic {
 }
 
 fn no_batch() -> Errno {
-    Rule::WorkRequest.refuse(Errno::EINVAL, format_args!("ibv_wr_start was not called"))
+    Rule::WorkRequest.refuse(Errno::EINVAL, "ibv_wr_start was not called")
 }

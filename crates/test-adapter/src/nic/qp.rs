@@ -68,8 +68,7 @@ fn endpoint(core: &mut Core, domain: Handle, cap: &ibv_qp_cap) -> Verb<Endpoint>
 }
 
 impl Nic {
-    /// Makes a queue pair, and writes the capacities granted to `attr`. `raw` holds the extended functions,
-    /// if any.
+    /// Makes a queue pair, and writes what it granted to `attr`. `raw` holds any extended functions.
     pub(crate) fn create_qp(
         &mut self,
         attr: &mut ibv_qp_init_attr_ex,
@@ -80,7 +79,7 @@ impl Nic {
         let device = self.contexts.get(context)?.device;
         for cq in cqs {
             let ours = self.cqs.get(cq)?.context == context;
-            Rule::Handle.require(ours, format_args!("the completion queue belongs to another context"))?;
+            Rule::Handle.require(ours, "the completion queue belongs to another context")?;
         }
         let operations = self.check_features(attr)?;
         let cap = self.grant(&attr.cap)?;
@@ -118,8 +117,7 @@ impl Nic {
 
     fn check_features(&self, attr: &ibv_qp_init_attr_ex) -> Verb<Option<u64>> {
         let profile = self.profile();
-        let offered =
-            |has, what| Rule::Unsupported.require_or(Errno::EOPNOTSUPP, has, format_args!("{what}"));
+        let offered = |has, what: &str| Rule::Unsupported.require_or(Errno::EOPNOTSUPP, has, what);
         offered(profile.fabric != Fabric::Efa, "this device has no reliable connections")?;
         offered(
             attr.qp_type == IBV_QPT_RC && attr.srq.is_null(),

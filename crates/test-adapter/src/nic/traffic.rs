@@ -1,5 +1,4 @@
-//! Moves the test adapter's packets between the engine and the fabric, and its completions from the engine to
-//! the program.
+//! Moves the test adapter's packets between the engine and the fabric, and its completions to the program.
 
 use super::cq::Frees;
 use super::lock::announce_progress;
@@ -46,12 +45,11 @@ impl Qp {
             _ if attr.qp_state == IBV_QPS_ERR => return Err(Errno::EINVAL),
             Some(route) => route,
             None => {
-                return Err(Rule::Start.refuse(Errno::EINVAL, format_args!("a packet arrived before RTR")));
+                return Err(Rule::Start.refuse(Errno::EINVAL, "a packet arrived before RTR"));
             }
         };
         let from_peer = envelope.source_qp == attr.dest_qp_num;
-        Rule::Unreachable
-            .require(from_peer, format_args!("a queue pair is connected to another than its sender"))?;
+        Rule::Unreachable.require(from_peer, "a queue pair is connected to another than its sender")?;
         envelope.matches_peer(&route.envelope)?;
         if envelope.read_depth > attr.max_dest_rd_atomic.max(1) {
             // Only reported: the engine refuses if that many really are outstanding, as an adapter does.
@@ -108,8 +106,7 @@ fn received(done: &Completion) -> ibv_wc {
 }
 
 impl Nic {
-    /// Passes waiting packets to the engine, and only then runs its timer: after a stall, the acknowledgement
-    /// may have arrived.
+    /// Handles waiting packets and then the timer: after a stall, the acknowledgement may have arrived.
     pub(super) fn receive(&mut self, handle: Handle, now: Instant, buffer: &mut [u8]) -> Verb {
         let qp = self.qps.get(handle)?;
         let port = &mut self.ports[qp.device];

@@ -19,8 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-/// The thread takes over once a whole interval has passed without a poll, so within two. That is far below
-/// any ACK time-out in use.
+/// The thread takes over after a whole interval with no poll. Two are far below any ACK time-out in use.
 const IDLE_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Timers run after at most this many receive calls, so that a flood of packets cannot starve them.
@@ -144,8 +143,7 @@ impl Driver {
         now
     }
 
-    /// Signals the completion channels that are owed an event, and the background thread if it now has other
-    /// work.
+    /// Signals the completion channels that are owed an event, and the thread if it has new work.
     fn wake_waiters(&self, state: &mut State) {
         for cq in state.engine.shared.cqs.fired.drain(..) {
             state.channels.get(&cq).inspect(|channel| signal(channel));

@@ -1,5 +1,4 @@
-//! The soft device's protection domains, regions, completion queues and queue pairs, with the same methods as
-//! the system provider's.
+//! The soft device's protection domains, regions, completion queues and queue pairs, as verbs handles.
 
 #![allow(unsafe_code)]
 
@@ -218,8 +217,7 @@ impl Qp {
     pub(crate) fn destroy(&mut self) -> bool {
         let driver = &self.device.driver;
         driver.update(|state| {
-            // The acknowledgement of the last message received may still be waiting to leave with a later
-            // packet.
+            // The last acknowledgement may still be waiting to leave with a later packet.
             driver.transmit(state);
             state.engine.destroy_qp(self.number);
         });

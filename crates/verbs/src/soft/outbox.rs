@@ -1,5 +1,4 @@
-//! The soft device's outgoing packets, complete with ICRCs and grouped into batches for UDP segmentation
-//! offload.
+//! The soft device's outgoing packets, with their ICRCs, in batches for UDP segmentation offload.
 
 use super::wire::icrc::{self, Flow};
 use super::wire::{MAX_OVERHEAD, Packet};

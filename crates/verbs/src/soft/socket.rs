@@ -93,8 +93,7 @@ impl Socket {
         self.get::<{ DROPS + 1 }>(libc::SO_MEMINFO).map_or(0, |info| info[DROPS].into())
     }
 
-    /// Sends until the outbox is empty or the socket is full. Returns how many packets were refused;
-    /// they count as lost on the way.
+    /// Sends until the outbox is empty or the socket full. Returns how many packets were refused and lost.
     pub(crate) fn send(&self, outbox: &mut Outbox) -> u64 {
         let mut refused = 0;
         while !outbox.is_empty() {
@@ -138,8 +137,7 @@ impl Socket {
         usize::try_from(sent).map_err(|_| io::Error::last_os_error())
     }
 
-    /// Passes each waiting datagram to `deliver`, with its sender and its place in its batch. Returns whether
-    /// the socket is now empty.
+    /// Gives `deliver` each waiting datagram, its sender and its place in its batch. True once none is left.
     pub(crate) fn receive(&self, inbox: &mut Inbox, mut deliver: impl FnMut(SocketAddr, u16, &[u8])) -> bool {
         let Inbox { bytes, parts, wanted } = inbox;
         let mut messages = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; MESSAGES_PER_CALL];
@@ -248,8 +246,7 @@ struct ControlMessage {
 struct Control([ControlMessage; 3]);
 
 impl Control {
-    /// Adds a control message for each way in which `batch` differs from the socket's defaults, and returns
-    /// their length.
+    /// Adds control messages where `batch` differs from the socket's defaults, and returns their length.
     fn describe(&mut self, batch: &Batch) -> usize {
         let (level, class, hops) = match batch.to.address {
             SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TOS, libc::IP_TTL),
@@ -279,8 +276,7 @@ impl Control {
         used * size_of::<ControlMessage>()
     }
 
-    /// The length of the datagrams that GRO joined. That is the only control message that the socket asks
-    /// for.
+    /// The length of the datagrams that GRO joined, which is the only control message asked for.
     fn segment_len(&self, control_len: usize) -> Option<usize> {
         let message = &self.0[0];
         let joined = control_len > 0 && (message.level, message.name) == (libc::IPPROTO_UDP, UDP_GRO);
@@ -288,8 +284,7 @@ impl Control {
     }
 }
 
-/// The MTU of the interface called `name`. It is read through a socket, since sysfs may show another network
-/// namespace.
+/// The MTU of interface `name`, read through a socket since sysfs may show another network namespace.
 pub(super) fn interface_mtu(socket: BorrowedFd<'_>, name: &str) -> Option<u32> {
     // SAFETY: all zeros is a valid request.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };

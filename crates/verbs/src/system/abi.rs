@@ -154,8 +154,7 @@ pub(crate) type AdviseMr = unsafe extern "C" fn(*mut ibv_pd, u32, u32, *mut ibv_
 /// `abi_compat` holds this when a `verbs_context` lies just before the `ibv_context`.
 pub(crate) const EXTENDED: usize = usize::MAX;
 
-/// `verbs_context` grows at its front, so its members are known by their distance back from the
-/// `ibv_context`, in bytes.
+/// The members of `verbs_context`, in bytes back from the `ibv_context`, since the struct grows at its front.
 pub(crate) mod before_context {
     const POINTER: usize = size_of::<usize>();
     pub(crate) const SZ: usize = POINTER;

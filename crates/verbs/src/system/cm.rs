@@ -1,5 +1,4 @@
-//! Connecting through librdmacm. This library makes the queue pairs and moves them between states; librdmacm
-//! only supplies their attributes.
+//! Connecting through librdmacm, which supplies the attributes for queue pairs that this library makes.
 
 use super::abi::*;
 use super::library::CmLibrary;
@@ -259,8 +258,7 @@ impl Id {
     }
 }
 
-/// Waits for a connection request. A listener's other events, such as a change of address, do not end the
-/// wait.
+/// Waits for a connection request, ignoring a listener's other events such as a change of address.
 fn await_request(
     timeout: Duration,
     mut next_event: impl FnMut(Duration) -> Result<Option<Event>>,

@@ -17,8 +17,7 @@ macro_rules! functions {
         }
 
         impl $name {
-            /// Loads the library on first use. A failure is not remembered, so a server picks up a library
-            /// that is installed later.
+            /// Loads the library on first use. A failure is not kept, so a later install is picked up.
             pub(super) fn get() -> Result<&'static Self> {
                 static LOADED: OnceLock<$name> = OnceLock::new();
                 if let Some(library) = LOADED.get() {
@@ -27,8 +26,7 @@ macro_rules! functions {
                 let failed = |error| $error(loader_text(error));
                 // SAFETY: the library's initialisers have no preconditions.
                 let library = unsafe { libloading::Library::new($file) }.map_err(failed)?;
-                // Providers hold pointers into the library and register exit handlers, so it is never
-                // unloaded.
+                // Never unloaded: providers hold pointers into it and register exit handlers.
                 let functions = Self::resolve(Box::leak(Box::new(library))).map_err(failed)?;
                 Ok(LOADED.get_or_init(|| functions))
             }

@@ -44,8 +44,7 @@ impl Mr {
         let (library, address) = (pd.context.library(), start.cast());
         // SAFETY: the caller vouches for the memory.
         unsafe {
-            // Only the newer entry point knows optional flags. A device that refuses one is asked again
-            // without it.
+            // Only the newer entry point knows optional flags. If it refuses, the older one is tried.
             let mut raw = match library.ibv_reg_mr_iova2 {
                 Some(register) if access.allows(Access::RELAXED_ORDERING) => {
                     register(pd.raw(), address, len, start.addr() as u64, access.0)

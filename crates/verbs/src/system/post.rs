@@ -1,5 +1,4 @@
-//! Posting work requests through libibverbs, with `ibv_post_send` or the `ibv_wr_*` calls. This is the hot
-//! path.
+//! The hot path: posting work requests through libibverbs, with `ibv_post_send` or the `ibv_wr_*` calls.
 
 use super::abi::*;
 use super::{Qp, check};
@@ -168,8 +167,7 @@ impl Qp {
             if let QpType::Ud { qkey } = self.kind {
                 self.address_datagrams(&run, qkey)?;
             }
-            // Copied to locals, since the compiler must assume that each call changes whatever else it can
-            // reach.
+            // Copied to locals, or the compiler would have to load them again after each call.
             let (post_send, qp) = (self.post_send, self.raw.get());
             let (mut first, end) = (run.first, run.last.add(1));
             let step = each.min(end.offset_from_unsigned(first)) * size_of::<SendWr>();

@@ -10,8 +10,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use zerocopy::transmute;
 
-/// The inline sizes that adapters are known to have. No query gives a device's limit, so after a refusal
-/// these are tried in turn.
+/// Adapters' known inline limits. No query gives a device's, so after a refusal these are tried in turn.
 const INLINE_STEPS: [u32; 12] = [912, 828, 512, 256, 236, 220, 128, 96, 64, 48, 32, 0];
 
 pub(crate) struct Qp {

@@ -1,13 +1,11 @@
-//! Runs the `system` cases on the strict test adapter. Each case gets a process of its own, since a process
-//! has only one libibverbs.
+//! Runs each `system` case on the strict test adapter, in a process of its own that loads it as libibverbs.
 
 use crate::Case;
 use libtest_mimic::{Completion, Failed, Trial};
 use rdmakit_test_adapter::{Adapter, Process, Profile, Rule, broken_rules};
 use std::process::Command;
 
-/// The rules that some cases break on purpose. The adapter must report just those, and nothing for any other
-/// case.
+/// The rules that cases break on purpose. The adapter must report these, and no others.
 const ON_PURPOSE: [(&str, &[Rule]); 6] = [
     ("a_wrong_key_is_refused", &[Rule::RemoteKey]),
     ("a_range_past_the_end_is_refused", &[Rule::RemoteKey]),

@@ -21,16 +21,11 @@ fn pair(target: &Target) -> std::result::Result<[MessageQueuePair; 2], Skip> {
         (config.port, config.capacity.max_inline) = (*port, 64);
         MessageQueuePair::new(context, &config).unwrap()
     });
-    let gids = opened.each_ref().map(|(context, port)| best_gid(context, *port));
+    let ports = opened.each_ref().map(|(context, port)| (context, *port));
     for (ours, theirs) in [(0, 1), (1, 0)] {
-        let (peer, port) = &opened[theirs];
-        let port = peer.query_port(*port).unwrap();
-        let mut path = Path::lid(port.lid);
-        path.global =
-            port.global_route_required.then(|| GlobalRoute::new(gids[ours].index, gids[theirs].gid));
-        path.soft_peer = peer.soft_endpoint();
-        let mut connection =
-            Connection::new(path, port.active_mtu, ends[theirs].number(), Psn::new(5), Psn::new(5));
+        let (path, (context, port)) = (path_between(ports[ours], ports[theirs]), ports[theirs]);
+        let mtu = context.query_port(port).unwrap().active_mtu;
+        let mut connection = Connection::new(path, mtu, ends[theirs].number(), Psn::new(5), Psn::new(5));
         connection.ack_timeout = 18;
         ends[ours].connect(&connection).unwrap();
     }

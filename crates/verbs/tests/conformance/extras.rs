@@ -16,8 +16,7 @@ crate::cases![
 
 type Outcome = std::result::Result<(), Skip>;
 
-/// `None` if the device lacks the feature. With `RDMAKIT_KERNEL_DEVICE` set, as in the lab, no feature may be
-/// lacking.
+/// `None` if the device lacks the feature. In the lab, which sets `RDMAKIT_KERNEL_DEVICE`, that fails.
 fn offered<T>(result: Result<T>) -> Option<T> {
     let may_lack = std::env::var_os("RDMAKIT_KERNEL_DEVICE").is_none();
     let refusal = |error: Error| assert!(may_lack && matches!(error, Error::Unsupported { .. }), "{error}");
@@ -41,8 +40,7 @@ fn join(a: &mut End, b: &mut End) {
     b.connect(a, (Psn::new(2), Psn::new(1)), &Setup::default());
 }
 
-/// Sends 100 bytes from `a` to `b`, which has a receive posted at the start of its region. The payload
-/// follows `header` bytes there.
+/// Sends 100 bytes from `a` to `b`, whose receive starts its region. The payload follows `header` bytes.
 fn deliver(a: &mut End, b: &mut End, header: usize) {
     let data = a.fill(0..100, 1);
     a.post(0..100, |source| SendRequest::send(source).signalled(1));

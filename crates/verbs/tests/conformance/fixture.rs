@@ -111,15 +111,9 @@ impl Target {
 }
 
 impl End {
-    fn gid(&self) -> GidEntry {
-        best_gid(&self.context, self.port)
-    }
-
     pub fn connect(&mut self, peer: &Self, (local_psn, remote_psn): (Psn, Psn), setup: &Setup) {
         let port = self.context.query_port(self.port).unwrap();
-        let mut path = Path::lid(peer.context.query_port(peer.port).unwrap().lid);
-        path.global = port.global_route_required.then(|| GlobalRoute::new(self.gid().index, peer.gid().gid));
-        path.soft_peer = peer.context.soft_endpoint();
+        let path = path_between((&self.context, self.port), (&peer.context, peer.port));
         let mut connection = Connection::new(path, port.active_mtu, peer.qp.number(), local_psn, remote_psn);
         let attr = self.context.attr();
         let reads = attr.max_initiator_depth.min(attr.max_responder_resources).min(4);
@@ -170,6 +164,16 @@ impl End {
     pub fn received(&mut self) -> Completion {
         next(&mut self.recv_cq, TIMEOUT).expect("no receive completion")
     }
+}
+
+/// The path from one device's port to another's.
+pub fn path_between(from: (&Context, u8), to: (&Context, u8)) -> Path {
+    let (port, ours, theirs) =
+        (to.0.query_port(to.1).unwrap(), best_gid(from.0, from.1), best_gid(to.0, to.1));
+    let mut path = Path::lid(port.lid);
+    path.global = port.global_route_required.then(|| GlobalRoute::new(ours.index, theirs.gid));
+    path.soft_peer = to.0.soft_endpoint();
+    path
 }
 
 pub fn best_gid(context: &Context, port: u8) -> GidEntry {

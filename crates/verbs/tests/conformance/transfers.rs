@@ -140,8 +140,7 @@ fn inline_data_is_copied_when_posted(target: &Target) -> Result<(), Skip> {
         return Err(Skip("the device has no inline data".into()));
     }
     let data = a.fill(0..len, 1);
-    // With no receive posted yet, the message can arrive only as a retransmission, after the source has
-    // changed.
+    // With no receive posted yet, only a retransmission can arrive, after the source has changed.
     a.post(0..len, |slice| SendRequest::send(slice).inline().signalled(1));
     a.fill(0..len, 2);
     b.post_recv(2, 1..REGION);

@@ -38,8 +38,7 @@ use table::Table;
 
 /// The most reads and atomics outstanding on one queue pair, in either role.
 pub(crate) const MAX_READS: u8 = 16;
-/// The longest message. At the smallest MTU it takes a quarter of all PSNs, so a retransmission can still be
-/// told from a new request.
+/// At the smallest MTU this takes a quarter of all PSNs, so a retransmission is distinct from a new request.
 pub(crate) const MAX_MESSAGE: u32 = 1 << 30;
 
 pub(crate) struct Engine {
@@ -232,8 +231,7 @@ impl Engine {
         let before = self.shared.in_flight;
         match qp.send_requests(now, &mut self.shared, outbox) {
             Turn::Idle => qp.requester_queued = false,
-            // A requester that sent nothing keeps its place, or small messages could starve large ones for
-            // good.
+            // A requester that sent nothing keeps its place, or small messages could starve large ones.
             Turn::Blocked if self.shared.in_flight == before => {
                 schedule.requesters.push_front(number);
                 schedule.blocked = true;

@@ -1,5 +1,4 @@
-//! What the requester and the responder of a soft queue pair both use: the connection's parameters, and the
-//! state of the whole device.
+//! A soft queue pair's connection parameters, and the device-wide state that all queue pairs work on.
 
 use super::counters::Counters;
 use super::regions::Regions;

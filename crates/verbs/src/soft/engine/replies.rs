@@ -8,8 +8,7 @@ use crate::soft::wire::{Body, Nak, Position, Range, Syndrome};
 use crate::{Access, Psn};
 use std::collections::VecDeque;
 
-/// The longest queue. Beyond it, replies that the peer can ask for again are dropped, so a peer cannot make
-/// it grow.
+/// The longest queue, so that a peer cannot make it grow. Further replies can be asked for again.
 const MAX_QUEUED: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,8 +27,7 @@ pub(super) enum Reply {
 struct QueuedReply {
     psn: Psn,
     reply: Reply,
-    /// Whether this answers a read or an atomic for the first time, and so counts against the responder's
-    /// resources.
+    /// Whether this first answers a read or an atomic, and so uses one of the responder's resources.
     counted: bool,
 }
 
@@ -45,8 +43,7 @@ impl Replies {
         self.0.iter().filter(|queued| queued.counted).count()
     }
 
-    /// Queues an ACK or a NAK. Acknowledgements are cumulative, so a later one replaces an ACK that has not
-    /// been sent.
+    /// Queues an ACK or a NAK. Acknowledgements are cumulative, so it replaces an ACK that is waiting.
     pub(super) fn acknowledge(&mut self, psn: Psn, syndrome: Syndrome) {
         let last_is_plain = self.0.back().is_some_and(|queued| queued.reply == Reply::Ack(Syndrome::Ack));
         if last_is_plain || self.0.len() >= MAX_QUEUED {
@@ -55,8 +52,7 @@ impl Replies {
         self.0.push_back(QueuedReply { psn, reply: Reply::Ack(syndrome), counted: false });
     }
 
-    /// Queues a response. A `repeated` request means that the peer went back to `psn`, and will ask again for
-    /// all after it.
+    /// Queues a response. After a `repeated` request the peer will ask again for everything from `psn` on.
     pub(super) fn push(&mut self, psn: Psn, reply: Reply, repeated: bool) {
         if repeated {
             self.0.retain(|queued| queued.psn.since(psn) < 0);

@@ -71,8 +71,7 @@ pub(super) struct Requester {
     timer: Timer,
     retries_used: u8,
     rnr_retries_used: u8,
-    /// Set from a retransmission until the next progress, so that further reports of the same gap are
-    /// ignored.
+    /// Set from a retransmission until the next progress, so that the same gap is not acted on twice.
     recovering: bool,
     depth: u64,
     max_inline: usize,

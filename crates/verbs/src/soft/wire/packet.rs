@@ -1,5 +1,4 @@
-//! Parsing and emitting RoCEv2 packets. A packet is checked once when parsed, and is valid by construction
-//! when emitted.
+//! Parses RoCEv2 packets into checked, typed values, and emits them again.
 
 use super::header::{AtomicEth, Bth, Reth, opcode};
 use super::icrc;

@@ -15,8 +15,7 @@ fn flow(from: &str, to: &str) -> Flow {
     Flow { from: from.parse().unwrap(), to: to.parse().unwrap() }
 }
 
-// The five packets below are the ones that scapy's RoCE tests use. The first was captured from a ConnectX-4
-// Lx.
+// The five packets below are those of scapy's RoCE tests. The first was captured from a ConnectX-4 Lx.
 const CNP: &str = "8100ffff4000011800000000 00000000000000000000000000000000 82fd002a";
 const UC_SEND: &str = "2460ffff000000d300cf1710 4630818be28935d90e9a95505401be885e500000";
 const V1_WRITE: &str = "0a70ffff0000010a80a788bc 000055d4c0726000000047b300000005 0000000001000000 e3d856bb";

@@ -1,5 +1,4 @@
-//! The tests' simulated network: two hosts with one connected queue pair each, a faulty link and a virtual
-//! clock.
+//! The simulated network of soft's tests: two connected hosts, a faulty link and a virtual clock.
 
 #![allow(unsafe_code)]
 
