@@ -5,9 +5,18 @@
 mod harness;
 
 use harness::*;
+use nix::sys::signal::Signal;
 use rdmakit_test_adapter::{Adapter, Profile, free_port};
 use serde_json::Value;
+use std::fs::DirEntry;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use tempfile::{NamedTempFile, TempDir};
 
 /// Runs each command as one of `size` ranks, and gives how they ended.
 fn launch(size: usize, commands: impl IntoIterator<Item = Command>) -> Vec<Ended> {
@@ -87,4 +96,158 @@ fn what_cannot_be_a_fleet_is_bad_usage() {
             run(command.env_clear().envs(ranks[..variables].iter().copied())).reports(2, Some("bad-usage"));
         assert!(report["findings"][0]["summary"].as_str().unwrap().contains(why), "{report:#}");
     }
+}
+
+/// Starts four ranks for a long run, and returns once pairs are being tested. Ranks 1 to 3 call `called`.
+fn long_run(port: u16, called: u16) -> Vec<Running> {
+    let start_rank = |rank: u16| {
+        let port = if rank == 0 { port } else { called };
+        let mut command = rdmakit(&format!("mesh -d soft -D 300ms --json --coordinator 127.0.0.1:{port}"));
+        start(command.env("RANK", rank.to_string()).env("WORLD_SIZE", "4"))
+    };
+    let ranks: Vec<_> = (0..4).map(start_rank).collect();
+    let threads = || std::fs::read_dir(format!("/proc/{}/task", ranks[3].child.id())).unwrap().flatten();
+    let is_at_work =
+        |thread: DirEntry| std::fs::read(thread.path().join("comm")).is_ok_and(|n| n == b"agent\n");
+    eventually("the first test", || threads().any(is_at_work).then_some(()));
+    ranks
+}
+
+#[track_caller]
+fn assert_only_finding(coordinator: Running, id: &str) -> Value {
+    let report = coordinator.wait().reports(3, Some(id));
+    assert_eq!((list(&report, "findings").len(), culprits(&report)), (1, vec![]), "{report:#}");
+    report
+}
+
+/// Longer than a rank waits for a silent coordinator.
+const OUTAGE: Duration = Duration::from_secs(5);
+
+#[test]
+fn a_frozen_coordinator_blames_nobody() {
+    let _machine = together();
+    let port = free_port().unwrap();
+    let mut ranks = long_run(port, port);
+    ranks[0].signal(Signal::SIGSTOP);
+    std::thread::sleep(OUTAGE);
+    ranks[0].signal(Signal::SIGCONT);
+    let report = assert_only_finding(ranks.remove(0), "coordinator-lost");
+    let lost: Vec<_> = list(&report, "hosts").iter().map(|host| &host["lost"]).collect();
+    assert_eq!(lost, [false; 4], "{report:#}");
+}
+
+#[test]
+fn a_coordinator_that_is_cut_off_blames_nobody() {
+    let _machine = together();
+    let (relay, port) = (TcpListener::bind("127.0.0.1:0").unwrap(), free_port().unwrap());
+    let (called, cut) = (relay.local_addr().unwrap().port(), Arc::new(AtomicBool::new(false)));
+    let is_cut = Arc::clone(&cut);
+    std::thread::spawn(move || {
+        for near in relay.incoming().flatten() {
+            let Ok(far) = TcpStream::connect(("127.0.0.1", port)) else { continue };
+            for (mut from, mut to) in [(near.try_clone().unwrap(), far.try_clone().unwrap()), (far, near)] {
+                let (is_cut, mut chunk) = (Arc::clone(&is_cut), [0; 4096]);
+                std::thread::spawn(move || {
+                    while let Ok(count @ 1..) = from.read(&mut chunk) {
+                        if !is_cut.load(Ordering::Relaxed) && to.write_all(&chunk[..count]).is_err() {
+                            break;
+                        }
+                    }
+                    // A dead link does not pass on the other end's hanging up either.
+                    std::thread::sleep(OUTAGE);
+                });
+            }
+        }
+    });
+    let mut ranks = long_run(port, called);
+    cut.store(true, Ordering::Relaxed);
+    assert_only_finding(ranks.remove(0), "coordinator-lost");
+}
+
+#[test]
+fn a_frozen_rank_is_still_a_culprit() {
+    let _machine = together();
+    let port = free_port().unwrap();
+    let mut ranks = long_run(port, port);
+    ranks[2].signal(Signal::SIGSTOP);
+    assert_eq!(culprits(&ranks.remove(0).wait().reports(3, Some("peer-lost"))), [("2", "peer-lost")]);
+}
+
+/// `mesh --ssh` with a stand-in for ssh, for which every name leads to this machine.
+fn over_ssh(prefix: &str, words: &str) -> (Running, TempDir) {
+    let folder = tempfile::tempdir().unwrap();
+    // The files are made by a child, since a descriptor that another test's fork inherits would make them
+    // unrunnable. They are open to all, as one test changes its user.
+    let script = format!(
+        r#"cp "$0" rdmakit; chmod 755 .
+           echo '#!/bin/sh
+           while [ "$1" != -- ]; do shift; done
+           SSH_CONNECTION="127.0.0.1 1 127.0.0.1 22" exec $3' > ssh; chmod 755 ssh
+           PATH=$PWD:$PATH exec {prefix} rdmakit mesh --ssh -d soft -D 20ms --json {words}"#
+    );
+    (start(Command::new("sh").args(["-c", &script, PROGRAM]).current_dir(&folder)), folder)
+}
+
+#[test]
+fn a_coordinator_short_of_descriptors_or_threads_names_the_limit() {
+    let _machine = together();
+    // Root is not held to a limit on processes.
+    let is_root = std::fs::metadata("/proc/self").unwrap().uid() == 0;
+    let user = if is_root { "setpriv --reuid 64123 --regid 64123 --clear-groups" } else { "" };
+    for (prefix, limit) in
+        [("prlimit --nofile=128".into(), "ulimit -n"), (format!("{user} prlimit --nproc=64"), "ulimit -u")]
+    {
+        let (coordinator, _folder) = over_ssh(&prefix, "--hosts 'n[01-32]' --quick");
+        let report = assert_only_finding(coordinator, "process-limit");
+        assert!(report["findings"][0]["summary"].as_str().unwrap().contains(limit), "{report:#}");
+        assert_eq!(list(&report, "hosts").len(), 32);
+    }
+    let mut rank_0 = with_descriptor_limit(64, "mesh -d soft --json --timeout 1 --coordinator 127.0.0.1");
+    assert_only_finding(start(rank_0.env("RANK", "0").env("WORLD_SIZE", "32")), "process-limit");
+}
+
+#[test]
+fn two_names_of_one_machine_are_no_plain_pass() {
+    let _machine = together();
+    let (coordinator, _folder) = over_ssh("", "--hosts n003,n03 --many-to-one N003");
+    let report = coordinator.wait().json();
+    let warning = list(&report, "findings").iter().find(|finding| finding["id"] == "same-machine");
+    let summary = warning.unwrap_or_else(|| panic!("{report:#}"))["summary"].as_str().unwrap();
+    assert!(summary.starts_with("n003 and n03 ") && report["verdict"] != "pass", "{report:#}");
+    assert_eq!(report["many_to_one"][0]["to"], "n003", "{report:#}");
+}
+
+#[test]
+fn a_host_file_gives_its_hosts_or_names_the_line() {
+    let _machine = together();
+    let with = |text: &str| {
+        let mut file = NamedTempFile::new().unwrap();
+        file.write_all(text.as_bytes()).unwrap();
+        let (coordinator, _folder) = over_ssh("", &format!("--retests 0 --hostfile {:?}", file.path()));
+        coordinator.wait()
+    };
+    for text in ["NODELIST\nn1\nn2\n", "n1:8\nn2:8\n", "n1 SLOTS=4\nn2 SLOTS=4\n"] {
+        let report = with(text).json();
+        let names: Vec<_> = list(&report, "hosts").iter().map(|host| &host["name"]).collect();
+        assert_eq!(names, ["n1", "n2"], "{text:?}");
+    }
+    for text in ["n1 idle\nn2 alloc\n", "hostname,rack\nn1,r1\nn2,r1\n", "10.0.0.1 n1\n10.0.0.2 n2\n"] {
+        let report = with(text).reports(2, Some("bad-usage"));
+        assert!(report["findings"][0]["summary"].as_str().unwrap().contains("line 1:"), "{report:#}");
+    }
+}
+
+#[test]
+fn between_two_hosts_the_fix_is_that_of_the_cause() {
+    let _machine = together();
+    let first = Adapter::new(&Profile::CONNECTX_ROCE);
+    let hosts = [first.clone(), first.host(2).port_down()];
+    let report =
+        launch(2, hosts.iter().map(|host| on(host, "mesh -D 20ms --json")))[0].reports(1, Some("port-down"));
+    let (fix, subject) = (report["findings"][0]["fix"].as_str().unwrap(), &report["findings"][0]["subject"]);
+    assert!(fix.contains("ip link set") && !fix.contains("filters"), "{fix}");
+    assert!(
+        subject["host"].as_str().unwrap().ends_with(":1") && subject["device"] == "mlx5_bond_0",
+        "{subject}"
+    );
 }

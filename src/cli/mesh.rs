@@ -1,9 +1,11 @@
+//! `rdmakit mesh`: the arguments, and whether this process is the coordinator or one host's agent.
+
 use super::Usage;
 use super::options::{Credentials, LocalPort, message_size, mtu, positive};
 use super::output_options::OutputOptions;
 use crate::fleet::launcher::{self, RankInfo};
 use crate::fleet::startup::{self, Rendezvous};
-use crate::fleet::{self, AgentPool, Load, MeshPlan, RailFilter, agent};
+use crate::fleet::{self, Launch, Load, MeshPlan, RailFilter, agent};
 use crate::host::input::{self, Input};
 use crate::model::{Finding, IpAndPort, Outcome, Target, hostlist};
 use crate::name::Name;
@@ -116,25 +118,25 @@ fn member_ends(who: &str, outcome: Result<(), String>) -> ExitCode {
 impl Mesh {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         if self.stdio {
-            let served = AgentConnection::stdio().and_then(|trunk| Ok(agent::serve(&trunk, None)?));
+            let served = AgentConnection::stdio().and_then(|connection| Ok(agent::serve(&connection, None)?));
             return Ok(member_ends("mesh", served.map_err(|error| error.to_string())));
         }
-        let (report, crew) = match self.targets()? {
-            Some(targets) => (self.report()?, Ok(startup::over_ssh(&targets, self.copy, self.timeout))),
+        let launch = match self.targets()? {
+            Some(targets) => Launch::Ssh { targets, copy: self.copy, timeout: self.timeout },
             None => {
-                let (place, meeting) = self.meeting()?;
-                if place.rank > 0 {
+                let (rank_info, rendezvous) = self.rendezvous()?;
+                if rank_info.rank > 0 {
                     let told =
                         |why: Finding| [vec![why.summary], why.evidence, vec![why.fix]].concat().join("; ");
                     return Ok(member_ends(
-                        &format!("rank {}", place.rank),
-                        startup::follow(&place, &meeting).map_err(told),
+                        &format!("rank {}", rank_info.rank),
+                        startup::follow(&rank_info, &rendezvous).map_err(told),
                     ));
                 }
-                (self.report()?, startup::lead(place, &meeting))
+                Launch::Ranks(rank_info, rendezvous)
             }
         };
-        Ok(self.coordinate(report, crew))
+        Ok(self.coordinate(self.report()?, launch))
     }
 
     fn report(&self) -> Result<Report, Usage> {
@@ -156,16 +158,17 @@ impl Mesh {
         Ok(Some(targets))
     }
 
-    fn meeting(&self) -> Result<(RankInfo, Rendezvous), Usage> {
-        let place = launcher::place(|name| std::env::var(name).ok()).map_err(Usage)?;
-        let place =
-            place.ok_or_else(|| Usage("start it under srun or mpirun, or give --hosts LIST --ssh".into()))?;
-        if place.size < 2 {
+    fn rendezvous(&self) -> Result<(RankInfo, Rendezvous), Usage> {
+        let rank_info = launcher::rank_info(|name| std::env::var(name).ok()).map_err(Usage)?;
+        let rank_info = rank_info
+            .ok_or_else(|| Usage("start it under srun or mpirun, or give --hosts LIST --ssh".into()))?;
+        if rank_info.size < 2 {
             return Err(Usage(
                 "the launcher started one rank, and a fleet has two or more; try `srun -N COUNT`".into(),
             ));
         }
-        let Some(Target { host, port, .. }) = self.coordinator.clone().or(place.coordinator.clone()) else {
+        let Some(Target { host, port, .. }) = self.coordinator.clone().or(rank_info.coordinator.clone())
+        else {
             return Err(Usage(
                 "this launcher does not say where rank 0 is; name its host with --coordinator".into(),
             ));
@@ -185,10 +188,10 @@ impl Mesh {
         // Ranks that meet on loopback need no port that others can see.
         let bind = bind.or(host.parse().ok().filter(IpAddr::is_loopback));
         let port = given.or(port).unwrap_or(startup::DEFAULT_PORT);
-        Ok((place, Rendezvous { host, port, bind, auth, timeout: self.timeout }))
+        Ok((rank_info, Rendezvous { host, port, bind, auth, timeout: self.timeout }))
     }
 
-    fn coordinate(&self, mut report: Report, crew: Result<AgentPool, Finding>) -> ExitCode {
+    fn coordinate(&self, mut report: Report, launch: Launch) -> ExitCode {
         let plan = MeshPlan {
             rails: RailFilter { pick: self.local.pick(), subnets: self.rail.clone() },
             load: Load {
@@ -205,9 +208,8 @@ impl Mesh {
             retests: self.retests.into(),
         };
         let steps = Steps::default();
-        let outcome = crew.and_then(|crew| fleet::run(crew, &plan, &|step| steps.show(step)));
+        let (fleet, findings) = fleet::run(launch, &plan, &|step| steps.show(step));
         drop(steps);
-        let (fleet, findings) = outcome.unwrap_or_else(|finding| (Default::default(), vec![finding]));
         report.fleet(fleet);
         report.add(findings);
         report.finish()

@@ -1,11 +1,52 @@
 //! Why the other end could not be reached, or was lost.
 
 use super::kinds::*;
-use crate::model::{ConnectError, ControlError, Finding, HandshakeError, Side, Target};
+use crate::model::{ConnectError, ControlError, Finding, HandshakeError, ProcessLimit, Side, Target};
+use crate::name::Name;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
+/// `what` says which limit, and how it showed.
+pub fn over_limit(side: Side, what: &str) -> Finding {
+    PROCESS_LIMIT.error(side, what).fix(
+        "raise that limit before starting rdmakit: `ulimit -n 65536` for files, `ulimit -u 65536` for threads; \
+         above the hard limit, set nofile or nproc in /etc/security/limits.conf and log in again; for a \
+         service, LimitNOFILE or TasksMax",
+    )
+}
+
+/// The finding for an error that shows this process to be out of descriptors or threads.
+pub fn limit_reached(error: &io::Error) -> Option<Finding> {
+    let limit = ProcessLimit::behind(error)?;
+    Some(over_limit(Side::Local, &limit.reached()).evidence(error.to_string()))
+}
+
+/// ssh and the shell that starts it report such errors only in words.
+fn limit_in_ssh_output(said: &[String]) -> Option<Finding> {
+    let limits = [
+        ("too many open files", ProcessLimit::OpenFiles),
+        ("resource temporarily unavailable", ProcessLimit::Threads),
+        ("cannot fork", ProcessLimit::Threads),
+    ];
+    let text = said.join("\n").to_lowercase();
+    let (_, limit) = limits.into_iter().find(|(words, _)| text.contains(words))?;
+    let what = format!("ssh, or the login that it started, has reached its {limit}");
+    Some(over_limit(Side::Both, &what).all_evidence(said.iter().cloned()))
+}
+
 pub fn unreached(error: &ConnectError) -> Finding {
+    let our_limit = match error {
+        ConnectError::Resolve { error, .. } | ConnectError::Connect { error, .. } => limit_reached(error),
+        ConnectError::Rejected { rejection: HandshakeError::Control(ControlError::Io(error)), .. }
+        | ConnectError::Ssh { rejection: HandshakeError::Control(ControlError::Io(error)), .. } => {
+            limit_reached(error)
+        }
+        ConnectError::Ssh { said, .. } => limit_in_ssh_output(said),
+        _ => None,
+    };
+    if let Some(finding) = our_limit {
+        return finding;
+    }
     match error {
         ConnectError::Resolve { host, error } => HOST_UNKNOWN
             .error(Side::Local, format!("the name {host} does not resolve"))
@@ -15,14 +56,19 @@ pub fn unreached(error: &ConnectError) -> Finding {
         ConnectError::Rejected { address, rejection } => rejected(*address, rejection),
         ConnectError::Ssh { target, copy, status, said, rejection } => ssh_failed(target, *copy, *status)
             .all_evidence(said.iter().cloned().chain(said.is_empty().then(|| rejection.to_string()))),
-        ConnectError::Declined(fault) => {
-            SERVER_LIMIT.error(Side::Remote, fault.to_string()).fix("try again once a client has finished")
-        }
+        ConnectError::Declined(fault) => SERVER_LIMIT
+            .error(Side::Remote, fault.to_string())
+            .fix("try again once a client has finished, or raise that limit and start `serve` again"),
         ConnectError::Control(error) => lost(error),
     }
 }
 
 pub fn lost(error: &ControlError) -> Finding {
+    if let ControlError::Io(error) = error
+        && let Some(finding) = limit_reached(error)
+    {
+        return finding;
+    }
     let finding = |summary: &str| PEER_LOST.error(Side::Remote, summary);
     match error {
         ControlError::Interrupted => interrupted(),
@@ -44,6 +90,13 @@ pub fn lost(error: &ControlError) -> Finding {
             .evidence(error.to_string())
             .fix("look at the other end's output, then try again"),
     }
+}
+
+/// For a server that would silently run another test than the one asked for.
+pub fn outdated(host: &Name, capability: &str) -> Finding {
+    UNSUPPORTED
+        .error(Side::Remote, format!("rdmakit on {host} is too old for this test: it lacks `{capability}`"))
+        .fix(format!("upgrade rdmakit on {host}, or use --ssh --copy, which brings this version along"))
 }
 
 /// For a test that was stopped before it had an answer.

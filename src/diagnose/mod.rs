@@ -9,9 +9,10 @@ pub mod cm;
 pub mod connect;
 pub mod dead_path;
 pub mod kinds;
+pub mod remedy;
 pub mod run;
 pub mod speed;
 pub mod traffic;
 mod wording;
 
-pub use wording::{hosts_to_pull, setup_fix};
+pub use remedy::hosts_to_pull;

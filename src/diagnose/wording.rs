@@ -3,8 +3,6 @@
 use super::kinds::*;
 use crate::host::GidSlot;
 use crate::host::net::is_link_local;
-use crate::model::fleet::Fleet;
-use crate::model::hostlist;
 use crate::model::{Finding, Host, PcieLink};
 use crate::name::Name;
 use crate::path;
@@ -18,16 +16,6 @@ pub const RAISE_MEMLOCK: &str = "`ulimit -l unlimited`, after `* - memlock unlim
 pub const CHECK_CABLING: &str = "check the cable, the switch port, and that both ends agree on speed and FEC";
 pub const WHEN_IDLE: &str = "run it again when no other program uses the port";
 pub const V1_DRAWBACKS: &str = "crosses no router, has no ECN, and uses one member of a bond";
-
-/// The fix for a finding that is about how a test was started, and says nothing against the hardware.
-pub fn setup_fix(id: &str) -> Option<&'static str> {
-    let fixes = [
-        (&MEMLOCK_LIMIT, RAISE_MEMLOCK),
-        (&PORT_SHARED, WHEN_IDLE),
-        (&UNSUPPORTED, "ask for less, or use another device"),
-    ];
-    fixes.into_iter().find_map(|(kind, fix)| (kind.id == id).then_some(fix))
-}
 
 pub fn describe(slot: &GidSlot) -> String {
     let ip = slot.gid.ip();
@@ -88,14 +76,4 @@ pub fn raise_mtu(netdev: &Name, mtu: Mtu, peers: impl Display) -> String {
         "`ip link set {netdev} mtu {}`, and the same on {peers} and on every switch between them",
         interface_mtu(mtu)
     )
-}
-
-/// The hosts to take out of service, folded. A pair or a split blames no host, and neither does a setting.
-pub fn hosts_to_pull(fleet: &Fleet) -> String {
-    let blamed = fleet
-        .culprits
-        .iter()
-        .filter(|culprit| culprit.peer.is_none() && setup_fix(&culprit.finding).is_none());
-    let names: Vec<_> = blamed.map(|culprit| Name::new(&culprit.host)).collect();
-    hostlist::fold(names.iter().map(Name::as_str))
 }

@@ -6,9 +6,9 @@ use super::pair_test;
 use crate::host::inventory::Inventory;
 use crate::host::{self, tree::Node};
 use crate::interrupt;
-use crate::model::{ControlError, Pair};
+use crate::model::{ControlError, Pair, ProcessLimit};
 use crate::name::Name;
-use crate::peer::{self, AgentConnection, ControlSender};
+use crate::peer::{self, AgentConnection, Capabilities, ControlSender};
 use rdmakit_verbs::Device;
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
@@ -22,37 +22,44 @@ const TICK: Duration = Duration::from_millis(100);
 /// The coordinator says `Go` sooner than this, whoever is not ready.
 const AWAIT_OTHERS: Duration = Duration::from_secs(90);
 
-/// One of the hosts that ssh starts has no `place`.
-pub fn serve(trunk: &AgentConnection, place: Option<&RankInfo>) -> Result<(), ControlError> {
+/// One of the hosts that ssh starts has no `rank_info`.
+pub fn serve(connection: &AgentConnection, rank_info: Option<&RankInfo>) -> Result<(), ControlError> {
     host::process::raise_descriptor_limit();
-    let mut agent = Agent { outlet: trunk.outlet(), tunnels: HashMap::new(), go: None, threads: Vec::new() };
-    agent.outlet.send(&Message::Join(Join {
-        rank: place.map_or(0, |place| place.rank),
-        size: place.map_or(0, |place| place.size),
-        job: place.map(|place| place.job.clone()).unwrap_or_default(),
-        name: place.and_then(|place| place.node.as_deref()).map_or_else(host::name, Name::new),
+    let mut agent =
+        Agent { sender: connection.sender(), tunnels: HashMap::new(), go: None, threads: Vec::new() };
+    agent.sender.send(&Message::Join(Join {
+        rank: rank_info.map_or(0, |rank_info| rank_info.rank),
+        size: rank_info.map_or(0, |rank_info| rank_info.size),
+        job: rank_info.map(|rank_info| rank_info.job.clone()).unwrap_or_default(),
+        name: rank_info.and_then(|rank_info| rank_info.node.as_deref()).map_or_else(host::name, Name::new),
         machine: machine(),
-        address: trunk.address(),
+        address: connection.address(),
+        capabilities: Capabilities::of_this_program(),
     }))?;
     // The link's heartbeat bounds this wait.
     while !interrupt::requested() {
-        match trunk.poll(TICK)? {
+        match connection.poll(TICK)? {
             Some(Message::Finish) => return Ok(()),
-            Some(message) => agent.obey(message)?,
+            Some(message) => {
+                if let Err(error) = agent.handle(message) {
+                    let limit = ProcessLimit::behind(&error).ok_or(error)?;
+                    agent.sender.send(&Message::OverLimit { what: limit.reached() })?;
+                }
+            }
             None => {}
         }
     }
-    agent.outlet.send(&Message::Leaving).and(Err(ControlError::Interrupted))
+    agent.sender.send(&Message::Leaving).and(Err(ControlError::Interrupted))
 }
 
 /// Containers of one kernel have ports of their own if they have a network of their own.
-fn machine() -> String {
+pub(super) fn machine() -> String {
     let boot = Node::this_machine().at("proc/sys/kernel/random/boot_id").text().unwrap_or_default();
     let network = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
     format!("{} {boot} {}", host::name(), network.display())
 }
 
-fn census(soft: bool) -> HostPorts {
+fn host_ports(soft: bool) -> HostPorts {
     let devices = if soft { Vec::new() } else { Device::list().unwrap_or_default() };
     let firmware =
         |device: &Device| Some((Name::new(device.name()), device.open().ok()?.attr().firmware.clone()));
@@ -61,7 +68,7 @@ fn census(soft: bool) -> HostPorts {
 }
 
 struct Agent {
-    outlet: ControlSender,
+    sender: ControlSender,
     tunnels: HashMap<u64, UnixStream>,
     go: Option<mpsc::Sender<()>>,
     threads: Vec<JoinHandle<()>>,
@@ -70,23 +77,28 @@ struct Agent {
 impl Agent {
     /// Anything that touches a device runs on a thread, so that the relay goes on meanwhile. A send that
     /// fails there shows on the trunk too.
-    fn obey(&mut self, message: Message) -> io::Result<()> {
-        let outlet = self.outlet.clone();
+    fn handle(&mut self, message: Message) -> io::Result<()> {
+        let sender = self.sender.clone();
         match message {
-            Message::TakeCensus { soft } => {
-                self.spawn(move || drop(outlet.send(&Message::HostPorts(census(soft)))))
-            }
+            Message::ListPorts { soft, needs } => self.spawn(move || {
+                let _ = sender.send(&match host::resources::check(needs) {
+                    Ok(()) => Message::HostPorts(host_ports(soft)),
+                    Err(shortage) => {
+                        Message::OverLimit { what: format!("rdmakit cannot take part: {shortage}") }
+                    }
+                });
+            }),
             Message::Test { tunnel, peer, task } => {
                 let (stream, (go, started)) = (self.open(tunnel, peer)?, mpsc::channel());
                 self.go = Some(go);
                 self.spawn(move || {
                     let outcome = pair_test::run(stream, &task, || {
-                        let _ = outlet.send(&Message::Ready { tunnel });
+                        let _ = sender.send(&Message::Ready { tunnel });
                         let _ = started.recv_timeout(AWAIT_OTHERS);
                     });
                     // A figure that was cut short is not one to judge a host by.
                     if !interrupt::requested() {
-                        let _ = outlet.send(&Message::Done { tunnel, outcome });
+                        let _ = sender.send(&Message::Done { tunnel, outcome });
                     }
                 })
             }
@@ -111,7 +123,9 @@ impl Agent {
                 let _ = self.go.take().map(|go| go.send(()));
                 Ok(())
             }
-            Message::Unknown => Ok(()),
+            Message::Unknown => Err(io::Error::other(
+                "the coordinator runs another version of rdmakit; install one version on all hosts",
+            )),
             _ => Err(io::Error::other("the coordinator sent a message that only agents send")),
         }
     }
@@ -126,13 +140,13 @@ impl Agent {
     fn open(&mut self, tunnel: u64, peer: u32) -> io::Result<UnixStream> {
         let (near, far) = UnixStream::pair()?;
         near.set_write_timeout(Some(Duration::from_secs(2)))?;
-        let (mut from, outlet) = (near.try_clone()?, self.outlet.clone());
+        let (mut from, sender) = (near.try_clone()?, self.sender.clone());
         self.tunnels.insert(tunnel, near);
         self.spawn(move || {
             let mut chunk = vec![0; 16 << 10];
             loop {
                 let count = from.read(&mut chunk).unwrap_or(0);
-                if outlet.send(&Message::Relay { tunnel, peer, hex: to_hex(&chunk[..count]) }).is_err()
+                if sender.send(&Message::Relay { tunnel, peer, hex: to_hex(&chunk[..count]) }).is_err()
                     || count == 0
                 {
                     return;
@@ -161,12 +175,9 @@ mod tests {
     use serde_json::json;
 
     #[test]
-    fn a_message_of_a_later_version_is_skipped_and_a_broken_one_is_not() {
+    fn a_coordinator_of_another_version_is_refused_at_once() {
         let [near, far] = AgentConnection::pair().unwrap();
-        for message in [json!({ "type": "sing", "verses": [1, 2] }), json!(Message::Finish)] {
-            near.outlet().send(&message).unwrap();
-        }
-        serve(&far, None).unwrap();
-        assert!(serde_json::from_value::<Message>(json!({ "type": "relay" })).is_err());
+        near.sender().send(&json!({ "type": "take-census", "soft": true })).unwrap();
+        assert!(serve(&far, None).unwrap_err().to_string().contains("another version"));
     }
 }

@@ -1,16 +1,17 @@
-//! The coordinator's links to its agents: starting tests, relaying their sessions, and noticing who is gone.
+//! The coordinator's connections to its agents: starting tests, relaying their control sessions, and noticing
+//! which hosts are lost.
 
+use super::members::{Hosts, JoinedHost};
 use super::message::{Load, Message, PairOutcome, Purpose, Task};
 use super::rail_test::PairTester;
 use super::rails::Rail;
-use super::startup::JoinAttempt;
-use super::{Member, MeshPlan};
-use crate::diagnose::connect::lost;
-use crate::diagnose::kinds::PEER_LOST;
+use super::self_check::{self, AFTERMATH, QUIET, StallDetector};
+use super::{Member, folded, needs};
+use crate::diagnose::connect::{lost, over_limit};
+use crate::diagnose::kinds::{PEER_LOST, PROCESS_LIMIT, SERVER_LIMIT};
 use crate::interrupt;
-use crate::model::{ControlError, Finding, Side};
-use crate::name::Name;
-use crate::peer::AgentConnection;
+use crate::model::{ControlError, Finding, Side, Subject};
+use crate::peer::{AgentConnection, ControlSender};
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -18,27 +19,37 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 const TICK: Duration = Duration::from_millis(100);
-const CENSUS: Duration = Duration::from_secs(20);
-/// For a test beyond its measuring: more than a run that stalls and the probes after it take.
+/// How long an agent may take to list its ports.
+const PORT_LISTING: Duration = Duration::from_secs(20);
+/// How long a test may take beyond its measuring time. It covers a run that stalls and the probes after it.
 const SLACK: Duration = Duration::from_secs(60);
 
+/// A message from the member with this index, or the end of its connection.
 type Event = (u32, Result<Message, ControlError>);
 
-/// A link's two threads. Writing has its own, so that a host that stops reading holds nobody else up.
-struct AgentThreads {
-    outbox: Sender<Message>,
+/// The coordinator's end of one agent. Writing has a thread of its own, so that a host that stops reading
+/// delays no other.
+struct AgentHandle {
+    /// `None` once the agent is lost. Dropping it ends both threads.
+    outbox: Option<Sender<Message>>,
+    control: ControlSender,
     reader: JoinHandle<()>,
+    address: Option<IpAddr>,
+    /// Whether the agent's heartbeats show that the coordinator's network works.
+    remote: bool,
+    /// When the connection was last seen quiet, or ended without a reason.
+    interrupted: Option<Instant>,
 }
 
-impl AgentThreads {
-    fn start(trunk: AgentConnection, member: u32, events: Sender<Event>) -> std::io::Result<Self> {
-        let (outlet, (outbox, queue)) = (trunk.outlet(), mpsc::channel());
-        // A link that cannot be written to ends for its reader too.
+impl AgentHandle {
+    fn start(host: JoinedHost, member: u32, events: Sender<Event>) -> std::io::Result<Self> {
+        let JoinedHost { connection, address, remote } = host;
+        let (control, sender, (outbox, queue)) = (connection.sender(), connection.sender(), mpsc::channel());
         let writer = std::thread::Builder::new()
-            .spawn(move || queue.iter().try_for_each(|message| outlet.send(&message)))?;
+            .spawn(move || queue.iter().try_for_each(|message| sender.send(&message)))?;
         let reader = std::thread::Builder::new().spawn(move || {
             let end = loop {
-                match trunk.poll(TICK) {
+                match connection.poll(TICK) {
                     Ok(Some(message)) => drop(events.send((member, Ok(message)))),
                     Ok(None) if writer.is_finished() => break ControlError::Closed,
                     Ok(None) => {}
@@ -47,72 +58,105 @@ impl AgentThreads {
             };
             let _ = events.send((member, Err(end)));
         })?;
-        Ok(Self { outbox, reader })
+        Ok(Self { outbox: Some(outbox), control, reader, address, remote, interrupted: None })
+    }
+
+    fn was_just_interrupted(&self) -> bool {
+        self.interrupted.is_some_and(|time| time.elapsed() < AFTERMATH)
     }
 }
 
-pub struct AgentPool {
+pub(super) struct AgentPool {
     pub(super) members: Vec<Member>,
-    addresses: Vec<Option<IpAddr>>,
-    wires: Vec<Option<AgentThreads>>,
-    /// Further ranks of hosts that have a member. They wait, since a launcher may end a job that loses one.
-    spares: Vec<AgentConnection>,
+    /// Why the run cannot go on, if that is no host's fault.
+    pub(super) aborted: Option<Finding>,
+    /// What there is to say about who joined.
+    pub(super) warnings: Vec<Finding>,
+    /// By member index. A host that never joined has none.
+    agents: Vec<Option<AgentHandle>>,
+    /// Ranks that take no part. They wait until the end, since a launcher may end a job that loses a rank.
+    idle: Vec<AgentConnection>,
     events: Receiver<Event>,
     one_machine: bool,
-    tunnels: u64,
-    /// The tests under way, by tunnel: the client, the server, and where the outcome goes.
+    stalls: StallDetector,
+    heartbeats_checked: Instant,
+    next_tunnel: u64,
+    /// The tests under way, by tunnel: the client and the server, and the pair's index in its round.
     running: HashMap<u64, ([u32; 2], usize)>,
 }
 
 impl AgentPool {
-    /// A host's first rank speaks for it, as its ranks would only compete for its ports. If there is
-    /// only one host, each rank stands for a host, which is a way to try it out.
-    pub(super) fn new(mut recruits: Vec<JoinAttempt>) -> Self {
-        let machine =
-            |recruit: &JoinAttempt| recruit.joined.as_ref().ok().map(|(_, join)| join.machine.clone());
-        let one_machine = recruits.iter().filter_map(machine).collect::<HashSet<_>>().len() == 1;
-        // If most ranks are missing, those on the one machine are rank 0's neighbours, and no try-out.
-        let joins: Vec<_> =
-            recruits.iter().filter_map(|recruit| Some(&recruit.joined.as_ref().ok()?.1)).collect();
-        let cut_off = one_machine && joins.iter().any(|join| 2 * joins.len() <= join.size as usize);
-        let mut seen = HashSet::new();
-        let spares = recruits
-            .extract_if(.., |recruit| !one_machine && machine(recruit).is_some_and(|id| !seen.insert(id)));
-        let spares = spares.filter_map(|recruit| Some(recruit.joined.ok()?.0)).collect();
-        let mut namesakes: HashMap<Name, usize> = HashMap::new();
-        recruits.iter().for_each(|recruit| *namesakes.entry(recruit.name.clone()).or_default() += 1);
-
+    /// `stalls` has run since `started`, which was before the first host joined.
+    pub(super) fn new(hosts: Hosts, stalls: StallDetector, started: Instant) -> Self {
         let (report, events) = mpsc::channel();
-        let (mut members, mut addresses, mut wires) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, JoinAttempt { name, joined }) in (0..).zip(recruits) {
-            let join = joined.as_ref().ok().map(|(_, join)| join);
-            let shared = join.filter(|_| namesakes[&name] > 1);
-            let name = shared.map_or(name.clone(), |join| Name::new(&format!("{name}:{}", join.rank)));
-            addresses.push(join.and_then(|join| join.address));
-            let wire = joined.and_then(|(trunk, _)| {
-                AgentThreads::start(trunk, index, report.clone()).map_err(|error| lost(&error.into()))
-            });
-            let joined = wire.is_ok() && (index == 0 || !cut_off);
-            members.push(Member { name, joined, census: None, gone: wire.as_ref().err().cloned() });
-            wires.push(wire.ok());
+        let (mut members, mut agents) = (Vec::new(), Vec::new());
+        for (index, (mut member, joined)) in (0..).zip(hosts.members) {
+            let agent = joined.map(|joined| AgentHandle::start(joined, index, report.clone())).transpose();
+            agents.push(agent.map_err(|error| member.gone = Some(lost(&error.into()))).ok().flatten());
+            members.push(member);
         }
-        Self { members, addresses, wires, spares, events, one_machine, tunnels: 0, running: HashMap::new() }
+        let over_limit =
+            members.iter().flat_map(|member| &member.gone).find(|why| *why.kind == PROCESS_LIMIT);
+        // A stall during startup makes logins time out and agents leave, which cannot be told from real faults.
+        let aborted = over_limit.cloned().or_else(|| stalls.stalled_around(started));
+        Self {
+            members,
+            aborted,
+            warnings: hosts.warnings,
+            agents,
+            idle: hosts.idle,
+            events,
+            one_machine: hosts.one_machine,
+            stalls,
+            heartbeats_checked: started,
+            next_tunnel: 0,
+            running: HashMap::new(),
+        }
     }
 
     fn send(&self, to: u32, message: Message) {
-        if let Some(Some(wire)) = self.wires.get(to as usize) {
-            let _ = wire.outbox.send(message);
+        if let Some(Some(AgentHandle { outbox: Some(outbox), .. })) = self.agents.get(to as usize) {
+            let _ = outbox.send(message);
         }
     }
 
-    /// Its partners learn of it at once, so that the loss costs only the one time-out.
+    /// Drops a host from the run. Its partners are told at once, so that they need not time out too.
     fn lose(&mut self, member: u32, why: Finding) {
         self.members[member as usize].gone.get_or_insert(why);
-        self.wires[member as usize] = None;
+        self.agents[member as usize].iter_mut().for_each(|agent| agent.outbox = None);
         for (&tunnel, &(ends, _)) in self.running.iter().filter(|(_, (ends, _))| ends.contains(&member)) {
             self.close(tunnel, ends);
         }
         self.running.retain(|_, (ends, _)| ends[0] != member);
+    }
+
+    /// A host's connection ended unannounced. That aborts the run if the cause may lie with the coordinator.
+    fn connection_ended(&mut self, member: u32, error: &ControlError) {
+        let Some(agent) = &mut self.agents[member as usize] else { return };
+        let went_quiet = agent.was_just_interrupted() || matches!(error, ControlError::Silent);
+        agent.interrupted = Some(Instant::now());
+        self.lose(member, lost(error));
+        let agents = (0..).zip(&self.agents).filter_map(|(index, agent)| Some((index, agent.as_ref()?)));
+        let (quiet, heard): (Vec<_>, Vec<_>) = agents
+            .filter(|(_, agent)| agent.remote && (agent.outbox.is_some() || agent.was_just_interrupted()))
+            .partition(|(_, agent)| agent.was_just_interrupted());
+        let quiet: Vec<u32> = quiet.into_iter().map(|(index, _)| index).collect();
+        // One host that hangs up, or falls silent with no network in between, has itself shown the fault.
+        let ambiguous = quiet.len() > 1 || quiet == [member] && went_quiet && !self.one_machine;
+        let cut_off = (ambiguous && self_check::is_cut_off(quiet.len(), quiet.len() + heard.len()))
+            .then(|| self_check::cut_off(&folded(&self.members, quiet.iter().copied())));
+        let stalled = self.stalls.stalled_around(Instant::now());
+        if let Some(why) = stalled.or(cut_off).filter(|_| !interrupt::requested()) {
+            quiet.into_iter().chain([member]).for_each(|index| self.members[index as usize].gone = None);
+            self.aborted = Some(why);
+        }
+    }
+
+    /// A limit is usually the same on every host, and says nothing against the one that reached it first.
+    fn abort_over_limit(&mut self, member: u32, what: &str) {
+        let host = self.members[member as usize].name.clone();
+        let finding = over_limit(Side::Remote, &format!("on {host}, {what}"));
+        self.aborted = Some(finding.about(Subject { host: Some(host), ..Subject::default() }));
     }
 
     fn close(&self, tunnel: u64, ends: [u32; 2]) {
@@ -121,83 +165,97 @@ impl AgentPool {
         }
     }
 
-    /// Relays and notes losses, and gives any other message. Call it until what is awaited has come.
+    /// Waits a moment for one event. Relayed bytes and lost hosts are dealt with here, and any other message
+    /// is returned with its sender.
     fn step(&mut self) -> Option<(u32, Message)> {
-        let (from, event) = self.events.recv_timeout(TICK).ok().filter(|(from, _)| self.is_present(*from))?;
+        let event = self.events.recv_timeout(TICK).ok();
+        if self.heartbeats_checked.elapsed() >= TICK {
+            self.heartbeats_checked = Instant::now();
+            for agent in self.agents.iter_mut().flatten().filter(|agent| agent.outbox.is_some()) {
+                if agent.control.silence().is_some_and(|silence| silence > QUIET) {
+                    agent.interrupted = Some(self.heartbeats_checked);
+                }
+            }
+        }
+        let (from, event) = event.filter(|(from, _)| self.is_present(*from))?;
         match event {
             Ok(Message::Relay { tunnel, peer, hex }) => {
                 self.send(peer, Message::Relay { tunnel, peer: from, hex })
             }
             Ok(Message::Leaving) => {
-                // A launcher that ends a job signals every rank, and ours may be a moment behind.
+                // A launcher that ends a job signals every rank, and this one may get the signal a moment later.
                 std::thread::sleep(TICK);
                 if !interrupt::requested() {
                     self.lose(from, lost(&ControlError::Closed).evidence("a signal stopped it"));
                 }
             }
+            Ok(Message::OverLimit { what }) => self.abort_over_limit(from, &what),
             Ok(message) => return Some((from, message)),
-            Err(error) => self.lose(from, lost(&error)),
+            Err(error) => self.connection_ended(from, &error),
         }
         None
     }
 
-    pub(super) fn take_census(&mut self, plan: &MeshPlan) {
+    /// Asks every host for its ports. `incast_target` is to receive from all of the others at once.
+    pub(super) fn list_ports(&mut self, soft: bool, incast_target: Option<u32>) {
         let everyone = 0..self.members.len() as u32;
-        everyone
-            .clone()
-            .for_each(|member| self.send(member, Message::TakeCensus { soft: plan.rails.is_soft() }));
-        self.await_census(everyone.collect());
+        for member in everyone.clone() {
+            let partners = if incast_target == Some(member) { self.members.len() - 1 } else { 1 };
+            self.send(member, Message::ListPorts { soft, needs: needs::of_agent(partners) });
+        }
+        self.await_ports(everyone.collect());
     }
 
     /// A host whose driver hangs still has a heartbeat, but cannot list its ports.
-    fn await_census(&mut self, mut awaited: HashSet<u32>) {
-        let deadline = Instant::now() + CENSUS;
+    fn await_ports(&mut self, mut awaited: HashSet<u32>) {
+        let deadline = Instant::now() + PORT_LISTING;
         while awaited.iter().any(|&member| self.is_present(member)) && !self.is_stopped() {
-            if let Some((from, Message::HostPorts(census))) = self.step() {
-                self.members[from as usize].census.get_or_insert(census);
+            if let Some((from, Message::HostPorts(ports))) = self.step() {
+                self.members[from as usize].host_ports.get_or_insert(ports);
                 awaited.remove(&from);
             }
-            for member in awaited.extract_if(|_| Instant::now() > deadline).collect::<Vec<_>>() {
-                let why =
-                    PEER_LOST.error(Side::Remote, "it answers, but hangs when it opens its RDMA devices");
-                self.lose(member, why.fix("read the driver's messages in its `dmesg`"));
+            if Instant::now() > deadline && !self.is_stopped() {
+                self.aborted = self.stalls.stalled_around(Instant::now());
+                let why = PEER_LOST
+                    .error(Side::Remote, "it answers, but hangs when it opens its RDMA devices")
+                    .fix("read the driver's messages in its `dmesg`");
+                if self.aborted.is_none() {
+                    awaited.drain().for_each(|member| self.lose(member, why.clone()));
+                }
             }
         }
     }
 
     /// Ends the tests that are overdue, and drops those of their hosts that hang.
-    fn give_up(&mut self, rail: &Rail, outcomes: &mut [Option<PairOutcome>]) {
+    fn end_overdue_tests(&mut self, rail: &Rail, outcomes: &mut [Option<PairOutcome>]) {
         let mut suspects = HashSet::new();
-        for (tunnel, (ends, place)) in std::mem::take(&mut self.running) {
+        for (tunnel, (ends, index)) in std::mem::take(&mut self.running) {
             self.close(tunnel, ends);
             suspects.extend(ends);
             let why = PEER_LOST
                 .error(Side::Both, format!("the test had not ended {} s after its time", SLACK.as_secs()));
-            outcomes[place] = Some(PairOutcome { causes: vec![why.into()], ..PairOutcome::default() });
+            outcomes[index] = Some(PairOutcome { causes: vec![why.into()], ..PairOutcome::default() });
         }
-        suspects.iter().for_each(|&member| self.send(member, Message::TakeCensus { soft: rail.soft }));
-        self.await_census(suspects);
-    }
-
-    pub(super) fn dismiss(mut self) -> Vec<Member> {
-        std::mem::take(&mut self.members)
+        for &member in &suspects {
+            self.send(member, Message::ListPorts { soft: rail.soft, needs: needs::of_agent(0) });
+        }
+        self.await_ports(suspects);
     }
 }
 
 impl PairTester for AgentPool {
     fn is_present(&self, member: u32) -> bool {
-        self.members[member as usize].gone.is_none()
+        self.members[member as usize].is_present()
     }
 
     fn is_stopped(&self) -> bool {
-        interrupt::requested()
+        interrupt::requested() || self.aborted.is_some()
     }
 
     fn is_one_machine(&self) -> bool {
         self.one_machine
     }
 
-    /// The time is that from `Go` to the last outcome.
     fn test(
         &mut self,
         rail: &Rail,
@@ -205,37 +263,39 @@ impl PairTester for AgentPool {
         purpose: Purpose,
         load: Load,
     ) -> (Vec<Option<PairOutcome>>, Duration) {
-        for (place, &ends) in pairs.iter().enumerate() {
-            let ([client, server], tunnel) = (ends, self.tunnels);
+        for (index, &ends) in pairs.iter().enumerate() {
+            let ([client, server], tunnel) = (ends, self.next_tunnel);
             if self.is_present(client) && self.is_present(server) && !self.is_stopped() {
                 let picks = ends.map(|end| rail.picks[end as usize].clone().unwrap_or_default());
+                let addresses = ends.map(|end| self.agents[end as usize].as_ref()?.address);
                 // The server speaks first, so the client must know of the tunnel by then.
                 self.send(
                     client,
                     Message::Test { tunnel, peer: server, task: Task { purpose, picks, load } },
                 );
-                self.send(
-                    server,
-                    Message::Answer {
-                        tunnel,
-                        peer: client,
-                        addresses: ends.map(|end| self.addresses[end as usize]),
-                    },
-                );
-                self.running.insert(tunnel, (ends, place));
-                self.tunnels += 1;
+                self.send(server, Message::Answer { tunnel, peer: client, addresses });
+                self.running.insert(tunnel, (ends, index));
+                self.next_tunnel += 1;
             }
         }
         let (mut outcomes, mut ready) = (vec![None; pairs.len()], HashSet::new());
-        let (mut started, mut waiting) = (Instant::now(), purpose == Purpose::Converge);
+        let (mut started, mut waiting) = (Instant::now(), purpose == Purpose::Incast);
         while !self.running.is_empty() && !self.is_stopped() && started.elapsed() < SLACK + 4 * load.time {
             match self.step() {
                 Some((_, Message::Ready { tunnel })) => drop(ready.insert(tunnel)),
                 Some((from, Message::Done { tunnel, outcome })) => {
-                    if let Some(&(ends, place)) =
+                    if let Some(&(ends, index)) =
                         self.running.get(&tunnel).filter(|(ends, _)| ends[0] == from)
                     {
-                        outcomes[place] = self.is_present(ends[1]).then_some(outcome);
+                        let limits = [PROCESS_LIMIT.id, SERVER_LIMIT.id];
+                        if let Some(cause) = outcome.causes.iter().find(|cause| limits.contains(&&*cause.id))
+                        {
+                            self.abort_over_limit(
+                                ends[usize::from(cause.side == Side::Remote)],
+                                &cause.summary,
+                            );
+                        }
+                        outcomes[index] = self.is_present(ends[1]).then_some(outcome);
                         self.running.remove(&tunnel);
                     }
                 }
@@ -250,7 +310,11 @@ impl PairTester for AgentPool {
         }
         let elapsed = started.elapsed();
         if !self.is_stopped() {
-            self.give_up(rail, &mut outcomes);
+            self.end_overdue_tests(rail, &mut outcomes);
+        }
+        // Whatever aborted the run may have spoilt any figure of this round.
+        if self.aborted.is_some() {
+            outcomes.fill(None);
         }
         (outcomes, elapsed)
     }
@@ -258,44 +322,15 @@ impl PairTester for AgentPool {
 
 impl Drop for AgentPool {
     fn drop(&mut self) {
-        self.spares.iter().for_each(|spare| drop(spare.outlet().send(&Message::Finish)));
-        (0..self.wires.len() as u32).for_each(|member| self.send(member, Message::Finish));
-        // Each agent hangs up, and its reader then sees ssh out.
+        self.idle.iter().for_each(|rank| drop(rank.sender().send(&Message::Finish)));
+        (0..self.agents.len() as u32).for_each(|member| self.send(member, Message::Finish));
+        // Each agent hangs up on `Finish`, and its reader thread then waits for its ssh to exit.
         let deadline =
             Instant::now() + Duration::from_secs(if interrupt::requested() { 0 } else { 3 }) + 3 * TICK;
-        while self.wires.iter().flatten().any(|wire| !wire.reader.is_finished()) && Instant::now() < deadline
+        while self.agents.iter().flatten().any(|agent| !agent.reader.is_finished())
+            && Instant::now() < deadline
         {
             std::thread::sleep(Duration::from_millis(5));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::fleet::message::Join;
-
-    #[test]
-    fn the_ranks_beside_rank_0_are_one_host_when_nobody_else_reaches_it() {
-        let hosts_joined = |size| {
-            let recruit = |rank| {
-                let (name, [trunk, _]) = (Name::new("n0"), AgentConnection::pair().unwrap());
-                let join = Join {
-                    rank,
-                    size,
-                    job: String::new(),
-                    name: name.clone(),
-                    machine: "m".into(),
-                    address: None,
-                };
-                JoinAttempt { name, joined: Ok((trunk, join)) }
-            };
-            AgentPool::new((0..3).map(recruit).collect())
-                .dismiss()
-                .iter()
-                .filter(|member| member.joined)
-                .count()
-        };
-        assert_eq!([4, 6].map(hosts_joined), [3, 1]);
     }
 }

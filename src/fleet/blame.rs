@@ -4,36 +4,37 @@ use super::culprits::{FaultDirection, Scope, Suspect, Symptom};
 use super::matrix::{PASS, PairResult, RailResults};
 use super::message::{DirectionResult, Load, PairOutcome};
 use super::{Member, folded};
-use crate::diagnose::kinds::{BANDWIDTH_LOW, BELOW_MIN_GBPS, SLOWER_THAN_FLEET, TRANSFER_FAILED};
-use crate::diagnose::setup_fix;
+use crate::diagnose::kinds::{self, BANDWIDTH_LOW, BELOW_MIN_GBPS, SLOWER_THAN_FLEET, TRANSFER_FAILED};
+use crate::diagnose::remedy::{fix_for, setup_fix};
 use crate::median::median;
 use crate::model::fleet::Culprit;
-use crate::model::{Finding, FindingRecord, Severity, Side};
+use crate::model::{Finding, FindingRecord, Severity, Side, Subject};
 use crate::units::figure;
 use std::cmp::Reverse;
 
 pub(super) struct Evidence<'a> {
     pub(super) members: &'a [Member],
-    pub(super) sheet: &'a RailResults,
+    pub(super) matrix: &'a RailResults,
     pub(super) suspect: &'a Suspect,
     /// Named only where there are several, and this is not the same on all.
     pub(super) rail: Option<&'a str>,
 }
 
 /// Of one suspect's cases on all rails, the one that speaks for them.
-pub(super) fn worst<'a, 'b>(cases: &'a [Evidence<'b>]) -> Option<(&'a Evidence<'b>, Finding)> {
-    let judge =
-        |case: &'a Evidence<'b>| (case, case.finding(), case.typical().first().map_or(0.0, |leg| leg.gbps));
-    let mut judged: Vec<_> = cases.iter().map(judge).collect();
+pub(super) fn worst<'a, 'b>(evidence_by_rail: &'a [Evidence<'b>]) -> Option<(&'a Evidence<'b>, Finding)> {
+    let judge = |evidence: &'a Evidence<'b>| {
+        (evidence, evidence.finding(), evidence.typical().first().map_or(0.0, |result| result.gbps))
+    };
+    let mut judged: Vec<_> = evidence_by_rail.iter().map(judge).collect();
     let weight = |finding: &Finding| (Reverse(finding.severity), finding.kind.outcome as u8);
     judged.sort_by(|a, b| weight(&a.1).cmp(&weight(&b.1)).then(a.2.total_cmp(&b.2)));
-    let (case, worst, _) = judged.first()?;
+    let (evidence, worst, _) = judged.first()?;
     let differ =
         judged.iter().any(|(_, other, _)| (other.kind, &other.summary) != (worst.kind, &worst.summary));
-    let rails = judged.iter().filter(|_| differ).take(16).map(|(case, finding, _)| {
-        format!("on rail {}, {}: {}", case.sheet.rail.name, finding.kind.id, finding.summary)
+    let rails = judged.iter().filter(|_| differ).take(16).map(|(evidence, finding, _)| {
+        format!("on rail {}, {}: {}", evidence.matrix.rail.name, finding.kind.id, finding.summary)
     });
-    Some((case, worst.clone().all_evidence(rails)))
+    Some((evidence, worst.clone().all_evidence(rails)))
 }
 
 impl Evidence<'_> {
@@ -42,14 +43,14 @@ impl Evidence<'_> {
     }
 
     fn trials(&self) -> impl Iterator<Item = &PairResult> {
-        self.suspect.trials.iter().map(|&index| &self.sheet.trials[index])
+        self.suspect.trials.iter().map(|&index| &self.matrix.trials[index])
     }
 
     fn diagnosis(&self) -> Option<(&PairResult, &PairOutcome)> {
         self.suspect
             .trials
             .iter()
-            .find_map(|&index| Some((&self.sheet.trials[index], self.sheet.diagnoses.get(&index)?)))
+            .find_map(|&index| Some((&self.matrix.trials[index], self.matrix.diagnoses.get(&index)?)))
     }
 
     /// The diagnosis's root cause, with the host that it lies in, if it lies in one. A cause in a host's
@@ -58,19 +59,20 @@ impl Evidence<'_> {
         let (trial, outcome) = self.diagnosis()?;
         // A failure comes with the hosts' audits, whose warnings did not stop anything.
         let counts = |cause: &&FindingRecord| {
-            self.suspect.trouble == Symptom::Slow || cause.severity == Severity::Error
+            self.suspect.symptom == Symptom::Slow || cause.severity == Severity::Error
         };
-        let mut causes = outcome.causes.iter().filter(counts).map(|cause| (cause, trial.seat(cause)));
+        let mut causes =
+            outcome.causes.iter().filter(counts).map(|cause| (cause, trial.host_at_fault(cause)));
         causes.find(
-            |&(_, seat)| !matches!((&self.suspect.who, seat), (Scope::Host(host), Some(seat)) if *host != seat),
+            |&(_, host_at_fault)| !matches!((&self.suspect.scope, host_at_fault), (Scope::Host(host), Some(host_at_fault)) if *host != host_at_fault),
         )
     }
 
     /// Nobody, where the whole fleet is at fault.
     pub(super) fn culprit(&self, finding: &Finding) -> Option<Culprit> {
         let one_host = if self.rail.is_some() { "port" } else { "host" };
-        let mut way = self.suspect.way(self.sheet);
-        let (host, peer, scope) = match &self.suspect.who {
+        let mut fault_direction = self.suspect.fault_direction(self.matrix);
+        let (host, peer, scope) = match &self.suspect.scope {
             Scope::Everyone => return None,
             Scope::Host(host) => (self.name(*host).into(), None, one_host),
             Scope::Groups(groups) => (
@@ -80,16 +82,21 @@ impl Evidence<'_> {
             ),
             // Two hosts have no third to tell them apart, but the diagnosis may.
             &Scope::Pair([a, b]) => {
-                match self.cause().and_then(|(_, seat)| seat).filter(|_| self.sheet.trials.len() == 1) {
+                match self
+                    .cause()
+                    .and_then(|(_, host_at_fault)| host_at_fault)
+                    .filter(|_| self.matrix.trials.len() == 1)
+                {
                     Some(host) => {
-                        way = None;
+                        fault_direction = None;
                         (self.name(host).into(), None, one_host)
                     }
                     None => (self.name(a).into(), Some(self.name(b).into()), "pair"),
                 }
             }
         };
-        let direction = way.map(|way| ["out", "in", "both"][way as usize].into());
+        let direction =
+            fault_direction.map(|fault_direction| ["out", "in", "both"][fault_direction as usize].into());
         Some(Culprit {
             host,
             peer,
@@ -101,8 +108,8 @@ impl Evidence<'_> {
     }
 
     /// What is wrong, up to the verb: "traffic from a to its partners".
-    fn subject(&self) -> String {
-        let (ours, theirs) = match &self.suspect.who {
+    fn traffic(&self) -> String {
+        let (ours, theirs) = match &self.suspect.scope {
             Scope::Everyone => return "RDMA between all of the hosts".into(),
             Scope::Host(host) => {
                 (self.name(*host).into(), format!("{} other hosts", self.suspect.trials.len()))
@@ -114,7 +121,7 @@ impl Evidence<'_> {
                 (folded(self.members, groups[0].clone()), others.join(" and "))
             }
         };
-        match self.suspect.way(self.sheet) {
+        match self.suspect.fault_direction(self.matrix) {
             Some(FaultDirection::Out) => format!("RDMA from {ours} to {theirs}"),
             Some(FaultDirection::In) => format!("RDMA from {theirs} to {ours}"),
             _ => format!("RDMA between {ours} and {theirs}"),
@@ -122,95 +129,125 @@ impl Evidence<'_> {
     }
 
     pub(super) fn finding(&self) -> Finding {
-        let side = if matches!(self.suspect.who, Scope::Host(_)) { Side::Remote } else { Side::Path };
-        let subject = self.subject() + &self.rail.map(|rail| format!(" on rail {rail}")).unwrap_or_default();
-        let mut finding = match self.suspect.trouble {
+        let side = if matches!(self.suspect.scope, Scope::Host(_)) { Side::Remote } else { Side::Path };
+        let subject = self.traffic() + &self.rail.map(|rail| format!(" on rail {rail}")).unwrap_or_default();
+        let mut finding = match self.suspect.symptom {
             Symptom::Broken => TRANSFER_FAILED.error(side, format!("{subject} fails")),
             Symptom::Slow => self.slowness(side, &subject),
         };
         let alone: usize = self.trials().map(|trial| usize::from(trial.alone)).sum();
         finding.evidence.push(format!("{alone} more tests with nothing else running gave the same"));
         match self.cause() {
-            Some((cause, _)) => finding.kind = cause.kind(),
+            Some((cause, _)) => finding.kind = kinds::by_id(&cause.id).unwrap_or(finding.kind),
             None => finding
                 .evidence
-                .extend(self.sheet.quote_causes(self.members, self.suspect.trials.iter().copied())),
+                .extend(self.matrix.quote_causes(self.members, self.suspect.trials.iter().copied())),
         }
-        let fix = setup_fix(finding.kind.id).map_or_else(|| self.fix(), Into::into);
-        finding.all_evidence(self.testimony()).fix(fix)
+        let subject = self.subject();
+        let fix = match setup_fix(finding.kind.id) {
+            Some(fix) => fix.into(),
+            None => fix_for(finding.kind, &subject).unwrap_or_else(|| self.where_to_look()) + &self.retest(),
+        };
+        finding.all_evidence(self.quoted_diagnosis()).about(subject).fix(fix)
+    }
+
+    /// The host at fault and its port on this rail, if the matrix or the diagnosis singles one out.
+    fn subject(&self) -> Subject {
+        let cause = self.cause();
+        let host = match self.suspect.scope {
+            Scope::Host(host) => Some(host),
+            Scope::Pair(_) => cause.and_then(|(_, host_at_fault)| host_at_fault),
+            Scope::Groups(_) | Scope::Everyone => None,
+        };
+        let port = host.and_then(|host| self.matrix.rail.port(self.members, host as usize));
+        let diagnosed = cause
+            .filter(|(_, host_at_fault)| host_at_fault.is_some())
+            .and_then(|(cause, _)| cause.subject.as_ref());
+        let of_gids = || port?.gids.iter().find_map(|slot| slot.netdev.clone());
+        Subject {
+            host: host.map(|host| self.members[host as usize].name.clone()),
+            device: port.map(|port| port.device.clone()),
+            port: port.map(|port| port.number),
+            interface: diagnosed.and_then(|subject| subject.interface.clone()).or_else(of_gids),
+            rail: Some(self.matrix.rail.name.clone()),
+        }
     }
 
     /// The figures that speak against it, as their trials and senders.
-    fn low_legs(&self) -> impl Iterator<Item = (&PairResult, usize)> {
-        let yardstick = &self.sheet.yardstick;
-        let legs = self.trials().flat_map(|trial| [(trial, 0), (trial, 1)]);
-        legs.filter(move |&(trial, sender)| {
-            let leg = &trial.legs[sender];
-            self.suspect.who == Scope::Everyone && leg.figure().and(yardstick.grade(leg)).is_some()
-                || yardstick.stands_out(leg)
+    fn slow_results(&self) -> impl Iterator<Item = (&PairResult, usize)> {
+        let thresholds = &self.matrix.thresholds;
+        let results = self.trials().flat_map(|trial| [(trial, 0), (trial, 1)]);
+        results.filter(move |&(trial, sender)| {
+            let result = &trial.results[sender];
+            self.suspect.scope == Scope::Everyone && result.figure().and(thresholds.grade(result)).is_some()
+                || thresholds.stands_out(result)
         })
     }
 
     /// The median leg of each direction that is slow, the worse first.
     fn typical(&self) -> Vec<DirectionResult> {
-        let directions: &[_] = match self.suspect.way(self.sheet) {
+        let directions: &[_] = match self.suspect.fault_direction(self.matrix) {
             Some(FaultDirection::Out) => &[Some(true)],
             Some(FaultDirection::In) => &[Some(false)],
             Some(FaultDirection::Both) => &[Some(true), Some(false)],
             None => &[None],
         };
         let middle = |outwards: &Option<bool>| {
-            let legs = self
-                .low_legs()
+            let results = self
+                .slow_results()
                 .filter(|&(trial, sender)| self.suspect.end_in(trial).map(|end| end == sender) == *outwards);
-            let legs: Vec<_> = legs.map(|(trial, sender)| trial.legs[sender]).collect();
-            let gbps = median(&mut legs.iter().map(|leg| leg.gbps).collect::<Vec<_>>())?;
-            legs.into_iter().find(|leg| leg.gbps == gbps)
+            let results: Vec<_> = results.map(|(trial, sender)| trial.results[sender]).collect();
+            let gbps = median(&mut results.iter().map(|result| result.gbps).collect::<Vec<_>>())?;
+            results.into_iter().find(|result| result.gbps == gbps)
         };
-        let mut legs: Vec<_> = directions.iter().filter_map(middle).collect();
-        let grade = |leg: &DirectionResult| Reverse(self.sheet.yardstick.grade(leg));
-        legs.sort_by(|a, b| grade(a).cmp(&grade(b)).then(a.gbps.total_cmp(&b.gbps)));
-        legs
+        let mut results: Vec<_> = directions.iter().filter_map(middle).collect();
+        let grade = |result: &DirectionResult| Reverse(self.matrix.thresholds.grade(result));
+        results.sort_by(|a, b| grade(a).cmp(&grade(b)).then(a.gbps.total_cmp(&b.gbps)));
+        results
     }
 
     /// A figure, and what it falls short of.
-    fn measures(&self, leg: &DirectionResult) -> String {
-        let yardstick = &self.sheet.yardstick;
+    fn measures(&self, result: &DirectionResult) -> String {
+        let thresholds = &self.matrix.thresholds;
         let share = |what: &str, of: f32| {
-            format!("{:.0}% of {what} of {}", (100.0 * leg.gbps / of).floor(), figure(of.into()))
+            format!("{:.0}% of {what} of {}", (100.0 * result.gbps / of).floor(), figure(of.into()))
         };
         let measures = [
-            Some(format!("{} Gb/s", figure(leg.gbps.into()))),
-            yardstick.relative(leg).and(yardstick.median).map(|median| share("the fleet's median", median)),
-            leg.ceiling_gbps.map(|ceiling| share("the ceiling", ceiling)),
-            yardstick.missed_minimum(leg).map(|minimum| format!("below the {minimum} of --min-gbps")),
+            Some(format!("{} Gb/s", figure(result.gbps.into()))),
+            thresholds
+                .relative(result)
+                .and(thresholds.median)
+                .map(|median| share("the fleet's median", median)),
+            result.ceiling_gbps.map(|ceiling| share("the ceiling", ceiling)),
+            thresholds.missed_minimum(result).map(|minimum| format!("below the {minimum} of --min-gbps")),
         ];
         measures.into_iter().flatten().collect::<Vec<_>>().join(", ")
     }
 
     fn slowness(&self, side: Side, subject: &str) -> Finding {
-        let (yardstick, typical) = (&self.sheet.yardstick, self.typical());
-        let leg = typical.first().copied().unwrap_or_default();
-        let kind = match (leg.slowness, yardstick.relative(&leg)) {
+        let (thresholds, typical) = (&self.matrix.thresholds, self.typical());
+        let result = typical.first().copied().unwrap_or_default();
+        let kind = match (result.slowness, thresholds.relative(&result)) {
             (Some(_), _) => &BANDWIDTH_LOW,
             (_, Some(_)) => &SLOWER_THAN_FLEET,
             _ => &BELOW_MIN_GBPS,
         };
-        let mut severity = yardstick.grade(&leg).unwrap_or(Severity::Warning);
-        let mut summary = format!("{subject} reaches {}", self.measures(&leg));
-        if let Some(other) = typical.get(1).filter(|other| other.gbps * PASS > leg.gbps) {
+        let mut severity = thresholds.grade(&result).unwrap_or(Severity::Warning);
+        let mut summary = format!("{subject} reaches {}", self.measures(&result));
+        if let Some(other) = typical.get(1).filter(|other| other.gbps * PASS > result.gbps) {
             summary += &format!("; the other direction reaches {} Gb/s", figure(other.gbps.into()));
         }
         // One figure from a round may be noise, but --min-gbps is a floor for every pair.
-        let worse = self.low_legs().filter(|&(trial, sender)| {
-            let leg = &trial.legs[sender];
-            yardstick.grade(leg) > Some(severity)
-                && (trial.alone > 0 || yardstick.missed_minimum(leg).is_some())
+        let worse = self.slow_results().filter(|&(trial, sender)| {
+            let result = &trial.results[sender];
+            thresholds.grade(result) > Some(severity)
+                && (trial.alone > 0 || thresholds.missed_minimum(result).is_some())
         });
-        if let Some((trial, sender)) = worse.min_by(|a, b| a.0.legs[a.1].gbps.total_cmp(&b.0.legs[b.1].gbps))
+        if let Some((trial, sender)) =
+            worse.min_by(|a, b| a.0.results[a.1].gbps.total_cmp(&b.0.results[b.1].gbps))
         {
             let [from, to] = [sender, 1 - sender].map(|end| self.name(trial.ends[end]));
-            summary += &format!("; from {from} to {to} only {}", self.measures(&trial.legs[sender]));
+            summary += &format!("; from {from} to {to} only {}", self.measures(&trial.results[sender]));
             severity = Severity::Error;
         }
         kind.at(severity, side, summary)
@@ -218,7 +255,7 @@ impl Evidence<'_> {
 
     /// What the pair's client made of it. Its advice is another host's text, so it is quoted and is not the
     /// fix.
-    fn testimony(&self) -> Vec<String> {
+    fn quoted_diagnosis(&self) -> Vec<String> {
         let Some((trial, outcome)) = self.diagnosis() else { return Vec::new() };
         let ([client, server], cause) =
             (trial.ends.map(|end| self.name(end)), self.cause().map(|(cause, _)| cause));
@@ -240,8 +277,9 @@ impl Evidence<'_> {
         lines
     }
 
-    fn fix(&self) -> String {
-        let first = match &self.suspect.who {
+    /// The fix where no diagnosis has named a cause.
+    fn where_to_look(&self) -> String {
+        match &self.suspect.scope {
             Scope::Host(host) => format!(
                 "take {} out of service, and look at its port, cable, switch port and filters",
                 self.name(*host)
@@ -251,12 +289,16 @@ impl Evidence<'_> {
             Scope::Everyone => {
                 "look at what all the hosts share: these options, their settings, and the switches".into()
             }
-        };
+        }
+    }
+
+    /// The end of a fix: the `check` command that repeats one of the bad pairs.
+    fn retest(&self) -> String {
         let example = self.diagnosis().map(|(trial, _)| trial).or(self.trials().next());
         let again = example.map(|trial| {
             let [ours, theirs] =
-                trial.ends.map(|end| self.sheet.rail.picks[end as usize].clone().unwrap_or_default());
-            let Load { mtu, traffic_class, service_level, .. } = self.sheet.load;
+                trial.ends.map(|end| self.matrix.rail.picks[end as usize].clone().unwrap_or_default());
+            let Load { mtu, traffic_class, service_level, .. } = self.matrix.load;
             let flags = [
                 ours.device.map(|device| format!(" -d {device}")),
                 ours.port.filter(|&port| port != 1).map(|port| format!(" -i {port}")),
@@ -276,6 +318,6 @@ impl Evidence<'_> {
                 flags.into_iter().flatten().collect::<String>()
             )
         });
-        first + &again.unwrap_or_default()
+        again.unwrap_or_default()
     }
 }

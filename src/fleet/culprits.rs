@@ -35,55 +35,55 @@ pub(super) enum FaultDirection {
 }
 
 pub(super) struct Suspect {
-    pub(super) who: Scope,
-    pub(super) trouble: Symptom,
+    pub(super) scope: Scope,
+    pub(super) symptom: Symptom,
     /// The bad trials that speak against it.
     pub(super) trials: Vec<usize>,
 }
 
 impl Symptom {
-    fn in_trial(self, sheet: &RailResults, trial: &PairResult) -> bool {
+    fn in_trial(self, matrix: &RailResults, trial: &PairResult) -> bool {
         match self {
             Self::Broken => trial.is_broken(),
-            Self::Slow => trial.legs.iter().any(|leg| sheet.yardstick.stands_out(leg)),
+            Self::Slow => trial.results.iter().any(|result| matrix.thresholds.stands_out(result)),
         }
     }
 
     /// By sender. A test that failed outright does not tell which direction is at fault.
-    pub(super) fn in_legs(self, sheet: &RailResults, trial: &PairResult) -> [bool; 2] {
-        let vague = trial.legs.iter().all(|leg| leg.state == State::Failed);
-        trial.legs.map(|leg: DirectionResult| match self {
-            Self::Broken => !vague && matches!(leg.state, State::Blocked | State::Failed),
-            Self::Slow => sheet.yardstick.stands_out(&leg),
+    pub(super) fn in_directions(self, matrix: &RailResults, trial: &PairResult) -> [bool; 2] {
+        let vague = trial.results.iter().all(|result| result.state == State::Failed);
+        trial.results.map(|result: DirectionResult| match self {
+            Self::Broken => !vague && matches!(result.state, State::Blocked | State::Failed),
+            Self::Slow => matrix.thresholds.stands_out(&result),
         })
     }
 }
 
 impl Suspect {
-    pub(super) fn is_proven(&self, sheet: &RailResults) -> bool {
-        self.trials.iter().map(|&index| usize::from(sheet.trials[index].alone)).sum::<usize>() >= PROOFS
+    pub(super) fn is_proven(&self, matrix: &RailResults) -> bool {
+        self.trials.iter().map(|&index| usize::from(matrix.trials[index].alone)).sum::<usize>() >= PROOFS
     }
 
     /// Which end of `trial` it is, if either.
     pub(super) fn end_in(&self, trial: &PairResult) -> Option<usize> {
-        trial.ends.iter().position(|end| match &self.who {
+        trial.ends.iter().position(|end| match &self.scope {
             Scope::Host(host) | Scope::Pair([host, _]) => end == host,
             Scope::Groups(groups) => groups[0].binary_search(end).is_ok(),
             Scope::Everyone => false,
         })
     }
 
-    pub(super) fn way(&self, sheet: &RailResults) -> Option<FaultDirection> {
+    pub(super) fn fault_direction(&self, matrix: &RailResults) -> Option<FaultDirection> {
         let (mut out, mut back, mut both) = (0, 0, 0);
-        for trial in self.trials.iter().map(|&index| &sheet.trials[index]) {
+        for trial in self.trials.iter().map(|&index| &matrix.trials[index]) {
             if let Some(end) = self.end_in(trial) {
-                let bad = self.trouble.in_legs(sheet, trial);
+                let bad = self.symptom.in_directions(matrix, trial);
                 (out, back) = (out + usize::from(bad[end]), back + usize::from(bad[1 - end]));
                 both += usize::from(bad == [true; 2]);
             }
         }
         // If a host's packets reach anybody, that direction works, and a split explains the rest.
-        if self.trouble == Symptom::Broken && matches!(self.who, Scope::Host(_)) && out.max(back) > both {
+        if self.symptom == Symptom::Broken && matches!(self.scope, Scope::Host(_)) && out.max(back) > both {
             (out, back) = (out - both, back - both);
         }
         // A stray bad figure the other way does not change the picture.
@@ -97,7 +97,7 @@ impl Suspect {
 }
 
 /// The hosts that count, as good pairs connect them: largest group first, each in order.
-pub(super) fn groups(sheet: &RailResults, counts: &[bool], trouble: Symptom) -> Vec<Vec<u32>> {
+pub(super) fn groups(matrix: &RailResults, counts: &[bool], symptom: Symptom) -> Vec<Vec<u32>> {
     let mut leader: Vec<u32> = (0..counts.len() as u32).collect();
     let root = |leader: &mut [u32], mut host: u32| {
         while leader[host as usize] != host {
@@ -106,8 +106,8 @@ pub(super) fn groups(sheet: &RailResults, counts: &[bool], trouble: Symptom) -> 
         }
         host
     };
-    for trial in sheet.trials.iter().filter(|trial| trial.ends.iter().all(|&end| counts[end as usize])) {
-        if !trial.is_broken() && !trouble.in_trial(sheet, trial) {
+    for trial in matrix.trials.iter().filter(|trial| trial.ends.iter().all(|&end| counts[end as usize])) {
+        if !trial.is_broken() && !symptom.in_trial(matrix, trial) {
             let [a, b] = trial.ends.map(|end| root(&mut leader, end));
             leader[a.max(b) as usize] = a.min(b);
         }
@@ -122,28 +122,28 @@ pub(super) fn groups(sheet: &RailResults, counts: &[bool], trouble: Symptom) -> 
 }
 
 /// `present` is by member. The pairs of a host that is gone say nothing of their other ends.
-pub(super) fn find(sheet: &RailResults, present: &[bool]) -> Vec<Suspect> {
+pub(super) fn find(matrix: &RailResults, present: &[bool]) -> Vec<Suspect> {
     let mut counts = present.to_vec();
     [Symptom::Broken, Symptom::Slow]
         .into_iter()
-        .flat_map(|trouble| explain(sheet, &mut counts, trouble))
+        .flat_map(|symptom| explain(matrix, &mut counts, symptom))
         .collect()
 }
 
 /// A host that is blamed counts no longer.
-fn explain(sheet: &RailResults, counts: &mut [bool], trouble: Symptom) -> Vec<Suspect> {
-    let ends = |index: usize| sheet.trials[index].ends.map(|end| end as usize);
+fn explain(matrix: &RailResults, counts: &mut [bool], symptom: Symptom) -> Vec<Suspect> {
+    let ends = |index: usize| matrix.trials[index].ends.map(|end| end as usize);
     let (mut bad, mut good) = (Vec::new(), vec![0; counts.len()]);
-    for (index, trial) in sheet.trials.iter().enumerate() {
-        if ends(index).iter().any(|&end| !counts[end]) || trouble == Symptom::Slow && trial.is_broken() {
+    for (index, trial) in matrix.trials.iter().enumerate() {
+        if ends(index).iter().any(|&end| !counts[end]) || symptom == Symptom::Slow && trial.is_broken() {
             continue;
         }
-        match trouble.in_trial(sheet, trial) {
+        match symptom.in_trial(matrix, trial) {
             true => bad.push(index),
             false => ends(index).into_iter().for_each(|end| good[end] += 1),
         }
     }
-    let suspect = |who, trials| Suspect { who, trouble, trials };
+    let suspect = |scope, trials| Suspect { scope, symptom, trials };
     if bad.len() >= 3 && good.iter().all(|&count| count == 0) {
         return vec![suspect(Scope::Everyone, bad)];
     }
@@ -164,7 +164,7 @@ fn explain(sheet: &RailResults, counts: &mut [bool], trouble: Symptom) -> Vec<Su
         blame(counts, host, against[host].clone());
     }
 
-    let mut groups = groups(sheet, counts, trouble);
+    let mut groups = groups(matrix, counts, symptom);
     groups.retain(|group| group.len() > 1);
     let mut group_of = vec![None; counts.len()];
     for (index, group) in groups.iter().enumerate() {
@@ -196,8 +196,8 @@ fn explain(sheet: &RailResults, counts: &mut [bool], trouble: Symptom) -> Vec<Su
         rest.extend(across);
     }
     suspects.extend(rest.into_iter().map(|index| {
-        let (trial, [a, b]) = (&sheet.trials[index], sheet.trials[index].ends);
-        let pair = match trouble.in_legs(sheet, trial) {
+        let (trial, [a, b]) = (&matrix.trials[index], matrix.trials[index].ends);
+        let pair = match symptom.in_directions(matrix, trial) {
             [true, false] => [a, b],
             [false, true] => [b, a],
             _ => [a.min(b), a.max(b)],

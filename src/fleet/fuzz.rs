@@ -48,9 +48,9 @@ impl PairTester for Agents {
 }
 
 fn outcome(state: &str, gbps: f32) -> serde_json::Value {
-    let leg = |state| json!({ "state": state, "gbps": gbps, "ceiling_gbps": 92.6, "slowness": (gbps < 50.0).then_some("error") });
-    let told = json!([{ "id": "x", "severity": "error", "side": "remote", "summary": "x", "evidence": ["x"], "fix": "x" }]);
-    let outcome = json!({ "legs": [leg("measured"), leg(state)], "mtus": [1024, 1024], "bytes": 1, "causes": told, "remarks": told });
+    let result = |state| json!({ "state": state, "gbps": gbps, "ceiling_gbps": 92.6, "slowness": (gbps < 50.0).then_some("error") });
+    let reported = json!([{ "id": "x", "severity": "error", "side": "remote", "summary": "x", "evidence": ["x"], "fix": "x" }]);
+    let outcome = json!({ "legs": [result("measured"), result(state)], "mtus": [1024, 1024], "bytes": 1, "causes": reported, "remarks": reported });
     json!({ "type": "done", "tunnel": 0, "outcome": outcome })
 }
 
@@ -62,14 +62,14 @@ proptest! {
         (of_census, of_outcomes) in (edits(WORDS), edits(WORDS)),
         hosts in 2..8u32,
         healthy in 0..6usize,
-        (quick, converge) in any::<(bool, bool)>(),
+        (quick, run_incast) in any::<(bool, bool)>(),
     ) {
         let mut members: Vec<_> = (0..hosts).map(|index| member(index, "a b")).collect();
-        let mut census = json!(members[1].census);
-        census["type"] = "census".into();
-        census["firmware"]["a"] = "22.39".into();
-        let Message::HostPorts(census) = spoil(census, &of_census, &[]) else { return Ok(()) };
-        members[1].census = Some(census);
+        let mut host_ports = json!(members[1].host_ports);
+        host_ports["type"] = "census".into();
+        host_ports["firmware"]["a"] = "22.39".into();
+        let Message::HostPorts(host_ports) = spoil(host_ports, &of_census, &[]) else { return Ok(()) };
+        members[1].host_ports = Some(host_ports);
         let mut said = vec![outcome("measured", 90.0); healthy];
         said.extend([outcome("measured", 20.0), outcome("blocked", 90.0)]);
         let outcomes = spoil::<Vec<Message>>(said.into(), &of_outcomes, &[]).into_iter().filter_map(|message| {
@@ -80,15 +80,15 @@ proptest! {
             rails: RailFilter::default(),
             load: Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: 0, service_level: 0, min_gbps: None },
             quick,
-            many_to_one: converge.then(|| members[0].name.clone()),
+            many_to_one: run_incast.then(|| members[0].name.clone()),
             parallel: None,
             retests: 20,
         };
-        let sheets: Vec<_> = rails::find(&members, &plan.rails)
+        let matrices: Vec<_> = rails::find(&members, &plan.rails)
             .into_iter()
-            .map(|rail| rail_test::run(&mut agents, rail, &plan, converge.then_some(0), &|_| {}))
+            .map(|rail| rail_test::run(&mut agents, rail, &plan, run_incast.then_some(0), &|_| {}))
             .collect();
-        let (fleet, findings) = summary::of(&members, &sheets, &plan, false);
+        let (fleet, findings) = summary::of(&members, &matrices, &plan, false);
         let mut document = json!(fleet);
         (document["schema"], document["verdict"], document["findings"]) = (json!(1), json!("fail"), json!(findings));
         check_formats(&Run::read(document.to_string().as_bytes()).unwrap());
@@ -127,8 +127,8 @@ fn a_launcher_gives_a_rank_within_its_job() {
     let placed = std::cell::Cell::new(0);
     proptest!(ProptestConfig::with_cases(2000), |(values in values)| {
         let variable = |name: &str| values[VARIABLES.iter().position(|known| *known == name)?].clone();
-        if let Ok(Some(place)) = launcher::place(variable) {
-            assert!(place.rank < place.size);
+        if let Ok(Some(rank_info)) = launcher::rank_info(variable) {
+            assert!(rank_info.rank < rank_info.size);
             placed.set(placed.get() + 1);
         }
     });

@@ -10,12 +10,12 @@ use std::collections::BTreeSet;
 /// Two pairs often share a host by chance.
 const PAIRS_AGAINST_A_HOST: usize = 3;
 
-/// `is_told` is for a trial and an id that a proven suspect's finding has already.
+/// `already_reported` is for a trial and an id that a proven suspect's finding has already.
 pub(super) fn findings(
     members: &[Member],
-    sheet: &RailResults,
+    matrix: &RailResults,
     rail: Option<&str>,
-    is_told: impl Fn(usize, &str) -> bool,
+    already_reported: impl Fn(usize, &str) -> bool,
 ) -> Vec<(Finding, Vec<Culprit>)> {
     let advice = [
         (
@@ -31,14 +31,14 @@ pub(super) fn findings(
              update the firmware",
         ),
     ];
-    let accuse = |(kind, what, fix): (&'static Kind, &str, &str)| {
-        let untold = sheet.causes.keys().filter(|&&index| !is_told(index, kind.id));
-        let cases: Vec<_> = untold
+    let add_culprit = |(kind, what, fix): (&'static Kind, &str, &str)| {
+        let unreported = matrix.causes.keys().filter(|&&index| !already_reported(index, kind.id));
+        let occurrences: Vec<_> = unreported
             .filter_map(|&index| {
-                Some((&sheet.trials[index], sheet.grave(index).filter(|cause| cause.id == kind.id)?))
+                Some((&matrix.trials[index], matrix.hard_error(index).filter(|cause| cause.id == kind.id)?))
             })
             .collect();
-        let blamed = blamed(&cases);
+        let blamed = blamed(&occurrences);
         let hosts = folded(members, blamed.iter().flat_map(|&(host, peer)| peer.into_iter().chain([host])));
         let place = rail.map(|rail| format!(" on rail {rail}")).unwrap_or_default();
         let side = if blamed.iter().any(|(_, peer)| peer.is_some()) { Side::Path } else { Side::Remote };
@@ -47,10 +47,10 @@ pub(super) fn findings(
         };
         let finding = kind
             .error(side, format!("RDMA with {hosts}{place} {what}"))
-            .all_evidence(cases.iter().take(8).map(quote))
+            .all_evidence(occurrences.iter().take(8).map(quote))
             .evidence(format!(
                 "a later test that passes does not clear this; pairs that showed it: {}",
-                cases.len()
+                occurrences.len()
             ))
             .fix(fix);
         let name = |member: u32| members[member as usize].name.to_string();
@@ -62,19 +62,19 @@ pub(super) fn findings(
             direction: None,
             rail: rail.map(Into::into),
         };
-        (!cases.is_empty()).then(|| (finding, blamed.iter().map(culprit).collect()))
+        (!occurrences.is_empty()).then(|| (finding, blamed.iter().map(culprit).collect()))
     };
-    advice.into_iter().filter_map(accuse).collect()
+    advice.into_iter().filter_map(add_culprit).collect()
 }
 
 /// Hosts where the causes or several pairs point at them, and otherwise the pairs.
-fn blamed(cases: &[(&PairResult, &FindingRecord)]) -> BTreeSet<(u32, Option<u32>)> {
-    let in_all = |host: &u32| cases.iter().all(|(trial, _)| trial.ends.contains(host));
+fn blamed(occurrences: &[(&PairResult, &FindingRecord)]) -> BTreeSet<(u32, Option<u32>)> {
+    let in_all = |host: &u32| occurrences.iter().all(|(trial, _)| trial.ends.contains(host));
     let common =
-        cases.get(PAIRS_AGAINST_A_HOST - 1).and_then(|(trial, _)| trial.ends.into_iter().find(in_all));
+        occurrences.get(PAIRS_AGAINST_A_HOST - 1).and_then(|(trial, _)| trial.ends.into_iter().find(in_all));
     let blame = |(trial, cause): &(&PairResult, &FindingRecord)| {
         let [a, b] = trial.ends;
-        trial.seat(cause).or(common).map_or((a.min(b), Some(a.max(b))), |host| (host, None))
+        trial.host_at_fault(cause).or(common).map_or((a.min(b), Some(a.max(b))), |host| (host, None))
     };
-    cases.iter().map(blame).collect()
+    occurrences.iter().map(blame).collect()
 }

@@ -27,7 +27,7 @@ pub struct RankInfo {
 }
 
 /// `None` if no launcher started this process.
-pub fn place(variable: impl Fn(&str) -> Option<String>) -> Result<Option<RankInfo>, String> {
+pub fn rank_info(variable: impl Fn(&str) -> Option<String>) -> Result<Option<RankInfo>, String> {
     let get = |name: &str| variable(name).filter(|value| !value.is_empty());
     let Some((rank_name, size_name)) =
         LAUNCHERS.into_iter().find(|(rank, size)| get(rank).and(get(size)).is_some())
@@ -76,12 +76,12 @@ pub fn place(variable: impl Fn(&str) -> Option<String>) -> Result<Option<RankInf
 
 #[cfg(test)]
 mod tests {
-    fn place(variables: &str) -> Result<Option<String>, String> {
+    fn rank_info(variables: &str) -> Result<Option<String>, String> {
         let value =
             |name: &str| variables.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
-        Ok(super::place(|name| value(name).map(String::from))?.map(|place| {
-            let coordinator = place.coordinator.map(|target| (target.host, target.port));
-            format!("{}/{} {coordinator:?}", place.rank, place.size)
+        Ok(super::rank_info(|name| value(name).map(String::from))?.map(|rank_info| {
+            let coordinator = rank_info.coordinator.map(|target| (target.host, target.port));
+            format!("{}/{} {coordinator:?}", rank_info.rank, rank_info.size)
         }))
     }
 
@@ -102,9 +102,9 @@ mod tests {
                 r#"1/2 Some(("job-0", Some(29500)))"#,
             ),
         ] {
-            assert_eq!(place(&variables).unwrap().unwrap(), expected, "{variables}");
+            assert_eq!(rank_info(&variables).unwrap().unwrap(), expected, "{variables}");
         }
-        assert_eq!(place("RANK=1"), Ok(None));
+        assert_eq!(rank_info("RANK=1"), Ok(None));
     }
 
     #[test]
@@ -115,7 +115,7 @@ mod tests {
             "RANK=0 WORLD_SIZE=99999999",
             "RANK=0 WORLD_SIZE=2 MASTER_ADDR=-x",
         ] {
-            assert!(place(variables).is_err(), "{variables}");
+            assert!(rank_info(variables).is_err(), "{variables}");
         }
     }
 }

@@ -24,14 +24,14 @@ pub(super) struct PairResult {
     /// The client first.
     pub(super) ends: [u32; 2],
     /// By sender.
-    pub(super) legs: [DirectionResult; 2],
+    pub(super) results: [DirectionResult; 2],
     /// How often it has been tested with nothing else running.
     pub(super) alone: u8,
 }
 
 impl PairResult {
     pub(super) fn is_broken(&self) -> bool {
-        self.legs.iter().any(|leg| leg.figure().is_none())
+        self.results.iter().any(|result| result.figure().is_none())
     }
 
     pub(super) fn names(&self, members: &[Member]) -> String {
@@ -39,7 +39,7 @@ impl PairResult {
     }
 
     /// The host that a cause lies in, if it lies in one.
-    pub(super) fn seat(&self, cause: &FindingRecord) -> Option<u32> {
+    pub(super) fn host_at_fault(&self, cause: &FindingRecord) -> Option<u32> {
         [Side::Local, Side::Remote].iter().position(|&side| side == cause.side).map(|end| self.ends[end])
     }
 }
@@ -55,7 +55,7 @@ pub(super) struct RailResults {
     pub(super) rail: Rail,
     pub(super) load: Load,
     pub(super) trials: Vec<PairResult>,
-    pub(super) yardstick: Thresholds,
+    pub(super) thresholds: Thresholds,
     /// By trial, for those that were explained.
     pub(super) diagnoses: HashMap<usize, PairOutcome>,
     /// By trial: why it broke, where its client said.
@@ -66,28 +66,29 @@ pub(super) struct RailResults {
     pub(super) mtus: Vec<Option<Mtu>>,
     /// By member: the most that a link to any partner could carry, whatever PCIe allows.
     pub(super) link_gbps: Vec<f32>,
-    pub(super) convergence: Option<IncastResult>,
+    pub(super) incast: Option<IncastResult>,
 }
 
 /// No load excuses these, so once is enough and no retest clears them.
-fn is_grave(cause: &FindingRecord) -> bool {
+fn is_hard_error(cause: &FindingRecord) -> bool {
     cause.severity == Severity::Error && [DATA_CORRUPTION.id, ADAPTER_FAULT.id].contains(&cause.id.as_str())
 }
 
 impl RailResults {
     /// A trial keeps its first cause, unless a grave one follows.
     pub(super) fn keep_cause(&mut self, trial: usize, outcome: &PairOutcome) {
-        let broken = outcome.legs.iter().any(|leg| leg.figure().is_none());
-        let Some(cause) = outcome.causes.first().filter(|_| broken && self.grave(trial).is_none()) else {
+        let broken = outcome.results.iter().any(|result| result.figure().is_none());
+        let Some(cause) = outcome.causes.first().filter(|_| broken && self.hard_error(trial).is_none())
+        else {
             return;
         };
-        if is_grave(cause) || !self.causes.contains_key(&trial) && self.causes.len() < MOST_CAUSES {
+        if is_hard_error(cause) || !self.causes.contains_key(&trial) && self.causes.len() < MOST_CAUSES {
             self.causes.insert(trial, cause.clone());
         }
     }
 
-    pub(super) fn grave(&self, trial: usize) -> Option<&FindingRecord> {
-        self.causes.get(&trial).filter(|cause| is_grave(cause))
+    pub(super) fn hard_error(&self, trial: usize) -> Option<&FindingRecord> {
+        self.causes.get(&trial).filter(|cause| is_hard_error(cause))
     }
 
     /// One line for each sort of cause that these trials had.
@@ -120,26 +121,26 @@ impl Thresholds {
     /// host.
     pub(super) fn new(trials: &[PairResult], hosts: usize, cpu_bound: bool, minimum: Option<f32>) -> Self {
         let (mut by_host, mut low, mut all) = (vec![Vec::new(); hosts], 0, 0);
-        let mut yardstick = Self { median: None, minimum, cpu_bound, all_low: false };
+        let mut thresholds = Self { median: None, minimum, cpu_bound, all_low: false };
         for trial in trials {
-            for leg in trial.legs.iter().filter(|leg| leg.figure().is_some()) {
-                trial.ends.iter().for_each(|&end| by_host[end as usize].push(leg.gbps));
-                (low, all) = (low + usize::from(yardstick.absolute(leg).is_some()), all + 1);
+            for result in trial.results.iter().filter(|result| result.figure().is_some()) {
+                trial.ends.iter().for_each(|&end| by_host[end as usize].push(result.gbps));
+                (low, all) = (low + usize::from(thresholds.absolute(result).is_some()), all + 1);
             }
         }
-        yardstick.median =
+        thresholds.median =
             median(&mut by_host.iter_mut().filter_map(|figures| median(figures)).collect::<Vec<_>>());
         // Of three hosts, one that is slow both ways makes two figures in three low.
-        yardstick.all_low = 4 * low > 3 * all;
-        yardstick
+        thresholds.all_low = 4 * low > 3 * all;
+        thresholds
     }
 
-    pub(super) fn absolute(&self, leg: &DirectionResult) -> Option<Severity> {
-        leg.slowness.max(self.missed_minimum(leg).map(|_| Severity::Error))
+    pub(super) fn absolute(&self, result: &DirectionResult) -> Option<Severity> {
+        result.slowness.max(self.missed_minimum(result).map(|_| Severity::Error))
     }
 
-    pub(super) fn missed_minimum(&self, leg: &DirectionResult) -> Option<f32> {
-        self.minimum.filter(|&minimum| leg.gbps < minimum)
+    pub(super) fn missed_minimum(&self, result: &DirectionResult) -> Option<f32> {
+        self.minimum.filter(|&minimum| result.gbps < minimum)
     }
 
     /// The median, or the ceiling where that is lower: such a link is only of another kind than the rest.
@@ -147,10 +148,10 @@ impl Thresholds {
         self.median.map(|median| ceiling_gbps.map_or(median, |ceiling| ceiling.min(median)))
     }
 
-    pub(super) fn relative(&self, leg: &DirectionResult) -> Option<Severity> {
-        let expected = self.expected(leg.ceiling_gbps)?;
-        match leg.gbps / expected {
-            ..WARN if leg.gbps < WARN * (expected - leg.others_gbps) => Some(Severity::Error),
+    pub(super) fn relative(&self, result: &DirectionResult) -> Option<Severity> {
+        let expected = self.expected(result.ceiling_gbps)?;
+        match result.gbps / expected {
+            ..WARN if result.gbps < WARN * (expected - result.others_gbps) => Some(Severity::Error),
             ..WARN => Some(Severity::Warning),
             // CPUs differ by more than links do.
             ..PASS if !self.cpu_bound => Some(Severity::Warning),
@@ -159,8 +160,8 @@ impl Thresholds {
     }
 
     /// Two hosts have only their faster direction for a median, and on a CPU one sample of it may be luck.
-    pub(super) fn revise(&mut self, legs: &[DirectionResult; 2]) {
-        let faster = legs[0].figure().zip(legs[1].figure()).map(|(one, other)| one.max(other));
+    pub(super) fn revise(&mut self, results: &[DirectionResult; 2]) {
+        let faster = results[0].figure().zip(results[1].figure()).map(|(one, other)| one.max(other));
         if let Some(faster) = faster.filter(|_| self.cpu_bound) {
             self.median = self.median.map(|median| median.min(faster));
         }
@@ -173,11 +174,17 @@ impl Thresholds {
             (HashSet::new(), HashSet::new(), Vec::new(), Vec::new());
         for trial in trials.iter().filter(|trial| !trial.is_broken()) {
             let before = low.len();
-            low.extend(trial.legs.iter().filter(|leg| self.absolute(leg).is_some()).map(|leg| leg.gbps));
+            low.extend(
+                trial
+                    .results
+                    .iter()
+                    .filter(|result| self.absolute(result).is_some())
+                    .map(|result| result.gbps),
+            );
             hosts.extend(trial.ends);
             if low.len() == before {
                 healthy.extend(trial.ends);
-                good.extend(trial.legs.map(|leg| leg.gbps));
+                good.extend(trial.results.map(|result| result.gbps));
             }
         }
         let bar = PASS * median(&mut good).unwrap_or(0.0);
@@ -186,14 +193,14 @@ impl Thresholds {
         healthy.len() >= 3 && 4 * healthy.len() >= hosts.len() && 10 * clearly_low >= 9 * low.len()
     }
 
-    pub(super) fn grade(&self, leg: &DirectionResult) -> Option<Severity> {
-        leg.figure().map_or(Some(Severity::Error), |_| self.absolute(leg).max(self.relative(leg)))
+    pub(super) fn grade(&self, result: &DirectionResult) -> Option<Severity> {
+        result.figure().map_or(Some(Severity::Error), |_| self.absolute(result).max(self.relative(result)))
     }
 
     /// Whether a figure is slow in a way that sets it apart from the fleet.
-    pub(super) fn stands_out(&self, leg: &DirectionResult) -> bool {
-        leg.figure().is_some()
-            && (self.relative(leg).is_some() || !self.all_low && self.absolute(leg).is_some())
+    pub(super) fn stands_out(&self, result: &DirectionResult) -> bool {
+        result.figure().is_some()
+            && (self.relative(result).is_some() || !self.all_low && self.absolute(result).is_some())
     }
 }
 
@@ -202,28 +209,34 @@ mod tests {
     use super::*;
     use crate::model::fleet::State;
 
-    fn leg(gbps: f32) -> DirectionResult {
+    fn result(gbps: f32) -> DirectionResult {
         DirectionResult { state: State::Measured, gbps, ..DirectionResult::default() }
     }
 
-    fn of_two(legs: [f32; 2], cpu_bound: bool) -> Thresholds {
-        Thresholds::new(&[PairResult { ends: [0, 1], legs: legs.map(leg), alone: 0 }], 2, cpu_bound, None)
+    fn of_two(results: [f32; 2], cpu_bound: bool) -> Thresholds {
+        Thresholds::new(
+            &[PairResult { ends: [0, 1], results: results.map(result), alone: 0 }],
+            2,
+            cpu_bound,
+            None,
+        )
     }
 
     #[test]
     fn one_lucky_sample_does_not_condemn_the_other_direction() {
         let after = |retest: [f32; 2]| {
-            let mut yardstick = of_two([2.0, 1.0], true);
-            yardstick.revise(&retest.map(leg));
-            yardstick.relative(&leg(1.0))
+            let mut thresholds = of_two([2.0, 1.0], true);
+            thresholds.revise(&retest.map(result));
+            thresholds.relative(&result(1.0))
         };
         assert_eq!([after([1.1, 1.0]), after([1.9, 1.0])], [None, Some(Severity::Error)]);
     }
 
     #[test]
     fn a_host_that_runs_a_job_only_warns() {
-        let relative =
-            |others_gbps| of_two([90.0, 90.0], false).relative(&DirectionResult { others_gbps, ..leg(45.0) });
+        let relative = |others_gbps| {
+            of_two([90.0, 90.0], false).relative(&DirectionResult { others_gbps, ..result(45.0) })
+        };
         assert_eq!([relative(0.0), relative(45.0)], [Some(Severity::Error), Some(Severity::Warning)]);
     }
 }

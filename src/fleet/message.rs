@@ -1,12 +1,14 @@
 //! What a coordinator and its agents tell each other.
 //!
-//! This is a released interface: later versions may add messages and optional fields, and change nothing.
+//! All ranks of a run are one version, so these may change, with a new `Capabilities::for_mesh`. Only `Join`
+//! and `Finish` must stay readable, so that a rank of another version can be refused by name.
 
 use crate::host::inventory::Inventory;
 use crate::model::fleet::State;
-use crate::model::{FindingRecord, Severity};
+use crate::model::{FindingRecord, Resources, Severity};
 use crate::name::Name;
 use crate::path::PortFilter;
+use crate::peer::Capabilities;
 use rdmakit_verbs::Mtu;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -19,8 +21,14 @@ use std::time::Duration;
 pub(super) enum Message {
     /// An agent's first.
     Join(Join),
-    TakeCensus {
+    /// Answered by `HostPorts`, or by `OverLimit` if the agent's limits do not leave what it `needs`.
+    ListPorts {
         soft: bool,
+        needs: Resources,
+    },
+    /// The agent is short of descriptors or threads.
+    OverLimit {
+        what: String,
     },
     HostPorts(HostPorts),
     /// Be the client of a test.
@@ -53,7 +61,7 @@ pub(super) enum Message {
     /// A signal has told the agent to stop.
     Leaving,
     Finish,
-    /// One of a later version, which is skipped.
+    /// A message of another version.
     #[serde(other)]
     Unknown,
 }
@@ -67,6 +75,8 @@ pub(super) struct Join {
     /// Equal for ranks that see the same ports.
     pub(super) machine: String,
     pub(super) address: Option<IpAddr>,
+    #[serde(default)]
+    pub(super) capabilities: Capabilities,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -95,7 +105,7 @@ pub(super) enum Purpose {
     /// The same, and find out why if it is broken or slow, which takes longer.
     Explain,
     /// Only towards the server, and together with others.
-    Converge,
+    Incast,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -128,7 +138,7 @@ impl DirectionResult {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct PairOutcome {
     /// By sender.
-    pub(super) legs: [DirectionResult; 2],
+    pub(super) results: [DirectionResult; 2],
     pub(super) mtus: Option<[Mtu; 2]>,
     /// The payload that the ports and cables alone would allow, in large messages.
     pub(super) link_gbps: Option<f32>,

@@ -4,8 +4,8 @@ use super::message::{DirectionResult, Load, PairOutcome, Purpose, Task};
 use crate::bench::Settings;
 use crate::diagnose;
 use crate::diagnose::kinds::*;
-use crate::diagnose::speed::{JudgedMeasurement, SEVERAL_QPS};
-use crate::job::{Findings, Job, JobSpec};
+use crate::diagnose::speed::JudgedMeasurement;
+use crate::job::{BandwidthTest, Findings, Job, JobSpec};
 use crate::model::fleet::State;
 use crate::model::{Direction, Finding, FindingRecord, Limit, Mode, Op, Pair, ProbeResult, Severity};
 use crate::path::Ceiling;
@@ -34,7 +34,7 @@ pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) 
         outcome.mtus = Some(job.path.ends.each().map(|(_, end)| end.port.active_mtu));
         outcome.link_gbps = Ceiling::of(&job.path, 64 << 10).map(|ceiling| ceiling.link_gbps as f32);
         match task.purpose {
-            Purpose::Converge => converge(&mut job, load, &mut outcome, await_others),
+            Purpose::Incast => run_incast(&mut job, load, &mut outcome, await_others),
             purpose => both_ways(&mut job, load, &mut outcome, purpose == Purpose::Explain),
         }
     });
@@ -57,7 +57,7 @@ fn measure(job: &mut Job, settings: &Settings) -> Result<JudgedMeasurement, Find
     job.measure(settings, &AtomicU64::new(0))
 }
 
-fn leg(rated: &JudgedMeasurement) -> DirectionResult {
+fn direction_result(rated: &JudgedMeasurement) -> DirectionResult {
     DirectionResult {
         state: State::Measured,
         gbps: rated.measurement.gbps() as f32,
@@ -67,13 +67,8 @@ fn leg(rated: &JudgedMeasurement) -> DirectionResult {
     }
 }
 
-/// Whether several queue pairs should be tried before this figure counts against the link.
-fn is_wanting(leg: &DirectionResult, software: bool, min_gbps: Option<f32>) -> bool {
-    leg.slowness.is_some() || !software && min_gbps.is_some_and(|minimum| leg.gbps < minimum)
-}
-
 /// The two directions, if the probe shows that at least one is dead.
-fn dead_legs(probe: &ProbeResult) -> Option<[DirectionResult; 2]> {
+fn dead_directions(probe: &ProbeResult) -> Option<[DirectionResult; 2]> {
     let fates = probe.each().map(|(_, fate)| fate);
     let silent = fates.iter().all(|fate| fate.fault.as_ref().is_some_and(|fault| fault.is_silence()));
     let state = |arrived| if arrived { State::Unanswered } else { State::Blocked };
@@ -83,29 +78,28 @@ fn dead_legs(probe: &ProbeResult) -> Option<[DirectionResult; 2]> {
 }
 
 fn both_ways(job: &mut Job, load: Load, outcome: &mut PairOutcome, explain: bool) -> Result<(), Findings> {
-    if let Some(legs) = job.probe()?.as_ref().and_then(dead_legs) {
-        outcome.legs = legs;
+    if let Some(results) = job.probe()?.as_ref().and_then(dead_directions) {
+        outcome.results = results;
         if !explain {
             return Ok(());
         }
     }
-    let mut results = Vec::new();
+    let mut measured = Vec::new();
     for (index, direction) in [Direction::Forward, Direction::Reverse].into_iter().enumerate() {
-        let usual = settings(job, load, direction);
-        measure(job, &Settings { verify: true, depth: Some(2), limit: Limit::count(2), ..usual.clone() })?;
-        let mut rated = measure(job, &usual)?;
-        if is_wanting(&leg(&rated), job.path.is_software(), load.min_gbps) {
-            let many = measure(job, &Settings { qps: SEVERAL_QPS, ..usual })?;
-            if many.measurement.gbps() > rated.measurement.gbps() {
-                rated = many;
-            }
-        }
-        job.listen(&mut rated);
-        outcome.legs[index] = leg(&rated);
-        results.push(rated);
+        let test = BandwidthTest {
+            settings: settings(job, load, direction),
+            verified_messages: 2,
+            other_flows: 0,
+            round_trip: None,
+            min_gbps: load.min_gbps.map(Into::into),
+            measure: &measure,
+        };
+        let (rated, _) = test.run(job)?;
+        outcome.results[index] = direction_result(&rated);
+        measured.push(rated);
     }
     if explain {
-        explain_figures(job, load, &results, outcome);
+        explain_figures(job, load, &measured, outcome);
     }
     Ok(())
 }
@@ -127,7 +121,7 @@ fn explain_figures(job: &mut Job, load: Load, results: &[JudgedMeasurement], out
     }
 }
 
-fn converge(
+fn run_incast(
     job: &mut Job,
     load: Load,
     outcome: &mut PairOutcome,
@@ -137,7 +131,7 @@ fn converge(
     let settings = Settings { events: true, ..settings(job, load, Direction::Forward) };
     await_others();
     let rated = measure(job, &settings)?;
-    outcome.legs[0] = leg(&rated);
+    outcome.results[0] = direction_result(&rated);
     outcome.bytes = rated.measurement.completed.saturating_mul(load.size.into());
     Ok(())
 }
@@ -157,7 +151,7 @@ mod tests {
             .plan(path.ends.local.port.limits, false);
         let whole =
             Span { messages: gbps * 1_000_000_000 / u64::from(size), elapsed: Duration::from_secs(8) };
-        leg(&JudgedMeasurement::new(
+        direction_result(&JudgedMeasurement::new(
             &path,
             Measurement::new(plan.unwrap(), InitiatorStats { whole, ..InitiatorStats::default() }, None),
         ))
@@ -166,14 +160,5 @@ mod tests {
     #[test]
     fn small_messages_are_not_held_to_the_ceiling() {
         assert_eq!([256, 65_536].map(|size| measured(size, 10).slowness), [None, Some(Severity::Error)]);
-    }
-
-    #[test]
-    fn a_figure_below_the_minimum_gets_more_queue_pairs() {
-        let full = measured(65_536, 90);
-        assert_eq!(
-            [None, Some(80.0), Some(150.0)].map(|minimum| is_wanting(&full, false, minimum)),
-            [false, false, true]
-        );
     }
 }

@@ -14,7 +14,7 @@ const MOST_BRIDGING_ROUNDS: usize = 16;
 /// How many pairs are tested alone when the whole fleet is slow.
 const SAMPLES: usize = 2;
 /// Many senders take longer to settle than one.
-const CONVERGENCE_FACTOR: u32 = 8;
+const INCAST_TIME_FACTOR: u32 = 8;
 
 /// The hosts, as a campaign needs them.
 pub(super) trait PairTester {
@@ -33,48 +33,48 @@ pub(super) trait PairTester {
 }
 
 struct RailTest<'a, F> {
-    field: &'a mut F,
+    tester: &'a mut F,
     plan: &'a MeshPlan,
     progress: &'a dyn Fn(&str),
-    sheet: RailResults,
+    matrix: RailResults,
 }
 
 pub(super) fn run(
-    field: &mut impl PairTester,
+    tester: &mut impl PairTester,
     rail: Rail,
     plan: &MeshPlan,
     target: Option<u32>,
     progress: &dyn Fn(&str),
 ) -> RailResults {
-    let sheet = RailResults {
+    let matrix = RailResults {
         mtus: vec![None; rail.picks.len()],
         link_gbps: vec![0.0; rail.picks.len()],
         rail,
         load: plan.load,
         trials: Vec::new(),
-        yardstick: Thresholds::default(),
+        thresholds: Thresholds::default(),
         diagnoses: HashMap::new(),
         causes: BTreeMap::new(),
         cleared: Vec::new(),
-        convergence: None,
+        incast: None,
     };
-    let mut campaign = RailTest { field, plan, progress, sheet };
-    campaign.rounds(plan.quick || target.is_some());
-    campaign.prove_suspects();
-    campaign.sheet.convergence = target.and_then(|target| campaign.converge(target));
-    campaign.sheet
+    let mut test = RailTest { tester, plan, progress, matrix };
+    test.rounds(plan.quick || target.is_some());
+    test.prove_suspects();
+    test.matrix.incast = target.and_then(|target| test.run_incast(target));
+    test.matrix
 }
 
 impl<F: PairTester> RailTest<'_, F> {
     fn say(&self, what: &str) {
-        (self.progress)(&format!("rail {}: {what}", self.sheet.rail.name));
+        (self.progress)(&format!("rail {}: {what}", self.matrix.rail.name));
     }
 
     /// By member: whether it is there, with a port on this rail.
     fn present(&self) -> Vec<bool> {
         (0..)
-            .zip(&self.sheet.rail.picks)
-            .map(|(member, pick)| pick.is_some() && self.field.is_present(member))
+            .zip(&self.matrix.rail.picks)
+            .map(|(member, pick)| pick.is_some() && self.tester.is_present(member))
             .collect()
     }
 
@@ -83,10 +83,10 @@ impl<F: PairTester> RailTest<'_, F> {
     }
 
     fn rounds(&mut self, quick: bool) {
-        let (hosts, members) = (self.hosts(), self.sheet.rail.picks.len());
+        let (hosts, members) = (self.hosts(), self.matrix.rail.picks.len());
         let rounds = schedule::rounds(hosts.len(), quick);
         for (index, &round) in rounds.iter().enumerate() {
-            if self.field.is_stopped() {
+            if self.tester.is_stopped() {
                 break;
             }
             self.say(&format!("round {} of {}", index + 1, rounds.len()));
@@ -94,16 +94,16 @@ impl<F: PairTester> RailTest<'_, F> {
         }
         // Figures taken alone are higher wherever pairs share something, and must not raise the bar for the
         // rest.
-        let cpu_bound = self.sheet.rail.software || self.plan.load.size < LINK_FILLING_SIZE;
-        self.sheet.yardstick =
-            Thresholds::new(&self.sheet.trials, members, cpu_bound, self.plan.load.min_gbps);
+        let cpu_bound = self.matrix.rail.software || self.plan.load.size < LINK_FILLING_SIZE;
+        self.matrix.thresholds =
+            Thresholds::new(&self.matrix.trials, members, cpu_bound, self.plan.load.min_gbps);
         self.sample_if_all_low();
-        for trouble in [Symptom::Broken, Symptom::Slow].into_iter().filter(|_| quick) {
+        for symptom in [Symptom::Broken, Symptom::Slow].into_iter().filter(|_| quick) {
             for _ in 0..MOST_BRIDGING_ROUNDS {
-                let groups = culprits::groups(&self.sheet, &self.present(), trouble);
+                let groups = culprits::groups(&self.matrix, &self.present(), symptom);
                 let pairs =
-                    schedule::bridges(&groups, self.sheet.trials.iter().map(|trial| trial.ends), members);
-                if pairs.is_empty() || self.field.is_stopped() {
+                    schedule::bridges(&groups, self.matrix.trials.iter().map(|trial| trial.ends), members);
+                if pairs.is_empty() || self.tester.is_stopped() {
                     break;
                 }
                 self.say("more partners for the hosts in doubt");
@@ -114,15 +114,15 @@ impl<F: PairTester> RailTest<'_, F> {
 
     fn round(&mut self, pairs: &[[u32; 2]]) {
         // Pairs on one machine would compete for its processors or its port.
-        let width = self.plan.parallel.unwrap_or(if self.field.is_one_machine() { 1 } else { usize::MAX });
+        let width = self.plan.parallel.unwrap_or(if self.tester.is_one_machine() { 1 } else { usize::MAX });
         for pairs in pairs.chunks(width) {
-            let (outcomes, _) = self.field.test(&self.sheet.rail, pairs, Purpose::Measure, self.plan.load);
+            let (outcomes, _) = self.tester.test(&self.matrix.rail, pairs, Purpose::Measure, self.plan.load);
             for (&ends, outcome) in pairs.iter().zip(outcomes) {
                 let Some(outcome) = outcome else { continue };
-                self.sheet.keep_cause(self.sheet.trials.len(), &outcome);
-                self.sheet.trials.push(PairResult { ends, legs: outcome.legs, alone: 0 });
+                self.matrix.keep_cause(self.matrix.trials.len(), &outcome);
+                self.matrix.trials.push(PairResult { ends, results: outcome.results, alone: 0 });
                 for (side, end) in ends.map(|end| end as usize).into_iter().enumerate() {
-                    let RailResults { mtus, link_gbps, .. } = &mut self.sheet;
+                    let RailResults { mtus, link_gbps, .. } = &mut self.matrix;
                     mtus[end] = outcome.mtus.map(|mtus| mtus[side]).or(mtus[end]);
                     link_gbps[end] = link_gbps[end].max(outcome.link_gbps.unwrap_or(0.0));
                 }
@@ -134,17 +134,17 @@ impl<F: PairTester> RailTest<'_, F> {
     /// suspect.
     fn prove_suspects(&mut self) {
         let mut budget = self.plan.retests;
-        while budget > 0 && !self.field.is_stopped() {
-            let mut suspects = culprits::find(&self.sheet, &self.present());
-            suspects.retain(|suspect| !suspect.is_proven(&self.sheet));
-            suspects.sort_by_key(|suspect| matches!(suspect.who, Scope::Pair(_)));
+        while budget > 0 && !self.tester.is_stopped() {
+            let mut suspects = culprits::find(&self.matrix, &self.present());
+            suspects.retain(|suspect| !suspect.is_proven(&self.matrix));
+            suspects.sort_by_key(|suspect| matches!(suspect.scope, Scope::Pair(_)));
             // Each of them takes two, and half a proof is worth nothing.
             suspects.truncate(budget.div_ceil(2));
             if suspects.is_empty() {
                 return;
             }
             for suspect in suspects {
-                let explained = suspect.trials.iter().any(|index| self.sheet.diagnoses.contains_key(index));
+                let explained = suspect.trials.iter().any(|index| self.matrix.diagnoses.contains_key(index));
                 // From both ends of the list, so that the two seldom share a host.
                 let mut trials = suspect.trials;
                 if explained {
@@ -152,8 +152,8 @@ impl<F: PairTester> RailTest<'_, F> {
                 }
                 // The worst first, since a figure that was never taken alone does not set the severity.
                 let urgency = |&&index: &&usize| {
-                    let PairResult { legs, alone, .. } = &self.sheet.trials[index];
-                    (*alone, Reverse(legs.iter().map(|leg| self.sheet.yardstick.grade(leg)).max()))
+                    let PairResult { results, alone, .. } = &self.matrix.trials[index];
+                    (*alone, Reverse(results.iter().map(|result| self.matrix.thresholds.grade(result)).max()))
                 };
                 if let Some(&index) = trials.iter().min_by_key(urgency) {
                     self.retest(index, if explained { Purpose::Measure } else { Purpose::Explain });
@@ -164,55 +164,56 @@ impl<F: PairTester> RailTest<'_, F> {
     }
 
     fn sample_if_all_low(&mut self) {
-        let RailResults { trials, yardstick, .. } = &self.sheet;
+        let RailResults { trials, thresholds, .. } = &self.matrix;
         let typical = |trial: &PairResult| {
             !trial.is_broken()
-                && trial.legs.iter().any(|leg| yardstick.absolute(leg).is_some())
-                && !trial.legs.iter().any(|leg| yardstick.stands_out(leg))
+                && trial.results.iter().any(|result| thresholds.absolute(result).is_some())
+                && !trial.results.iter().any(|result| thresholds.stands_out(result))
         };
         let samples: Vec<_> = (0..trials.len())
-            .filter(|&index| yardstick.all_low && typical(&trials[index]))
+            .filter(|&index| thresholds.all_low && typical(&trials[index]))
             .take(SAMPLES)
             .collect();
         samples.into_iter().for_each(|index| self.retest(index, Purpose::Explain));
         // Where a sample recovers, the fabric cannot carry a whole round, and the good pairs are only
         // neighbours.
-        let RailResults { trials, yardstick, cleared, .. } = &mut self.sheet;
-        yardstick.all_low = yardstick.all_low && !(cleared.is_empty() && yardstick.has_healthy_part(trials));
+        let RailResults { trials, thresholds, cleared, .. } = &mut self.matrix;
+        thresholds.all_low =
+            thresholds.all_low && !(cleared.is_empty() && thresholds.has_healthy_part(trials));
     }
 
     fn retest(&mut self, index: usize, purpose: Purpose) {
         self.say("testing a suspect pair alone");
-        let before = self.sheet.trials[index];
-        let (mut outcomes, _) = self.field.test(&self.sheet.rail, &[before.ends], purpose, self.plan.load);
+        let before = self.matrix.trials[index];
+        let (mut outcomes, _) = self.tester.test(&self.matrix.rail, &[before.ends], purpose, self.plan.load);
         let Some(outcome) = outcomes.pop().flatten() else { return };
-        self.sheet.keep_cause(index, &outcome);
-        if self.sheet.trials.len() == 1 {
-            self.sheet.yardstick.revise(&outcome.legs);
+        self.matrix.keep_cause(index, &outcome);
+        if self.matrix.trials.len() == 1 {
+            self.matrix.thresholds.revise(&outcome.results);
         }
-        let trial = &mut self.sheet.trials[index];
+        let trial = &mut self.matrix.trials[index];
         // Noise only ever lowers a figure, so the best one is the link's.
-        for (old, new) in trial.legs.iter_mut().zip(outcome.legs) {
+        for (old, new) in trial.results.iter_mut().zip(outcome.results) {
             if old.figure().zip(new.figure()).is_none_or(|(old, new)| new > old) {
                 *old = new;
             }
         }
         // Proof of one kind of trouble is no proof of the other.
         trial.alone = if trial.is_broken() == before.is_broken() { trial.alone.saturating_add(1) } else { 1 };
-        if trial.legs.iter().all(|leg| self.sheet.yardstick.grade(leg).is_none()) {
-            if self.sheet.grave(index).is_none() {
-                self.sheet.cleared.push((index, before.is_broken()));
+        if trial.results.iter().all(|result| self.matrix.thresholds.grade(result).is_none()) {
+            if self.matrix.hard_error(index).is_none() {
+                self.matrix.cleared.push((index, before.is_broken()));
             }
         } else if purpose == Purpose::Explain {
-            self.sheet.diagnoses.insert(index, outcome);
+            self.matrix.diagnoses.insert(index, outcome);
         }
     }
 
     /// Senders that are at fault by themselves are left out, as they would pass for victims of the load.
-    fn converge(&mut self, target: u32) -> Option<IncastResult> {
+    fn run_incast(&mut self, target: u32) -> Option<IncastResult> {
         let mut senders = self.hosts();
-        for suspect in culprits::find(&self.sheet, &self.present()) {
-            senders.retain(|sender| match &suspect.who {
+        for suspect in culprits::find(&self.matrix, &self.present()) {
+            senders.retain(|sender| match &suspect.scope {
                 Scope::Host(host) => sender != host,
                 Scope::Pair(pair) => {
                     !pair.contains(&target) || pair.iter().all(|end| end != sender || *end == target)
@@ -226,13 +227,17 @@ impl<F: PairTester> RailTest<'_, F> {
         senders.remove(senders.iter().position(|&sender| sender == target)?);
         self.say("many senders to one");
         let pairs: Vec<_> = senders.iter().map(|&sender| [sender, target]).collect();
-        let load = Load { time: self.plan.load.time * CONVERGENCE_FACTOR, ..self.plan.load };
-        let (outcomes, elapsed) = self.field.test(&self.sheet.rail, &pairs, Purpose::Converge, load);
+        let load = Load { time: self.plan.load.time * INCAST_TIME_FACTOR, ..self.plan.load };
+        let (outcomes, elapsed) = self.tester.test(&self.matrix.rail, &pairs, Purpose::Incast, load);
         let senders: Vec<_> = senders
             .into_iter()
             .zip(outcomes)
             .filter_map(|(sender, outcome)| Some((sender, outcome?)))
             .collect();
-        (!senders.is_empty() && !self.field.is_stopped()).then_some(IncastResult { target, senders, elapsed })
+        (!senders.is_empty() && !self.tester.is_stopped()).then_some(IncastResult {
+            target,
+            senders,
+            elapsed,
+        })
     }
 }

@@ -53,7 +53,7 @@ impl Rail {
 }
 
 pub(super) fn ports(member: &Member) -> &[UsablePort] {
-    member.census.as_ref().map_or(&[], |census| &census.inventory.ports)
+    member.host_ports.as_ref().map_or(&[], |host_ports| &host_ports.inventory.ports)
 }
 
 /// An address shows that somebody means to use the port.
@@ -65,9 +65,9 @@ pub(super) fn has_address(port: &UsablePort) -> bool {
 
 /// Its active ports in the order of their names, less the RoCE ports that nobody gave an address, unless
 /// those are all.
-pub(super) fn in_use<'a>(member: &'a Member, wanted: &RailFilter) -> Vec<&'a UsablePort> {
+pub(super) fn in_use<'a>(member: &'a Member, filter: &RailFilter) -> Vec<&'a UsablePort> {
     let mut active: Vec<_> =
-        ports(member).iter().filter(|port| port.state == PortState::Active && wanted.allows(port)).collect();
+        ports(member).iter().filter(|port| port.state == PortState::Active && filter.allows(port)).collect();
     let addressed = |port: &&UsablePort| port.link_layer != LinkLayer::Ethernet || has_address(port);
     if active.iter().any(addressed) {
         active.retain(addressed);
@@ -80,20 +80,20 @@ fn pick(port: &UsablePort, gid_index: Option<u8>) -> PortFilter {
     PortFilter { device: Some(port.device.clone()), port: Some(port.number), gid_index }
 }
 
-pub(super) fn find(members: &[Member], wanted: &RailFilter) -> Vec<Rail> {
-    let mut found = match &wanted.subnets[..] {
-        [] => by_name(members, wanted),
-        subnets => subnets.iter().map(|&subnet| by_subnet(members, wanted, subnet)).collect(),
+pub(super) fn find(members: &[Member], filter: &RailFilter) -> Vec<Rail> {
+    let mut found = match &filter.subnets[..] {
+        [] => by_name(members, filter),
+        subnets => subnets.iter().map(|&subnet| by_subnet(members, filter, subnet)).collect(),
     };
     // With no port in use, a test of the user's picks lets the diagnosis say why.
     if found.is_empty() {
         found.push((
-            wanted.pick.device.as_ref().map_or("any".into(), Name::to_string),
-            vec![Some(wanted.pick.clone()); members.len()],
+            filter.pick.device.as_ref().map_or("any".into(), Name::to_string),
+            vec![Some(filter.pick.clone()); members.len()],
         ));
     }
     let rail = |(name, picks)| {
-        let rail = Rail { name, picks, soft: wanted.is_soft(), software: false };
+        let rail = Rail { name, picks, soft: filter.is_soft(), software: false };
         let software = (0..members.len())
             .filter_map(|member| rail.port(members, member))
             .any(|port| port.kind != DeviceKind::Adapter);
@@ -104,7 +104,7 @@ pub(super) fn find(members: &[Member], wanted: &RailFilter) -> Vec<Rail> {
 
 fn by_subnet(
     members: &[Member],
-    wanted: &RailFilter,
+    filter: &RailFilter,
     (network, len): (IpAddr, u8),
 ) -> (String, Vec<Option<PortFilter>>) {
     let inside = |ip| same_subnet(ip, network, len);
@@ -115,14 +115,14 @@ fn by_subnet(
     };
     let picks = members
         .iter()
-        .map(|member| ports(member).iter().filter(|port| wanted.allows(port)).find_map(on_rail));
+        .map(|member| ports(member).iter().filter(|port| filter.allows(port)).find_map(on_rail));
     (format!("{network}/{len}"), picks.collect())
 }
 
 /// A name that most hosts use is a rail, so a host that has lost an adapter does not shift its others.
 /// Hosts that name their ports otherwise fill the rails in order.
-fn by_name(members: &[Member], wanted: &RailFilter) -> Vec<(String, Vec<Option<PortFilter>>)> {
-    let mut spare: Vec<_> = members.iter().map(|member| in_use(member, wanted)).collect();
+fn by_name(members: &[Member], filter: &RailFilter) -> Vec<(String, Vec<Option<PortFilter>>)> {
+    let mut spare: Vec<_> = members.iter().map(|member| in_use(member, filter)).collect();
     let mut counts: Vec<_> = spare.iter().map(Vec::len).filter(|&count| count > 0).collect();
     counts.sort_unstable();
     let mut uses: BTreeMap<String, usize> = BTreeMap::new();
@@ -136,17 +136,25 @@ fn by_name(members: &[Member], wanted: &RailFilter) -> Vec<(String, Vec<Option<P
         uses.into_iter().filter(|(name, uses)| is_rail(name, *uses)).map(|(name, _)| name).collect();
     names.sort_by_cached_key(|name| natural(name));
     spare.iter_mut().for_each(|ports| ports.retain(|port| !names.contains(&port.to_string())));
-    let usual = counts.get(counts.len().saturating_sub(1) / 2).copied().unwrap_or(0);
+    // Where half of the hosts have more ports than the rest, as one of two hosts may, the rest have lost one.
+    let usual = counts.get(counts.len() / 2).copied().unwrap_or(0);
     names.extend((names.len()..usual).map(|index| format!("#{}", index + 1)));
     let rail = |name: String| {
         let picks = members.iter().zip(&mut spare).map(|(member, spare)| {
             let port = named(member, &name).or_else(|| (!spare.is_empty()).then(|| spare.remove(0)));
             // A host with no port at all is tested as it is, so that the diagnosis says what it lacks.
-            let bare = member.census.is_some() && ports(member).is_empty();
-            port.map(|port| pick(port, wanted.pick.gid_index)).or(bare.then(|| wanted.pick.clone()))
+            let bare = member.host_ports.is_some() && ports(member).is_empty();
+            port.map(|port| pick(port, filter.pick.gid_index)).or(bare.then(|| filter.pick.clone()))
         });
-        let picks = picks.collect();
-        (if wanted.is_soft() { SOFT.into() } else { name }, picks)
+        let picks: Vec<_> = picks.collect();
+        let mut ports = picks
+            .iter()
+            .flatten()
+            .filter_map(|pick| Some(format!("{}/{}", pick.device.as_ref()?, pick.port?)));
+        // A rail that was filled in order takes its ports' name, if they all have the same.
+        let shared = ports.next().filter(|first| name.starts_with('#') && ports.all(|port| port == *first));
+        let name = shared.unwrap_or(name);
+        (if filter.is_soft() { SOFT.into() } else { name }, picks)
     };
     names.into_iter().map(rail).collect()
 }
@@ -157,12 +165,12 @@ mod tests {
     use crate::fleet::tests::member;
 
     /// Each host is its devices, with `!` before one that is down.
-    fn rails(hosts: &[&str], wanted: &RailFilter) -> Vec<String> {
+    fn rails(hosts: &[&str], filter: &RailFilter) -> Vec<String> {
         let members: Vec<_> = (0..).zip(hosts).map(|(index, devices)| member(index, devices)).collect();
         let device = |pick: &Option<PortFilter>| {
             pick.as_ref().and_then(|pick| pick.device.as_ref()).map_or("-".into(), Name::to_string)
         };
-        find(&members, wanted)
+        find(&members, filter)
             .iter()
             .map(|rail| rail.picks.iter().map(device).collect::<Vec<_>>().join(" "))
             .collect()
@@ -174,13 +182,14 @@ mod tests {
         assert_eq!(rails(&["a b", "a b", "b", "!a b"], &any), ["a a - a", "b b b b"]);
         assert_eq!(rails(&["a b", "a b", "x2 x10"], &any), ["a a x2", "b b x10"]);
         assert_eq!(rails(&["a", "x"], &any), ["a x"]);
+        assert_eq!(rails(&["a b", "b"], &any), ["b b", "a -"]);
         assert_eq!(rails(&["a b", "a !b"], &any), ["a a", "b b"]);
         assert_eq!(rails(&["a !b", "a !b", "a b"], &any), ["a a a"]);
     }
 
     #[test]
     fn a_subnet_is_a_rail_of_the_ports_that_are_in_it() {
-        let wanted = RailFilter { subnets: vec![("10.1.0.0".parse().unwrap(), 16)], ..RailFilter::default() };
-        assert_eq!(rails(&["a b", "b", "a"], &wanted), ["b b -"]);
+        let filter = RailFilter { subnets: vec![("10.1.0.0".parse().unwrap(), 16)], ..RailFilter::default() };
+        assert_eq!(rails(&["a b", "b", "a"], &filter), ["b b -"]);
     }
 }

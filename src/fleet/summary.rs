@@ -17,34 +17,43 @@ const LEAST_SHARE: f32 = 0.1;
 
 struct Summary<'a> {
     members: &'a [Member],
-    sheets: &'a [RailResults],
+    matrices: &'a [RailResults],
     present: Vec<bool>,
     fleet: Fleet,
     findings: Vec<Finding>,
 }
 
+/// The record of a run that was aborted through no host's fault: the hosts and the figures, and no culprit.
+pub(super) fn without_verdicts(members: &[Member], matrices: &[RailResults]) -> Fleet {
+    // With no host counted as present, pairs that failed unconfirmed are left out.
+    let present = vec![false; members.len()];
+    let mut summary = Summary { members, matrices, present, fleet: Fleet::default(), findings: Vec::new() };
+    summary.record();
+    summary.fleet
+}
+
 pub(super) fn of(
     members: &[Member],
-    sheets: &[RailResults],
+    matrices: &[RailResults],
     plan: &MeshPlan,
     stopped: bool,
 ) -> (Fleet, Vec<Finding>) {
-    let present = members.iter().map(|member| member.gone.is_none()).collect();
-    let mut summary = Summary { members, sheets, present, fleet: Fleet::default(), findings: Vec::new() };
+    let present = members.iter().map(Member::is_present).collect();
+    let mut summary = Summary { members, matrices, present, fleet: Fleet::default(), findings: Vec::new() };
     summary.record();
     summary.suspects();
-    for sheet in sheets {
-        summary.missing_ports(sheet);
-        summary.whole_fleet(sheet);
-        summary.cleared(sheet);
-        sheet.convergence.iter().for_each(|convergence| summary.convergence(sheet, convergence));
-        summary.findings.extend(survey::differences(members, sheet));
+    for matrix in matrices {
+        summary.missing_ports(matrix);
+        summary.whole_fleet(matrix);
+        summary.cleared(matrix);
+        matrix.incast.iter().for_each(|incast| summary.incast(matrix, incast));
+        summary.findings.extend(survey::differences(members, matrix));
     }
     summary.absent();
     let Summary { fleet, mut findings, .. } = summary;
-    findings.extend(survey::narrow_pcie(members, sheets));
-    findings.extend(survey::untested_ports(members, sheets, &plan.rails));
-    if plan.load.size < LINK_FILLING_SIZE && sheets.iter().any(|sheet| !sheet.rail.software) {
+    findings.extend(survey::narrow_pcie(members, matrices));
+    findings.extend(survey::untested_ports(members, matrices, &plan.rails));
+    if plan.load.size < LINK_FILLING_SIZE && matrices.iter().any(|matrix| !matrix.rail.software) {
         let summary = format!(
             "messages of {} bytes do not fill a link, so the figures are not held to their ceilings",
             plan.load.size
@@ -53,7 +62,7 @@ pub(super) fn of(
     }
     if stopped {
         findings.push(diagnose::connect::interrupted());
-    } else if plan.many_to_one.is_some() && fleet.many_to_one.len() < sheets.len() {
+    } else if plan.many_to_one.is_some() && fleet.many_to_one.len() < matrices.len() {
         let summary =
             "the many-to-one load was left out where its receiver, or every sender, was missing or at fault";
         findings.push(
@@ -70,16 +79,16 @@ impl<'a> Summary<'a> {
         self.members[member as usize].name.to_string()
     }
 
-    fn rail_name(&self, sheet: &'a RailResults) -> Option<&'a str> {
-        (self.sheets.len() > 1).then_some(&sheet.rail.name)
+    fn rail_name(&self, matrix: &'a RailResults) -> Option<&'a str> {
+        (self.matrices.len() > 1).then_some(&matrix.rail.name)
     }
 
     fn record(&mut self) {
-        let (members, sheets, fleet) = (self.members, self.sheets, &mut self.fleet);
+        let (members, matrices, fleet) = (self.members, self.matrices, &mut self.fleet);
         for (index, member) in members.iter().enumerate() {
-            let ports = sheets
-                .iter()
-                .filter_map(|sheet| Some((sheet.rail.name.clone(), survey::facts(members, sheet, index)?)));
+            let ports = matrices.iter().filter_map(|matrix| {
+                Some((matrix.rail.name.clone(), survey::facts(members, matrix, index)?))
+            });
             fleet.hosts.push(HostRecord {
                 name: member.name.to_string(),
                 lost: member.gone.is_some(),
@@ -87,75 +96,78 @@ impl<'a> Summary<'a> {
             });
             fleet.pairs.hosts.push(member.name.to_string());
         }
-        for (rail, sheet) in (0..=u8::MAX).zip(sheets) {
-            let name = sheet.rail.name.clone();
+        for (rail, matrix) in (0..=u8::MAX).zip(matrices) {
+            let name = matrix.rail.name.clone();
             fleet.pairs.rails.push(name.clone());
             fleet.rails.push(RailRecord {
                 name,
-                median_gbps: sheet.yardstick.median,
-                software: sheet.rail.software,
+                median_gbps: matrix.thresholds.median,
+                software: matrix.rail.software,
             });
-            fleet.pairs.cells.reserve_exact(2 * sheet.trials.len());
-            for (index, trial) in sheet.trials.iter().enumerate() {
-                let grave = sheet.grave(index).is_some();
+            fleet.pairs.cells.reserve_exact(2 * matrix.trials.len());
+            for (index, trial) in matrix.trials.iter().enumerate() {
+                let hard_error = matrix.hard_error(index).is_some();
                 // A test that broke as its host was dying says nothing about the path.
                 if trial.is_broken()
-                    && !grave
+                    && !hard_error
                     && trial.alone == 0
                     && trial.ends.iter().any(|&end| !self.present[end as usize])
                 {
                     continue;
                 }
-                let legs = if grave && !trial.is_broken() { Default::default() } else { trial.legs };
-                fleet.pairs.cells.extend(legs.iter().enumerate().map(|(sender, leg)| Cell {
+                let results =
+                    if hard_error && !trial.is_broken() { Default::default() } else { trial.results };
+                fleet.pairs.cells.extend(results.iter().enumerate().map(|(sender, result)| Cell {
                     from: trial.ends[sender],
                     to: trial.ends[1 - sender],
                     rail,
-                    state: leg.state,
-                    verdict: match sheet.yardstick.grade(leg) {
+                    state: result.state,
+                    verdict: match matrix.thresholds.grade(result) {
                         None => Verdict::Pass,
                         Some(Severity::Error) => Verdict::Fail,
                         Some(_) => Verdict::Warn,
                     },
                     alone: trial.alone > 0,
-                    gbps: leg.figure(),
-                    ceiling_gbps: leg.ceiling_gbps,
+                    gbps: result.figure(),
+                    ceiling_gbps: result.ceiling_gbps,
                 }));
             }
         }
     }
 
-    fn accuse(&mut self, case: &Evidence<'_>, finding: Finding) {
-        self.fleet.culprits.extend(case.culprit(&finding));
+    fn add_culprit(&mut self, evidence: &Evidence<'_>, finding: Finding) {
+        self.fleet.culprits.extend(evidence.culprit(&finding));
         self.findings.push(finding);
     }
 
     /// The same suspect on every rail is one culprit, and not one for each port.
     fn suspects(&mut self) {
         let (mut proven, mut doubts) = (Vec::new(), Vec::new());
-        for sheet in self.sheets {
-            let (sure, unsure): (Vec<_>, Vec<_>) = culprits::find(sheet, &self.present)
+        for matrix in self.matrices {
+            let (sure, unsure): (Vec<_>, Vec<_>) = culprits::find(matrix, &self.present)
                 .into_iter()
-                .partition(|suspect| suspect.is_proven(sheet));
-            self.grave(sheet, &sure);
-            proven.extend(sure.into_iter().map(|suspect| (sheet, suspect.way(sheet), suspect)));
-            doubts.extend(self.unproven(sheet, &unsure));
+                .partition(|suspect| suspect.is_proven(matrix));
+            self.hard_error(matrix, &sure);
+            proven.extend(sure.into_iter().map(|suspect| (matrix, suspect.fault_direction(matrix), suspect)));
+            doubts.extend(self.unproven(matrix, &unsure));
         }
         let members = self.members;
-        for (index, (sheet, way, suspect)) in proven.iter().enumerate() {
-            let same = |(_, other_way, other): &(_, _, Suspect)| {
-                (&other.who, other.trouble, other_way) == (&suspect.who, suspect.trouble, way)
+        for (index, (matrix, fault_direction, suspect)) in proven.iter().enumerate() {
+            let same = |(_, other_direction, other): &(_, _, Suspect)| {
+                (&other.scope, other.symptom, other_direction)
+                    == (&suspect.scope, suspect.symptom, fault_direction)
             };
             let alike = proven.iter().filter(|other| same(other));
-            let cases: Vec<_> =
-                alike.map(|(sheet, _, suspect)| Evidence { members, sheet, suspect, rail: None }).collect();
-            if cases.len() < self.sheets.len() {
-                let case = Evidence { members, sheet, suspect, rail: self.rail_name(sheet) };
-                self.accuse(&case, case.finding());
-            } else if let Some((case, finding)) =
-                (proven.iter().position(same) == Some(index)).then(|| blame::worst(&cases)).flatten()
+            let evidence_by_rail: Vec<_> =
+                alike.map(|(matrix, _, suspect)| Evidence { members, matrix, suspect, rail: None }).collect();
+            if evidence_by_rail.len() < self.matrices.len() {
+                let evidence = Evidence { members, matrix, suspect, rail: self.rail_name(matrix) };
+                self.add_culprit(&evidence, evidence.finding());
+            } else if let Some((evidence, finding)) = (proven.iter().position(same) == Some(index))
+                .then(|| blame::worst(&evidence_by_rail))
+                .flatten()
             {
-                self.accuse(case, finding);
+                self.add_culprit(evidence, finding);
             }
         }
         // The first error sets the exit status, and an untested host must not hide another's dead link.
@@ -163,38 +175,40 @@ impl<'a> Summary<'a> {
         self.findings.extend(doubts);
     }
 
-    fn grave(&mut self, sheet: &'a RailResults, proven: &[Suspect]) {
-        let mut told = HashMap::new();
+    fn hard_error(&mut self, matrix: &'a RailResults, proven: &[Suspect]) {
+        let mut reported = HashMap::new();
         for suspect in proven {
             let trials: Vec<_> =
-                suspect.trials.iter().filter(|&&index| sheet.grave(index).is_some()).collect();
+                suspect.trials.iter().filter(|&&index| matrix.hard_error(index).is_some()).collect();
             if !trials.is_empty() {
-                let id = Evidence { members: self.members, sheet, suspect, rail: None }.finding().kind.id;
-                told.extend(trials.into_iter().map(|&index| (index, id)));
+                let id = Evidence { members: self.members, matrix, suspect, rail: None }.finding().kind.id;
+                reported.extend(trials.into_iter().map(|&index| (index, id)));
             }
         }
-        let is_told = |index: usize, id: &str| told.get(&index).is_some_and(|told| *told == id);
-        for (finding, culprits) in hard_errors::findings(self.members, sheet, self.rail_name(sheet), is_told)
+        let already_reported =
+            |index: usize, id: &str| reported.get(&index).is_some_and(|reported| *reported == id);
+        for (finding, culprits) in
+            hard_errors::findings(self.members, matrix, self.rail_name(matrix), already_reported)
         {
             self.fleet.culprits.extend(culprits);
             self.findings.push(finding);
         }
     }
 
-    fn examples(&self, sheet: &RailResults, trials: impl Iterator<Item = usize>) -> String {
-        let pair = |index: usize| sheet.trials[index].names(self.members);
+    fn examples(&self, matrix: &RailResults, trials: impl Iterator<Item = usize>) -> String {
+        let pair = |index: usize| matrix.trials[index].names(self.members);
         format!("such as {}", trials.take(5).map(pair).collect::<Vec<_>>().join(", "))
     }
 
     /// A pair that does not work at all fails the run, proven or not; it only names nobody.
-    fn unproven(&self, sheet: &RailResults, suspects: &[Suspect]) -> Option<Finding> {
-        let broken = suspects.iter().any(|suspect| suspect.trouble == Symptom::Broken);
+    fn unproven(&self, matrix: &RailResults, suspects: &[Suspect]) -> Option<Finding> {
+        let broken = suspects.iter().any(|suspect| suspect.symptom == Symptom::Broken);
         let trials = || suspects.iter().flat_map(|suspect| suspect.trials.iter().copied());
         let summary = format!(
             "{} pairs on rail {} were slow or failed, and were not tested alone often enough to blame \
              anybody",
             trials().count(),
-            sheet.rail.name
+            matrix.rail.name
         );
         let finding = SUSPECTS_UNCONFIRMED.at(
             if broken { Severity::Error } else { Severity::Warning },
@@ -203,33 +217,33 @@ impl<'a> Summary<'a> {
         );
         (!suspects.is_empty()).then(|| {
             finding
-                .evidence(self.examples(sheet, trials()))
-                .all_evidence(sheet.quote_causes(self.members, trials()))
+                .evidence(self.examples(matrix, trials()))
+                .all_evidence(matrix.quote_causes(self.members, trials()))
                 .fix("let it finish, or raise --retests")
         })
     }
 
-    fn cleared(&mut self, sheet: &RailResults) {
-        if sheet.cleared.is_empty() {
+    fn cleared(&mut self, matrix: &RailResults) {
+        if matrix.cleared.is_empty() {
             return;
         }
-        let trials = || sheet.cleared.iter().map(|&(index, _)| index);
-        let broken = sheet.cleared.iter().any(|&(_, broken)| broken);
-        let (severity, what) = match (broken, sheet.yardstick.all_low) {
+        let trials = || matrix.cleared.iter().map(|&(index, _)| index);
+        let broken = matrix.cleared.iter().any(|&(_, broken)| broken);
+        let (severity, what) = match (broken, matrix.thresholds.all_low) {
             (true, _) => (Severity::Warning, "failed or were slow"),
             (_, true) => (Severity::Warning, "were slow, like most,"),
             _ => (Severity::Note, "were slow"),
         };
         let summary = format!(
             "{} pairs on rail {} {what} in their round, and passed alone",
-            sheet.cleared.len(),
-            sheet.rail.name
+            matrix.cleared.len(),
+            matrix.rail.name
         );
         self.findings.push(
             PASSES_ALONE
                 .at(severity, Side::Path, summary)
-                .evidence(self.examples(sheet, trials()))
-                .all_evidence(sheet.quote_causes(self.members, trials()))
+                .evidence(self.examples(matrix, trials()))
+                .all_evidence(matrix.quote_causes(self.members, trials()))
                 .fix(
                     "pairs may share a link between switches, or processors, or the fault may come and go; \
                      --parallel 1 runs one at a time",
@@ -238,20 +252,20 @@ impl<'a> Summary<'a> {
     }
 
     /// Where nearly all figures are low, and stayed so alone, no host is to blame.
-    fn whole_fleet(&mut self, sheet: &'a RailResults) {
-        let yardstick = &sheet.yardstick;
+    fn whole_fleet(&mut self, matrix: &'a RailResults) {
+        let thresholds = &matrix.thresholds;
         let low = |&index: &usize| {
-            let trial = &sheet.trials[index];
+            let trial = &matrix.trials[index];
             !trial.is_broken()
-                && !trial.legs.iter().any(|leg| yardstick.stands_out(leg))
-                && trial.legs.iter().any(|leg| yardstick.grade(leg).is_some())
+                && !trial.results.iter().any(|result| thresholds.stands_out(result))
+                && trial.results.iter().any(|result| thresholds.grade(result).is_some())
         };
-        let trials = (0..sheet.trials.len()).filter(|index| yardstick.all_low && low(index)).collect();
-        let suspect = Suspect { who: Scope::Everyone, trouble: Symptom::Slow, trials };
-        if suspect.trials.iter().any(|&index| sheet.trials[index].alone > 0) {
-            let case =
-                Evidence { members: self.members, sheet, suspect: &suspect, rail: self.rail_name(sheet) };
-            self.accuse(&case, case.finding());
+        let trials = (0..matrix.trials.len()).filter(|index| thresholds.all_low && low(index)).collect();
+        let suspect = Suspect { scope: Scope::Everyone, symptom: Symptom::Slow, trials };
+        if suspect.trials.iter().any(|&index| matrix.trials[index].alone > 0) {
+            let evidence =
+                Evidence { members: self.members, matrix, suspect: &suspect, rail: self.rail_name(matrix) };
+            self.add_culprit(&evidence, evidence.finding());
         }
     }
 
@@ -271,12 +285,12 @@ impl<'a> Summary<'a> {
         self.findings.push(finding);
     }
 
-    fn missing_ports(&mut self, sheet: &'a RailResults) {
-        let counted = |&member: &u32| self.members[member as usize].census.is_some();
+    fn missing_ports(&mut self, matrix: &'a RailResults) {
+        let counted = |&member: &u32| self.members[member as usize].host_ports.is_some();
         let (without, with): (Vec<_>, Vec<_>) = (0..self.members.len() as u32)
             .filter(counted)
-            .partition(|&member| sheet.rail.picks[member as usize].is_none());
-        let rail = &sheet.rail.name;
+            .partition(|&member| matrix.rail.picks[member as usize].is_none());
+        let rail = &matrix.rail.name;
         if with.is_empty() && !without.is_empty() {
             let finding = NO_SUCH_DEVICE.error(Side::Both, format!("no host has an RDMA port on {rail}"));
             self.findings.push(finding.fix("`rdmakit devices` lists a host's ports and their addresses"));
@@ -285,7 +299,7 @@ impl<'a> Summary<'a> {
                 Side::Remote,
                 format!("no port for rail {rail} on {}", folded(self.members, without.clone())),
             );
-            self.blame_hosts(&without, self.rail_name(sheet), finding.fix("run `rdmakit doctor` there"));
+            self.blame_hosts(&without, self.rail_name(matrix), finding.fix("run `rdmakit doctor` there"));
         }
     }
 
@@ -305,24 +319,29 @@ impl<'a> Summary<'a> {
         let has_met = self.members.iter().filter(|member| member.joined).count() >= 2;
         for (why, hosts) in alike.into_values() {
             let summary = format!("{}: {}", folded(self.members, hosts.clone()), why.summary);
-            self.blame_hosts(if has_met { &hosts } else { &[] }, None, Finding { summary, ..why.clone() });
+            let is_their_fault = has_met && *why.kind != UNSUPPORTED;
+            self.blame_hosts(
+                if is_their_fault { &hosts } else { &[] },
+                None,
+                Finding { summary, ..why.clone() },
+            );
         }
     }
 
-    fn convergence(&mut self, sheet: &RailResults, IncastResult { target, senders, elapsed }: &IncastResult) {
+    fn incast(&mut self, matrix: &RailResults, IncastResult { target, senders, elapsed }: &IncastResult) {
         let bits: f64 = senders.iter().map(|(_, outcome)| 8.0 * outcome.bytes as f64).sum();
-        let (to, rail) = (self.name(*target), sheet.rail.name.clone());
+        let (to, rail) = (self.name(*target), matrix.rail.name.clone());
         let total = (bits / 1e9 / elapsed.as_secs_f64().max(1e-3)) as f32;
         let starves =
             |figure: Option<f32>| figure.is_none_or(|gbps| gbps < LEAST_SHARE * total / senders.len() as f32);
         let victims: Vec<_> =
-            senders.iter().filter(|(_, outcome)| starves(outcome.legs[0].figure())).collect();
+            senders.iter().filter(|(_, outcome)| starves(outcome.results[0].figure())).collect();
         // The total counts setting up and reporting as time, so only the senders' own rates can show a
         // collapse.
-        let legs = || senders.iter().map(|(_, outcome)| outcome.legs[0]);
-        let sum = total.max(legs().filter_map(|leg| leg.figure()).sum());
-        let ceiling = legs().filter_map(|leg| leg.ceiling_gbps).reduce(f32::max);
-        let alone = sheet.yardstick.expected(ceiling).filter(|&alone| sum < WARN * alone);
+        let results = || senders.iter().map(|(_, outcome)| outcome.results[0]);
+        let sum = total.max(results().filter_map(|result| result.figure()).sum());
+        let ceiling = results().filter_map(|result| result.ceiling_gbps).reduce(f32::max);
+        let alone = matrix.thresholds.expected(ceiling).filter(|&alone| sum < WARN * alone);
         let symptoms = [
             alone.map(|alone| {
                 format!(
@@ -343,7 +362,7 @@ impl<'a> Summary<'a> {
                 .map(|cause| format!("{}: {}", cause.id, cause.summary)),
         ];
         if symptoms.iter().any(Option::is_some) {
-            let failed = victims.iter().any(|(_, outcome)| outcome.legs[0].figure().is_none());
+            let failed = victims.iter().any(|(_, outcome)| outcome.results[0].figure().is_none());
             let summary = format!("{} senders at once do badly towards {to} on rail {rail}", senders.len());
             self.findings.push(
                 INCAST_COLLAPSE
@@ -355,8 +374,10 @@ impl<'a> Summary<'a> {
                     )),
             );
         }
-        let senders =
-            senders.iter().map(|(sender, outcome)| (self.name(*sender), outcome.legs[0].figure())).collect();
+        let senders = senders
+            .iter()
+            .map(|(sender, outcome)| (self.name(*sender), outcome.results[0].figure()))
+            .collect();
         self.fleet.many_to_one.push(ManyToOne { to, rail, total_gbps: total, senders });
     }
 }

@@ -21,13 +21,13 @@ const COMPARED: [(&str, Severity, Fact); 4] = [
     ("firmware", Severity::Note, |port| port.firmware.clone()),
 ];
 
-pub(super) fn facts(members: &[Member], sheet: &RailResults, member: usize) -> Option<fleet::PortSummary> {
-    let port = sheet.rail.port(members, member)?;
+pub(super) fn facts(members: &[Member], matrix: &RailResults, member: usize) -> Option<fleet::PortSummary> {
+    let port = matrix.rail.port(members, member)?;
     let firmware =
-        members[member].census.as_ref()?.firmware.get(&port.device).filter(|version| !version.is_empty());
+        members[member].host_ports.as_ref()?.firmware.get(&port.device).filter(|version| !version.is_empty());
     // A port that is down reports a rate and an MTU that it does not have.
     let active = port.state == PortState::Active;
-    let mtu = sheet.mtus[member].or((active && port.kind != DeviceKind::Soft).then_some(port.active_mtu));
+    let mtu = matrix.mtus[member].or((active && port.kind != DeviceKind::Soft).then_some(port.active_mtu));
     Some(fleet::PortSummary {
         device: port.device.to_string(),
         port: port.number,
@@ -38,8 +38,8 @@ pub(super) fn facts(members: &[Member], sheet: &RailResults, member: usize) -> O
     })
 }
 
-pub(super) fn differences(members: &[Member], sheet: &RailResults) -> Vec<Finding> {
-    let all: Vec<_> = (0..members.len()).map(|member| facts(members, sheet, member)).collect();
+pub(super) fn differences(members: &[Member], matrix: &RailResults) -> Vec<Finding> {
+    let all: Vec<_> = (0..members.len()).map(|member| facts(members, matrix, member)).collect();
     let compare = |(what, severity, fact): (&str, Severity, Fact)| {
         let mut by_value: BTreeMap<String, Vec<u32>> = BTreeMap::new();
         for (member, value) in
@@ -49,7 +49,7 @@ pub(super) fn differences(members: &[Member], sheet: &RailResults) -> Vec<Findin
         }
         let mut kinds: Vec<_> = by_value.into_iter().collect();
         kinds.sort_by_key(|(_, hosts)| std::cmp::Reverse(hosts.len()));
-        let ([(_, most), (_, next), ..], rail) = (&kinds[..], &sheet.rail.name) else { return None };
+        let ([(_, most), (_, next), ..], rail) = (&kinds[..], &matrix.rail.name) else { return None };
         let summary = if most.len() > next.len() {
             let odd = folded(members, kinds[1..].iter().flat_map(|(_, hosts)| hosts.clone()));
             format!("the {what} of {odd} on rail {rail} differs from the rest")
@@ -85,12 +85,12 @@ impl ValueCounts {
 }
 
 /// Such a link lowers the ceiling, so no figure shows it, and nor does a comparison if all hosts have it.
-pub(super) fn narrow_pcie(members: &[Member], sheets: &[RailResults]) -> Option<Finding> {
+pub(super) fn narrow_pcie(members: &[Member], matrices: &[RailResults]) -> Option<Finding> {
     let mut narrow = ValueCounts::default();
-    for (sheet, member) in
-        sheets.iter().flat_map(|sheet| (0..members.len()).map(move |member| (sheet, member)))
+    for (matrix, member) in
+        matrices.iter().flat_map(|matrix| (0..members.len()).map(move |member| (matrix, member)))
     {
-        let (Some(port), free) = (sheet.rail.port(members, member), f64::from(sheet.link_gbps[member]))
+        let (Some(port), free) = (matrix.rail.port(members, member), f64::from(matrix.link_gbps[member]))
         else {
             continue;
         };
@@ -116,21 +116,21 @@ pub(super) fn narrow_pcie(members: &[Member], sheets: &[RailResults]) -> Option<
 /// them.
 pub(super) fn untested_ports(
     members: &[Member],
-    sheets: &[RailResults],
-    wanted: &RailFilter,
+    matrices: &[RailResults],
+    filter: &RailFilter,
 ) -> Vec<Finding> {
     let [mut unmanaged, mut down, mut active] = <[ValueCounts; 3]>::default();
-    for (index, member) in members.iter().enumerate().filter(|_| wanted.subnets.is_empty()) {
-        let tested: Vec<_> = sheets.iter().filter_map(|sheet| sheet.rail.port(members, index)).collect();
+    for (index, member) in members.iter().enumerate().filter(|_| filter.subnets.is_empty()) {
+        let tested: Vec<_> = matrices.iter().filter_map(|matrix| matrix.rail.port(members, index)).collect();
         let is_left_out = |port: &&UsablePort| !tested.iter().any(|tested| std::ptr::eq(*tested, *port));
-        rails::in_use(member, wanted)
+        rails::in_use(member, filter)
             .into_iter()
             .filter(is_left_out)
             .for_each(|port| active.add(port.to_string(), index));
         // With no rail at all, the diagnosis has said why.
-        let Some(census) = member.census.as_ref().filter(|_| !tested.is_empty()) else { continue };
-        let counts = |port: &&UsablePort| wanted.allows(port) && !port.management;
-        for port in census.inventory.ports.iter().filter(is_left_out).filter(counts) {
+        let Some(host_ports) = member.host_ports.as_ref().filter(|_| !tested.is_empty()) else { continue };
+        let counts = |port: &&UsablePort| filter.allows(port) && !port.management;
+        for port in host_ports.inventory.ports.iter().filter(is_left_out).filter(counts) {
             match (port.state, port.link_layer) {
                 (PortState::Active | PortState::Unknown, _) => {}
                 (PortState::Init, LinkLayer::Infiniband) => unmanaged.add(port.to_string(), index),

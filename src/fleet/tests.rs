@@ -31,10 +31,9 @@ pub(super) fn member(index: u32, devices: &str) -> Member {
         obstacles: Vec::new(),
     };
     Member {
-        name,
         joined: true,
-        census: Some(HostPorts { inventory, firmware: Default::default() }),
-        gone: None,
+        host_ports: Some(HostPorts { inventory, firmware: Default::default() }),
+        ..Member::new(name)
     }
 }
 
@@ -44,14 +43,14 @@ struct Flow<'a> {
     to: u32,
     rail: &'a str,
     /// How many pairs run at once.
-    company: usize,
+    pairs_at_once: usize,
 }
 
 /// The share of the healthy figure that a flow gets; with none, nothing arrives.
 type Fabric<'a> = &'a dyn Fn(&Flow<'_>) -> f32;
 
 /// What a client reports in place of figures.
-type Mishap = fn(&Flow<'_>) -> Option<Finding>;
+type PlantedCause = fn(&Flow<'_>) -> Option<Finding>;
 
 #[derive(Clone, Copy, Default)]
 struct Quirks {
@@ -63,7 +62,7 @@ struct Quirks {
 
 struct Simulation<'a> {
     fabric: Fabric<'a>,
-    mishap: Mishap,
+    planted_cause: PlantedCause,
     quirks: Quirks,
     /// A host, and after how many rounds it dies.
     dies: Option<(u32, usize)>,
@@ -92,17 +91,18 @@ impl PairTester for Simulation<'_> {
     ) -> (Vec<Option<PairOutcome>>, Duration) {
         self.rounds += 1;
         let mut busy = HashSet::new();
-        assert!(purpose == Purpose::Converge || pairs.as_flattened().iter().all(|&host| busy.insert(host)));
+        assert!(purpose == Purpose::Incast || pairs.as_flattened().iter().all(|&host| busy.insert(host)));
         let outcome = |&[a, b]: &[u32; 2]| {
             if let Some(cause) =
-                (self.mishap)(&Flow { from: a, to: b, rail: &rail.name, company: pairs.len() })
+                (self.planted_cause)(&Flow { from: a, to: b, rail: &rail.name, pairs_at_once: pairs.len() })
             {
                 return Some(PairOutcome { causes: vec![cause.into()], ..PairOutcome::default() });
             }
-            let shares = [(a, b), (b, a)]
-                .map(|(from, to)| (self.fabric)(&Flow { from, to, rail: &rail.name, company: pairs.len() }));
+            let shares = [(a, b), (b, a)].map(|(from, to)| {
+                (self.fabric)(&Flow { from, to, rail: &rail.name, pairs_at_once: pairs.len() })
+            });
             let rate = share(self.quirks.half_rate.is_some_and(|host| [a, b].contains(&host)), 0.5);
-            let legs = shares.map(|share| DirectionResult {
+            let results = shares.map(|share| DirectionResult {
                 state: match share {
                     0.0 => State::Blocked,
                     _ if shares.contains(&0.0) => State::Unanswered,
@@ -117,9 +117,9 @@ impl PairTester for Simulation<'_> {
                 }),
                 others_gbps: 0.0,
             });
-            let bytes = (legs[0].gbps * 1e9 / 8.0) as u64;
+            let bytes = (results[0].gbps * 1e9 / 8.0) as u64;
             (self.is_present(a) && self.is_present(b)).then(|| PairOutcome {
-                legs,
+                results,
                 bytes,
                 link_gbps: Some(rate * CEILING),
                 ..PairOutcome::default()
@@ -133,7 +133,7 @@ struct Setup {
     members: Vec<Member>,
     plan: MeshPlan,
     dies: Option<(u32, usize)>,
-    mishap: Mishap,
+    planted_cause: PlantedCause,
     quirks: Quirks,
 }
 
@@ -158,7 +158,7 @@ fn fleet(hosts: u32, devices: &str) -> Setup {
         members: (0..hosts).map(|index| member(index, devices)).collect(),
         plan,
         dies: None,
-        mishap: |_| None,
+        planted_cause: |_| None,
         quirks: Quirks::default(),
     }
 }
@@ -170,19 +170,24 @@ impl Setup {
     }
 
     fn run(mut self, fabric: Fabric<'_>) -> (Fleet, Vec<Finding>) {
-        let mut field =
-            Simulation { fabric, mishap: self.mishap, quirks: self.quirks, dies: self.dies, rounds: 0 };
+        let mut tester = Simulation {
+            fabric,
+            planted_cause: self.planted_cause,
+            quirks: self.quirks,
+            dies: self.dies,
+            rounds: 0,
+        };
         let target = self.plan.many_to_one.as_ref().map(|_| 0);
         let rails = rails::find(&self.members, &self.plan.rails);
-        let sheets: Vec<_> = rails
+        let matrices: Vec<_> = rails
             .into_iter()
-            .map(|rail| rail_test::run(&mut field, rail, &self.plan, target, &|_| {}))
+            .map(|rail| rail_test::run(&mut tester, rail, &self.plan, target, &|_| {}))
             .collect();
         if let Some((host, _)) = self.dies {
             self.members[host as usize].gone =
                 Some(crate::diagnose::connect::lost(&crate::model::ControlError::Silent));
         }
-        summary::of(&self.members, &sheets, &self.plan, false)
+        summary::of(&self.members, &matrices, &self.plan, false)
     }
 
     /// The culprits in order, and then the ids of all findings.
@@ -276,14 +281,17 @@ fn what_all_hosts_share_is_blamed_on_none() {
     assert_eq!(fleet(8, "a").verdict(&|_| 1.0), (vec![], vec![]));
     assert_eq!(fleet(8, "a").verdict(&|_| 0.0), (vec![], vec!["transfer-failed"]));
     assert_eq!(fleet(8, "a").verdict(&|_| 0.7), (vec![], vec!["bandwidth-low"]));
-    assert_eq!(fleet(8, "a").verdict(&|flow| share(flow.company > 1, 0.5)), (vec![], vec!["passes-alone"]));
+    assert_eq!(
+        fleet(8, "a").verdict(&|flow| share(flow.pairs_at_once > 1, 0.5)),
+        (vec![], vec!["passes-alone"])
+    );
     assert_eq!(fleet(8, "a").verdict(&|flow| 0.7 * share(flow.from == 2, 0.3)).0, ["n2, sending"]);
 }
 
 #[test]
 fn a_host_that_is_bad_only_in_company_is_cleared() {
     for bad in [0.0, 0.3] {
-        let fabric = |flow: &Flow<'_>| share(flow.from == 2 && flow.company > 1, bad);
+        let fabric = |flow: &Flow<'_>| share(flow.from == 2 && flow.pairs_at_once > 1, bad);
         assert_eq!(fleet(8, "a").verdict(&fabric), (vec![], vec!["passes-alone"]));
         let mut hurried = fleet(8, "a");
         hurried.plan.retests = 0;
@@ -303,7 +311,7 @@ fn one_rail_is_a_port_and_all_rails_are_the_host() {
 fn hosts_that_differ_are_reported_and_not_blamed() {
     let mut setup = fleet(8, "a");
     for (index, member) in setup.members.iter_mut().enumerate() {
-        let HostPorts { inventory, firmware, .. } = member.census.as_mut().unwrap();
+        let HostPorts { inventory, firmware, .. } = member.host_ports.as_mut().unwrap();
         firmware.insert(Name::new("a"), if index < 2 { "22.31" } else { "22.39" }.into());
         let port = &mut inventory.ports[0];
         port.active_mtu = if index == 3 { Mtu::B512 } else { Mtu::B1024 };
@@ -326,43 +334,45 @@ fn hosts_that_differ_are_reported_and_not_blamed() {
 
 #[test]
 fn many_senders_are_judged_by_their_sum() {
-    let converge = |each: f32| {
+    let run_incast = |each: f32| {
         let mut setup = fleet(9, "a");
         setup.plan.many_to_one = Some(Name::new("n0"));
-        setup.verdict(&|flow| share(flow.company == 8, each)).1
+        setup.verdict(&|flow| share(flow.pairs_at_once == 8, each)).1
     };
-    assert_eq!((converge(0.12), converge(0.04)), (vec![], vec!["incast-collapse"]));
+    assert_eq!((run_incast(0.12), run_incast(0.04)), (vec![], vec!["incast-collapse"]));
 }
 
 #[test]
 fn wrong_bytes_and_a_failed_adapter_are_never_cleared() {
-    let with = |mishap: Mishap| Setup { mishap, ..fleet(8, "a") };
-    let once: Mishap =
-        |flow| (flow.joins(2, 5) && flow.company > 1).then(|| DATA_CORRUPTION.error(Side::Path, "byte 7"));
+    let with = |planted_cause: PlantedCause| Setup { planted_cause, ..fleet(8, "a") };
+    let once: PlantedCause = |flow| {
+        (flow.joins(2, 5) && flow.pairs_at_once > 1).then(|| DATA_CORRUPTION.error(Side::Path, "byte 7"))
+    };
     assert_eq!(with(once).verdict(&|_| 1.0), (vec!["n2 <-> n5".into()], vec!["data-corruption"]));
     let (fleet, findings) = with(once).run(&|_| 1.0);
     assert!(findings[0].severity == Severity::Error && findings[0].evidence[0].ends_with("byte 7"));
     assert_eq!(fleet.pairs.cells.iter().filter(|cell| cell.verdict == Verdict::Fail).count(), 2);
 
-    let under_load: Mishap =
-        |flow| (flow.touches(2) && flow.company > 1).then(|| DATA_CORRUPTION.error(Side::Path, ""));
-    let always: Mishap = |flow| flow.touches(2).then(|| DATA_CORRUPTION.error(Side::Path, ""));
-    for mishap in [under_load, always] {
-        assert_eq!(with(mishap).verdict(&|_| 1.0), (vec!["n2".into()], vec!["data-corruption"]));
+    let under_load: PlantedCause =
+        |flow| (flow.touches(2) && flow.pairs_at_once > 1).then(|| DATA_CORRUPTION.error(Side::Path, ""));
+    let always: PlantedCause = |flow| flow.touches(2).then(|| DATA_CORRUPTION.error(Side::Path, ""));
+    for planted_cause in [under_load, always] {
+        assert_eq!(with(planted_cause).verdict(&|_| 1.0), (vec!["n2".into()], vec!["data-corruption"]));
     }
-    let reset: Mishap = |flow| {
+    let reset: PlantedCause = |flow| {
         let side = if flow.from == 5 { Side::Local } else { Side::Remote };
-        (flow.joins(2, 5) && flow.company > 1).then(|| ADAPTER_FAULT.error(side, ""))
+        (flow.joins(2, 5) && flow.pairs_at_once > 1).then(|| ADAPTER_FAULT.error(side, ""))
     };
     assert_eq!(with(reset).verdict(&|_| 1.0), (vec!["n5".into()], vec!["adapter-fault"]));
 }
 
 #[test]
 fn a_pair_that_passes_alone_keeps_its_cause() {
-    let mishap: Mishap = |flow| {
-        (flow.joins(2, 5) && flow.company > 1).then(|| LINK_FLAP_ERRORS.error(Side::Local, "it flapped"))
+    let planted_cause: PlantedCause = |flow| {
+        (flow.joins(2, 5) && flow.pairs_at_once > 1)
+            .then(|| LINK_FLAP_ERRORS.error(Side::Local, "it flapped"))
     };
-    let (_, findings) = Setup { mishap, ..fleet(8, "a") }.run(&|_| 1.0);
+    let (_, findings) = Setup { planted_cause, ..fleet(8, "a") }.run(&|_| 1.0);
     assert!(
         findings[0].kind == &PASSES_ALONE
             && findings[0].evidence[1].ends_with("link-flap-errors: it flapped"),
@@ -401,14 +411,14 @@ fn a_slower_link_is_held_to_its_own_ceiling() {
     let mixed = || {
         let mut setup = fleet(8, "a");
         setup.quirks.half_rate = Some(0);
-        setup.members[0].census.as_mut().unwrap().inventory.ports[0].data_gbps = Some(50.0);
+        setup.members[0].host_ports.as_mut().unwrap().inventory.ports[0].data_gbps = Some(50.0);
         setup
     };
     assert_eq!(mixed().verdict(&|_| 1.0), (vec![], vec!["hosts-differ"]));
     assert_eq!(mixed().run(&|flow| share(flow.touches(0), 0.8)).1[0].severity, Severity::Warning);
     let mut receiving = mixed();
     receiving.plan.many_to_one = Some(Name::new("n0"));
-    assert_eq!(receiving.verdict(&|flow| share(flow.company == 7, 0.14)).1, ["hosts-differ"]);
+    assert_eq!(receiving.verdict(&|flow| share(flow.pairs_at_once == 7, 0.14)).1, ["hosts-differ"]);
 }
 
 #[test]
@@ -425,15 +435,21 @@ fn half_a_fleet_that_is_slow_is_named() {
 fn a_few_good_pairs_in_a_slow_fleet_single_nobody_out() {
     let near_the_line = |flow: &Flow<'_>| if flow.from.max(flow.to) < 3 { 0.86 } else { 0.82 };
     assert_eq!(fleet(8, "a").verdict(&near_the_line), (vec![], vec!["bandwidth-low"]));
-    let thin_uplinks = |flow: &Flow<'_>| share(flow.from / 4 != flow.to / 4 && flow.company > 1, 0.5);
+    let thin_uplinks = |flow: &Flow<'_>| share(flow.from / 4 != flow.to / 4 && flow.pairs_at_once > 1, 0.5);
     assert_eq!(fleet(32, "a").verdict(&thin_uplinks), (vec![], vec!["passes-alone"]));
+}
+
+#[test]
+fn of_two_hosts_the_one_that_lost_a_device_is_the_culprit() {
+    let setup = Setup { members: vec![member(0, "a b"), member(1, "a")], ..fleet(2, "a") };
+    assert_eq!(setup.verdict(&|_| 1.0), (vec!["n1, on rail b/1".into()], vec!["rail-missing"]));
 }
 
 #[test]
 fn a_slow_start_is_no_collapse() {
     let mut setup = fleet(9, "a");
     (setup.plan.many_to_one, setup.quirks.overhead) = (Some(Name::new("n0")), Duration::from_secs(2));
-    assert_eq!(setup.verdict(&|flow| share(flow.company == 8, 0.12)).1, [""; 0]);
+    assert_eq!(setup.verdict(&|flow| share(flow.pairs_at_once == 8, 0.12)).1, [""; 0]);
 }
 
 /// A fleet whose first hosts ssh could not reach, each with ssh's last words.
@@ -442,7 +458,7 @@ fn without_logins(hosts: u32, said: &[&str]) -> (Fleet, Vec<Finding>) {
     for (index, (member, said)) in setup.members.iter_mut().zip(said).enumerate() {
         let why = SSH_FAILED.error(Side::Remote, format!("ssh could not log in to {}", member.name));
         member.gone = Some(why.evidence(format!("{} (10.0.0.{index}): {said}", member.name)));
-        (member.joined, member.census) = (false, None);
+        (member.joined, member.host_ports) = (false, None);
     }
     setup.run(&|_| 1.0)
 }
@@ -459,26 +475,27 @@ fn a_fleet_that_never_met_has_no_culprits() {
 #[test]
 fn logins_that_fail_differently_are_told_apart() {
     let (_, findings) = without_logins(8, &["Permission denied", "No route to host", "Permission denied"]);
-    let told: Vec<_> = findings
+    let reported: Vec<_> = findings
         .iter()
         .map(|finding| (finding.summary.split(':').next().unwrap(), finding.evidence[0].as_str()))
         .collect();
     assert_eq!(
-        told,
+        reported,
         [("n1", "n1 (10.0.0.1): No route to host"), ("n[0,2]", "n0 (10.0.0.0): Permission denied")]
     );
 }
 
 #[test]
 fn a_setting_is_no_reason_to_pull_a_host() {
-    let limited: Mishap = |flow| flow.touches(2).then(|| MEMLOCK_LIMIT.error(Side::Both, ""));
-    let unable: Mishap = |flow| flow.touches(2).then(|| UNSUPPORTED.error(Side::Both, ""));
-    for mishap in [limited, unable] {
-        let (record, findings) = Setup { mishap, ..fleet(8, "a") }.run(&|_| 1.0);
+    let limited: PlantedCause = |flow| flow.touches(2).then(|| MEMLOCK_LIMIT.error(Side::Both, ""));
+    let unable: PlantedCause = |flow| flow.touches(2).then(|| UNSUPPORTED.error(Side::Both, ""));
+    for planted_cause in [limited, unable] {
+        let (record, findings) = Setup { planted_cause, ..fleet(8, "a") }.run(&|_| 1.0);
         assert_eq!((record.culprits[0].host.as_str(), hosts_to_pull(&record).as_str()), ("n2", ""));
         assert!(!findings[0].fix.contains("cable"), "{findings:?}");
     }
-    let (_, ids) = Setup { mishap: unable, ..fleet(8, "a") }.verdict(&|flow| share(flow.from == 6, 0.0));
+    let (_, ids) =
+        Setup { planted_cause: unable, ..fleet(8, "a") }.verdict(&|flow| share(flow.from == 6, 0.0));
     assert_eq!(ids, ["transfer-failed", "unsupported"]);
 }
 
@@ -492,18 +509,18 @@ fn a_rail_that_every_host_has_lost_is_no_pass() {
     );
     let with = |change: fn(&mut HostPorts)| {
         let mut setup = fleet(4, "a !b");
-        setup.members.iter_mut().flat_map(|member| &mut member.census).for_each(change);
+        setup.members.iter_mut().flat_map(|member| &mut member.host_ports).for_each(change);
         setup.verdict(&|_| 1.0).1
     };
-    fn unmanaged(census: &mut HostPorts) {
-        let port = &mut census.inventory.ports[1];
+    fn unmanaged(host_ports: &mut HostPorts) {
+        let port = &mut host_ports.inventory.ports[1];
         (port.link_layer, port.state) = (LinkLayer::Infiniband, PortState::Init);
     }
     assert_eq!(with(unmanaged), ["no-subnet-manager"]);
-    let no_address = with(|census| census.inventory.ports[1].gids.truncate(2));
-    let management = with(|census| {
-        unmanaged(census);
-        census.inventory.ports[1].management = true;
+    let no_address = with(|host_ports| host_ports.inventory.ports[1].gids.truncate(2));
+    let management = with(|host_ports| {
+        unmanaged(host_ports);
+        host_ports.inventory.ports[1].management = true;
     });
     assert_eq!((no_address, management), (vec![], vec![]));
 }
@@ -515,8 +532,8 @@ fn narrow_pcie_links_on_every_host_are_one_warning() {
         for port in setup
             .members
             .iter_mut()
-            .flat_map(|member| &mut member.census)
-            .flat_map(|census| &mut census.inventory.ports)
+            .flat_map(|member| &mut member.host_ports)
+            .flat_map(|host_ports| &mut host_ports.inventory.ports)
         {
             port.pcie = Some(crate::model::PcieLink { function: Name::new("f"), lanes, speed: 8.0 });
         }

@@ -20,6 +20,7 @@ pub mod output;
 mod port;
 pub mod process;
 mod reader;
+pub mod resources;
 pub mod snapshot;
 mod timeout;
 pub mod tree;

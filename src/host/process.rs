@@ -61,12 +61,16 @@ pub fn available_memory() -> Option<u64> {
     let host = field("proc/meminfo", "MemAvailable:")
         .and_then(|kib| kib.trim_end_matches(" kB").parse::<u64>().ok())
         .map(|kib| kib << 10);
-    let group = field("proc/self/cgroup", "0::/").unwrap_or_default();
     // What a cgroup uses now is mostly cache that can be dropped, so its limit is the better guide.
-    let limits = std::path::Path::new(&group)
-        .ancestors()
-        .filter_map(|group| root.at("sys/fs/cgroup").at(group).at("memory.max").number::<u64>());
+    let limits = control_groups(&root).into_iter().filter_map(|group| group.at("memory.max").number::<u64>());
     limits.chain(host).min()
+}
+
+/// The folders of this process's cgroup and of those above it.
+pub(super) fn control_groups(root: &Node) -> Vec<Node> {
+    let listing = root.at("proc/self/cgroup").text().unwrap_or_default();
+    let group = listing.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+    std::path::Path::new(group).ancestors().map(|group| root.at("sys/fs/cgroup").at(group)).collect()
 }
 
 /// The first limit on `device` that this process's cgroup, or one above it, has reached.

@@ -108,7 +108,7 @@ impl Job {
     }
 
     /// Looks for other programs' traffic on the ports, if a figure is slow. It takes a pause in the test.
-    pub fn listen(&mut self, rated: &mut JudgedMeasurement) {
+    pub(super) fn sample_other_traffic(&mut self, rated: &mut JudgedMeasurement) {
         if rated.slowness().is_none() || !self.baseline.any(|counters| !counters.is_empty()) {
             return;
         }

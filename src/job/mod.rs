@@ -1,9 +1,12 @@
 //! What every test of two ends goes through: reach the peer, settle on a path, measure, and turn
 //! whatever goes wrong into findings.
 
+mod bandwidth;
 mod evidence;
 mod fleet;
 mod route;
+
+pub use bandwidth::BandwidthTest;
 
 use crate::bench::Settings;
 use crate::diagnose;
@@ -11,7 +14,7 @@ use crate::diagnose::kinds::LOSSY_FABRIC;
 use crate::diagnose::speed::{self, JudgedMeasurement};
 use crate::host::counters::Counters;
 use crate::host::{clock, tree::Node};
-use crate::model::{Features, Finding, Host, Pair, Role, Severity};
+use crate::model::{Features, Finding, Host, Pair, ProcessLimit, Role, Severity, Side};
 use crate::path::{HostView, Path, PortFilter};
 use crate::peer::{ClientSession, PeerSpec, RunError};
 use rdmakit_verbs::Mtu;
@@ -71,6 +74,9 @@ impl Job {
         let plan = settings
             .plan(limits, self.path.is_software())
             .map_err(|fault| RunError::Fault(Host::Local, fault));
+        if let Some(missing) = plan.as_ref().ok().and_then(|plan| self.session.missing_capability(plan)) {
+            return Err(vec![diagnose::connect::outdated(&self.path.ends.remote.host, &missing)]);
+        }
         let plan = self.doomed.take().map_or(plan, Err);
         let measurement = plan
             .and_then(|plan| self.session.run(&self.path, plan, progress))
@@ -79,15 +85,6 @@ impl Job {
         self.packets = self.packets.saturating_add(measurement.completed.saturating_mul(per_message.into()));
         self.shared |= measurement.rivals > 0;
         Ok(JudgedMeasurement::new(&self.path, measurement))
-    }
-
-    /// Runs `test` with every queue pair under one flow label, and so on one way through bonds and switches.
-    pub fn on_flow<T>(&mut self, label: Option<u32>, test: impl FnOnce(&mut Self) -> T) -> T {
-        let usual = self.path.flow_label;
-        self.path.flow_label = label.or(usual);
-        let outcome = test(self);
-        self.path.flow_label = usual;
-        outcome
     }
 
     /// Sends all of `input` to a listener, and returns how many bytes that was.
@@ -162,6 +159,9 @@ impl Job {
 fn describe(path: &Path, error: &RunError) -> Finding {
     match error {
         RunError::Control(error) => diagnose::connect::lost(error),
-        RunError::Fault(host, fault) => diagnose::run::fault(path, *host, fault),
+        RunError::Fault(host, fault) => match ProcessLimit::behind_fault(fault) {
+            Some(limit) => diagnose::connect::over_limit(Side::from(*host), &limit.reached()),
+            None => diagnose::run::fault(path, *host, fault),
+        },
     }
 }

@@ -1,8 +1,8 @@
 //! Host lists as people write them, and as `scontrol` reads them.
 
 use super::Target;
-use std::collections::{BTreeMap, HashSet};
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub const MOST_HOSTS: usize = 16_384;
 /// Bounds the work on ranges that overlap.
@@ -11,6 +11,21 @@ const MOST_BRACKETS: usize = 8;
 const MOST_DIGITS: usize = 19;
 const LONGEST_NAME: usize = 253;
 const SLOT_KEYS: [&str; 3] = ["slots", "max_slots", "max-slots"];
+/// In `node01:8`, a number up to this is MPICH's count of slots. A larger one, or 22, is more likely a port.
+const MOST_SLOTS: u16 = 512;
+/// What `sinfo` or a spreadsheet puts above a column of hosts.
+const HEADINGS: &str =
+    "nodelist nodename nodenames hostname hostnames hostlist node_addr node_name host_name";
+/// Words that head a column too, but that a host could also be called.
+const DOUBTFUL_HEADINGS: &str = "host hosts node nodes name names server servers machine machines ip address \
+    partition state";
+/// The states that `sinfo` and `kubectl` print beside a host.
+const NODE_STATES: &str = "idle alloc allocated mix mixed drain drained draining drng down comp completing resv \
+    reserved maint plnd planned unk unknown fail inval boot ready notready";
+
+fn is_one_of(word: &str, words: &str) -> bool {
+    words.split(' ').any(|other| other.eq_ignore_ascii_case(word))
+}
 
 /// For an error, whose reason must not be lost behind a word of megabytes.
 fn brief(word: &str) -> String {
@@ -23,12 +38,23 @@ pub fn parse(text: &str) -> Result<Vec<Target>, String> {
     let mut expanded = HashSet::new();
     // Joining two files leaves a byte-order mark in the middle.
     let text = text.replace("\r\n", "\n").replace('\u{feff}', "");
-    for (index, line) in text.split(['\n', '\r']).enumerate() {
-        let at = |why: String| format!("line {}: {why}", index + 1);
+    let lines = text.split(['\n', '\r']).map(|line| words(line.split('#').next().unwrap_or_default()));
+    let mut lines: Vec<_> = (1..).zip(lines).filter(|(_, words)| !words.is_empty()).collect();
+    // Joining the output of two commands repeats the heading.
+    lines.retain(|(_, words)| !matches!(&words[..], [word] if is_one_of(word, HEADINGS)));
+    if let Some((number, word)) = other_column(&lines, text.contains(['\n', '\r'])) {
+        return Err(format!(
+            "line {number}: `{}` looks like a heading or another column, and not a host; list only the hosts, \
+             one a line, as `sinfo -h -N -o %N` or `awk '{{print $1}}'` gives them",
+            brief(word)
+        ));
+    }
+    for (number, words) in lines {
+        let at = |why: String| format!("line {number}: {why}");
         let mut named = false;
-        for word in words(line.split('#').next().unwrap_or_default()) {
+        for word in words {
             if let Some((key, count)) = word.split_once('=') {
-                if named && SLOT_KEYS.contains(&key) && count.parse::<u32>().is_ok() {
+                if named && SLOT_KEYS.contains(&&*key.to_ascii_lowercase()) && count.parse::<u32>().is_ok() {
                     continue;
                 }
                 return Err(at(format!("`{}` is not a host, nor `slots=N` after one", brief(&word))));
@@ -55,6 +81,40 @@ pub fn parse(text: &str) -> Result<Vec<Target>, String> {
     if hosts.is_empty() { Err("the list names no host".into()) } else { Ok(hosts) }
 }
 
+/// The first word, with its line, that shows the text to be a table in which only one column holds hosts.
+///
+/// A line may list several hosts, so a later word is doubted only if its letters are those of no line's first
+/// word. It is refused if it is a node state, follows an address as in /etc/hosts, or forms a column.
+fn other_column(lines: &[(usize, Vec<String>)], is_file: bool) -> Option<(usize, &str)> {
+    let stem = |word: &str| {
+        let before_range = word.split('[').next().unwrap_or_default();
+        before_range.replace(|c: char| c.is_ascii_digit(), "").to_ascii_lowercase()
+    };
+    let (number, first_line) = lines.first()?;
+    let is_heading = |word: &&String| is_one_of(word, HEADINGS) || is_one_of(word, DOUBTFUL_HEADINGS);
+    if let Some(word) = first_line.iter().find(is_heading).filter(|_| lines.len() > 1) {
+        return Some((*number, word));
+    }
+    let first_stems: HashSet<_> = lines.iter().map(|(_, words)| stem(&words[0])).collect();
+    let (mut lines_seen, mut stems_seen) = (HashSet::new(), HashMap::new());
+    for (number, words) in lines.iter().filter(|(_, words)| lines_seen.insert(words)) {
+        let mut doubted = words[1..].iter().filter(|word| !word.contains(['[', '=']));
+        if let Some(state) = doubted.clone().find(|word| is_one_of(word, NODE_STATES)) {
+            return Some((*number, state));
+        }
+        let Some(word) = doubted.find(|word| !first_stems.contains(&stem(word))) else { continue };
+        if is_file && words[0].parse::<IpAddr>().is_ok() != word.parse::<IpAddr>().is_ok() {
+            return Some((*number, word));
+        }
+        for stem in [stem(&words[0]), stem(word)] {
+            if let Some(earlier) = stems_seen.insert(stem, (*number, word.as_str())) {
+                return Some(earlier);
+            }
+        }
+    }
+    None
+}
+
 /// Commas and spaces part words, except in brackets and around `=`.
 fn words(line: &str) -> Vec<String> {
     let line = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
@@ -67,8 +127,8 @@ fn words(line: &str) -> Vec<String> {
 }
 
 fn target(name: &str) -> Result<Target, String> {
-    let target: Target = name.parse()?;
-    if target.port.is_some() {
+    let mut target: Target = name.parse()?;
+    if target.port.take().is_some_and(|number| number == 22 || number > MOST_SLOTS) {
         return Err(format!(
             "in `{name}` the number may be a port or a count of slots; leave it out, and set ports in \
              ~/.ssh/config"
@@ -185,6 +245,11 @@ mod tests {
             ("n[9-10, 12],m1 m2", "n9 n10 n12 m1 m2"),
             ("r[1-2]n[1,3]-ib", "r1n1-ib r1n3-ib r2n1-ib r2n3-ib"),
             ("\u{feff}# rack 7\r\n\r\na slots=8 # new\r\nb slots = 4 max_slots=8\rA\n", "a b"),
+            ("NODELIST\nn[1-2]\nNODELIST\nm1\n", "n1 n2 m1"),
+            ("n1:8\nn2 SLOTS=4\n", "n1 n2"),
+            ("a b\nc,d\na b\n", "a b c d"),
+            ("n1 n2 login1\nn3 n4\n", "n1 n2 login1 n3 n4"),
+            ("login1 n[1-2]\nlogin2 n[3-4]\n", "login1 n1 n2 login2 n3 n4"),
             ("root@n[1-2] n1", "root@n1 root@n2"),
             ("10.0.0.[1-2] fd00::1 [fd00::2]", "10.0.0.1 10.0.0.2 fd00::1 fd00::2"),
         ] {
@@ -208,7 +273,8 @@ mod tests {
             "slots=4",
             "a slots=x",
             "a 4",
-            "a:4",
+            "a:2222",
+            "a:22",
             "10.0.0.[01-02]",
             "$(id)",
             "n[0-99999999999]",
@@ -226,6 +292,23 @@ mod tests {
         assert!(parse("# nothing\n").is_err());
         assert_eq!(parse("n[1-16384]").unwrap().len(), MOST_HOSTS);
         assert!(parse("n[1-16384] m").is_err());
+    }
+
+    #[test]
+    fn a_table_is_refused_with_the_word_that_is_no_host() {
+        for (text, expected) in [
+            ("node01 idle\n", "line 1: `idle`"),
+            ("# sinfo\nNODELIST STATE\nnode01 mix\n", "line 2: `NODELIST`"),
+            ("hostname,rack\nnode01,r1\n", "line 1: `hostname`"),
+            ("Host\nnode01\nnode02\n", "line 1: `Host`"),
+            ("node01,rack1\ngpu01,rack2\n", "line 1: `rack1`"),
+            ("node01\talice\nnode02\tbob\n", "line 1: `alice`"),
+            ("node00\n10.0.0.1 node01.lan node01\n", "line 2: `node01.lan`"),
+            ("node01 10.0.0.1\n", "line 1: `10.0.0.1`"),
+        ] {
+            let error = parse(text).unwrap_err();
+            assert!(error.starts_with(expected), "{text:?}: {error}");
+        }
     }
 
     #[test]

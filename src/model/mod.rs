@@ -12,6 +12,7 @@ mod pair;
 mod pcie;
 mod plan;
 mod probe;
+mod resources;
 pub mod secret;
 mod target;
 
@@ -25,4 +26,5 @@ pub use pair::{Host, Pair};
 pub use pcie::PcieLink;
 pub use plan::{Direction, Inline, Limit, MAX_QPS, MAX_READS, MAX_SIZE, Mode, Op, Plan, Role};
 pub use probe::{ProbeOutcome, ProbeResult};
+pub use resources::{ProcessLimit, Resources, Shortage};
 pub use target::{IpAndPort, Target};

@@ -74,8 +74,8 @@ impl AgentConnection {
         self.0.local_address
     }
 
-    pub fn outlet(&self) -> ControlSender {
-        self.0.link.outlet()
+    pub fn sender(&self) -> ControlSender {
+        self.0.link.sender()
     }
 
     /// The next message, if one comes within `wait`.

@@ -4,14 +4,14 @@ use super::connect::Connection;
 use super::control::ControlConnection;
 use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
 use super::pipe::Deadline;
-use super::{PeerSpec, RunError};
+use super::{Capabilities, PeerSpec, RunError};
 use crate::bench::{Adapters, ConnectionParams, PortSelection, Probe};
 use crate::host::DeviceKind;
 use crate::host::counters::Counters;
 use crate::host::inventory::Inventory;
 use crate::host::net;
 use crate::host::snapshot::Snapshot;
-use crate::model::{ConnectError, ControlError, Fault, Host, Pair, ProbeOutcome, ProbeResult};
+use crate::model::{ConnectError, ControlError, Fault, Host, Pair, Plan, ProbeOutcome, ProbeResult};
 use crate::path::{HostView, Path, PortFilter};
 use rdmakit_verbs::LinkLayer;
 use std::collections::BTreeSet;
@@ -28,6 +28,7 @@ pub struct ClientSession {
     control: Pair<Option<IpAddr>>,
     /// The server sends nothing in bulk over a path until a probe has passed on it.
     pub needs_proof: bool,
+    server_capabilities: Capabilities,
 }
 
 pub(super) fn unexpected(reply: Reply) -> RunError {
@@ -40,19 +41,25 @@ pub(super) fn unexpected(reply: Reply) -> RunError {
 impl ClientSession {
     pub fn open(reach: &PeerSpec) -> Result<Self, ConnectError> {
         let connection = reach.connect()?;
-        let mut session =
-            Self { adapters: Adapters::default(), connection, control: Pair::default(), needs_proof: false };
-        match session.ask(&Request::Hello { program: message::program() }).map_err(ConnectError::Control)? {
-            Reply::Hello { client_address, server_address, needs_proof, .. } => {
-                session.control = Pair {
-                    local: session.connection.local_address.or(client_address),
-                    remote: server_address,
-                };
-                Ok(Self { needs_proof, ..session })
-            }
+        let hello =
+            Request::Hello { program: message::program(), capabilities: Capabilities::of_this_program() };
+        let reply = connection.link.send(&hello).and_then(|()| connection.link.receive(Deadline::of(ANSWER)));
+        match reply.map_err(ConnectError::Control)? {
+            Reply::Hello { client_address, server_address, needs_proof, capabilities, .. } => Ok(Self {
+                adapters: Adapters::default(),
+                control: Pair { local: connection.local_address.or(client_address), remote: server_address },
+                connection,
+                needs_proof,
+                server_capabilities: capabilities,
+            }),
             Reply::Failed { fault } => Err(ConnectError::Declined(fault)),
             _ => Err(ConnectError::Control(ControlError::Protocol("no greeting".into()))),
         }
+    }
+
+    /// A capability that `plan` needs and the server lacks.
+    pub fn missing_capability(&self, plan: &Plan) -> Option<String> {
+        self.server_capabilities.first_missing(&Capabilities::for_plan(plan)).map(Into::into)
     }
 
     pub(super) fn link(&self) -> &ControlConnection {

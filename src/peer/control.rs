@@ -39,6 +39,8 @@ struct Shared {
     noise: StatelessTransportState,
     /// With the number of the next record.
     to: Mutex<(Pipe, u64)>,
+    /// When the last record or heartbeat arrived.
+    heard: Mutex<Instant>,
     /// Why the reader stopped.
     ended: OnceLock<ControlError>,
 }
@@ -55,7 +57,12 @@ impl ControlConnection {
         Duplex(from, to): Duplex,
         noise: StatelessTransportState,
     ) -> Result<Self, ControlError> {
-        let shared = Arc::new(Shared { noise, to: Mutex::new((to, 0)), ended: OnceLock::new() });
+        let shared = Arc::new(Shared {
+            noise,
+            to: Mutex::new((to, 0)),
+            heard: Instant::now().into(),
+            ended: OnceLock::new(),
+        });
         let (deliver, inbox) = mpsc::sync_channel(MOST_WAITING);
         let (stopped, stop) = io::pipe()?;
         let theirs = Arc::clone(&shared);
@@ -70,7 +77,7 @@ impl ControlConnection {
         self.shared.send(message)
     }
 
-    pub(super) fn outlet(&self) -> ControlSender {
+    pub(super) fn sender(&self) -> ControlSender {
         ControlSender(Arc::downgrade(&self.shared))
     }
 
@@ -115,6 +122,11 @@ pub struct ControlSender(Weak<Shared>);
 impl ControlSender {
     pub fn send(&self, message: &impl Serialize) -> Result<(), ControlError> {
         self.0.upgrade().ok_or(ControlError::Closed)?.send(message)
+    }
+
+    /// How long nothing has arrived, not even a heartbeat, or `None` if the connection is gone.
+    pub fn silence(&self) -> Option<Duration> {
+        Some(self.0.upgrade()?.heard.lock().elapsed())
     }
 }
 
@@ -161,7 +173,7 @@ impl Shared {
         deliver: &SyncSender<Vec<u8>>,
     ) -> Result<std::convert::Infallible, ControlError> {
         let (mut unread, mut message, mut chunk) = (Vec::new(), Vec::new(), vec![0; 1 << 16]);
-        let (mut number, mut heard, mut spoke) = (0, Instant::now(), Instant::now());
+        let (mut number, mut spoke) = (0, Instant::now());
         loop {
             let mut fds = [stopped.as_fd(), from.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             // Whatever the outcome, the steps below tell what it means.
@@ -176,7 +188,7 @@ impl Shared {
             {
                 let len = self.noise.read_message(number, frame, &mut chunk)?;
                 unread.drain(..2 + frame.len());
-                (number, heard) = (number + 1, Instant::now());
+                (number, *self.heard.lock()) = (number + 1, Instant::now());
                 let Some((&kind, part)) = chunk[..len].split_first() else { continue };
                 message.extend_from_slice(part);
                 if message.len() > LONGEST_MESSAGE
@@ -185,7 +197,7 @@ impl Shared {
                     return Err(ControlError::Protocol("too much was sent".into()));
                 }
             }
-            if heard.elapsed() > SILENCE {
+            if self.heard.lock().elapsed() > SILENCE {
                 return Err(ControlError::Silent);
             }
             // A heartbeat is an empty part. If the owner holds the lock, it is sending something better.

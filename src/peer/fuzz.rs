@@ -10,7 +10,9 @@ use super::server::{self, Caps, Ends, Policy};
 use crate::bench::Settings;
 use crate::fuzz::{Edit, assert_safe_fixes, edits, spoil, text_of};
 use crate::job::{Job, JobSpec};
-use crate::model::{Direction, Features, Inline, IpAndPort, Limit, Mode, Op, Pair, Plan, Target};
+use crate::model::{
+    Direction, Features, Inline, IpAndPort, Limit, Memory, MemoryKinds, Mode, Op, Pair, Plan, Target,
+};
 use crate::name::Name;
 use crate::path::PortFilter;
 use proptest::prelude::*;
@@ -138,6 +140,31 @@ fn relay(client: UnixStream, server: ControlConnection, turn: usize, edits: &[Ed
             answers += 1;
         }
     }
+}
+
+#[test]
+fn a_server_without_a_capability_is_not_sent_a_plan_that_needs_it() {
+    let ((server, thread), (near, far)) = (start_server(false), UnixStream::pair().unwrap());
+    let as_first_release = spawn(move || {
+        let client = handshake::as_server(duplex(far), None, patience()).unwrap();
+        let wait = Duration::from_micros(200);
+        while let (Ok(request), Ok(reply)) = (client.poll::<Value>(wait), server.poll::<Value>(wait)) {
+            let _ = request.map(|request| server.send(&request));
+            if let Some(Value::Object(mut reply)) = reply {
+                reply.remove("capabilities");
+                let _ = client.send(&reply);
+            }
+        }
+    });
+    let mut job = Job::start(&order(PeerSpec::Relayed(near))).unwrap();
+    let mut settings = Settings::new(Mode::Bandwidth, Op::Write, 4096, Limit::count(4));
+    job.measure(&settings, &AtomicU64::new(0)).unwrap();
+    settings.features.memory = MemoryKinds::new(Memory::Pinned, Memory::HugePages);
+    let refusal = job.measure(&settings, &AtomicU64::new(0)).unwrap_err().remove(0);
+    assert_eq!((refusal.kind.id, refusal.kind.outcome as u8), ("unsupported", 3));
+    assert!(refusal.fix.starts_with(&format!("upgrade rdmakit on {}", crate::host::name())), "{refusal:?}");
+    drop(job);
+    [as_first_release, thread].into_iter().for_each(|thread| thread.join().unwrap());
 }
 
 proptest! {

@@ -6,7 +6,7 @@ use super::key::Key;
 use super::message::Reply;
 use super::pipe::{Deadline, Duplex};
 use super::server::{self, Caps, Ends, Policy};
-use crate::model::{ControlError, Fault, HandshakeError};
+use crate::model::{ControlError, Fault, HandshakeError, ProcessLimit, Resources};
 use crate::path::PortFilter;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, sockopt};
@@ -23,6 +23,11 @@ use std::time::{Duration, Instant};
 const GREETING: Duration = Duration::from_secs(5);
 /// Beyond this many that have not, the oldest is dropped. A real client needs only a moment.
 const MOST_STRANGERS: usize = 128;
+/// How long a stranger is safe from that, where low limits leave room for only a few.
+const GRACE: Duration = Duration::from_millis(500);
+/// What a connection holds during its greeting, and a client during a test.
+const STRANGER: Resources = Resources { descriptors: 5, threads: 2 };
+const CLIENT: Resources = Resources { descriptors: 10, threads: 3 };
 const MOST_WAITING: usize = 16;
 const SEAT_WAIT: Duration = Duration::from_millis(500);
 
@@ -73,14 +78,37 @@ pub fn bind(address: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
     }
 }
 
+/// How many connections the server takes, so that it refuses a client before it runs out of anything.
+struct Capacity {
+    clients: usize,
+    /// What sets that number, for the client that is refused.
+    limited_by: String,
+    strangers: usize,
+}
+
+impl Capacity {
+    /// A quarter of what is `free` is kept for greetings, without which no client could be told why.
+    fn new(max_clients: usize, free: Resources) -> Self {
+        let fitting = |quarters: u64, each: Resources| {
+            let by_files = (free.descriptors / 4 * quarters / each.descriptors, ProcessLimit::OpenFiles);
+            let by_threads = (free.threads / 4 * quarters / each.threads, ProcessLimit::Threads);
+            let (count, limit) = std::cmp::min_by_key(by_files, by_threads, |(count, _)| *count);
+            (usize::try_from(count).unwrap_or(usize::MAX).max(1), limit)
+        };
+        let (clients, limit) = fitting(3, CLIENT);
+        let limited_by = if clients < max_clients { limit.to_string() } else { "--max-clients".into() };
+        Self { clients: clients.min(max_clients), limited_by, strangers: fitting(1, STRANGER).0 }
+    }
+}
+
 struct Server<L> {
     key: Option<Key>,
     policy: Policy,
-    max_clients: usize,
+    capacity: Capacity,
     clients: AtomicUsize,
     /// For a seat.
     waiting: AtomicUsize,
-    strangers: Mutex<VecDeque<Arc<TcpStream>>>,
+    strangers: Mutex<VecDeque<(Arc<TcpStream>, Instant)>>,
     log: L,
 }
 
@@ -97,7 +125,7 @@ pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + 
     let server = Arc::new(Server {
         key: config.key,
         policy,
-        max_clients: config.max_clients,
+        capacity: Capacity::new(config.max_clients, crate::host::resources::free()),
         clients: AtomicUsize::new(0),
         waiting: AtomicUsize::new(0),
         strangers: Mutex::default(),
@@ -110,6 +138,18 @@ pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + 
     };
     let mut used = false;
     while !crate::interrupt::requested() && !has_its_stream() {
+        // Each connection's thread holds the server.
+        let greeting =
+            (Arc::strong_count(&server) - 1).saturating_sub(server.clients.load(Ordering::Relaxed));
+        if greeting >= server.capacity.strangers {
+            // New connections wait in the kernel's backlog meanwhile.
+            let strangers = server.strangers.lock();
+            let overdue = strangers.iter().filter(|(_, arrived)| arrived.elapsed() > GRACE);
+            overdue.for_each(|(stream, _)| drop(stream.shutdown(Shutdown::Both)));
+            drop(strangers);
+            std::thread::sleep(Duration::from_millis(5));
+            continue;
+        }
         // Whatever the outcome, accepting tells what it means.
         let _ = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 100u16);
         let taken = listener.accept().and_then(|(stream, peer)| {
@@ -125,7 +165,6 @@ pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + 
                 (server.log)(Event::Trouble(error));
                 std::thread::sleep(Duration::from_millis(200));
             }
-            // Each connection's thread holds the server.
             Err(_) if used && Arc::strong_count(&server) == 1 => {
                 crate::host::heap::trim();
                 used = false;
@@ -144,9 +183,9 @@ impl<L: Fn(Event)> Server<L> {
         let stream = Arc::new(stream);
         {
             let mut strangers = self.strangers.lock();
-            strangers.push_back(Arc::clone(&stream));
+            strangers.push_back((Arc::clone(&stream), Instant::now()));
             if strangers.len() > MOST_STRANGERS {
-                let _ = strangers.pop_front().map(|oldest| oldest.shutdown(Shutdown::Both));
+                let _ = strangers.pop_front().map(|(oldest, _)| oldest.shutdown(Shutdown::Both));
             }
         }
         let greeted = (|| {
@@ -156,14 +195,17 @@ impl<L: Fn(Event)> Server<L> {
                 handshake::as_server(duplex.map_err(ControlError::from)?, self.key.as_ref(), patience)?;
             Ok((link.receive(patience)?, link))
         })();
-        self.strangers.lock().retain(|other| !Arc::ptr_eq(other, &stream));
+        self.strangers.lock().retain(|(other, _)| !Arc::ptr_eq(other, &stream));
         drop(stream);
         let (first, link) = match greeted {
             Ok(greeted) => greeted,
             Err(rejection) => return (self.log)(Event::TurnedAway(peer, rejection)),
         };
         let Some(_seat) = self.seat() else {
-            let why = format!("the server has {} clients already (its --max-clients)", self.max_clients);
+            let Capacity { clients, limited_by, .. } = &self.capacity;
+            let why = format!(
+                "the server has {clients} clients already, which is all that its {limited_by} allows"
+            );
             let _ = link.send(&Reply::Failed { fault: Fault::Refused { why } });
             return (self.log)(Event::Full(peer));
         };
@@ -175,7 +217,7 @@ impl<L: Fn(Event)> Server<L> {
     fn seat(&self) -> Option<ClientSlot<'_>> {
         let (place, since) = (ClientSlot::take(&self.waiting, MOST_WAITING), Instant::now());
         loop {
-            let seat = ClientSlot::take(&self.clients, self.max_clients);
+            let seat = ClientSlot::take(&self.clients, self.capacity.clients);
             if seat.is_some() || place.is_none() || since.elapsed() >= SEAT_WAIT {
                 return seat;
             }

@@ -1,8 +1,10 @@
 //! The control protocol's messages. The client asks and the server answers.
 //!
 //! This is a released interface: later versions may add messages and optional fields, and change
-//! nothing. Unknown fields are ignored, and an unknown request gets `Failed`.
+//! nothing. An unknown request gets `Failed`. Unknown fields are ignored, so a field that changes what is
+//! measured needs a capability.
 
+use super::Capabilities;
 use crate::bench::cm::CmEnds;
 use crate::bench::{Address, ConnectionParams, Nonce, PortSelection};
 use crate::host::counters::Counters;
@@ -25,6 +27,8 @@ pub(super) const MAX_ROUTES: usize = 1024;
 pub(super) enum Request {
     Hello {
         program: String,
+        #[serde(default, skip_serializing_if = "Capabilities::is_empty")]
+        capabilities: Capabilities,
     },
     /// With `soft_if_none`, a server that has no device offers the soft one.
     Survey {
@@ -94,6 +98,8 @@ pub(super) enum Reply {
         client_address: Option<IpAddr>,
         server_address: Option<IpAddr>,
         needs_proof: bool,
+        #[serde(default, skip_serializing_if = "Capabilities::is_empty")]
+        capabilities: Capabilities,
     },
     /// `pick` is what the server was started with.
     Inventory {

@@ -1,6 +1,7 @@
 //! The other end: reaching it, the control protocol, and the server that speaks it.
 
 mod agent_connection;
+mod capabilities;
 mod client;
 mod connect;
 mod control;
@@ -18,6 +19,7 @@ mod ssh;
 mod stream;
 
 pub use agent_connection::{AgentConnection, serve_relayed};
+pub use capabilities::Capabilities;
 pub use client::ClientSession;
 pub use connect::{Auth, PeerSpec};
 pub use control::ControlSender;

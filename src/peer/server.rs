@@ -1,11 +1,11 @@
 //! The server's side of one session. Everything that it holds is freed when the session ends.
 
 use super::control::ControlConnection;
-use super::handshake;
 use super::loads::Loads;
 use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
 use super::pipe::{Deadline, Duplex};
 use super::stream::{self, Sink};
+use super::{Capabilities, handshake};
 use crate::bench::cm::{CmAcceptor, CmEnds};
 use crate::bench::{
     self, Adapter, Adapters, Address, ConnectionParams, Destination, Flow, PortSelection, Probe, RunControl,
@@ -14,7 +14,7 @@ use crate::bench::{
 use crate::host::inventory::{Inventory, SOFT};
 use crate::host::net;
 use crate::host::snapshot::Snapshot;
-use crate::model::{ControlError, Fault, HandshakeError, Plan, Role};
+use crate::model::{ControlError, Fault, HandshakeError, Plan, ProcessLimit, Role};
 use crate::name::Name;
 use crate::path::PortFilter;
 use crate::units;
@@ -106,7 +106,7 @@ pub(super) fn serve(
     };
     let mut request = first;
     loop {
-        let reply = session.answer(request)?.unwrap_or_else(|fault| Reply::Failed { fault });
+        let reply = session.answer(request)?.unwrap_or_else(refusal);
         session.link.send(&reply)?;
         if overtime(policy, deadline).is_some() && matches!(reply, Reply::Failed { .. }) {
             return Ok(session.runs);
@@ -116,6 +116,12 @@ pub(super) fn serve(
             next => next?,
         };
     }
+}
+
+/// A server that has run out of descriptors is at its limit, and neither its device nor the path is at fault.
+fn refusal(fault: Fault) -> Reply {
+    let refused = |limit| Fault::Refused { why: format!("the server has reached its {limit}") };
+    Reply::Failed { fault: ProcessLimit::behind_fault(&fault).map_or(fault, refused) }
 }
 
 fn overtime(policy: &Policy, deadline: Option<Instant>) -> Option<Fault> {
@@ -166,6 +172,7 @@ impl ServerSession<'_> {
                 client_address: self.ends.client,
                 server_address: self.ends.server,
                 needs_proof: self.policy.needs_proof,
+                capabilities: Capabilities::of_this_program(),
             }),
             Request::Survey { device, soft_if_none } => Ok(self.survey(device.as_ref(), soft_if_none)),
             Request::Routes { to } => {

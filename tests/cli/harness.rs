@@ -42,6 +42,14 @@ pub fn rdmakit(words: &str) -> Command {
     command
 }
 
+/// As [`rdmakit`], under a hard `ulimit -n`.
+pub fn with_descriptor_limit(limit: u32, words: &str) -> Command {
+    let mut command = Command::new("prlimit");
+    command.arg(format!("--nofile={limit}")).arg(PROGRAM).args(words.split_whitespace());
+    command.env("RDMAKIT_KEY", KEY).stdin(Stdio::null());
+    command
+}
+
 pub fn on(adapter: &Adapter, words: &str) -> Command {
     let mut command = rdmakit(words);
     command.envs(adapter.env().unwrap());

@@ -154,3 +154,19 @@ fn each_cap_is_named_when_it_is_hit() {
         assert!(report.to_string().contains(cap), "{report}");
     }
 }
+
+#[test]
+fn clients_beyond_the_servers_descriptors_are_told_so() {
+    let _machine = together();
+    let (_server, host) = serve(with_descriptor_limit(128, "serve -d soft"), "127.0.0.1");
+    // The limited rate keeps them all in their runs, and leaves the processors free.
+    let words = format!("bw {host} -d soft -e -s 64 -t 1 --rate-limit 0.00001 -D 4 --json");
+    let clients: Vec<_> = (0..24).map(|_| start(&mut rdmakit(&words))).collect();
+    let (served, refused): (Vec<_>, Vec<_>) =
+        clients.into_iter().map(Running::wait).partition(|client| client.status == Some(0));
+    assert!(served.len() >= 8 && !refused.is_empty(), "{} served: {refused:#?}", served.len());
+    for client in refused {
+        let report = client.reports(3, Some("server-limit"));
+        assert!(report["findings"][0]["summary"].as_str().unwrap().contains("ulimit -n"), "{report:#}");
+    }
+}

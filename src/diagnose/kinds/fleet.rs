@@ -3,7 +3,11 @@
 kinds! {
     /// A rank did not join in time, or a member could not reach rank 0.
     HOST_MISSING = "host-missing", Untested;
-    /// A host lacks the port for a rail that most hosts have.
+    /// The coordinator was frozen, or lost contact with most hosts at once. No host is blamed.
+    COORDINATOR_LOST = "coordinator-lost", Untested;
+    /// Several names in the fleet lead to one machine.
+    SAME_MACHINE = "same-machine", Untested;
+    /// A host lacks the port for a rail that at least half of the hosts have.
     RAIL_MISSING = "rail-missing", Broken;
     /// An active port is on no rail that most hosts have, and was not tested.
     PORT_UNTESTED = "port-untested", Untested;

@@ -6,7 +6,6 @@ macro_rules! kinds {
         $($(#[doc = $about])+ pub static $name: $crate::model::Kind =
             $crate::model::Kind { id: $id, outcome: $crate::model::Outcome::$outcome };)*
 
-        #[cfg(test)]
         pub(super) static ALL: &[(&$crate::model::Kind, &str)] = &[$((&$name, concat!($($about),+))),*];
     };
 }
@@ -20,6 +19,18 @@ pub use fleet::*;
 pub use host::*;
 pub use path::*;
 pub use session::*;
+
+use crate::model::Kind;
+
+pub fn by_id(id: &str) -> Option<&'static Kind> {
+    let mut all = [host::ALL, path::ALL, fleet::ALL, session::ALL].into_iter().flatten();
+    all.find_map(|&(kind, _)| (kind.id == id).then_some(kind))
+}
+
+/// Whether `doctor` can find this kind on a host by itself.
+pub(super) fn is_about_one_host(kind: &Kind) -> bool {
+    host::ALL.iter().any(|&(other, _)| other == kind)
+}
 
 #[cfg(test)]
 mod tests {

@@ -13,6 +13,8 @@ kinds! {
     SSH_FAILED = "ssh-failed", Untested;
     /// The run is beyond what the server gives a client.
     SERVER_LIMIT = "server-limit", Untested;
+    /// A limit on open files, threads or processes is too low for the run.
+    PROCESS_LIMIT = "process-limit", Untested;
     /// The other end died or fell silent.
     PEER_LOST = "peer-lost", Untested;
     /// The device or port that was named does not exist, but others do.

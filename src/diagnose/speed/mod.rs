@@ -158,48 +158,30 @@ pub fn too_slow(results: &[JudgedMeasurement]) -> Option<Finding> {
     ))
 }
 
-/// Why `many` queue pairs filled a link and `one` did not. Where flow labels choose the way, `label` is the
-/// one that it had, and `again` repeats it under any.
-pub fn one_against_many<E>(
-    path: &Path,
-    (one, many): (&JudgedMeasurement, &JudgedMeasurement),
-    label: Option<u32>,
-    mut again: impl FnMut(u32) -> Result<JudgedMeasurement, E>,
-) -> Result<Option<Finding>, E> {
-    const OTHER_FLOWS: u32 = 3;
-    let Some(label) = label else { return Ok(Some(needs_several_qps(path, one, many))) };
-    for other in (1..=OTHER_FLOWS).map(|step| label ^ step) {
-        let fast = again(other)?;
-        if fast.slowness().is_some() {
-            continue;
-        }
-        // Once may have been a hiccup.
-        let slow = again(label)?;
-        let undisturbed = slow.measurement.starved < NOTICEABLE && slow.measurement.rivals == 0;
-        let differs = undisturbed
-            && slow.slowness().is_some()
-            && slow.measurement.gbps() < PASS * fast.measurement.gbps();
-        return Ok(differs.then(|| {
-            let under = |(label, rated): (u32, &JudgedMeasurement)| {
-                format!("under flow label {label}, {}", rated.against_ceiling())
-            };
-            SOME_FLOWS_SLOW
-                .warning(
-                    Side::Path,
-                    "some flows are slow and others fill the path: one of several parallel links is slower, \
-                     or busy",
-                )
-                .all_evidence([(label, one), (other, &fast), (label, &slow)].map(under))
-                .fix(format!(
-                    "run `rdmakit bw --flow-label {label} -D 60`, and see which bond member or uplink \
-                     carries it"
-                ))
-        }));
-    }
-    Ok(Some(needs_several_qps(path, one, many)))
+/// Compares two runs of one queue pair under a slow flow label with a run that filled the link under another.
+pub fn slow_flow(
+    (slow_label, [first, again]): (u32, [&JudgedMeasurement; 2]),
+    (fast_label, fast): (u32, &JudgedMeasurement),
+) -> Option<Finding> {
+    let undisturbed = again.measurement.starved < NOTICEABLE && again.measurement.rivals == 0;
+    let still_slow = again.slowness().is_some() && again.measurement.gbps() < PASS * fast.measurement.gbps();
+    let under = |(label, run): (u32, &JudgedMeasurement)| {
+        format!("under flow label {label}, {}", run.against_ceiling())
+    };
+    let summary =
+        "some flows are slow and others fill the path: one of several parallel links is slower, or busy";
+    (undisturbed && still_slow).then(|| {
+        SOME_FLOWS_SLOW
+            .warning(Side::Path, summary)
+            .all_evidence([(slow_label, first), (fast_label, fast), (slow_label, again)].map(under))
+            .fix(format!(
+                "run `rdmakit bw --flow-label {slow_label} -D 60`, and see which bond member or uplink carries it"
+            ))
+    })
 }
 
-fn needs_several_qps(path: &Path, one: &JudgedMeasurement, many: &JudgedMeasurement) -> Finding {
+/// For a path that `many` queue pairs filled and `one` did not, under any flow label that was tried.
+pub fn needs_several_qps(path: &Path, one: &JudgedMeasurement, many: &JudgedMeasurement) -> Finding {
     let bonded = path.ends.map(|end| {
         [Some(&end.port.device), end.gid.netdev.as_ref()]
             .iter()
@@ -255,4 +237,4 @@ pub fn above_maximum<'a>(
 }
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

@@ -5,7 +5,7 @@ use crate::model::{InitiatorStats, Limit, Mode, Op, Pair, Severity, Span};
 use crate::path::fixtures::{best, two_roce_hosts};
 
 /// At 100 Gb/s and MTU 1024, with 64 KiB messages.
-fn rated(mib_per_second: f64) -> JudgedMeasurement {
+pub fn rated(mib_per_second: f64) -> JudgedMeasurement {
     let path = best(&two_roce_hosts());
     let plan = Settings::new(Mode::Bandwidth, Op::Write, 65_536, Limit::count(1))
         .plan(path.ends.local.port.limits, false);
@@ -78,13 +78,10 @@ fn a_link_is_not_failed_for_its_length() {
 #[test]
 fn a_slow_flow_is_told_from_a_bond_and_from_a_hiccup() {
     let (path, one, many) = (best(&two_roce_hosts()), rated(2700.0), rated(22_000.0));
-    let explain = |is_slow: fn(u32) -> bool| {
-        let again = |label| Ok::<_, ()>(rated(if is_slow(label) { 2700.0 } else { 10_800.0 }));
-        one_against_many(&path, (&one, &many), Some(256), again).unwrap()
-    };
-    assert_eq!(explain(|label| label <= 257).unwrap().kind, &SOME_FLOWS_SLOW);
-    assert!(explain(|_| false).is_none());
-    let bond = explain(|_| true).unwrap();
+    let fast = rated(10_800.0);
+    assert_eq!(slow_flow((256, [&one, &one]), (258, &fast)).unwrap().kind, &SOME_FLOWS_SLOW);
+    assert!(slow_flow((256, [&one, &fast]), (258, &fast)).is_none());
+    let bond = needs_several_qps(&path, &one, &many);
     assert!(bond.kind == &BOND_SINGLE_FLOW && !bond.evidence[1].contains('%'), "{:?}", bond.evidence);
 }
 

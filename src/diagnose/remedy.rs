@@ -1,0 +1,86 @@
+//! The fix for a finding that another host made, as `mesh`'s coordinator words it.
+//!
+//! A fix may be pasted into a shell, so that host's own text is never used. The fix is built here, from the
+//! finding's id and from validated names.
+
+use super::kinds::*;
+use super::wording::{CHECK_CABLING, RAISE_MEMLOCK, WHEN_IDLE};
+use crate::model::fleet::Fleet;
+use crate::model::{Kind, Subject, hostlist};
+use crate::name::Name;
+
+/// The fix for a finding that is about how a test was started, and says nothing against the hardware.
+pub fn setup_fix(id: &str) -> Option<&'static str> {
+    let fixes = [
+        (&MEMLOCK_LIMIT, RAISE_MEMLOCK),
+        (&PORT_SHARED, WHEN_IDLE),
+        (&UNSUPPORTED, "ask for less, or use another device"),
+    ];
+    fixes.into_iter().find_map(|(kind, fix)| (kind.id == id).then_some(fix))
+}
+
+/// The hosts to take out of service, folded. A pair or a split blames no host, and neither does a setting.
+pub fn hosts_to_pull(fleet: &Fleet) -> String {
+    let blamed = fleet
+        .culprits
+        .iter()
+        .filter(|culprit| culprit.peer.is_none() && setup_fix(&culprit.finding).is_none());
+    let names: Vec<_> = blamed.map(|culprit| Name::new(&culprit.host)).collect();
+    hostlist::fold(names.iter().map(Name::as_str))
+}
+
+/// The fix for `kind`, or `None` where the id names only a symptom.
+pub fn fix_for(kind: &Kind, subject: &Subject) -> Option<String> {
+    let is = |kinds: &[&Kind]| kinds.contains(&kind);
+    let on = subject.host.as_ref().map_or("on both hosts".into(), |host| format!("on {host}"));
+    let interface = subject.interface.as_ref().map_or("INTERFACE", Name::as_str);
+    let port = subject.device.as_ref().map_or("the port".into(), Name::to_string);
+    let fix = if is(&[&PORT_DOWN]) {
+        let bring_up = match &subject.interface {
+            Some(_) => format!("`ip link set {interface} up`"),
+            None => {
+                format!("bring up {port} (`rdmakit devices` shows its interface, for `ip link set ... up`)")
+            }
+        };
+        format!("{on}: {bring_up}; if it is up already, {CHECK_CABLING}")
+    } else if is(&[&NO_IP_ADDRESS]) {
+        format!(
+            "{on}: give {port} its address again, as with `ip address add ADDRESS/LENGTH dev {interface}`"
+        )
+    } else if is(&[&ROUTE_MISSING]) {
+        format!("{on}: add a route to the other host's RDMA address that leaves by the interface of {port}")
+    } else if is(&[&NO_SUBNET_MANAGER]) {
+        "start a subnet manager on this fabric: `systemctl start opensm` on a host, or enable the switch's"
+            .into()
+    } else if is(&[&NEIGHBOUR_UNRESOLVED, &RAILS_NOT_CONNECTED]) {
+        format!(
+            "{on}: see that {port} is cabled to its rail's switch, in the right VLAN, with that rail's address"
+        )
+    } else if is(&[&DATA_PATH_FILTERED]) {
+        "allow UDP port 4791 both ways, in the hosts' firewalls (`nft list ruleset`) and the switches' ACLs"
+            .into()
+    } else if is(&[&PATH_MTU_BLACKHOLE]) {
+        "raise the MTU of every switch port on the way to that of the hosts' interfaces; -m 1024 avoids it"
+            .into()
+    } else if is(&[&TRAFFIC_CLASS_MISMATCH]) {
+        "have the switches carry this traffic class and service level, or test the one that jobs use".into()
+    } else if is(&[&SOME_FLOWS_DROPPED, &BOND_FAILOVER, &BOND_DEGRADED]) {
+        "look for a dead member in the hosts' bonds (`cat /proc/net/bonding/*`) and the switches' uplinks"
+            .into()
+    } else if is(&[&PACKET_CORRUPTION, &LINK_FLAP_ERRORS, &LINK_RATE_LOW]) {
+        format!("{on}, for {port}: {CHECK_CABLING}")
+    } else if is(&[&LOSSY_FABRIC, &FABRIC_PATH_COLLISION]) {
+        "look for drops on the switch ports on the way, and at PFC and ECN for this traffic class".into()
+    } else if is(&[&PKEY_MISMATCH]) {
+        "have the subnet manager put both ports in one partition, at least one as a full member".into()
+    } else if is(&[&GID_WRONG_KIND, &GID_INDEX_EMPTY, &GID_INDEX_DIFFERS, &GID_INDEX_DRIFT]) {
+        format!("leave out -x, so that each host chooses its GID; {on}, `rdmakit devices` lists the GIDs")
+    } else if is(&[&LINK_LAYER_MISMATCH, &IWARP_VS_ROCE, &WRONG_DEVICE_CHOSEN, &NO_SUCH_DEVICE]) {
+        "compare `rdmakit devices` on the two hosts, and pair like ports with -d or --rail".into()
+    } else if is_about_one_host(kind) {
+        format!("{on}: run `rdmakit doctor`, which gives the command for {}", kind.id)
+    } else {
+        return None;
+    };
+    Some(fix)
+}

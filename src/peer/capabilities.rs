@@ -1,0 +1,49 @@
+//! What each end of a control connection can do beyond the first release's protocol.
+//!
+//! Unknown fields of a message are ignored, so an older `serve` would drop a new part of a plan and measure
+//! something else. Each such part gets a capability, and a client sends the plan only to a server that has it.
+
+use crate::model::Plan;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+
+/// A plan may give the two ends different kinds of memory.
+const MEMORY_PER_END: &str = "memory-per-end";
+/// The messages between the ranks of `mesh`. Any change to them takes a new number.
+const MESH: &str = "mesh-2";
+
+/// Names that this version does not know are kept, and match nothing.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Capabilities(BTreeSet<String>);
+
+impl Capabilities {
+    fn of<'a>(names: impl IntoIterator<Item = &'a str>) -> Self {
+        Self(names.into_iter().map(Into::into).collect())
+    }
+
+    pub fn of_this_program() -> Self {
+        Self::of([MEMORY_PER_END, MESH])
+    }
+
+    /// What a server must have to run `plan` as it is meant.
+    pub(super) fn for_plan(plan: &Plan) -> Self {
+        Self::of(plan.features.memory_differs().then_some(MEMORY_PER_END))
+    }
+
+    /// What a rank must have to take part in this program's `mesh`.
+    pub fn for_mesh() -> Self {
+        Self::of([MESH])
+    }
+
+    pub fn includes(&self, needed: &Self) -> bool {
+        self.first_missing(needed).is_none()
+    }
+
+    pub(super) fn first_missing<'a>(&self, needed: &'a Self) -> Option<&'a str> {
+        needed.0.iter().find(|name| !self.0.contains(*name)).map(String::as_str)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
