@@ -56,12 +56,12 @@ impl Check {
                     min_gbps: self.min_gbps,
                     measure: &|job, settings| series::measure(job, report, settings),
                 };
-                let outcome = test.run(job).map(|(rated, explanation)| {
+                let outcome = test.run(job).map(|(judged, explanation)| {
                     several_qps = several_qps.take().or(explanation);
-                    rated
+                    judged
                 });
-                let Some(rated) = report.outcome(&op.to_string(), outcome) else { return };
-                results.push(rated);
+                let Some(judged) = report.outcome(&op.to_string(), outcome) else { return };
+                results.push(judged);
             }
             // A figure that was cut short is not one to pass or fail a link on.
             if interrupt::requested() {
@@ -69,9 +69,9 @@ impl Check {
             }
             report.add(job.review(&results, true));
             report.add(speed::too_slow(&results));
-            for rated in &results[1..] {
+            for judged in &results[1..] {
                 report.add(
-                    self.min_gbps.and_then(|minimum| speed::below_minimum([rated].into_iter(), minimum)),
+                    self.min_gbps.and_then(|minimum| speed::below_minimum([judged].into_iter(), minimum)),
                 );
             }
             report.add(several_qps);

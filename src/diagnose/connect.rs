@@ -1,4 +1,4 @@
-//! Why the other end could not be reached, or was lost.
+//! The findings for a control connection that could not be made, or was lost.
 
 use super::kinds::*;
 use crate::model::{ConnectError, ControlError, Finding, HandshakeError, ProcessLimit, Side, Target};
@@ -6,7 +6,7 @@ use crate::name::Name;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
-/// `what` says which limit, and how it showed.
+/// The finding for a limit on open files or threads. `what` names the limit, and says how it showed.
 pub fn over_limit(side: Side, what: &str) -> Finding {
     PROCESS_LIMIT.error(side, what).fix(
         "raise that limit before starting rdmakit: `ulimit -n 65536` for files, `ulimit -u 65536` for threads; \
@@ -21,7 +21,7 @@ pub fn limit_reached(error: &io::Error) -> Option<Finding> {
     Some(over_limit(Side::Local, &limit.reached()).evidence(error.to_string()))
 }
 
-/// ssh and the shell that starts it report such errors only in words.
+/// Finds such a limit in ssh's output, since ssh and the shell that starts it report one only in words.
 fn limit_in_ssh_output(said: &[String]) -> Option<Finding> {
     let limits = [
         ("too many open files", ProcessLimit::OpenFiles),
@@ -92,14 +92,14 @@ pub fn lost(error: &ControlError) -> Finding {
     }
 }
 
-/// For a server that would silently run another test than the one asked for.
+/// The finding for a server that would silently run another test than the one asked for.
 pub fn outdated(host: &Name, capability: &str) -> Finding {
     UNSUPPORTED
         .error(Side::Remote, format!("rdmakit on {host} is too old for this test: it lacks `{capability}`"))
         .fix(format!("upgrade rdmakit on {host}, or use --ssh --copy, which brings this version along"))
 }
 
-/// For a test that was stopped before it had an answer.
+/// The finding for a test that was stopped before it had an answer.
 pub fn interrupted() -> Finding {
     INTERRUPTED.error(Side::Local, "stopped before the test was complete").fix("run it again")
 }

@@ -1,4 +1,4 @@
-//! A member of a fleet: it does as the coordinator says, and ends when that does.
+//! The agent that `mesh` runs on each host. It carries out the coordinator's messages until the run ends.
 
 use super::launcher::RankInfo;
 use super::message::{HostPorts, Join, Message, from_hex, to_hex};
@@ -19,10 +19,11 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 const TICK: Duration = Duration::from_millis(100);
-/// The coordinator says `Go` sooner than this, whoever is not ready.
+/// How long a sender of an incast waits for `Go`. The coordinator sends it sooner, even if some are not
+/// ready.
 const AWAIT_OTHERS: Duration = Duration::from_secs(90);
 
-/// One of the hosts that ssh starts has no `rank_info`.
+/// Joins the fleet and serves the coordinator. An agent that ssh started has no `rank_info`.
 pub fn serve(connection: &AgentConnection, rank_info: Option<&RankInfo>) -> Result<(), ControlError> {
     host::process::raise_descriptor_limit();
     let mut agent =
@@ -36,7 +37,7 @@ pub fn serve(connection: &AgentConnection, rank_info: Option<&RankInfo>) -> Resu
         address: connection.address(),
         capabilities: Capabilities::of_this_program(),
     }))?;
-    // The link's heartbeat bounds this wait.
+    // The connection's heartbeat ends this wait if the coordinator is gone.
     while !interrupt::requested() {
         match connection.poll(TICK)? {
             Some(Message::Finish) => return Ok(()),
@@ -52,7 +53,7 @@ pub fn serve(connection: &AgentConnection, rank_info: Option<&RankInfo>) -> Resu
     agent.sender.send(&Message::Leaving).and(Err(ControlError::Interrupted))
 }
 
-/// Containers of one kernel have ports of their own if they have a network of their own.
+/// An id that is equal for processes that see the same RDMA ports: same kernel, same network namespace.
 pub(super) fn machine() -> String {
     let boot = Node::this_machine().at("proc/sys/kernel/random/boot_id").text().unwrap_or_default();
     let network = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
@@ -75,8 +76,8 @@ struct Agent {
 }
 
 impl Agent {
-    /// Anything that touches a device runs on a thread, so that the relay goes on meanwhile. A send that
-    /// fails there shows on the trunk too.
+    /// Carries out one message. Work that touches a device runs on a thread, so that relaying goes on
+    /// meanwhile. Those threads ignore a failed send, since the main loop sees the same failure.
     fn handle(&mut self, message: Message) -> io::Result<()> {
         let sender = self.sender.clone();
         match message {
@@ -104,7 +105,7 @@ impl Agent {
             }
             Message::Answer { tunnel, peer, addresses: [local, remote] } => {
                 let stream = self.open(tunnel, peer)?;
-                // Whatever ends it, the client sees and reports.
+                // The pair's client sees and reports whatever ends this session.
                 self.spawn(move || drop(peer::serve_relayed(stream, Pair { local, remote })))
             }
             Message::Relay { tunnel, hex, .. } => {
@@ -136,7 +137,7 @@ impl Agent {
         Ok(())
     }
 
-    /// A socket whose other end is, in effect, on `peer`.
+    /// Opens a tunnel: a local socket whose bytes the coordinator relays to and from the member `peer`.
     fn open(&mut self, tunnel: u64, peer: u32) -> io::Result<UnixStream> {
         let (near, far) = UnixStream::pair()?;
         near.set_write_timeout(Some(Duration::from_secs(2)))?;

@@ -1,4 +1,4 @@
-//! A proven suspect as a culprit and its finding.
+//! Words the finding against a suspect of `mesh` that retests have confirmed, and makes its culprit record.
 
 use super::culprits::{FaultDirection, Scope, Suspect, Symptom};
 use super::matrix::{PASS, PairResult, RailResults};
@@ -16,11 +16,11 @@ pub(super) struct Evidence<'a> {
     pub(super) members: &'a [Member],
     pub(super) matrix: &'a RailResults,
     pub(super) suspect: &'a Suspect,
-    /// Named only where there are several, and this is not the same on all.
+    /// The rail to name. It is `None` if there is only one, or the fault is the same on all.
     pub(super) rail: Option<&'a str>,
 }
 
-/// Of one suspect's cases on all rails, the one that speaks for them.
+/// Picks the rail on which a suspect does worst, and adds the other rails' findings as evidence.
 pub(super) fn worst<'a, 'b>(evidence_by_rail: &'a [Evidence<'b>]) -> Option<(&'a Evidence<'b>, Finding)> {
     let judge = |evidence: &'a Evidence<'b>| {
         (evidence, evidence.finding(), evidence.typical().first().map_or(0.0, |result| result.gbps))
@@ -53,11 +53,11 @@ impl Evidence<'_> {
             .find_map(|&index| Some((&self.matrix.trials[index], self.matrix.diagnoses.get(&index)?)))
     }
 
-    /// The diagnosis's root cause, with the host that it lies in, if it lies in one. A cause in a host's
-    /// healthy partner is not why that host is bad with everybody.
+    /// The root cause that a retest diagnosed, and the host at fault if it names one. A cause found on a
+    /// suspect host's partner is skipped, since it cannot explain why the suspect fails with everybody.
     fn cause(&self) -> Option<(&FindingRecord, Option<u32>)> {
         let (trial, outcome) = self.diagnosis()?;
-        // A failure comes with the hosts' audits, whose warnings did not stop anything.
+        // A failed test also reports the hosts' audits, whose warnings are not why it failed.
         let counts = |cause: &&FindingRecord| {
             self.suspect.symptom == Symptom::Slow || cause.severity == Severity::Error
         };
@@ -68,7 +68,7 @@ impl Evidence<'_> {
         )
     }
 
-    /// Nobody, where the whole fleet is at fault.
+    /// The culprit record for `finding`, or `None` if the whole fleet is at fault.
     pub(super) fn culprit(&self, finding: &Finding) -> Option<Culprit> {
         let one_host = if self.rail.is_some() { "port" } else { "host" };
         let mut fault_direction = self.suspect.fault_direction(self.matrix);
@@ -107,7 +107,7 @@ impl Evidence<'_> {
         })
     }
 
-    /// What is wrong, up to the verb: "traffic from a to its partners".
+    /// The start of the summary, such as "RDMA from a to 7 other hosts".
     fn traffic(&self) -> String {
         let (ours, theirs) = match &self.suspect.scope {
             Scope::Everyone => return "RDMA between all of the hosts".into(),
@@ -173,7 +173,7 @@ impl Evidence<'_> {
         }
     }
 
-    /// The figures that speak against it, as their trials and senders.
+    /// The suspect's slow figures, each as its pair and the index of the sending end.
     fn slow_results(&self) -> impl Iterator<Item = (&PairResult, usize)> {
         let thresholds = &self.matrix.thresholds;
         let results = self.trials().flat_map(|trial| [(trial, 0), (trial, 1)]);
@@ -184,7 +184,7 @@ impl Evidence<'_> {
         })
     }
 
-    /// The median leg of each direction that is slow, the worse first.
+    /// The median result of each direction in which the suspect is slow, the worse direction first.
     fn typical(&self) -> Vec<DirectionResult> {
         let directions: &[_] = match self.suspect.fault_direction(self.matrix) {
             Some(FaultDirection::Out) => &[Some(true)],
@@ -206,7 +206,7 @@ impl Evidence<'_> {
         results
     }
 
-    /// A figure, and what it falls short of.
+    /// A figure as text, with each threshold that it falls short of.
     fn measures(&self, result: &DirectionResult) -> String {
         let thresholds = &self.matrix.thresholds;
         let share = |what: &str, of: f32| {
@@ -253,8 +253,8 @@ impl Evidence<'_> {
         kind.at(severity, side, summary)
     }
 
-    /// What the pair's client made of it. Its advice is another host's text, so it is quoted and is not the
-    /// fix.
+    /// The diagnosis that a pair's client made, as lines of evidence. Its fix is another host's text, so it
+    /// is only quoted.
     fn quoted_diagnosis(&self) -> Vec<String> {
         let Some((trial, outcome)) = self.diagnosis() else { return Vec::new() };
         let ([client, server], cause) =
@@ -309,7 +309,7 @@ impl Evidence<'_> {
                 (traffic_class != 0).then(|| format!(" --tclass {traffic_class}")),
                 (service_level != 0).then(|| format!(" --sl {service_level}")),
             ];
-            // To `check`, the rank in HOST:RANK would be a port.
+            // `check` would read the rank in HOST:RANK as a port.
             let [client, server] = trial.ends.map(|end| self.name(end)).map(|name| {
                 name.split_once(':').filter(|(_, rank)| !rank.contains(':')).map_or(name, |(host, _)| host)
             });

@@ -1,8 +1,8 @@
-//! From a matrix to the fewest causes that explain it.
+//! Reduces one rail's matrix of pair results to the fewest suspects that explain it.
 //!
 //! Good pairs join hosts into groups. A host that stands alone, and is bad with two hosts that work with
-//! others, is the culprit. Bad pairs between groups are a split. What remains is blamed pair by pair.
-//! This is done first for what is broken, and then among the rest for what is slow.
+//! others, is the culprit. Bad pairs between groups are a split. What remains is blamed pair by pair. This is
+//! done first for what is broken, and then among the rest for what is slow.
 
 use super::matrix::{PairResult, RailResults};
 use super::message::DirectionResult;
@@ -20,13 +20,13 @@ pub(super) enum Symptom {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Scope {
     Host(u32),
-    /// Smallest first.
+    /// Groups of hosts that work among themselves and not with each other, the smallest first.
     Groups(Vec<Vec<u32>>),
     Pair([u32; 2]),
     Everyone,
 }
 
-/// As the host, the first group or the first of the pair sees it.
+/// The direction that fails, seen from the suspect host. For groups or a pair, seen from the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum FaultDirection {
     Out,
@@ -37,7 +37,7 @@ pub(super) enum FaultDirection {
 pub(super) struct Suspect {
     pub(super) scope: Scope,
     pub(super) symptom: Symptom,
-    /// The bad trials that speak against it.
+    /// The indexes, in the rail's matrix, of the bad pairs that this suspect explains.
     pub(super) trials: Vec<usize>,
 }
 
@@ -49,7 +49,8 @@ impl Symptom {
         }
     }
 
-    /// By sender. A test that failed outright does not tell which direction is at fault.
+    /// Whether each direction shows the symptom, by sending end. A test that failed outright shows it in
+    /// neither.
     pub(super) fn in_directions(self, matrix: &RailResults, trial: &PairResult) -> [bool; 2] {
         let vague = trial.results.iter().all(|result| result.state == State::Failed);
         trial.results.map(|result: DirectionResult| match self {
@@ -64,7 +65,7 @@ impl Suspect {
         self.trials.iter().map(|&index| usize::from(matrix.trials[index].alone)).sum::<usize>() >= PROOFS
     }
 
-    /// Which end of `trial` it is, if either.
+    /// The index of the suspect's end in `trial`, if it is one of the two.
     pub(super) fn end_in(&self, trial: &PairResult) -> Option<usize> {
         trial.ends.iter().position(|end| match &self.scope {
             Scope::Host(host) | Scope::Pair([host, _]) => end == host,
@@ -96,7 +97,7 @@ impl Suspect {
     }
 }
 
-/// The hosts that count, as good pairs connect them: largest group first, each in order.
+/// Groups the hosts marked in `counts` by the good pairs that connect them: largest group first, each sorted.
 pub(super) fn groups(matrix: &RailResults, counts: &[bool], symptom: Symptom) -> Vec<Vec<u32>> {
     let mut leader: Vec<u32> = (0..counts.len() as u32).collect();
     let root = |leader: &mut [u32], mut host: u32| {
@@ -121,7 +122,8 @@ pub(super) fn groups(matrix: &RailResults, counts: &[bool], symptom: Symptom) ->
     groups
 }
 
-/// `present` is by member. The pairs of a host that is gone say nothing of their other ends.
+/// The suspects of a rail. Pairs with a host that is not `present` are ignored, as they say nothing of its
+/// partner.
 pub(super) fn find(matrix: &RailResults, present: &[bool]) -> Vec<Suspect> {
     let mut counts = present.to_vec();
     [Symptom::Broken, Symptom::Slow]
@@ -130,7 +132,7 @@ pub(super) fn find(matrix: &RailResults, present: &[bool]) -> Vec<Suspect> {
         .collect()
 }
 
-/// A host that is blamed counts no longer.
+/// The suspects for one symptom. Each host that is blamed is cleared from `counts`.
 fn explain(matrix: &RailResults, counts: &mut [bool], symptom: Symptom) -> Vec<Suspect> {
     let ends = |index: usize| matrix.trials[index].ends.map(|end| end as usize);
     let (mut bad, mut good) = (Vec::new(), vec![0; counts.len()]);

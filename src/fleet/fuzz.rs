@@ -1,4 +1,4 @@
-//! Spoilt host lists, and whole campaigns on agents whose messages are spoilt.
+//! Fuzz tests of `mesh`: mutated host lists and launcher variables, and whole runs on mutated agent messages.
 
 use super::message::{Message, PairOutcome, Purpose, from_hex, to_hex};
 use super::rail_test::{self, PairTester};
@@ -20,7 +20,7 @@ const LIST: &[&str] = &[
 ];
 const WORDS: &[&str] = &["measured", "blocked", "unanswered", "error", "warning", "down", "kernel", "a", "b"];
 
-/// Gives the same few outcomes in turn, whatever was asked.
+/// Stands in for the agents, and gives the same few outcomes in turn whatever was asked.
 struct Agents(std::iter::Cycle<std::vec::IntoIter<PairOutcome>>);
 
 impl PairTester for Agents {

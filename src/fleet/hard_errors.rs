@@ -1,4 +1,4 @@
-//! Wrong bytes and failed adapters, which need no second test to count.
+//! `mesh`'s findings for wrong data and failed adapters, which count the first time and need no retest.
 
 use super::matrix::{PairResult, RailResults};
 use super::{Member, folded};
@@ -7,10 +7,10 @@ use crate::model::fleet::Culprit;
 use crate::model::{Finding, FindingRecord, Kind, Side};
 use std::collections::BTreeSet;
 
-/// Two pairs often share a host by chance.
+/// How many bad pairs must share a host before it is blamed. Two often share one by chance.
 const PAIRS_AGAINST_A_HOST: usize = 3;
 
-/// `already_reported` is for a trial and an id that a proven suspect's finding has already.
+/// `already_reported(trial, id)` is true if a culprit's finding covers that error, so it is not listed twice.
 pub(super) fn findings(
     members: &[Member],
     matrix: &RailResults,
@@ -67,7 +67,8 @@ pub(super) fn findings(
     advice.into_iter().filter_map(add_culprit).collect()
 }
 
-/// Hosts where the causes or several pairs point at them, and otherwise the pairs.
+/// Whom to blame: a host where the cause or several pairs point at it, and otherwise the pair, as host and
+/// peer.
 fn blamed(occurrences: &[(&PairResult, &FindingRecord)]) -> BTreeSet<(u32, Option<u32>)> {
     let in_all = |host: &u32| occurrences.iter().all(|(trial, _)| trial.ends.contains(host));
     let common =

@@ -1,4 +1,4 @@
-//! This process's place in a job, from the variables that its launcher sets.
+//! Reads this process's rank, and where rank 0 is, from the variables that Slurm, MPI or Kubernetes set.
 
 use crate::model::Target;
 use crate::model::hostlist::{self, MOST_HOSTS};
@@ -16,7 +16,7 @@ const LAUNCHERS: [(&str, &str); 5] = [
 pub struct RankInfo {
     pub rank: u32,
     pub size: u32,
-    /// Keeps two jobs that share a key and a port apart. It is no secret, and proves nothing.
+    /// The job's id, which keeps apart two jobs that share a key and a port. It is no secret.
     pub job: String,
     /// What the scheduler calls this host.
     pub node: Option<String>,
@@ -49,7 +49,7 @@ pub fn rank_info(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Ran
     let step = list("SLURM_STEP_NODELIST").filter(|_| step_is_ours).unwrap_or_default();
     let all_here =
         ["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"].iter().any(|name| get(name) == get(size_name));
-    // Under the other launchers it is left over from a training job, and need not be their rank 0.
+    // Under other launchers MASTER_ADDR is left over from a training job, and need not be their rank 0.
     let coordinator = match get("MASTER_ADDR").filter(|_| rank_name == "RANK") {
         Some(address) => {
             let target: Target = address.parse().map_err(|why| format!("MASTER_ADDR: {why}"))?;

@@ -1,4 +1,4 @@
-//! What is known of one rail, and how a figure on it is judged.
+//! The results of all pairs on one rail of `mesh`, and the thresholds by which each figure is judged.
 
 use super::Member;
 use super::message::{DirectionResult, Load, PairOutcome};
@@ -11,21 +11,21 @@ use rdmakit_verbs::Mtu;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
-/// Shares of the median, as `check` has them of the ceiling.
+/// The shares of the fleet's median from which a figure passes or only warns: those that `check` uses.
 pub(super) const PASS: f32 = speed::PASS as f32;
 pub(super) const WARN: f32 = speed::WARN as f32;
 
-/// Where millions of pairs fail, more of their causes would only fill the memory.
+/// Bounds the memory for the causes of failed pairs, of which there can be millions.
 const MOST_CAUSES: usize = 10_000;
 
-/// One pair, both ways.
+/// The result of one pair of hosts, in both directions. The code around calls it a trial.
 #[derive(Clone, Copy)]
 pub(super) struct PairResult {
-    /// The client first.
+    /// The member indexes of the client and the server.
     pub(super) ends: [u32; 2],
-    /// By sender.
+    /// Each direction's result, in the order of `ends`, by the end that sent.
     pub(super) results: [DirectionResult; 2],
-    /// How often it has been tested with nothing else running.
+    /// How often the pair has been retested with nothing else running.
     pub(super) alone: u8,
 }
 
@@ -38,13 +38,13 @@ impl PairResult {
         self.ends.map(|end| members[end as usize].name.as_str()).join(" with ")
     }
 
-    /// The host that a cause lies in, if it lies in one.
+    /// The member that `cause` blames, if it blames one end.
     pub(super) fn host_at_fault(&self, cause: &FindingRecord) -> Option<u32> {
         [Side::Local, Side::Remote].iter().position(|&side| side == cause.side).map(|end| self.ends[end])
     }
 }
 
-/// Many senders to one host.
+/// The result of `--many-to-one`, in which many hosts send to one at once.
 pub(super) struct IncastResult {
     pub(super) target: u32,
     pub(super) senders: Vec<(u32, PairOutcome)>,
@@ -56,26 +56,26 @@ pub(super) struct RailResults {
     pub(super) load: Load,
     pub(super) trials: Vec<PairResult>,
     pub(super) thresholds: Thresholds,
-    /// By trial, for those that were explained.
+    /// The outcomes of the retests that included a diagnosis, by trial index.
     pub(super) diagnoses: HashMap<usize, PairOutcome>,
-    /// By trial: why it broke, where its client said.
+    /// Why a pair failed, if its client said, by trial index.
     pub(super) causes: BTreeMap<usize, FindingRecord>,
     /// The trials that passed alone, and whether they had been broken rather than slow.
     pub(super) cleared: Vec<(usize, bool)>,
-    /// By member, as the tests found it. The soft device has none until it is opened.
+    /// Each member's active MTU as the tests found it. The soft device has none until it is opened.
     pub(super) mtus: Vec<Option<Mtu>>,
-    /// By member: the most that a link to any partner could carry, whatever PCIe allows.
+    /// For each member, the most that a link to any partner could carry if PCIe were no limit.
     pub(super) link_gbps: Vec<f32>,
     pub(super) incast: Option<IncastResult>,
 }
 
-/// No load excuses these, so once is enough and no retest clears them.
+/// Whether a cause is wrong data or a failed adapter. No load excuses those, so no retest clears them.
 fn is_hard_error(cause: &FindingRecord) -> bool {
     cause.severity == Severity::Error && [DATA_CORRUPTION.id, ADAPTER_FAULT.id].contains(&cause.id.as_str())
 }
 
 impl RailResults {
-    /// A trial keeps its first cause, unless a grave one follows.
+    /// Records why a pair failed. The first cause is kept, unless a hard error follows.
     pub(super) fn keep_cause(&mut self, trial: usize, outcome: &PairOutcome) {
         let broken = outcome.results.iter().any(|result| result.figure().is_none());
         let Some(cause) = outcome.causes.first().filter(|_| broken && self.hard_error(trial).is_none())
@@ -112,7 +112,7 @@ pub(super) struct Thresholds {
     pub(super) minimum: Option<f32>,
     /// The devices are software, or the messages too small to fill a link.
     cpu_bound: bool,
-    /// Most figures are below their ceiling or the minimum, so being so singles nobody out.
+    /// Most figures are below their ceiling or --min-gbps, so a low figure does not single a host out.
     pub(super) all_low: bool,
 }
 
@@ -143,7 +143,7 @@ impl Thresholds {
         self.minimum.filter(|&minimum| result.gbps < minimum)
     }
 
-    /// The median, or the ceiling where that is lower: such a link is only of another kind than the rest.
+    /// The rate to expect of a pair: the fleet's median, or its own ceiling if its link is a slower kind.
     pub(super) fn expected(&self, ceiling_gbps: Option<f32>) -> Option<f32> {
         self.median.map(|median| ceiling_gbps.map_or(median, |ceiling| ceiling.min(median)))
     }
@@ -159,7 +159,8 @@ impl Thresholds {
         }
     }
 
-    /// Two hosts have only their faster direction for a median, and on a CPU one sample of it may be luck.
+    /// Lowers the median of a two-host fleet after a retest. That median is only the faster direction's
+    /// figure, which on a software device may have been luck.
     pub(super) fn revise(&mut self, results: &[DirectionResult; 2]) {
         let faster = results[0].figure().zip(results[1].figure()).map(|(one, other)| one.max(other));
         if let Some(faster) = faster.filter(|_| self.cpu_bound) {

@@ -15,11 +15,11 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-/// A `tunnel` is one test's control session, and `peer` is the member at its other end.
+/// A `tunnel` is one test's relayed control session, and `peer` is the member at its other end.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "kebab-case")]
 pub(super) enum Message {
-    /// An agent's first.
+    /// The first message of an agent.
     Join(Join),
     /// Answered by `HostPorts`, or by `OverLimit` if the agent's limits do not leave what it `needs`.
     ListPorts {
@@ -31,25 +31,25 @@ pub(super) enum Message {
         what: String,
     },
     HostPorts(HostPorts),
-    /// Be the client of a test.
+    /// Tells an agent to be the client of a test.
     Test {
         tunnel: u64,
         peer: u32,
         task: Task,
     },
-    /// Be its server. The addresses are those by which the client and the server are known.
+    /// Tells an agent to be the server of a test. `addresses` are the client's and the server's.
     Answer {
         tunnel: u64,
         peer: u32,
         addresses: [Option<IpAddr>; 2],
     },
-    /// Bytes in hexadecimal; none closes the tunnel.
+    /// Bytes of a tunnel, in hexadecimal. An empty string closes the tunnel.
     Relay {
         tunnel: u64,
         peer: u32,
         hex: String,
     },
-    /// One of many senders waits for `Go`.
+    /// A sender of an incast has set up, and waits for `Go`.
     Ready {
         tunnel: u64,
     },
@@ -72,7 +72,7 @@ pub(super) struct Join {
     pub(super) size: u32,
     pub(super) job: String,
     pub(super) name: Name,
-    /// Equal for ranks that see the same ports.
+    /// An id that is equal for ranks that see the same ports.
     pub(super) machine: String,
     pub(super) address: Option<IpAddr>,
     #[serde(default)]
@@ -82,15 +82,15 @@ pub(super) struct Join {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct HostPorts {
     pub(super) inventory: Inventory,
-    /// By device.
+    /// The firmware version of each device.
     pub(super) firmware: BTreeMap<Name, String>,
 }
 
-/// What is the same for every pair.
+/// The traffic that every pair is tested with.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Load {
     pub size: u32,
-    /// For each direction.
+    /// How long each direction is measured.
     pub time: Duration,
     pub mtu: Option<Mtu>,
     pub traffic_class: u8,
@@ -102,9 +102,9 @@ pub struct Load {
 #[serde(rename_all = "kebab-case")]
 pub(super) enum Purpose {
     Measure,
-    /// The same, and find out why if it is broken or slow, which takes longer.
+    /// Measure, and diagnose a broken or slow pair, which takes longer.
     Explain,
-    /// Only towards the server, and together with others.
+    /// Send only towards the server, at the same time as other clients.
     Incast,
 }
 
@@ -115,13 +115,13 @@ pub(super) struct Task {
     pub(super) load: Load,
 }
 
-/// One direction of a pair.
+/// The result of one direction of a pair.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct DirectionResult {
     pub(super) state: State,
     pub(super) gbps: f32,
     pub(super) ceiling_gbps: Option<f32>,
-    /// Against that ceiling.
+    /// How bad the figure is against `ceiling_gbps`, if it is slow.
     pub(super) slowness: Option<Severity>,
     /// What other programs put on either port in this direction, if the figure was slow.
     #[serde(default)]
@@ -134,17 +134,17 @@ impl DirectionResult {
     }
 }
 
-/// Each array has the client's first.
+/// What a pair's client reports. Each array has the client's entry first.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct PairOutcome {
-    /// By sender.
+    /// Each direction's result, by the end that sent.
     pub(super) results: [DirectionResult; 2],
     pub(super) mtus: Option<[Mtu; 2]>,
     /// The payload that the ports and cables alone would allow, in large messages.
     pub(super) link_gbps: Option<f32>,
-    /// What the client delivered.
+    /// The payload that the client delivered in an incast.
     pub(super) bytes: u64,
-    /// Why it failed or was slow, root cause first.
+    /// Why the pair failed or was slow, root cause first.
     pub(super) causes: Vec<FindingRecord>,
     /// What else is amiss, with nothing to show that it is the cause.
     pub(super) remarks: Vec<FindingRecord>,

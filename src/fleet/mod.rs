@@ -50,7 +50,7 @@ pub enum Launch {
     Ranks(launcher::RankInfo, startup::Rendezvous),
 }
 
-/// What the user asked for.
+/// The options of one `mesh` run.
 pub struct MeshPlan {
     pub rails: RailFilter,
     pub load: Load,
@@ -62,13 +62,13 @@ pub struct MeshPlan {
     pub retests: usize,
 }
 
-/// A host as the fleet knows it.
+/// One host of the fleet. Its index among the members stands for it everywhere else.
 struct Member {
     name: Name,
-    /// Whether it ever answered, as a host of its own.
+    /// Whether it ever answered the coordinator, as a host of its own.
     joined: bool,
     host_ports: Option<message::HostPorts>,
-    /// Why it is not taking part, or no longer.
+    /// Why it never joined, or was lost.
     gone: Option<Finding>,
     /// The name leads to the machine of another member, which is tested in its place.
     is_alias: bool,

@@ -1,4 +1,4 @@
-//! One pair's test, as its client runs it.
+//! Tests one pair of a fleet, on the agent that is the pair's client.
 
 use super::message::{DirectionResult, Load, PairOutcome, Purpose, Task};
 use crate::bench::Settings;
@@ -13,13 +13,14 @@ use crate::peer::PeerSpec;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU64;
 
-/// A software device is no faster with more, and a slow link would take seconds to drain them.
+/// The queue depth on a software device, which is no faster with more. A slow link would take seconds to
+/// drain more.
 const SOFTWARE_DEPTH: u32 = 4;
 
-/// `await_others` returns once all of many senders are ready.
+/// Runs `task` over the tunnel `stream`. In an incast, `await_others` returns once all senders are ready.
 pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) -> PairOutcome {
     let ([local, remote], load) = (task.picks.clone(), task.load);
-    let order = JobSpec {
+    let spec = JobSpec {
         reach: PeerSpec::Relayed(stream),
         picks: Pair { local, remote },
         mtu: load.mtu,
@@ -29,7 +30,7 @@ pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) 
         cm: false,
     };
     let mut outcome = PairOutcome::default();
-    let tested = Job::start(&order).and_then(|mut job| {
+    let tested = Job::start(&spec).and_then(|mut job| {
         job.join_fleet();
         outcome.mtus = Some(job.path.ends.each().map(|(_, end)| end.port.active_mtu));
         outcome.link_gbps = Ceiling::of(&job.path, 64 << 10).map(|ceiling| ceiling.link_gbps as f32);
@@ -57,23 +58,23 @@ fn measure(job: &mut Job, settings: &Settings) -> Result<JudgedMeasurement, Find
     job.measure(settings, &AtomicU64::new(0))
 }
 
-fn direction_result(rated: &JudgedMeasurement) -> DirectionResult {
+fn direction_result(judged: &JudgedMeasurement) -> DirectionResult {
     DirectionResult {
         state: State::Measured,
-        gbps: rated.measurement.gbps() as f32,
-        ceiling_gbps: rated.ceiling_gbps.map(|ceiling| ceiling as f32),
-        slowness: rated.slowness().filter(|_| rated.shows_the_link()),
-        others_gbps: rated.others_gbps() as f32,
+        gbps: judged.measurement.gbps() as f32,
+        ceiling_gbps: judged.ceiling_gbps.map(|ceiling| ceiling as f32),
+        slowness: judged.slowness().filter(|_| judged.shows_the_link()),
+        others_gbps: judged.others_gbps() as f32,
     }
 }
 
-/// The two directions, if the probe shows that at least one is dead.
+/// The state of each direction, if the probe shows that at least one is dead.
 fn dead_directions(probe: &ProbeResult) -> Option<[DirectionResult; 2]> {
-    let fates = probe.each().map(|(_, fate)| fate);
-    let silent = fates.iter().all(|fate| fate.fault.as_ref().is_some_and(|fault| fault.is_silence()));
+    let fates = probe.each().map(|(_, outcome)| outcome);
+    let silent = fates.iter().all(|outcome| outcome.fault.as_ref().is_some_and(|fault| fault.is_silence()));
     let state = |arrived| if arrived { State::Unanswered } else { State::Blocked };
-    (silent && probe.any(|fate| !fate.arrived)).then(|| {
-        fates.map(|fate| DirectionResult { state: state(fate.arrived), ..DirectionResult::default() })
+    (silent && probe.any(|outcome| !outcome.arrived)).then(|| {
+        fates.map(|outcome| DirectionResult { state: state(outcome.arrived), ..DirectionResult::default() })
     })
 }
 
@@ -94,9 +95,9 @@ fn both_ways(job: &mut Job, load: Load, outcome: &mut PairOutcome, explain: bool
             min_gbps: load.min_gbps.map(Into::into),
             measure: &measure,
         };
-        let (rated, _) = test.run(job)?;
-        outcome.results[index] = direction_result(&rated);
-        measured.push(rated);
+        let (judged, _) = test.run(job)?;
+        outcome.results[index] = direction_result(&judged);
+        measured.push(judged);
     }
     if explain {
         explain_figures(job, load, &measured, outcome);
@@ -106,9 +107,9 @@ fn both_ways(job: &mut Job, load: Load, outcome: &mut PairOutcome, explain: bool
 
 fn explain_figures(job: &mut Job, load: Load, results: &[JudgedMeasurement], outcome: &mut PairOutcome) {
     // A lowered ceiling explains a figure only if the figure reaches it.
-    let at_ceiling = results.iter().all(|rated| rated.slowness().is_none());
+    let at_ceiling = results.iter().all(|judged| judged.slowness().is_none());
     let limits = if at_ceiling { diagnose::choice::limits(&job.path, load.size) } else { Vec::new() };
-    let excused = results.iter().all(|rated| rated.slowness().is_none() || rated.is_crowded_out());
+    let excused = results.iter().all(|judged| judged.slowness().is_none() || judged.is_crowded_out());
     let is_cause = |finding: &Finding| {
         let seen =
             [&LOSSY_FABRIC, &PACKET_CORRUPTION, &FABRIC_PATH_COLLISION, &BOND_FAILOVER, &LINK_FLAP_ERRORS];
@@ -130,9 +131,9 @@ fn run_incast(
     // The receiver has a thread for each sender, and cannot spin in them all.
     let settings = Settings { events: true, ..settings(job, load, Direction::Forward) };
     await_others();
-    let rated = measure(job, &settings)?;
-    outcome.results[0] = direction_result(&rated);
-    outcome.bytes = rated.measurement.completed.saturating_mul(load.size.into());
+    let judged = measure(job, &settings)?;
+    outcome.results[0] = direction_result(&judged);
+    outcome.bytes = judged.measurement.completed.saturating_mul(load.size.into());
     Ok(())
 }
 
@@ -144,7 +145,7 @@ mod tests {
     use crate::path::fixtures::{best, two_roce_hosts};
     use std::time::Duration;
 
-    /// On a link of 100 Gb/s.
+    /// The result of a measurement on a link of 100 Gb/s.
     fn measured(size: u32, gbps: u64) -> DirectionResult {
         let path = best(&two_roce_hosts());
         let plan = Settings::new(Mode::Bandwidth, Op::Write, size, Limit::count(1))

@@ -1,4 +1,4 @@
-//! What to test on one rail, and in which order: the rounds, then each suspect alone.
+//! Decides which pairs of one rail `mesh` tests, and in which order: the rounds, then each suspect alone.
 
 use super::culprits::{self, Scope, Symptom};
 use super::matrix::{IncastResult, PairResult, RailResults, Thresholds};
@@ -13,16 +13,16 @@ use std::time::Duration;
 const MOST_BRIDGING_ROUNDS: usize = 16;
 /// How many pairs are tested alone when the whole fleet is slow.
 const SAMPLES: usize = 2;
-/// Many senders take longer to settle than one.
+/// An incast runs this many times longer than a pair, since many senders take longer to settle.
 const INCAST_TIME_FACTOR: u32 = 8;
 
-/// The hosts, as a campaign needs them.
+/// Runs the tests of pairs. `AgentPool` does so on real hosts, and tests put a simulation in its place.
 pub(super) trait PairTester {
     fn is_present(&self, member: u32) -> bool;
     fn is_stopped(&self) -> bool;
     fn is_one_machine(&self) -> bool;
-    /// Tests the pairs side by side, and gives the time that the load took. A pair that loses a host has no
-    /// outcome.
+    /// Tests the pairs at the same time, and returns their outcomes and how long the load took. A pair that
+    /// loses a host has no outcome.
     fn test(
         &mut self,
         rail: &Rail,
@@ -70,7 +70,7 @@ impl<F: PairTester> RailTest<'_, F> {
         (self.progress)(&format!("rail {}: {what}", self.matrix.rail.name));
     }
 
-    /// By member: whether it is there, with a port on this rail.
+    /// For each member, whether it is still in the run and has a port on this rail.
     fn present(&self) -> Vec<bool> {
         (0..)
             .zip(&self.matrix.rail.picks)
@@ -130,22 +130,22 @@ impl<F: PairTester> RailTest<'_, F> {
         }
     }
 
-    /// A few pairs stand for each suspect, as a split of 500 hosts has 62,500. Each result can change who is
-    /// suspect.
+    /// Retests suspects alone until each is confirmed or cleared. A few pairs stand for each suspect, as a
+    /// split of 500 hosts has 62,500. Each result can change who is suspect.
     fn prove_suspects(&mut self) {
         let mut budget = self.plan.retests;
         while budget > 0 && !self.tester.is_stopped() {
             let mut suspects = culprits::find(&self.matrix, &self.present());
             suspects.retain(|suspect| !suspect.is_proven(&self.matrix));
             suspects.sort_by_key(|suspect| matches!(suspect.scope, Scope::Pair(_)));
-            // Each of them takes two, and half a proof is worth nothing.
+            // A suspect takes two retests, and one alone confirms nothing.
             suspects.truncate(budget.div_ceil(2));
             if suspects.is_empty() {
                 return;
             }
             for suspect in suspects {
                 let explained = suspect.trials.iter().any(|index| self.matrix.diagnoses.contains_key(index));
-                // From both ends of the list, so that the two seldom share a host.
+                // The two retests come from opposite ends of the list, so that they seldom share a host.
                 let mut trials = suspect.trials;
                 if explained {
                     trials.reverse();
@@ -175,8 +175,8 @@ impl<F: PairTester> RailTest<'_, F> {
             .take(SAMPLES)
             .collect();
         samples.into_iter().for_each(|index| self.retest(index, Purpose::Explain));
-        // Where a sample recovers, the fabric cannot carry a whole round, and the good pairs are only
-        // neighbours.
+        // If a sample recovers alone, the fabric cannot carry a whole round, and the good pairs only share a
+        // switch.
         let RailResults { trials, thresholds, cleared, .. } = &mut self.matrix;
         thresholds.all_low =
             thresholds.all_low && !(cleared.is_empty() && thresholds.has_healthy_part(trials));
@@ -198,7 +198,7 @@ impl<F: PairTester> RailTest<'_, F> {
                 *old = new;
             }
         }
-        // Proof of one kind of trouble is no proof of the other.
+        // Retests that found a pair slow do not confirm that it is broken, nor the reverse.
         trial.alone = if trial.is_broken() == before.is_broken() { trial.alone.saturating_add(1) } else { 1 };
         if trial.results.iter().all(|result| self.matrix.thresholds.grade(result).is_none()) {
             if self.matrix.hard_error(index).is_none() {
@@ -209,7 +209,8 @@ impl<F: PairTester> RailTest<'_, F> {
         }
     }
 
-    /// Senders that are at fault by themselves are left out, as they would pass for victims of the load.
+    /// Has all sound hosts send to `target` at once. Suspects are left out, as they would pass for victims of
+    /// the load.
     fn run_incast(&mut self, target: u32) -> Option<IncastResult> {
         let mut senders = self.hosts();
         for suspect in culprits::find(&self.matrix, &self.present()) {

@@ -1,4 +1,4 @@
-//! Which port of each host is tested against which port of the others.
+//! Sorts the fleet's ports into rails: which port of each host is tested against which port of the others.
 
 use super::Member;
 use crate::host::DeviceKind;
@@ -11,10 +11,10 @@ use rdmakit_verbs::{GidType, LinkLayer, PortState};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-/// The record numbers rails with a byte.
+/// A saved run numbers its rails with a byte.
 const MOST_RAILS: usize = 255;
 
-/// What the user has fixed, on every host alike.
+/// The ports that the user's options allow, on every host alike.
 #[derive(Default)]
 pub struct RailFilter {
     pub pick: PortFilter,
@@ -35,11 +35,11 @@ impl RailFilter {
 
 pub(super) struct Rail {
     pub(super) name: String,
-    /// By member. One that has no port on this rail has none.
+    /// Each member's port on this rail, or `None` if it has none.
     pub(super) picks: Vec<Option<PortFilter>>,
-    /// The built-in device.
+    /// The rail is the built-in soft device.
     pub(super) soft: bool,
-    /// CPUs set the pace, rather than links.
+    /// Some device on the rail is software, so CPUs set the pace rather than links.
     pub(super) software: bool,
 }
 
@@ -56,15 +56,14 @@ pub(super) fn ports(member: &Member) -> &[UsablePort] {
     member.host_ports.as_ref().map_or(&[], |host_ports| &host_ports.inventory.ports)
 }
 
-/// An address shows that somebody means to use the port.
+/// Whether a port has an address that is not link-local, which shows that somebody means to use it.
 pub(super) fn has_address(port: &UsablePort) -> bool {
     let of_gids =
         port.gids.iter().filter(|_| port.link_layer == LinkLayer::Ethernet).map(|slot| slot.gid.ip());
     of_gids.chain(port.addresses.iter().copied()).any(|ip| !is_link_local(ip))
 }
 
-/// Its active ports in the order of their names, less the RoCE ports that nobody gave an address, unless
-/// those are all.
+/// A member's active ports, by name. RoCE ports without an address are left out, unless all are such.
 pub(super) fn in_use<'a>(member: &'a Member, filter: &RailFilter) -> Vec<&'a UsablePort> {
     let mut active: Vec<_> =
         ports(member).iter().filter(|port| port.state == PortState::Active && filter.allows(port)).collect();

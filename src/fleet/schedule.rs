@@ -1,4 +1,4 @@
-//! Rounds in which no host is in two pairs.
+//! Schedules `mesh`'s pairs into rounds, so that no host is in two pairs at once.
 
 use std::collections::HashSet;
 
@@ -12,8 +12,8 @@ pub(super) fn rounds(hosts: usize, quick: bool) -> Vec<usize> {
     (0..count).map(|index| index * all / count).collect()
 }
 
-/// An odd number of hosts sit in a ring, and pair up across the axis through one of them. That one
-/// meets the host that is left over, if there is one.
+/// The pairs of one round, by the circle method: an odd number of hosts form a ring and pair up across the
+/// axis through one of them. That one meets the host that is left over, if there is one.
 pub(super) fn pairs(hosts: &[u32], round: usize) -> Vec<[u32; 2]> {
     let ring = hosts.len() - 1 + hosts.len() % 2;
     let across =

@@ -1,4 +1,4 @@
-//! Bringing a fleet together: starting agents over ssh, or meeting the ranks that a launcher started.
+//! Brings a fleet's agents together: it starts them over ssh, or has a launcher's ranks call rank 0.
 
 use super::launcher::RankInfo;
 use super::members::JoinAttempt;
@@ -20,13 +20,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-/// Beside `serve`'s.
+/// The TCP port of rank 0, next to that of `serve`.
 pub const DEFAULT_PORT: u16 = 18_521;
 const LOGINS_AT_ONCE: usize = 64;
 const GREETINGS_AT_ONCE: usize = 256;
 const JOIN_WAIT: Duration = Duration::from_secs(10);
 
-/// Where the ranks meet.
+/// The address, key and time limit with which ranks call rank 0.
 pub struct Rendezvous {
     pub host: String,
     pub port: u16,
@@ -76,14 +76,14 @@ pub(super) fn over_ssh(
         }
     };
     std::thread::scope(|scope| {
-        // With fewer threads it only takes longer.
+        // If a thread cannot start, the logins only take longer.
         (1..logins).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, work)));
         work();
     });
     Ok(results.try_iter().collect::<BTreeMap<_, _>>().into_values().collect())
 }
 
-/// For every rank but 0. It returns when the run is over.
+/// Calls rank 0 and serves it until the run is over. Every rank but 0 does this.
 pub fn follow(rank_info: &RankInfo, rendezvous: &Rendezvous) -> Result<(), Finding> {
     let deadline = Instant::now() + rendezvous.timeout;
     let connection = loop {
@@ -111,14 +111,14 @@ pub fn follow(rank_info: &RankInfo, rendezvous: &Rendezvous) -> Result<(), Findi
         }
     };
     match agent::serve(&connection, Some(rank_info)) {
-        // Rank 0 reports that, and a failure here would have mpirun kill it before it can.
+        // Rank 0 reports an interrupted rank. A failure status here would have mpirun kill it before it can.
         Ok(()) | Err(ControlError::Interrupted) => Ok(()),
         Err(error) => Err(lost(&error)
             .evidence("that was rank 0, which also hangs up on a rank that is late or of another job")),
     }
 }
 
-/// For rank 0, whose own agent runs on a thread.
+/// Waits on rank 0 for the other ranks to call. Rank 0's own agent runs on a thread.
 pub(super) fn lead(rank_info: RankInfo, rendezvous: &Rendezvous) -> Result<Vec<JoinAttempt>, Finding> {
     check_limits(needs::of_rank_0(rank_info.size as usize), rank_info.size as usize)?;
     let socket = listener::bind(rendezvous.bind, rendezvous.port).map_err(|error| {
@@ -137,7 +137,8 @@ pub(super) fn lead(rank_info: RankInfo, rendezvous: &Rendezvous) -> Result<Vec<J
     let (deadline, (greeted, callers)) = (Instant::now() + rendezvous.timeout, mpsc::channel());
     let mut turned_away = BTreeSet::new();
     while ranks.len() < rank_info.size as usize && Instant::now() < deadline && !interrupt::requested() {
-        // Each greeting in progress holds the key. Further callers wait in the kernel's backlog.
+        // Each handshake's thread holds `key`, which counts them. Further callers wait in the kernel's
+        // backlog.
         while Arc::strong_count(&key) <= GREETINGS_AT_ONCE {
             let stream = match socket.accept() {
                 Ok((stream, _)) => stream,
@@ -194,7 +195,7 @@ pub(super) fn lead(rank_info: RankInfo, rendezvous: &Rendezvous) -> Result<Vec<J
     Ok(present.chain(missing).collect())
 }
 
-/// The error comes with the caller's address.
+/// Takes one caller through the handshake, up to its `Join`. The error comes with the caller's address.
 fn greet(stream: TcpStream, key: Option<&Key>) -> Result<(AgentConnection, Join), (String, HandshakeError)> {
     let caller = stream.peer_addr().map_or("a caller".into(), |peer| peer.ip().to_canonical().to_string());
     AgentConnection::accept(stream, key)
@@ -209,7 +210,7 @@ fn adopt_public_address(ranks: &mut BTreeMap<u32, (AgentConnection, Join)>) {
     ranks.entry(0).and_modify(|(_, join)| join.address = address);
 }
 
-/// By host where the launcher lists its hosts, and otherwise by rank.
+/// The names of those that did not join: hosts if the launcher lists them, and otherwise `rankN`.
 fn missing_hosts(rank_info: &RankInfo, ranks: &BTreeMap<u32, (AgentConnection, Join)>) -> Vec<Name> {
     let present: BTreeSet<_> = ranks.values().map(|(_, join)| &join.name).collect();
     let listed: BTreeSet<_> = rank_info.nodes.iter().map(|name| Name::new(name)).collect();

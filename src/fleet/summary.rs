@@ -1,4 +1,4 @@
-//! From the sheets of all rails to the record and the findings, root cause first.
+//! Turns the results of all rails into `mesh`'s record, its culprits and its findings, root cause first.
 
 use super::blame::{self, Evidence};
 use super::culprits::{self, Scope, Suspect, Symptom};
@@ -12,7 +12,7 @@ use crate::model::{Finding, Severity, Side, Subject, Verdict};
 use crate::units::figure;
 use std::collections::{BTreeMap, HashMap};
 
-/// Of an equal share, the least that each of many senders must get.
+/// In an incast, a sender starves if it gets less than this part of an equal share.
 const LEAST_SHARE: f32 = 0.1;
 
 struct Summary<'a> {
@@ -140,7 +140,8 @@ impl<'a> Summary<'a> {
         self.findings.push(finding);
     }
 
-    /// The same suspect on every rail is one culprit, and not one for each port.
+    /// Reports the confirmed suspects. One that is the same on every rail is one culprit, and not one for
+    /// each port.
     fn suspects(&mut self) {
         let (mut proven, mut doubts) = (Vec::new(), Vec::new());
         for matrix in self.matrices {
@@ -200,7 +201,8 @@ impl<'a> Summary<'a> {
         format!("such as {}", trials.take(5).map(pair).collect::<Vec<_>>().join(", "))
     }
 
-    /// A pair that does not work at all fails the run, proven or not; it only names nobody.
+    /// The finding for suspects that retests did not confirm. It names no culprit, but a broken pair fails
+    /// the run.
     fn unproven(&self, matrix: &RailResults, suspects: &[Suspect]) -> Option<Finding> {
         let broken = suspects.iter().any(|suspect| suspect.symptom == Symptom::Broken);
         let trials = || suspects.iter().flat_map(|suspect| suspect.trials.iter().copied());
@@ -251,7 +253,7 @@ impl<'a> Summary<'a> {
         );
     }
 
-    /// Where nearly all figures are low, and stayed so alone, no host is to blame.
+    /// Reports a rail on which nearly all figures are low, even alone. No host is blamed for that.
     fn whole_fleet(&mut self, matrix: &'a RailResults) {
         let thresholds = &matrix.thresholds;
         let low = |&index: &usize| {
@@ -303,7 +305,7 @@ impl<'a> Summary<'a> {
         }
     }
 
-    /// Hosts that are gone for the same reason share a finding.
+    /// Reports the hosts that never joined or were lost. Those with the same reason share a finding.
     fn absent(&mut self) {
         let mut alike = BTreeMap::new();
         for (index, member) in (0..).zip(self.members) {
@@ -382,7 +384,8 @@ impl<'a> Summary<'a> {
     }
 }
 
-/// The words of a finding, less the host's name and the addresses and numbers that differ with it.
+/// The words of `why` without the host's name, addresses and numbers, so that two hosts' reasons can be
+/// compared.
 fn reason<'a>(why: &'a Finding, member: &Member) -> Vec<&'a str> {
     let lines = [&why.summary].into_iter().chain(&why.evidence);
     let words = lines.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && !"._-".contains(c)));

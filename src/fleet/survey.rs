@@ -1,4 +1,4 @@
-//! What the hosts' ports are, which differ from the rest, and which were left out.
+//! Compares the fleet's ports without traffic: which differ from the rest, and which `mesh` left untested.
 
 use super::matrix::RailResults;
 use super::rails::{self, RailFilter};
@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 
 type Fact = fn(&fleet::PortSummary) -> Option<String>;
 
-/// The name in a sentence, how much a difference matters, and the value.
+/// The facts that are compared: each one's name in a sentence, how much a difference matters, and its value.
 const COMPARED: [(&str, Severity, Fact); 4] = [
     ("rate", Severity::Warning, fleet::PortSummary::rate),
     ("PCIe link", Severity::Warning, |port| port.pcie.as_ref().map(ToString::to_string)),
@@ -67,7 +67,7 @@ pub(super) fn differences(members: &[Member], matrix: &RailResults) -> Vec<Findi
     COMPARED.into_iter().filter_map(compare).collect()
 }
 
-/// Which hosts each line is about.
+/// Lines of evidence, each with the hosts that it is true of.
 #[derive(Default)]
 struct ValueCounts(BTreeMap<String, Vec<u32>>);
 
@@ -76,7 +76,7 @@ impl ValueCounts {
         self.0.entry(line).or_default().push(member as u32);
     }
 
-    /// `finding` is given all of the hosts, folded.
+    /// Makes one finding of all the lines, if there are any. `finding` is given all of their hosts, folded.
     fn finding(self, members: &[Member], finding: impl FnOnce(String) -> Finding) -> Option<Finding> {
         let lines = self.0.iter().map(|(line, hosts)| format!("{line}: {}", folded(members, hosts.clone())));
         (!self.0.is_empty())
@@ -84,7 +84,8 @@ impl ValueCounts {
     }
 }
 
-/// Such a link lowers the ceiling, so no figure shows it, and nor does a comparison if all hosts have it.
+/// Reports PCIe links that carry less than their ports. Such a link lowers the ceiling, so no figure shows
+/// it.
 pub(super) fn narrow_pcie(members: &[Member], matrices: &[RailResults]) -> Option<Finding> {
     let mut narrow = ValueCounts::default();
     for (matrix, member) in
@@ -112,8 +113,8 @@ pub(super) fn narrow_pcie(members: &[Member], matrices: &[RailResults]) -> Optio
     })
 }
 
-/// The ports that are on no rail, unless the user chose the rails. One that most hosts have lost is among
-/// them.
+/// Reports the ports that are on no rail, such as one that most hosts have lost, unless the user chose the
+/// rails.
 pub(super) fn untested_ports(
     members: &[Member],
     matrices: &[RailResults],

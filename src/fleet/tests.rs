@@ -1,4 +1,4 @@
-//! Whole campaigns on simulated fleets.
+//! Tests of `mesh`'s schedule and verdicts, on simulated fleets with planted faults.
 
 use super::message::{DirectionResult, HostPorts, PairOutcome, Purpose};
 use super::rail_test::{self, PairTester};

@@ -119,13 +119,13 @@ fn falls_short(judged: &JudgedMeasurement, software: bool, min_gbps: Option<f64>
 
 #[cfg(test)]
 mod tests {
-    use crate::diagnose::speed::tests::rated;
+    use crate::diagnose::speed::tests::judged;
 
     #[test]
     fn a_figure_below_the_minimum_gets_more_queue_pairs() {
         let minimums = [None, Some(80.0), Some(150.0)];
         assert_eq!(
-            minimums.map(|minimum| super::falls_short(&rated(10_800.0), false, minimum)),
+            minimums.map(|minimum| super::falls_short(&judged(10_800.0), false, minimum)),
             [false, false, true]
         );
     }

@@ -1,6 +1,7 @@
-//! Gathering the evidence for a diagnosis: counters over the test, and probes after a failure.
+//! Collects the evidence for a diagnosis: counters over the test, each host's audit, and probes after a
+//! failure.
 
-use super::route::{SMALL, candidates, without_picks};
+use super::path_choice::{SMALL_PROBE, candidates, without_picks};
 use super::{Findings, Job};
 use crate::diagnose;
 use crate::diagnose::dead_path::{DeadPathEvidence, ProbedPath};
@@ -15,10 +16,10 @@ use crate::peer::RunError;
 use rdmakit_verbs::{GidType, LinkLayer, Mtu};
 use std::time::{Duration, Instant};
 
-/// Drivers answer from a cache that is up to 10 ms old.
+/// How long to wait before reading counters, since drivers answer from a cache that is up to 10 ms old.
 const COUNTER_AGE: Duration = Duration::from_millis(12);
 const QUEUE_DRAIN: Duration = Duration::from_millis(150);
-const LISTENING: Duration = Duration::from_millis(100);
+const SAMPLING_PAUSE: Duration = Duration::from_millis(100);
 const OTHER_FLOWS: u32 = 7;
 const MOST_OTHER_PATHS: usize = 12;
 /// Best effort, and the DSCPs that fabrics most often keep for RoCE: 26, 24 and 40.
@@ -59,7 +60,7 @@ impl Job {
     }
 
     /// Why a run failed, root cause first.
-    pub(super) fn investigate(&mut self, error: &RunError) -> Findings {
+    pub(super) fn diagnose_failure(&mut self, error: &RunError) -> Findings {
         let RunError::Fault(
             host,
             fault @ (Fault::Completion { .. }
@@ -78,7 +79,7 @@ impl Job {
 
     fn audits(&self) -> &Findings {
         self.audits.get_or_init(|| {
-            // Whatever keeps the snapshots from us shows in the test itself.
+            // A failure to get the snapshots is left for the test itself to report.
             let Ok(snapshots) = self.session.snapshots() else { return Vec::new() };
             let hosts =
                 if self.path.is_one_port() { &[Host::Local][..] } else { &[Host::Local, Host::Remote] };
@@ -86,8 +87,8 @@ impl Job {
                 let port = &self.path.ends[host].port;
                 diagnose::audit::audit(&snapshots[host], host, Some((&port.device, port.number)))
             };
-            // What a larger MTU would gain depends on both ends, so `limits` tells that. And the port has
-            // been used, so nothing that the audit calls an error has stopped it.
+            // `diagnose::choice::limits` reports a small MTU, since the gain depends on both ends. The port
+            // has carried traffic, so an audit's error has not stopped it and counts as a warning.
             let found = hosts.iter().flat_map(audit).filter(|finding| *finding.kind != MTU_SMALL);
             found
                 .map(|finding| Finding { severity: finding.severity.min(Severity::Warning), ..finding })
@@ -95,7 +96,8 @@ impl Job {
         })
     }
 
-    /// Adds what each host's audit says about the path's port, unless it has been said as gravely.
+    /// Adds each host's audit of the path's port, less what has been reported already at the same severity or
+    /// above.
     pub(super) fn add_audits(&self, findings: &mut Findings) {
         let is_new = |new: &&Finding| {
             !findings
@@ -108,17 +110,17 @@ impl Job {
     }
 
     /// Looks for other programs' traffic on the ports, if a figure is slow. It takes a pause in the test.
-    pub(super) fn sample_other_traffic(&mut self, rated: &mut JudgedMeasurement) {
-        if rated.slowness().is_none() || !self.baseline.any(|counters| !counters.is_empty()) {
+    pub(super) fn sample_other_traffic(&mut self, judged: &mut JudgedMeasurement) {
+        if judged.slowness().is_none() || !self.baseline.any(|counters| !counters.is_empty()) {
             return;
         }
         std::thread::sleep(COUNTER_AGE);
         let started = Instant::now();
-        // Whatever keeps the counters from us shows in the test itself.
+        // A failure to read the counters is left for the test itself to report.
         let Ok(before) = self.session.counters(&self.path) else { return };
-        std::thread::sleep(LISTENING);
+        std::thread::sleep(SAMPLING_PAUSE);
         let Ok(after) = self.session.counters(&self.path) else { return };
-        rated.note_others(&since(&after, &before), started.elapsed());
+        judged.note_others(&since(&after, &before), started.elapsed());
     }
 
     pub(super) fn describe(&self, error: &RunError) -> Finding {
@@ -149,18 +151,18 @@ impl Job {
         if let Some(link_change) = self.traffic(growth.clone()).link_change(true) {
             return Ok(vec![link_change.evidence(format!("on {}: {fault}", self.path.ends[host].host))]);
         }
-        // Any other status is an answer from the peer, so the path is not in question.
-        // And iWARP cannot be probed.
+        // An error status other than a time-out is an answer from the peer, so the path works. iWARP cannot
+        // be probed.
         if !fault.is_silence() || self.path.is_iwarp() {
             return Ok(vec![diagnose::run::fault(&self.path, host, fault)]);
         }
         if let Fault::Cm { .. } = fault {
-            let plain = self.session.probe(&[(&self.path, SMALL)])?;
-            if plain.iter().any(|result| !result.any(|fate| fate.fault.is_some())) {
+            let plain = self.session.probe(&[(&self.path, SMALL_PROBE)])?;
+            if plain.iter().any(|result| !result.any(|outcome| outcome.fault.is_some())) {
                 return Ok(vec![diagnose::cm::failed_alone(&self.path, host, fault)]);
             }
         }
-        // One flow label for all, or each would take its own way through bonds and switches.
+        // All probes share one flow label, or each would take its own route through bonds and switches.
         let label = self.path.flow_label.unwrap_or_else(crate::random::flow_label);
         let flowing = |flow_label, path: &Path| Path { flow_label: Some(flow_label), ..path.clone() };
         let path = &flowing(label, &self.path);
@@ -171,7 +173,7 @@ impl Job {
             .filter(|&&mtu| mtu <= path.mtu)
             .map(|&mtu| (Path { mtu, ..path.clone() }, mtu.bytes()))
             .collect();
-        let small = |paths: Vec<Path>| paths.into_iter().map(|path| (path, SMALL)).collect::<Vec<_>>();
+        let small = |paths: Vec<Path>| paths.into_iter().map(|path| (path, SMALL_PROBE)).collect::<Vec<_>>();
         let groups = [
             small(vec![path.clone()]),
             small(flows),
@@ -189,20 +191,23 @@ impl Job {
                 .collect::<Vec<_>>()
         });
         let small = small.pop().ok_or_else(|| RunError::Fault(host, fault.clone()))?;
-        if let Some(error) =
-            small.result.each().into_iter().find_map(|(host, fate)| local_trouble(host, fate.fault.as_ref()?))
+        if let Some(error) = small
+            .result
+            .each()
+            .into_iter()
+            .find_map(|(host, outcome)| local_fault(host, outcome.fault.as_ref()?))
         {
             return Err(error);
         }
         let mut full_flows = Vec::new();
         if hashed && flows.iter().chain(&sizes).all(ProbedPath::passed) {
-            // One failure could be loss.
+            // A probe that fails is sent again, since one failure could be a lost packet.
             let first = self.probe_full(&flows.iter().collect::<Vec<_>>())?;
             full_flows =
                 self.probe_full(&first.iter().filter(|tried| !tried.passed()).collect::<Vec<_>>())?;
         }
         let traffic = &self.traffic(growth);
-        let inquiry = DeadPathEvidence {
+        let evidence = DeadPathEvidence {
             views: &self.views,
             traffic,
             audits: self.audits(),
@@ -214,7 +219,7 @@ impl Job {
             classes,
             others,
         };
-        Ok(inquiry.explain())
+        Ok(evidence.explain())
     }
 }
 
@@ -223,7 +228,7 @@ fn since(now: &Pair<Counters>, earlier: &Pair<Counters>) -> Pair<Counters> {
 }
 
 /// A probe that failed for a reason within one host says nothing about the path.
-fn local_trouble(host: Host, fault: &Fault) -> Option<RunError> {
+fn local_fault(host: Host, fault: &Fault) -> Option<RunError> {
     let about_the_path = matches!(fault, Fault::Completion { .. } | Fault::Abandoned) || fault.is_silence();
     (!about_the_path).then(|| RunError::Fault(host, fault.clone()))
 }
@@ -237,7 +242,7 @@ fn other_classes(path: &Path) -> Vec<Path> {
 }
 
 fn other_paths(views: &Pair<HostView>, path: &Path) -> Vec<Path> {
-    // Soft lists every address of its host, and most are none of this test's business.
+    // The soft device lists every address of its host, and most have nothing to do with this test.
     if path.ends.any(|end| end.port.kind == DeviceKind::Soft)
         && !views.any(|view| view.pick.gid_index.is_some())
     {

@@ -1,10 +1,10 @@
-//! What every test of two ends goes through: reach the peer, settle on a path, measure, and turn
+//! A `Job` is one test between two hosts. It connects to the peer, chooses a path, measures, and turns
 //! whatever goes wrong into findings.
 
 mod bandwidth;
 mod evidence;
 mod fleet;
-mod route;
+mod path_choice;
 
 pub use bandwidth::BandwidthTest;
 
@@ -21,7 +21,7 @@ use rdmakit_verbs::Mtu;
 use std::cell::OnceCell;
 use std::sync::atomic::AtomicU64;
 
-/// Between whom to test, and what the user has fixed about the way.
+/// The peer to test with, and the user's options for the path.
 pub struct JobSpec {
     pub reach: PeerSpec,
     pub picks: Pair<PortFilter>,
@@ -33,7 +33,7 @@ pub struct JobSpec {
     pub cm: bool,
 }
 
-/// Root cause first.
+/// Findings in order, the root cause first.
 pub type Findings = Vec<Finding>;
 
 pub struct Job {
@@ -42,8 +42,8 @@ pub struct Job {
     pub path: Path,
     /// What is worth saying about the path before anything has been measured.
     pub remarks: Findings,
-    /// How the path failed already while it was being chosen.
-    doomed: Option<RunError>,
+    /// The failure of the probe that was sent while choosing the path. The first measurement reports it.
+    probe_failure: Option<RunError>,
     baseline: Pair<Counters>,
     /// About how many data packets the runs have sent.
     packets: u64,
@@ -54,19 +54,20 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn start(order: &JobSpec) -> Result<Self, Findings> {
+    pub fn start(spec: &JobSpec) -> Result<Self, Findings> {
         let session =
-            ClientSession::open(&order.reach).map_err(|error| vec![diagnose::connect::unreached(&error)])?;
-        route::settle(session, order)
+            ClientSession::open(&spec.reach).map_err(|error| vec![diagnose::connect::unreached(&error)])?;
+        path_choice::choose_path(session, spec)
     }
 
-    /// `progress` follows the number of messages completed.
+    /// Runs one measurement, or diagnoses why it failed. `progress` follows the number of messages completed.
     pub fn measure(
         &mut self,
         settings: &Settings,
         progress: &AtomicU64,
     ) -> Result<JudgedMeasurement, Findings> {
-        // Three milliseconds of the link are enough, and on a slow port more would only take long to drain.
+        // Three milliseconds' worth in flight fills the link. On a slow port, more would only take long to
+        // drain.
         let enough = self.path.rate_gbps().map_or(u32::MAX, |gbps| ((gbps * 3e6 / 8.0) as u32).max(8 << 20));
         let features = Features { cm: self.path.cm, ..settings.features };
         let settings = Settings { in_flight: settings.in_flight.min(enough), features, ..settings.clone() };
@@ -77,10 +78,10 @@ impl Job {
         if let Some(missing) = plan.as_ref().ok().and_then(|plan| self.session.missing_capability(plan)) {
             return Err(vec![diagnose::connect::outdated(&self.path.ends.remote.host, &missing)]);
         }
-        let plan = self.doomed.take().map_or(plan, Err);
+        let plan = self.probe_failure.take().map_or(plan, Err);
         let measurement = plan
             .and_then(|plan| self.session.run(&self.path, plan, progress))
-            .map_err(|error| self.investigate(&error))?;
+            .map_err(|error| self.diagnose_failure(&error))?;
         let per_message = measurement.plan.size.div_ceil(self.path.mtu.bytes());
         self.packets = self.packets.saturating_add(measurement.completed.saturating_mul(per_message.into()));
         self.shared |= measurement.rivals > 0;
@@ -89,20 +90,20 @@ impl Job {
 
     /// Sends all of `input` to a listener, and returns how many bytes that was.
     pub fn pipe(&mut self, input: &mut std::fs::File) -> Result<u64, Findings> {
-        self.doomed
+        self.probe_failure
             .take()
             .map_or_else(|| self.session.pipe(&self.path, input), Err)
-            .map_err(|error| self.investigate(&error))
+            .map_err(|error| self.diagnose_failure(&error))
     }
 
-    /// What there is to say about runs that all completed, root cause first. The hosts are audited if a
-    /// figure needs explaining, or to be `thorough`.
+    /// The findings about runs that all completed, root cause first. The hosts are audited if a figure is
+    /// slow, or if `thorough`.
     pub fn review(&mut self, results: &[JudgedMeasurement], thorough: bool) -> Findings {
         let growth = match self.growth() {
             Ok(growth) => growth,
             Err(error) => return vec![self.describe(&error)],
         };
-        let telling = || results.iter().filter(|rated| rated.shows_the_link());
+        let telling = || results.iter().filter(|judged| judged.shows_the_link());
         // Of a sweep, only the best size says what the link can do.
         let slowness = if thorough {
             telling().map(JudgedMeasurement::slowness).max()
@@ -114,7 +115,7 @@ impl Job {
         let congestion = traffic.congestion().filter(|_| slowness.is_some());
         let slow_receiver = traffic
             .slow_receiver()
-            .filter(|_| results.iter().any(|rated| rated.measurement.plan.op.is_two_sided()));
+            .filter(|_| results.iter().any(|judged| judged.measurement.plan.op.is_two_sided()));
         let mut findings: Findings = traffic
             .link_change(false)
             .into_iter()
@@ -122,10 +123,10 @@ impl Job {
             .chain(congestion)
             .collect();
         if findings.is_empty() {
-            let round_trips = results.iter().filter_map(|rated| Some(rated.measurement.latency?.max_us));
+            let round_trips = results.iter().filter_map(|judged| Some(judged.measurement.latency?.max_us));
             findings.extend(round_trips.reduce(f64::max).and_then(|longest| traffic.time_outs(longest)));
         }
-        // A cause must not sort behind the failed figure that it explains.
+        // A warning that explains a failed figure becomes an error, so that it sorts ahead of that figure.
         let explains = |finding: &Finding| {
             finding.severity == Severity::Warning
                 && (*finding.kind != LOSSY_FABRIC || traffic.loss_is_costly())
@@ -134,16 +135,16 @@ impl Job {
             cause.severity = cause.severity.max(slowness.unwrap_or(Severity::Note));
         }
         findings.extend(traffic.member_flap());
-        let timed_here = |rated: &JudgedMeasurement| {
-            rated.measurement.latency.is_some() && rated.measurement.plan.initiates(Role::Client)
+        let timed_here = |judged: &JudgedMeasurement| {
+            judged.measurement.latency.is_some() && judged.measurement.plan.initiates(Role::Client)
         };
-        // An audit covers both hosts' clocks.
+        // A thorough review audits both hosts, which covers their clocks.
         if !thorough && results.iter().any(timed_here) {
             findings
                 .extend(diagnose::clock::caveat(&self.path.ends.local, clock::source(&Node::this_machine())));
         }
         if thorough || slowness.is_some() {
-            let size = telling().map(|rated| rated.measurement.plan.size).max();
+            let size = telling().map(|judged| judged.measurement.plan.size).max();
             let ceiling_holds = !results.iter().any(JudgedMeasurement::disproves_ceiling);
             findings.extend(
                 size.filter(|_| ceiling_holds)

@@ -26,9 +26,9 @@ pub enum ConnectError {
         said: Vec<String>,
         rejection: HandshakeError,
     },
-    /// The server is there, and said no.
+    /// The server answered, and refused the client.
     Declined(Fault),
-    /// This host could not set up its own end, or the link broke at once.
+    /// This host could not set up its own end, or the connection broke at once.
     Control(ControlError),
 }
 

@@ -82,8 +82,8 @@ pub struct Subject {
     pub rail: Option<String>,
 }
 
-/// The summary and evidence may quote a peer, and are escaped when shown. A fix may be pasted into a
-/// shell, so it is built only from our own words, numbers, addresses and `Name`s.
+/// The summary and evidence may quote a peer, and are escaped when shown. The fix may be pasted into a shell,
+/// so it is built only from the program's own words, numbers, addresses and `Name`s.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(into = "super::FindingRecord")]
 #[must_use]

@@ -1,4 +1,4 @@
-//! Host lists as people write them, and as `scontrol` reads them.
+//! Parses host lists as people write them, and folds names into the `node[01-16]` form that `scontrol` reads.
 
 use super::Target;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -27,12 +27,12 @@ fn is_one_of(word: &str, words: &str) -> bool {
     words.split(' ').any(|other| other.eq_ignore_ascii_case(word))
 }
 
-/// For an error, whose reason must not be lost behind a word of megabytes.
+/// Shortens a word for an error message, whose reason must not be lost behind megabytes of it.
 fn brief(word: &str) -> String {
     word.char_indices().nth(80).map_or(word.into(), |(end, _)| format!("{}...", &word[..end]))
 }
 
-/// Each host once, in the order of its first mention.
+/// Returns each host once, in the order of its first mention. An error names the line.
 pub fn parse(text: &str) -> Result<Vec<Target>, String> {
     let (mut hosts, mut seen, mut mentions) = (Vec::new(), HashSet::new(), 0);
     let mut expanded = HashSet::new();
@@ -115,7 +115,7 @@ fn other_column(lines: &[(usize, Vec<String>)], is_file: bool) -> Option<(usize,
     None
 }
 
-/// Commas and spaces part words, except in brackets and around `=`.
+/// Splits a line at commas and spaces, except in brackets and around `=`.
 fn words(line: &str) -> Vec<String> {
     let line = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
     let mut inside = false;
@@ -169,7 +169,7 @@ fn expand(word: &str) -> Result<Vec<String>, String> {
     Ok(names.into_iter().map(|name| name + rest).collect())
 }
 
-/// The first number of a range sets the width.
+/// Expands ranges such as `01-03,07` to at most `most` numbers. The first number of a range sets the width.
 fn numbers(ranges: &str, most: usize) -> Result<Vec<String>, String> {
     let mut numbers = Vec::new();
     for range in ranges.split(',').map(str::trim) {
@@ -193,7 +193,8 @@ fn numbers(ranges: &str, most: usize) -> Result<Vec<String>, String> {
     Ok(numbers)
 }
 
-/// `login,node[01-03,07]`. Only a number at the end is folded, since Slurm 22 takes nothing after a bracket.
+/// Folds names, as into `login,node[01-03,07]`. Slurm 22 takes nothing after a bracket, so only an ending is
+/// folded.
 pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     // By prefix, and whether a number follows it: each number with its width.
     let mut families: BTreeMap<(&str, bool), Vec<(usize, u64)>> = BTreeMap::new();

@@ -10,5 +10,5 @@ pub struct ProbeOutcome {
     pub arrived: bool,
 }
 
-/// By the host that wrote.
+/// The outcome of each host's write.
 pub type ProbeResult = Pair<ProbeOutcome>;

@@ -1,4 +1,4 @@
-//! Hosts and addresses as arguments.
+//! Parses the hosts and addresses that users give as arguments.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};

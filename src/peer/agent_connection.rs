@@ -1,4 +1,4 @@
-//! The control link between a fleet's coordinator and one of its members, and the sessions that ride on it.
+//! The control connection between `mesh`'s coordinator and one agent, and the test sessions relayed over it.
 
 use super::Auth;
 use super::connect::{self, Connection};
@@ -6,7 +6,7 @@ use super::control::ControlSender;
 use super::handshake;
 use super::key::Key;
 use super::pipe::{Deadline, Duplex};
-use super::server::{self, Ends};
+use super::server::{self, ControlAddresses};
 use super::ssh::RemoteCommand;
 use crate::model::{ConnectError, ControlError, HandshakeError, Pair, Target};
 use serde::de::DeserializeOwned;
@@ -16,8 +16,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-/// Thousands of ranks may call at once.
-const GREETING: Duration = Duration::from_secs(15);
+/// Longer than `serve` allows, since thousands of ranks may call at once.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(15);
 
 pub struct AgentConnection(Connection);
 
@@ -26,16 +26,17 @@ impl AgentConnection {
         connect::to_server(host, port, auth).map(Self)
     }
 
-    /// The caller has shown that it holds the key only once a message has come from it.
+    /// Answers a rank's call. The caller has shown that it holds the key only once a message has come from
+    /// it.
     pub fn accept(stream: TcpStream, key: Option<&Key>) -> Result<Self, HandshakeError> {
         let address = stream.local_addr().ok().map(|local| local.ip().to_canonical());
         Self::answer(stream.set_nodelay(true).and_then(|()| Duplex::of_socket(stream)), key, address)
     }
 
-    /// Nobody can answer the prompts of many logins at once, so there are none.
+    /// Starts an agent on `target`. ssh may not prompt, since nobody can answer many logins at once.
     pub fn over_ssh(target: &Target, copy: bool, time: Duration) -> Result<Self, ConnectError> {
-        let errand = RemoteCommand { arguments: "mesh --stdio", prompts: false };
-        connect::ssh_with(target, copy, errand, Deadline::interruptible(time)).map(Self)
+        let command = RemoteCommand { arguments: "mesh --stdio", prompts: false };
+        connect::ssh_with(target, copy, command, Deadline::interruptible(time)).map(Self)
     }
 
     /// The far end of [`Self::over_ssh`].
@@ -48,7 +49,7 @@ impl AgentConnection {
         Self::answer(streams(), None, address.map(|ip| ip.to_canonical()))
     }
 
-    /// Two ends in this process.
+    /// Makes both ends of a connection in this process, for rank 0's own agent.
     pub fn pair() -> Result<[Self; 2], ConnectError> {
         let (near, far) = UnixStream::pair().map_err(|error| ConnectError::Control(error.into()))?;
         let answering = std::thread::Builder::new()
@@ -65,27 +66,28 @@ impl AgentConnection {
         key: Option<&Key>,
         address: Option<IpAddr>,
     ) -> Result<Self, HandshakeError> {
-        let link = handshake::as_server(duplex.map_err(ControlError::from)?, key, Deadline::of(GREETING))?;
-        Ok(Self(Connection::plain(link, address)))
+        let control =
+            handshake::as_server(duplex.map_err(ControlError::from)?, key, Deadline::of(HANDSHAKE_TIME))?;
+        Ok(Self(Connection::plain(control, address)))
     }
 
-    /// This end's address, where it can be seen.
+    /// This end's IP address, if the connection has one.
     pub fn address(&self) -> Option<IpAddr> {
         self.0.local_address
     }
 
     pub fn sender(&self) -> ControlSender {
-        self.0.link.sender()
+        self.0.control.sender()
     }
 
     /// The next message, if one comes within `wait`.
     pub fn poll<T: DeserializeOwned>(&self, wait: Duration) -> Result<Option<T>, ControlError> {
-        self.0.link.poll(wait)
+        self.0.control.poll(wait)
     }
 }
 
 /// The far end of [`super::PeerSpec::Relayed`]. The addresses are the client's and this host's.
 pub fn serve_relayed(stream: UnixStream, addresses: Pair<Option<IpAddr>>) -> Result<(), HandshakeError> {
     let duplex = Duplex::of_socket(stream).map_err(ControlError::from)?;
-    server::serve_trusted(duplex, Ends { client: addresses.local, server: addresses.remote })
+    server::serve_trusted(duplex, ControlAddresses { client: addresses.local, server: addresses.remote })
 }

@@ -1,4 +1,4 @@
-//! The client's side of a session, up to the runs.
+//! The client's session with a server: the greeting, and the requests for ports, counters and probes.
 
 use super::connect::Connection;
 use super::control::ControlConnection;
@@ -18,14 +18,14 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
-/// For a live server to answer. Setting up thousands of queue pairs takes long; a dead server is
-/// noticed much sooner, by its heartbeat.
-pub(super) const ANSWER: Duration = Duration::from_secs(120);
+/// How long a live server may take to answer. Setting up thousands of queue pairs is slow, and a dead server
+/// is noticed much sooner, by its heartbeat.
+pub(super) const ANSWER_TIME: Duration = Duration::from_secs(120);
 
 pub struct ClientSession {
     pub(super) adapters: Adapters,
     connection: Connection,
-    control: Pair<Option<IpAddr>>,
+    control_addresses: Pair<Option<IpAddr>>,
     /// The server sends nothing in bulk over a path until a probe has passed on it.
     pub needs_proof: bool,
     server_capabilities: Capabilities,
@@ -39,15 +39,21 @@ pub(super) fn unexpected(reply: Reply) -> RunError {
 }
 
 impl ClientSession {
-    pub fn open(reach: &PeerSpec) -> Result<Self, ConnectError> {
-        let connection = reach.connect()?;
+    pub fn open(peer: &PeerSpec) -> Result<Self, ConnectError> {
+        let connection = peer.connect()?;
         let hello =
             Request::Hello { program: message::program(), capabilities: Capabilities::of_this_program() };
-        let reply = connection.link.send(&hello).and_then(|()| connection.link.receive(Deadline::of(ANSWER)));
+        let reply = connection
+            .control
+            .send(&hello)
+            .and_then(|()| connection.control.receive(Deadline::of(ANSWER_TIME)));
         match reply.map_err(ConnectError::Control)? {
             Reply::Hello { client_address, server_address, needs_proof, capabilities, .. } => Ok(Self {
                 adapters: Adapters::default(),
-                control: Pair { local: connection.local_address.or(client_address), remote: server_address },
+                control_addresses: Pair {
+                    local: connection.local_address.or(client_address),
+                    remote: server_address,
+                },
                 connection,
                 needs_proof,
                 server_capabilities: capabilities,
@@ -62,13 +68,13 @@ impl ClientSession {
         self.server_capabilities.first_missing(&Capabilities::for_plan(plan)).map(Into::into)
     }
 
-    pub(super) fn link(&self) -> &ControlConnection {
-        &self.connection.link
+    pub(super) fn control(&self) -> &ControlConnection {
+        &self.connection.control
     }
 
     pub(super) fn ask(&self, request: &Request) -> Result<Reply, ControlError> {
-        self.link().send(request)?;
-        self.link().receive(Deadline::of(ANSWER))
+        self.control().send(request)?;
+        self.control().receive(Deadline::of(ANSWER_TIME))
     }
 
     /// Learns the server's ports, and each host's routes to the other's.
@@ -83,7 +89,7 @@ impl ClientSession {
             Reply::Routes { routes } => routes.into_iter().collect(),
             other => return Err(unexpected(other)),
         };
-        // What the server was started with holds only for the device that it named, if any.
+        // The options that `serve` was started with apply only if the client names the same device, or none.
         let preset = Some(preset).filter(|preset| {
             picks.remote.device.is_none() || [&None, &picks.remote.device].contains(&&preset.device)
         });
@@ -99,17 +105,17 @@ impl ClientSession {
             local: HostView {
                 inventory: local,
                 pick: picks.local,
-                control: self.control.local,
+                control: self.control_addresses.local,
                 routes: ours,
             },
-            remote: HostView { inventory: remote, pick, control: self.control.remote, routes },
+            remote: HostView { inventory: remote, pick, control: self.control_addresses.remote, routes },
         })
     }
 
     pub fn snapshots(&self) -> Result<Pair<Snapshot>, RunError> {
-        self.link().send(&Request::Snapshot)?;
+        self.control().send(&Request::Snapshot)?;
         let local = Snapshot::take();
-        match self.link().receive(Deadline::of(ANSWER))? {
+        match self.control().receive(Deadline::of(ANSWER_TIME))? {
             Reply::Snapshot { snapshot } => Ok(Pair { local, remote: *snapshot }),
             other => Err(unexpected(other)),
         }
@@ -147,7 +153,7 @@ impl ClientSession {
         };
         let created: Vec<_> = wanted.iter().map(create).collect();
         let failed = |fault| ProbeOutcome { fault: Some(fault), arrived: false };
-        // Only those that this host could create go further; their results are filled in below.
+        // Only the probes that this host could create are sent. Their results are filled in below.
         let mut results = Vec::new();
         let (mut places, mut probes, mut specs) = (Vec::new(), Vec::new(), Vec::new());
         for (place, (probe, &(path, size))) in created.into_iter().zip(wanted).enumerate() {
@@ -187,9 +193,9 @@ impl ClientSession {
             ready.filter_map(|((probe, server), wiring)| Some((probe, server.as_ref().ok()?, wiring))),
         );
 
-        self.link().send(&Request::SendProbes)?;
+        self.control().send(&Request::SendProbes)?;
         let ours = Probe::send_all(probes);
-        let theirs = match self.link().receive(Deadline::of(ANSWER))? {
+        let theirs = match self.control().receive(Deadline::of(ANSWER_TIME))? {
             Reply::ProbesSent { fates } => fates,
             other => return Err(unexpected(other)),
         };
@@ -198,9 +204,9 @@ impl ClientSession {
             Reply::ProbesEnded { seen } => seen,
             other => return Err(unexpected(other)),
         };
-        let result = |(index, fate): (usize, Result<(), Fault>)| Pair {
+        let result = |(index, outcome): (usize, Result<(), Fault>)| Pair {
             local: ProbeOutcome {
-                fault: fate.err(),
+                fault: outcome.err(),
                 arrived: seen_there.get(index).is_some_and(Option::is_some),
             },
             remote: ProbeOutcome {

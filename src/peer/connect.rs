@@ -1,10 +1,10 @@
-//! The three ways to the other end, and how each can fail.
+//! Opens the client's control connection: within this process, to `serve`, through ssh, or over a relay.
 
 use super::control::ControlConnection;
 use super::handshake;
 use super::key::Key;
 use super::pipe::{Deadline, Duplex};
-use super::server::{self, Ends};
+use super::server::{self, ControlAddresses};
 use super::ssh::{self, RemoteCommand, Ssh};
 use crate::model::{ConnectError, ControlError, HandshakeError, Target};
 use std::io;
@@ -15,16 +15,16 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 const CONNECT: Duration = Duration::from_secs(4);
-const GREETING: Duration = Duration::from_secs(5);
+const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
 const SSH_UNATTENDED: Duration = Duration::from_secs(60);
 const SSH_WITH_PROMPTS: Duration = Duration::from_secs(180);
-/// What a login may print before the program starts.
+/// How many bytes a login's start-up files may print before the program starts.
 const LOGIN_NOISE: usize = 64 << 10;
 
 pub enum Auth {
     Key(Key),
     Open,
-    /// The user gave neither, so all that can be learnt is what the server wants.
+    /// The user gave neither a key nor --open, so the handshake only shows which of them the server wants.
     Unset,
 }
 
@@ -40,29 +40,29 @@ pub enum PeerSpec {
         target: Target,
         copy: bool,
     },
-    /// Something that is trusted carries this socket's bytes to the other end.
+    /// `mesh`'s coordinator carries this socket's bytes to the other end.
     Relayed(UnixStream),
 }
 
-/// A link, and what must live as long as it does. Fields are dropped in order.
+/// A control connection, and the ssh or thread behind it. Fields are dropped in order.
 pub(super) struct Connection {
-    pub(super) link: ControlConnection,
-    /// Our address on it, where we can see that ourselves.
+    pub(super) control: ControlConnection,
+    /// This host's IP address on the connection, if it is a TCP socket of ours.
     pub(super) local_address: Option<IpAddr>,
     _ssh: Option<Ssh>,
-    _thread: Option<Joined>,
+    _thread: Option<JoinOnDrop>,
 }
 
 impl Connection {
-    pub(super) fn plain(link: ControlConnection, local_address: Option<IpAddr>) -> Self {
-        Self { link, local_address, _ssh: None, _thread: None }
+    pub(super) fn plain(control: ControlConnection, local_address: Option<IpAddr>) -> Self {
+        Self { control, local_address, _ssh: None, _thread: None }
     }
 }
 
 /// The other end's thread gets a moment to free what it holds, so that exit handlers do not race it.
-struct Joined(JoinHandle<()>);
+struct JoinOnDrop(JoinHandle<()>);
 
-impl Drop for Joined {
+impl Drop for JoinOnDrop {
     fn drop(&mut self) {
         let deadline = Instant::now() + Duration::from_secs(2);
         while !self.0.is_finished() && Instant::now() < deadline {
@@ -90,16 +90,17 @@ fn here() -> Result<Connection, HandshakeError> {
     let start = || {
         let (near, far) = UnixStream::pair()?;
         let far = Duplex::of_socket(far)?;
-        // Whatever ends the other end shows on this one as a closed link.
-        let serve = move || drop(server::serve_trusted(far, Ends { client: loopback, server: loopback }));
+        // Whatever ends the server's thread shows on this end as a closed connection.
+        let serve =
+            move || drop(server::serve_trusted(far, ControlAddresses { client: loopback, server: loopback }));
         io::Result::Ok((
             Duplex::of_socket(near)?,
             std::thread::Builder::new().name("other-end".into()).spawn(serve)?,
         ))
     };
     let (duplex, thread) = start().map_err(ControlError::from)?;
-    let link = handshake::as_client(duplex, None, 0, Deadline::of(SSH_UNATTENDED))?;
-    Ok(Connection { link, local_address: loopback, _ssh: None, _thread: Some(Joined(thread)) })
+    let control = handshake::as_client(duplex, None, 0, Deadline::of(SSH_UNATTENDED))?;
+    Ok(Connection { control, local_address: loopback, _ssh: None, _thread: Some(JoinOnDrop(thread)) })
 }
 
 /// Runs a call that has no deadline of its own, or cannot be interrupted, on a thread that is left behind if
@@ -112,9 +113,9 @@ fn within<T: Send + 'static>(
     std::thread::Builder::new()
         .spawn(move || done.send(call()).is_ok())
         .map_err(|error| ConnectError::Control(error.into()))?;
-    let patience = Deadline::interruptible(time);
+    let deadline = Deadline::interruptible(time);
     loop {
-        match patience.slice() {
+        match deadline.slice() {
             Ok(wait) => match outcome.recv_timeout(wait) {
                 Ok(outcome) => return Ok(outcome),
                 Err(_) => continue,
@@ -150,7 +151,7 @@ pub(super) fn relayed(stream: &UnixStream) -> Result<Connection, ConnectError> {
         .and_then(Duplex::of_socket)
         .map_err(|error| ConnectError::Control(error.into()))?;
     match handshake::as_client(duplex, None, 0, Deadline::interruptible(SSH_UNATTENDED)) {
-        Ok(link) => Ok(Connection::plain(link, None)),
+        Ok(control) => Ok(Connection::plain(control, None)),
         Err(HandshakeError::Control(error)) => Err(ConnectError::Control(error)),
         Err(other) => Err(ConnectError::Control(ControlError::Protocol(other.to_string()))),
     }
@@ -164,11 +165,11 @@ pub(super) fn to_server(host: &str, port: u16, auth: &Auth) -> Result<Connection
         .and_then(|()| Duplex::of_socket(stream))
         .map_err(|error| ConnectError::Control(error.into()))?;
     let key = if let Auth::Key(key) = auth { Some(key) } else { None };
-    match handshake::as_client(duplex, key, 0, Deadline::interruptible(GREETING)) {
+    match handshake::as_client(duplex, key, 0, Deadline::interruptible(HANDSHAKE_TIME)) {
         Ok(_) if matches!(auth, Auth::Unset) => {
             Err(ConnectError::Rejected { address, rejection: HandshakeError::ServerIsOpen })
         }
-        Ok(link) => Ok(Connection::plain(link, local_address)),
+        Ok(control) => Ok(Connection::plain(control, local_address)),
         Err(HandshakeError::Control(ControlError::Interrupted)) => {
             Err(ConnectError::Control(ControlError::Interrupted))
         }
@@ -177,24 +178,24 @@ pub(super) fn to_server(host: &str, port: u16, auth: &Auth) -> Result<Connection
 }
 
 fn through_ssh(target: &Target, copy: bool) -> Result<Connection, ConnectError> {
-    let errand = RemoteCommand { arguments: "serve --stdio", prompts: ssh::can_prompt() };
-    let time = if errand.prompts { SSH_WITH_PROMPTS } else { SSH_UNATTENDED };
-    ssh_with(target, copy, errand, Deadline::interruptible(time))
+    let command = RemoteCommand { arguments: "serve --stdio", prompts: ssh::can_prompt() };
+    let time = if command.prompts { SSH_WITH_PROMPTS } else { SSH_UNATTENDED };
+    ssh_with(target, copy, command, Deadline::interruptible(time))
 }
 
 pub(super) fn ssh_with(
     target: &Target,
     copy: bool,
-    errand: RemoteCommand,
-    patience: Deadline,
+    command: RemoteCommand,
+    deadline: Deadline,
 ) -> Result<Connection, ConnectError> {
     let (mut ssh, duplex) =
-        Ssh::start(target, copy, errand, patience).map_err(|error| ConnectError::Control(error.into()))?;
+        Ssh::start(target, copy, command, deadline).map_err(|error| ConnectError::Control(error.into()))?;
     match duplex
         .map_err(HandshakeError::from)
-        .and_then(|duplex| handshake::as_client(duplex, None, LOGIN_NOISE, patience))
+        .and_then(|duplex| handshake::as_client(duplex, None, LOGIN_NOISE, deadline))
     {
-        Ok(link) => Ok(Connection { link, local_address: None, _ssh: Some(ssh), _thread: None }),
+        Ok(control) => Ok(Connection { control, local_address: None, _ssh: Some(ssh), _thread: None }),
         Err(HandshakeError::Control(ControlError::Interrupted)) => {
             Err(ConnectError::Control(ControlError::Interrupted))
         }

@@ -21,10 +21,11 @@ const HEARTBEAT: Duration = Duration::from_millis(400);
 /// A peer that sends nothing for this long is taken for dead.
 const SILENCE: Duration = Duration::from_millis(3800);
 const LONGEST_MESSAGE: usize = 4 << 20;
-/// Beyond this many, reading pauses until the owner has caught up.
+/// With this many messages unread, reading pauses until the owner has caught up.
 const MOST_WAITING: usize = 8;
 const TAG_LEN: usize = 16;
-/// A record is one of these bytes and a part of a message, in one Noise frame.
+/// The most of a message in one record. A record is one Noise frame: `MORE` or `LAST`, then part of a
+/// message.
 const RECORD_LEN: usize = u16::MAX as usize - TAG_LEN - 1;
 const MORE: u8 = 0;
 const LAST: u8 = 1;
@@ -37,10 +38,10 @@ impl From<snow::Error> for ControlError {
 
 struct Shared {
     noise: StatelessTransportState,
-    /// With the number of the next record.
+    /// The writing end, with the number of the next record.
     to: Mutex<(Pipe, u64)>,
     /// When the last record or heartbeat arrived.
-    heard: Mutex<Instant>,
+    last_received: Mutex<Instant>,
     /// Why the reader stopped.
     ended: OnceLock<ControlError>,
 }
@@ -48,7 +49,7 @@ struct Shared {
 pub(super) struct ControlConnection {
     shared: Arc<Shared>,
     inbox: Receiver<Vec<u8>>,
-    /// Closing the pipe stops the thread.
+    /// The reader thread, and a pipe that stops it when closed.
     reader: Option<(PipeWriter, JoinHandle<()>)>,
 }
 
@@ -60,7 +61,7 @@ impl ControlConnection {
         let shared = Arc::new(Shared {
             noise,
             to: Mutex::new((to, 0)),
-            heard: Instant::now().into(),
+            last_received: Instant::now().into(),
             ended: OnceLock::new(),
         });
         let (deliver, inbox) = mpsc::sync_channel(MOST_WAITING);
@@ -96,9 +97,9 @@ impl ControlConnection {
         }
     }
 
-    pub(super) fn receive<T: DeserializeOwned>(&self, patience: Deadline) -> Result<T, ControlError> {
+    pub(super) fn receive<T: DeserializeOwned>(&self, deadline: Deadline) -> Result<T, ControlError> {
         loop {
-            if let Some(message) = self.poll(patience.slice()?)? {
+            if let Some(message) = self.poll(deadline.slice()?)? {
                 return Ok(message);
             }
         }
@@ -115,7 +116,7 @@ impl Drop for ControlConnection {
     }
 }
 
-/// Sends on a link from other threads, without keeping it open.
+/// Sends on a control connection from other threads, without keeping it open.
 #[derive(Clone)]
 pub struct ControlSender(Weak<Shared>);
 
@@ -126,12 +127,12 @@ impl ControlSender {
 
     /// How long nothing has arrived, not even a heartbeat, or `None` if the connection is gone.
     pub fn silence(&self) -> Option<Duration> {
-        Some(self.0.upgrade()?.heard.lock().elapsed())
+        Some(self.0.upgrade()?.last_received.lock().elapsed())
     }
 }
 
-/// Returns whether the owner made room in time.
-fn hand_over(deliver: &SyncSender<Vec<u8>>, mut message: Vec<u8>) -> bool {
+/// Queues a message for the connection's owner. Returns false if the queue stayed full for too long.
+fn deliver_message(deliver: &SyncSender<Vec<u8>>, mut message: Vec<u8>) -> bool {
     let deadline = Instant::now() + SILENCE;
     loop {
         match deliver.try_send(message) {
@@ -145,10 +146,10 @@ fn hand_over(deliver: &SyncSender<Vec<u8>>, mut message: Vec<u8>) -> bool {
 impl Shared {
     fn send(&self, message: &impl Serialize) -> Result<(), ControlError> {
         let bytes = serde_json::to_vec(message).map_err(|error| ControlError::Protocol(error.to_string()))?;
-        let (mut to, patience) = (self.to.lock(), Deadline::of(SILENCE));
+        let (mut to, deadline) = (self.to.lock(), Deadline::of(SILENCE));
         let mut parts = bytes.chunks(RECORD_LEN).peekable();
         while let Some(part) = parts.next() {
-            self.write(&mut to, if parts.peek().is_some() { MORE } else { LAST }, part, patience)?;
+            self.write(&mut to, if parts.peek().is_some() { MORE } else { LAST }, part, deadline)?;
         }
         Ok(())
     }
@@ -158,12 +159,12 @@ impl Shared {
         (pipe, number): &mut (Pipe, u64),
         kind: u8,
         part: &[u8],
-        patience: Deadline,
+        deadline: Deadline,
     ) -> Result<(), ControlError> {
         let mut frame = vec![0; 1 + part.len() + TAG_LEN];
         self.noise.write_message(*number, &[&[kind], part].concat(), &mut frame)?;
         *number += 1;
-        pipe.write_frame(&frame, patience)
+        pipe.write_frame(&frame, deadline)
     }
 
     fn read(
@@ -173,10 +174,10 @@ impl Shared {
         deliver: &SyncSender<Vec<u8>>,
     ) -> Result<std::convert::Infallible, ControlError> {
         let (mut unread, mut message, mut chunk) = (Vec::new(), Vec::new(), vec![0; 1 << 16]);
-        let (mut number, mut spoke) = (0, Instant::now());
+        let (mut number, mut last_sent) = (0, Instant::now());
         loop {
             let mut fds = [stopped.as_fd(), from.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            // Whatever the outcome, the steps below tell what it means.
+            // The result of poll is not needed, since the reads below do not block.
             let _ = poll(&mut fds, HEARTBEAT.as_millis() as u16 / 2);
             if fds[0].any().unwrap_or(true) {
                 return Err(ControlError::Closed);
@@ -188,23 +189,23 @@ impl Shared {
             {
                 let len = self.noise.read_message(number, frame, &mut chunk)?;
                 unread.drain(..2 + frame.len());
-                (number, *self.heard.lock()) = (number + 1, Instant::now());
+                (number, *self.last_received.lock()) = (number + 1, Instant::now());
                 let Some((&kind, part)) = chunk[..len].split_first() else { continue };
                 message.extend_from_slice(part);
                 if message.len() > LONGEST_MESSAGE
-                    || kind == LAST && !hand_over(deliver, std::mem::take(&mut message))
+                    || kind == LAST && !deliver_message(deliver, std::mem::take(&mut message))
                 {
                     return Err(ControlError::Protocol("too much was sent".into()));
                 }
             }
-            if self.heard.lock().elapsed() > SILENCE {
+            if self.last_received.lock().elapsed() > SILENCE {
                 return Err(ControlError::Silent);
             }
-            // A heartbeat is an empty part. If the owner holds the lock, it is sending something better.
-            if let Some(mut to) = self.to.try_lock().filter(|_| spoke.elapsed() >= HEARTBEAT) {
-                // After a failure the peer's last words may still be waiting, and reading ends the link.
+            // A heartbeat is an empty record. If the owner holds the lock, its message will do as well.
+            if let Some(mut to) = self.to.try_lock().filter(|_| last_sent.elapsed() >= HEARTBEAT) {
+                // A failed write is ignored, since the peer's last messages may still be waiting to be read.
                 let _ = self.write(&mut to, MORE, &[], Deadline::of(HEARTBEAT));
-                spoke = Instant::now();
+                last_sent = Instant::now();
             }
         }
     }

@@ -1,4 +1,4 @@
-//! A live server and a live client on the soft device, each with a peer whose messages are spoilt.
+//! Fuzz tests of the control protocol: a live server and client on the soft device get mutated messages.
 
 use super::PeerSpec;
 use super::control::ControlConnection;
@@ -6,7 +6,7 @@ use super::handshake;
 use super::key::Key;
 use super::message::{Reply, Request};
 use super::pipe::{Deadline, Duplex};
-use super::server::{self, Caps, Ends, Policy};
+use super::server::{self, Caps, ControlAddresses, Policy};
 use crate::bench::Settings;
 use crate::fuzz::{Edit, assert_safe_fixes, edits, spoil, text_of};
 use crate::job::{Job, JobSpec};
@@ -26,7 +26,7 @@ use std::sync::atomic::AtomicU64;
 use std::thread::{JoinHandle, spawn};
 use std::time::Duration;
 
-/// All that decides where packets go, so that they reach only the test's own sockets.
+/// The fields that decide where packets go. They are never mutated, so packets reach only the test's sockets.
 #[rustfmt::skip]
 const ADDRESSES: &[&str] = &[
     "gid", "gids", "soft", "device", "kind", "peer_is_soft", "client_address", "server_address", "routes",
@@ -41,7 +41,7 @@ const PREAMBLES: &[&[u8]] =
 const OPS: &[Op] = &[Op::Write, Op::Read, Op::Send, Op::WriteImm, Op::FetchAdd, Op::CompareSwap, Op::Channel];
 
 /// A passing test never waits this out.
-fn patience() -> Deadline {
+fn deadline() -> Deadline {
     Deadline::of(Duration::from_secs(120))
 }
 
@@ -49,23 +49,27 @@ fn duplex(stream: UnixStream) -> Duplex {
     Duplex::of_socket(stream).unwrap()
 }
 
-/// The thread ends with the link.
+/// Starts a server on a thread, which ends when the returned connection is dropped.
 fn start_server(needs_proof: bool) -> (ControlConnection, JoinHandle<()>) {
     let (near, far) = UnixStream::pair().unwrap();
     let thread = spawn(move || {
         let caps = Some(Caps { memory: 8 << 20, qps: 8, time: Duration::from_secs(120) });
         let (policy, loopback) =
             (Policy { caps, needs_proof, ..Policy::default() }, Ipv4Addr::LOCALHOST.into());
-        let link = handshake::as_server(duplex(far), None, patience()).unwrap();
-        if let Ok(first) = link.receive(patience()) {
-            let _ =
-                server::serve(link, first, &policy, Ends { client: Some(loopback), server: Some(loopback) });
+        let control = handshake::as_server(duplex(far), None, deadline()).unwrap();
+        if let Ok(first) = control.receive(deadline()) {
+            let _ = server::serve(
+                control,
+                first,
+                &policy,
+                ControlAddresses { client: Some(loopback), server: Some(loopback) },
+            );
         }
     });
-    (handshake::as_client(duplex(near), None, 0, patience()).unwrap(), thread)
+    (handshake::as_client(duplex(near), None, 0, deadline()).unwrap(), thread)
 }
 
-/// Of a client whose RDMA address is `hole`.
+/// The requests of a whole session, from a client whose RDMA address is the socket `hole`.
 fn requests(plan: &Plan, hole: &UdpSocket) -> Value {
     let gid = "::ffff:127.0.0.1";
     let at = json!({ "device": "soft", "port": 1, "gid": gid, "gid_type": "roce-v2", "gid_index": 0, "pkey_index": 0, "peer_is_soft": true });
@@ -90,7 +94,7 @@ fn requests(plan: &Plan, hole: &UdpSocket) -> Value {
     ])
 }
 
-/// Small ones, in shapes that the command line would never choose.
+/// Small plans, in shapes that the command line would never choose.
 fn plan() -> impl Strategy<Value = Plan> {
     let kind =
         (select(OPS), any::<bool>(), select(&[Direction::Forward, Direction::Reverse, Direction::Both][..]));
@@ -121,15 +125,15 @@ fn plan() -> impl Strategy<Value = Plan> {
     })
 }
 
-fn order(reach: PeerSpec) -> JobSpec {
+fn spec(reach: PeerSpec) -> JobSpec {
     let pick = PortFilter { device: Some(Name::new("soft")), ..PortFilter::default() };
     let picks = Pair { local: pick.clone(), remote: pick };
     JobSpec { reach, picks, mtu: None, traffic_class: 0, service_level: 0, flow_label: None, cm: false }
 }
 
-/// Passes messages between a client and a server until either leaves, and spoils the answer at `turn`.
+/// Passes messages between a client and a server until either leaves, and mutates the answer at `turn`.
 fn relay(client: UnixStream, server: ControlConnection, turn: usize, edits: &[Edit]) {
-    let client = handshake::as_server(duplex(client), None, patience()).unwrap();
+    let client = handshake::as_server(duplex(client), None, deadline()).unwrap();
     // Wrong queue pairs would only have each case wait out its retries.
     let frozen = [ADDRESSES, &["reply", "server", "servers"]].concat();
     let (mut answers, wait) = (0, Duration::from_micros(200));
@@ -146,7 +150,7 @@ fn relay(client: UnixStream, server: ControlConnection, turn: usize, edits: &[Ed
 fn a_server_without_a_capability_is_not_sent_a_plan_that_needs_it() {
     let ((server, thread), (near, far)) = (start_server(false), UnixStream::pair().unwrap());
     let as_first_release = spawn(move || {
-        let client = handshake::as_server(duplex(far), None, patience()).unwrap();
+        let client = handshake::as_server(duplex(far), None, deadline()).unwrap();
         let wait = Duration::from_micros(200);
         while let (Ok(request), Ok(reply)) = (client.poll::<Value>(wait), server.poll::<Value>(wait)) {
             let _ = request.map(|request| server.send(&request));
@@ -156,7 +160,7 @@ fn a_server_without_a_capability_is_not_sent_a_plan_that_needs_it() {
             }
         }
     });
-    let mut job = Job::start(&order(PeerSpec::Relayed(near))).unwrap();
+    let mut job = Job::start(&spec(PeerSpec::Relayed(near))).unwrap();
     let mut settings = Settings::new(Mode::Bandwidth, Op::Write, 4096, Limit::count(4));
     job.measure(&settings, &AtomicU64::new(0)).unwrap();
     settings.features.memory = MemoryKinds::new(Memory::Pinned, Memory::HugePages);
@@ -173,16 +177,16 @@ proptest! {
     #[test]
     fn a_server_outlives_any_requests(plan in plan(), edits in edits(WORDS)) {
         let hole = UdpSocket::bind("127.0.0.1:0").unwrap();
-        let (link, server) = start_server(false);
+        let (control, server) = start_server(false);
         let requests: Vec<Request> = spoil(requests(&plan, &hole), &edits[..edits.len().div_ceil(3)], ADDRESSES);
         for request in requests {
-            let _ = link.send(&request);
-            while let Ok(Some(_)) = link.poll::<Reply>(Duration::from_millis(2)) {}
+            let _ = control.send(&request);
+            while let Ok(Some(_)) = control.poll::<Reply>(Duration::from_millis(2)) {}
         }
         // Once this is answered, or has ended the session, all before it has been dealt with.
-        let _ = link.send(&Request::Routes { to: Vec::new() });
-        while link.receive(patience()).is_ok_and(|reply| !matches!(reply, Reply::Routes { .. })) {}
-        drop(link);
+        let _ = control.send(&Request::Routes { to: Vec::new() });
+        while control.receive(deadline()).is_ok_and(|reply| !matches!(reply, Reply::Routes { .. })) {}
+        drop(control);
         server.join().expect("the server panicked");
     }
 
@@ -190,7 +194,7 @@ proptest! {
     fn a_plan_that_passes_its_check_runs_to_its_count(plan in plan()) {
         assert_eq!(plan.check(), Ok(()));
         let mut session = super::ClientSession::open(&PeerSpec::Here).unwrap();
-        let views = session.survey(crate::host::inventory::Inventory::soft(), order(PeerSpec::Here).picks).unwrap();
+        let views = session.survey(crate::host::inventory::Inventory::soft(), spec(PeerSpec::Here).picks).unwrap();
         let mut path = crate::path::fixtures::best(&views);
         session.attach(&mut path).unwrap();
         let measured = session.run(&path, plan.clone(), &AtomicU64::new(0)).unwrap();
@@ -200,13 +204,13 @@ proptest! {
 
     #[test]
     fn a_client_outlives_any_answer(turn in 0..17usize, edits in edits(WORDS)) {
-        let ((link, server), (near, far)) = (start_server(true), UnixStream::pair().unwrap());
-        let relay = spawn(move || relay(far, link, turn, &edits));
+        let ((control, server), (near, far)) = (start_server(true), UnixStream::pair().unwrap());
+        let relay = spawn(move || relay(far, control, turn, &edits));
         let usual = Settings::new(Mode::Bandwidth, Op::Write, 4096, Limit::count(4));
-        let findings = Job::start(&order(PeerSpec::Relayed(near))).and_then(|mut job| {
+        let findings = Job::start(&spec(PeerSpec::Relayed(near))).and_then(|mut job| {
             let settings = Settings { direction: Direction::Reverse, events: true, ..usual };
-            let rated = job.measure(&settings, &AtomicU64::new(0))?;
-            Ok(job.review(&[rated], true))
+            let judged = job.measure(&settings, &AtomicU64::new(0))?;
+            Ok(job.review(&[judged], true))
         });
         assert_safe_fixes(&findings.unwrap_or_else(|findings| findings));
         [relay, server].into_iter().for_each(|thread| thread.join().unwrap());
@@ -226,11 +230,11 @@ proptest! {
         let (key, (mut stranger, victim)) = (Key::generate().unwrap(), UnixStream::pair().unwrap());
         stranger.write_all(&[preamble, &len.to_be_bytes(), &rest].concat()).unwrap();
         stranger.shutdown(Shutdown::Write).unwrap();
-        let link = match to_server {
-            true => handshake::as_server(duplex(victim), Some(&key), patience()),
-            false => handshake::as_client(duplex(victim), Some(&key), 16, patience()),
+        let control = match to_server {
+            true => handshake::as_server(duplex(victim), Some(&key), deadline()),
+            false => handshake::as_client(duplex(victim), Some(&key), 16, deadline()),
         };
-        assert!(link.is_err());
+        assert!(control.is_err());
     }
 
     #[test]

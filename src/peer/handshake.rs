@@ -32,11 +32,11 @@ fn is_keyed(preamble: &Preamble) -> bool {
     preamble[MAGIC.len() + 1] != 0
 }
 
-/// Skips up to `noise` bytes first, which a login shell's start-up files may have printed.
-fn read_preamble(from: &mut Pipe, noise: usize, patience: Deadline) -> Result<Preamble, HandshakeError> {
+/// Reads the peer's preamble, after up to `noise` bytes that a login shell's start-up files may have printed.
+fn read_preamble(from: &mut Pipe, noise: usize, deadline: Deadline) -> Result<Preamble, HandshakeError> {
     let (mut bytes, mut matched, mut skipped): (Preamble, _, _) = ([0; _], 0, 0);
     while matched < MAGIC.len() {
-        from.read_exact(&mut bytes[matched..=matched], patience)?;
+        from.read_exact(&mut bytes[matched..=matched], deadline)?;
         if bytes[matched] == MAGIC[matched] {
             matched += 1;
             continue;
@@ -48,7 +48,7 @@ fn read_preamble(from: &mut Pipe, noise: usize, patience: Deadline) -> Result<Pr
             return Err(HandshakeError::Stranger);
         }
     }
-    from.read_exact(&mut bytes[MAGIC.len()..], patience)?;
+    from.read_exact(&mut bytes[MAGIC.len()..], deadline)?;
     if bytes[MAGIC.len()] == 0 { Err(HandshakeError::Stranger) } else { Ok(bytes) }
 }
 
@@ -73,18 +73,18 @@ fn start(
     Ok(if initiator { builder.build_initiator() } else { builder.build_responder() }?)
 }
 
-fn speak(noise: &mut snow::HandshakeState, to: &mut Pipe, patience: Deadline) -> Result<(), HandshakeError> {
+fn speak(noise: &mut snow::HandshakeState, to: &mut Pipe, deadline: Deadline) -> Result<(), HandshakeError> {
     let mut frame = [0; 2 * HANDSHAKE_FRAME];
     let len = noise.write_message(&[], &mut frame)?;
-    Ok(to.write_frame(&frame[..len], patience)?)
+    Ok(to.write_frame(&frame[..len], deadline)?)
 }
 
 fn listen(
     noise: &mut snow::HandshakeState,
     from: &mut Pipe,
-    patience: Deadline,
+    deadline: Deadline,
 ) -> Result<(), HandshakeError> {
-    let frame = from.read_frame(patience)?;
+    let frame = from.read_frame(deadline)?;
     noise.read_message(&frame, &mut vec![0; frame.len()]).map(drop).map_err(|_| HandshakeError::WrongKey)
 }
 
@@ -92,32 +92,32 @@ pub(super) fn as_client(
     Duplex(mut from, mut to): Duplex,
     key: Option<&Key>,
     noise: usize,
-    patience: Deadline,
+    deadline: Deadline,
 ) -> Result<ControlConnection, HandshakeError> {
-    let server = read_preamble(&mut from, noise, patience)?;
-    to.write_all(&preamble(key), patience)?;
+    let server = read_preamble(&mut from, noise, deadline)?;
+    to.write_all(&preamble(key), deadline)?;
     let mut noise = start(key, [server, preamble(key)], true)?;
-    speak(&mut noise, &mut to, patience)?;
-    listen(&mut noise, &mut from, patience)?;
+    speak(&mut noise, &mut to, deadline)?;
+    listen(&mut noise, &mut from, deadline)?;
     Ok(ControlConnection::start(Duplex(from, to), noise.into_stateless_transport_mode()?)?)
 }
 
-/// The first message of a keyed handshake can be replayed, so a client has shown that it holds the
-/// key only once a message has come over the link.
+/// Answers a client. The first message of a keyed handshake can be replayed, so the client has shown that it
+/// holds the key only once a message has come over the connection.
 pub(super) fn as_server(
     Duplex(mut from, mut to): Duplex,
     key: Option<&Key>,
-    patience: Deadline,
+    deadline: Deadline,
 ) -> Result<ControlConnection, HandshakeError> {
-    to.write_all(&preamble(key), patience)?;
-    let client = read_preamble(&mut from, 0, patience)?;
+    to.write_all(&preamble(key), deadline)?;
+    let client = read_preamble(&mut from, 0, deadline)?;
     let mut noise = start(key, [preamble(key), client], false)?;
-    if let Err(rejection) = listen(&mut noise, &mut from, patience) {
+    if let Err(rejection) = listen(&mut noise, &mut from, deadline) {
         // An answer that cannot decrypt tells the client more than a closed connection would.
-        let _ = to.write_frame(&[], patience);
+        let _ = to.write_frame(&[], deadline);
         return Err(rejection);
     }
-    speak(&mut noise, &mut to, patience)?;
+    speak(&mut noise, &mut to, deadline)?;
     Ok(ControlConnection::start(Duplex(from, to), noise.into_stateless_transport_mode()?)?)
 }
 
@@ -136,10 +136,10 @@ mod tests {
     ) -> [Result<ControlConnection, HandshakeError>; 2] {
         let (mut server, client) = UnixStream::pair().unwrap();
         server.write_all(banner.as_bytes()).unwrap();
-        let patience = Deadline::of(Duration::from_secs(20));
+        let deadline = Deadline::of(Duration::from_secs(20));
         std::thread::scope(|scope| {
-            let serving = scope.spawn(|| as_server(Duplex::of_socket(server).unwrap(), server_key, patience));
-            let client = as_client(Duplex::of_socket(client).unwrap(), client_key, noise, patience);
+            let serving = scope.spawn(|| as_server(Duplex::of_socket(server).unwrap(), server_key, deadline));
+            let client = as_client(Duplex::of_socket(client).unwrap(), client_key, noise, deadline);
             [serving.join().unwrap(), client]
         })
     }

@@ -1,11 +1,12 @@
-//! `serve`'s socket: a thread for each client, and room for honest ones whatever else connects.
+//! `serve`'s listening socket. Each client gets a thread, and idle or surplus connections cannot crowd one
+//! out.
 
 use super::Sink;
 use super::handshake;
 use super::key::Key;
 use super::message::Reply;
 use super::pipe::{Deadline, Duplex};
-use super::server::{self, Caps, Ends, Policy};
+use super::server::{self, Caps, ControlAddresses, Policy};
 use crate::model::{ControlError, Fault, HandshakeError, ProcessLimit, Resources};
 use crate::path::PortFilter;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -20,28 +21,29 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 /// How long a connection has to show that it is a client.
-const GREETING: Duration = Duration::from_secs(5);
-/// Beyond this many that have not, the oldest is dropped. A real client needs only a moment.
-const MOST_STRANGERS: usize = 128;
-/// How long a stranger is safe from that, where low limits leave room for only a few.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
+/// With more connections than this in their handshake, the oldest is dropped. A real client needs only a
+/// moment.
+const MOST_IN_HANDSHAKE: usize = 128;
+/// How long a handshake may keep others waiting, where low limits leave room for only a few.
 const GRACE: Duration = Duration::from_millis(500);
-/// What a connection holds during its greeting, and a client during a test.
-const STRANGER: Resources = Resources { descriptors: 5, threads: 2 };
-const CLIENT: Resources = Resources { descriptors: 10, threads: 3 };
+/// What a connection holds during its handshake, and a client during a test.
+const HANDSHAKE_RESOURCES: Resources = Resources { descriptors: 5, threads: 2 };
+const CLIENT_RESOURCES: Resources = Resources { descriptors: 10, threads: 3 };
 const MOST_WAITING: usize = 16;
-const SEAT_WAIT: Duration = Duration::from_millis(500);
+const SLOT_WAIT: Duration = Duration::from_millis(500);
 
 /// The control connection must survive the MTU black hole that it is there to find. What a listener
 /// sets is announced to the client, so it holds in both directions.
 const SMALL_SEGMENT: u32 = 536;
 
 pub struct Config {
-    /// `None` lets anybody in.
+    /// The key that clients must hold. With `None`, anybody may connect.
     pub key: Option<Key>,
     pub caps: Option<Caps>,
     pub max_clients: usize,
     pub pick: PortFilter,
-    /// Take one stream into this, and no tests.
+    /// Set by `pipe --listen`: the server takes one stream into this sink, and runs no tests.
     pub sink: Option<Arc<Sink>>,
 }
 
@@ -50,7 +52,7 @@ pub enum Event {
     TurnedAway(SocketAddr, HandshakeError),
     Full(SocketAddr),
     Arrived(SocketAddr),
-    /// With the number of its runs.
+    /// A client left, after this many runs or with this error.
     Left(SocketAddr, Result<u64, ControlError>),
     /// A connection could not be taken, for want of descriptors or threads.
     Trouble(io::Error),
@@ -81,13 +83,13 @@ pub fn bind(address: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
 /// How many connections the server takes, so that it refuses a client before it runs out of anything.
 struct Capacity {
     clients: usize,
-    /// What sets that number, for the client that is refused.
+    /// The option or limit that sets `clients`, for the message to a client that is refused.
     limited_by: String,
-    strangers: usize,
+    in_handshake: usize,
 }
 
 impl Capacity {
-    /// A quarter of what is `free` is kept for greetings, without which no client could be told why.
+    /// A quarter of what is `free` is kept for handshakes, without which no client could be told why.
     fn new(max_clients: usize, free: Resources) -> Self {
         let fitting = |quarters: u64, each: Resources| {
             let by_files = (free.descriptors / 4 * quarters / each.descriptors, ProcessLimit::OpenFiles);
@@ -95,9 +97,13 @@ impl Capacity {
             let (count, limit) = std::cmp::min_by_key(by_files, by_threads, |(count, _)| *count);
             (usize::try_from(count).unwrap_or(usize::MAX).max(1), limit)
         };
-        let (clients, limit) = fitting(3, CLIENT);
+        let (clients, limit) = fitting(3, CLIENT_RESOURCES);
         let limited_by = if clients < max_clients { limit.to_string() } else { "--max-clients".into() };
-        Self { clients: clients.min(max_clients), limited_by, strangers: fitting(1, STRANGER).0 }
+        Self {
+            clients: clients.min(max_clients),
+            limited_by,
+            in_handshake: fitting(1, HANDSHAKE_RESOURCES).0,
+        }
     }
 }
 
@@ -106,9 +112,9 @@ struct Server<L> {
     policy: Policy,
     capacity: Capacity,
     clients: AtomicUsize,
-    /// For a seat.
+    /// How many clients are waiting for a slot.
     waiting: AtomicUsize,
-    strangers: Mutex<VecDeque<(Arc<TcpStream>, Instant)>>,
+    in_handshake: Mutex<VecDeque<(Arc<TcpStream>, Instant)>>,
     log: L,
 }
 
@@ -128,7 +134,7 @@ pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + 
         capacity: Capacity::new(config.max_clients, crate::host::resources::free()),
         clients: AtomicUsize::new(0),
         waiting: AtomicUsize::new(0),
-        strangers: Mutex::default(),
+        in_handshake: Mutex::default(),
         log,
     });
     // The sender of a stream may still have questions about why it failed.
@@ -138,24 +144,26 @@ pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + 
     };
     let mut used = false;
     while !crate::interrupt::requested() && !has_its_stream() {
-        // Each connection's thread holds the server.
+        // Each connection's thread holds a reference to the server.
         let greeting =
             (Arc::strong_count(&server) - 1).saturating_sub(server.clients.load(Ordering::Relaxed));
-        if greeting >= server.capacity.strangers {
+        if greeting >= server.capacity.in_handshake {
             // New connections wait in the kernel's backlog meanwhile.
-            let strangers = server.strangers.lock();
-            let overdue = strangers.iter().filter(|(_, arrived)| arrived.elapsed() > GRACE);
+            let in_handshake = server.in_handshake.lock();
+            let overdue = in_handshake.iter().filter(|(_, arrived)| arrived.elapsed() > GRACE);
             overdue.for_each(|(stream, _)| drop(stream.shutdown(Shutdown::Both)));
-            drop(strangers);
+            drop(in_handshake);
             std::thread::sleep(Duration::from_millis(5));
             continue;
         }
-        // Whatever the outcome, accepting tells what it means.
+        // The result of poll is not needed, since `accept` does not block.
         let _ = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 100u16);
         let taken = listener.accept().and_then(|(stream, peer)| {
             let (server, peer) =
                 (Arc::clone(&server), SocketAddr::new(peer.ip().to_canonical(), peer.port()));
-            std::thread::Builder::new().name("client".into()).spawn(move || server.welcome(stream, peer))
+            std::thread::Builder::new()
+                .name("client".into())
+                .spawn(move || server.handle_connection(stream, peer))
         });
         match taken {
             Ok(_) => used = true,
@@ -175,53 +183,54 @@ pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + 
 }
 
 impl<L: Fn(Event)> Server<L> {
-    fn welcome(&self, stream: TcpStream, peer: SocketAddr) {
-        let ends = Ends {
+    fn handle_connection(&self, stream: TcpStream, peer: SocketAddr) {
+        let ends = ControlAddresses {
             client: Some(peer.ip()),
             server: stream.local_addr().ok().map(|local| local.ip().to_canonical()),
         };
         let stream = Arc::new(stream);
         {
-            let mut strangers = self.strangers.lock();
-            strangers.push_back((Arc::clone(&stream), Instant::now()));
-            if strangers.len() > MOST_STRANGERS {
-                let _ = strangers.pop_front().map(|(oldest, _)| oldest.shutdown(Shutdown::Both));
+            let mut in_handshake = self.in_handshake.lock();
+            in_handshake.push_back((Arc::clone(&stream), Instant::now()));
+            if in_handshake.len() > MOST_IN_HANDSHAKE {
+                let _ = in_handshake.pop_front().map(|(oldest, _)| oldest.shutdown(Shutdown::Both));
             }
         }
         let greeted = (|| {
-            let patience = Deadline::of(GREETING);
+            let deadline = Deadline::of(HANDSHAKE_TIME);
             let duplex = stream.set_nodelay(true).and_then(|()| Duplex::of_socket(stream.try_clone()?));
-            let link =
-                handshake::as_server(duplex.map_err(ControlError::from)?, self.key.as_ref(), patience)?;
-            Ok((link.receive(patience)?, link))
+            let control =
+                handshake::as_server(duplex.map_err(ControlError::from)?, self.key.as_ref(), deadline)?;
+            Ok((control.receive(deadline)?, control))
         })();
-        self.strangers.lock().retain(|(other, _)| !Arc::ptr_eq(other, &stream));
+        self.in_handshake.lock().retain(|(other, _)| !Arc::ptr_eq(other, &stream));
         drop(stream);
-        let (first, link) = match greeted {
+        let (first, control) = match greeted {
             Ok(greeted) => greeted,
             Err(rejection) => return (self.log)(Event::TurnedAway(peer, rejection)),
         };
-        let Some(_seat) = self.seat() else {
+        let Some(_slot) = self.client_slot() else {
             let Capacity { clients, limited_by, .. } = &self.capacity;
             let why = format!(
                 "the server has {clients} clients already, which is all that its {limited_by} allows"
             );
-            let _ = link.send(&Reply::Failed { fault: Fault::Refused { why } });
+            let _ = control.send(&Reply::Failed { fault: Fault::Refused { why } });
             return (self.log)(Event::Full(peer));
         };
         (self.log)(Event::Arrived(peer));
-        (self.log)(Event::Left(peer, server::serve(link, first, &self.policy, ends)));
+        (self.log)(Event::Left(peer, server::serve(control, first, &self.policy, ends)));
     }
 
-    /// A client that has exited keeps its seat until its session is torn down, so a few may wait a moment.
-    fn seat(&self) -> Option<ClientSlot<'_>> {
+    /// Takes a slot for a client. One that has exited holds its slot until its session ends, so a few may
+    /// wait.
+    fn client_slot(&self) -> Option<ClientSlot<'_>> {
         let (place, since) = (ClientSlot::take(&self.waiting, MOST_WAITING), Instant::now());
         loop {
-            let seat = ClientSlot::take(&self.clients, self.capacity.clients);
-            if seat.is_some() || place.is_none() || since.elapsed() >= SEAT_WAIT {
-                return seat;
+            let client_slot = ClientSlot::take(&self.clients, self.capacity.clients);
+            if client_slot.is_some() || place.is_none() || since.elapsed() >= SLOT_WAIT {
+                return client_slot;
             }
-            std::thread::sleep(SEAT_WAIT / 25);
+            std::thread::sleep(SLOT_WAIT / 25);
         }
     }
 }

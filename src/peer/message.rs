@@ -101,12 +101,12 @@ pub(super) enum Reply {
         #[serde(default, skip_serializing_if = "Capabilities::is_empty")]
         capabilities: Capabilities,
     },
-    /// `pick` is what the server was started with.
+    /// The server's ports, and the -d, -i and -x that it was started with.
     Inventory {
         inventory: Inventory,
         pick: PortFilter,
     },
-    /// Pairs of destination and source.
+    /// For each address that was asked about and has a route: that address, and the route's source.
     Routes {
         routes: Vec<(IpAddr, IpAddr)>,
     },
@@ -135,11 +135,11 @@ pub(super) enum Reply {
         cm_port: Option<u16>,
     },
     Started,
-    /// Unasked, once the server has finished initiating.
+    /// The server's figures, sent unasked once it has finished initiating.
     Sent {
         tally: InitiatorStats,
     },
-    /// In place of any answer, or unasked during a run. A run still ends with `Finish`.
+    /// Sent in place of any answer, or unasked during a run. A run still ends with `Finish`.
     Failed {
         fault: Fault,
     },

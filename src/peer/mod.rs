@@ -1,4 +1,4 @@
-//! The other end: reaching it, the control protocol, and the server that speaks it.
+//! The control protocol between two rdmakit processes: connecting, the client's side, and the server's side.
 
 mod agent_connection;
 mod capabilities;
@@ -10,9 +10,9 @@ mod fuzz;
 mod handshake;
 pub mod key;
 pub mod listener;
-mod loads;
 mod message;
 mod pipe;
+mod port_loads;
 mod run;
 mod server;
 mod ssh;

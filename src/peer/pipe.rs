@@ -1,4 +1,4 @@
-//! Bytes to and from the peer, over a socket or a pair of pipes, never without a deadline.
+//! Reads and writes the control connection's bytes, on a socket or a pair of pipes, always with a deadline.
 
 use crate::model::ControlError;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -8,13 +8,13 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-/// How soon a wait notices that it is to end.
+/// The longest single sleep, and so how soon a wait notices Ctrl-C.
 const SLICE: Duration = Duration::from_millis(50);
 
-/// One direction.
+/// One direction of a connection, set not to block.
 pub(super) struct Pipe(File);
 
-/// When to give up.
+/// The time at which a wait gives up.
 #[derive(Clone, Copy)]
 pub(super) struct Deadline {
     deadline: Instant,
@@ -26,12 +26,12 @@ impl Deadline {
         Self { deadline: Instant::now() + time, interruptible: false }
     }
 
-    /// Ctrl-C ends it too.
+    /// A deadline that Ctrl-C also ends.
     pub(super) fn interruptible(time: Duration) -> Self {
         Self { interruptible: true, ..Self::of(time) }
     }
 
-    /// The next part of the wait, if there is any left.
+    /// How long to sleep next, or why the wait is over.
     pub(super) fn slice(self) -> Result<Duration, ControlError> {
         if self.interruptible && crate::interrupt::requested() {
             return Err(ControlError::Interrupted);
@@ -64,14 +64,14 @@ impl Pipe {
         Ok(Self(fd.into()))
     }
 
-    fn wait(&self, events: PollFlags, patience: Deadline) -> Result<(), ControlError> {
-        let milliseconds = patience.slice()?.as_millis() as u16 + 1;
-        // Whatever the outcome, the next attempt tells what it means.
+    fn wait(&self, events: PollFlags, deadline: Deadline) -> Result<(), ControlError> {
+        let milliseconds = deadline.slice()?.as_millis() as u16 + 1;
+        // The result of poll is not needed, since the caller's next read or write does not block.
         let _ = poll(&mut [PollFd::new(self.0.as_fd(), events)], milliseconds);
         Ok(())
     }
 
-    /// Gives 0 when nothing is waiting.
+    /// Reads what has arrived, which may be nothing.
     pub(super) fn read_some(&mut self, out: &mut [u8]) -> Result<usize, ControlError> {
         match self.0.read(out) {
             Ok(0) => Err(ControlError::Closed),
@@ -79,20 +79,20 @@ impl Pipe {
         }
     }
 
-    pub(super) fn read_exact(&mut self, mut out: &mut [u8], patience: Deadline) -> Result<(), ControlError> {
+    pub(super) fn read_exact(&mut self, mut out: &mut [u8], deadline: Deadline) -> Result<(), ControlError> {
         while !out.is_empty() {
             match self.read_some(out)? {
-                0 => self.wait(PollFlags::POLLIN, patience)?,
+                0 => self.wait(PollFlags::POLLIN, deadline)?,
                 count => out = &mut out[count..],
             }
         }
         Ok(())
     }
 
-    pub(super) fn write_all(&mut self, mut data: &[u8], patience: Deadline) -> Result<(), ControlError> {
+    pub(super) fn write_all(&mut self, mut data: &[u8], deadline: Deadline) -> Result<(), ControlError> {
         while !data.is_empty() {
             match or_nothing(self.0.write(data))? {
-                0 => self.wait(PollFlags::POLLOUT, patience)?,
+                0 => self.wait(PollFlags::POLLOUT, deadline)?,
                 count => data = &data[count..],
             }
         }
@@ -100,15 +100,15 @@ impl Pipe {
     }
 
     /// A frame is a 16-bit length, big-endian, and that many bytes.
-    pub(super) fn write_frame(&mut self, frame: &[u8], patience: Deadline) -> Result<(), ControlError> {
-        self.write_all(&[&(frame.len() as u16).to_be_bytes(), frame].concat(), patience)
+    pub(super) fn write_frame(&mut self, frame: &[u8], deadline: Deadline) -> Result<(), ControlError> {
+        self.write_all(&[&(frame.len() as u16).to_be_bytes(), frame].concat(), deadline)
     }
 
-    pub(super) fn read_frame(&mut self, patience: Deadline) -> Result<Vec<u8>, ControlError> {
+    pub(super) fn read_frame(&mut self, deadline: Deadline) -> Result<Vec<u8>, ControlError> {
         let mut len = [0; 2];
-        self.read_exact(&mut len, patience)?;
+        self.read_exact(&mut len, deadline)?;
         let mut frame = vec![0; u16::from_be_bytes(len).into()];
-        self.read_exact(&mut frame, patience)?;
+        self.read_exact(&mut frame, deadline)?;
         Ok(frame)
     }
 }

@@ -1,7 +1,7 @@
-//! The client's side of one run.
+//! The client's side of one measurement: set up both ends, run the plan, and collect both ends' results.
 
 use super::ClientSession;
-use super::client::{ANSWER, unexpected};
+use super::client::{ANSWER_TIME, unexpected};
 use super::control::ControlConnection;
 use super::message::{Reply, Request};
 use super::pipe::Deadline;
@@ -54,20 +54,20 @@ impl ClientSession {
         }
         let adapter = self.adapters.attach(&PortSelection::of(path, Host::Local)).map_err(ours)?;
         let wiring = ConnectionParams::of(path);
-        let mut rig = new_runner(adapter.clone(), &plan, &wiring, None).map_err(ours)?;
+        let mut runner = new_runner(adapter.clone(), &plan, &wiring, None).map_err(ours)?;
         let setup = Request::Setup {
             at: PortSelection::of(path, Host::Remote),
             wiring,
             plan: plan.clone(),
-            client: rig.address(),
+            client: runner.address(),
             cm: CmEnds::of(path),
         };
         let (server, cm_port) = match self.ask(&setup)? {
             Reply::Ready { server, cm_port } => (server, cm_port),
             other => return Err(unexpected(other)),
         };
-        let mut watch = News {
-            link: self.link(),
+        let mut control_state = ClientRunControl {
+            control: self.control(),
             progress,
             initiating: true,
             stop_sent: false,
@@ -76,13 +76,14 @@ impl ClientSession {
             lost: 0,
             end: None,
         };
-        // Kept until the server has finished too.
-        let routes = rig.connect(&server, &wiring).and_then(|()| match CmEnds::of(path) {
-            Some(ends) => cm::dial(rig.unconnected(), &adapter, &ends, cm_port.unwrap_or(0)),
+        // librdmacm's connections must stay open until the server has finished too.
+        let routes = runner.connect(&server, &wiring).and_then(|()| match CmEnds::of(path) {
+            Some(ends) => cm::dial(runner.unconnected(), &adapter, &ends, cm_port.unwrap_or(0)),
             None => Ok(Vec::new()),
         });
-        let outcome = routes.as_ref().map_err(Clone::clone).and_then(|_| watch.lead(&mut *rig, &plan));
-        let News { theirs, partial, end, lost, .. } = watch;
+        let outcome =
+            routes.as_ref().map_err(Clone::clone).and_then(|_| control_state.lead(&mut *runner, &plan));
+        let ClientRunControl { theirs, partial, end, lost, .. } = control_state;
         let sent = outcome.as_ref().ok().map(|tally| tally.as_ref().map_or(0, |tally| tally.whole.messages));
         let finished = match end {
             Some(RunError::Control(error)) => Err(error),
@@ -103,61 +104,62 @@ impl ClientSession {
         if let Some(error) = RunError::closest(Pair { local, remote }) {
             return Err(error);
         }
-        let mut tallies = outcome.ok().flatten().into_iter().chain(theirs);
+        let mut all_stats = outcome.ok().flatten().into_iter().chain(theirs);
         let first =
-            tallies.next().ok_or_else(|| ControlError::Protocol("the server reported no result".into()))?;
+            all_stats.next().ok_or_else(|| ControlError::Protocol("the server reported no result".into()))?;
         Ok(Measurement {
             partial,
             rivals,
-            ..Measurement::new(plan, first, tallies.next()).without_lost(lost)
+            ..Measurement::new(plan, first, all_stats.next()).without_lost(lost)
         })
     }
 
-    /// Gives the server's fault, if any, and the number of rivals.
+    /// Ends a run. Returns the server's fault, if any, and how many other clients loaded its port meanwhile.
     pub(super) fn finish(&self, sent: Option<u64>) -> Result<(Option<Fault>, u32), ControlError> {
-        self.link().send(&Request::Finish { sent })?;
-        let patience = Deadline::of(ANSWER);
+        self.control().send(&Request::Finish { sent })?;
+        let deadline = Deadline::of(ANSWER_TIME);
         loop {
-            if let Reply::Finished { fault, rivals } = self.link().receive(patience)? {
+            if let Reply::Finished { fault, rivals } = self.control().receive(deadline)? {
                 return Ok((fault, rivals));
             }
         }
     }
 }
 
-/// What the server and the user say during a run.
-struct News<'a> {
-    link: &'a ControlConnection,
+/// Steers the client's measuring loop by the server's messages and by Ctrl-C.
+struct ClientRunControl<'a> {
+    control: &'a ControlConnection,
     progress: &'a AtomicU64,
     initiating: bool,
     stop_sent: bool,
     partial: bool,
     theirs: Option<InitiatorStats>,
-    /// Of the server's messages.
+    /// How many of the server's messages never arrived, on UC or UD.
     lost: u64,
     end: Option<RunError>,
 }
 
-impl News<'_> {
-    fn lead(&mut self, rig: &mut dyn Runner, plan: &Plan) -> Result<Option<InitiatorStats>, Fault> {
-        let mut started = self.link.send(&Request::Start);
+impl ClientRunControl<'_> {
+    fn lead(&mut self, runner: &mut dyn Runner, plan: &Plan) -> Result<Option<InitiatorStats>, Fault> {
+        let mut started = self.control.send(&Request::Start);
         // The server must be in its loop before the clock starts. When it initiates, we must be in ours.
         if plan.initiates(Role::Client) {
-            started = started.and_then(|()| self.link.receive::<Reply>(Deadline::of(ANSWER)).map(drop));
+            started =
+                started.and_then(|()| self.control.receive::<Reply>(Deadline::of(ANSWER_TIME)).map(drop));
         }
         if let Err(error) = started {
             self.end = Some(error.into());
             return Err(Fault::Abandoned);
         }
-        let tally = rig.initiate(self)?;
+        let tally = runner.initiate(self)?;
         self.initiating = false;
         if plan.initiates(Role::Server) {
             if plan.direction == Direction::Both && plan.limit.steady.is_some() {
                 self.stop_server();
             }
-            rig.serve(self)?;
+            runner.serve(self)?;
             if let Err(fault) =
-                rig.verify_count(self.theirs.as_ref().map_or(0, |tally| tally.whole.messages), self)
+                runner.verify_count(self.theirs.as_ref().map_or(0, |tally| tally.whole.messages), self)
             {
                 self.lost = fault.partial_loss().ok_or(fault)?;
             }
@@ -167,16 +169,16 @@ impl News<'_> {
 
     fn stop_server(&mut self) {
         if !std::mem::replace(&mut self.stop_sent, true) {
-            // If this fails, the next look at the link ends the run.
-            let _ = self.link.send(&Request::Stop);
+            // If this send fails, the next poll of the connection ends the run.
+            let _ = self.control.send(&Request::Stop);
         }
     }
 }
 
-impl RunControl for News<'_> {
+impl RunControl for ClientRunControl<'_> {
     fn check(&mut self, messages: u64, idle: Duration) -> Flow {
         self.progress.fetch_max(messages, Ordering::Relaxed);
-        match self.link.poll(if self.theirs.is_some() { Duration::ZERO } else { idle }) {
+        match self.control.poll(if self.theirs.is_some() { Duration::ZERO } else { idle }) {
             Ok(None | Some(Reply::Started)) => {}
             Ok(Some(Reply::Sent { tally })) => self.theirs = Some(tally),
             Ok(Some(other)) => self.end = Some(unexpected(other)),

@@ -1,9 +1,9 @@
 //! The server's side of one session. Everything that it holds is freed when the session ends.
 
 use super::control::ControlConnection;
-use super::loads::Loads;
 use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
 use super::pipe::{Deadline, Duplex};
+use super::port_loads::PortLoads;
 use super::stream::{self, Sink};
 use super::{Capabilities, handshake};
 use crate::bench::cm::{CmAcceptor, CmEnds};
@@ -26,10 +26,10 @@ use std::time::{Duration, Instant};
 
 /// The longest that a client may think between two requests, which includes setting up its own queue pairs.
 const IDLE: Duration = Duration::from_secs(120);
-/// A probe is a few packets to an address that nothing has vouched for yet.
+/// The most probes that a client may have sent to addresses that it has not shown to be its own.
 const UNPROVEN_PROBES: usize = 128;
 
-/// What one client may take.
+/// The limits on one client's runs.
 #[derive(Clone, Copy, Debug)]
 pub struct Caps {
     pub memory: u64,
@@ -40,19 +40,19 @@ pub struct Caps {
 /// What is the same for all of a server's sessions.
 #[derive(Default)]
 pub(super) struct Policy {
-    /// `None` where the client is this very user, or can only send a stream.
+    /// The limits on each client. There are none if the client is this very user, or can only send a stream.
     pub(super) caps: Option<Caps>,
     /// Anybody may connect, so a client must show that the RDMA address it names is its own.
     pub(super) needs_proof: bool,
     pub(super) pick: PortFilter,
-    pub(super) loads: Loads,
+    pub(super) loads: PortLoads,
     /// Set in `pipe --listen`, which takes a stream and no tests.
     pub(super) sink: Option<Arc<Sink>>,
 }
 
 /// The addresses of a control connection.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Ends {
+pub(super) struct ControlAddresses {
     pub(super) client: Option<IpAddr>,
     pub(super) server: Option<IpAddr>,
 }
@@ -66,7 +66,7 @@ pub fn serve_stdio() -> Result<(), HandshakeError> {
     let duplex =
         || Duplex::new(io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
     let (duplex, ends) =
-        (duplex().map_err(ControlError::from)?, Ends { client: address(0), server: address(2) });
+        (duplex().map_err(ControlError::from)?, ControlAddresses { client: address(0), server: address(2) });
     // On a thread, so that a signal ends the process wherever the session is.
     let (done, outcome) = mpsc::channel();
     std::thread::Builder::new()
@@ -80,22 +80,22 @@ pub fn serve_stdio() -> Result<(), HandshakeError> {
     }
 }
 
-pub(super) fn serve_trusted(duplex: Duplex, ends: Ends) -> Result<(), HandshakeError> {
-    let link = handshake::as_server(duplex, None, Deadline::of(IDLE))?;
-    let hello = link.receive(Deadline::of(IDLE))?;
-    Ok(serve(link, hello, &Policy::default(), ends).map(drop)?)
+pub(super) fn serve_trusted(duplex: Duplex, ends: ControlAddresses) -> Result<(), HandshakeError> {
+    let control = handshake::as_server(duplex, None, Deadline::of(IDLE))?;
+    let hello = control.receive(Deadline::of(IDLE))?;
+    Ok(serve(control, hello, &Policy::default(), ends).map(drop)?)
 }
 
 /// Answers `first` and whatever follows. Returns how many runs the client made before it left.
 pub(super) fn serve(
-    link: ControlConnection,
+    control: ControlConnection,
     first: Request,
     policy: &Policy,
-    ends: Ends,
+    ends: ControlAddresses,
 ) -> Result<u64, ControlError> {
     let deadline = policy.caps.map(|caps| Instant::now() + caps.time);
     let mut session = ServerSession {
-        link,
+        control,
         policy,
         ends,
         deadline,
@@ -107,7 +107,7 @@ pub(super) fn serve(
     let mut request = first;
     loop {
         let reply = session.answer(request)?.unwrap_or_else(refusal);
-        session.link.send(&reply)?;
+        session.control.send(&reply)?;
         if overtime(policy, deadline).is_some() && matches!(reply, Reply::Failed { .. }) {
             return Ok(session.runs);
         }
@@ -136,9 +136,9 @@ fn out_of_turn() -> ControlError {
 }
 
 struct ServerSession<'a> {
-    link: ControlConnection,
+    control: ControlConnection,
     policy: &'a Policy,
-    ends: Ends,
+    ends: ControlAddresses,
     deadline: Option<Instant>,
     adapters: Adapters,
     /// The ways out on which a nonce has reached this client.
@@ -149,7 +149,7 @@ struct ServerSession<'a> {
 
 /// This end of a run that has yet to start.
 struct Ready {
-    rig: Box<dyn Runner>,
+    runner: Box<dyn Runner>,
     adapter: Adapter,
     awaiting: Option<CmAcceptor>,
 }
@@ -159,7 +159,7 @@ type Answer = Result<Result<Reply, Fault>, ControlError>;
 
 impl ServerSession<'_> {
     fn next(&self) -> Result<Request, ControlError> {
-        self.link.receive(Deadline::of(IDLE))
+        self.control.receive(Deadline::of(IDLE))
     }
 
     fn answer(&mut self, request: Request) -> Answer {
@@ -193,16 +193,17 @@ impl ServerSession<'_> {
                     Err(fault) => Err(fault),
                 }
             }
-            Request::Pipe { at, wiring, client } => match (&self.policy.sink, self.vouched_for(&at, &client))
-            {
-                (None, _) => Err(Fault::Refused {
-                    why: "this is `rdmakit serve`; a stream needs `rdmakit pipe --listen`".into(),
-                }),
-                (Some(sink), Ok(adapter)) => {
-                    return stream::receive(&self.link, sink, adapter, &wiring, &client);
+            Request::Pipe { at, wiring, client } => {
+                match (&self.policy.sink, self.proven_adapter(&at, &client)) {
+                    (None, _) => Err(Fault::Refused {
+                        why: "this is `rdmakit serve`; a stream needs `rdmakit pipe --listen`".into(),
+                    }),
+                    (Some(sink), Ok(adapter)) => {
+                        return stream::receive(&self.control, sink, adapter, &wiring, &client);
+                    }
+                    (_, Err(fault)) => Err(fault),
                 }
-                (_, Err(fault)) => Err(fault),
-            },
+            }
             Request::Unknown => {
                 Err(Fault::Unsupported { what: format!("{} does not know that request", message::program()) })
             }
@@ -233,10 +234,10 @@ impl ServerSession<'_> {
         );
         let servers =
             probes.iter().map(|probe| probe.as_ref().map(Probe::address).map_err(Clone::clone)).collect();
-        self.link.send(&Reply::ProbesReady { servers })?;
+        self.control.send(&Reply::ProbesReady { servers })?;
 
         let Request::SendProbes = self.next()? else { return Err(out_of_turn()) };
-        self.link.send(&Reply::ProbesSent {
+        self.control.send(&Reply::ProbesSent {
             fates: Probe::send_all(&mut probes).into_iter().map(Result::err).collect(),
         })?;
 
@@ -252,7 +253,7 @@ impl ServerSession<'_> {
     }
 
     /// The way out to `client`, if bulk traffic may take it.
-    fn vouched_for(&mut self, at: &PortSelection, client: &Address) -> Result<Adapter, Fault> {
+    fn proven_adapter(&mut self, at: &PortSelection, client: &Address) -> Result<Adapter, Fault> {
         if !self.is_proven(at, client) {
             return Err(Fault::Refused {
                 why: "the server is open, and its nonce has not reached the client over this path".into(),
@@ -297,40 +298,41 @@ impl ServerSession<'_> {
             }
         }
         // Through librdmacm, traffic goes only to whoever has asked for the connection.
-        let adapter = if cm.is_some() { self.adapters.attach(at) } else { self.vouched_for(at, client) }?;
-        let mut rig = bench::new_runner(adapter.clone(), plan, wiring, Some(client))?;
-        rig.connect(client, wiring)?;
-        Ok(Ready { rig, adapter, awaiting: cm.as_ref().map(CmAcceptor::new).transpose()? })
+        let adapter = if cm.is_some() { self.adapters.attach(at) } else { self.proven_adapter(at, client) }?;
+        let mut runner = bench::new_runner(adapter.clone(), plan, wiring, Some(client))?;
+        runner.connect(client, wiring)?;
+        Ok(Ready { runner, adapter, awaiting: cm.as_ref().map(CmAcceptor::new).transpose()? })
     }
 
     fn run(
         &mut self,
-        Ready { mut rig, adapter, awaiting }: Ready,
+        Ready { mut runner, adapter, awaiting }: Ready,
         at: &PortSelection,
         plan: &Plan,
     ) -> Answer {
         let cm_port = awaiting.as_ref().map(CmAcceptor::port);
-        self.link.send(&Reply::Ready { server: rig.address(), cm_port })?;
+        self.control.send(&Reply::Ready { server: runner.address(), cm_port })?;
         // A client speaks before all its queue pairs are connected only if it has given up.
         let mut early = None;
         let given_up = || {
-            early = self.link.poll(Duration::ZERO).transpose();
+            early = self.control.poll(Duration::ZERO).transpose();
             early.is_some()
         };
         let routes =
-            awaiting.map(|awaiting| awaiting.accept(rig.unconnected(), &adapter, given_up)).transpose();
+            awaiting.map(|awaiting| awaiting.accept(runner.unconnected(), &adapter, given_up)).transpose();
         match early.unwrap_or_else(|| self.next())? {
             Request::Start => self.runs += 1,
             Request::Finish { .. } => return Ok(Ok(Reply::Finished { fault: routes.err(), rivals: 0 })),
             _ => return Err(out_of_turn()),
         }
-        let listing = self.policy.loads.add(at, plan.mode);
-        let mut watch = Orders { session: self, stop: false, initiating: true, finish: None, end: None };
-        self.link.send(&Reply::Started)?;
-        let outcome = routes.as_ref().map_err(Clone::clone).and_then(|_| watch.follow(&mut *rig));
-        let rivals = listing.rivals();
-        drop(listing);
-        let Orders { finish, end, .. } = watch;
+        let registration = self.policy.loads.add(at, plan.mode);
+        let mut control_state =
+            ServerRunControl { session: self, stop: false, initiating: true, finish: None, end: None };
+        self.control.send(&Reply::Started)?;
+        let outcome = routes.as_ref().map_err(Clone::clone).and_then(|_| control_state.follow(&mut *runner));
+        let rivals = registration.rivals();
+        drop(registration);
+        let ServerRunControl { finish, end, .. } = control_state;
         let fault = match (end, outcome) {
             (Some(Err(error)), _) => return Err(error),
             (Some(Ok(fault)), _) => Some(fault),
@@ -339,9 +341,9 @@ impl ServerSession<'_> {
             (None, Err(Fault::Abandoned)) => adapter.fault(),
             (None, Err(fault)) => Some(fault),
         };
-        drop(rig);
+        drop(runner);
         if let (None, Some(fault)) = (finish, fault.clone()) {
-            self.link.send(&Reply::Failed { fault })?;
+            self.control.send(&Reply::Failed { fault })?;
             if !matches!(
                 self.next().and_then(|next| if let Request::Stop = next { self.next() } else { Ok(next) })?,
                 Request::Finish { .. }
@@ -354,7 +356,7 @@ impl ServerSession<'_> {
 }
 
 /// What the client says during a run.
-struct Orders<'a> {
+struct ServerRunControl<'a> {
     session: &'a ServerSession<'a>,
     stop: bool,
     initiating: bool,
@@ -363,22 +365,22 @@ struct Orders<'a> {
     end: Option<Result<Fault, ControlError>>,
 }
 
-impl Orders<'_> {
-    fn follow(&mut self, rig: &mut dyn Runner) -> Result<(), Fault> {
-        if let Some(tally) = rig.initiate(self)? {
+impl ServerRunControl<'_> {
+    fn follow(&mut self, runner: &mut dyn Runner) -> Result<(), Fault> {
+        if let Some(tally) = runner.initiate(self)? {
             // If this fails, the next look at the link ends the run.
-            let _ = self.session.link.send(&Reply::Sent { tally });
+            let _ = self.session.control.send(&Reply::Sent { tally });
         }
         self.initiating = false;
-        rig.serve(self)?;
-        rig.verify_count(self.finish.flatten().unwrap_or(0), self)
+        runner.serve(self)?;
+        runner.verify_count(self.finish.flatten().unwrap_or(0), self)
     }
 }
 
-impl RunControl for Orders<'_> {
+impl RunControl for ServerRunControl<'_> {
     fn check(&mut self, _: u64, idle: Duration) -> Flow {
-        let ServerSession { link, policy, deadline, .. } = self.session;
-        match link.poll(if self.finish.is_some() { Duration::ZERO } else { idle }) {
+        let ServerSession { control, policy, deadline, .. } = self.session;
+        match control.poll(if self.finish.is_some() { Duration::ZERO } else { idle }) {
             Ok(None) => self.end = overtime(policy, *deadline).map(Ok),
             Ok(Some(Request::Stop)) => self.stop = true,
             Ok(Some(Request::Finish { sent })) => self.finish = Some(sent),

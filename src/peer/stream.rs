@@ -1,6 +1,6 @@
 //! `pipe`: one stream of bytes over the message channel, from the client to a listener.
 
-use super::client::{ANSWER, unexpected};
+use super::client::{ANSWER_TIME, unexpected};
 use super::control::ControlConnection;
 use super::message::{Reply, Request};
 use super::pipe::Deadline;
@@ -73,7 +73,7 @@ impl ClientSession {
             other => return Err(unexpected(other)),
         };
         let outcome =
-            conduit.connect(&server).map_err(ours).and_then(|channel| send(self.link(), channel, input));
+            conduit.connect(&server).map_err(ours).and_then(|channel| send(self.control(), channel, input));
         let local = match &outcome {
             Err(RunError::Control(error)) => return Err(error.clone().into()),
             Err(RunError::Fault(Host::Local, fault)) => Some(adapter.fault().unwrap_or(fault.clone())),
@@ -84,11 +84,11 @@ impl ClientSession {
     }
 }
 
-fn send(link: &ControlConnection, channel: &mut Channel, input: &mut File) -> Result<u64, RunError> {
+fn send(control: &ControlConnection, channel: &mut Channel, input: &mut File) -> Result<u64, RunError> {
     let ours = |fault| RunError::Fault(Host::Local, fault);
     let (sender, mut total, mut ended) = (channel.halves().0, 0, false);
     loop {
-        if let Some(reply) = link.poll(Duration::ZERO)? {
+        if let Some(reply) = control.poll(Duration::ZERO)? {
             return Err(unexpected(reply));
         } else if interrupt::requested() {
             return Err(ControlError::Interrupted.into());
@@ -120,7 +120,7 @@ fn send(link: &ControlConnection, channel: &mut Channel, input: &mut File) -> Re
 /// The listener's side, from the request to the answer to `Finish`. An inner error is a refusal, and
 /// leaves the sink unused.
 pub(super) fn receive(
-    link: &ControlConnection,
+    control: &ControlConnection,
     sink: &Sink,
     adapter: Adapter,
     wiring: &ConnectionParams,
@@ -141,21 +141,21 @@ pub(super) fn receive(
         Err(fault) => return Ok(Err(fault)),
     };
     let mut total = 0;
-    let outcome = link
+    let outcome = control
         .send(&Reply::Ready { server: conduit.address(), cm_port: None })
         .map_err(RunError::from)
         .and_then(|()| {
             let channel = conduit.channel().map_err(|fault| RunError::Fault(Host::Local, fault))?;
-            write_out(link, channel, &mut output, &mut total)
+            write_out(control, channel, &mut output, &mut total)
         });
     let (why, fault) = match outcome {
         Ok(true) => (None, Ok(None)),
         Ok(false) => (Some("the sender gave up".to_owned()), Ok(adapter.fault())),
         Err(RunError::Control(error)) => (Some(format!("the sender was lost: {error}")), Err(error)),
         Err(RunError::Fault(_, fault)) => {
-            let told = link
+            let told = control
                 .send(&Reply::Failed { fault: fault.clone() })
-                .and_then(|()| link.receive::<Request>(Deadline::of(ANSWER)));
+                .and_then(|()| control.receive::<Request>(Deadline::of(ANSWER_TIME)));
             (Some(fault.to_string()), told.map(|_| Some(fault)))
         }
     };
@@ -165,7 +165,7 @@ pub(super) fn receive(
 
 /// Returns, once the client has said `Finish`, whether the stream was whole.
 fn write_out(
-    link: &ControlConnection,
+    control: &ControlConnection,
     channel: &mut Channel,
     output: &mut File,
     total: &mut u64,
@@ -183,7 +183,7 @@ fn write_out(
             Some(None) => ended = true,
             None => {}
         }
-        match link.poll(if ended { Duration::from_millis(2) } else { Duration::ZERO })? {
+        match control.poll(if ended { Duration::from_millis(2) } else { Duration::ZERO })? {
             Some(Request::Finish { sent }) => return Ok(ended && sent == Some(*total)),
             Some(_) => return Err(ControlError::Protocol("a request out of turn".into()).into()),
             None => {}

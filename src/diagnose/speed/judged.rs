@@ -1,4 +1,4 @@
-//! Judging one figure.
+//! Compares one measured figure with its path's ceiling, allowing for other traffic, distance and a busy CPU.
 
 use super::{LINK_FILLING_SIZE, PASS, WARN};
 use crate::host::counters::Counters;
@@ -7,7 +7,7 @@ use crate::path::{Ceiling, Path};
 use crate::units::figure;
 use std::time::Duration;
 
-/// Above this share, a figure is beyond what the error of measurement explains.
+/// A figure above this share of its ceiling is beyond measuring error, and shows that the ceiling is wrong.
 const IMPOSSIBLE: f64 = 1.01;
 /// Other traffic below this share of the ceiling explains nothing.
 const TRICKLE: f64 = 0.05;
@@ -16,7 +16,7 @@ const TRICKLE: f64 = 0.05;
 #[derive(Clone, Debug)]
 pub struct JudgedMeasurement {
     pub measurement: Measurement,
-    /// `None` where there is none, or the figure shows that it was wrong.
+    /// The ceiling, unless the path has none or the figure shows that it was wrong.
     pub ceiling_gbps: Option<f64>,
     pub(super) disproved_gbps: Option<f64>,
     /// Whose port other programs loaded in this run's direction, and with how many Gb/s.
@@ -42,7 +42,7 @@ impl JudgedMeasurement {
         }
     }
 
-    /// `growth` is that of the ports' counters over a `pause` in which the test sent nothing.
+    /// Records other programs' traffic, from the `growth` of the ports' counters over a `pause` in the test.
     pub fn note_others(&mut self, growth: &Pair<Counters>, pause: Duration) {
         let plan = &self.measurement.plan;
         let (forward, reverse) = (plan.direction != Direction::Reverse, plan.direction != Direction::Forward);
@@ -62,21 +62,21 @@ impl JudgedMeasurement {
         self.others.map_or(0.0, |(_, gbps)| gbps)
     }
 
-    /// Whether other programs' traffic is all that keeps it from passing.
+    /// Whether other programs' traffic is all that keeps the figure from passing.
     pub fn is_crowded_out(&self) -> bool {
         self.others.is_some() && self.reaches(PASS)
     }
 
-    /// Whether it is this share of what other programs left free.
+    /// Whether the figure reaches this share of what other programs left free.
     fn reaches(&self, share: f64) -> bool {
         self.ceiling_gbps
             .is_some_and(|ceiling| self.measurement.gbps() >= share * (ceiling - self.others_gbps()))
     }
 
-    /// Takes the path's shortest round trip into account.
+    /// Records that the path's shortest round trip limits the figure, if it does.
     pub fn over(self, round_trip_us: f64) -> Self {
         let window_gbps = self.in_flight() as f64 * 8e-3 / round_trip_us;
-        // A figure well above that shows that the round trip was a passing queue's.
+        // A figure well above the window's rate shows that a passing queue had inflated the round trip.
         let binds =
             self.slowness().is_some() && (PASS..1.1).contains(&(self.measurement.gbps() / window_gbps));
         Self { long_trip_us: binds.then_some(round_trip_us), ..self }
@@ -93,7 +93,7 @@ impl JudgedMeasurement {
         self.ceiling_gbps.map(|ceiling| self.measurement.gbps() / ceiling)
     }
 
-    /// Whether its settings are ones with which a healthy link is filled.
+    /// Whether the run's settings would fill a healthy link, so that a low figure counts against the link.
     pub fn shows_the_link(&self) -> bool {
         let plan = &self.measurement.plan;
         plan.mode == Mode::Bandwidth
@@ -106,8 +106,8 @@ impl JudgedMeasurement {
         self.disproved_gbps.is_some()
     }
 
-    /// How bad it is, if it is too slow. A link cannot be failed for its length, for others' load, or for
-    /// time in which it was given nothing to carry.
+    /// The severity of a figure that is too slow. A link is not failed for its length, for others' load, or
+    /// for time in which the CPU gave it nothing to carry.
     pub fn slowness(&self) -> Option<Severity> {
         self.share().filter(|&share| share < PASS)?;
         let excused = self.long_trip_us.is_some() || self.measurement.rivals > 0;

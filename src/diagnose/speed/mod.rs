@@ -1,4 +1,4 @@
-//! What there is to say about figures.
+//! The findings about measured bandwidth and latency: too slow, or not to be taken at face value.
 
 mod judged;
 
@@ -17,16 +17,16 @@ pub const WARN: f64 = 0.60;
 pub const SEVERAL_QPS: u32 = 16;
 /// With smaller messages, the CPU or the adapter may set the pace of a healthy link.
 pub const LINK_FILLING_SIZE: u32 = 4096;
-/// The share of a run from which a measuring thread's absence is worth a word.
+/// A busy CPU is reported if it may have left the link idle for this share of a run.
 const NOTICEABLE: f64 = 0.03;
 
-/// What a reader must know to read these figures rightly.
+/// The findings that qualify these figures: lost messages, a shared port, a busy CPU or a long link.
 pub fn caveats(results: &[JudgedMeasurement]) -> Vec<Finding> {
     results.iter().filter_map(loss).chain(remarks(results)).collect()
 }
 
-fn loss(rated: &JudgedMeasurement) -> Option<Finding> {
-    let Measurement { lost, completed, plan, .. } = &rated.measurement;
+fn loss(judged: &JudgedMeasurement) -> Option<Finding> {
+    let Measurement { lost, completed, plan, .. } = &judged.measurement;
     let summary = format!(
         "{lost} of {completed} messages of {} bytes were lost; the figure counts only those that arrived",
         plan.size
@@ -35,8 +35,12 @@ fn loss(rated: &JudgedMeasurement) -> Option<Finding> {
 }
 
 fn remarks(results: &[JudgedMeasurement]) -> Vec<Finding> {
-    let rivals = results.iter().map(|rated| rated.measurement.rivals).max().filter(|&rivals| rivals > 0).map(
-        |rivals| {
+    let rivals = results
+        .iter()
+        .map(|judged| judged.measurement.rivals)
+        .max()
+        .filter(|&rivals| rivals > 0)
+        .map(|rivals| {
             let clients = if rivals == 1 {
                 "another client's load".into()
             } else {
@@ -48,10 +52,9 @@ fn remarks(results: &[JudgedMeasurement]) -> Vec<Finding> {
                     format!("{clients} shared the server's port, so these figures are not the link's best"),
                 )
                 .fix("run it again when the server is idle")
-        },
-    );
-    let exceeded = results.iter().find_map(|rated| {
-        let (gbps, ceiling) = (figure(rated.measurement.gbps()), figure(rated.disproved_gbps?));
+        });
+    let exceeded = results.iter().find_map(|judged| {
+        let (gbps, ceiling) = (figure(judged.measurement.gbps()), figure(judged.disproved_gbps?));
         Some(
             CEILING_EXCEEDED
                 .note(
@@ -72,7 +75,8 @@ fn remarks(results: &[JudgedMeasurement]) -> Vec<Finding> {
 }
 
 fn port_in_use(results: &[JudgedMeasurement]) -> Option<Finding> {
-    let (host, gbps) = results.iter().filter_map(|rated| rated.others).max_by(|a, b| a.1.total_cmp(&b.1))?;
+    let (host, gbps) =
+        results.iter().filter_map(|judged| judged.others).max_by(|a, b| a.1.total_cmp(&b.1))?;
     let summary = format!(
         "the port carried {} Gb/s of other traffic while the test paused, so these figures are not the \
          link's best",
@@ -82,22 +86,21 @@ fn port_in_use(results: &[JudgedMeasurement]) -> Option<Finding> {
 }
 
 fn long_link(results: &[JudgedMeasurement]) -> Option<Finding> {
-    let round_trip_us = results.iter().find_map(|rated| rated.long_trip_us)?;
-    let bound = results.iter().filter(|rated| rated.long_trip_us.is_some());
+    let round_trip_us = results.iter().find_map(|judged| judged.long_trip_us)?;
+    let bound = results.iter().filter(|judged| judged.long_trip_us.is_some());
     let summary = format!(
         "the round trip of {} us, and not the link's rate, limits these figures",
         figure(round_trip_us)
     );
-    let finding =
-        TEST_TOO_LIGHT
-            .warning(Side::Path, summary)
-            .all_evidence(bound.map(|rated| {
-                format!("{}, with {} in flight", rated.against_ceiling(), bytes(rated.in_flight()))
-            }))
-            .fix(
-                "if the hosts are that far apart, keep more in flight, as with `rdmakit bw -q 64 -t 512`; \
+    let finding = TEST_TOO_LIGHT
+        .warning(Side::Path, summary)
+        .all_evidence(bound.map(|judged| {
+            format!("{}, with {} in flight", judged.against_ceiling(), bytes(judged.in_flight()))
+        }))
+        .fix(
+            "if the hosts are that far apart, keep more in flight, as with `rdmakit bw -q 64 -t 512`; \
                  if not, look at the route and at its queues",
-            );
+        );
     Some(finding)
 }
 
@@ -122,11 +125,11 @@ fn host_busy(results: &[JudgedMeasurement]) -> Option<Finding> {
     })
 }
 
-/// For one figure that its own settings, rather than the network, kept low.
-pub fn too_light(rated: &JudgedMeasurement) -> Option<Finding> {
+/// The finding for a figure that the test's own settings, rather than the network, kept low.
+pub fn too_light(judged: &JudgedMeasurement) -> Option<Finding> {
     const ENOUGH_IN_FLIGHT: u64 = 64 << 10;
     const ENOUGH_TIME: Duration = Duration::from_millis(1);
-    let Measurement { plan, span, .. } = &rated.measurement;
+    let Measurement { plan, span, .. } = &judged.measurement;
     let in_flight = u64::from(plan.size) * u64::from(plan.depth) * u64::from(plan.qps);
     let why = if in_flight < ENOUGH_IN_FLIGHT && !plan.op.is_atomic() {
         format!(
@@ -141,17 +144,17 @@ pub fn too_light(rated: &JudgedMeasurement) -> Option<Finding> {
     let finding = TEST_TOO_LIGHT
         .note(Side::Local, why)
         .fix("run `rdmakit tune` with the same options to see what each change gains");
-    rated.share().is_none_or(|share| share < PASS).then_some(finding)
+    judged.share().is_none_or(|share| share < PASS).then_some(finding)
 }
 
 /// `check`'s verdict on its bandwidth figures.
 pub fn too_slow(results: &[JudgedMeasurement]) -> Option<Finding> {
-    let slow: Vec<_> = results.iter().filter(|rated| rated.slowness().is_some()).collect();
-    let worst = slow.iter().filter_map(|rated| rated.share()).min_by(f64::total_cmp)?;
+    let slow: Vec<_> = results.iter().filter(|judged| judged.slowness().is_some()).collect();
+    let worst = slow.iter().filter_map(|judged| judged.share()).min_by(f64::total_cmp)?;
     let summary = format!("bandwidth falls to {:.0}% of what this path can carry", (100.0 * worst).floor());
     let finding =
-        BANDWIDTH_LOW.at(slow.iter().filter_map(|rated| rated.slowness()).max()?, Side::Path, summary);
-    Some(finding.all_evidence(slow.iter().map(|rated| rated.against_ceiling())).fix(
+        BANDWIDTH_LOW.at(slow.iter().filter_map(|judged| judged.slowness()).max()?, Side::Path, summary);
+    Some(finding.all_evidence(slow.iter().map(|judged| judged.against_ceiling())).fix(
         "deal with any other finding first; then run `rdmakit check` on each host alone, which tests its \
          adapter and PCIe without the network, and against a third host, which tells a slow or busy link \
          between these two from a slow host",
@@ -199,12 +202,12 @@ pub fn needs_several_qps(path: &Path, one: &JudgedMeasurement, many: &JudgedMeas
         .fix("have applications use several queue pairs, as NCCL_IB_QPS_PER_CONNECTION does")
 }
 
-/// A sweep passes if its best size does.
+/// The finding for a missed --min-gbps. A sweep passes if its best size does.
 pub fn below_minimum<'a>(
     results: impl Iterator<Item = &'a JudgedMeasurement>,
     minimum: f64,
 ) -> Option<Finding> {
-    let best = results.map(|rated| &rated.measurement).max_by(|a, b| a.gbps().total_cmp(&b.gbps()))?;
+    let best = results.map(|judged| &judged.measurement).max_by(|a, b| a.gbps().total_cmp(&b.gbps()))?;
     let summary =
         format!("{} reaches {} Gb/s, below the {minimum} of --min-gbps", best.plan.op, figure(best.gbps()));
     (best.gbps() < minimum).then(|| {
@@ -214,13 +217,14 @@ pub fn below_minimum<'a>(
     })
 }
 
-/// A sweep passes if its best size does.
+/// The finding for an exceeded --max-latency-us. A sweep passes if its best size does.
 pub fn above_maximum<'a>(
     results: impl Iterator<Item = &'a JudgedMeasurement>,
     maximum_us: f64,
 ) -> Option<Finding> {
-    let best =
-        results.filter_map(|rated| rated.measurement.latency).min_by(|a, b| a.p50_us.total_cmp(&b.p50_us))?;
+    let best = results
+        .filter_map(|judged| judged.measurement.latency)
+        .min_by(|a, b| a.p50_us.total_cmp(&b.p50_us))?;
     let summary = format!(
         "the median round trip is {} us, above the {maximum_us} of --max-latency-us",
         figure(best.p50_us)

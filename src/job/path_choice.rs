@@ -1,4 +1,5 @@
-//! From a session to a path that both ends have opened.
+//! Chooses the path of a test: it lists both hosts' ports, probes the likely pairs, and opens the best that
+//! works.
 
 use super::{Findings, Job, JobSpec, describe};
 use crate::diagnose;
@@ -10,35 +11,35 @@ use crate::name::Name;
 use crate::path::{self, Candidates, HostView, NoPath, Path, PortFilter};
 use crate::peer::{ClientSession, PeerSpec, RunError};
 
-/// Enough for every pair of four rails, and for the likely pairs of more.
+/// The most paths to probe: enough for every pair of four rails, and for the likely pairs of more.
 const MOST_TRIED: usize = 16;
-/// A nonce and nothing more, so that no MTU can be in its way.
-pub(super) const SMALL: u32 = 16;
+/// The size of a probe that holds only its nonce, and so passes under any MTU.
+pub(super) const SMALL_PROBE: u32 = 16;
 
-pub(super) fn settle(mut session: ClientSession, order: &JobSpec) -> Result<Job, Findings> {
-    let (local, picks, fallback) = local_inventory(order);
+pub(super) fn choose_path(mut session: ClientSession, spec: &JobSpec) -> Result<Job, Findings> {
+    let (local, picks, fallback) = local_inventory(spec);
     let views = session.survey(local, picks).map_err(|error| match error {
         RunError::Control(error) => vec![diagnose::connect::lost(&error)],
         RunError::Fault(host, fault) => {
             vec![SERVER_LIMIT.error(host, fault.to_string()).fix("look at the server's output")]
         }
     })?;
-    let class = (order.traffic_class, order.service_level);
+    let class = (spec.traffic_class, spec.service_level);
     let unforced = candidates(&without_gid_picks(&views), class).ok().map(|mut found| found.paths.remove(0));
-    let found = if order.cm { path::candidates_through_cm(&views) } else { path::candidates(&views) };
+    let found = if spec.cm { path::candidates_through_cm(&views) } else { path::candidates(&views) };
     let found = found.map_err(|why| no_path(&mut session, &why, &views, unforced.as_ref()))?;
     let found = in_class(found, class);
     let unforced = unforced.filter(|_| !found.paths[0].is_iwarp());
-    let (chosen, doomed) = first_that_works(&mut session, &found)?;
+    let (chosen, probe_failure) = first_that_works(&mut session, &found)?;
     let mut path = found.paths[chosen].clone();
-    let faster = diagnose::choice::faster_path(&found.paths, chosen).filter(|_| doomed.is_none());
+    let faster = diagnose::choice::faster_path(&found.paths, chosen).filter(|_| probe_failure.is_none());
     let passed_over = diagnose::choice::passed_over(&found.paths[..chosen], &path);
     if let Some(obstacle) = diagnose::cm::obstacle(&path) {
         return Err(vec![obstacle]);
     }
     session.attach(&mut path).map_err(|error| vec![describe(&path, &error)])?;
-    path.flow_label = order.flow_label;
-    path.mtu = match order.mtu {
+    path.flow_label = spec.flow_label;
+    path.mtu = match spec.mtu {
         Some(mtu) if mtu > path.mtu => return Err(vec![mtu_too_large(&path, mtu)]),
         asked => asked.unwrap_or(path.mtu),
     };
@@ -54,7 +55,7 @@ pub(super) fn settle(mut session: ClientSession, order: &JobSpec) -> Result<Job,
         views,
         path,
         remarks,
-        doomed,
+        probe_failure,
         baseline,
         packets: 0,
         shared: false,
@@ -62,7 +63,8 @@ pub(super) fn settle(mut session: ClientSession, order: &JobSpec) -> Result<Job,
     })
 }
 
-/// Where the user's picks are in the way, a probe shows whether it would work without them.
+/// Explains why no path exists. If the user's options rule one out, a probe shows whether it would have
+/// worked.
 fn no_path(
     session: &mut ClientSession,
     why: &NoPath,
@@ -81,7 +83,7 @@ fn no_path(
     }
     let mut passes = |path: &Path| {
         session
-            .probe(&[(path, SMALL)])
+            .probe(&[(path, SMALL_PROBE)])
             .is_ok_and(|results| results.iter().any(|result| result.local.fault.is_none()))
     };
     let tried = unforced.map(|path| (path, matches!(why, NoPath::GidKinds(_)) && passes(path)));
@@ -94,9 +96,10 @@ fn no_path(
     findings
 }
 
-/// This host's ports, the picks with their defaults filled in, and a warning if soft stands in unasked.
-fn local_inventory(order: &JobSpec) -> (Inventory, Pair<PortFilter>, Option<Finding>) {
-    let (mut picks, here) = (order.picks.clone(), matches!(order.reach, PeerSpec::Here));
+/// This host's ports, the port filters with their defaults filled in, and a warning if soft stands in
+/// unasked.
+fn local_inventory(spec: &JobSpec) -> (Inventory, Pair<PortFilter>, Option<Finding>) {
+    let (mut picks, here) = (spec.picks.clone(), matches!(spec.reach, PeerSpec::Here));
     if here && picks.remote.device.is_none() {
         picks.remote =
             PortFilter { gid_index: picks.remote.gid_index.or(picks.local.gid_index), ..picks.local.clone() };
@@ -131,7 +134,7 @@ fn without_gid_picks(views: &Pair<HostView>) -> Pair<HostView> {
     views.map(|view| HostView { pick: PortFilter { gid_index: None, ..view.pick.clone() }, ..view.clone() })
 }
 
-/// With this traffic class and service level.
+/// The possible paths, each with this traffic class and service level.
 pub(super) fn candidates(views: &Pair<HostView>, class: (u8, u8)) -> Result<Candidates, NoPath> {
     path::candidates(views).map(|found| in_class(found, class))
 }
@@ -143,8 +146,8 @@ fn in_class(mut found: Candidates, class: (u8, u8)) -> Candidates {
     found
 }
 
-/// Where the routes leave a choice, only a probe can make it. Gives the place of the best
-/// that passes, or else of the best with its failure.
+/// Probes the paths that the routes cannot choose between. Returns the index of the best that passes, or else
+/// that of the best with its failure.
 fn first_that_works(
     session: &mut ClientSession,
     found: &Candidates,
@@ -154,10 +157,10 @@ fn first_that_works(
         return Ok((0, None));
     }
     let tried: Vec<_> =
-        found.paths[..found.eligible.min(MOST_TRIED)].iter().map(|path| (path, SMALL)).collect();
+        found.paths[..found.eligible.min(MOST_TRIED)].iter().map(|path| (path, SMALL_PROBE)).collect();
     let results = session.probe(&tried).map_err(|error| vec![describe(best, &error)])?;
     let failures: Vec<_> =
-        results.iter().map(|result| RunError::closest(result.map(|fate| fate.fault.clone()))).collect();
+        results.iter().map(|result| RunError::closest(result.map(|outcome| outcome.fault.clone()))).collect();
     Ok(match failures.iter().position(Option::is_none) {
         Some(working) => (working, None),
         None => (0, failures.into_iter().next().flatten()),

@@ -1,4 +1,4 @@
-//! Which clients are loading which port, so that none takes a shared link for a slow one.
+//! Tracks which of `serve`'s clients load which port, so that none takes a shared link for a slow one.
 
 use crate::bench::PortSelection;
 use crate::model::Mode;
@@ -9,22 +9,22 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 struct Run {
     port: (Name, u8),
-    /// Round trips suffer from a load, but are none themselves.
+    /// True for a bandwidth run. A latency run suffers from a load, but is none itself.
     heavy: bool,
     rivals: Arc<AtomicU32>,
 }
 
 #[derive(Default)]
-pub(super) struct Loads(Mutex<Vec<Run>>);
+pub(super) struct PortLoads(Mutex<Vec<Run>>);
 
-/// Lists a run for as long as it lives.
-pub(super) struct Listing<'a> {
-    loads: &'a Loads,
+/// Keeps a run in the list of its port until dropped.
+pub(super) struct RunRegistration<'a> {
+    loads: &'a PortLoads,
     rivals: Arc<AtomicU32>,
 }
 
-impl Loads {
-    pub(super) fn add(&self, at: &PortSelection, mode: Mode) -> Listing<'_> {
+impl PortLoads {
+    pub(super) fn add(&self, at: &PortSelection, mode: Mode) -> RunRegistration<'_> {
         let run = Run {
             port: (at.device.clone(), at.port),
             heavy: mode == Mode::Bandwidth,
@@ -37,18 +37,18 @@ impl Loads {
         }
         let rivals = Arc::clone(&run.rivals);
         runs.push(run);
-        Listing { loads: self, rivals }
+        RunRegistration { loads: self, rivals }
     }
 }
 
-impl Listing<'_> {
+impl RunRegistration<'_> {
     /// How many other loads have overlapped this run so far.
     pub(super) fn rivals(&self) -> u32 {
         self.rivals.load(Ordering::Relaxed)
     }
 }
 
-impl Drop for Listing<'_> {
+impl Drop for RunRegistration<'_> {
     fn drop(&mut self) {
         self.loads.0.lock().retain(|run| !Arc::ptr_eq(&run.rivals, &self.rivals));
     }
