@@ -141,20 +141,20 @@ struct ServerSession<'a> {
     ends: ControlAddresses,
     deadline: Option<Instant>,
     adapters: Adapters,
-    /// The ways out on which a nonce has reached this client.
+    /// The ports and destinations over which a probe's nonce has reached this client.
     proven: Vec<(PortSelection, Destination)>,
     unproven_probes: usize,
     runs: u64,
 }
 
-/// This end of a run that has yet to start.
+/// The server's end of a run that is set up and has yet to start.
 struct Ready {
     runner: Box<dyn Runner>,
     adapter: Adapter,
     awaiting: Option<CmAcceptor>,
 }
 
-/// The outer error ends the session; the inner one is told to the client.
+/// The outer error ends the session, and the inner one is sent to the client.
 type Answer = Result<Result<Reply, Fault>, ControlError>;
 
 impl ServerSession<'_> {
@@ -252,7 +252,7 @@ impl ServerSession<'_> {
         Ok(Ok(Reply::ProbesEnded { seen: probes.iter().map(|probe| probe.as_ref().ok()?.seen()).collect() }))
     }
 
-    /// The way out to `client`, if bulk traffic may take it.
+    /// Opens the port `at`, unless an open server has yet to see a probe reach `client` through it.
     fn proven_adapter(&mut self, at: &PortSelection, client: &Address) -> Result<Adapter, Fault> {
         if !self.is_proven(at, client) {
             return Err(Fault::Refused {
@@ -355,7 +355,7 @@ impl ServerSession<'_> {
     }
 }
 
-/// What the client says during a run.
+/// Steers the server's measuring loop by the client's messages and the server's time limit.
 struct ServerRunControl<'a> {
     session: &'a ServerSession<'a>,
     stop: bool,
@@ -368,7 +368,7 @@ struct ServerRunControl<'a> {
 impl ServerRunControl<'_> {
     fn follow(&mut self, runner: &mut dyn Runner) -> Result<(), Fault> {
         if let Some(tally) = runner.initiate(self)? {
-            // If this fails, the next look at the link ends the run.
+            // If this send fails, the next poll of the connection ends the run.
             let _ = self.session.control.send(&Reply::Sent { tally });
         }
         self.initiating = false;

@@ -18,8 +18,8 @@ use std::os::fd::AsFd;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-/// How long a wait for the channel or for input lasts before the control connection gets a look. The
-/// stream itself has no deadline: a slow reader or writer is no fault while its process lives.
+/// How long to wait for the channel or for input before polling the control connection. The stream itself has
+/// no deadline: a slow reader or writer is no fault while its process lives.
 const SLICE: Duration = Duration::from_millis(200);
 
 /// Where a listener puts its one stream, and how that ended.
@@ -42,7 +42,7 @@ fn config(adapter: &Adapter) -> Config {
     config
 }
 
-/// `None` where the slice ran out.
+/// Turns the channel's time-out into `None`.
 fn in_time<T>(outcome: rdmakit_channel::Result<T>) -> Result<Option<T>, Fault> {
     match outcome {
         Err(Error::TimedOut) => Ok(None),
@@ -163,7 +163,7 @@ pub(super) fn receive(
     fault.map(|fault| Ok(Reply::Finished { fault, rivals: 0 }))
 }
 
-/// Returns, once the client has said `Finish`, whether the stream was whole.
+/// Writes the stream to `output`. Once the client has sent `Finish`, returns whether the stream was whole.
 fn write_out(
     control: &ControlConnection,
     channel: &mut Channel,
@@ -191,14 +191,14 @@ fn write_out(
     }
 }
 
-/// Whoever shares the descriptor may have made it non-blocking.
+/// Writes all of `data`, even if another process that shares the descriptor has made it non-blocking.
 fn write_fully(output: &mut File, mut data: &[u8]) -> io::Result<()> {
     while !data.is_empty() {
         match output.write(data) {
             Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
             Ok(count) => data = &data[count..],
             Err(error) if [io::ErrorKind::Interrupted, io::ErrorKind::WouldBlock].contains(&error.kind()) => {
-                // Whatever the outcome, the next write tells what it means.
+                // The result of poll is not needed, since the next write reports any error.
                 let _ =
                     poll(&mut [PollFd::new(output.as_fd(), PollFlags::POLLOUT)], SLICE.as_millis() as u16);
             }
