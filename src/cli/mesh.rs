@@ -34,7 +34,8 @@ pub struct Mesh {
     #[arg(long, value_name = "FILE", group = "list", help_heading = "Hosts over ssh")]
     hostfile: Option<PathBuf>,
     /// Start each host's part through ssh, which needs no key and no open port
-    #[arg(long, requires = "list", conflicts_with_all = ["coordinator", "port", "bind", "key_file", "open"], help_heading = "Hosts over ssh")]
+    #[arg(long, requires = "list", conflicts_with_all = ["coordinator", "port", "bind", "key_file", "open"])]
+    #[arg(help_heading = "Hosts over ssh")]
     ssh: bool,
     /// With --ssh, bring this program along
     #[arg(long, requires = "ssh", help_heading = "Hosts over ssh")]
@@ -50,7 +51,8 @@ pub struct Mesh {
     #[arg(long, value_name = "ADDRESS", help_heading = "Control connection")]
     bind: Option<IpAndPort>,
     /// How long a host has to join
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = units::parse_duration, help_heading = "Control connection")]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = units::parse_duration)]
+    #[arg(help_heading = "Control connection")]
     timeout: Duration,
     #[command(flatten)]
     credentials: Credentials,
@@ -62,10 +64,12 @@ pub struct Mesh {
     #[arg(long, value_name = "HOST", help_heading = "Test")]
     many_to_one: Option<String>,
     /// The message size
-    #[arg(short, long, value_name = "BYTES", default_value = "64K", value_parser = message_size, help_heading = "Test")]
+    #[arg(short, long, value_name = "BYTES", default_value = "64K", value_parser = message_size)]
+    #[arg(help_heading = "Test")]
     size: u32,
     /// How long to measure each direction of a pair
-    #[arg(short = 'D', long, value_name = "TIME", default_value = "250ms", value_parser = units::parse_duration, help_heading = "Test")]
+    #[arg(short = 'D', long, value_name = "TIME", default_value = "250ms")]
+    #[arg(value_parser = units::parse_duration, help_heading = "Test")]
     duration: Duration,
     /// Run at most this many pairs at once [default: a whole round]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..), help_heading = "Test")]
@@ -90,7 +94,8 @@ pub struct Mesh {
     #[arg(long, value_name = "N", default_value_t = 0)]
     tclass: u8,
     /// The service level
-    #[arg(short = 'S', long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u8).range(..16))]
+    #[arg(short = 'S', long, value_name = "N", default_value_t = 0)]
+    #[arg(value_parser = value_parser!(u8).range(..16))]
     sl: u8,
 
     #[command(flatten)]

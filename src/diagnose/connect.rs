@@ -9,9 +9,9 @@ use std::net::SocketAddr;
 /// The finding for a limit on open files or threads. `what` names the limit, and says how it showed.
 pub fn over_limit(side: Side, what: &str) -> Finding {
     PROCESS_LIMIT.error(side, what).fix(
-        "raise that limit before starting rdmakit: `ulimit -n 65536` for files, `ulimit -u 65536` for threads; \
-         above the hard limit, set nofile or nproc in /etc/security/limits.conf and log in again; for a \
-         service, LimitNOFILE or TasksMax",
+        "raise that limit before starting rdmakit: `ulimit -n 65536` for files, `ulimit -u 65536` for \
+         threads; above the hard limit, set nofile or nproc in /etc/security/limits.conf and log in again; \
+         for a service, LimitNOFILE or TasksMax",
     )
 }
 

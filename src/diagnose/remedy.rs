@@ -54,7 +54,8 @@ pub fn fix_for(kind: &Kind, subject: &Subject) -> Option<String> {
             .into()
     } else if is(&[&NEIGHBOUR_UNRESOLVED, &RAILS_NOT_CONNECTED]) {
         format!(
-            "{on}: see that {port} is cabled to its rail's switch, in the right VLAN, with that rail's address"
+            "{on}: see that {port} is cabled to its rail's switch, in the right VLAN, with that rail's \
+             address"
         )
     } else if is(&[&DATA_PATH_FILTERED]) {
         "allow UDP port 4791 both ways, in the hosts' firewalls (`nft list ruleset`) and the switches' ACLs"

@@ -97,7 +97,8 @@ impl AgentPool {
         }
         let over_limit =
             members.iter().flat_map(|member| &member.gone).find(|why| *why.kind == PROCESS_LIMIT);
-        // A stall during startup makes logins time out and agents leave, which cannot be told from real faults.
+        // A stall during startup makes logins time out and agents leave, which cannot be told from real
+        // faults.
         let aborted = over_limit.cloned().or_else(|| stalls.stalled_around(started));
         Self {
             members,
@@ -183,7 +184,8 @@ impl AgentPool {
                 self.send(peer, Message::Relay { tunnel, peer: from, hex })
             }
             Ok(Message::Leaving) => {
-                // A launcher that ends a job signals every rank, and this one may get the signal a moment later.
+                // A launcher that ends a job signals every rank, and this one may get the signal a moment
+                // later.
                 std::thread::sleep(TICK);
                 if !interrupt::requested() {
                     self.lose(from, lost(&ControlError::Closed).evidence("a signal stopped it"));

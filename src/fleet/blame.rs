@@ -63,9 +63,10 @@ impl Evidence<'_> {
         };
         let mut causes =
             outcome.causes.iter().filter(counts).map(|cause| (cause, trial.host_at_fault(cause)));
-        causes.find(
-            |&(_, host_at_fault)| !matches!((&self.suspect.scope, host_at_fault), (Scope::Host(host), Some(host_at_fault)) if *host != host_at_fault),
-        )
+        causes.find(|&(_, at_fault)| match self.suspect.scope {
+            Scope::Host(host) => at_fault.is_none_or(|at_fault| at_fault == host),
+            _ => true,
+        })
     }
 
     /// The culprit record for `finding`, or `None` if the whole fleet is at fault.

@@ -15,7 +15,8 @@ use std::time::Duration;
 
 #[rustfmt::skip]
 const LIST: &[&str] = &[
-    "n", "N", "node", "[", "]", "[1-3]", "[08-11]", "[7,9]", "-", ",", " ", "\n", "\r\n", "#", "=", " slots=4",
+    "n", "N", "node", "[", "]", "[1-3]", "[08-11]", "[7,9]", "-", ",", " ", "\n", "\r\n", "#", "=",
+    " slots=4",
     "0", "00", "@", ".", ":", "10.0.0.", "fd00::1", "\u{feff}",
 ];
 const WORDS: &[&str] = &["measured", "blocked", "unanswered", "error", "warning", "down", "kernel", "a", "b"];
@@ -48,9 +49,14 @@ impl PairTester for Agents {
 }
 
 fn outcome(state: &str, gbps: f32) -> serde_json::Value {
-    let result = |state| json!({ "state": state, "gbps": gbps, "ceiling_gbps": 92.6, "slowness": (gbps < 50.0).then_some("error") });
-    let reported = json!([{ "id": "x", "severity": "error", "side": "remote", "summary": "x", "evidence": ["x"], "fix": "x" }]);
-    let outcome = json!({ "legs": [result("measured"), result(state)], "mtus": [1024, 1024], "bytes": 1, "causes": reported, "remarks": reported });
+    let result = |state| {
+        let slowness = (gbps < 50.0).then_some("error");
+        json!({ "state": state, "gbps": gbps, "ceiling_gbps": 92.6, "slowness": slowness })
+    };
+    let reported = json!([{ "id": "x", "severity": "error", "side": "remote", "summary": "x",
+        "evidence": ["x"], "fix": "x" }]);
+    let outcome = json!({ "results": [result("measured"), result(state)], "mtus": [1024, 1024], "bytes": 1,
+        "causes": reported, "remarks": reported });
     json!({ "type": "done", "tunnel": 0, "outcome": outcome })
 }
 
@@ -66,19 +72,21 @@ proptest! {
     ) {
         let mut members: Vec<_> = (0..hosts).map(|index| member(index, "a b")).collect();
         let mut host_ports = json!(members[1].host_ports);
-        host_ports["type"] = "census".into();
+        host_ports["type"] = "host-ports".into();
         host_ports["firmware"]["a"] = "22.39".into();
         let Message::HostPorts(host_ports) = spoil(host_ports, &of_census, &[]) else { return Ok(()) };
         members[1].host_ports = Some(host_ports);
         let mut said = vec![outcome("measured", 90.0); healthy];
         said.extend([outcome("measured", 20.0), outcome("blocked", 90.0)]);
-        let outcomes = spoil::<Vec<Message>>(said.into(), &of_outcomes, &[]).into_iter().filter_map(|message| {
+        let messages = spoil::<Vec<Message>>(said.into(), &of_outcomes, &[]);
+        let outcomes = messages.into_iter().filter_map(|message| {
             if let Message::Done { outcome, .. } = message { Some(outcome) } else { None }
         });
         let mut agents = Agents(outcomes.collect::<Vec<_>>().into_iter().cycle());
         let plan = MeshPlan {
             rails: RailFilter::default(),
-            load: Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: 0, service_level: 0, min_gbps: None },
+            load: Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: 0, service_level: 0,
+                min_gbps: None },
             quick,
             many_to_one: run_incast.then(|| members[0].name.clone()),
             parallel: None,
@@ -90,7 +98,8 @@ proptest! {
             .collect();
         let (fleet, findings) = summary::of(&members, &matrices, &plan, false);
         let mut document = json!(fleet);
-        (document["schema"], document["verdict"], document["findings"]) = (json!(1), json!("fail"), json!(findings));
+        (document["schema"], document["verdict"], document["findings"]) =
+            (json!(1), json!("fail"), json!(findings));
         check_formats(&Run::read(document.to_string().as_bytes()).unwrap());
     }
 }
@@ -100,7 +109,8 @@ proptest! {
 
     #[test]
     fn a_list_gives_plain_hosts_that_fold_back(text in text_of(LIST)) {
-        let names = |text: &str| hostlist::parse(text).map(|all| all.into_iter().map(|target| target.host).collect());
+        let names =
+            |text: &str| hostlist::parse(text).map(|all| all.into_iter().map(|target| target.host).collect());
         let hosts: BTreeSet<String> = names(&text).unwrap_or_default();
         let plain = |c: char| c.is_ascii_alphanumeric() || "._-:%".contains(c);
         assert!(hosts.iter().all(|host| !host.starts_with('-') && host.chars().all(plain)), "{hosts:?}");

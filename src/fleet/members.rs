@@ -1,4 +1,5 @@
-//! Turns the logins or ranks that joined, or failed to, into the hosts of a fleet: one member for each machine.
+//! Turns the logins or ranks that joined, or failed to, into the hosts of a fleet: one member for each
+//! machine.
 
 use super::Member;
 use super::message::Join;
@@ -39,8 +40,14 @@ pub(super) fn of(mut attempts: Vec<JoinAttempt>, our_machine: &str) -> Hosts {
         let Ok((_, join)) = &attempt.joined else { continue };
         if !join.capabilities.includes(&Capabilities::for_mesh()) {
             let refusal = UNSUPPORTED
-                .error(Side::Remote, "rdmakit there is another version, which cannot take part in this `mesh`")
-                .fix("upgrade rdmakit so that all hosts and the coordinator run one version, or use --ssh --copy");
+                .error(
+                    Side::Remote,
+                    "rdmakit there is another version, which cannot take part in this `mesh`",
+                )
+                .fix(
+                    "upgrade rdmakit so that all hosts and the coordinator run one version, or use --ssh \
+                     --copy",
+                );
             hosts.idle.extend(std::mem::replace(&mut attempt.joined, Err(refusal)).map(|(rank, _)| rank));
         }
     }
@@ -100,7 +107,10 @@ fn same_machine(names: &BTreeSet<Name>) -> Finding {
     };
     SAME_MACHINE
         .warning(Side::Remote, format!("{listed} lead to one machine, so no network was tested between them"))
-        .fix("if they are meant to be different hosts, correct the list, DNS or ~/.ssh/config; if not, list one")
+        .fix(
+            "if they are meant to be different hosts, correct the list, DNS or ~/.ssh/config; if not, list \
+             one",
+        )
 }
 
 #[cfg(test)]

@@ -1,7 +1,8 @@
 //! `mesh`: tests every pair of a fleet, and reduces the results to culprits.
 //!
 //! One coordinator holds a connection to an agent on each host. It tells agents which pairs to test, and
-//! relays the control sessions of those tests, so that hosts need no path to each other but the one under test.
+//! relays the control sessions of those tests, so that hosts need no path to each other but the one under
+//! test.
 //!
 //! - Who takes part: `launcher`, `startup`, `needs`, `members`, `rails`.
 //! - Collecting: `agent_pool` and `self_check` on the coordinator; `agent` and `pair_test` on each host.

@@ -56,8 +56,8 @@ impl StallDetector {
         let (_, length) = ticks.stall.filter(|&(ended, _)| ended + AFTERMATH > time)?;
         Some(coordinator_lost(
             &format!("did not run for {:.0} s, so hosts gave up on it", length.as_secs_f64()),
-            "run it again, and do not suspend it; if nobody did, look for swapping or a paused virtual machine \
-             there",
+            "run it again, and do not suspend it; if nobody did, look for swapping or a paused virtual \
+             machine there",
         ))
     }
 }
@@ -71,8 +71,8 @@ pub(super) fn is_cut_off(quiet: usize, remote: usize) -> bool {
 pub(super) fn cut_off(quiet_hosts: &str) -> Finding {
     coordinator_lost(
         &format!("lost contact with {quiet_hosts} at one time, which does not show which side failed"),
-        "look at that machine's own link and its switch (`ip link`, `dmesg`), then run it again; if the same \
-         hosts are lost from another coordinator, look at what they share",
+        "look at that machine's own link and its switch (`ip link`, `dmesg`), then run it again; if the \
+         same hosts are lost from another coordinator, look at what they share",
     )
 }
 

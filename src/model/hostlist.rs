@@ -17,11 +17,11 @@ const MOST_SLOTS: u16 = 512;
 const HEADINGS: &str =
     "nodelist nodename nodenames hostname hostnames hostlist node_addr node_name host_name";
 /// Words that head a column too, but that a host could also be called.
-const DOUBTFUL_HEADINGS: &str = "host hosts node nodes name names server servers machine machines ip address \
-    partition state";
+const DOUBTFUL_HEADINGS: &str =
+    "host hosts node nodes name names server servers machine machines ip address partition state";
 /// The states that `sinfo` and `kubectl` print beside a host.
-const NODE_STATES: &str = "idle alloc allocated mix mixed drain drained draining drng down comp completing resv \
-    reserved maint plnd planned unk unknown fail inval boot ready notready";
+const NODE_STATES: &str = "idle alloc allocated mix mixed drain drained draining drng down comp completing \
+                           resv reserved maint plnd planned unk unknown fail inval boot ready notready";
 
 fn is_one_of(word: &str, words: &str) -> bool {
     words.split(' ').any(|other| other.eq_ignore_ascii_case(word))
@@ -44,8 +44,8 @@ pub fn parse(text: &str) -> Result<Vec<Target>, String> {
     lines.retain(|(_, words)| !matches!(&words[..], [word] if is_one_of(word, HEADINGS)));
     if let Some((number, word)) = other_column(&lines, text.contains(['\n', '\r'])) {
         return Err(format!(
-            "line {number}: `{}` looks like a heading or another column, and not a host; list only the hosts, \
-             one a line, as `sinfo -h -N -o %N` or `awk '{{print $1}}'` gives them",
+            "line {number}: `{}` looks like a heading or another column, and not a host; list only the \
+             hosts, one a line, as `sinfo -h -N -o %N` or `awk '{{print $1}}'` gives them",
             brief(word)
         ));
     }

@@ -1,7 +1,8 @@
 //! What each end of a control connection can do beyond the first release's protocol.
 //!
 //! Unknown fields of a message are ignored, so an older `serve` would drop a new part of a plan and measure
-//! something else. Each such part gets a capability, and a client sends the plan only to a server that has it.
+//! something else. Each such part gets a capability, and a client sends the plan only to a server that has
+//! it.
 
 use crate::model::Plan;
 use serde::{Deserialize, Serialize};

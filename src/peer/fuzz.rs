@@ -33,7 +33,8 @@ const ADDRESSES: &[&str] = &[
 ];
 #[rustfmt::skip]
 const WORDS: &[&str] = &[
-    "write", "read", "send", "write-imm", "fetch-add", "compare-swap", "channel", "latency", "reverse", "both",
+    "write", "read", "send", "write-imm", "fetch-add", "compare-swap", "channel", "latency", "reverse",
+    "both",
     "required", "if-granted", "uc", "ud", "on-demand", "start", "stop", "finish", "pipe", "snapshot", "down",
 ];
 const PREAMBLES: &[&[u8]] =
@@ -72,22 +73,27 @@ fn start_server(needs_proof: bool) -> (ControlConnection, JoinHandle<()>) {
 /// The requests of a whole session, from a client whose RDMA address is the socket `hole`.
 fn requests(plan: &Plan, hole: &UdpSocket) -> Value {
     let gid = "::ffff:127.0.0.1";
-    let at = json!({ "device": "soft", "port": 1, "gid": gid, "gid_type": "roce-v2", "gid_index": 0, "pkey_index": 0, "peer_is_soft": true });
-    let wiring = json!({ "mtu": 1024, "traffic_class": 0, "service_level": 0, "global": true, "ack_timeout": 8, "flow_label": null });
+    let at = json!({ "device": "soft", "port": 1, "gid": gid, "gid_type": "roce-v2", "gid_index": 0,
+        "pkey_index": 0, "peer_is_soft": true });
+    let wiring = json!({ "mtu": 1024, "traffic_class": 0, "service_level": 0, "global": true,
+        "ack_timeout": 8, "flow_label": null });
     let soft = SoftEndpoint::new(hole.local_addr().unwrap().port(), 1 << 18);
     let client = |count, target| {
         let qps = vec![[7, 0]; count];
-        json!({ "lid": 0, "gid": gid, "soft": soft, "active_mtu": 1024, "responder_resources": 4, "qps": qps, "target": target })
+        json!({ "lid": 0, "gid": gid, "soft": soft, "active_mtu": 1024, "responder_resources": 4, "qps": qps,
+            "target": target })
     };
     let target = json!({ "address": 4096, "key": 1 });
     json!([
         { "request": "survey", "device": "soft", "soft_if_none": true },
         { "request": "counters", "at": at },
         // With no target, the probe fails at once.
-        { "request": "probe", "probes": [{ "at": at, "wiring": wiring, "size": 16, "client": client(1, Value::Null) }] },
+        { "request": "probe", "probes": [{ "at": at, "wiring": wiring, "size": 16,
+            "client": client(1, Value::Null) }] },
         { "request": "send-probes" },
         { "request": "end-probes", "seen": [[1, 2]] },
-        { "request": "setup", "at": at, "wiring": wiring, "plan": plan, "client": client(plan.qps as usize, target) },
+        { "request": "setup", "at": at, "wiring": wiring, "plan": plan,
+            "client": client(plan.qps as usize, target) },
         { "request": "start" },
         { "request": "stop" },
         { "request": "finish", "sent": null },
@@ -178,7 +184,8 @@ proptest! {
     fn a_server_outlives_any_requests(plan in plan(), edits in edits(WORDS)) {
         let hole = UdpSocket::bind("127.0.0.1:0").unwrap();
         let (control, server) = start_server(false);
-        let requests: Vec<Request> = spoil(requests(&plan, &hole), &edits[..edits.len().div_ceil(3)], ADDRESSES);
+        let requests: Vec<Request> =
+            spoil(requests(&plan, &hole), &edits[..edits.len().div_ceil(3)], ADDRESSES);
         for request in requests {
             let _ = control.send(&request);
             while let Ok(Some(_)) = control.poll::<Reply>(Duration::from_millis(2)) {}
@@ -194,12 +201,14 @@ proptest! {
     fn a_plan_that_passes_its_check_runs_to_its_count(plan in plan()) {
         assert_eq!(plan.check(), Ok(()));
         let mut session = super::ClientSession::open(&PeerSpec::Here).unwrap();
-        let views = session.survey(crate::host::inventory::Inventory::soft(), spec(PeerSpec::Here).picks).unwrap();
+        let views =
+            session.survey(crate::host::inventory::Inventory::soft(), spec(PeerSpec::Here).picks).unwrap();
         let mut path = crate::path::fixtures::best(&views);
         session.attach(&mut path).unwrap();
         let measured = session.run(&path, plan.clone(), &AtomicU64::new(0)).unwrap();
         let ends = if plan.direction == Direction::Both { 2 } else { 1 };
-        assert_eq!(Some(measured.completed), plan.limit.count.map(|count| count * ends * u64::from(plan.qps)));
+        assert_eq!(Some(measured.completed),
+            plan.limit.count.map(|count| count * ends * u64::from(plan.qps)));
     }
 
     #[test]
@@ -246,12 +255,14 @@ proptest! {
             assert!(target.to_string().chars().all(plain) && !target.to_string().starts_with('-'));
         }
         if let Ok(IpAndPort { ip, port: Some(port @ 1..) }) = text.parse() {
-            assert_eq!(text.parse().map(|target: Target| (target.host.parse(), target.port)), Ok((Ok(ip), Some(port))));
+            assert_eq!(text.parse().map(|target: Target| (target.host.parse(), target.port)),
+                Ok((Ok(ip), Some(port))));
         }
     }
 
     #[test]
-    fn no_text_around_a_key_changes_it(around in prop::array::uniform2(text_of(&["\n", "\r", "#", " ", "\"", "RDMAKIT_KEY="]))) {
+    fn no_text_around_a_key_changes_it(around in prop::array::uniform2(text_of(&["\n", "\r", "#", " ", "\"",
+        "RDMAKIT_KEY="]))) {
         let key = Key::generate().unwrap().reveal();
         assert!(around.join(&key).parse::<Key>().ok().is_none_or(|read| read.reveal() == key));
     }

@@ -9,7 +9,8 @@ kinds! {
     GID_INDEX_DRIFT = "gid-index-drift", Broken;
     /// One port is InfiniBand and the other Ethernet.
     LINK_LAYER_MISMATCH = "link-layer-mismatch", Broken;
-    /// The InfiniBand ports share no partition in which they may talk. It is a note if they do, but not at index 0.
+    /// The InfiniBand ports share no partition in which they may talk. It is a note if they do, but not at
+    /// index 0.
     PKEY_MISMATCH = "pkey-mismatch", Broken;
     /// The ports' active MTUs differ, so the smaller is used.
     MTU_MISMATCH = "mtu-mismatch", Broken;

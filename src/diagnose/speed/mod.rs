@@ -98,8 +98,8 @@ fn long_link(results: &[JudgedMeasurement]) -> Option<Finding> {
             format!("{}, with {} in flight", judged.against_ceiling(), bytes(judged.in_flight()))
         }))
         .fix(
-            "if the hosts are that far apart, keep more in flight, as with `rdmakit bw -q 64 -t 512`; \
-                 if not, look at the route and at its queues",
+            "if the hosts are that far apart, keep more in flight, as with `rdmakit bw -q 64 -t 512`; if \
+             not, look at the route and at its queues",
         );
     Some(finding)
 }
@@ -178,7 +178,8 @@ pub fn slow_flow(
             .warning(Side::Path, summary)
             .all_evidence([(slow_label, first), (fast_label, fast), (slow_label, again)].map(under))
             .fix(format!(
-                "run `rdmakit bw --flow-label {slow_label} -D 60`, and see which bond member or uplink carries it"
+                "run `rdmakit bw --flow-label {slow_label} -D 60`, and see which bond member or uplink \
+                 carries it"
             ))
     })
 }
