@@ -3,8 +3,7 @@
 use super::Usage;
 use crate::host::output::{self, FileArgument, STDOUT};
 use crate::model::Target;
-use crate::report::saved::Files;
-use crate::report::{Report, Style};
+use crate::report::{Files, Report, Style};
 use clap::Args;
 use std::path::{Path, PathBuf};
 
@@ -35,7 +34,7 @@ impl OutputOptions {
     ) -> Result<Report, Usage> {
         let json = self.json.then_some(("--json", Path::new(STDOUT)));
         let files = self.files.check(inputs, json.into_iter().chain(other_output).collect())?;
-        Ok(Report::new(command, Style { json: self.json, strict: self.strict }).writing(files))
+        Ok(Report::new(command, Style { json: self.json, strict: self.strict }).with_files(files))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::Usage;
 use super::output_options::FileOptions;
-use crate::report::saved::Run;
+use crate::report::{saved, show_saved};
 use clap::Args;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -25,6 +25,6 @@ impl Report {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         let input = (self.run.as_os_str() != "-").then_some(("the saved run", &*self.run));
         let files = self.files.check(input.as_slice(), Vec::new())?;
-        Ok(Run::open(&self.run).map_err(Usage)?.show(&files))
+        Ok(show_saved(&saved::open(&self.run).map_err(Usage)?, &files))
     }
 }

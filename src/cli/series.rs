@@ -10,7 +10,7 @@ use crate::job::{Findings, Job};
 use crate::model::{
     Direction, Features, Finding, Limit, MAX_QPS, Memory, MemoryKinds, Mode, Op, Service, Side,
 };
-use crate::report::Report;
+use crate::report::{Progress, Report};
 use crate::{interrupt, units};
 use clap::{Args, value_parser};
 use std::time::Duration;
@@ -122,11 +122,12 @@ impl Series {
 }
 
 /// One run, with its progress shown. A run that was stopped before anything completed has no figure.
-pub fn measure(job: &mut Job, report: &Report, settings: &Settings) -> Result<JudgedMeasurement, Findings> {
+pub fn measure(job: &mut Job, _: &Report, settings: &Settings) -> Result<JudgedMeasurement, Findings> {
     let rated = if interrupt::requested() {
         None
     } else {
-        Some(report.while_running(settings, |progress| job.measure(settings, progress))?)
+        let &Settings { mode, op, size, qps, limit, .. } = settings;
+        Some(Progress { mode, op, size, qps, limit }.show_during(|count| job.measure(settings, count))?)
     };
     rated
         .filter(|rated| rated.measurement.span.messages > 0)

@@ -6,10 +6,11 @@ use crate::diagnose::kinds::{MEMLOCK_LIMIT, SERVER_LIMIT, UNSUPPORTED};
 use crate::diagnose::speed::JudgedMeasurement;
 use crate::host::DeviceKind;
 use crate::job::{Findings, Job};
+use crate::model::tuning::{Best, Bottleneck, Knob, Point};
 use crate::model::{Limit, MAX_QPS, Mode, Op};
 use crate::path::{Ceiling, Path};
-use crate::report::{Best, Report};
-use crate::tune::{Bench, Bottleneck, Bounds, Knob, Point, Search};
+use crate::report::Report;
+use crate::tune::{Bench, Bounds, Search};
 use clap::{Args, value_parser};
 use std::process::ExitCode;
 use std::sync::atomic::AtomicU64;
@@ -169,7 +170,16 @@ impl Tune {
         let (bw_command, perftest_command) =
             (self.bw_command(&point), perftest_command(self.op, &point, &path));
         report.tuning_best(
-            Best { point, gbps, bottleneck, smallest, out_of_time, bw_command, perftest_command },
+            Best {
+                point,
+                gbps,
+                bottleneck,
+                smallest,
+                out_of_time,
+                bw_command,
+                perftest_command,
+                unknown: Default::default(),
+            },
             &best,
         );
         job.path = path;

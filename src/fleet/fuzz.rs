@@ -7,7 +7,7 @@ use super::tests::member;
 use super::*;
 use crate::fuzz::{edits, spoil, text_of};
 use crate::model::hostlist;
-use crate::report::saved::{Run, check_formats};
+use crate::report::{check_formats, saved};
 use proptest::prelude::*;
 use serde_json::json;
 use std::collections::BTreeSet;
@@ -100,7 +100,7 @@ proptest! {
         let mut document = json!(fleet);
         (document["schema"], document["verdict"], document["findings"]) =
             (json!(1), json!("fail"), json!(findings));
-        check_formats(&Run::read(document.to_string().as_bytes()).unwrap());
+        check_formats(&saved::read(document.to_string().as_bytes()).unwrap());
     }
 }
 

@@ -1,7 +1,6 @@
 //! A finding in its JSON form, as another host or an earlier run tells it.
 
-use super::{Finding, Kind, Outcome, Severity, Side, Subject};
-use crate::name::Name;
+use super::{Finding, Outcome, Severity, Side, Subject};
 use serde::{Deserialize, Serialize};
 
 /// All of its text is data, the fix included.
@@ -39,23 +38,6 @@ impl From<Finding> for FindingRecord {
     }
 }
 
-impl FindingRecord {
-    /// The id may be one that only another release knows, so the kind is made anew. It is never freed,
-    /// which suits the few findings of a report.
-    pub fn kind(&self) -> &'static Kind {
-        let outcome = if self.untested { Outcome::Untested } else { Outcome::Broken };
-        Box::leak(Box::new(Kind { id: Name::new(&self.id).to_string().leak(), outcome }))
-    }
-
-    /// Its fix is not ours to recommend, so it is only quoted.
-    pub fn finding(&self) -> Finding {
-        self.kind()
-            .at(self.severity, self.side, &self.summary)
-            .all_evidence(self.evidence.clone())
-            .all_evidence((!self.fix.is_empty()).then(|| format!("recorded fix: {}", self.fix)))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -73,14 +55,5 @@ mod tests {
             PORT_SHARED.note(Side::Both, ""),
         ];
         assert_eq!(findings.map(|finding| retold(finding).untested), [true, false, false]);
-    }
-
-    #[test]
-    fn a_fix_from_a_file_is_only_quoted() {
-        let finding = retold(PORT_DOWN.error(Side::Both, "").fix("reboot")).finding();
-        assert_eq!(
-            (finding.fix.as_str(), &finding.evidence[..]),
-            ("", &["recorded fix: reboot".to_owned()][..])
-        );
     }
 }

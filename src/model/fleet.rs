@@ -1,17 +1,18 @@
-//! What `mesh` adds to the JSON document. Its fields are a released interface: add, but never rename or
-//! remove.
+//! What `mesh` records in a run: the hosts, rails, culprits and pairs. The fields are a released interface
+//! (docs/fleets.md): add, but never rename or remove.
 
 use super::Verdict;
 use crate::model::hostlist::MOST_HOSTS;
+use crate::units::figure;
 use serde::de::{DeserializeSeed, Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 
-/// In a file. Every pair of 4096 hosts on four rails takes 2 GiB of memory.
-const MOST_PAIRS: usize = 1 << 26;
+/// The most pairs that a saved run may have: every pair of 4096 hosts on four rails, in 2 GiB of memory.
+const MAX_PAIRS: usize = 1 << 26;
 
-/// Text in here may come from a file, so whoever shows it escapes it.
+/// Any text in a fleet may come from a peer or a file, so whoever shows it escapes it.
 #[derive(Default, Serialize)]
 pub struct Fleet {
     pub hosts: Vec<HostRecord>,
@@ -26,13 +27,13 @@ pub struct Fleet {
 #[serde(default)]
 pub struct HostRecord {
     pub name: String,
-    /// It never joined, or it left before the end.
+    /// The host never joined, or left before the end.
     pub lost: bool,
-    /// By rail.
+    /// The host's port on each rail, by the rail's name.
     pub ports: BTreeMap<String, PortSummary>,
 }
 
-/// What is compared across the fleet, under the names that `devices` gives it.
+/// The facts of a port that are compared across the fleet, under the names that `devices` gives them.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PortSummary {
@@ -66,26 +67,27 @@ impl PortSummary {
 pub struct RailRecord {
     pub name: String,
     pub median_gbps: Option<f32>,
-    /// The figures then describe CPUs, and not an adapter.
+    /// True if a device is software, so that the figures describe CPUs and not an adapter.
     pub software: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Culprit {
-    /// Folded, for a group.
+    /// The host's name, or for a group a folded list such as `n[1-4]`.
     pub host: String,
-    /// The id of its finding.
+    /// The id of the finding that explains the fault.
     pub finding: String,
     /// `host`, `port`, `pair` or `groups`.
     pub scope: String,
     /// The other side of a pair, or the other groups.
     pub peer: Option<String>,
-    /// `out`, `in` or `both`, as `host` sees it.
+    /// The direction that fails, seen from `host`: `out`, `in` or `both`.
     pub direction: Option<String>,
     pub rail: Option<String>,
 }
 
+/// The result of all other hosts sending to one at once.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ManyToOne {
@@ -93,14 +95,33 @@ pub struct ManyToOne {
     pub rail: String,
     /// All bytes over the time from the start signal to the last report, so a lower bound.
     pub total_gbps: f32,
-    /// No figure means that the sender failed.
+    /// Each sender's Gb/s, or `None` if it failed.
     pub senders: BTreeMap<String, Option<f32>>,
 }
 
+impl ManyToOne {
+    pub fn describe(&self) -> String {
+        let (figures, gbps) =
+            (|| self.senders.values().flatten().copied(), |value: f32| figure(value.into()));
+        let range = figures().reduce(f32::min).zip(figures().reduce(f32::max));
+        format!(
+            "{} senders to {} on rail {}: at least {} Gb/s in all{}",
+            self.senders.len(),
+            self.to,
+            self.rail,
+            gbps(self.total_gbps),
+            range
+                .map(|(low, high)| format!(", from {} to {} each", gbps(low), gbps(high)))
+                .unwrap_or_default()
+        )
+    }
+}
+
+/// How far the test of one direction of a pair came.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum State {
-    /// There is a figure.
+    /// The bandwidth was measured.
     Measured,
     /// Nothing arrives in this direction.
     Blocked,
@@ -122,7 +143,7 @@ impl State {
     }
 }
 
-/// One direction of one pair on one rail. There can be millions, so it names them by index.
+/// One direction of one pair on one rail. There can be millions, so hosts and rails are indices in [`Pairs`].
 #[derive(Clone, Copy)]
 pub struct Cell {
     pub from: u32,
@@ -130,6 +151,7 @@ pub struct Cell {
     pub rail: u8,
     pub state: State,
     pub verdict: Verdict,
+    /// The pair was tested again with no other pair running.
     pub alone: bool,
     pub gbps: Option<f32>,
     pub ceiling_gbps: Option<f32>,
@@ -142,8 +164,9 @@ pub struct Pairs {
     pub cells: Vec<Cell>,
 }
 
+/// A [`Cell`] as JSON holds it, with names in place of indices.
 #[derive(Serialize, Deserialize)]
-struct Written<'a> {
+struct PairRecord<'a> {
     from: Cow<'a, str>,
     to: Cow<'a, str>,
     #[serde(default)]
@@ -158,7 +181,7 @@ struct Written<'a> {
 }
 
 impl Pairs {
-    /// The sender, the receiver and the rail.
+    /// The names of a cell's sender, receiver and rail.
     pub fn names(&self, cell: &Cell) -> [&str; 3] {
         [&self.hosts[cell.from as usize], &self.hosts[cell.to as usize], &self.rails[usize::from(cell.rail)]]
     }
@@ -169,15 +192,15 @@ impl Serialize for Pairs {
         serializer.collect_seq(self.cells.iter().map(|cell| {
             let [from, to, rail] = self.names(cell).map(Cow::from);
             let &Cell { verdict, state, gbps, ceiling_gbps, alone, .. } = cell;
-            Written { from, to, rail, verdict, state: Some(state), gbps, ceiling_gbps, alone }
+            PairRecord { from, to, rail, verdict, state: Some(state), gbps, ceiling_gbps, alone }
         }))
     }
 }
 
-/// Reads the pairs, or `null`, and calls its function after each pair.
-pub struct PairList<F>(pub F);
+/// Deserialises the list of pairs, or `null`, and calls the function after each pair.
+pub struct PairsReader<F>(pub F);
 
-impl<'de, F: FnMut()> DeserializeSeed<'de> for PairList<F> {
+impl<'de, F: FnMut()> DeserializeSeed<'de> for PairsReader<F> {
     type Value = Option<Pairs>;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
@@ -185,7 +208,7 @@ impl<'de, F: FnMut()> DeserializeSeed<'de> for PairList<F> {
     }
 }
 
-impl<'de, F: FnMut()> Visitor<'de> for PairList<F> {
+impl<'de, F: FnMut()> Visitor<'de> for PairsReader<F> {
     type Value = Option<Pairs>;
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -204,9 +227,9 @@ impl<'de, F: FnMut()> Visitor<'de> for PairList<F> {
                 names.len() as u32 - 1
             })
         };
-        while let Some(pair) = list.next_element::<Written<'_>>()? {
-            if pairs.cells.len() == MOST_PAIRS {
-                return Err(A::Error::custom(format!("more than {MOST_PAIRS} pairs")));
+        while let Some(pair) = list.next_element::<PairRecord<'_>>()? {
+            if pairs.cells.len() == MAX_PAIRS {
+                return Err(A::Error::custom(format!("more than {MAX_PAIRS} pairs")));
             }
             let rail = index(&mut rails, &mut pairs.rails, pair.rail);
             pairs.cells.push(Cell {
@@ -229,7 +252,7 @@ impl<'de, F: FnMut()> Visitor<'de> for PairList<F> {
 }
 
 impl Culprit {
-    /// Who is to blame, in a few words.
+    /// Who is to blame, in a few words such as `n1 -> n2, on rail mlx5_0`.
     pub fn describe(&self) -> String {
         let (host, direction) = (&self.host, self.direction.as_deref());
         let who = match (&self.peer, direction) {

@@ -6,6 +6,7 @@ mod features;
 mod finding;
 mod finding_record;
 pub mod fleet;
+pub mod host_record;
 pub mod hostlist;
 mod measurement;
 mod pair;
@@ -13,8 +14,10 @@ mod pcie;
 mod plan;
 mod probe;
 mod resources;
+pub mod run;
 pub mod secret;
 mod target;
+pub mod tuning;
 
 pub use control_error::{ConnectError, ControlError, HandshakeError};
 pub use fault::Fault;

@@ -1,6 +1,7 @@
-//! Spoilt snapshots and answers of a server, through the rules and into the report.
+//! Property tests: spoilt snapshots and server replies go through the rules and into the terminal.
 
-use super::{curve, escape, host, json, terminal};
+use super::terminal::{self, curve};
+use super::{escape, host, records};
 use crate::bench::Settings;
 use crate::diagnose::audit::{audit, audit_pick, egress_to};
 use crate::diagnose::speed::{self, JudgedMeasurement};
@@ -8,6 +9,7 @@ use crate::diagnose::traffic::Traffic;
 use crate::diagnose::{choice, run};
 use crate::fuzz::{assert_inert, assert_safe_fixes, edits, integer, spoil};
 use crate::host::snapshot::Snapshot;
+use crate::model::host_record::HostRecord;
 use crate::model::{Fault, Finding, Host, InitiatorStats, Limit, Measurement, Mode, Op, Pair, Verdict};
 use crate::path::fixtures::{best, infiniband, ip, roce, two_roce_hosts};
 use crate::path::{PortFilter, candidates};
@@ -32,7 +34,8 @@ const COUNTERS: &[&str] = &[
 
 fn check(findings: &[Finding]) {
     assert_safe_fixes(findings);
-    assert_inert(&terminal::ending(findings, Verdict::Fail, false));
+    let records: Vec<_> = findings.iter().cloned().map(Into::into).collect();
+    assert_inert(&terminal::ending(&records, Verdict::Fail, false));
 }
 
 fn faults() -> Value {
@@ -65,7 +68,7 @@ proptest! {
         for table in [host::table::settings, host::table::ports, host::table::gids] {
             assert_inert(&host::table::sections([table(&snapshot), String::new()]));
         }
-        serde_json::to_string(&host::HostRecord::new(&snapshot)).unwrap();
+        serde_json::to_string(&HostRecord::new(&snapshot)).unwrap();
         for address in ["10.0.0.2", "192.0.2.1", "fe80::2"].map(ip) {
             match egress_to(&snapshot, address, None) {
                 Ok(way) => assert_inert(&host::table::way(address, &way)),
@@ -113,11 +116,11 @@ proptest! {
         let plan = settings.plan(path.ends.local.port.limits, false).unwrap();
         for tally in tallies.clone() {
             let measurement = Measurement::new(plan.clone(), tally, both.then(|| tallies[0].clone())).without_lost(lost);
-            let rated = [JudgedMeasurement::new(&path, measurement)];
-            assert_inert(&[terminal::step("x", &rated[0]), terminal::row(&rated[0]), curve::draw(&[&rated[0]])].concat());
-            serde_json::to_string(&json::Row::new("x", &rated[0])).unwrap();
-            check(&speed::caveats(&rated));
-            check(speed::too_slow(&rated).or(speed::too_light(&rated[0])).as_slice());
+            let judged = [JudgedMeasurement::new(&path, measurement)];
+            assert_inert(&[terminal::step("x", &judged[0]), terminal::row(&judged[0]), curve::draw(&[&judged[0]])].concat());
+            serde_json::to_string(&records::result("x", &judged[0])).unwrap();
+            check(&speed::caveats(&judged));
+            check(speed::too_slow(&judged).or(speed::too_light(&judged[0])).as_slice());
         }
         for fault in faults {
             check(&[run::fault(&path, Host::Remote, &fault)]);

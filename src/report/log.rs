@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, Instant};
 
-const MOST_WAITING: usize = 1024;
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const MAX_WAITING_LINES: usize = 1024;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Counts {
@@ -16,13 +16,16 @@ struct Counts {
 }
 
 #[derive(Clone)]
-pub struct Log(SyncSender<String>, Arc<Counts>);
+pub struct Log {
+    sender: SyncSender<String>,
+    counts: Arc<Counts>,
+}
 
 impl Log {
     pub fn start() -> std::io::Result<Self> {
-        let (sender, lines) = mpsc::sync_channel::<String>(MOST_WAITING);
-        let log = Self(sender, Arc::default());
-        let counts = Arc::clone(&log.1);
+        let (sender, lines) = mpsc::sync_channel::<String>(MAX_WAITING_LINES);
+        let counts = Arc::<Counts>::default();
+        let log = Self { sender, counts: Arc::clone(&counts) };
         std::thread::Builder::new().name("log".into()).spawn(move || {
             for line in lines {
                 print_error(&line);
@@ -35,18 +38,19 @@ impl Log {
         Ok(log)
     }
 
+    /// Queues a line, or drops and counts it if the queue is full.
     pub fn line(&self, line: &str) {
-        self.1.waiting.fetch_add(1, Ordering::Relaxed);
-        if self.0.try_send(escape(line) + "\n").is_err() {
-            self.1.waiting.fetch_sub(1, Ordering::Relaxed);
-            self.1.dropped.fetch_add(1, Ordering::Relaxed);
+        self.counts.waiting.fetch_add(1, Ordering::Relaxed);
+        if self.sender.try_send(escape(line) + "\n").is_err() {
+            self.counts.waiting.fetch_sub(1, Ordering::Relaxed);
+            self.counts.dropped.fetch_add(1, Ordering::Relaxed);
         }
     }
 
-    /// Gives the lines that wait a moment to leave.
+    /// Waits briefly for the queued lines to be written.
     pub fn flush(&self) {
-        let deadline = Instant::now() + LAST_WORDS;
-        while self.1.waiting.load(Ordering::Relaxed) > 0 && Instant::now() < deadline {
+        let deadline = Instant::now() + FLUSH_TIMEOUT;
+        while self.counts.waiting.load(Ordering::Relaxed) > 0 && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
         }
     }

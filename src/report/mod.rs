@@ -1,28 +1,43 @@
-//! Shows a test's results as they come, and its verdict at the end: in the terminal, or as one JSON document.
+//! Everything that the program prints or writes about a run.
+//!
+//! A command fills a [`Report`], which shows each result in the terminal as it comes and records it in a
+//! [`Run`]. JSON, CSV, HTML and Prometheus metrics are all made from that `Run`, as is the terminal's view
+//! of a saved one, so `rdmakit report` writes the same files as the run itself did.
 
-mod curve;
+mod csv;
+mod files;
 #[cfg(test)]
 mod fuzz;
+mod grid;
 mod host;
-mod json;
+mod html;
 mod log;
-mod out;
 mod progress;
+mod prometheus;
+mod records;
 pub mod saved;
+mod stdio;
 mod steps;
+mod tables;
 mod terminal;
-mod tuning;
+#[cfg(test)]
+mod tests;
 
+pub use files::Files;
 pub use log::Log;
-pub use out::{escape, print, print_error};
+pub use progress::Progress;
+pub use stdio::{escape, print, print_error};
 pub use steps::Steps;
-pub use tuning::Best;
+#[cfg(test)]
+pub use tests::check_formats;
 
 use crate::diagnose::speed::JudgedMeasurement;
-use crate::model::{Finding, Outcome, Severity, Verdict};
+use crate::model::fleet::Fleet;
+use crate::model::run::{Fields, Run};
+use crate::model::tuning::{Best, Point, Step, StepRecord};
+use crate::model::{Finding, Outcome, Severity, Target, Verdict};
 use crate::path::Path;
 use std::process::ExitCode;
-use std::sync::atomic::AtomicU64;
 use std::time::UNIX_EPOCH;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,127 +47,145 @@ pub struct Style {
     pub strict: bool,
 }
 
+/// A run in progress.
 pub struct Report {
     style: Style,
-    files: saved::Files,
-    document: json::Document,
-    table_started: bool,
-    /// Whether the terminal has had anything yet.
-    started: bool,
+    files: Files,
+    run: Run,
+    /// These join `run` at the end, when they have decided the verdict and the exit status.
+    findings: Vec<Finding>,
+    has_shown_anything: bool,
 }
 
 impl Report {
-    pub fn new(command: &'static str, style: Style) -> Self {
-        Self {
-            style,
-            files: saved::Files::default(),
-            document: json::Document::new(command),
-            table_started: false,
-            started: false,
-        }
+    pub fn new(command: &str, style: Style) -> Self {
+        let (run, files) = (Run::new(command), Files::default());
+        Self { style, files, run, findings: Vec::new(), has_shown_anything: false }
     }
 
-    pub fn writing(self, files: saved::Files) -> Self {
+    pub fn with_files(self, files: Files) -> Self {
         Self { files, ..self }
     }
 
-    pub fn target(&mut self, target: Option<&crate::model::Target>) {
-        self.document.target = target.map(|target| target.host.clone());
-    }
-
-    pub fn fleet(&mut self, fleet: crate::model::fleet::Fleet) {
-        self.show(|| saved::heat_map(&fleet));
-        self.document.fleet = Some(fleet);
-    }
-
+    /// Prints text for people, unless a document has standard output.
     fn show(&mut self, text: impl FnOnce() -> String) {
         if !self.style.json && !self.files.stdout_is_taken {
-            self.started = true;
+            self.has_shown_anything = true;
             print(&text());
         }
     }
 
+    pub fn target(&mut self, target: Option<&Target>) {
+        self.run.target = target.map(|target| target.host.clone());
+    }
+
+    pub fn fleet(&mut self, fleet: Fleet) {
+        self.show(|| terminal::heat_map::draw(&fleet));
+        self.run.fleet = Some(fleet);
+    }
+
     pub fn path(&mut self, path: &Path) {
-        self.document.path = Some(path.into());
+        self.run.path = Some(records::path(path));
         self.show(|| terminal::path(path));
     }
 
-    /// Runs `work`, showing on standard error how far it has come once it takes long.
-    pub fn while_running<T>(
-        &self,
-        settings: &crate::bench::Settings,
-        work: impl FnOnce(&AtomicU64) -> T,
-    ) -> T {
-        progress::show(settings, work)
-    }
-
-    /// How one of `check`'s steps, or `ping`'s only one, turned out. Returns its result unless it failed.
+    /// Reports how one step of `check` or `ping` turned out, and returns its measurement unless it failed.
     pub fn outcome(
         &mut self,
         name: &str,
         outcome: Result<JudgedMeasurement, Vec<Finding>>,
     ) -> Option<JudgedMeasurement> {
         match &outcome {
-            Ok(rated) => {
-                self.document.results.push(json::Row::new(name, rated));
-                self.show(|| terminal::step(name, rated));
+            Ok(judged) => {
+                self.run.results.push(records::result(name, judged));
+                self.show(|| terminal::step(name, judged));
             }
             Err(findings) => self.show(|| terminal::failed_step(name, findings.first())),
         }
         outcome.map_err(|findings| self.add(findings)).ok()
     }
 
-    /// A line of `bw`'s or `lat`'s table.
-    pub fn row(&mut self, rated: &JudgedMeasurement) {
-        self.document.results.push(json::Row::new(&rated.measurement.plan.op.to_string(), rated));
-        if !std::mem::replace(&mut self.table_started, true) {
-            self.show(|| terminal::heading(rated));
+    /// Reports a row of the table of `bw` or `lat`.
+    pub fn row(&mut self, judged: &JudgedMeasurement) {
+        if self.run.results.is_empty() {
+            self.show(|| terminal::heading(judged));
         }
-        self.show(|| terminal::row(rated));
+        self.run.results.push(records::result(judged.measurement.plan.op, judged));
+        self.show(|| terminal::row(judged));
     }
 
     pub fn curve(&mut self, sweep: &[&JudgedMeasurement]) {
-        self.show(|| curve::draw(sweep));
+        self.show(|| terminal::curve::draw(sweep));
+    }
+
+    pub fn tuning_start(&mut self, point: &Point, judged: &JudgedMeasurement) {
+        self.run.results.push(records::result(judged.measurement.plan.op, judged));
+        self.run.steps = Some(Vec::new());
+        self.show(|| terminal::tuning::start(point, judged.measurement.gbps()));
+    }
+
+    pub fn tuning_step(&mut self, step: &Step) {
+        let (change, gbps, gain, settings) = (step.knob, step.gbps, step.gain(), step.to);
+        let record = StepRecord { change, gbps, gain, settings, unknown: Fields::new() };
+        self.run.steps.get_or_insert_default().push(record);
+        self.show(|| terminal::tuning::step(step));
+    }
+
+    pub fn tuning_best(&mut self, best: Best, judged: &JudgedMeasurement) {
+        self.run.results.push(records::result(judged.measurement.plan.op, judged));
+        self.show(|| terminal::tuning::conclusion(&best));
+        self.run.best = Some(best);
     }
 
     pub fn add(&mut self, findings: impl IntoIterator<Item = Finding>) {
-        self.document.findings.extend(findings);
+        self.findings.extend(findings);
     }
 
-    /// Findings of one severity stay in the order in which they were added, which is root cause first.
-    pub fn finish(mut self) -> ExitCode {
-        let findings = &mut self.document.findings;
+    /// Gives the verdict and writes the files. The gravest findings come first, and those of one severity
+    /// stay in the order in which they were added, which is root cause first.
+    pub fn finish(self) -> ExitCode {
+        let Self { style, files, mut run, mut findings, has_shown_anything } = self;
         findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
         let (verdict, outcome) = match findings.first().map(|first| (first.severity, first.kind.outcome)) {
             Some((Severity::Error, outcome)) => (Verdict::Fail, Some(outcome)),
-            Some((Severity::Warning, _)) if self.style.strict => (Verdict::Fail, Some(Outcome::Broken)),
+            Some((Severity::Warning, _)) if style.strict => (Verdict::Fail, Some(Outcome::Broken)),
             Some((Severity::Warning, _)) => (Verdict::Warn, None),
             _ => (Verdict::Pass, None),
         };
-        self.document.verdict = verdict;
-        // An audit may be of a recording, and must come out the same each time.
-        let now = UNIX_EPOCH.elapsed().ok().filter(|_| self.document.host.is_none());
-        self.document.time = now.and_then(|time| time.as_secs().try_into().ok());
-        if self.style.json {
-            print(&self.document.to_text());
-        } else if self.files.stdout_is_taken {
-            print_error(&terminal::ending(&self.document.findings, verdict, false));
+        let is_bad_usage = findings.iter().any(Finding::is_bad_usage);
+        run.verdict = verdict;
+        run.findings = findings.into_iter().map(Into::into).collect();
+        // An audit has no time, since replaying a snapshot must give the same document every time.
+        let now = UNIX_EPOCH.elapsed().ok().filter(|_| run.host.is_none());
+        run.time = now.and_then(|time| time.as_secs().try_into().ok());
+        if style.json {
+            // Serialising fails only for a map whose keys are not strings, and a run has none.
+            print(&(serde_json::to_string_pretty(&run).unwrap_or_default() + "\n"));
+        } else if files.stdout_is_taken {
+            print_error(&terminal::ending(&run.findings, verdict, false));
         } else {
-            print(&terminal::ending(&self.document.findings, verdict, self.started));
+            print(&terminal::ending(&run.findings, verdict, has_shown_anything));
         }
         // Bad usage that shows only during the run must not replace the files of a good one.
-        let is_bad_usage = self.document.findings.iter().any(Finding::is_bad_usage);
-        let written = is_bad_usage || !self.files.any() || saved::write(self.document, &self.files);
-        out::exit_code(outcome.or((!written).then_some(Outcome::Untested)))
+        let failed_to_write = !is_bad_usage && !files.write(&run);
+        stdio::exit_code(outcome.or(failed_to_write.then_some(Outcome::Untested)))
     }
 }
 
-/// The exit status of a command that prints no report.
-pub fn done() -> ExitCode {
-    out::exit_code(None)
+/// Shows a saved run and writes its files. The status tells whether that worked, and not how the run went.
+pub fn show_saved(run: &Run, files: &Files) -> ExitCode {
+    if !files.stdout_is_taken {
+        print(&terminal::saved_run::text(run));
+    }
+    stdio::exit_code((!files.write(run)).then_some(Outcome::Untested))
 }
 
-/// For a command whose standard output is not ours to add to.
+/// The exit status of a command that prints no report: success, unless its output could not be written.
+pub fn done() -> ExitCode {
+    stdio::exit_code(None)
+}
+
+/// Prints a finding on standard error, for a command whose standard output must match another program's.
 pub fn print_finding_as_error(finding: &Finding) {
-    print_error(&terminal::finding(finding));
+    print_error(&terminal::finding(&finding.clone().into()));
 }

@@ -1,4 +1,4 @@
-//! What a long run is doing, on standard error.
+//! Shows on standard error which step `mesh` has reached.
 
 use super::progress::ERASE_LINE;
 use super::{escape, print_error};
@@ -6,9 +6,10 @@ use std::cell::Cell;
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
-const IN_A_LOG: Duration = Duration::from_secs(10);
+/// The least time between two lines, where standard error is not a terminal.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
-/// One line that changes in a terminal and is gone afterwards, and elsewhere a line now and then.
+/// In a terminal this is one line that changes, and is erased when dropped. Elsewhere it prints now and then.
 pub struct Steps {
     terminal: bool,
     shown: Cell<Instant>,
@@ -24,7 +25,7 @@ impl Steps {
     pub fn show(&self, step: &str) {
         if self.terminal {
             print_error(&format!("{ERASE_LINE}{:.78}", escape(step)));
-        } else if self.shown.get().elapsed() > IN_A_LOG {
+        } else if self.shown.get().elapsed() > LOG_INTERVAL {
             self.shown.set(Instant::now());
             print_error(&format!("{}\n", escape(step)));
         }

@@ -1,34 +1,7 @@
 //! The settings that `tune` changes, and the values worth trying for each.
 
+use crate::model::tuning::{Knob, Point};
 use rdmakit_verbs::Mtu;
-use serde::{Deserialize, Serialize};
-
-/// A setting that the search can change, in order of preference: the easiest for an application first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "snake_case")]
-pub enum Knob {
-    Size,
-    Depth,
-    #[serde(rename = "signal_every")]
-    #[value(alias = "signal_every")]
-    Signalling,
-    #[value(alias = "post_list")]
-    PostList,
-    Inline,
-    Mtu,
-    Qps,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Point {
-    pub size: u32,
-    pub qps: u32,
-    pub depth: u32,
-    pub post_list: u32,
-    pub signal_every: u32,
-    pub inline: bool,
-    pub mtu: Mtu,
-}
 
 /// The bounds of the search.
 #[derive(Clone, Copy, Debug)]

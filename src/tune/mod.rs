@@ -5,10 +5,10 @@ mod knobs;
 #[cfg(test)]
 mod tests;
 
-pub use knobs::{Bounds, Knob, Point};
+pub use knobs::Bounds;
 
 use crate::median::median;
-use serde::{Deserialize, Serialize};
+use crate::model::tuning::{Bottleneck, Knob, Point, Step};
 use std::time::Duration;
 
 /// The smallest gain that counts. A smaller one is not worth a user's change, even if it is real.
@@ -29,30 +29,6 @@ pub trait Bench {
     fn trial(&mut self, point: &Point) -> Result<Option<f64>, Self::Error>;
     /// The time since the search began.
     fn elapsed(&self) -> Duration;
-}
-
-/// One change that gained. Both figures are medians of alternating runs.
-#[derive(Clone, Debug)]
-pub struct Step {
-    pub knob: Knob,
-    pub from: Point,
-    pub to: Point,
-    pub before_gbps: f64,
-    pub gbps: f64,
-}
-
-/// What holds the best result back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Bottleneck {
-    Link,
-    Pcie,
-    OneQueuePair,
-    MessageRate,
-    LatencyTimesWindow,
-    Cpu,
-    /// No setting helps, and the figure is short of what the port could carry.
-    Unknown,
 }
 
 pub struct Search<'a, B> {

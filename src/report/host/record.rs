@@ -1,83 +1,23 @@
-//! A host in the JSON document. These fields are a released interface, apart from the snapshot's own form.
+//! Turns a snapshot into the record of a host that `doctor` and `devices` put in their run.
 
 use crate::diagnose::audit::{Egress, preferred};
 use crate::host::snapshot::Snapshot;
 use crate::host::{Device, DeviceKind, GidSlot, Port};
-use crate::model::PcieLink;
-use crate::name::Name;
-use rdmakit_verbs::{Gid, GidType, LinkLayer, Mtu, PortState};
-use serde::Serialize;
-use std::collections::BTreeMap;
-use std::net::IpAddr;
+use crate::model::host_record::{DeviceRecord, GidRecord, HostRecord, PortRecord};
+use crate::model::run::{EndRecord, Fields, PathRecord};
+use rdmakit_verbs::{LinkLayer, PortState};
 
-#[derive(Serialize)]
-pub(in crate::report) struct HostRecord {
-    host: Name,
-    kernel: Option<String>,
-    vendor_stack: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    path: Option<WayRecord>,
-    devices: Vec<DeviceRecord>,
-    unread: Vec<String>,
-}
-
-#[derive(Serialize)]
-struct WayRecord {
-    local: StartRecord,
-    assumed: bool,
-}
-
-#[derive(Serialize)]
-struct StartRecord {
-    device: Name,
-    port: u8,
-    gid_index: u8,
-    gid: Gid,
-    netdev: Option<Name>,
-}
-
-#[derive(Serialize)]
-struct DeviceRecord {
-    name: Name,
-    software: bool,
-    management: bool,
-    model: Option<String>,
-    board: Option<String>,
-    firmware: Option<String>,
-    driver: Option<String>,
-    pci: Option<Name>,
-    pcie: Option<PcieLink>,
-    numa_node: Option<u16>,
-    ports: Vec<PortRecord>,
-}
-
-#[derive(Serialize)]
-struct PortRecord {
-    port: u8,
-    state: PortState,
-    physical_state: Option<&'static str>,
-    link_layer: LinkLayer,
-    rate_gbps: Option<f64>,
-    data_gbps: Option<f64>,
-    active_mtu: Option<Mtu>,
-    max_mtu: Option<Mtu>,
-    lid: Option<u16>,
-    sm_lid: Option<u16>,
-    netdev: Option<Name>,
-    /// The one that a test would choose.
-    gid_index: Option<u8>,
-    gids: Vec<GidRecord>,
-    errors: BTreeMap<Name, u64>,
-}
-
-#[derive(Serialize)]
-struct GidRecord {
-    index: u8,
-    gid: Gid,
-    #[serde(rename = "type")]
-    gid_type: GidType,
-    address: Option<IpAddr>,
-    netdev: Option<Name>,
+/// The local end of the path to an address.
+pub(super) fn path(&Egress { device, port, gid, netdev, assumed }: &Egress) -> PathRecord {
+    let local = EndRecord {
+        device: Some(device.name.clone()),
+        port: Some(port.number),
+        gid_index: Some(gid.index),
+        gid: Some(gid.gid),
+        netdev: Some(netdev.cloned()),
+        ..EndRecord::default()
+    };
+    PathRecord { local: Some(local), assumed: Some(assumed), ..PathRecord::default() }
 }
 
 impl HostRecord {
@@ -87,36 +27,21 @@ impl HostRecord {
             DeviceRecord::new(snapshot, device, ports.collect())
         };
         Self {
-            host: snapshot.host.clone(),
+            host: Some(snapshot.host.clone()),
             kernel: snapshot.system.kernel.clone(),
             vendor_stack: super::table::vendor_stack(snapshot),
-            path: None,
             devices: snapshot.devices.iter().map(all).collect(),
             unread: snapshot.unread.clone(),
         }
     }
 
     /// With only that device, port and GID.
-    pub(super) fn of_way(
-        snapshot: &Snapshot,
-        &Egress { device, port, gid, netdev, assumed }: &Egress,
-    ) -> Self {
-        let local = StartRecord {
-            device: device.name.clone(),
-            port: port.number,
-            gid_index: gid.index,
-            gid: gid.gid,
-            netdev: netdev.cloned(),
-        };
+    pub(super) fn of_way(snapshot: &Snapshot, &Egress { device, port, gid, netdev, .. }: &Egress) -> Self {
         let port = PortRecord {
             netdev: netdev.cloned(),
             ..PortRecord::new(port, std::slice::from_ref(gid), Some(gid))
         };
-        Self {
-            path: Some(WayRecord { local, assumed }),
-            devices: vec![DeviceRecord::new(snapshot, device, vec![port])],
-            ..Self::new(snapshot)
-        }
+        Self { devices: vec![DeviceRecord::new(snapshot, device, vec![port])], ..Self::new(snapshot) }
     }
 }
 
@@ -135,6 +60,7 @@ impl DeviceRecord {
             pcie: device.pcie_link(snapshot.system.virtual_machine).cloned(),
             numa_node: function.and_then(|function| function.numa_node),
             ports,
+            unknown: Fields::new(),
         }
     }
 }
@@ -147,11 +73,12 @@ impl PortRecord {
             gid_type: slot.gid_type,
             address: port.is_ethernet().then(|| slot.gid.ip()),
             netdev: slot.netdev.clone(),
+            unknown: Fields::new(),
         };
         Self {
             port: port.number,
             state: port.state.unwrap_or(PortState::Unknown),
-            physical_state: port.physical_state_name(),
+            physical_state: port.physical_state_name().map(Into::into),
             link_layer: port.link_layer.unwrap_or(LinkLayer::Unknown),
             rate_gbps: port.rate_gbps,
             data_gbps: port.data_gbps,
@@ -163,6 +90,7 @@ impl PortRecord {
             gid_index: chosen.map(|slot| slot.index),
             gids: gids.iter().map(gid).collect(),
             errors: port.errors.clone(),
+            unknown: Fields::new(),
         }
     }
 }

@@ -94,7 +94,7 @@ fn enter(args: &Args) -> Result<ExitCode> {
 /// Schedules, judges and renders a simulated fleet of 2,048 hosts. The time depends on the machine, so it is
 /// only shown.
 fn scale() -> Result<()> {
-    const TEST: &str = "report::saved::tests::all_pairs_of_2048_hosts";
+    const TEST: &str = "report::tests::all_pairs_of_2048_hosts";
     let program = cargo::build_unit_tests()?;
     let began = Instant::now();
     let mut child = Command::new(program).args(["--exact", TEST]).stdout(Stdio::piped()).spawn()?;

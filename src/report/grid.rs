@@ -1,13 +1,14 @@
-//! One rail's pairs as a square of bounded size. In a large fleet a square stands for a block of hosts
-//! and shows the worst pair in it, so that no fault is averaged away.
+//! One rail's pairs as a matrix of bounded size, for the terminal and the HTML page to draw. In a large fleet
+//! a square stands for a block of hosts and shows the worst pair in it, so that no fault is averaged away.
 
-use super::gbps;
+use super::escape;
+use super::tables::gbps;
 use crate::model::Verdict;
 use crate::model::fleet::{Cell, Fleet, RailRecord, State};
 use crate::model::hostlist::natural;
 use std::collections::HashMap;
 
-/// From best to worst.
+/// How a square is coloured and marked, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Shade {
     Good,
@@ -31,7 +32,7 @@ impl Shade {
         }
     }
 
-    /// Colour is never the only sign.
+    /// A character for the shade, so that colour is never the only sign.
     pub(super) fn mark(self) -> char {
         ['.', 's', 'S', '?', 'X'][self as usize]
     }
@@ -41,62 +42,66 @@ impl Shade {
     }
 }
 
-/// Less is worse.
-pub(super) fn badness(a: &Cell, b: &Cell) -> std::cmp::Ordering {
+/// Orders pairs from the worst shade to the best, and within a shade from the slowest.
+pub(super) fn worst_first(a: &Cell, b: &Cell) -> std::cmp::Ordering {
     Shade::of(b).cmp(&Shade::of(a)).then(a.gbps.unwrap_or(0.0).total_cmp(&b.gbps.unwrap_or(0.0)))
 }
 
 pub(super) struct Grid<'a> {
     pub(super) name: &'a str,
-    pub(super) rail: Option<&'a RailRecord>,
-    /// The first host of each row and column, and whether all of its hosts were lost.
-    pub(super) labels: Vec<(&'a str, bool)>,
-    pub(super) hosts_per_square: usize,
+    rail: Option<&'a RailRecord>,
+    /// For each row and column, its first host's escaped name, marked if all of its hosts were lost.
+    pub(super) labels: Vec<String>,
+    hosts_per_square: usize,
+    /// The worst pair of each square, row after row.
     squares: Vec<Option<&'a Cell>>,
-    hosts: usize,
-    pairs: usize,
+    host_count: usize,
+    pair_count: usize,
 }
 
 impl<'a> Grid<'a> {
-    /// One for each rail, with at most `side` squares a side.
+    /// A grid for each rail that has pairs, with at most `side` squares along a side.
     pub(super) fn all(fleet: &'a Fleet, side: usize) -> Vec<Self> {
         let mut lost: HashMap<&str, bool> = fleet.pairs.hosts.iter().map(|name| (&**name, false)).collect();
         lost.extend(fleet.hosts.iter().map(|host| (&*host.name, host.lost)));
         let mut hosts: Vec<_> = lost.into_iter().collect();
         hosts.sort_by_cached_key(|(name, _)| natural(name));
-        let per = hosts.len().div_ceil(side).max(1);
-        let labels: Vec<_> =
-            hosts.chunks(per).map(|block| (block[0].0, block.iter().all(|host| host.1))).collect();
-        let place: HashMap<_, _> =
-            hosts.iter().enumerate().map(|(index, host)| (host.0, index / per)).collect();
-        let place: Vec<_> = fleet.pairs.hosts.iter().map(|name| place[&**name]).collect();
+        let hosts_per_square = hosts.len().div_ceil(side).max(1);
+        let label = |block: &[(&str, bool)]| {
+            escape(block[0].0) + if block.iter().all(|&(_, lost)| lost) { " (lost)" } else { "" }
+        };
+        let labels: Vec<_> = hosts.chunks(hosts_per_square).map(label).collect();
+        let row_of: HashMap<_, _> =
+            hosts.iter().enumerate().map(|(index, &(name, _))| (name, index / hosts_per_square)).collect();
+        let row_of: Vec<_> = fleet.pairs.hosts.iter().map(|name| row_of[&**name]).collect();
         let empty = |name: &'a String| Self {
             name,
             rail: fleet.rails.iter().find(|rail| rail.name == *name),
             labels: labels.clone(),
-            hosts_per_square: per,
+            hosts_per_square,
             squares: vec![None; labels.len() * labels.len()],
-            hosts: hosts.len(),
-            pairs: 0,
+            host_count: hosts.len(),
+            pair_count: 0,
         };
         let mut grids: Vec<_> = fleet.pairs.rails.iter().map(empty).collect();
         for cell in &fleet.pairs.cells {
             let grid = &mut grids[usize::from(cell.rail)];
             let square =
-                &mut grid.squares[place[cell.from as usize] * labels.len() + place[cell.to as usize]];
-            if square.is_none_or(|worst| badness(cell, worst).is_lt()) {
+                &mut grid.squares[row_of[cell.from as usize] * labels.len() + row_of[cell.to as usize]];
+            if square.is_none_or(|worst| worst_first(cell, worst).is_lt()) {
                 *square = Some(cell);
             }
-            grid.pairs += 1;
+            grid.pair_count += 1;
         }
-        grids.retain(|grid| grid.pairs > 0);
+        grids.retain(|grid| grid.pair_count > 0);
         grids
     }
 
-    pub(super) fn rows(&self) -> impl Iterator<Item = (&(&'a str, bool), &[Option<&'a Cell>])> {
+    pub(super) fn rows(&self) -> impl Iterator<Item = (&String, &[Option<&'a Cell>])> {
         self.labels.iter().zip(self.squares.chunks(self.labels.len()))
     }
 
+    /// The shades that occur, for the legend.
     pub(super) fn shades(&self) -> impl Iterator<Item = Shade> {
         Shade::ALL
             .into_iter()
@@ -108,10 +113,10 @@ impl<'a> Grid<'a> {
             .rail
             .and_then(|rail| rail.median_gbps)
             .map(|median| format!(", median {} Gb/s", gbps(median)));
-        let (hosts, all) = (self.hosts, self.hosts * self.hosts.saturating_sub(1));
+        let (hosts, all) = (self.host_count, self.host_count * self.host_count.saturating_sub(1));
         let mut lines = vec![format!(
             "{hosts} hosts, {} of {all} directed pairs tested{}",
-            self.pairs,
+            self.pair_count,
             median.unwrap_or_default()
         )];
         if self.rail.is_some_and(|rail| rail.software) {

@@ -1,68 +1,19 @@
-//! `tune`'s ladder and its result.
+//! The lines that `tune` prints in the terminal: the start, each change that gained, and the best result.
 
-use super::terminal::{BOLD, DIM};
-use super::{Report, json};
-use crate::diagnose::speed::JudgedMeasurement;
-use crate::tune::{Bottleneck, Knob, Point, Step};
+use super::{BOLD, DIM, escape};
+use crate::model::tuning::{Best, Bottleneck, Knob, Point, Step};
 use crate::units::{bytes, figure};
-use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Best {
-    #[serde(flatten)]
-    pub point: Point,
-    pub gbps: f64,
-    pub bottleneck: Bottleneck,
-    /// The settings with the smallest size that reaches 90% of it.
-    pub smallest: Option<Point>,
-    pub out_of_time: bool,
-    pub bw_command: String,
-    pub perftest_command: String,
+pub fn start(point: &Point, gbps: f64) -> String {
+    format!("\n{}", line("start", gbps, "", &describe(point)))
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Rung {
-    change: Knob,
-    gbps: f64,
-    /// As a factor.
-    gain: f64,
-    settings: Point,
-}
-
-/// `tune`'s part of the JSON document.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Tuning {
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    steps: Option<Vec<Rung>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    best: Option<Best>,
-}
-
-impl Report {
-    pub fn tuning_start(&mut self, point: &Point, rated: &JudgedMeasurement) {
-        self.document.results.push(json::Row::new(&rated.measurement.plan.op.to_string(), rated));
-        self.document.tuning.steps = Some(Vec::new());
-        self.show(|| format!("\n{}", line("start", rated.measurement.gbps(), "", &describe(point))));
-    }
-
-    pub fn tuning_step(&mut self, step: &Step) {
-        let gain = step.gbps / step.before_gbps.max(f64::MIN_POSITIVE);
-        self.document.tuning.steps.get_or_insert_default().push(Rung {
-            change: step.knob,
-            gbps: step.gbps,
-            gain,
-            settings: step.to,
-        });
-        let shown =
-            if gain < 2.0 { format!("+{:.0}%", 100.0 * (gain - 1.0)) } else { format!("x {}", figure(gain)) };
-        self.show(|| line("", step.gbps, &shown, &change(step)));
-    }
-
-    pub fn tuning_best(&mut self, best: Best, rated: &JudgedMeasurement) {
-        self.document.results.push(json::Row::new(&rated.measurement.plan.op.to_string(), rated));
-        self.show(|| conclusion(&best));
-        self.document.tuning.best = Some(best);
-    }
+pub fn step(step: &Step) -> String {
+    let gain = match step.gain() {
+        small @ ..2.0 => format!("+{:.0}%", 100.0 * (small - 1.0)),
+        large => format!("x {}", figure(large)),
+    };
+    line("", step.gbps, &gain, &change(step))
 }
 
 fn line(label: &str, gbps: f64, gain: &str, text: &str) -> String {
@@ -97,7 +48,7 @@ fn change(Step { knob, from, to, .. }: &Step) -> String {
     }
 }
 
-fn conclusion(best: &Best) -> String {
+pub fn conclusion(best: &Best) -> String {
     let limit = match best.bottleneck {
         Bottleneck::Link => "the link: it is full",
         Bottleneck::Pcie => "PCIe: it is full",
@@ -119,7 +70,7 @@ fn conclusion(best: &Best) -> String {
     }
     text + &format!(
         "{BOLD}repeat{BOLD:#}  {}\n        {}\n",
-        super::escape(&best.bw_command),
-        super::escape(&best.perftest_command)
+        escape(&best.bw_command),
+        escape(&best.perftest_command)
     )
 }

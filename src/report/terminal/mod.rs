@@ -1,8 +1,14 @@
-//! The report as people read it.
+//! The text that people read in the terminal: the path, each measurement, the findings and the verdict.
+
+pub mod curve;
+pub mod heat_map;
+pub mod saved_run;
+pub mod tuning;
 
 use super::escape;
+use super::tables::json_name;
 use crate::diagnose::speed::JudgedMeasurement;
-use crate::model::{Direction, Finding, Mode, Outcome, Severity, Side, Verdict};
+use crate::model::{Direction, Finding, FindingRecord, Mode, Outcome, Severity, Verdict};
 use crate::path::Path;
 use crate::units::{bytes, figure};
 use anstyle::{AnsiColor, Style};
@@ -32,7 +38,7 @@ pub(super) fn path(path: &Path) -> String {
     format!("{BOLD}path{BOLD:#}    {path}\n        {}{caveat}\n", facts.join(", "))
 }
 
-/// Rounded down, so that a figure just under a threshold never reads as on it.
+/// A share as a percentage, rounded down so that a figure just under a threshold never reads as on it.
 fn percent(share: f64) -> String {
     format!("{:.0}%", (100.0 * share).floor())
 }
@@ -41,9 +47,9 @@ fn step_line(name: &str, (style, grade): (Style, &str), text: &str) -> String {
     format!("{BOLD}{name:<8}{BOLD:#}{style}{grade:<6}{style:#}{text}\n")
 }
 
-pub(super) fn step(name: &str, rated: &JudgedMeasurement) -> String {
-    let (measurement, plan) = (&rated.measurement, &rated.measurement.plan);
-    let mut text = match (measurement.latency, rated.share().zip(rated.ceiling_gbps)) {
+pub(super) fn step(name: &str, judged: &JudgedMeasurement) -> String {
+    let (measurement, plan) = (&judged.measurement, &judged.measurement.plan);
+    let mut text = match (measurement.latency, judged.share().zip(judged.ceiling_gbps)) {
         (Some(latency), _) => format!(
             "{} round trips, payloads verified, p50 {} us, p99 {} us, max {} us",
             measurement.span.messages,
@@ -64,7 +70,7 @@ pub(super) fn step(name: &str, rated: &JudgedMeasurement) -> String {
     if plan.qps > 1 {
         text += &format!(", on {} queue pairs", plan.qps);
     }
-    let grade = match rated.slowness() {
+    let grade = match judged.slowness() {
         _ if measurement.partial => (DOUBTFUL, "part"),
         None => (GOOD, "ok"),
         Some(Severity::Error) => (BAD, "SLOW"),
@@ -82,8 +88,9 @@ pub(super) fn failed_step(name: &str, why: Option<&Finding>) -> String {
     )
 }
 
-pub(super) fn heading(rated: &JudgedMeasurement) -> String {
-    let plan = &rated.measurement.plan;
+/// The settings and the column headings above the table of `bw` or `lat`.
+pub(super) fn heading(judged: &JudgedMeasurement) -> String {
+    let plan = &judged.measurement.plan;
     let mut facts = vec![plan.op.to_string()];
     facts.extend((plan.qps > 1).then(|| format!("{} queue pairs", plan.qps)));
     facts.extend((plan.post_list > 1).then(|| format!("lists of {}", plan.post_list)));
@@ -92,7 +99,7 @@ pub(super) fn heading(rated: &JudgedMeasurement) -> String {
     facts.extend(plan.verify.map(|_| "payloads verified, which slows it".into()));
     let columns = match plan.mode {
         Mode::Bandwidth => {
-            let share = if rated.ceiling_gbps.is_some() { "  of ceiling" } else { "" };
+            let share = if judged.ceiling_gbps.is_some() { "  of ceiling" } else { "" };
             format!(
                 "{:>10}{:>7}{:>12}{:>9}{:>11}{:>11}{share}",
                 "size", "depth", "messages", "seconds", "Gb/s", "Mpps"
@@ -111,8 +118,8 @@ pub(super) fn heading(rated: &JudgedMeasurement) -> String {
     format!("{BOLD}test{BOLD:#}    {}\n\n{BOLD}{columns}{BOLD:#}\n", facts.join(", "))
 }
 
-pub(super) fn row(rated: &JudgedMeasurement) -> String {
-    let (measurement, plan) = (&rated.measurement, &rated.measurement.plan);
+pub(super) fn row(judged: &JudgedMeasurement) -> String {
+    let (measurement, plan) = (&judged.measurement, &judged.measurement.plan);
     let (size, messages) = (bytes(plan.size.into()), measurement.span.messages);
     let columns = match measurement.latency {
         Some(l) => {
@@ -125,7 +132,7 @@ pub(super) fn row(rated: &JudgedMeasurement) -> String {
             measurement.span.elapsed.as_secs_f64(),
             figure(measurement.gbps()),
             figure(measurement.mpps()),
-            rated.share().map(|share| format!(" {:>11}", percent(share))).unwrap_or_default(),
+            judged.share().map(|share| format!(" {:>11}", percent(share))).unwrap_or_default(),
         ),
     };
     let marks = [
@@ -138,20 +145,14 @@ pub(super) fn row(rated: &JudgedMeasurement) -> String {
     format!("{columns}{marks}\n")
 }
 
-pub(super) fn finding(finding: &Finding) -> String {
-    let (style, severity) = match finding.severity {
-        Severity::Note => (BOLD, "note"),
-        Severity::Warning => (DOUBTFUL, "warning"),
-        Severity::Error => (BAD, "error"),
+pub(super) fn finding(finding: &FindingRecord) -> String {
+    let style = match finding.severity {
+        Severity::Note => BOLD,
+        Severity::Warning => DOUBTFUL,
+        Severity::Error => BAD,
     };
-    let side = match finding.side {
-        Side::Local => "local",
-        Side::Remote => "remote",
-        Side::Both => "both",
-        Side::Path => "path",
-    };
-    let mut text =
-        format!("{style}{severity:<8}{}{style:#} ({side})  {}\n", finding.kind.id, escape(&finding.summary));
+    let (severity, side, id) = (json_name(finding.severity), json_name(finding.side), escape(&finding.id));
+    let mut text = format!("{style}{severity:<8}{id}{style:#} ({side})  {}\n", escape(&finding.summary));
     for (index, line) in finding.evidence.iter().enumerate() {
         text += &format!(
             "        {DIM}{:<10}{DIM:#}{}\n",
@@ -165,11 +166,9 @@ pub(super) fn finding(finding: &Finding) -> String {
     text
 }
 
-/// `spaced` puts an empty line first.
-pub(super) fn ending(findings: &[Finding], verdict: Verdict, spaced: bool) -> String {
-    let untested = findings
-        .first()
-        .is_some_and(|first| first.severity == Severity::Error && first.kind.outcome == Outcome::Untested);
+/// The findings and the verdict. `spaced` puts an empty line first.
+pub(super) fn ending(findings: &[FindingRecord], verdict: Verdict, spaced: bool) -> String {
+    let untested = findings.first().is_some_and(|first| first.untested);
     let (style, word) = match verdict {
         Verdict::Pass => (GOOD, "PASS"),
         Verdict::Warn => (DOUBTFUL, "WARN"),

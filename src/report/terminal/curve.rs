@@ -1,6 +1,6 @@
-//! A size sweep as a bar chart.
+//! Draws a sweep over message sizes as a bar chart in the terminal.
 
-use super::terminal::{BOLD, DIM, GOOD};
+use super::{BOLD, DIM, GOOD};
 use crate::diagnose::speed::JudgedMeasurement;
 use crate::units::{bytes, figure};
 
@@ -8,7 +8,7 @@ const HEIGHT: usize = 10;
 const BAR_WIDTH: usize = 3;
 const MARGIN: usize = 10;
 
-/// From empty to full.
+/// The characters for one cell of a bar, from empty to full.
 fn levels() -> &'static [char] {
     let locale = ["LC_ALL", "LC_CTYPE", "LANG"]
         .iter()
@@ -20,10 +20,10 @@ fn levels() -> &'static [char] {
     }
 }
 
-pub(super) fn draw(sweep: &[&JudgedMeasurement]) -> String {
+pub fn draw(sweep: &[&JudgedMeasurement]) -> String {
     let latencies: Option<Vec<f64>> =
-        sweep.iter().map(|rated| Some(rated.measurement.latency?.p50_us)).collect();
-    let sizes: Vec<u32> = sweep.iter().map(|rated| rated.measurement.plan.size).collect();
+        sweep.iter().map(|judged| Some(judged.measurement.latency?.p50_us)).collect();
+    let sizes: Vec<u32> = sweep.iter().map(|judged| judged.measurement.plan.size).collect();
     match latencies {
         // Round trips span orders of magnitude, and the small sizes are the ones of interest.
         Some(values) => {
@@ -38,7 +38,7 @@ pub(super) fn draw(sweep: &[&JudgedMeasurement]) -> String {
             )
         }
         None => {
-            let values: Vec<f64> = sweep.iter().map(|rated| rated.measurement.gbps()).collect();
+            let values: Vec<f64> = sweep.iter().map(|judged| judged.measurement.gbps()).collect();
             chart("Gb/s", &sizes, &values, |height| height, levels())
         }
     }

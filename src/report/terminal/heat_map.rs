@@ -1,33 +1,32 @@
-//! A fleet in the terminal.
+//! A fleet's results in the terminal: a coloured matrix of pairs for each rail, and then the culprits.
 
-use super::gbps;
-use super::grid::{Grid, Shade};
-use crate::model::fleet::{Fleet, ManyToOne};
-use crate::report::escape;
-use crate::report::terminal::{BOLD, DIM};
+use super::{BOLD, DIM, escape};
+use crate::model::fleet::Fleet;
+use crate::report::grid::{Grid, Shade};
+use crate::report::tables::gbps;
 use anstyle::{AnsiColor, Style};
 
-const MOST_SQUARES: usize = 32;
-/// Up to here there is room for figures.
-const MOST_WITH_FIGURES: usize = 10;
+/// Squares along a side of a rail's matrix.
+const MAX_SQUARES: usize = 32;
+/// A larger matrix has no room for figures in its squares.
+const MAX_SQUARES_WITH_FIGURES: usize = 10;
 
 fn style(shade: Shade) -> Style {
     use AnsiColor::*;
     Black.on([Green, Yellow, BrightRed, Magenta, Red][shade as usize])
 }
 
-fn map(grid: &Grid<'_>) -> String {
-    let figures = grid.labels.len() <= MOST_WITH_FIGURES;
+fn matrix(grid: &Grid<'_>) -> String {
+    let figures = grid.labels.len() <= MAX_SQUARES_WITH_FIGURES;
     let width = if figures { 9 } else { 3 };
-    let label = |&(name, lost): &(&str, bool)| escape(name) + if lost { " (lost)" } else { "" };
-    let margin = grid.labels.iter().map(|name| label(name).len()).max().unwrap_or(0);
+    let margin = grid.labels.iter().map(String::len).max().unwrap_or(0);
     let caption = grid.caption().join("\n        ");
     let mut text =
         format!("{BOLD}rail{BOLD:#}    {}: {caption}\n\n{:margin$}    {DIM}", escape(grid.name), "");
     text.extend((1..=grid.labels.len()).map(|column| format!("{column:>0$} ", width - 1)));
     text += &format!("{DIM:#}\n");
-    for (row, (name, squares)) in grid.rows().enumerate() {
-        text += &format!("{DIM}{:>2}{DIM:#} {:margin$} ", row + 1, label(name));
+    for (row, (label, squares)) in grid.rows().enumerate() {
+        text += &format!("{DIM}{:>2}{DIM:#} {label:margin$} ", row + 1);
         for square in squares {
             let Some(cell) = square else {
                 text += &" ".repeat(width);
@@ -49,27 +48,11 @@ fn map(grid: &Grid<'_>) -> String {
     if key.is_empty() { text } else { format!("{text}\n{:margin$}    {}\n", "", key.trim_end()) }
 }
 
-pub(super) fn many_to_one(load: &ManyToOne) -> String {
-    let figures = || load.senders.values().flatten().copied();
-    let range = figures().reduce(f32::min).zip(figures().reduce(f32::max));
-    format!(
-        "{} senders to {} on rail {}: at least {} Gb/s in all{}",
-        load.senders.len(),
-        load.to,
-        load.rail,
-        gbps(load.total_gbps),
-        range.map(|(low, high)| format!(", from {} to {} each", gbps(low), gbps(high))).unwrap_or_default()
-    )
-}
-
-pub(in crate::report) fn draw(fleet: &Fleet) -> String {
-    let mut parts: Vec<_> = Grid::all(fleet, MOST_SQUARES).iter().map(map).collect();
-    parts.extend(
-        fleet
-            .many_to_one
-            .iter()
-            .map(|load| format!("{BOLD}load{BOLD:#}    {}\n", escape(&many_to_one(load)))),
-    );
+pub fn draw(fleet: &Fleet) -> String {
+    let mut parts: Vec<_> = Grid::all(fleet, MAX_SQUARES).iter().map(matrix).collect();
+    for load in &fleet.many_to_one {
+        parts.push(format!("{BOLD}load{BOLD:#}    {}\n", escape(&load.describe())));
+    }
     let mut culprits = String::new();
     for culprit in &fleet.culprits {
         culprits +=

@@ -1,11 +1,12 @@
-//! The files that a run writes, each whole or not at all.
+//! Writes a run to the files that `--html`, `--csv` and `--prometheus` name.
 
-use super::{Run, csv, html, prometheus};
+use super::{csv, escape, html, print, print_error, prometheus};
 use crate::host::output;
-use crate::report::{escape, print, print_error};
-use std::path::{Path, PathBuf};
+use crate::model::run::Run;
+use std::path::PathBuf;
 
-#[derive(Clone, Default)]
+/// Files that [`output::check`] has accepted.
+#[derive(Default)]
 pub struct Files {
     pub html: Option<PathBuf>,
     pub csv: Option<PathBuf>,
@@ -17,27 +18,20 @@ pub struct Files {
 pub(super) type Format = fn(&Run) -> String;
 
 impl Files {
-    fn wanted(&self) -> impl Iterator<Item = (&Path, Format)> {
-        let all: [(_, Format); 3] =
+    /// Tries every file, prints an error for each that fails, and returns whether all were written.
+    pub(super) fn write(&self, run: &Run) -> bool {
+        let formats: [(_, Format); 3] =
             [(&self.html, html::page), (&self.csv, csv::table), (&self.prometheus, prometheus::metrics)];
-        all.into_iter().filter_map(|(path, format)| Some((path.as_deref()?, format)))
-    }
-
-    pub fn any(&self) -> bool {
-        self.wanted().next().is_some()
-    }
-
-    /// Tries them all, says which failed, and returns whether none did.
-    pub fn write(&self, run: &Run) -> bool {
-        let mut all = true;
-        for (path, format) in self.wanted() {
+        let mut all_written = true;
+        for (path, format) in formats {
+            let Some(path) = path else { continue };
             if output::is_stdout(path) {
                 print(&format(run));
             } else if let Err(error) = output::write(path, format(run).as_bytes(), output::PUBLIC) {
                 print_error(&format!("error: cannot write {}: {error}\n", escape(&path.to_string_lossy())));
-                all = false;
+                all_written = false;
             }
         }
-        all
+        all_written
     }
 }

@@ -1,14 +1,16 @@
-//! Standard output and standard error, either of which may be closed or full.
+//! Printing to standard output and standard error, either of which may be closed or full, and escaping the
+//! outside text that is printed.
 
 use crate::model::Outcome;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 use std::sync::OnceLock;
 
+/// The first error in writing to standard output.
 static FAILURE: OnceLock<io::Error> = OnceLock::new();
 
-/// Colours are dropped where there is no terminal. After a failure the test stops, as nobody will read the
-/// rest.
+/// Prints to standard output, without colours unless it is a terminal. A failure stops the running test,
+/// since nobody will read the rest.
 pub fn print(text: &str) {
     let mut out = anstream::stdout().lock();
     if let Err(error) = out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
@@ -17,12 +19,12 @@ pub fn print(text: &str) {
     }
 }
 
-/// There is nowhere to report a failure of this.
+/// Prints to standard error. A failure is ignored, since there is nowhere left to report it.
 pub fn print_error(text: &str) {
     let _ = anstream::stderr().lock().write_all(text.as_bytes());
 }
 
-/// A report that could not be written is no success, unless its reader had seen enough.
+/// The exit status. Output that could not be written is a failure, unless its reader left, as `head` does.
 pub(super) fn exit_code(outcome: Option<Outcome>) -> ExitCode {
     let lost = FAILURE.get().filter(|error| error.kind() != ErrorKind::BrokenPipe);
     lost.inspect(|error| print_error(&format!("error: cannot write to standard output: {error}\n")));

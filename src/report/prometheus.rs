@@ -1,14 +1,16 @@
-//! Gauges for node_exporter's textfile collector, in base units. Their names are a released interface.
+//! A run as gauges for node_exporter's textfile collector, for `--prometheus`. The values are in base units,
+//! and the names and labels are a released interface.
 
-use super::{Run, clip, scalar, word};
+use super::escape;
+use super::tables::{clip, json_name};
 use crate::model::Verdict;
 use crate::model::fleet::Fleet;
-use crate::report::escape;
+use crate::model::run::Run;
 use std::collections::BTreeMap;
 
 const BYTES_PER_GIGABIT: f64 = 1e9 / 8.0;
 
-/// A name after `rdmakit_`, and its help.
+/// A metric's name after `rdmakit_`, and its help text.
 type Gauge = (&'static str, &'static str);
 
 const VERDICT: Gauge = ("verdict", "1 for the verdict of the run, and 0 for the others.");
@@ -25,7 +27,7 @@ const CULPRITS: Gauge = ("mesh_culprits", "How many culprits the run named.");
 const CULPRIT: Gauge = ("mesh_culprit", "1 for each culprit.");
 const MANY_TO_ONE: Gauge = ("mesh_many_to_one_bytes_per_second", "What all senders together delivered.");
 
-/// A series that came twice would be an error in the collector, so they are kept by their labels.
+/// The series of one file, by gauge and labels, since the collector rejects a series that comes twice.
 struct Metrics {
     /// The labels that tell this file's series from those of the files beside it.
     common: String,
@@ -37,13 +39,14 @@ fn label(name: &str, value: &str) -> String {
 }
 
 impl Metrics {
+    /// The value of a series, which starts at 0. Labels that are empty are left out.
     fn at(&mut self, gauge: Gauge, labels: &[(&str, &str)]) -> &mut f64 {
         let given = labels.iter().filter(|(_, value)| !value.is_empty());
         let labels = given.fold(self.common.clone(), |all, (name, value)| all + "," + &label(name, value));
         self.series.entry(gauge).or_default().entry(labels).or_default()
     }
 
-    /// By host, since a series for each pair would swamp the server.
+    /// Adds a fleet's series. They go by host, since a series for each pair would swamp the server.
     fn fleet(&mut self, fleet: &Fleet) {
         let bytes = |gbps: f32| (f64::from(gbps) * BYTES_PER_GIGABIT).round();
         let software = |name: &str| {
@@ -95,41 +98,42 @@ impl Metrics {
     }
 }
 
-/// `target` tells checks of different hosts apart, also when they were never reached, and the port those of
-/// two rails.
 pub(super) fn metrics(run: &Run) -> String {
-    let path = run.rest.get("path").unwrap_or(&serde_json::Value::Null);
-    let places = [
-        ("target", run.rest.get("target")),
-        ("device", path.pointer("/local/device")),
-        ("port", path.pointer("/local/port")),
+    // `target` tells checks of different hosts apart, even if they were never reached. The device and the
+    // port tell those of two rails apart.
+    let local = run.path.as_ref().and_then(|path| path.local.as_ref());
+    let common = [
+        ("command", Some(run.command.clone())),
+        ("target", run.target.clone()),
+        ("device", local.and_then(|end| Some(end.device.as_ref()?.to_string()))),
+        ("port", local.and_then(|end| Some(end.port?.to_string()))),
     ];
-    let places = places.into_iter().filter_map(|(name, value)| Some(label(name, &clip(&scalar(value?)))));
-    let common = places.fold(label("command", &clip(&run.command)), |all, place| all + "," + &place);
-    let software = path["software"].as_bool().map(|software| software.to_string()).unwrap_or_default();
-    let mut metrics = Metrics { common, series: BTreeMap::new() };
+    let common: Vec<_> =
+        common.into_iter().filter_map(|(name, text)| Some(label(name, &clip(&text?)))).collect();
+    let software = run.is_software().map(|software| software.to_string()).unwrap_or_default();
+    let mut metrics = Metrics { common: common.join(","), series: BTreeMap::new() };
     for verdict in [Verdict::Pass, Verdict::Warn, Verdict::Fail] {
-        *metrics.at(VERDICT, &[("verdict", &word(verdict))]) = f64::from(verdict == run.verdict);
+        *metrics.at(VERDICT, &[("verdict", &json_name(verdict))]) = f64::from(verdict == run.verdict);
     }
     if let Some(time) = run.time {
         *metrics.at(TIME, &[]) = time.into();
     }
     for finding in &run.findings {
-        let (severity, side) = (word(finding.severity), word(finding.side));
+        let (severity, side) = (json_name(finding.severity), json_name(finding.side));
         *metrics.at(FINDINGS, &[("id", &finding.id), ("severity", &severity), ("side", &side)]) += 1.0;
     }
-    for row in run.results.iter().filter(|row| row.get("partial").is_none_or(|partial| *partial != true)) {
-        let [op, size, direction] =
-            ["op", "size", "direction"].map(|name| row.get(name).map(scalar).unwrap_or_default());
-        for (field, gauge, scale, statistic) in [
-            ("gbps", BANDWIDTH, BYTES_PER_GIGABIT, ""),
-            ("ceiling_gbps", CEILING, BYTES_PER_GIGABIT, ""),
-            ("min_us", ROUND_TRIP, 1e-6, "min"),
-            ("p50_us", ROUND_TRIP, 1e-6, "p50"),
-            ("p99_us", ROUND_TRIP, 1e-6, "p99"),
-            ("max_us", ROUND_TRIP, 1e-6, "max"),
+    for result in run.results.iter().filter(|result| result.partial != Some(true)) {
+        let (op, size, direction) =
+            (json_name(&result.op), json_name(result.size), json_name(result.direction));
+        for (value, gauge, scale, statistic) in [
+            (result.gbps, BANDWIDTH, BYTES_PER_GIGABIT, ""),
+            (result.ceiling_gbps.flatten(), CEILING, BYTES_PER_GIGABIT, ""),
+            (result.min_us, ROUND_TRIP, 1e-6, "min"),
+            (result.p50_us, ROUND_TRIP, 1e-6, "p50"),
+            (result.p99_us, ROUND_TRIP, 1e-6, "p99"),
+            (result.max_us, ROUND_TRIP, 1e-6, "max"),
         ] {
-            if let Some(value) = row.get(field).and_then(serde_json::Value::as_f64) {
+            if let Some(value) = value {
                 let labels = [
                     ("op", &*op),
                     ("size", &size),

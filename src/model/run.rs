@@ -1,0 +1,211 @@
+//! [`Run`], the record of one command: what `--json` prints, what `report` reads, and what every other
+//! format is made from. Its fields are a released interface (docs/json.md): add, but never rename or remove.
+
+use super::fleet::{Fleet, Pairs};
+use super::host_record::HostRecord;
+use super::tuning::{Best, StepRecord};
+use super::{Direction, FindingRecord, Verdict};
+use crate::name::Name;
+use rdmakit_verbs::{Gid, Lid, Mtu};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub const SCHEMA: u32 = 1;
+
+/// A JSON object's fields by name.
+pub type Fields = serde_json::Map<String, serde_json::Value>;
+
+/// Any text in a run may come from a peer or a file, so whoever shows it escapes it.
+#[derive(Serialize)]
+pub struct Run {
+    schema: u32,
+    pub command: String,
+    /// When the run ended, in seconds since 1970.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time: Option<u32>,
+    /// The HOST argument.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub target: Option<String>,
+    pub verdict: Verdict,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<PathRecord>,
+    /// From `doctor` and `devices`.
+    #[serde(flatten)]
+    pub host: Option<HostRecord>,
+    pub results: Vec<ResultRecord>,
+    /// Every path of a run that tested several. `path` and `results` are then those of the best.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rails: Vec<RailRun>,
+    /// From `tune`, as is `best`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steps: Option<Vec<StepRecord>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub best: Option<Best>,
+    pub findings: Vec<FindingRecord>,
+    /// From `mesh`, which has `rails` of its own.
+    #[serde(flatten)]
+    pub fleet: Option<Fleet>,
+    /// The fields that a later release added.
+    #[serde(flatten)]
+    pub unknown: Fields,
+}
+
+/// Declares a JSON object whose fields may each be absent, and which keeps the fields it does not know.
+/// `None` is left out when written, and `Some(None)` is written as `null`.
+macro_rules! sparse_record {
+    ($(#[$doc:meta])* pub struct $name:ident { $($(#[$field_doc:meta])* pub $field:ident: $type:ty,)* }) => {
+        $(#[$doc])*
+        #[derive(Default, Serialize, Deserialize)]
+        pub struct $name {
+            $($(#[$field_doc])* #[serde(skip_serializing_if = "Option::is_none")] pub $field: $type,)*
+            #[serde(flatten)]
+            pub unknown: Fields,
+        }
+    };
+}
+
+sparse_record! {
+    /// One of the paths of a run that tested several, with its own outcome.
+    pub struct RailRun {
+        pub name: Option<String>,
+        pub verdict: Option<Verdict>,
+        pub path: Option<PathRecord>,
+        pub results: Option<Vec<ResultRecord>>,
+    }
+}
+
+sparse_record! {
+    /// The two ports of a test, and the settings between them. `devices --for` gives only the local end.
+    pub struct PathRecord {
+        pub mtu: Option<Mtu>,
+        pub protocol: Option<String>,
+        pub rdma_cm: Option<bool>,
+        pub data_gbps: Option<Option<f64>>,
+        /// True if either device is software, so that the figures describe CPUs and not an adapter.
+        pub software: Option<bool>,
+        pub traffic_class: Option<u8>,
+        pub service_level: Option<u8>,
+        pub local: Option<EndRecord>,
+        pub remote: Option<EndRecord>,
+        /// From `devices --for`: true if the port is a guess, and no route says so.
+        pub assumed: Option<bool>,
+    }
+}
+
+sparse_record! {
+    /// The port and GID at one end of a path.
+    pub struct EndRecord {
+        pub host: Option<Name>,
+        pub device: Option<Name>,
+        pub port: Option<u8>,
+        pub gid_index: Option<u8>,
+        pub gid: Option<Gid>,
+        pub lid: Option<Lid>,
+        pub netdev: Option<Option<Name>>,
+    }
+}
+
+sparse_record! {
+    /// One measurement, with the figures either of bandwidth or of latency.
+    pub struct ResultRecord {
+        pub op: Option<String>,
+        pub size: Option<u64>,
+        pub messages: Option<u64>,
+        pub seconds: Option<f64>,
+        pub gbps: Option<f64>,
+        pub mpps: Option<f64>,
+        pub ceiling_gbps: Option<Option<f64>>,
+        pub depth: Option<u32>,
+        pub post_list: Option<u32>,
+        pub signal_every: Option<u32>,
+        pub min_us: Option<f64>,
+        pub mean_us: Option<f64>,
+        pub p50_us: Option<f64>,
+        pub p99_us: Option<f64>,
+        pub p999_us: Option<f64>,
+        pub max_us: Option<f64>,
+        pub direction: Option<Direction>,
+        pub qps: Option<u32>,
+        pub inline: Option<bool>,
+        pub events: Option<bool>,
+        pub verified: Option<bool>,
+        pub steady: Option<Option<bool>>,
+        pub partial: Option<bool>,
+        /// Messages that never arrived, on UC and UD.
+        pub lost: Option<u64>,
+    }
+}
+
+impl Run {
+    /// A run that has failed until it is given another verdict.
+    pub fn new(command: &str) -> Self {
+        Self {
+            schema: SCHEMA,
+            command: command.into(),
+            time: None,
+            target: None,
+            verdict: Verdict::Fail,
+            path: None,
+            host: None,
+            results: Vec::new(),
+            rails: Vec::new(),
+            steps: None,
+            best: None,
+            findings: Vec::new(),
+            fleet: None,
+            unknown: Fields::new(),
+        }
+    }
+
+    /// The run in a saved document. A fleet's `pairs` come apart from the other `fields`, being too many to
+    /// hold as JSON values. Only `schema` and `verdict` are required, and old files need that to stay so.
+    pub fn from_fields(mut unknown: Fields, pairs: Option<Pairs>) -> Result<Self, String> {
+        let fields = &mut unknown;
+        let has_culprits = fields.get("culprits").is_some_and(|culprits| culprits.get(0).is_some());
+        let fleet = (pairs.is_some() || has_culprits).then(|| -> Result<_, String> {
+            Ok(Fleet {
+                hosts: take(fields, "hosts")?,
+                rails: take(fields, "rails")?,
+                culprits: take(fields, "culprits")?,
+                many_to_one: take(fields, "many_to_one")?,
+                pairs: pairs.unwrap_or_default(),
+            })
+        });
+        let host = fields.contains_key("devices").then(|| -> Result<_, String> {
+            Ok(HostRecord {
+                host: take(fields, "host")?,
+                kernel: take(fields, "kernel")?,
+                vendor_stack: take(fields, "vendor_stack")?,
+                devices: take(fields, "devices")?,
+                unread: take(fields, "unread")?,
+            })
+        });
+        Ok(Self {
+            schema: take(fields, "schema")?,
+            command: take::<Option<_>>(fields, "command")?.unwrap_or_else(|| "run".into()),
+            time: take(fields, "time")?,
+            target: take(fields, "target")?,
+            verdict: take::<Option<_>>(fields, "verdict")?.ok_or("it has no `verdict`")?,
+            path: take(fields, "path")?,
+            host: host.transpose()?,
+            results: take(fields, "results")?,
+            rails: take(fields, "rails")?,
+            steps: take(fields, "steps")?,
+            best: take(fields, "best")?,
+            findings: take(fields, "findings")?,
+            fleet: fleet.transpose()?,
+            unknown,
+        })
+    }
+
+    /// Whether the path has a software device, if the run has a path.
+    pub fn is_software(&self) -> Option<bool> {
+        self.path.as_ref()?.software
+    }
+}
+
+/// Takes the field `name` out of `fields`. One that is absent gives the default.
+fn take<T: DeserializeOwned + Default>(fields: &mut Fields, name: &str) -> Result<T, String> {
+    let value = fields.remove(name).map_or_else(|| Ok(T::default()), serde_json::from_value);
+    value.map_err(|error| format!("in `{name}`, {error}"))
+}

@@ -1,0 +1,66 @@
+//! A run as one CSV table, for `--csv`: a fleet's pairs, a test's results, or else the findings.
+
+use super::escape;
+use super::tables::{self, json_name};
+use crate::model::FindingRecord;
+use crate::model::fleet::Pairs;
+use crate::model::run::{ResultRecord, Run};
+use serde_json::{Value, json};
+use std::fmt::Write;
+
+pub(super) fn table(run: &Run) -> String {
+    match &run.fleet {
+        Some(fleet) => pairs(&fleet.pairs),
+        None if run.results.is_empty() => findings(&run.findings),
+        None => results(&run.results),
+    }
+}
+
+/// A spreadsheet runs a cell that starts like a formula, even in quotes, so such a cell gets a `'` first.
+fn text(value: &str) -> String {
+    let value = escape(value);
+    let value =
+        if value.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{value}") } else { value };
+    if value.contains([',', '"', ';']) { format!("\"{}\"", value.replace('"', "\"\"")) } else { value }
+}
+
+fn line(cells: impl IntoIterator<Item = String>) -> String {
+    cells.into_iter().collect::<Vec<_>>().join(",") + "\n"
+}
+
+fn pairs(pairs: &Pairs) -> String {
+    let [hosts, rails] =
+        [&pairs.hosts, &pairs.rails].map(|names| names.iter().map(|name| text(name)).collect::<Vec<_>>());
+    let number = |value: Option<f32>| value.map(|value| value.to_string()).unwrap_or_default();
+    let mut table = String::from("from,to,rail,verdict,state,gbps,ceiling_gbps,alone\n");
+    for cell in &pairs.cells {
+        let (from, to, rail) =
+            (&hosts[cell.from as usize], &hosts[cell.to as usize], &rails[usize::from(cell.rail)]);
+        let (verdict, state) = (json_name(cell.verdict), cell.state.word());
+        let [gbps, ceiling] = [cell.gbps, cell.ceiling_gbps].map(number);
+        let _ = writeln!(table, "{from},{to},{rail},{verdict},{state},{gbps},{ceiling},{}", cell.alone);
+    }
+    table
+}
+
+fn findings(findings: &[FindingRecord]) -> String {
+    let rows = findings.iter().map(|FindingRecord { id, severity, side, summary, evidence, fix, .. }| {
+        line(
+            [id, &json_name(severity), &json_name(side), summary, &evidence.join("; "), fix].map(|t| text(t)),
+        )
+    });
+    rows.fold("id,severity,side,summary,evidence,fix\n".into(), |table, row| table + &row)
+}
+
+fn results(results: &[ResultRecord]) -> String {
+    let columns = tables::columns(results);
+    let cell = |value: &Value| match value {
+        Value::Null => String::new(),
+        Value::String(value) => text(value),
+        Value::Number(number) => number.to_string(),
+        other => text(&other.to_string()),
+    };
+    let rows = results.iter().map(|result| json!(result));
+    let rows = rows.map(|row| line(columns.iter().map(|name| cell(&row[name]))));
+    rows.fold(line(columns.iter().map(|name| text(name))), |table, row| table + &row)
+}

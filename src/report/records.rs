@@ -1,0 +1,75 @@
+//! Turns a live path and a live measurement into the records that a [`Run`](crate::model::run::Run) keeps.
+
+use super::tables::json_name;
+use crate::diagnose::speed::JudgedMeasurement;
+use crate::model::run::{EndRecord, Fields, PathRecord, ResultRecord};
+use crate::path::{End, Path};
+
+pub(super) fn path(path: &Path) -> PathRecord {
+    let end = |End { host, port, gid, .. }: &End| EndRecord {
+        host: Some(host.clone()),
+        device: Some(port.device.clone()),
+        port: Some(port.number),
+        gid_index: Some(gid.index),
+        gid: Some(gid.gid),
+        lid: Some(port.lid),
+        netdev: Some(gid.netdev.clone()),
+        unknown: Fields::new(),
+    };
+    PathRecord {
+        mtu: Some(path.mtu),
+        protocol: Some(if path.is_iwarp() {
+            "iwarp".into()
+        } else {
+            json_name(path.ends.local.gid.gid_type)
+        }),
+        rdma_cm: Some(path.cm),
+        data_gbps: Some(path.rate_gbps()),
+        software: Some(path.is_software()),
+        traffic_class: Some(path.traffic_class),
+        service_level: Some(path.service_level),
+        local: Some(end(&path.ends.local)),
+        remote: Some(end(&path.ends.remote)),
+        ..PathRecord::default()
+    }
+}
+
+/// `op` is the operation's name, or `ping`.
+pub(super) fn result(op: impl ToString, judged: &JudgedMeasurement) -> ResultRecord {
+    let (measurement, plan) = (&judged.measurement, &judged.measurement.plan);
+    let figures = match measurement.latency {
+        Some(latency) => ResultRecord {
+            min_us: Some(latency.min_us),
+            mean_us: Some(latency.mean_us),
+            p50_us: Some(latency.p50_us),
+            p99_us: Some(latency.p99_us),
+            p999_us: Some(latency.p999_us),
+            max_us: Some(latency.max_us),
+            ..ResultRecord::default()
+        },
+        None => ResultRecord {
+            gbps: Some(measurement.gbps()),
+            mpps: Some(measurement.mpps()),
+            ceiling_gbps: Some(judged.ceiling_gbps),
+            depth: Some(plan.depth),
+            post_list: Some(plan.post_list),
+            signal_every: Some(plan.signal_every),
+            ..ResultRecord::default()
+        },
+    };
+    ResultRecord {
+        op: Some(op.to_string()),
+        size: Some(plan.size.into()),
+        messages: Some(measurement.span.messages),
+        seconds: Some(measurement.span.elapsed.as_secs_f64()),
+        direction: Some(plan.direction),
+        qps: Some(plan.qps),
+        inline: Some(measurement.inline),
+        events: Some(plan.events),
+        verified: Some(plan.verify.is_some()),
+        steady: Some(measurement.steady),
+        partial: Some(measurement.partial),
+        lost: plan.features.service.can_lose().then_some(measurement.lost),
+        ..figures
+    }
+}

@@ -1,0 +1,143 @@
+//! Reads a run that was saved with `--json`, within limits on its size.
+//!
+//! A fleet's pairs can be gigabytes of text, and take a few bytes each in memory. Everything else takes many
+//! times its text, so far less of that is allowed.
+
+use super::tables;
+use crate::host::input::{self, Input};
+use crate::model::fleet::{Pairs, PairsReader};
+use crate::model::run::{Fields, Run, SCHEMA};
+use serde::Deserializer;
+use serde::de::{MapAccess, Visitor};
+use std::cell::Cell;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+const MAX_BYTES: u64 = 64 << 20;
+const MAX_VALUES: u64 = 2_000_000;
+/// A pair with more text than this holds something else too, and counts against the limits above.
+const MAX_PAIR_BYTES: u64 = 2048;
+/// A table has results times columns cells, however few of them the file fills.
+const MAX_RESULTS: usize = 4096;
+const MAX_COLUMNS: usize = 128;
+/// How much other text may come before or after the document.
+const MAX_OTHER_TEXT: u64 = 16 << 20;
+
+/// `-` is standard input. The error names the file.
+pub fn open(path: &Path) -> Result<Run, String> {
+    let (input, name) = match path.to_str() {
+        Some("-") => (Input::stdin(), "standard input".into()),
+        _ => (Input::open(path), path.to_string_lossy()),
+    };
+    input.and_then(|input| read(BufReader::new(input))).map_err(|why| format!("{name}: {why}"))
+}
+
+pub fn read(mut from: impl BufRead) -> io::Result<Run> {
+    let start = from.fill_buf()?;
+    // PowerShell saves a command's output as UTF-16.
+    let (fields, pairs) = if input::utf16(start).is_some() {
+        parse(input::text(from, MAX_BYTES)?.as_bytes())?
+    } else {
+        let byte_order_mark = if start.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };
+        from.consume(byte_order_mark);
+        parse(from)?
+    };
+    if fields["schema"] != SCHEMA {
+        let schema = &fields["schema"];
+        return Err(io::Error::other(format!("the run has schema {schema}, which needs a later rdmakit")));
+    }
+    let run = Run::from_fields(fields, pairs).map_err(malformed)?;
+    if run.results.len() > MAX_RESULTS || tables::columns(&run.results).len() > MAX_COLUMNS {
+        let limit = format!("a run has at most {MAX_RESULTS} results, of {MAX_COLUMNS} fields in all");
+        return Err(io::Error::other(limit));
+    }
+    Ok(run)
+}
+
+/// The document's fields, which include `schema`, and apart from them its pairs. Other lines may surround
+/// the document, since `2>&1` puts progress and warnings in the same file.
+fn parse(mut from: impl BufRead) -> io::Result<(Fields, Option<Pairs>)> {
+    if !input::skip_to_json(&mut from, MAX_OTHER_TEXT)? {
+        return Err(not_a_run("no line starts a JSON document"));
+    }
+    let (used, mut fields) = (Cell::default(), Fields::new());
+    let mut json = serde_json::Deserializer::from_reader(LimitedReader { from: &mut from, used: &used });
+    let pairs = match json.deserialize_map(DocumentVisitor { fields: &mut fields, used: &used }) {
+        Err(error) if error.is_io() => return Err(error.into()),
+        Err(error) if fields.contains_key("schema") || error.is_eof() => return Err(malformed(error)),
+        Ok(pairs) if fields.contains_key("schema") => pairs,
+        _ => return Err(not_a_run("it has no `schema` field")),
+    };
+    // Showing only the first run could hide a later failure.
+    if input::skip_to_json(&mut from, MAX_OTHER_TEXT)? {
+        return Err(io::Error::other("it holds more than one JSON document; save each run in its own file"));
+    }
+    Ok((fields, pairs))
+}
+
+fn malformed(why: impl std::fmt::Display) -> io::Error {
+    io::Error::other(format!("not a whole run as `--json` prints it: {why}"))
+}
+
+fn not_a_run(why: &str) -> io::Error {
+    io::Error::other(format!("it is not a saved run, as {why}; save one with `--json > run.json`"))
+}
+
+/// How much has been read, apart from pairs.
+#[derive(Clone, Copy, Default)]
+struct Used {
+    bytes: u64,
+    values: u64,
+}
+
+/// Counts what passes through, and fails once that is beyond the limits.
+struct LimitedReader<'a, R> {
+    from: R,
+    used: &'a Cell<Used>,
+}
+
+impl<R: Read> Read for LimitedReader<'_, R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let (count, mut used) = (self.from.read(out)?, self.used.get());
+        used.bytes += count as u64;
+        used.values += out[..count].iter().filter(|byte| matches!(byte, b'{' | b'[' | b',')).count() as u64;
+        self.used.set(used);
+        if used.bytes > MAX_BYTES || used.values > MAX_VALUES {
+            let limit = format!("{} MiB and {MAX_VALUES} values", MAX_BYTES >> 20);
+            return Err(io::Error::other(format!("beside its pairs, a run has at most {limit}")));
+        }
+        Ok(count)
+    }
+}
+
+/// Collects the top-level fields, and returns the pairs, whose text it takes off the count in `used`.
+struct DocumentVisitor<'a> {
+    fields: &'a mut Fields,
+    used: &'a Cell<Used>,
+}
+
+impl<'de> Visitor<'de> for DocumentVisitor<'_> {
+    type Value = Option<Pairs>;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut pairs = None;
+        while let Some(name) = map.next_key::<String>()? {
+            if name != "pairs" || pairs.is_some() {
+                self.fields.insert(name, map.next_value()?);
+                continue;
+            }
+            let mut before = self.used.get();
+            pairs = map.next_value_seed(PairsReader(|| {
+                if self.used.get().bytes - before.bytes > MAX_PAIR_BYTES {
+                    before = self.used.get();
+                }
+                self.used.set(before);
+            }))?;
+        }
+        Ok(pairs)
+    }
+}

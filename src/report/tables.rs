@@ -1,0 +1,100 @@
+//! The parts of a run as rows of plain text, for the terminal, the HTML page and CSV to lay out. The rows go
+//! by the JSON fields' names, so that a field from a later release is shown too.
+
+use crate::model::run::{ResultRecord, Run};
+use serde_json::{Value, json};
+use std::collections::BTreeSet;
+use std::time::{Duration, UNIX_EPOCH};
+
+/// The fields of a result. Scripts count CSV columns, so a new one goes at the end.
+pub(super) const COLUMNS: &str = "op,size,messages,seconds,gbps,mpps,ceiling_gbps,min_us,p50_us,p99_us,\
+                                  max_us,mean_us,p999_us,direction,qps,depth,post_list,signal_every,inline,\
+                                  events,verified,steady,partial,lost";
+
+/// The known columns in their fixed order, and then those of a later release.
+pub(super) fn columns(results: &[ResultRecord]) -> Vec<&str> {
+    let unknown: BTreeSet<_> = results.iter().flat_map(|result| result.unknown.keys()).collect();
+    COLUMNS.split(',').chain(unknown.into_iter().map(String::as_str)).collect()
+}
+
+/// A heading and a row for each result, rounded for people, without the columns that are empty or all false.
+pub(super) fn results(results: &[ResultRecord]) -> Vec<Vec<String>> {
+    let rows: Vec<Value> = results.iter().map(|result| json!(result)).collect();
+    let mut columns = columns(results);
+    columns.retain(|name| rows.iter().any(|row| !row[name].is_null() && row[name] != false));
+    let cells = |row: &Value| columns.iter().map(|name| plain_text(&row[name])).collect();
+    let heading = columns.iter().map(ToString::to_string).collect();
+    [heading].into_iter().chain(rows.iter().map(cells)).collect()
+}
+
+/// All that has no layout of its own, as a line for each JSON object: where it is, such as `path.local`, and
+/// its plain fields.
+pub(super) fn details(run: &Run) -> Vec<(String, String)> {
+    let rails = (!run.rails.is_empty()).then_some(&run.rails);
+    let parts = json!([
+        run.host,
+        { "path": run.path, "rails": rails, "target": run.target },
+        { "best": run.best, "steps": run.steps },
+    ]);
+    let known = parts.as_array().into_iter().flatten().filter_map(Value::as_object).flatten();
+    let mut lines = Vec::new();
+    for (name, value) in known.chain(&run.unknown).filter(|(_, value)| !value.is_null()) {
+        flatten(name, value, &mut lines);
+    }
+    lines
+}
+
+fn flatten(place: &str, value: &Value, lines: &mut Vec<(String, String)>) {
+    let place = clip(place);
+    let nested = |value: &Value| {
+        value.is_object() || value.as_array().is_some_and(|all| all.iter().any(Value::is_object))
+    };
+    match value {
+        Value::Object(fields) => {
+            let plain = fields.iter().filter(|(_, value)| !nested(value) && !plain_text(value).is_empty());
+            let plain: Vec<_> = plain.map(|(name, value)| format!("{name} {}", plain_text(value))).collect();
+            lines.push((place.clone(), plain.join(", ")));
+            for (name, value) in fields.iter().filter(|(_, value)| nested(value)) {
+                flatten(&format!("{place}.{name}"), value, lines);
+            }
+        }
+        Value::Array(all) if nested(value) => {
+            for (index, value) in all.iter().enumerate() {
+                flatten(&format!("{place}[{index}]"), value, lines);
+            }
+        }
+        _ => lines.push((place, plain_text(value))),
+    }
+}
+
+pub(super) fn date(run: &Run) -> Option<String> {
+    let time = humantime::format_rfc3339(UNIX_EPOCH + Duration::from_secs(run.time?.into()));
+    Some(format!("{:.16} UTC", time.to_string().replace('T', " ")))
+}
+
+/// Shortens a name that is repeated on many lines, where a huge one would multiply.
+pub(super) fn clip(name: &str) -> String {
+    name.chars().take(255).collect()
+}
+
+fn plain_text(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::Bool(yes) => if *yes { "yes" } else { "no" }.into(),
+        Value::String(text) => text.clone(),
+        Value::Array(all) => all.iter().map(plain_text).collect::<Vec<_>>().join(" "),
+        _ => value
+            .as_f64()
+            .filter(|&number| value.is_f64() && number > 0.0)
+            .map_or_else(|| value.to_string(), crate::units::figure),
+    }
+}
+
+/// How JSON spells a value such as a verdict or a severity, without quotes. `None` gives no text.
+pub(super) fn json_name(value: impl serde::Serialize) -> String {
+    plain_text(&json!(value))
+}
+
+pub(super) fn gbps(value: f32) -> String {
+    crate::units::figure(value.into())
+}

@@ -1,0 +1,41 @@
+//! A saved run as `rdmakit report` shows it in the terminal.
+
+use super::{BOLD, ending, heat_map};
+use crate::model::FindingRecord;
+use crate::model::run::Run;
+use crate::report::{escape, tables};
+
+/// A longer cell sticks out of its column, and does not widen every row.
+const MAX_COLUMN_WIDTH: usize = 40;
+
+pub fn text(run: &Run) -> String {
+    let date = tables::date(run).map(|date| format!(", {date}")).unwrap_or_default();
+    let mut text = format!("{BOLD}run{BOLD:#}     rdmakit {}{date}\n", escape(&run.command));
+    for (place, facts) in tables::details(run) {
+        text += &format!("{BOLD}{:<7}{BOLD:#} {}\n", escape(&place), escape(&facts));
+    }
+    if !run.results.is_empty() {
+        text += &format!("\n{}", aligned(&tables::results(&run.results)));
+    }
+    text.extend(run.fleet.as_ref().map(heat_map::draw));
+    let findings: Vec<_> = run.findings.iter().cloned().map(quote_fix).collect();
+    text + &ending(&findings, run.verdict, true)
+}
+
+/// Anybody may have written a file, so a fix from one is shown as evidence and not recommended.
+fn quote_fix(mut finding: FindingRecord) -> FindingRecord {
+    let fix = std::mem::take(&mut finding.fix);
+    finding.evidence.extend((!fix.is_empty()).then(|| format!("recorded fix: {fix}")));
+    finding
+}
+
+fn aligned(rows: &[Vec<String>]) -> String {
+    let width = |column: usize| rows.iter().map(|row| escape(&row[column]).len()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows[0].len()).map(|column| width(column).min(MAX_COLUMN_WIDTH)).collect();
+    let line = |row: &Vec<String>| {
+        let cells: Vec<_> =
+            row.iter().zip(&widths).map(|(cell, &width)| format!("{:>width$}", escape(cell))).collect();
+        cells.join("  ").trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
