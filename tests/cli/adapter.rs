@@ -1,5 +1,5 @@
-//! Choosing a path and naming its faults on the test adapter, which also fails any test that breaks a
-//! rule of real adapters.
+//! Tests of path choice and fault diagnosis on the test adapter, a simulated RDMA device. The adapter also
+//! fails any test in which rdmakit breaks a rule of real adapters.
 
 use crate::harness::*;
 use rdmakit_test_adapter::{Adapter, Profile};
@@ -27,14 +27,12 @@ fn every_operation_keeps_the_rules_on_every_profile() {
         let (server, host) = serve(on(&here.clone().host(2), "serve"), "127.0.0.2");
         // Naming the devices spares the probing of InfiniBand's pairs each time.
         let devices = if profile.name == "connectx-ib" { "-d mlx5_1 --remote-device mlx5_1" } else { "" };
-        for op in ["write", "read", "send", "write-imm", "channel", "fetch-add", "compare-swap"] {
+        for op in OPS {
             let atomic = op.ends_with("add") || op.ends_with("swap");
             let qps = if op == "channel" { 1 } else { 2 };
             for command in ["bw -b --verify", "bw -e", "lat --verify"] {
-                let ended = run(&mut on(
-                    &here,
-                    &format!("{command} --op {op} -q {qps} -n 40 --json {host} {devices}"),
-                ));
+                let words = format!("{command} --op {op} -q {qps} -n 40 --json {host} {devices}");
+                let ended = run(&mut on(&here, &words));
                 if atomic && !atomics {
                     ended.reports(3, Some("unsupported"));
                 } else {
@@ -148,10 +146,9 @@ fn mtu_faults_come_with_the_size_that_works() {
 #[test]
 fn an_open_server_sends_no_bulk_where_its_nonce_does_not_arrive() {
     let _machine = together();
-    let (server, host) = serve(on(&infiniband().host(2), "serve --open"), "127.0.0.2");
-    // Another fabric, so that no packet passes.
+    let (mut server, host) = serve(on(&infiniband().host(2), "serve --open"), "127.0.0.2");
+    // The client is on another fabric, so no packet passes.
     run(&mut on(&infiniband(), &format!("bw --op read --open --json {host}")))
         .reports(1, Some("rails-not-connected"));
-    let mut server = server;
     assert_eq!(server.await_line("left after "), "0 runs");
 }

@@ -1,6 +1,6 @@
-//! The compatible commands: against the stock tools on the test adapter, and against themselves on soft.
+//! Tests of the perftest and pingpong commands: against the stock tools, and against themselves on soft.
 
-use crate::harness::{Ended, PROGRAM, Running, eventually, on, rdmakit, run, start, together};
+use crate::harness::*;
 use nix::sys::signal::Signal;
 use rdmakit_test_adapter::{Adapter, Process, Profile, free_port};
 use std::io::{Read, Write};
@@ -23,7 +23,7 @@ pub fn listening(mut command: Command, port: u16) -> Running {
     server
 }
 
-/// The client and the server, each with its own line.
+/// Runs a client's and a server's command line against each other on soft. Returns the client first.
 pub fn on_soft(client: &str, server: &str) -> [Ended; 2] {
     let port = free_port().unwrap();
     let server = listening(rdmakit(&format!("{server} -d soft")), port);
@@ -56,11 +56,7 @@ fn matches_stock(profile: &Profile, line: &str) {
     if !std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
         .any(|dir| dir.join(program).exists())
     {
-        assert!(std::env::var_os("RDMAKIT_NO_SKIP").is_none(), "needs {program}");
-        // Straight to the descriptor, since the harness hides what a passing test prints.
-        return std::io::stderr()
-            .write_all(format!("SKIPPED: `{line}` needs {program}\n").as_bytes())
-            .unwrap();
+        return skip(&format!("`{line}` needs {program}"));
     }
     let (here, port) = (Adapter::new(profile), free_port().unwrap());
     let there = here.clone().host(2);
@@ -88,7 +84,7 @@ fn matches_stock(profile: &Profile, line: &str) {
 
 #[test]
 fn bandwidth_commands_talk_to_the_originals_and_print_as_they_do() {
-    let _turn = together();
+    let _machine = together();
     for line in
         ["ib_write_bw -q 2", "ib_read_bw -b --report-both", "ib_send_bw -e", "ib_atomic_bw -A CMP_AND_SWAP"]
     {
@@ -99,7 +95,7 @@ fn bandwidth_commands_talk_to_the_originals_and_print_as_they_do() {
 
 #[test]
 fn latency_commands_talk_to_the_originals_and_print_as_they_do() {
-    let _turn = together();
+    let _machine = together();
     for command in ["ib_write_lat", "ib_read_lat", "ib_send_lat", "ib_atomic_lat"] {
         matches_stock(&Profile::CONNECTX_ROCE, &format!("{command} -F -n 20"));
     }
@@ -107,7 +103,7 @@ fn latency_commands_talk_to_the_originals_and_print_as_they_do() {
 
 #[test]
 fn the_pingpong_takes_each_of_the_originals_flags() {
-    let _turn = together();
+    let _machine = together();
     for flags in ["-c -s 9000 -e", "-c -N -o", "-t", "-c -j"] {
         matches_stock(&Profile::CONNECTX_ROCE, &format!("ibv_rc_pingpong -g 5 -n 20 {flags}"));
     }
@@ -119,7 +115,7 @@ fn the_pingpong_takes_each_of_the_originals_flags() {
 
 #[test]
 fn sweeps_and_timed_runs_work_on_soft() {
-    let _turn = together();
+    let _machine = together();
     for (line, count) in [
         ("ib_send_bw -a -b -n 5", 23),
         ("ib_write_lat -a -n 5", 23),
@@ -137,7 +133,7 @@ fn sweeps_and_timed_runs_work_on_soft() {
 
 #[test]
 fn one_figure_the_json_file_and_a_rate_limit_agree() {
-    let (_turn, file) = (together(), tempfile::NamedTempFile::new().unwrap());
+    let (_machine, file) = (together(), tempfile::NamedTempFile::new().unwrap());
     let line = "ib_write_bw -n 50 --report_gbits --output=bandwidth";
     let limited = format!("{line} --rate_limit 0.1 --out_json --out_json_file {}", file.path().display());
     let [client, server] = on_soft(&limited, line);
@@ -149,7 +145,7 @@ fn one_figure_the_json_file_and_a_rate_limit_agree() {
 
 #[test]
 fn options_that_differ_are_named() {
-    let _turn = together();
+    let _machine = together();
     for (client, server, said) in [
         ("ib_write_bw -q 3", "ib_write_bw", "-q (here 1, there more)"),
         ("ib_write_bw", "ib_write_bw -q 2", "-q (here 2, there 1)"),
@@ -202,7 +198,8 @@ fn a_newer_client_gets_its_version_back_and_a_block_of_its_length() {
 
 #[test]
 fn an_endless_run_ends_in_good_order_on_ctrl_c() {
-    let (_turn, port, line) = (together(), free_port().unwrap(), "ib_write_bw -d soft --run_infinitely -D 1");
+    let (_machine, port, line) =
+        (together(), free_port().unwrap(), "ib_write_bw -d soft --run_infinitely -D 1");
     let server = listening(rdmakit(line), port);
     let mut client = start(&mut rdmakit(&format!("{line} -p {port} 127.0.0.1")));
     client.await_line("\n 65536 ");
@@ -223,7 +220,7 @@ fn links_run_their_commands_and_replace_nothing() {
 
 #[test]
 fn a_native_run_keeps_below_its_rate_limit() {
-    let _turn = together();
+    let _machine = together();
     let report = run(&mut rdmakit("bw -d soft -n 50 -q 2 --rate-limit 0.2 --flow-label 9 --json")).passes();
     assert!(report["results"][0]["gbps"].as_f64().is_some_and(|gbps| gbps > 0.0 && gbps <= 0.2), "{report}");
 }

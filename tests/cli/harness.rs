@@ -1,4 +1,4 @@
-//! Starting the program, and reading what it reports.
+//! Helpers for the end-to-end tests: start rdmakit, wait for it, and check its report.
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -13,12 +13,13 @@ use tempfile::NamedTempFile;
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_rdmakit");
 pub const KEY: &str = "rk1-0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef";
-/// A passing test never waits this out.
-const PATIENCE: Duration = Duration::from_secs(120);
+pub const OPS: [&str; 7] = ["write", "read", "send", "write-imm", "fetch-add", "compare-swap", "channel"];
+/// The longest wait for anything. A passing test never reaches it.
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 static MACHINE: RwLock<()> = RwLock::new(());
 
-/// Every test holds this, or [`alone`] if it judges speed and needs the processors for itself.
+/// Takes a shared lock on the machine. A test that judges speed takes [`alone`] instead.
 pub fn together() -> RwLockReadGuard<'static, ()> {
     MACHINE.read().unwrap_or_else(|poisoned| poisoned.into_inner())
 }
@@ -42,7 +43,12 @@ pub fn rdmakit(words: &str) -> Command {
     command
 }
 
-/// As [`rdmakit`], under a hard `ulimit -n`.
+/// A client of the server at `host`, on the soft device, that reports in JSON.
+pub fn client(host: &str, words: &str) -> Command {
+    rdmakit(&format!("{words} {host} -d soft --json"))
+}
+
+/// Like [`rdmakit`], under a hard `ulimit -n`.
 pub fn with_descriptor_limit(limit: u32, words: &str) -> Command {
     let mut command = Command::new("prlimit");
     command.arg(format!("--nofile={limit}")).arg(PROGRAM).args(words.split_whitespace());
@@ -58,7 +64,7 @@ pub fn on(adapter: &Adapter, words: &str) -> Command {
 
 #[track_caller]
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         if let Some(found) = look() {
             return found;
@@ -68,7 +74,7 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// Killed when dropped.
+/// A running program, which is killed when this is dropped.
 pub struct Running {
     pub child: Child,
     outputs: [NamedTempFile; 2],
@@ -85,7 +91,7 @@ pub fn start(command: &mut Command) -> Running {
     start_with_output(command, None)
 }
 
-/// `stdout`, if given, takes the place of the usual file.
+/// Like [`start`], but standard output goes to `stdout` if given, rather than to a temporary file.
 pub fn start_with_output(command: &mut Command, stdout: Option<Stdio>) -> Running {
     let outputs = [(); 2].map(|()| NamedTempFile::new().unwrap());
     let [out, err] = outputs.each_ref().map(|file| File::create(file).unwrap());
@@ -101,7 +107,7 @@ impl Running {
         String::from_utf8_lossy(&std::fs::read(&self.outputs[index]).unwrap()).into_owned()
     }
 
-    /// The rest of the first whole line, on either stream, that has `text`.
+    /// Waits for a whole line that has `text`, on either stream, and returns what follows `text`.
     #[track_caller]
     pub fn await_line(&mut self, text: &str) -> String {
         eventually(text, || {
@@ -123,8 +129,8 @@ impl Running {
         kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
     }
 
-    /// How many threads and descriptors it has.
-    pub fn holdings(&self) -> [usize; 2] {
+    /// The process's numbers of threads and of open descriptors.
+    pub fn threads_and_fds(&self) -> [usize; 2] {
         ["task", "fd"]
             .map(|what| std::fs::read_dir(format!("/proc/{}/{what}", self.child.id())).unwrap().count())
     }
@@ -133,11 +139,8 @@ impl Running {
     pub fn wait(mut self) -> Ended {
         let status = eventually("the program to end", || self.child.try_wait().unwrap());
         let ended = Ended { status: status.code(), stdout: self.output(0), stderr: self.output(1) };
-        assert!(
-            broken_rules(&ended.stderr).is_empty() && !ended.stderr.contains("panicked"),
-            "{}",
-            ended.stderr
-        );
+        let stderr = &ended.stderr;
+        assert!(broken_rules(stderr).is_empty() && !stderr.contains("panicked"), "{stderr}");
         ended
     }
 
@@ -177,18 +180,15 @@ impl Ended {
         serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:#?}"))
     }
 
-    /// The report of a test that ended with `status`, with no warning or error ahead of the finding `id`.
+    /// Returns the JSON report, after asserting the status and that the first finding is `id`. With no `id`,
+    /// the first finding may be a note at most.
     #[track_caller]
     pub fn reports(&self, status: i32, id: Option<&str>) -> Value {
         let report = self.json();
         let first = &report["findings"][0];
         let expected = id.map_or(first.is_null() || first["severity"] == "note", |id| first["id"] == id);
-        assert!(
-            self.status == Some(status) && expected && report["schema"] == 1,
-            "{}\n{}",
-            self.stdout,
-            self.stderr
-        );
+        let is_right = self.status == Some(status) && expected && report["schema"] == 1;
+        assert!(is_right, "{}\n{}", self.stdout, self.stderr);
         report
     }
 

@@ -1,4 +1,4 @@
-//! `serve` under many clients, good and bad. Nothing here is judged by how long it takes.
+//! Tests that `serve` leaks no threads, descriptors or memory under many clients, good and bad.
 
 use crate::harness::*;
 use nix::sys::signal::Signal;
@@ -7,8 +7,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::Command;
 use std::time::Duration;
 
-const OPS: [&str; 7] = ["write", "read", "send", "write-imm", "fetch-add", "compare-swap", "channel"];
-/// The allocator keeps some of what was freed, for each of its arenas.
+/// How far resident memory may grow. The allocator keeps some of what was freed, for each of its arenas.
 const SLACK_KIB: u64 = 4 << 10;
 
 struct Server {
@@ -20,7 +19,7 @@ struct Server {
 impl Server {
     fn start(command: Command) -> Self {
         let (running, host) = serve(command, "127.0.0.1");
-        Self { at_rest: running.holdings(), running, host: host.replace(['[', ']'], "") }
+        Self { at_rest: running.threads_and_fds(), running, host: host.replace(['[', ']'], "") }
     }
 
     fn resident_kib(&self) -> u64 {
@@ -28,19 +27,19 @@ impl Server {
         status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
     }
 
-    /// Serves a good client, and lets go of everything.
+    /// Asserts that the server still serves a client, and returns to its idle threads and descriptors.
     fn recovers(&self, after: &str) {
         run(&mut client(&self.host, "ping -c 3")).passes();
-        eventually("the server to let go", || (self.running.holdings() == self.at_rest).then_some(()));
+        eventually("the server to let go", || (self.running.threads_and_fds() == self.at_rest).then_some(()));
         println!("after {after}: {:?} threads and descriptors, {} KiB", self.at_rest, self.resident_kib());
     }
 
     fn at_once(&self, clients: usize) {
-        // The limited rate keeps them all in their runs, and leaves the processors free.
+        // The rate limit keeps every client's run going, and leaves the processors free.
         let words = "bw -e -s 64 -t 1 --rate-limit 0.00001 -D 1000";
         let mut running: Vec<_> = (0..clients).map(|_| start(&mut client(&self.host, words))).collect();
         running.iter_mut().for_each(|client| drop(client.await_line(" s of 1000")));
-        println!("with {clients} clients: {:?} threads and descriptors", self.running.holdings());
+        println!("with {clients} clients: {:?} threads and descriptors", self.running.threads_and_fds());
         run(&mut client(&self.host, "ping -c 3")).passes();
         running.iter().for_each(|client| client.signal(Signal::SIGINT));
         for ended in running.into_iter().map(Running::wait) {
@@ -54,11 +53,12 @@ impl Server {
         }
     }
 
-    /// Passes on `halves` halves of the client's writes, and kills it. Returns whether it had more to say.
+    /// Relays `halves` half-writes of a client to the server, then kills the client. Returns whether that was
+    /// before the client had finished.
     fn kill_client_after(&self, words: &str, halves: usize) -> bool {
         let relay = TcpListener::bind("127.0.0.1:0").unwrap();
         relay.set_nonblocking(true).unwrap();
-        let doomed = start(&mut client(&relay.local_addr().unwrap().to_string(), words));
+        let killed = start(&mut client(&relay.local_addr().unwrap().to_string(), words));
         let (near, far) = (eventually("the client", || relay.accept().ok()).0, self.connect());
         near.set_read_timeout(far.read_timeout().unwrap()).unwrap();
         [&near, &far].iter().for_each(|stream| stream.set_nodelay(true).unwrap());
@@ -70,7 +70,7 @@ impl Server {
                 let part = if passed + 1 == halves { len / 2 } else { len };
                 (&far).write_all(&chunk[..part]).is_ok() && len > 0
             });
-            drop(doomed);
+            drop(killed);
             let _ = far.shutdown(Shutdown::Both);
             cut_short
         })
@@ -89,7 +89,7 @@ impl Server {
         stream
     }
 
-    fn garbage(&self, connections: usize) {
+    fn send_garbage(&self, connections: usize) {
         let starts: [&[u8]; 4] =
             [b"GET / HTTP/1.1\r\n\r\n", b"rdmakit\0\x01\x01\xff\xff", b"rdmakit\0\x01\x01\0\x30", b"rdma"];
         for (index, start) in starts.iter().cycle().take(connections).enumerate() {
@@ -101,9 +101,9 @@ impl Server {
         }
     }
 
-    fn strangers(&self, count: usize) {
+    fn bad_clients(&self, count: usize) {
         let idle: Vec<_> = (0..count.min(500)).map(|_| self.connect()).collect();
-        self.garbage(count);
+        self.send_garbage(count);
         for _ in 0..count / 20 {
             let mut wrong = client(&self.host, "ping");
             run(wrong.env("RDMAKIT_KEY", KEY.replace('0', "1"))).reports(3, Some("wrong-key"));
@@ -113,15 +113,11 @@ impl Server {
     }
 }
 
-fn client(host: &str, words: &str) -> Command {
-    rdmakit(&format!("{words} {host} -d soft --json"))
-}
-
-/// The first round brings the allocator to its working size, which the others must not outgrow.
-fn stays_flat(rounds: usize, runs: usize, strangers: usize) {
+/// Loads a server in rounds. Its memory after the first round is the size that later ones must return to.
+fn leaks_nothing(rounds: usize, runs: usize, bad_clients: usize) {
     let _machine = alone();
     let mut command = rdmakit("serve -d soft");
-    // Their number otherwise goes by the processors.
+    // By default the number of arenas depends on the number of processors.
     command.env("MALLOC_ARENA_MAX", "16");
     let (server, mut first) = (Server::start(command), None);
     for _ in 0..rounds {
@@ -130,8 +126,8 @@ fn stays_flat(rounds: usize, runs: usize, strangers: usize) {
         server.in_a_row(runs);
         server.recovers(&format!("{runs} runs in a row"));
         server.recovers(&format!("{} killed clients", server.kill_at_every_stage()));
-        server.strangers(strangers);
-        server.recovers(&format!("{strangers} strangers"));
+        server.bad_clients(bad_clients);
+        server.recovers(&format!("{bad_clients} bad clients"));
         let most = *first.get_or_insert(server.resident_kib()) + SLACK_KIB;
         eventually("the server's memory to return", || (server.resident_kib() <= most).then_some(()));
     }
@@ -139,14 +135,14 @@ fn stays_flat(rounds: usize, runs: usize, strangers: usize) {
 }
 
 #[test]
-fn a_server_stays_flat() {
-    stays_flat(2, 28, 200);
+fn a_server_leaks_nothing() {
+    leaks_nothing(2, 28, 200);
 }
 
 #[test]
 #[ignore = "takes minutes; run it with --ignored --nocapture"]
-fn a_server_stays_flat_at_full_size() {
-    stays_flat(3, 1000, 2000);
+fn a_server_leaks_nothing_at_full_size() {
+    leaks_nothing(3, 1000, 2000);
 }
 
 #[test]
@@ -157,7 +153,7 @@ fn a_log_that_nobody_reads_holds_up_no_client() {
     let mut command = Command::new("sh");
     command.args(["-c", r#"exec "$0" serve -d soft "$@" 2>&0"#, PROGRAM]).env("RDMAKIT_KEY", KEY).stdin(log);
     let server = Server::start(command);
-    server.garbage(2500);
+    server.send_garbage(2500);
     server.recovers("a full log");
     assert_eq!(server.running.stop().status, Some(0));
 }

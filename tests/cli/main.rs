@@ -1,4 +1,4 @@
-//! The program as its users run it: on the soft device, and on the test adapter's profiles.
+//! End-to-end tests that run the rdmakit program, on the soft device and on the test adapter's profiles.
 
 mod adapter;
 mod compat;

@@ -1,9 +1,7 @@
-//! `check`, `ping`, `bw` and `lat` with both ends here, on the soft device.
+//! Tests of `check`, `ping`, `bw`, `lat` and `tune` with both ends in one process, on the soft device.
 
 use crate::harness::*;
 use nix::sys::signal::Signal;
-
-const OPS: [&str; 7] = ["write", "read", "send", "write-imm", "fetch-add", "compare-swap", "channel"];
 
 fn soft(words: &str) -> serde_json::Value {
     run(&mut rdmakit(&format!("{words} -d soft --json"))).passes()
@@ -144,12 +142,9 @@ fn latency_figures_are_in_order() {
 #[test]
 fn a_sweep_has_23_sizes_and_a_curve() {
     let _machine = together();
-    assert!(
-        results(&soft("bw -a -n 2"))
-            .iter()
-            .map(|result| result["size"].as_u64().unwrap())
-            .eq((1..=23).map(|power| 1 << power))
-    );
+    let sweep = soft("bw -a -n 2");
+    let sizes = results(&sweep).iter().map(|result| result["size"].as_u64().unwrap());
+    assert!(sizes.eq((1..=23).map(|power| 1 << power)));
     let text = run(rdmakit("lat -a -n 2 --op read -d soft").env("LC_ALL", "C")).stdout;
     assert!(text.contains("8 MiB") && text.contains("## ##") && text.ends_with("PASS\n"), "{text}");
 }

@@ -1,14 +1,14 @@
-//! `bw` and `tune` on the test adapter's `no-data` profile, whose link has an exactly known speed. The
-//! links are slow and the queues long, so that the link decides each figure and the program does not.
+//! Tests of `bw` and `tune` on the test adapter's `no-data` profile, whose link has an exactly known speed.
+//! Links are slow and queues long, so that the link decides each figure and the program does not.
 
 use crate::harness::*;
 use rdmakit_test_adapter::{Adapter, Profile};
 use serde_json::Value;
 
-/// The adapter rounds each request's time down to a picosecond.
+/// The margin for the adapter rounding each request's time down to a picosecond.
 const ROUNDING: f64 = 1.001;
-/// A steady stretch begins when a completion is polled, which on a busy machine is late.
-const STRETCH: f64 = 1.01;
+/// The margin for a steady-state figure. Its clock starts at a poll, which on a busy machine is late.
+const STEADY_STATE: f64 = 1.01;
 
 fn link(gbps: f64) -> Adapter {
     Adapter::new(&Profile::NO_DATA).set("gbps", gbps)
@@ -39,7 +39,7 @@ fn bw_never_reports_more_than_the_link_carries() {
         "-D 50ms -q 4 --threads 2",
     ] {
         let figure = bw(&link, words);
-        let error = if words.is_empty() { STRETCH } else { ROUNDING };
+        let error = if words.is_empty() { STEADY_STATE } else { ROUNDING };
         assert!(figure > 0.0 && figure <= 2.0 * error, "bw {words} gave {figure}");
     }
 }
@@ -64,7 +64,7 @@ fn tune_credits_queue_pairs_when_one_cannot_fill_the_link() {
         let report = between(&link, &link, "tune --json -s 64K -t 128 --keep size,depth").json();
         let (best, steps) = (&report["best"], report["steps"].as_array().map_or(&[][..], Vec::as_slice));
         assert!(steps.iter().all(|step| gbps(step) <= 16.0 * ROUNDING), "{report}");
-        assert!(gbps(best) <= 16.0 * STRETCH, "{report}");
+        assert!(gbps(best) <= 16.0 * STEADY_STATE, "{report}");
         let credited = steps.iter().any(|step| step["change"] == "qps" && gbps(step) > 6.0);
         if credited && best["qps"].as_u64() > Some(1) {
             return;

@@ -1,4 +1,4 @@
-//! The files that releases wrote, which every later release must read. See `tests/released/README.md`.
+//! Tests that the files written by earlier releases can still be read. See `tests/released/README.md`.
 
 use crate::harness::*;
 use serde_json::{Value, json};

@@ -1,4 +1,4 @@
-//! `serve`, its keys, its limits, and peers that misbehave.
+//! Tests of `serve`: its keys, its limits, and peers that misbehave.
 
 use crate::harness::*;
 use nix::sys::signal::Signal;
@@ -8,10 +8,6 @@ use std::os::unix::fs::PermissionsExt;
 
 fn server(options: &str) -> (Running, String) {
     serve(rdmakit(&format!("serve -d soft {options}")), "127.0.0.1")
-}
-
-fn client(host: &str, words: &str) -> std::process::Command {
-    rdmakit(&format!("{words} {host} -d soft --json"))
 }
 
 /// A client that is in the middle of a long run.
@@ -68,7 +64,7 @@ fn open_needs_saying_at_both_ends() {
 fn ipv6_works_and_so_does_sending_packets_one_by_one() {
     let _machine = together();
     if std::net::UdpSocket::bind("[::1]:0").is_err() {
-        return writeln!(std::io::stderr(), "SKIPPED: no IPv6 loopback").unwrap();
+        return skip("no IPv6 loopback");
     }
     let (_server, host) = serve(rdmakit("serve -d soft"), "::1");
     let report = run(client(&host, "bw -b -n 20 --verify").env("RDMAKIT_NO_GSO", "1")).passes();
@@ -86,19 +82,15 @@ fn no_server_is_told_from_another_program() {
     stream.write_all(b"HTTP/1.1 400 Bad Request\r\n").unwrap();
     assert!(asking.wait().reports(3, Some("control-channel-blocked")).to_string().contains("does not speak"));
     drop(listener);
-    assert!(
-        run(&mut client(&host, "check"))
-            .reports(3, Some("control-channel-blocked"))
-            .to_string()
-            .contains("refused")
-    );
+    let report = run(&mut client(&host, "check")).reports(3, Some("control-channel-blocked"));
+    assert!(report.to_string().contains("refused"));
 }
 
 #[test]
 fn strays_and_killed_clients_leave_nothing_behind() {
     let _machine = together();
     let (server, host) = server("");
-    let at_rest = server.holdings();
+    let at_rest = server.threads_and_fds();
     let address = host.replace(['[', ']'], "");
     let idle: Vec<_> = (0..200).map(|_| TcpStream::connect(&address).unwrap()).collect();
     TcpStream::connect(&address).unwrap().write_all(b"hello, is this a web server?\n").unwrap();
@@ -107,7 +99,7 @@ fn strays_and_killed_clients_leave_nothing_behind() {
     let (killed, frozen) = (busy_client(&host, "send"), busy_client(&host, "read"));
     killed.signal(Signal::SIGKILL);
     frozen.signal(Signal::SIGSTOP);
-    eventually("the server to let go of everything", || (server.holdings() == at_rest).then_some(()));
+    eventually("the server to let go of everything", || (server.threads_and_fds() == at_rest).then_some(()));
     run(&mut client(&host, "ping -c 3")).passes();
     drop(idle);
     assert_eq!(server.stop().status, Some(0));
@@ -131,12 +123,8 @@ fn clients_are_served_side_by_side_and_told_so() {
     let first = busy_client(&host, "write");
     assert!(has_finding(&run(&mut client(&host, "bw -n 50")).passes(), "port-shared"));
     let _second = busy_client(&host, "write");
-    assert!(
-        run(&mut client(&host, "ping"))
-            .reports(3, Some("server-limit"))
-            .to_string()
-            .contains("--max-clients")
-    );
+    let report = run(&mut client(&host, "ping")).reports(3, Some("server-limit"));
+    assert!(report.to_string().contains("--max-clients"));
     assert!(has_finding(&first.stop().json(), "port-shared"));
 }
 
@@ -159,7 +147,7 @@ fn each_cap_is_named_when_it_is_hit() {
 fn clients_beyond_the_servers_descriptors_are_told_so() {
     let _machine = together();
     let (_server, host) = serve(with_descriptor_limit(128, "serve -d soft"), "127.0.0.1");
-    // The limited rate keeps them all in their runs, and leaves the processors free.
+    // The rate limit keeps every client's run going, and leaves the processors free.
     let words = format!("bw {host} -d soft -e -s 64 -t 1 --rate-limit 0.00001 -D 4 --json");
     let clients: Vec<_> = (0..24).map(|_| start(&mut rdmakit(&words))).collect();
     let (served, refused): (Vec<_>, Vec<_>) =

@@ -1,34 +1,31 @@
-//! `--ssh`, through a stand-in that runs the remote command here. The lab has a real sshd.
+//! Tests of `--ssh`, with a fake `ssh` that runs the remote command here. The lab tests a real sshd.
 
 use crate::harness::*;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::process::Command;
 
-/// Runs the program with a stand-in for ssh, whose remote side has the program only if it is `installed`.
+/// Runs `ping` through a fake `ssh` that first runs `prelude`, and finds rdmakit only if `installed`. Returns
+/// the run, ssh's arguments, and the number of temporary files left behind.
 fn through_ssh(words: &str, installed: bool, prelude: &str) -> (Ended, String, usize) {
     let folder = tempfile::tempdir().unwrap();
     let [script, log, scratch] = ["ssh", "arguments", "scratch"].map(|name| folder.path().join(name));
     std::fs::create_dir(&scratch).unwrap();
     let remote_path = if installed { Path::new(PROGRAM).parent().unwrap() } else { &scratch };
     let text = format!(
-        "#!/bin/sh\necho \"$@\" > {log:?}\n{prelude}\nwhile [ \"$1\" != -- ]; do shift; \
-         done\nPATH={remote_path:?}:/usr/bin:/bin TMPDIR={scratch:?} SSH_CONNECTION='127.0.0.1 1 127.0.0.1 \
-         22' exec sh -c \"$3\"\n"
+        r#"#!/bin/sh
+        echo "$@" > {log:?}
+        {prelude}
+        while [ "$1" != -- ]; do shift; done
+        PATH={remote_path:?}:/usr/bin:/bin TMPDIR={scratch:?} \
+            SSH_CONNECTION='127.0.0.1 1 127.0.0.1 22' exec sh -c "$3""#
     );
-    // Written by a child, since a descriptor of ours that another test's fork inherits would make it
-    // unrunnable.
-    assert!(
-        std::process::Command::new("sh")
-            .args(["-c", "printf %s \"$0\" > \"$1\"", &text])
-            .arg(&script)
-            .status()
-            .unwrap()
-            .success()
-    );
+    // A child writes the script: if another test's fork inherited our descriptor, exec would give ETXTBSY.
+    let written = run(Command::new("sh").args(["-c", r#"printf %s "$0" > "$1""#, &text]).arg(&script));
+    assert_eq!(written.status, Some(0));
     std::fs::set_permissions(&script, PermissionsExt::from_mode(0o700)).unwrap();
-    let ended =
-        run(rdmakit(&format!("ping -c 3 -d soft --remote-device soft --json {words}"))
-            .env("PATH", folder.path()));
+    let mut ping = rdmakit(&format!("ping -c 3 -d soft --remote-device soft --json {words}"));
+    let ended = run(ping.env("PATH", folder.path()));
     (ended, std::fs::read_to_string(log).unwrap_or_default(), std::fs::read_dir(scratch).unwrap().count())
 }
 

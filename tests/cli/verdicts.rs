@@ -1,5 +1,4 @@
-//! `check`'s verdict on links of a known speed, which the test adapter models. Nothing here says how
-//! fast the program is.
+//! Tests of `check`'s verdict on links of a known speed, which the test adapter models.
 
 use crate::harness::*;
 use rdmakit_test_adapter::{Adapter, Profile};

@@ -1,4 +1,4 @@
-//! Runs a command on the test adapter.
+//! `cargo xtask adapter`: runs a verbs program on the test adapter, a simulated RDMA device.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -20,7 +20,7 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-/// Becomes the command, so that its status and signals are its own.
+/// Replaces this process with the command, so that exit status and signals pass straight through.
 pub fn main(args: Args) -> Result<ExitCode> {
     let launcher = cargo::build_test_adapter()?;
     let error =

@@ -1,4 +1,4 @@
-//! Builds the workspace's executables and says where they are.
+//! Builds the workspace's executables with cargo, and returns their paths.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -21,11 +21,10 @@ pub fn build_debug_rdmakit() -> Result<PathBuf> {
     build(&["build", "--package", "rdmakit"], "bin", "rdmakit")
 }
 
-/// Links with Zig, which has the symbols of every glibc for every architecture.
+/// Builds the packages' program. Zig links it, having the symbols of every glibc for every architecture.
 pub fn build_rdmakit_for(target: &str, glibc: &str) -> Result<PathBuf> {
     let target = format!("{target}.{glibc}");
-    let strip = "--config=profile.release.strip=true";
-    let args = ["zigbuild", "--release", "--locked", strip, "--target", &target, "--package", "rdmakit"];
+    let args = ["zigbuild", "--profile=dist", "--locked", "--target", &target, "--package", "rdmakit"];
     build(&args, "bin", "rdmakit")
 }
 
@@ -37,8 +36,7 @@ pub fn build_fast_test_adapter() -> Result<PathBuf> {
     build(&["build", "--release", "--package", "rdmakit-test-adapter"], "bin", "test-adapter")
 }
 
-/// With the whole workspace's features, here and below, so that what `cargo test --workspace` built is
-/// reused.
+/// Builds an integration test. Tests and examples use `--workspace`, to reuse what `cargo test` built.
 pub fn build_test(test: &str) -> Result<PathBuf> {
     build(&["test", "--no-run", "--workspace"], "test", test)
 }

@@ -4,6 +4,7 @@ mod adapter;
 mod bench;
 mod cargo;
 mod dist;
+mod filter;
 mod lab;
 mod mesh;
 mod tool;

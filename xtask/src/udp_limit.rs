@@ -1,5 +1,5 @@
-//! The most that RoCE v2 over UDP sockets could do on this machine's loopback: two spinning processes,
-//! packets in batches, a window of credits, and no CRC, parsing or copy into place.
+//! `cargo xtask udp-limit`: measures bare UDP on loopback, an upper bound for the soft device. Two spinning
+//! processes send batches of packets under a window of credits, with no CRC, parsing or copy into place.
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
@@ -10,22 +10,22 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::bench::Child;
-use crate::wait::Limit;
+use crate::wait::Timeout;
 
 const PAYLOAD: usize = 4096;
-/// With a base transport header and an ICRC.
+/// The payload with RoCE's base transport header and ICRC.
 const PACKET: usize = PAYLOAD + 16;
 /// As many packets as one datagram of 64 KiB holds.
 const BATCH: usize = 15;
 /// As many batches as fit the receive buffer that Linux allows by default.
 const WINDOW: u32 = 3;
-/// An 8-byte send, and also a credit.
+/// The length of a packet with an 8-byte payload. A credit has this length too.
 const SMALL: usize = 8 + 16;
-const MOST_ROUNDS: u32 = 1_000_000;
+const MAX_ROUNDS: u32 = 1_000_000;
 const WARM_UP: Duration = Duration::from_millis(30);
 const PHASE: Duration = Duration::from_millis(300);
-/// Nothing is sent again, so a lost datagram ends the run.
-const SILENCE: Limit = Limit::new(Duration::from_secs(5));
+/// The longest wait for a datagram. Nothing is retransmitted, so a lost datagram ends the run.
+const RECEIVE_TIMEOUT: Timeout = Timeout::new(Duration::from_secs(5));
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,12 +34,12 @@ pub struct Args {
     answer: Option<u16>,
 }
 
-struct End {
+struct Endpoint {
     socket: UdpSocket,
     buffer: Vec<u8>,
 }
 
-impl End {
+impl Endpoint {
     fn open() -> Result<Self> {
         let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
         socket.set_nonblocking(true)?;
@@ -53,7 +53,7 @@ impl End {
         self.socket.send_to(&self.buffer[..length], to).map(drop).context("sending")
     }
 
-    /// Spins, and looks at the clock too seldom for that to count.
+    /// Spins until a datagram arrives. The clock is read too seldom to affect the figures.
     fn receive(&mut self) -> Result<(usize, SocketAddr)> {
         let mut since = None;
         loop {
@@ -63,13 +63,15 @@ impl End {
                     received => return Ok(received?),
                 }
             }
-            SILENCE.check(*since.get_or_insert_with(Instant::now)).context("waiting for a datagram")?;
+            RECEIVE_TIMEOUT
+                .check(*since.get_or_insert_with(Instant::now))
+                .context("waiting for a datagram")?;
         }
     }
 
-    /// The mean seconds for each datagram of `length`, with `window` of them unanswered.
+    /// Sends datagrams of `length` for `time`, `window` at once, and returns the mean seconds for each.
     fn exchange(&mut self, peer: SocketAddr, length: usize, window: u32, time: Duration) -> Result<f64> {
-        let (start, mut sent, mut answered, mut total) = (Instant::now(), 0, 0, MOST_ROUNDS);
+        let (start, mut sent, mut answered, mut total) = (Instant::now(), 0, 0, MAX_ROUNDS);
         while answered < total {
             while sent < total && sent - answered < window {
                 self.send(length, peer)?;
@@ -84,7 +86,7 @@ impl End {
         Ok(start.elapsed().as_secs_f64() / f64::from(answered))
     }
 
-    /// Gives a credit for each datagram, until an empty one comes.
+    /// Answers each datagram with a credit, until an empty one comes.
     fn answer(&mut self, peer: SocketAddr) -> Result<()> {
         loop {
             self.send(SMALL, peer)?;
@@ -102,7 +104,7 @@ impl End {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    let mut end = End::open()?;
+    let mut end = Endpoint::open()?;
     if let Some(port) = args.answer {
         end.answer((Ipv4Addr::LOCALHOST, port).into())?;
         return Ok(ExitCode::SUCCESS);
@@ -117,7 +119,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn measure(end: &mut End) -> Result<(f64, f64)> {
+fn measure(end: &mut Endpoint) -> Result<(f64, f64)> {
     let (_, peer) = end.receive()?;
     end.exchange(peer, SMALL, 1, WARM_UP)?;
     let round_trip = end.exchange(peer, SMALL, 1, PHASE)?;

@@ -1,4 +1,4 @@
-//! Waiting that ends at a deadline or on Ctrl-C.
+//! Polling loops that end at a timeout or on Ctrl-C.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
@@ -26,18 +26,18 @@ pub fn interrupted() -> bool {
 }
 
 #[derive(Clone, Copy)]
-pub struct Limit {
+pub struct Timeout {
     time: Duration,
     interruptible: bool,
 }
 
-impl Limit {
+impl Timeout {
     pub const fn new(time: Duration) -> Self {
         Self { time, interruptible: true }
     }
 
-    /// A limit that Ctrl-C does not shorten, for steps that clean up after it.
-    pub const fn firm(time: Duration) -> Self {
+    /// A timeout that Ctrl-C does not shorten, for the steps that clean up after Ctrl-C.
+    pub const fn uninterruptible(time: Duration) -> Self {
         Self { time, interruptible: false }
     }
 

@@ -1,23 +1,19 @@
-//! A measured program: timed, waited for under a deadline, and never left behind.
+//! Starts a benchmarked program, times it, collects its output, and kills it on a timeout or on drop.
 
 use std::fs;
-use std::io::Read;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, Stdio};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
-use crate::wait::Limit;
+use crate::tool::{Reader, read_in_background};
+use crate::wait::Timeout;
 
-const PATIENCE: Limit = Limit::new(Duration::from_secs(90));
-
-/// Gives the text, and the moment at which it ended.
-type Reader = JoinHandle<(String, Instant)>;
+const TIMEOUT: Timeout = Timeout::new(Duration::from_secs(90));
 
 pub struct Child {
     label: String,
@@ -29,33 +25,26 @@ pub struct Child {
 pub struct Ended {
     pub stdout: String,
     pub stderr: String,
-    /// Until its output closed, which is exact where a look at its status now and then is not.
+    /// From the start until the program's output closed. Polling the exit status would be less exact.
     pub elapsed: Duration,
 }
 
-fn read(mut pipe: impl Read + Send + 'static) -> Reader {
-    thread::spawn(move || {
-        let mut bytes = Vec::new();
-        let _ = pipe.read_to_end(&mut bytes);
-        (String::from_utf8_lossy(&bytes).into_owned(), Instant::now())
-    })
-}
-
 impl Child {
-    /// In a process group of its own, so that a wrapper's children go with it.
+    /// Starts the program in a process group of its own, so that a wrapper's children are killed with it.
     pub fn start(command: &mut Command) -> Result<Self> {
         let (label, started) = (format!("{command:?}"), Instant::now());
         command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut process = command.spawn().with_context(|| format!("starting {label}"))?;
-        let readers = [process.stdout.take().map(read), process.stderr.take().map(read)];
-        Ok(Self { label, process, started, readers: readers.into_iter().flatten().collect() })
+        let stdout = read_in_background(process.stdout.take().context("no standard output")?);
+        let stderr = read_in_background(process.stderr.take().context("no standard error")?);
+        Ok(Self { label, process, started, readers: vec![stdout, stderr] })
     }
 
-    /// Starts a server and waits until it listens. It never connects, since the peers accept only once.
+    /// Starts a server and waits until it listens, without connecting: perftest and UCX accept only once.
     pub fn serve(command: &mut Command, port: u16) -> Result<Self> {
         let mut server = Self::start(command)?;
         let label = server.label.clone();
-        PATIENCE
+        TIMEOUT
             .until(|| listens(port) || !server.runs())
             .with_context(|| format!("waiting for {label} to listen"))?;
         if !server.runs() {
@@ -69,14 +58,14 @@ impl Child {
         matches!(self.process.try_wait(), Ok(None))
     }
 
-    /// Fails unless the status is 0.
+    /// Waits for the program to end, and fails unless its status is 0.
     pub fn wait(mut self) -> Result<Ended> {
-        let status = PATIENCE
+        let status = TIMEOUT
             .until(|| self.readers.iter().all(Reader::is_finished))
-            .and_then(|()| PATIENCE.poll(|| Ok(self.process.try_wait()?)))
+            .and_then(|()| TIMEOUT.poll(|| Ok(self.process.try_wait()?)))
             .with_context(|| format!("waiting for {}", self.label))?;
         let mut next = || self.readers.remove(0).join().map_err(|_| anyhow!("a reader panicked"));
-        let ((stdout, closed), (stderr, also_closed)) = (next()?, next()?);
+        let ((stdout, closed), (stderr, also_closed)) = (next()??, next()??);
         ensure!(status.success(), "{}: {status}\n{stdout}{stderr}", self.label);
         Ok(Ended { stdout, stderr, elapsed: closed.max(also_closed) - self.started })
     }
@@ -84,7 +73,7 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        // Once it is reaped, its number may be another's.
+        // A reaped process's id may have been reused, so only a running one is signalled.
         if self.runs() {
             let _ = killpg(Pid::from_raw(self.process.id() as i32), Signal::SIGKILL);
             let _ = self.process.wait();

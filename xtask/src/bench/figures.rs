@@ -1,9 +1,9 @@
-//! Reads figures out of what the programs print. Anything unexpected is an error, and never a zero.
+//! Parses figures from the output of rdmakit, perftest and UCX. Unexpected output is an error, never a zero.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-/// Of `rdmakit --json`.
+/// The `results` of an `rdmakit --json` report. Fails if any run was cut short.
 pub fn results(stdout: &str) -> Result<Vec<Value>> {
     let report: Value = serde_json::from_str(stdout).with_context(|| format!("no report in {stdout}"))?;
     let results = report["results"].as_array().with_context(|| format!("no results in {stdout}"))?;
@@ -21,7 +21,7 @@ pub fn rdmakit(stdout: &str, key: &str) -> Result<f64> {
     member(&results[0], key)
 }
 
-/// The fifth column of the line for `size`, under a heading that must have `name`.
+/// The fifth column of perftest's row for `size`, in the table whose heading contains `name`.
 fn perftest(stdout: &str, name: &str, size: u32) -> Result<f64> {
     let size = size.to_string();
     let lines = stdout.lines().skip_while(|line| !line.contains(name));
@@ -34,12 +34,12 @@ pub fn perftest_mpps(stdout: &str, size: u32) -> Result<f64> {
     perftest(stdout, "MsgRate[Mpps]", size)
 }
 
-/// The median. perftest prints half the round trip of a write or a send.
+/// The median round trip. perftest prints half the round trip of a write or a send.
 pub fn perftest_round_trip_us(stdout: &str, size: u32) -> Result<f64> {
     Ok(2.0 * perftest(stdout, "t_typical[usec]", size)?)
 }
 
-/// Of `ucx_perftest -f -v`.
+/// The column `name` in the CSV that `ucx_perftest -f -v` prints.
 fn ucx(stdout: &str, name: &str) -> Result<f64> {
     let mut lines = stdout.lines().skip_while(|line| !line.contains(name));
     let column = lines.next().and_then(|heading| heading.split(',').position(|field| field.trim() == name));
@@ -51,17 +51,17 @@ pub fn ucx_mpps(stdout: &str) -> Result<f64> {
     Ok(ucx(stdout, "overall_mr")? / 1e6)
 }
 
-/// The mean. UCX prints half the round trip too.
+/// The mean round trip. UCX prints half the round trip.
 pub fn ucx_round_trip_us(stdout: &str) -> Result<f64> {
     Ok(2.0 * ucx(stdout, "overall_lat")?)
 }
 
-/// The peers' own bandwidth columns differ in their units, so their message rates are used.
+/// Bandwidth from a message rate. perftest's and UCX's own bandwidth columns differ in their units.
 pub fn gbps(mpps: f64, size: u32) -> f64 {
     mpps * f64::from(size) * 8e-3
 }
 
-/// From a line `NAME FIGURE`.
+/// The figure on the line of the form `NAME FIGURE`.
 pub fn named(stdout: &str, name: &str) -> Result<f64> {
     let figure = stdout.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
     figure.with_context(|| format!("no {name} in {stdout}"))

@@ -1,4 +1,4 @@
-//! From runs to medians, ratios and verdicts, as Markdown.
+//! Turns a row's samples into medians, a ratio and a verdict, as cells of a Markdown table.
 
 use std::fmt::{self, Display};
 
@@ -10,12 +10,12 @@ pub const HEADING: &str = "\
 pub struct Sample {
     pub value: f64,
     /// Why the run misses its target whatever the ratio.
-    pub flaw: Option<String>,
+    pub inaccuracy: Option<String>,
 }
 
 impl From<f64> for Sample {
     fn from(value: f64) -> Self {
-        Self { value, flaw: None }
+        Self { value, inaccuracy: None }
     }
 }
 
@@ -24,7 +24,7 @@ pub enum Target {
     AtLeast(f64),
     AtMost(f64),
     Below,
-    /// The ratio is turned over: the peer's time divided by ours.
+    /// The peer's time divided by rdmakit's is at least this.
     Sooner(f64),
     /// Our median is no lower than the peer's lowest run.
     LevelOrMore,
@@ -66,7 +66,7 @@ impl Spread {
     }
 }
 
-/// The cells from our figure on. Each side has at least one run.
+/// A row's cells from the "rdmakit" column on. `ours` and `theirs` must not be empty.
 pub fn cells(unit: &str, ours: &[Sample], peer: &str, theirs: &[Sample], target: Target) -> String {
     let (our, their) = (Spread::of(ours), Spread::of(theirs));
     let ratio = match target {
@@ -80,9 +80,9 @@ pub fn cells(unit: &str, ours: &[Sample], peer: &str, theirs: &[Sample], target:
         Target::LevelOrMore => our.median >= their.least,
         Target::LevelOrLess => our.median <= their.most,
     };
-    let flaws: Vec<_> = ours.iter().filter_map(|sample| sample.flaw.as_ref()).collect();
-    let result = match flaws.first() {
-        Some(flaw) => format!("MISSED: {} of {} runs {flaw}", flaws.len(), ours.len()),
+    let inaccuracies: Vec<_> = ours.iter().filter_map(|sample| sample.inaccuracy.as_ref()).collect();
+    let result = match inaccuracies.first() {
+        Some(inaccuracy) => format!("MISSED: {} of {} runs {inaccuracy}", inaccuracies.len(), ours.len()),
         None => if met { "met" } else { "MISSED" }.into(),
     };
     format!("{} | {peer} | {} | {ratio:.3} | {target} | {result}", our.show(unit), their.show(unit))
@@ -122,7 +122,7 @@ mod tests {
 
     #[test]
     fn a_wrong_figure_misses_however_soon_it_came() {
-        let ours = [Sample { value: 1.0, flaw: Some("off".into()) }];
+        let ours = [Sample { value: 1.0, inaccuracy: Some("off".into()) }];
         let line = cells("s", &ours, "peer", &[100.0.into()], Target::Sooner(5.0));
         assert!(line.ends_with("MISSED: 1 of 1 runs off"), "{line}");
     }

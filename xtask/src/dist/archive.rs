@@ -1,4 +1,4 @@
-//! Packs the staged files, which lie in `usr` of the stage.
+//! Packs the files under the staging directory's `usr` into a tarball and a Debian package.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,14 +12,14 @@ use super::{GLIBC, VERSION};
 use crate::cargo;
 use crate::tool::Tool;
 
-/// For unpacking into `/usr/local`.
+/// Makes the tarball, which is to be unpacked into `/usr/local`.
 pub fn tarball(stage: &Path, architecture: Architecture, out: &Path) -> Result<PathBuf> {
     let name = format!("rdmakit-{VERSION}-{}-linux", architecture.kernel);
     let (top, file) = (stage.join(&name), out.join(format!("{name}.tar.gz")));
     Command::new("cp").arg("-a").arg(stage.join("usr")).arg(&top).quick()?;
     let unit = fs::read_to_string(top.join(UNIT))?;
     put(&top.join(UNIT), unit.replace("=/usr/bin/rdmakit", "=/usr/local/bin/rdmakit"))?;
-    // With no directories among its members, it leaves the modes and links of existing ones alone.
+    // List no directories, so that unpacking leaves the modes and links of existing ones alone.
     let members = Command::new("find").current_dir(stage).args([&name, "!", "-type", "d"]).quick()?;
     let mut members: Vec<_> = members.lines().collect();
     members.sort_unstable();
@@ -30,7 +30,7 @@ pub fn tarball(stage: &Path, architecture: Architecture, out: &Path) -> Result<P
     Ok(file)
 }
 
-/// Rearranges the stage as Debian wants it.
+/// Makes the Debian package. This rearranges `stage`, so the tarball must be made first.
 pub fn deb(stage: &Path, architecture: Architecture, out: &Path) -> Result<PathBuf> {
     let (usr, source) = (stage.join("usr"), cargo::workspace().join("packaging/debian"));
     Command::new("gzip").arg("-9nr").arg(usr.join("share/man")).quick()?;
@@ -60,7 +60,7 @@ pub fn deb(stage: &Path, architecture: Architecture, out: &Path) -> Result<PathB
     Ok(file)
 }
 
-/// From the variables that Debian's own tools read.
+/// The package's maintainer, from the variables that Debian's own tools read.
 fn maintainer() -> String {
     let name = env::var("DEBFULLNAME").unwrap_or_else(|_| "The rdmakit contributors".into());
     env::var("DEBEMAIL").map_or(name.clone(), |address| format!("{name} <{address}>"))

@@ -1,4 +1,4 @@
-//! What a program asks of the host that runs it.
+//! Reads a program's ELF file for its architecture and the glibc versions that it needs.
 
 use std::collections::BTreeSet;
 
@@ -10,12 +10,12 @@ use object::read::elf::FileHeader;
 #[derive(Clone, Copy, Debug)]
 pub struct Architecture {
     pub target: &'static str,
-    /// As `uname -m` gives it.
+    /// The name that `uname -m` prints.
     pub kernel: &'static str,
     pub debian: &'static str,
 }
 
-/// The program's architecture, unless it needs a glibc later than `glibc`.
+/// Returns the program's architecture. Fails if the program needs a glibc later than `glibc`.
 pub fn check(image: &[u8], glibc: &str) -> Result<Architecture> {
     let header = FileHeader64::<Endianness>::parse(image).context("not a 64-bit ELF file")?;
     let endian = header.endian()?;
@@ -45,7 +45,7 @@ pub fn check(image: &[u8], glibc: &str) -> Result<Architecture> {
     Ok(found.filter(|_| endian == Endianness::Little).context("its architecture has no package name here")?.1)
 }
 
-/// A need that is no number, such as `GLIBC_ABI_DT_RELR`, counts as too new.
+/// Whether `glibc` has the symbol version `need`. One with no number (`GLIBC_ABI_DT_RELR`) is too new.
 fn provides(glibc: &str, need: &str) -> bool {
     let numbers = |text: &str| text.split('.').map(|part| part.parse().ok()).collect::<Option<Vec<u32>>>();
     need.strip_prefix("GLIBC_")

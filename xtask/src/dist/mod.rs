@@ -1,4 +1,4 @@
-//! Makes the tarball and the Debian package. See `docs/install.md`.
+//! `cargo xtask dist`: makes the tarball and the Debian package. See docs/install.md.
 
 mod archive;
 mod elf;
@@ -16,9 +16,9 @@ use serde_json::Value;
 use crate::cargo;
 use crate::tool::Tool;
 
-/// RHEL 8's, the oldest that clusters run.
+/// The oldest glibc that the packages run on. It is RHEL 8's, the oldest that clusters use.
 const GLIBC: &str = "2.28";
-/// The whole workspace has one version.
+/// rdmakit's version, which xtask shares with the whole workspace.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(clap::Args)]

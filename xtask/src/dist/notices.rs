@@ -1,4 +1,4 @@
-//! The licences of the crates that are linked in, which ask to travel with the program.
+//! Collects the licence texts of the crates linked into rdmakit, which must ship with the program.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -11,13 +11,13 @@ use crate::cargo;
 use crate::tool::Tool;
 
 pub fn gather(metadata: &Value, target: &str) -> Result<String> {
-    // The metadata's own graph has the features of the whole workspace and its tests.
+    // Ask `cargo tree`, since the graph in `metadata` has the features of the whole workspace and its tests.
     let linked = cargo::command()
         .args(["tree", "--locked", "--package=rdmakit", "--edges=normal,no-proc-macro", "--prefix=none"])
         .args(["--target", target])
         .slow()?;
     let linked: BTreeSet<_> = linked.lines().map(|line| line.trim_end_matches(" (*)")).collect();
-    let mut holders = BTreeMap::<String, Vec<String>>::new();
+    let mut by_licence = BTreeMap::<String, Vec<String>>::new();
     for package in metadata["packages"].as_array().context("no packages")? {
         let field = |name: &str| package[name].as_str().unwrap_or_default();
         let crate_name = format!("{} v{}", field("name"), field("version"));
@@ -26,12 +26,13 @@ pub fn gather(metadata: &Value, target: &str) -> Result<String> {
             let texts = licences(Path::new(field("manifest_path")).parent().context("no manifest")?)?;
             ensure!(!texts.is_empty(), "{crate_name} has no licence file");
             for text in texts {
-                holders.entry(text).or_default().push(format!("{crate_name} ({})", field("license")));
+                by_licence.entry(text).or_default().push(format!("{crate_name} ({})", field("license")));
             }
         }
     }
     let rule = "=".repeat(80);
-    let entries = holders.iter().map(|(text, crates)| format!("\n{rule}\n{}\n\n{text}\n", crates.join("\n")));
+    let entries =
+        by_licence.iter().map(|(text, crates)| format!("\n{rule}\n{}\n\n{text}\n", crates.join("\n")));
     let head = "rdmakit contains Rust's standard library (MIT OR Apache-2.0) and the crates below.\n";
     Ok(head.to_owned() + &entries.collect::<String>())
 }

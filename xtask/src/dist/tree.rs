@@ -1,4 +1,4 @@
-//! The files that both packages install, below a prefix.
+//! Lays out the files that both packages install: program, service, links, manual pages and docs.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -13,15 +13,15 @@ use crate::tool::Tool;
 pub const UNIT: &str = "lib/systemd/system/rdmakit.service";
 pub const ZSH_COMPLETION: &str = "share/zsh/site-functions/_rdmakit";
 
-/// `generator` is a build of the program that runs on this machine.
+/// Writes the files below `prefix`. `generator` is an rdmakit that can run on this machine.
 pub fn lay_out(prefix: &Path, program: &[u8], generator: &Path, notices: &str) -> Result<()> {
     let source = cargo::workspace();
     put_program(&prefix.join("bin/rdmakit"), program)?;
     put(&prefix.join(UNIT), fs::read(source.join("packaging/rdmakit.service"))?)?;
 
-    // Off PATH, so that they neither replace nor hide perftest. Relative, so that any prefix will do.
+    // Links named as perftest's commands: off PATH so as not to hide perftest, and relative for any prefix.
     let compat = prefix.join("lib/rdmakit/compat");
-    // Its advice on PATH is not for this directory.
+    // Setting PATH silences `link`'s advice to add the directory to it.
     Command::new(generator).arg("link").arg(&compat).env("PATH", &compat).quick()?;
     for link in fs::read_dir(&compat)?.collect::<Result<Vec<_>, _>>()? {
         fs::remove_file(link.path())?;
@@ -37,7 +37,7 @@ pub fn lay_out(prefix: &Path, program: &[u8], generator: &Path, notices: &str) -
         put(&prefix.join(place), Command::new(generator).args(["completions", shell]).quick()?)?;
     }
 
-    // Laid out as in the checkout, so that the links between them hold.
+    // The docs keep the checkout's layout, so that the links between them work.
     let doc = prefix.join("share/doc/rdmakit");
     let mut pages = ["README.md", "LICENSE-MIT", "LICENSE-APACHE"].map(|name| source.join(name)).to_vec();
     for entry in fs::read_dir(source.join("docs"))? {

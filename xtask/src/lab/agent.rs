@@ -1,4 +1,5 @@
-//! Runs in each node and executes the commands that arrive. A command never outlives its connection.
+//! The server that runs on each lab node and executes the scenarios' shell commands. A command is killed when
+//! its connection closes.
 
 use std::io::{self, PipeReader, Read};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -17,12 +18,12 @@ use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
 use super::wire::Message;
-use crate::wait::{self, Limit};
+use crate::wait::{self, Timeout};
 
-/// Long, since an emulated guest pays for every wake-up.
+/// The poll timeout. It is long, since every wake-up is costly in an emulated guest.
 const IDLE_MS: u16 = 500;
-const STALL: Duration = Duration::from_secs(60);
-const GROUP_EXIT: Limit = Limit::firm(Duration::from_secs(2));
+const IO_TIMEOUT: Duration = Duration::from_secs(60);
+const GROUP_EXIT: Timeout = Timeout::uninterruptible(Duration::from_secs(2));
 /// A pipe's capacity, so that one read empties it.
 const CHUNK: usize = 64 << 10;
 
@@ -51,7 +52,7 @@ struct Stream {
 }
 
 impl Stream {
-    /// Returns whether the pipe is still open.
+    /// Sends the client one read's worth of output. Returns whether the pipe is still open.
     fn forward(&mut self, client: &TcpStream) -> io::Result<bool> {
         let mut bytes = vec![0; CHUNK];
         let count = self.pipe.read(&mut bytes)?;
@@ -63,8 +64,8 @@ impl Stream {
 
 fn session(client: &TcpStream) -> Result<()> {
     client.set_nodelay(true)?;
-    client.set_read_timeout(Some(STALL))?;
-    client.set_write_timeout(Some(STALL))?;
+    client.set_read_timeout(Some(IO_TIMEOUT))?;
+    client.set_write_timeout(Some(IO_TIMEOUT))?;
     let Message::Run { directory, command } = Message::read(client)? else { bail!("expected a command") };
     let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
     let mut child = Command::new("bash")
@@ -83,7 +84,7 @@ fn session(client: &TcpStream) -> Result<()> {
     // The shell is not reaped yet, so its id cannot have passed to another group.
     let _ = killpg(group, Signal::SIGKILL);
     let status = child.wait()?;
-    // The next command may want a port that one of these still holds.
+    // Wait for the group to go, since the next command may want a port that one of its processes holds.
     let _ = GROUP_EXIT.until(|| killpg(group, None).is_err());
     supervised?;
     for stream in &mut streams {
@@ -98,7 +99,7 @@ fn session(client: &TcpStream) -> Result<()> {
 /// Passes output and signals along until the shell ends, the client leaves or the agent is stopped.
 fn supervise(client: &TcpStream, group: Pid, streams: &mut Vec<Stream>) -> Result<()> {
     Message::Started { pid: group.as_raw() }.write(client)?;
-    // The output pipes cannot tell of the end: a daemon may keep them open.
+    // `ended` closes when the shell exits. The output pipes may not, since a daemon can keep them open.
     let (ended, alive) = io::pipe()?;
     thread::spawn(move || {
         while waitid(Id::Pid(group), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT) == Err(Errno::EINTR) {}

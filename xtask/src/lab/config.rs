@@ -1,4 +1,4 @@
-//! What a lab is made of, and where it keeps its files.
+//! A lab's fixed settings: its QEMU and kernel, its nodes' addresses, and where it keeps its files.
 
 use std::fs::{self, DirBuilder};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -9,7 +9,7 @@ use std::{env, fmt};
 use anyhow::{Context, Result, ensure};
 use nix::unistd::geteuid;
 
-/// All that depends on the processor. Guests have this machine's, since they run its programs.
+/// The settings for one architecture. Guests have this machine's, since they run its programs.
 pub struct Arch {
     name: &'static str,
     pub qemu: &'static str,
@@ -47,14 +47,14 @@ impl Arch {
 
 #[derive(Clone)]
 pub struct Config {
-    /// Also the name of the network namespace.
+    /// The lab's name, which its network namespace has too.
     pub name: String,
     pub arch: &'static Arch,
     /// The guests' root filesystem.
     pub root: PathBuf,
     /// An unpacked `linux-image` package.
     pub kernel: PathBuf,
-    /// Logs, process ids and the boot image. It exists only while the lab does.
+    /// The folder for logs, process ids and the boot image. It exists only while the lab does.
     pub state: PathBuf,
     pub lock: PathBuf,
 }
@@ -79,7 +79,7 @@ impl Config {
         })
     }
 
-    /// With guests that run a Debian release of their own, which is cached beside the labs.
+    /// Makes the guests boot Debian `release`, cached beside the labs, rather than this machine's system.
     pub fn on(self, release: &str) -> Self {
         let cached = |what: &str| self.state.with_file_name(format!("{release}.{what}"));
         Self { root: cached("root"), kernel: cached("kernel"), ..self }
@@ -145,7 +145,7 @@ impl fmt::Display for Role {
     }
 }
 
-/// The value is the digit in `eth0`, `br0` and `a0`.
+/// One of the lab's two networks. The value is the digit in `eth0`, `br0` and `a0`.
 #[derive(Clone, Copy)]
 pub enum Net {
     Rdma = 0,

@@ -1,4 +1,4 @@
-//! A process that outlives the command that started it: a guest's QEMU, or the host's agent.
+//! Starts and stops the lab's background processes (each guest's QEMU, the host's agent) through pid files.
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
@@ -11,9 +11,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::config::{Config, Role};
-use crate::wait::Limit;
+use crate::wait::Timeout;
 
-const STOP: Limit = Limit::firm(Duration::from_secs(10));
+const STOP: Timeout = Timeout::uninterruptible(Duration::from_secs(10));
 
 pub struct Daemon {
     record: PathBuf,
@@ -30,11 +30,11 @@ impl Daemon {
 
     pub fn start(&self, mut command: Command) -> Result<()> {
         let log = File::create(&self.log)?;
-        // In a group of its own, Ctrl-C leaves it running while faults are undone.
+        // A process group of its own keeps the daemon alive through Ctrl-C, while faults are undone.
         command.process_group(0).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         let mut child = command.spawn().with_context(|| format!("starting {command:?}"))?;
         let pid = child.id();
-        let recorded = fs::write(&self.record, format!("{pid} {}", birth(pid).unwrap_or_default()));
+        let recorded = fs::write(&self.record, format!("{pid} {}", start_time(pid).unwrap_or_default()));
         if recorded.is_err() {
             child.kill()?;
         }
@@ -64,14 +64,14 @@ impl Daemon {
 
     fn pid(&self) -> Option<Pid> {
         let record = fs::read_to_string(&self.record).ok()?;
-        let (pid, born) = record.split_once(' ')?;
+        let (pid, started) = record.split_once(' ')?;
         let pid = pid.parse().ok()?;
-        (birth(pid)? == born).then_some(Pid::from_raw(pid.try_into().ok()?))
+        (start_time(pid)? == started).then_some(Pid::from_raw(pid.try_into().ok()?))
     }
 }
 
 /// When a live process started, which tells it from a later one with the same id.
-fn birth(pid: u32) -> Option<String> {
+fn start_time(pid: u32) -> Option<String> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
     let (state, start_time) = (fields.next()?, fields.nth(18)?);

@@ -42,7 +42,7 @@ pub(super) fn install(arch: &Arch) -> Result<()> {
     install_packages([PACKAGES, &[arch.qemu_package]].concat(), &[arch.qemu])
 }
 
-/// Their services are not started. On a system without `apt-get`, it is enough that `programs` are there.
+/// Installs packages without starting their services. Without `apt-get`, checks that `programs` exist.
 pub fn install_packages(mut missing: Vec<&str>, programs: &[&str]) -> Result<()> {
     if !on_path("apt-get") {
         let names = missing.join(" ");
@@ -66,7 +66,7 @@ pub fn install_packages(mut missing: Vec<&str>, programs: &[&str]) -> Result<()>
     Ok(())
 }
 
-/// Debian asks this program before it starts a service. A machine that has one keeps its own.
+/// Keeps Debian from starting services until dropped, through `policy-rc.d`. An existing one is left alone.
 struct NoServices;
 
 impl NoServices {
@@ -100,15 +100,10 @@ pub(super) fn bootstrap(release: &str, root: &Path) -> Result<()> {
     let mirror = mirrors.lines().next().context("apt knows no Debian mirror")?;
     eprintln!("installing Debian {release} as {}", root.display());
     let staging = root.with_extension(format!("partial{}", process::id()));
-    // In a mount namespace of its own, so that nothing it mounts is left behind after a failure.
+    // A mount namespace of its own keeps debootstrap from leaving mounts behind after a failure.
     let installed = Command::new("unshare")
-        .args([
-            "--mount",
-            "debootstrap",
-            "--variant=minbase",
-            &format!("--include={GUEST_PACKAGES}"),
-            release,
-        ])
+        .args(["--mount", "debootstrap", "--variant=minbase"])
+        .args([&format!("--include={GUEST_PACKAGES}"), release])
         .arg(&staging)
         .arg(mirror)
         .slow()
@@ -119,8 +114,7 @@ pub(super) fn bootstrap(release: &str, root: &Path) -> Result<()> {
     installed
 }
 
-/// Unpacks the kernel of the system in `root` as `kernel`, unless that exists. The package is never
-/// installed.
+/// Unpacks, without installing, the kernel of the system in `root` as `kernel`, unless that exists.
 pub(super) fn fetch_kernel(arch: &Arch, root: &Path, kernel: &Path) -> Result<()> {
     if kernel.exists() {
         return Ok(());
@@ -143,7 +137,7 @@ pub(super) fn fetch_kernel(arch: &Arch, root: &Path, kernel: &Path) -> Result<()
 }
 
 fn unpack_kernel(arch: &Arch, root: &Path, staging: &Path) -> Result<()> {
-    // This machine's apt and its settings, with that system's sources.
+    // Use this machine's apt and its settings, with the sources of the system in `root`.
     let within = [format!("-oDir={}", root.display())];
     apt_get().args(&within).arg("update").slow()?;
     let depends = Command::new("apt-cache")

@@ -11,7 +11,7 @@ use super::config::{Config, Net, Role};
 use super::network;
 use crate::tool::Tool;
 
-/// Enough to mount the root filesystem, which supplies the other modules.
+/// The kernel modules needed to mount the root filesystem, which supplies the others.
 const EARLY_MODULES: &[&str] = &["virtio_pci", "virtio_net", "9pnet_virtio", "9p", "overlay"];
 
 pub fn kernel_version(kernel: &Path) -> Result<String> {
@@ -38,7 +38,7 @@ pub fn build_initramfs(config: &Config) -> Result<()> {
     Ok(fs::remove_dir_all(tree)?)
 }
 
-/// Numbers the files, so that their alphabetical order puts each after its dependencies.
+/// Copies [`EARLY_MODULES`], numbered so that alphabetical order puts each after its dependencies.
 fn copy_early_modules(kernel: &Path, to: &Path) -> Result<()> {
     fs::create_dir(to)?;
     let plan = Command::new("modprobe")

@@ -11,9 +11,9 @@ use clap::ValueEnum;
 use super::config::{Config, Role};
 use super::daemon::Daemon;
 use super::{image, network};
-use crate::wait::{self, Limit};
+use crate::wait::{self, Timeout};
 
-const BOOT: Limit = Limit::new(Duration::from_secs(120));
+const BOOT: Timeout = Timeout::new(Duration::from_secs(120));
 /// On a busy machine, an emulated processor now and then starts without its timer, and the guest hangs.
 const BOOT_ATTEMPTS: u32 = 3;
 
@@ -22,7 +22,7 @@ pub fn is_up(config: &Config) -> bool {
         && Role::value_variants().iter().all(|&role| Daemon::of(config, role).is_running())
 }
 
-/// The sole right to change a lab. Dropping it takes down a lab that it booted.
+/// An exclusive lock on a lab. Dropping it takes the lab down, if it was booted through this lock.
 pub struct Instance {
     config: Config,
     booted_here: bool,
@@ -36,8 +36,8 @@ impl Instance {
         lock.try_lock().with_context(|| format!("lab {name} is in use; wait, or choose another --name"))?;
         ensure!(
             config.state.exists() || !network::exists(name),
-            "network namespace {name} exists, but {} does not, so it is not this lab's; choose another \
-             --name",
+            "network namespace {name} exists, but {} does not, so it is not this lab's; \
+             choose another --name",
             config.state.display()
         );
         Ok(Self { config, booted_here: false, _lock: lock })
@@ -47,10 +47,8 @@ impl Instance {
         for _ in 1..BOOT_ATTEMPTS {
             match self.boot_once() {
                 Err(error) if !wait::interrupted() => {
-                    eprintln!(
-                        "booting again, since {}",
-                        error.to_string().lines().next().unwrap_or_default()
-                    );
+                    let reason = error.to_string();
+                    eprintln!("booting again, since {}", reason.lines().next().unwrap_or_default());
                 }
                 outcome => return outcome,
             }
@@ -98,7 +96,7 @@ impl Instance {
         Ok(agent)
     }
 
-    /// A guest starts its agent last, so one that answers is ready.
+    /// Waits for a node to boot. A guest starts its agent last, so one that answers is ready.
     fn wait_for(&self, role: Role) -> Result<()> {
         let daemon = Daemon::of(&self.config, role);
         BOOT.poll(|| {

@@ -1,4 +1,4 @@
-//! A command that runs on a node, and what it leaves behind.
+//! A shell command on a lab node, as a scenario sees it: `Background` while it runs, then its `Output`.
 
 use std::io::{self, Write};
 use std::net::{Shutdown, TcpStream};
@@ -12,14 +12,14 @@ use serde_json::Value;
 
 use super::wire::Message;
 use crate::cargo;
-use crate::wait::{Limit, TICK};
+use crate::wait::{TICK, Timeout};
 
-const KILL: Limit = Limit::firm(Duration::from_secs(10));
+const KILL: Timeout = Timeout::uninterruptible(Duration::from_secs(10));
 /// Keeps a command that prints without end from filling this machine's memory.
-const MOST_OUTPUT: usize = 256 << 20;
+const MAX_OUTPUT: usize = 256 << 20;
 
 pub struct Output {
-    /// As a shell gives it: 128 plus the number of the signal, if one ended the command.
+    /// The exit status, or 128 plus the signal's number if a signal ended the command.
     pub status: i32,
     pub stdout: String,
     pub stderr: String,
@@ -66,7 +66,7 @@ fn transcript(stdout: &str, stderr: &str) -> String {
 /// A running command. Dropping it kills the command's process group and waits until that is gone.
 pub struct Background {
     label: String,
-    limit: Limit,
+    limit: Timeout,
     agent: TcpStream,
     messages: Receiver<(Message, Instant)>,
     started: Instant,
@@ -77,7 +77,7 @@ pub struct Background {
 }
 
 impl Background {
-    pub(super) fn start(agent: TcpStream, label: String, command: &str, limit: Limit) -> Result<Self> {
+    pub(super) fn start(agent: TcpStream, label: String, command: &str, limit: Timeout) -> Result<Self> {
         agent.set_nodelay(true)?;
         agent.set_write_timeout(Some(Duration::from_secs(10)))?;
         let started = Instant::now();
@@ -86,11 +86,11 @@ impl Background {
         let messages = receive_in_background(agent.try_clone()?);
         let (stdout, stderr) = Default::default();
         let mut job = Self { label, limit, agent, messages, started, pid: None, stdout, stderr, end: None };
-        job.pump(limit, "start", |job| Ok(job.pid))?;
+        job.receive_until(limit, "start", |job| Ok(job.pid))?;
         Ok(job)
     }
 
-    /// The id on its node: the program's for a simple command, otherwise the shell's.
+    /// The process id on the node: the program's for a simple command, otherwise the shell's.
     pub fn pid(&self) -> i32 {
         self.pid.expect("start waits for the id")
     }
@@ -104,14 +104,14 @@ impl Background {
 
     /// Waits for the end. The node's deadline counts from this call.
     pub fn wait(mut self) -> Result<Output> {
-        let (status, ended) = self.pump(self.limit, "end", |job| Ok(job.end))?;
+        let (status, ended) = self.receive_until(self.limit, "end", |job| Ok(job.end))?;
         let (stdout, stderr) = self.text();
         Ok(Output { status, stdout, stderr, elapsed: ended - self.started, label: self.label.clone() })
     }
 
     /// Waits for a whole line that holds `text`, on either stream, and returns it.
     pub fn wait_for_line(&mut self, text: &str) -> Result<String> {
-        self.pump(self.limit, &format!("print {text:?}"), |job| {
+        self.receive_until(self.limit, &format!("print {text:?}"), |job| {
             let (stdout, stderr) = job.text();
             let mut lines = stdout.split_inclusive('\n').chain(stderr.split_inclusive('\n'));
             Ok(lines
@@ -122,7 +122,7 @@ impl Background {
 
     /// Waits for `probe` to succeed, and gives up at once if this command ends first.
     pub(super) fn wait_for_probe(&mut self, goal: &str, mut probe: Self) -> Result<()> {
-        self.pump(self.limit, goal, |_| {
+        self.receive_until(self.limit, goal, |_| {
             while probe.receive(Duration::ZERO)? {}
             Ok(probe.end)
         })?;
@@ -131,7 +131,7 @@ impl Background {
 
     /// Copies the output to this process's streams as it comes, and returns the status.
     pub(super) fn relay(mut self) -> Result<u8> {
-        let (status, _) = self.pump(self.limit, "end", |job| {
+        let (status, _) = self.receive_until(self.limit, "end", |job| {
             io::stdout().write_all(&std::mem::take(&mut job.stdout))?;
             io::stdout().flush()?;
             io::stderr().write_all(&std::mem::take(&mut job.stderr))?;
@@ -140,10 +140,10 @@ impl Background {
         Ok(status.try_into()?)
     }
 
-    /// Takes in messages until `reached` gives a value. An error carries the output so far.
-    fn pump<T>(
+    /// Receives the agent's messages until `reached` gives a value. An error carries the output so far.
+    fn receive_until<T>(
         &mut self,
-        limit: Limit,
+        limit: Timeout,
         goal: &str,
         mut reached: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<T> {
@@ -164,16 +164,16 @@ impl Background {
         })
     }
 
-    /// Returns whether a message came.
-    fn receive(&mut self, patience: Duration) -> Result<bool> {
-        match self.messages.recv_timeout(patience) {
+    /// Handles one message from the agent. Returns whether one came within `timeout`.
+    fn receive(&mut self, timeout: Duration) -> Result<bool> {
+        match self.messages.recv_timeout(timeout) {
             Ok((Message::Started { pid }, _)) => self.pid = Some(pid),
             Ok((Message::Stdout(bytes), _)) => self.stdout.extend(bytes),
             Ok((Message::Stderr(bytes), _)) => self.stderr.extend(bytes),
             Ok((Message::Exited { status }, at)) => self.end = Some((status, at)),
             Ok((message, _)) => bail!("the agent sent {message:?}"),
             Err(RecvTimeoutError::Disconnected) if self.end.is_none() => {
-                bail!("the node hung up, or the output passed {} MiB", MOST_OUTPUT >> 20)
+                bail!("the node hung up, or the output passed {} MiB", MAX_OUTPUT >> 20)
             }
             Err(_) => return Ok(false),
         }
@@ -188,13 +188,13 @@ impl Background {
 impl Drop for Background {
     fn drop(&mut self) {
         if self.end.is_none() && self.signal(Signal::SIGKILL).is_ok() {
-            let _ = self.pump(KILL, "die", |job| Ok(job.end));
+            let _ = self.receive_until(KILL, "die", |job| Ok(job.end));
         }
         let _ = self.agent.shutdown(Shutdown::Both);
     }
 }
 
-/// Reads all the time, so that a server whose output nobody waits for never blocks on it.
+/// Reads the agent's messages on a thread, so that a server whose output nobody waits for never blocks.
 fn receive_in_background(agent: TcpStream) -> Receiver<(Message, Instant)> {
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || {
@@ -203,7 +203,7 @@ fn receive_in_background(agent: TcpStream) -> Receiver<(Message, Instant)> {
             if let Message::Stdout(bytes) | Message::Stderr(bytes) = &message {
                 total += bytes.len();
             }
-            if total > MOST_OUTPUT || sender.send((message, Instant::now())).is_err() {
+            if total > MAX_OUTPUT || sender.send((message, Instant::now())).is_err() {
                 break;
             }
         }

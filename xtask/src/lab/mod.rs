@@ -1,4 +1,4 @@
-//! Two virtual machines with kernel Soft-RoCE, and the scenarios that run on them. See docs/lab.md.
+//! `cargo xtask lab`: runs test scenarios on two virtual machines with kernel Soft-RoCE. See docs/lab.md.
 
 mod agent;
 mod config;
@@ -23,8 +23,8 @@ use clap::{Subcommand, ValueEnum};
 
 use self::config::{Config, Role};
 pub use self::instance::Instance;
-pub use self::node::Lab;
 use self::node::Node;
+pub use self::node::{Lab, nft_rule};
 use crate::cargo;
 
 #[derive(clap::Args)]
@@ -101,16 +101,12 @@ fn run_scenarios(args: &Args) -> Result<ExitCode> {
 
 impl Software {
     fn start(&self, name: &str) -> Result<(Instance, Lab)> {
-        start_on(name, self.debian_13, || self.program.clone().map_or_else(cargo::build_rdmakit, Ok))
+        start(name, self.debian_13, || self.program.clone().map_or_else(cargo::build_rdmakit, Ok))
     }
 }
 
 /// Boots the lab unless it is up, and installs the program that `rdmakit` gives.
-pub fn start(name: &str, rdmakit: impl FnOnce() -> Result<PathBuf>) -> Result<(Instance, Lab)> {
-    start_on(name, false, rdmakit)
-}
-
-fn start_on(
+pub fn start(
     name: &str,
     debian_13: bool,
     rdmakit: impl FnOnce() -> Result<PathBuf>,

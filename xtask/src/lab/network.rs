@@ -1,4 +1,4 @@
-//! The lab's network namespace: two bridges, and no interface that leads out.
+//! Makes, enters and removes the lab's network namespace, which has two bridges and no route out.
 
 use std::fs::File;
 use std::net::{SocketAddr, TcpStream};
@@ -46,7 +46,7 @@ pub fn remove(namespace: &str) -> Result<()> {
     Ok(())
 }
 
-/// `ip` replaces itself with the program, so the child's process id is the program's.
+/// Runs `program` in the namespace. `ip` replaces itself with it, so the child's id is the program's.
 pub fn command(namespace: &str, program: impl AsRef<Path>) -> Command {
     let mut command = Command::new("ip");
     command.args(["netns", "exec", namespace]).arg(program.as_ref());
@@ -55,8 +55,8 @@ pub fn command(namespace: &str, program: impl AsRef<Path>) -> Command {
 
 pub fn connect(namespace: &str, address: SocketAddr) -> Result<TcpStream> {
     let namespace = File::open(handle(namespace))?;
-    // A socket stays in the namespace that it was made in. The caller stays outside, where cargo can
-    // download.
+    // A socket stays in the namespace that it was made in, so only a short-lived thread enters. The caller
+    // stays outside, where cargo can download.
     let connector = thread::spawn(move || {
         setns(namespace, CloneFlags::CLONE_NEWNET)?;
         Ok(TcpStream::connect_timeout(&address, CONNECT_TIME)?)

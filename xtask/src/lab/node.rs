@@ -1,4 +1,4 @@
-//! What a scenario works with: three nodes that run commands.
+//! The scenarios' handle on the lab's two guests and its host: running commands and planting faults.
 
 use std::fs;
 use std::net::Ipv4Addr;
@@ -12,7 +12,7 @@ use super::config::{Config, Net, Role};
 use super::job::{Background, Output};
 use super::network;
 use crate::cargo;
-use crate::wait::Limit;
+use crate::wait::Timeout;
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(60);
 
@@ -28,7 +28,7 @@ impl Lab {
         Self { a, b, host }
     }
 
-    /// Why faults could not be undone, if any could not. A destructor has no other way to say so.
+    /// The errors of faults that could not be undone. [`Fault`]'s destructor cannot return them.
     pub(super) fn stuck_faults(&self) -> Vec<String> {
         [&self.a, &self.b, &self.host].map(|node| node.stuck_faults.lock().unwrap().clone()).concat()
     }
@@ -37,11 +37,11 @@ impl Lab {
 /// A guest, or the lab's host. Commands are bash, and run as root in the workspace with no input.
 #[derive(Clone)]
 pub struct Node {
-    /// On the network under test.
+    /// The node's address on the network under test.
     pub address: Ipv4Addr,
     pub(super) role: Role,
     config: Config,
-    limit: Limit,
+    limit: Timeout,
     stuck_faults: Arc<Mutex<Vec<String>>>,
 }
 
@@ -51,17 +51,17 @@ impl Node {
             address: role.address(Net::Rdma),
             role,
             config: config.clone(),
-            limit: Limit::new(DEFAULT_DEADLINE),
+            limit: Timeout::new(DEFAULT_DEADLINE),
             stuck_faults: Arc::default(),
         }
     }
 
     /// The same node with another deadline for each wait.
     pub fn within(&self, deadline: Duration) -> Self {
-        Self { limit: Limit::new(deadline), ..self.clone() }
+        Self { limit: Timeout::new(deadline), ..self.clone() }
     }
 
-    /// Any status is `Ok`. A command that misses the deadline is killed, and that is an error.
+    /// Runs a command to its end. Any status is `Ok`; missing the deadline kills it and is an error.
     pub fn run(&self, command: impl AsRef<str>) -> Result<Output> {
         self.spawn(command)?.wait()
     }
@@ -83,7 +83,7 @@ impl Node {
 
     /// Runs `inject` now, and `undo` when the guard is dropped.
     pub fn plant(&self, inject: impl AsRef<str>, undo: impl AsRef<str>) -> Result<Fault> {
-        let node = Self { limit: Limit::firm(DEFAULT_DEADLINE), ..self.clone() };
+        let node = Self { limit: Timeout::uninterruptible(DEFAULT_DEADLINE), ..self.clone() };
         let undo = undo.as_ref().to_owned();
         if let Err(error) = self.run(inject).and_then(Output::ok) {
             // Part of the fault may be in place; if none is, undoing fails harmlessly.
@@ -91,6 +91,11 @@ impl Node {
             return Err(error);
         }
         Ok(Fault { node, undo })
+    }
+
+    /// Adds an nftables rule for incoming packets, such as `udp dport 4791 drop`, until the guard is dropped.
+    pub fn filter_input(&self, rule: &str) -> Result<Fault> {
+        self.plant(nft_rule("input", rule), "nft delete table inet fault")
     }
 
     /// Builds `cargo test --test TEST` on this machine and runs it on the node.
@@ -114,9 +119,15 @@ impl Node {
     }
 }
 
-/// Looks without connecting, since perftest's servers accept only one connection.
+/// A command that ends once `port` listens. It does not connect, since perftest accepts only once.
 fn port_probe(port: u16) -> String {
     format!("until [[ $(ss -Hltn sport = :{port}) ]]; do sleep 0.1; done")
+}
+
+/// A command that adds `rule` at the nftables `hook`, in a table named `fault`.
+pub fn nft_rule(hook: &str, rule: &str) -> String {
+    let chain = format!("add chain inet fault planted {{ type filter hook {hook} priority 0; }}");
+    format!("nft 'add table inet fault; {chain}; add rule inet fault planted {rule}'")
 }
 
 /// Makes `text` one word of a shell command.

@@ -1,4 +1,4 @@
-//! A real sshd in one guest, which the other can use without a prompt.
+//! Runs a real sshd in one lab guest, with keys that let the other guest log in without a prompt.
 
 use anyhow::{Result, bail};
 

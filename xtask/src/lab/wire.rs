@@ -1,4 +1,4 @@
-//! What a job and an agent say to each other. One connection carries one command.
+//! The messages between xtask and the agent on a lab node. One TCP connection carries one shell command.
 
 use std::io::{self, Read, Write};
 

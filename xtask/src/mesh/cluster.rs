@@ -1,4 +1,4 @@
-//! Hosts made of network namespaces, with Slurm and sshd. There is no route out.
+//! Starts a test cluster of network namespaces with Slurm and sshd (`cluster.sh`), and runs commands on it.
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
@@ -11,16 +11,16 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 use crate::tool::Tool;
-use crate::wait::Limit;
+use crate::wait::Timeout;
 
 pub const HOSTS: u32 = 8;
-/// Far below what two shared cores carry, so that the links and not the CPUs set every figure.
+/// Each link's Mb/s: far below what two shared cores carry, so that links and not CPUs set every figure.
 pub const MEGABITS: u32 = 40;
 /// Where a scenario's reports go.
 pub const OUT: &str = "/run/mesh/out";
-const LONGEST: Limit = Limit::new(Duration::from_secs(240));
+const TIMEOUT: Timeout = Timeout::new(Duration::from_secs(240));
 
-/// The queue holds more than is ever in flight, so that shaping loses nothing.
+/// A `tc` discipline for this rate. Its queue holds more than is ever in flight, so it drops nothing.
 pub fn shape(megabits: u32) -> String {
     format!("tbf rate {megabits}mbit burst 16kb limit 4mb")
 }
@@ -54,12 +54,12 @@ impl Cluster {
         Ok(Self { key: bash("rdmakit key").quick()?.trim().into() })
     }
 
-    /// On the head node, where `on HOST COMMAND` leads to the others.
+    /// Runs a script on the head node, where `on HOST COMMAND` reaches the other hosts.
     pub fn run(&self, script: &str) -> Result<String> {
         bash(script).quick()
     }
 
-    /// Its output goes to `NAME.out` and `NAME.err` in [`OUT`].
+    /// Starts a script on the head node, with its output in `NAME.out` and `NAME.err` in [`OUT`].
     pub fn spawn(&self, name: &str, script: &str) -> Result<Job> {
         let [out, err] = ["out", "err"].map(|stream| File::create(format!("{OUT}/{name}.{stream}")));
         let mut command = bash(script);
@@ -67,7 +67,7 @@ impl Cluster {
         Ok(Job(command.process_group(0).spawn()?))
     }
 
-    /// Empty if there is no such file.
+    /// The text of a file in [`OUT`], or nothing if it does not exist.
     pub fn output(&self, file: &str) -> String {
         fs::read_to_string(Path::new(OUT).join(file)).unwrap_or_default()
     }
@@ -75,7 +75,7 @@ impl Cluster {
 
 impl Job {
     pub fn wait(&mut self) -> Result<Option<i32>> {
-        Ok(LONGEST.poll(|| Ok(self.0.try_wait()?))?.code())
+        Ok(TIMEOUT.poll(|| Ok(self.0.try_wait()?))?.code())
     }
 }
 

@@ -1,4 +1,4 @@
-//! `rdmakit mesh` under real launchers, on hosts made of network namespaces. See docs/fleets.md.
+//! `cargo xtask mesh`: tests `rdmakit mesh` under real launchers, in network namespaces. See docs/fleets.md.
 
 mod cluster;
 mod scenarios;
@@ -13,9 +13,9 @@ use nix::unistd::geteuid;
 
 use self::cluster::Cluster;
 use crate::lab::debian;
-use crate::{cargo, wait::Limit};
+use crate::{cargo, filter, wait::Timeout};
 
-/// `prometheus` brings promtool.
+/// The Debian packages that the scenarios need. `prometheus` brings promtool.
 const PACKAGES: &[&str] = &[
     "iproute2",
     "munge",
@@ -28,7 +28,7 @@ const PACKAGES: &[&str] = &[
     "slurmctld",
     "slurmd",
 ];
-const WHOLE_RUN: Limit = Limit::new(Duration::from_secs(3600));
+const WHOLE_RUN: Timeout = Timeout::new(Duration::from_secs(3600));
 const SCALE: &str = "scale";
 
 #[derive(clap::Args)]
@@ -49,17 +49,9 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    let wanted =
-        |name: &str| args.filter.is_empty() || args.filter.iter().any(|filter| name.contains(filter));
+    let wanted = |name: &str| filter::matches(&args.filter, name);
     let mut selected = scenarios::all();
-    let names: Vec<_> = selected.iter().map(|scenario| scenario.name.as_str()).chain([SCALE]).collect();
-    for filter in &args.filter {
-        ensure!(
-            names.iter().any(|name| name.contains(filter)),
-            "no scenario matches {filter:?}; there are:\n  {}",
-            names.join("\n  ")
-        );
-    }
+    filter::check(&args.filter, selected.iter().map(|scenario| scenario.name.as_str()).chain([SCALE]))?;
     selected.retain(|scenario| wanted(&scenario.name) && (scenario.compact || !args.compact));
     if let Some(program) = args.program.as_deref().filter(|_| args.inside) {
         let passed = scenarios::run(&Cluster::start(program)?, &selected, args.keep.as_deref());
@@ -91,15 +83,15 @@ fn enter(args: &Args) -> Result<ExitCode> {
     Ok(if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// Schedules, judges and renders a simulated fleet of 2,048 hosts. The time depends on the machine, so it is
-/// only shown.
+/// Runs the unit test of a simulated 2,048-host fleet, which must stay under 1 GiB. Its time depends on the
+/// machine, so that is only shown.
 fn scale() -> Result<()> {
     const TEST: &str = "report::tests::all_pairs_of_2048_hosts";
     let program = cargo::build_unit_tests()?;
     let began = Instant::now();
     let mut child = Command::new(program).args(["--exact", TEST]).stdout(Stdio::piped()).spawn()?;
     let (status, mut peak_kib) = (Path::new("/proc").join(child.id().to_string()).join("status"), 0);
-    let watched = Limit::new(Duration::from_secs(120)).poll(|| {
+    let watched = Timeout::new(Duration::from_secs(120)).poll(|| {
         let text = fs::read_to_string(&status).unwrap_or_default();
         let peak = text
             .lines()

@@ -1,4 +1,4 @@
-//! Which faults are planted under which launcher, and exactly whom the report must name.
+//! The `mesh` scenarios: which faults are planted under which launcher, and which culprits must be named.
 
 use std::path::Path;
 use std::process::Command;
@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::cluster::{Cluster, HOSTS, MEGABITS, OUT, shape};
+use crate::lab::nft_rule;
 use crate::tool::Tool;
 use crate::wait;
 
@@ -22,7 +23,7 @@ enum Launcher {
     Variables,
 }
 
-/// Each has hosts of its own, so that any two go together.
+/// A planted fault. Each affects different hosts, so that any two can be combined.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
     Slow,
@@ -32,7 +33,7 @@ enum Fault {
     Killed,
     Hung,
     Missing,
-    /// On the second rail only.
+    /// One host's port is slow, on the second rail only.
     SlowPort,
 }
 
@@ -86,9 +87,9 @@ impl Launcher {
             Srun => format!("srun -N {HOSTS} {mesh}"),
             SrunTwice => format!("srun -N {HOSTS} --ntasks-per-node 2 {mesh}"),
             Mpirun => format!(
-                "mpirun --allow-run-as-root --bind-to none --mca orte_tmpdir_base /run/mesh/tmp --mca \
-                 oob_tcp_if_include admin --mca rtc ^hwloc -H {hosts} -x RDMAKIT_KEY {mesh} --coordinator \
-                 node1"
+                "mpirun --allow-run-as-root --bind-to none --mca orte_tmpdir_base /run/mesh/tmp \
+                 --mca oob_tcp_if_include admin --mca rtc ^hwloc -H {hosts} -x RDMAKIT_KEY \
+                 {mesh} --coordinator node1"
             ),
             Ssh => format!("{mesh} --hosts 'node[1-{HOSTS}]' --ssh"),
             Variables => format!(
@@ -100,17 +101,13 @@ impl Launcher {
     }
 }
 
-/// Drops what reaches a host on the first rail from these addresses.
-fn deafen(host: u32, from: &str) -> String {
-    format!(
-        "on node{host} nft 'add table inet fault; add chain inet fault in {{ type filter hook input \
-         priority 0; }};
-         add rule inet fault in ip saddr {from} meta l4proto udp drop'\n"
-    )
+/// A script that drops the UDP packets that reach `host` from the addresses `from`.
+fn drop_udp(host: u32, from: &str) -> String {
+    format!("on node{host} {}\n", nft_rule("input", &format!("ip saddr {from} meta l4proto udp drop")))
 }
 
-/// What a scenario does to the rdmakit of the last host, once that host has sent two megabytes.
-fn strike(signal: &str) -> String {
+/// A script that sends `signal` to the last host's rdmakit, once that host has sent two megabytes.
+fn signal_mid_run(signal: &str) -> String {
     format!(
         "sent() {{ on node{HOSTS} cat /sys/class/net/rail0/statistics/tx_bytes; }}
          start=$(sent)
@@ -126,16 +123,18 @@ impl Fault {
         match self {
             Slow => format!("tc -n node4 qdisc replace dev rail0 root {}", shape(MEGABITS / 4)),
             SlowPort => format!("tc qdisc replace dev rail1-2 root {}", shape(MEGABITS / 4)),
-            OneWay => deafen(5, "198.18.0.0/24"),
-            Pair => deafen(6, "198.18.0.7") + &deafen(7, "198.18.0.6"),
+            OneWay => drop_udp(5, "198.18.0.0/24"),
+            Pair => drop_udp(6, "198.18.0.7") + &drop_udp(7, "198.18.0.6"),
             Split => (1..=HOSTS)
-                .map(|n| deafen(n, if n <= 3 { "198.18.0.4-198.18.0.254" } else { "198.18.0.1-198.18.0.3" }))
+                .map(|n| {
+                    drop_udp(n, if n <= 3 { "198.18.0.4-198.18.0.254" } else { "198.18.0.1-198.18.0.3" })
+                })
                 .collect(),
             Killed | Hung | Missing => String::new(),
         }
     }
 
-    /// Scope, host, peer, direction, rail and finding.
+    /// The culprit that the report must name: scope, host, peer, direction, rail and finding.
     fn culprit(self, all: &[Fault]) -> String {
         match self {
             Slow => "host node4 - out - slower-than-fleet".into(),
@@ -159,7 +158,7 @@ impl Fault {
     }
 }
 
-fn heal(cluster: &Cluster) -> Result<()> {
+fn remove_faults(cluster: &Cluster) -> Result<()> {
     let shape = shape(MEGABITS);
     let script = format!(
         "for n in $(seq {HOSTS}); do
@@ -167,22 +166,23 @@ fn heal(cluster: &Cluster) -> Result<()> {
              tc -n node$n qdisc replace dev rail0 root {shape}
              tc qdisc replace dev rail1-$n root {shape}
          done
-         for pid in $(cat {OUT}/strike.out 2>/dev/null); do kill -KILL $pid 2>/dev/null || true; done
+         for pid in $(cat {OUT}/signalled.out 2>/dev/null); do kill -KILL $pid 2>/dev/null || true; done
          rm -f {OUT}/*"
     );
     cluster.run(&script).map(drop)
 }
 
 impl Scenario {
-    /// Gives a line on what was measured.
-    fn play(&self, cluster: &Cluster) -> Result<String> {
+    /// Plants the faults, runs `mesh` and checks its report. Returns a summary of what was measured.
+    fn run(&self, cluster: &Cluster) -> Result<String> {
         let faults = &self.faults;
         faults.iter().try_for_each(|fault| cluster.run(&fault.plant()).map(drop))?;
         let signal = [(Killed, "KILL"), (Hung, "STOP")].into_iter().find(|(fault, _)| faults.contains(fault));
-        let _strike = signal.map(|(_, signal)| cluster.spawn("strike", &strike(signal))).transpose()?;
+        let _signaller =
+            signal.map(|(_, signal)| cluster.spawn("signalled", &signal_mid_run(signal))).transpose()?;
         let mesh = format!(
-            "rdmakit mesh -d soft --rail 198.18.0.0/24 {} --json --html {OUT}/page.html --prometheus \
-             {OUT}/mesh.prom",
+            "rdmakit mesh -d soft --rail 198.18.0.0/24 {} --json \
+             --html {OUT}/page.html --prometheus {OUT}/mesh.prom",
             self.flags
         );
         let status = cluster.spawn("mesh", &self.launcher.command(&mesh, faults))?.wait()?;
@@ -242,13 +242,13 @@ impl Scenario {
     }
 }
 
-/// Returns whether all of them ran and passed.
+/// Runs the scenarios and prints a line for each. Returns whether all of them ran and passed.
 pub fn run(cluster: &Cluster, scenarios: &[Scenario], keep: Option<&Path>) -> bool {
     let width = scenarios.iter().map(|scenario| scenario.name.len()).max().unwrap_or(0);
     let (mut passed, mut failed) = (0, 0);
     for scenario in scenarios.iter().take_while(|_| !wait::interrupted()) {
         let (name, start) = (&scenario.name, Instant::now());
-        let outcome = heal(cluster).and_then(|()| scenario.play(cluster)).inspect_err(|_| {
+        let outcome = remove_faults(cluster).and_then(|()| scenario.run(cluster)).inspect_err(|_| {
             let shown =
                 cluster.run(&format!("rdmakit report {OUT}/mesh.out 2>&1 || true")).unwrap_or_default();
             println!("{shown}{}", cluster.output("mesh.err"));

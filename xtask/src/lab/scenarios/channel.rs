@@ -1,4 +1,4 @@
-//! The message channel on kernel Soft-RoCE, through its `soak` example: event mode, depth 16.
+//! Lab scenarios for the message channel, through its `soak` example (event mode, depth 16).
 
 use std::time::Duration;
 
@@ -26,13 +26,7 @@ fn soak(lab: &Lab, client: &Node, client_args: &str, server_args: &str) -> Resul
 }
 
 fn drop_input(node: &Node, matching: &str) -> Result<Fault> {
-    node.plant(
-        format!(
-            "nft 'add table inet fault; add chain inet fault in {{ type filter hook input priority 0; }};
-                  add rule inet fault in {matching} counter drop'"
-        ),
-        "nft delete table inet fault",
-    )
+    node.filter_input(&format!("{matching} counter drop"))
 }
 
 fn on_both(lab: &Lab, command: &str) -> Result<[String; 2]> {
@@ -68,11 +62,11 @@ fn idle_until_the_peer_dies(lab: &Lab) -> Result<()> {
         end.wait_for_line(EQUAL)?;
     }
     for (node, end) in [&lab.a, &lab.b].into_iter().zip(&ends) {
-        // The nanoseconds on a processor, the context switches and the packets, over several keepalives.
+        // CPU time, context switches and packet counts must not change over several keepalive periods.
         let pid = end.pid();
         let look = format!(
-            "cat /proc/{pid}/task/*/schedstat; grep ctxt /proc/{pid}/task/*/status; cut -d' ' -f14,15 \
-             /proc/{pid}/stat; cat {COUNTERS}/{{sent,rcvd}}_pkts"
+            "cat /proc/{pid}/task/*/schedstat; grep ctxt /proc/{pid}/task/*/status; \
+             cut -d' ' -f14,15 /proc/{pid}/stat; cat {COUNTERS}/{{sent,rcvd}}_pkts"
         );
         let before = node.run(format!("set -e; sleep 1; {look}"))?.ok()?.stdout;
         let after = node.run(format!("set -e; sleep 3; {look}"))?.ok()?.stdout;

@@ -1,4 +1,4 @@
-//! A healthy lab: every way to reach the peer, every operation, and both providers against the kernel.
+//! Lab scenarios with no fault: each way to reach the peer, and each operation from Soft-RoCE and soft.
 
 use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
@@ -26,15 +26,11 @@ scenarios![
 fn conformance(lab: &Lab) -> Result<()> {
     let guest = lab.a.within(Duration::from_secs(300));
     let output = guest.cargo_test("conformance", &[], &["system"])?.ok()?;
-    ensure!(
-        !output.stdout.contains("no RDMA device") && !output.stdout.contains("no active"),
-        "{}",
-        output.stdout
-    );
+    ensure!(!output.stdout.contains("no RDMA device") && !output.stdout.contains("no active"), "{output}");
     output.says("system::atomics").map(drop)
 }
 
-/// A full `check` that chose `local` and the guests' own device, by themselves.
+/// Fails unless `report` is of a full `check` that chose the device `local` here and `rxe0` on `b`.
 fn checked(report: &Value, local: &str) -> Result<()> {
     let (path, results) = (&report["path"], expect::results(report));
     let chosen = path["local"]["device"] == local
@@ -94,7 +90,7 @@ fn from_soft(lab: &Lab) -> Result<()> {
     checked(&passes(&lab.host, "check 198.18.0.2 -d soft")?, "soft")
 }
 
-/// Each operation with verified payloads, started by each end in turn.
+/// Runs each operation with verified payloads, started by each end in turn.
 fn every_operation(client: &Node, options: &str) -> Result<()> {
     for op in ["write", "read", "send", "write-imm", "fetch-add", "compare-swap", "channel"] {
         let size = if op.ends_with("add") || op.ends_with("swap") { 8 } else { 9001 };
@@ -115,7 +111,7 @@ fn every_operation_between_kernels(lab: &Lab) -> Result<()> {
 fn every_operation_between_soft_and_kernel(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     every_operation(&lab.host, "198.18.0.2 -d soft")?;
-    // The other way round, and with the server's proof, which needs soft to take the kernel's write.
+    // Now soft serves. An open server needs proof of the path, so soft must accept the kernel's write.
     let _open = lab.host.serve("rdmakit serve --open -d soft", SERVE_PORT)?;
     passes(&lab.a, "bw 198.18.0.254 --open --op read -b -n 8 --verify").map(drop)
 }
@@ -132,7 +128,7 @@ fn ipv6_between_soft_and_kernel(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// The kernel has accepted their ICRCs; here a second decoder reads every header.
+/// Has tshark decode every header that soft sends. The kernel checks the ICRCs by accepting the packets.
 fn soft_packets_are_well_formed(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     let fields = "-T fields -e infiniband.bth.opcode -e _ws.malformed -e _ws.expert.message -E separator=,";
@@ -161,7 +157,7 @@ fn soft_packets_are_well_formed(lab: &Lab) -> Result<()> {
         ensure!(opcode.is_some(), "tshark finds fault with a packet: {line}");
         opcodes.extend(opcode);
     }
-    // All 21 of the reliable connection's but a long send's last packet with an immediate value.
+    // Expect all 21 RC opcodes but 3, a long send's last packet with an immediate value.
     ensure!(
         (0..=20).all(|opcode| opcode == 3 || opcodes.contains(&opcode)),
         "only these were seen: {opcodes:?}"

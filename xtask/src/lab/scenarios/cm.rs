@@ -1,4 +1,4 @@
-//! The native commands through librdmacm, on Soft-RoCE and on the kernel's software iWARP.
+//! Lab scenarios for `-R`, which connects through librdmacm, on Soft-RoCE and the kernel's software iWARP.
 
 use anyhow::{Result, ensure};
 
@@ -10,7 +10,7 @@ scenarios![on_roce, faults_are_told_apart, on_iwarp];
 
 fn on_roce(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
-    // The management address, which librdmacm itself could not use.
+    // The peer is named by its management address, which librdmacm itself could not use.
     let report = passes(&lab.a, "bw 198.19.0.2 -R --op read -b -q 3 -n 8 --verify")?;
     ensure!(report["path"]["rdma_cm"] == true && report["results"][0]["messages"] == 48, "{report:#}");
     passes(&lab.a, "lat 198.18.0.2 -R --op send -e -n 20 --tclass 104")?;
@@ -23,12 +23,8 @@ fn faults_are_told_apart(lab: &Lab) -> Result<()> {
         lab.b.plant("mv /dev/infiniband/rdma_cm /dev/hidden", "mv /dev/hidden /dev/infiniband/rdma_cm")?;
     fails(&lab.a, "ping 198.18.0.2 -R", 1, "access-modules-missing")?.on("remote")?;
     drop(hidden);
-    // librdmacm's messages are datagrams, known by the opcode that starts their transport header.
-    let _fault = lab.b.plant(
-        "nft 'add table inet fault; add chain inet fault in { type filter hook input priority 0; };
-              add rule inet fault in udp dport 4791 @th,64,8 0x64 drop'",
-        "nft delete table inet fault",
-    )?;
+    // Drop only librdmacm's messages: they are UD sends, whose transport header starts with opcode 0x64.
+    let _fault = lab.b.filter_input("udp dport 4791 @th,64,8 0x64 drop")?;
     fails(&lab.a, "ping 198.18.0.2 -R", 1, "cm-connect-failed")?.says("RDMA passes without it").map(drop)
 }
 

@@ -1,8 +1,9 @@
-//! The compatible commands against the stock tools, and what they bring to the native ones.
+//! Lab scenarios that pair rdmakit's perftest and pingpong commands with the stock tools, and that try UC, UD
+//! and shared receive queues in the native commands.
 
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use crate::lab::job::{Background, Output};
 use crate::lab::node::{Lab, Node};
@@ -32,7 +33,7 @@ const COMMANDS: [&str; 8] = [
     "ib_send_lat",
     "ib_atomic_lat",
 ];
-/// Options, and the command that tries each.
+/// One command line for each main option.
 const OPTIONS: [&str; 8] = [
     "ib_write_bw -s 4096 -n 20 -b -q 4",
     "ib_send_bw -s 4096 -D 2",
@@ -57,13 +58,13 @@ fn listen(node: &Node, line: &str) -> Result<Background> {
     if !line.contains(" -R") && !line.contains(" -z") {
         return node.serve(line, PORT);
     }
-    // Its port is librdmacm's, which only the RDMA resource list shows.
+    // With -R or -z the server listens through librdmacm, which only the RDMA resource list shows.
     let server = node.spawn(line)?;
     node.run("until rdma resource show cm_id | grep -q LISTEN; do sleep 0.2; done")?.ok()?;
     Ok(server)
 }
 
-/// Fails unless both ends succeed, and ours prints a figure wherever the original would.
+/// Runs a client's and a server's line. Both must succeed, and rdmakit print a figure wherever stock would.
 fn pair(client: &Node, server: &Node, lines: [String; 2]) -> Result<[Output; 2]> {
     let waiting = listen(server, &lines[1])?;
     let outputs = [client.run(format!("{} {}", lines[0], server.address))?.ok()?, waiting.wait()?.ok()?];
@@ -71,17 +72,14 @@ fn pair(client: &Node, server: &Node, lines: [String; 2]) -> Result<[Output; 2]>
         lines.iter().zip(&outputs).enumerate().filter(|(_, (line, _))| line.starts_with("rdmakit"))
     {
         let passive = index == 1 && (line.contains("read_lat") || line.contains("atomic_lat"));
-        ensure!(
-            passive || has_row(&output.stdout, index == 0),
-            "`{line}` printed no figure:\n{}",
-            output.stdout
-        );
+        ensure!(passive || has_row(&output.stdout, index == 0), "no figure from {output}");
     }
     ensure!(!outputs[1].stdout.contains("invalid data"), "{}", outputs[1].stdout);
     Ok(outputs)
 }
 
-/// A server may only repeat a stock client's rate, which is 0 when that could not time the processor.
+/// Whether `text` has a row of results. A server's rate may be 0: it repeats that of a stock client, which
+/// prints 0 if it could not time the processor.
 fn has_row(text: &str, with_rate: bool) -> bool {
     text.contains("usec/iter")
         || text.lines().any(|line| {
@@ -110,7 +108,7 @@ fn short_lines() -> Vec<String> {
         .collect()
 }
 
-/// With rdmakit in each role in turn, starting from `ROLES[first]`.
+/// Runs `lines` with rdmakit as client and as server in turn, starting from `ROLES[first]`.
 fn alternate(lab: &Lab, lines: &[impl AsRef<str>], first: usize) -> Result<()> {
     (first..)
         .zip(lines)
@@ -133,7 +131,7 @@ fn full_options(lab: &Lab) -> Result<()> {
     alternate(lab, &OPTIONS, 1)
 }
 
-/// The flags that no other scenario gives.
+/// Tries the flags that no other scenario gives.
 fn full_flags(lab: &Lab) -> Result<()> {
     let lines = [
         "ib_write_bw -s 4096 -n 20 -R -T 104",
@@ -158,7 +156,7 @@ fn full_matrix(lab: &Lab) -> Result<()> {
         for option in ["-a", "-b", "-q 4", "-D 2", "-e", "-R", "-c UD", "-c UC"] {
             let size = if command.contains("atomic") || option == "-a" { "" } else { "-s 1024" };
             let line = format!("{command} {option} {size} {}", if option == "-D 2" { "" } else { "-n 6" });
-            // Options that the original refuses end it before it listens.
+            // The stock tool checks options before the device, so "not found" means that it accepts them.
             let probe = lab.a.run(format!("{line} -F -d none"))?;
             let refused = !(probe.stdout + &probe.stderr).contains("not found");
             let errors: Vec<_> = ROLES
@@ -179,9 +177,7 @@ fn full_matrix(lab: &Lab) -> Result<()> {
             println!("      {verdict:14} {line}");
         }
     }
-    if !failures.is_empty() {
-        bail!("{}", failures.join("\n"));
-    }
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
 }
 
@@ -231,12 +227,8 @@ fn loss_is_reported(lab: &Lab) -> Result<()> {
         [&lab.a, &lab.b].map(|node| node.plant("sysctl vm.nr_hugepages=4", "sysctl vm.nr_hugepages=0"));
     let clean = native("-c uc --use-srq --use-hugepages --flow-label 5")?;
     ensure!(clean["results"][0]["lost"] == 0, "{clean:#}");
-    // Every tenth datagram, known by the opcode that starts its transport header.
-    let _fault = lab.b.plant(
-        "nft 'add table inet fault; add chain inet fault in { type filter hook input priority 0; };
-              add rule inet fault in udp dport 4791 @th,64,8 0x64 numgen inc mod 10 0 drop'",
-        "nft delete table inet fault",
-    )?;
+    // Drop every tenth UD send, whose transport header starts with opcode 0x64.
+    let _fault = lab.b.filter_input("udp dport 4791 @th,64,8 0x64 numgen inc mod 10 0 drop")?;
     let lossy = native("-c ud")?;
     let row = &lossy["results"][0];
     ensure!(row["lost"] == 10 && row["messages"] == 90 && lossy["verdict"] == "warn", "{lossy:#}");
@@ -246,7 +238,7 @@ fn loss_is_reported(lab: &Lab) -> Result<()> {
     receiver.wait()?.exits(17)?.says("10 of 100 messages").map(drop)
 }
 
-/// The test adapter models none of these, so only here do they run rather than get refused.
+/// Runs the conformance tests of the verbs that the test adapter refuses, which can pass only here.
 fn verbs_beyond_rc(lab: &Lab) -> Result<()> {
     let output = lab.a.cargo_test("conformance", &[("RDMAKIT_KERNEL_DEVICE", "1")], &["system::kernel_"])?;
     output.ok()?.says("4 passed").map(drop)

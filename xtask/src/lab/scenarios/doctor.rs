@@ -1,8 +1,10 @@
-//! `doctor` and `devices` on one guest: healthy, and with each link of the chain broken in turn.
+//! Lab scenarios for `doctor` and `devices` on one guest: healthy, then with one host fault at a time.
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
+use super::expect::AS_NOBODY;
+use super::path_faults::add_vlan;
 use crate::lab::node::{Lab, quote};
 
 scenarios![
@@ -23,7 +25,6 @@ scenarios![
 ];
 
 const DOCTOR: &str = "rdmakit doctor --json";
-const NOBODY: &str = "setpriv --reuid=65534 --regid=65534 --clear-groups";
 const ADD_RXE: &str = "modprobe rdma_rxe; rdma link add rxe0 type rxe netdev eth0";
 
 /// Runs `command`, which must give this status and this one finding, and returns the finding as text.
@@ -38,7 +39,7 @@ fn mentions(finding: &str, text: &str) -> Result<()> {
     Ok(())
 }
 
-/// With mounts of its own, which end with it.
+/// Wraps `script` in a mount namespace of its own, so that its mounts end with it.
 fn isolated(script: &str) -> String {
     format!("unshare -m bash -ec {}", quote(script))
 }
@@ -49,7 +50,7 @@ fn first_port(report: &Value) -> &Value {
 
 fn healthy(lab: &Lab) -> Result<()> {
     let mut times = Vec::new();
-    for user in ["", NOBODY].repeat(10) {
+    for user in ["", AS_NOBODY].repeat(10) {
         let output = lab.a.run(format!("{user} {DOCTOR} --strict"))?.ok()?;
         let report = output.json()?;
         ensure!(report["verdict"] == "pass" && report["findings"] == json!([]), "{report:#}");
@@ -64,22 +65,16 @@ fn healthy(lab: &Lab) -> Result<()> {
 
     let report = lab.a.run("rdmakit devices --json")?.ok()?.json()?;
     let port = first_port(&report);
-    ensure!(
-        port["state"] == "active" && port["netdev"] == "eth0" && port["rate_gbps"].is_null(),
-        "{report:#}"
-    );
+    ensure!(port["state"] == "active" && port["netdev"] == "eth0", "{report:#}");
+    ensure!(port["rate_gbps"].is_null(), "{report:#}");
     ensure!(port["gid_index"] == 1 && port["gids"][1]["address"] == "198.18.0.1", "{report:#}");
-    // sysfs alone must tell the same story as verbs.
+    // Reading sysfs alone must give the same facts as verbs.
     let from_sysfs = lab.a.run("rdmakit devices --json --sysroot /")?.ok()?.json()?;
     for field in ["state", "link_layer", "rate_gbps", "active_mtu", "netdev", "gids"] {
         ensure!(first_port(&from_sysfs)[field] == port[field], "{field}: {from_sysfs:#}");
     }
-    lab.a
-        .run(
-            "rdmakit doctor --record /run/a.json >/run/a.txt && rdmakit doctor --replay /run/a.json | diff \
-             /run/a.txt -",
-        )?
-        .ok()?;
+    lab.a.run("rdmakit doctor --record /run/a.json >/run/a.txt")?.ok()?;
+    lab.a.run("rdmakit doctor --replay /run/a.json | diff /run/a.txt -")?.ok()?;
     finds(lab, &format!("{DOCTOR} -x 0"), 0, "gid-wrong-kind")?;
     finds(lab, &format!("{DOCTOR} -x 5"), 1, "gid-index-empty").map(drop)
 }
@@ -88,11 +83,7 @@ fn ways(lab: &Lab) -> Result<()> {
     lab.a.run("rdmakit devices --for 198.18.0.2")?.ok()?.says("-d rxe0 -i 1 -x 1")?;
     mentions(&finds(lab, "rdmakit devices --json --for 198.19.0.2", 1, "cm-address-not-rdma")?, "eth1")?;
     finds(lab, "rdmakit devices --json --for 198.18.200.2", 1, "route-missing")?;
-    let _vlan = lab.a.plant(
-        "ip link add link eth0 name eth0.100 type vlan id 100 && ip addr add 198.18.100.1/24 dev eth0.100 \
-         && ip link set eth0.100 up",
-        "ip link del eth0.100",
-    )?;
+    let _vlan = add_vlan(&lab.a)?;
     // The kernel adds the GID a moment after the address.
     lab.a.run("until rdmakit devices | grep -q 198.18.100.1; do sleep 0.1; done")?.ok()?;
     for source in ["", "--sysroot /"] {
@@ -131,15 +122,16 @@ fn no_address(lab: &Lab) -> Result<()> {
 
 fn memlock(lab: &Lab) -> Result<()> {
     let limited = "prlimit --memlock=65536:65536";
-    mentions(&finds(lab, &format!("{limited} {NOBODY} {DOCTOR} --strict"), 1, "memlock-limit")?, "64 KiB")?;
+    let finding = finds(lab, &format!("{limited} {AS_NOBODY} {DOCTOR} --strict"), 1, "memlock-limit")?;
+    mentions(&finding, "64 KiB")?;
     // Root is exempt from the limit.
     lab.a.run(format!("{limited} {DOCTOR} --strict"))?.ok().map(drop)
 }
 
 fn permission(lab: &Lab) -> Result<()> {
     let _fault = lab.a.plant("chmod 600 /dev/infiniband/uverbs0", "chmod 666 /dev/infiniband/uverbs0")?;
-    mentions(&finds(lab, &format!("{NOBODY} {DOCTOR}"), 1, "uverbs-permission")?, "0600")?;
-    lab.a.run(format!("{NOBODY} rdmakit devices"))?.ok()?.says("198.18.0.1").map(drop)
+    mentions(&finds(lab, &format!("{AS_NOBODY} {DOCTOR}"), 1, "uverbs-permission")?, "0600")?;
+    lab.a.run(format!("{AS_NOBODY} rdmakit devices"))?.ok()?.says("198.18.0.1").map(drop)
 }
 
 fn node_missing(lab: &Lab) -> Result<()> {
@@ -168,14 +160,14 @@ fn library_broken(lab: &Lab) -> Result<()> {
 fn no_netdev_in_the_namespace(lab: &Lab) -> Result<()> {
     let container =
         format!("unshare -n {}", isolated(&format!("mount -t sysfs none /sys; {DOCTOR} --strict")));
-    // Whether the host's GIDs show there depends on the kernel, and with it the severity.
+    // The finding's severity depends on whether the kernel shows the host's GIDs there, hence --strict.
     finds(lab, &container, 1, "container-no-roce-netdev").map(drop)
 }
 
 fn cgroup_limit(lab: &Lab) -> Result<()> {
     let script = format!(
-        "mount -t cgroup2 none /sys/fs/cgroup; cd /sys/fs/cgroup; echo +rdma >cgroup.subtree_control; mkdir \
-         -p tight
+        "mount -t cgroup2 none /sys/fs/cgroup; cd /sys/fs/cgroup; echo +rdma >cgroup.subtree_control
+         mkdir -p tight
          echo rxe0 hca_handle=0 >tight/rdma.max; echo $$ >tight/cgroup.procs; {DOCTOR}"
     );
     mentions(&finds(lab, &isolated(&script), 1, "registration-resources")?, "hca_handle=0")
@@ -187,7 +179,10 @@ fn governor(lab: &Lab) -> Result<()> {
         cpus=/sys/devices/system/cpu; file=$cpus/cpu0/cpufreq/scaling_governor
         mount -t tmpfs none $cpus; mkdir -p $cpus/cpu0/cpufreq; echo powersave >$file
         is() { [[ $(<$file) == $1 ]]; }
-        start() { rdmakit serve --open --bind 127.0.0.1 --governor performance & until is performance; do sleep 0.1; done; }
+        start() {
+            rdmakit serve --open --bind 127.0.0.1 --governor performance &
+            until is performance; do sleep 0.1; done
+        }
         start; rdmakit ping -c 1 --governor performance; is performance; kill $!; wait $!; is powersave
         start; kill -9 $!; wait $! || true; is performance
         rdmakit doctor; is performance

@@ -1,4 +1,4 @@
-//! Running rdmakit in a scenario, and saying what its report must hold.
+//! Helpers for lab scenarios: run rdmakit on a node, and check its verdict and first finding.
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
@@ -8,11 +8,13 @@ use crate::lab::job::Background;
 use crate::lab::node::Node;
 
 pub const SERVE_PORT: u16 = 18520;
+/// A wrapper that runs a command as a user with no privileges.
+pub const AS_NOBODY: &str = "setpriv --reuid=65534 --regid=65534 --clear-groups";
 const KEY: &str = "rk1-0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef";
-/// An operator in an outage has an answer by then, whatever the fault.
-const LONGEST: Duration = Duration::from_secs(30);
+/// An operator in an outage must have an answer within this time, whatever the fault.
+const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The command line, with the lab's key. `prefix` is a command that runs another, or nothing.
+/// An rdmakit command line with the lab's key. `prefix` is a wrapper such as `prlimit`, or empty.
 pub fn wrapped(prefix: &str, words: &str) -> String {
     format!("RDMAKIT_KEY={KEY} exec {prefix} rdmakit {words} --json")
 }
@@ -30,10 +32,10 @@ pub fn results(report: &Value) -> &[Value] {
 }
 
 pub fn report(node: &Node, command: &str, status: i32) -> Result<Value> {
-    node.within(LONGEST).run(command)?.exits(status)?.json()
+    node.within(TIMEOUT).run(command)?.exits(status)?.json()
 }
 
-/// The verdict is `pass`, so there are notes at most.
+/// Runs rdmakit and expects the verdict `pass`, which allows notes but no warnings.
 pub fn passes(node: &Node, words: &str) -> Result<Value> {
     let report = report(node, &rdmakit(words), 0)?;
     ensure!(report["verdict"] == "pass", "rdmakit {words}: {report:#}");
@@ -52,7 +54,7 @@ impl Diagnosis {
         Ok(Self(report))
     }
 
-    /// The first finding has `text` in its summary, evidence or fix.
+    /// Fails unless the first finding has `text` in its summary, evidence or fix.
     pub fn says(self, text: &str) -> Result<Self> {
         ensure!(self.0["findings"][0].to_string().contains(text), "expected {text:?}: {:#}", self.0);
         Ok(self)

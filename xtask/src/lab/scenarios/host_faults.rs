@@ -1,10 +1,10 @@
-//! `check` with something wrong on one host, or with how it is used.
+//! Lab scenarios in which `check` must name a fault of one host, or a mistake in its options.
 
 use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 use std::time::{Duration, Instant};
 
-use super::expect::{self, Diagnosis, SERVE_PORT, fails, passes, rdmakit, warns, wrapped};
+use super::expect::{self, AS_NOBODY, Diagnosis, SERVE_PORT, fails, passes, rdmakit, warns, wrapped};
 use crate::lab::node::Lab;
 
 scenarios![
@@ -22,9 +22,8 @@ scenarios![
 ];
 
 const CHECK: &str = "check 198.18.0.2";
-/// For faults that take eth0's address away.
+/// Reaches the peer over the management network, for faults that take eth0's address away.
 const CHECK_OVER_ETH1: &str = "check 198.19.0.2";
-const AS_NOBODY: &str = "setpriv --reuid=65534 --regid=65534 --clear-groups";
 
 fn no_device(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
@@ -38,8 +37,8 @@ fn no_device(lab: &Lab) -> Result<()> {
 fn netdev_down(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     for (guest, side) in [(&lab.a, "local"), (&lab.b, "remote")] {
-        let up = "ip link set eth0 up && until rdma link | grep -q ACTIVE && ip -6 addr show eth0 \
-                  -tentative | grep -q fe80; do sleep 0.2; done";
+        let up = "ip link set eth0 up && until rdma link | grep -q ACTIVE \
+                  && ip -6 addr show eth0 -tentative | grep -q fe80; do sleep 0.2; done";
         let _fault = guest.plant("ip link set eth0 down", up)?;
         fails(&lab.a, CHECK_OVER_ETH1, 1, "port-down")?.on(side)?.says("ip link set eth0 up")?;
     }
@@ -81,12 +80,8 @@ fn either_end_under(lab: &Lab, prefix: &str, id: &str, text: &str) -> Result<()>
 }
 
 fn memlock_limit(lab: &Lab) -> Result<()> {
-    either_end_under(
-        lab,
-        &format!("prlimit --memlock=65536:65536 {AS_NOBODY}"),
-        "memlock-limit",
-        "bytes needed, 65536 bytes allowed",
-    )
+    let limited = format!("prlimit --memlock=65536:65536 {AS_NOBODY}");
+    either_end_under(lab, &limited, "memlock-limit", "bytes needed, 65536 bytes allowed")
 }
 
 fn device_out_of_reach(lab: &Lab) -> Result<()> {
@@ -102,7 +97,7 @@ fn device_out_of_reach(lab: &Lab) -> Result<()> {
 }
 
 fn peer_killed(lab: &Lab) -> Result<()> {
-    // A frozen server closes nothing, so only its silence tells.
+    // A frozen server closes no connection, so it takes a timeout to notice.
     for (signal, seconds) in [(Signal::SIGKILL, 5), (Signal::SIGSTOP, 10)] {
         let server = expect::serve(&lab.b)?;
         let mut client = lab.a.spawn(rdmakit("bw 198.18.0.2 -D 50"))?;
@@ -117,14 +112,11 @@ fn peer_killed(lab: &Lab) -> Result<()> {
     let mut client = lab.a.spawn(rdmakit("bw 198.18.0.2 --op read -D 50"))?;
     client.wait_for_line(" s of 50")?;
     client.signal(Signal::SIGKILL)?;
-    lab.b
-        .within(Duration::from_secs(10))
-        .run("while rdma resource show qp | grep -q 'type RC'; do sleep 0.2; done")?
-        .ok()
-        .map(drop)
+    let await_no_qps = "while rdma resource show qp | grep -q 'type RC'; do sleep 0.2; done";
+    lab.b.within(Duration::from_secs(10)).run(await_no_qps)?.ok().map(drop)
 }
 
-/// Options cannot be mismatched either, since the server takes none.
+/// A stray connection and a second client must not disturb a check.
 fn strays_and_two_clients(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     lab.a.run(format!("echo 'hello, is this a web server?' > /dev/tcp/198.18.0.2/{SERVE_PORT}"))?.ok()?;
@@ -142,7 +134,7 @@ fn too_light(lab: &Lab) -> Result<()> {
         .map(drop)
 }
 
-/// With one receive, an emulated guest cannot keep up with this machine, and both ends count gaps.
+/// With one receive posted, an emulated guest cannot keep up with this machine's sends.
 fn slow_receiver(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     let report = passes(&lab.host, "bw 198.18.0.2 -d soft --op send -s 9001 -t 1 -n 300 --verify")?;

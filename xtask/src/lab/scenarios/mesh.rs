@@ -1,4 +1,4 @@
-//! The two guests as a fleet, on kernel Soft-RoCE.
+//! Lab scenarios for `mesh`, with the two guests as the fleet.
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
@@ -9,7 +9,7 @@ use crate::lab::node::Lab;
 
 scenarios![over_ssh, one_way_block_on_one_of_two_rails];
 
-const LONGEST: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Each pair's sender, rail and state.
 fn pairs(report: &Value) -> Vec<String> {
@@ -24,18 +24,10 @@ fn pairs(report: &Value) -> Vec<String> {
 fn over_ssh(lab: &Lab) -> Result<()> {
     let _daemons = [lab.sshd(&lab.a)?, lab.sshd(&lab.b)?];
     // Guest `a` is in its own fleet, so it must trust itself.
-    lab.a
-        .run(
-            "cat /root/.ssh/id_ed25519.pub >>/run/lab/ssh/authorized; echo \"* $(cat \
-             /run/lab/ssh/host.pub)\" >>/root/.ssh/known_hosts",
-        )?
-        .ok()?;
-    let report = lab
-        .a
-        .within(LONGEST)
-        .run("rdmakit mesh --hosts '198.19.0.[1-2]' --ssh --timeout 60 --json")?
-        .ok()?
-        .json()?;
+    lab.a.run("cat /root/.ssh/id_ed25519.pub >>/run/lab/ssh/authorized")?.ok()?;
+    lab.a.run(r#"echo "* $(cat /run/lab/ssh/host.pub)" >>/root/.ssh/known_hosts"#)?.ok()?;
+    let mesh = "rdmakit mesh --hosts '198.19.0.[1-2]' --ssh --timeout 60 --json";
+    let report = lab.a.within(TIMEOUT).run(mesh)?.ok()?.json()?;
     ensure!(
         pairs(&report) == ["198.19.0.1 rxe0/1 measured", "198.19.0.2 rxe0/1 measured"]
             && report["verdict"] == "pass",
@@ -44,25 +36,22 @@ fn over_ssh(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// The other rail works, and that must not turn the diagnosis into "wrong device".
+/// The second rail works, which must not turn the first rail's diagnosis into "wrong device".
 fn one_way_block_on_one_of_two_rails(lab: &Lab) -> Result<()> {
     let second_rail = [&lab.a, &lab.b]
         .map(|guest| guest.plant("rdma link add rxe1 type rxe netdev eth1", "rdma link delete rxe1"));
     let _rails = second_rail.into_iter().collect::<Result<Vec<_>>>()?;
-    let _fault = lab.b.plant(
-        "nft 'add table inet fault; add chain inet fault in { type filter hook input priority 0; };
-              add rule inet fault in iifname eth0 udp dport 4791 drop'",
-        "nft delete table inet fault",
-    )?;
+    let _fault = lab.b.filter_input("iifname eth0 udp dport 4791 drop")?;
     let rank = |rank| wrapped(&format!("env RANK={rank} WORLD_SIZE=2 MASTER_ADDR=198.19.0.1"), "mesh");
-    let follower = lab.b.within(LONGEST).spawn(rank(1))?;
-    let report = lab.a.within(LONGEST).run(rank(0))?.exits(1)?.json()?;
+    let follower = lab.b.within(TIMEOUT).spawn(rank(1))?;
+    let report = lab.a.within(TIMEOUT).run(rank(0))?.exits(1)?.json()?;
     follower.wait()?.ok()?;
     let [a, b] = [0, 1].map(|rank| report["hosts"][rank]["name"].as_str().unwrap_or_default());
     let expected = [(a, "0/1 blocked"), (a, "1/1 measured"), (b, "0/1 unanswered"), (b, "1/1 measured")];
-    let culprit = serde_json::json!([
-        { "host": a, "peer": b, "scope": "pair", "direction": "out", "rail": "rxe0/1", "finding": "data-path-filtered" }
-    ]);
+    let culprit = serde_json::json!([{
+        "host": a, "peer": b, "scope": "pair", "direction": "out", "rail": "rxe0/1",
+        "finding": "data-path-filtered"
+    }]);
     ensure!(
         pairs(&report) == expected.map(|(host, rest)| format!("{host} rxe{rest}"))
             && report["culprits"] == culprit,

@@ -1,12 +1,12 @@
-//! The scenarios, one file a theme, and their runner.
+//! Lists, selects and runs the lab's scenarios, which are grouped by theme into this folder's files.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::time::Instant;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 
 use super::node::Lab;
-use crate::wait;
+use crate::{filter, wait};
 
 /// Makes a theme's table from the names of its functions.
 macro_rules! scenarios {
@@ -49,26 +49,19 @@ pub struct Scenario {
     body: Body,
 }
 
-/// Every filter must match, so that a renamed scenario cannot drop out of a run unnoticed.
+/// The scenarios whose names match `filters`.
 pub fn select(filters: &[String], full: bool) -> Result<Vec<Scenario>> {
     let mut all = Vec::new();
     for (theme, table) in THEMES {
         all.extend(table.iter().map(|&(name, body)| Scenario { name: format!("{theme}::{name}"), body }));
     }
     all.retain(|scenario| full || !scenario.name.contains(ONLY_IN_FULL));
-    for filter in filters {
-        let names: Vec<_> = all.iter().map(|scenario| scenario.name.as_str()).collect();
-        ensure!(
-            names.iter().any(|name| name.contains(filter)),
-            "no scenario matches {filter:?}; there are:\n  {}",
-            names.join("\n  ")
-        );
-    }
-    all.retain(|scenario| filters.is_empty() || filters.iter().any(|filter| scenario.name.contains(filter)));
+    filter::check(filters, all.iter().map(|scenario| scenario.name.as_str()))?;
+    all.retain(|scenario| filter::matches(filters, &scenario.name));
     Ok(all)
 }
 
-/// Returns whether all of them ran and passed.
+/// Runs the scenarios and prints a line for each. Returns whether all of them ran and passed.
 pub fn run(lab: &Lab, scenarios: &[Scenario]) -> bool {
     let width = scenarios.iter().map(|scenario| scenario.name.len()).max().unwrap_or(0);
     let (mut passed, mut failed) = (0, 0);

@@ -1,10 +1,10 @@
-//! `check` with something wrong between the hosts.
+//! Lab scenarios in which `check` must name a fault in the network between the hosts.
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::expect::{self, Diagnosis, SERVE_PORT, fails, passes, rdmakit, warns};
-use crate::lab::node::{Fault, Lab, Node};
+use crate::lab::node::{Fault, Lab, Node, nft_rule};
 
 scenarios![
     control_port_blocked,
@@ -26,11 +26,6 @@ scenarios![
 
 const CHECK: &str = "check 198.18.0.2";
 
-fn filter(guest: &Node, rule: &str) -> Result<Fault> {
-    let chain = "add table inet fault; add chain inet fault in { type filter hook input priority 0; }";
-    guest.plant(format!("nft '{chain}; add rule inet fault in {rule}'"), "nft delete table inet fault")
-}
-
 fn queue(node: &Node, interface: &str, discipline: &str) -> Result<Fault> {
     node.plant(
         format!("tc qdisc replace dev {interface} root {discipline}"),
@@ -49,7 +44,7 @@ fn control_port_blocked(lab: &Lab) -> Result<()> {
         ("reject with tcp reset", "refused"),
         ("reject with icmpx admin-prohibited", "prohibited"),
     ] {
-        let _fault = filter(&lab.b, &format!("iifname eth0 tcp dport {SERVE_PORT} {action}"))?;
+        let _fault = lab.b.filter_input(&format!("iifname eth0 tcp dport {SERVE_PORT} {action}"))?;
         fails(&lab.a, CHECK, 3, "control-channel-blocked")?.on("remote")?.says(words)?;
     }
     Ok(())
@@ -62,21 +57,19 @@ fn roce_dropped(lab: &Lab) -> Result<()> {
         (&[&lab.a], "dropped from b to a"),
         (&[&lab.a, &lab.b], "both directions"),
     ] {
-        let _faults =
-            guests.iter().map(|guest| filter(guest, "udp dport 4791 drop")).collect::<Result<Vec<_>>>()?;
+        let faults = guests.iter().map(|guest| guest.filter_input("udp dport 4791 drop"));
+        let _faults = faults.collect::<Result<Vec<_>>>()?;
         fails(&lab.a, CHECK, 1, "data-path-filtered")?.says(direction)?.says("UDP port 4791")?;
     }
     // A drop in the sender's own stack flushes the queue pair at once, with no retry.
-    let out = "add table inet fault; add chain inet fault out { type filter hook output priority 0; }; add \
-               rule inet fault out udp dport 4791 drop";
-    let _fault = lab.a.plant(format!("nft '{out}'"), "nft delete table inet fault")?;
+    let _fault = lab.a.plant(nft_rule("output", "udp dport 4791 drop"), "nft delete table inet fault")?;
     fails(&lab.a, CHECK, 1, "data-path-filtered")?.says("dropped from a to b").map(drop)
 }
 
 fn mtu_black_hole(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     let _jumbo = (mtu(&lab.a, "eth0", 9000, 1500)?, mtu(&lab.b, "eth0", 9000, 1500)?);
-    // The second time only the way back is narrow, which the control connection's longer answers take too.
+    // The second case narrows only the way back, which the control connection's longer answers take too.
     for (port, bytes, largest) in [("b0", 1500, "-m 1024"), ("a0", 2200, "-m 2048")] {
         let _fault = mtu(&lab.host, port, bytes, 9000)?;
         fails(&lab.a, CHECK, 1, "path-mtu-blackhole")?.on("path")?.says(largest)?;
@@ -133,25 +126,25 @@ fn delay_and_a_slow_link(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Gives a guest an address in 198.18.100.0/24, on VLAN 100 of `eth0`.
+pub(super) fn add_vlan(guest: &Node) -> Result<Fault> {
+    let number = guest.role.number();
+    let setup = format!(
+        "ip link add link eth0 name eth0.100 type vlan id 100 \
+         && ip addr add 198.18.100.{number}/24 dev eth0.100 && ip link set eth0.100 up"
+    );
+    guest.plant(setup, "ip link del eth0.100")
+}
+
 fn vlan(lab: &Lab) -> Result<()> {
-    let add = |guest: &Node, number: u8| {
-        let setup = format!(
-            "ip link add link eth0 name eth0.100 type vlan id 100 && ip addr add 198.18.100.{number}/24 dev \
-             eth0.100 && ip link set eth0.100 up"
-        );
-        guest.plant(setup, "ip link del eth0.100")
-    };
-    let _vlans = (add(&lab.a, 1)?, add(&lab.b, 2)?);
+    let _vlans = (add_vlan(&lab.a)?, add_vlan(&lab.b)?);
     // RoCE now passes only if it really crosses the VLAN.
-    let _only_there = filter(&lab.b, "iifname eth0 udp dport 4791 drop")?;
+    let _only_there = lab.b.filter_input("iifname eth0 udp dport 4791 drop")?;
     let _server = expect::serve(&lab.b)?;
     for test in ["check 198.18.100.2", "ping 198.19.0.2 -c 5"] {
         let report = passes(&lab.a, test)?;
-        ensure!(
-            report["path"]["local"]["netdev"] == "eth0.100"
-                && report["path"]["remote"]["gid"] == "::ffff:198.18.100.2",
-            "{report:#}"
-        );
+        ensure!(report["path"]["local"]["netdev"] == "eth0.100", "{report:#}");
+        ensure!(report["path"]["remote"]["gid"] == "::ffff:198.18.100.2", "{report:#}");
     }
     Ok(())
 }
@@ -165,11 +158,8 @@ fn second_address(lab: &Lab) -> Result<()> {
     )?;
     for host in ["198.18.0.2", "198.19.0.2"] {
         let report = passes(&lab.a, &format!("ping {host} -c 5"))?;
-        ensure!(
-            report["path"]["local"]["gid"] == "::ffff:198.18.0.1"
-                && report["path"]["local"]["gid_index"] != 1,
-            "{report:#}"
-        );
+        let local = &report["path"]["local"];
+        ensure!(local["gid"] == "::ffff:198.18.0.1" && local["gid_index"] != 1, "{report:#}");
     }
     Ok(())
 }
@@ -177,9 +167,9 @@ fn second_address(lab: &Lab) -> Result<()> {
 fn separate_networks(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     let _unplugged = lab.host.plant("ip link set b0 nomaster", "ip link set b0 master br0")?;
-    [&lab.a, &lab.b]
-        .into_iter()
-        .try_for_each(|guest| guest.run("ip neigh flush dev eth0")?.ok().map(drop))?;
+    for guest in [&lab.a, &lab.b] {
+        guest.run("ip neigh flush dev eth0")?.ok()?;
+    }
     fails(&lab.a, "check 198.19.0.2", 1, "neighbour-unresolved")?;
     let own = "198.18.0.2/24 dev eth0";
     let _moved = lab.b.plant(
@@ -191,7 +181,7 @@ fn separate_networks(lab: &Lab) -> Result<()> {
 
 fn one_class_dropped(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
-    let _fault = filter(&lab.b, "ip dscp 26 drop")?;
+    let _fault = lab.b.filter_input("ip dscp 26 drop")?;
     fails(&lab.a, &format!("{CHECK} --tclass 104"), 1, "traffic-class-mismatch")?.says("--tclass 0")?;
     fails(&lab.host, "ping 198.18.0.2 -d soft --tclass 104", 1, "traffic-class-mismatch").map(drop)
 }
@@ -209,7 +199,7 @@ fn names_corruption(report: Value) -> Result<()> {
     diagnosis.says("from a to b")?.says(if certain { "damaged" } else { "corruption" }).map(drop)
 }
 
-/// The kernel counts a bad UDP checksum as it counts a full socket.
+/// The kernel counts a bad UDP checksum as it counts a full socket, so corruption could pass for overflow.
 fn corruption_between_soft_devices(lab: &Lab) -> Result<()> {
     let _server = lab.b.serve(rdmakit("serve -d soft"), SERVE_PORT)?;
     let _fault = queue(&lab.a, "eth0", "netem limit 10000 corrupt 5%")?;
@@ -218,18 +208,19 @@ fn corruption_between_soft_devices(lab: &Lab) -> Result<()> {
 }
 
 fn bond(lab: &Lab) -> Result<()> {
-    // Two legs, each a veth into a bridge that stands in for the switch.
-    let build = "set -e; modprobe bonding max_bonds=0; rdma link del rxe0; ip addr del 198.18.0.1/24 dev \
-                 eth0
+    // The bond has two members, each a veth into a bridge that stands in for the switch.
+    let build = "set -e; modprobe bonding max_bonds=0; rdma link del rxe0; ip addr del 198.18.0.1/24 dev eth0
         ip link add sw type bridge; ip link set eth0 master sw; ip link set sw up
         ip link add bond0 type bond mode active-backup miimon 100
-        for n in 0 1; do ip link add leg$n type veth peer name port$n; ip link set port$n master sw up; ip \
-                 link set leg$n master bond0; done
+        for n in 0 1; do
+            ip link add leg$n type veth peer name port$n
+            ip link set port$n master sw up; ip link set leg$n master bond0
+        done
         ip addr add 198.18.0.1/24 dev bond0; ip link set bond0 up; rdma link add rxe0 type rxe netdev bond0
         until busybox ping -c 1 -W 1 198.18.0.2; do sleep 0.2; done";
     let undo = "set -e; rdma link del rxe0; for link in bond0 leg0 leg1 sw; do ip link del $link; done
-        ip addr add 198.18.0.1/24 dev eth0; rdma link add rxe0 type rxe netdev eth0; busybox arping -U -c 1 \
-                -I eth0 198.18.0.1 || true";
+        ip addr add 198.18.0.1/24 dev eth0; rdma link add rxe0 type rxe netdev eth0
+        busybox arping -U -c 1 -I eth0 198.18.0.1 || true";
     let _bond = lab.a.plant(build, undo)?;
     let _server = expect::serve(&lab.b)?;
     passes(&lab.a, CHECK)?;
@@ -237,7 +228,7 @@ fn bond(lab: &Lab) -> Result<()> {
     running.wait_for_line(" s of 50")?;
     let pid = running.pid();
     lab.a.run(format!("ip link set port0 down && sleep 3 && {{ kill -INT {pid} || true; }}"))?.ok()?;
-    // The run ends only if a packet meets the dead leg. If none does, the failover is a warning.
+    // The run fails only if a packet meets the dead member. If none does, the failover is a warning.
     let report = running.wait()?.json()?;
     let verdict = if expect::results(&report).is_empty() { "fail" } else { "warn" };
     Diagnosis::new(report, verdict, "bond-failover")?.on("local").map(drop)

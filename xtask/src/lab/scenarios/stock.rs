@@ -1,4 +1,4 @@
-//! Stock tools alone. When one of these fails, the lab is at fault and not rdmakit.
+//! Lab scenarios that run only stock tools. When one of these fails, the lab is at fault and not rdmakit.
 
 use anyhow::Result;
 
@@ -6,23 +6,22 @@ use crate::lab::node::Lab;
 
 scenarios![rc_pingpong, write_bw, ssh];
 
-/// Where both pingpong and perftest listen.
+/// The port on which both pingpong and perftest listen.
 const PORT: u16 = 18515;
 
-fn rc_pingpong(lab: &Lab) -> Result<()> {
-    let command = "ibv_rc_pingpong -d rxe0 -g 1 -n 100 -c";
+/// Runs `command` as a server on `b` and as its client on `a`, which must print `expected`.
+fn pair(lab: &Lab, command: &str, expected: &str) -> Result<()> {
     let server = lab.b.serve(command, PORT)?;
-    lab.a.run(format!("{command} {}", lab.b.address))?.ok()?.says("100 iters")?;
-    server.wait()?.ok()?;
-    Ok(())
+    lab.a.run(format!("{command} {}", lab.b.address))?.ok()?.says(expected)?;
+    server.wait()?.ok().map(drop)
+}
+
+fn rc_pingpong(lab: &Lab) -> Result<()> {
+    pair(lab, "ibv_rc_pingpong -d rxe0 -g 1 -n 100 -c", "100 iters")
 }
 
 fn write_bw(lab: &Lab) -> Result<()> {
-    let command = "ib_write_bw -d rxe0 -x 1 -s 4096 -n 200 -F";
-    let server = lab.b.serve(command, PORT)?;
-    lab.a.run(format!("{command} {}", lab.b.address))?.ok()?.says("BW average")?;
-    server.wait()?.ok()?;
-    Ok(())
+    pair(lab, "ib_write_bw -d rxe0 -x 1 -s 4096 -n 200 -F", "BW average")
 }
 
 fn ssh(lab: &Lab) -> Result<()> {

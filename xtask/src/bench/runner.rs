@@ -1,4 +1,4 @@
-//! Runs each program once, in its place, and gives what it printed.
+//! Runs one benchmark command on the modelled adapter, on soft or in the lab, and returns its output.
 
 use std::cell::RefCell;
 use std::ffi::OsStr;
@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use super::child::{Child, Ended, free_port};
 use crate::lab::Lab;
 
-/// UCX at its best over TCP, and held to loopback.
+/// The settings that make UCX fastest over TCP, and keep it on loopback.
 const UCX: [(&str, &str); 5] = [
     ("UCX_TLS", "tcp"),
     ("UCX_NET_DEVICES", "lo"),
@@ -22,7 +22,7 @@ const MODEL_VARIABLES: [&str; 4] = ["MODEL_GBPS", "MODEL_LATENCY_NS", "MODEL_QP_
 pub const LINK_GBPS: f64 = 92.0;
 const LINK_LATENCY_NS: u32 = 2000;
 
-/// What offers the device `model0`.
+/// The program that provides the modelled device `model0` to the command that it runs.
 pub enum Nic {
     /// The test adapter's launcher.
     Adapter(PathBuf),
@@ -35,15 +35,15 @@ pub enum Link {
     Modelled,
 }
 
-/// The parts that no chosen row needs are `None`.
-pub struct Rig {
+/// The programs and the lab that the rows run on. Parts that no selected row needs are `None`.
+pub struct Runner {
     pub rdmakit: PathBuf,
-    /// Made for this run. An open server needs data to arrive, which a modelled adapter never moves.
+    /// A fresh key. `serve --open` waits for data to arrive, and a modelled adapter moves none.
     pub key: String,
     pub nic: Option<Nic>,
     pub udp_limit: Option<PathBuf>,
     pub lab: Option<Lab>,
-    /// One run gives two rows their figures, so it is kept for the round.
+    /// The bare UDP run's output, cached for the round since two rows take their figures from it.
     pub udp_output: RefCell<Option<String>>,
 }
 
@@ -59,7 +59,7 @@ fn pair(command: impl Fn() -> Result<Command>, server: &str, client: &str) -> Re
     Ok((server, Child::start(with(client)?.arg("127.0.0.1"))?.wait()?))
 }
 
-impl Rig {
+impl Runner {
     fn with_server(&self, command: impl Fn() -> Result<Command>, device: &str, words: &str) -> Result<Ended> {
         let keyed = || {
             let mut command = command()?;
@@ -108,8 +108,8 @@ impl Rig {
         Ok(self.with_server(|| Ok(Command::new(&self.rdmakit)), "soft", &format!("{words} -m 4096"))?.stdout)
     }
 
-    /// The peak resident MiB of one process that is both ends. A child's count starts from its parent's
-    /// size, so the parent is `time`, which is small.
+    /// The peak resident MiB of one rdmakit process that runs both ends. A child's peak starts from its
+    /// parent's size, so the parent is `time`, which is small.
     pub fn memory(&self, words: &str) -> Result<f64> {
         let mut command = Command::new("time");
         command.args(["-f", "%M"]).arg(&self.rdmakit).args(words.split_whitespace()).args(["-d", "soft"]);
@@ -139,7 +139,7 @@ impl Rig {
         Ok(output)
     }
 
-    /// Against the server that runs on `b` for as long as the lab's rows do.
+    /// Runs rdmakit on guest `a`, against the `serve` that is already running on guest `b`.
     pub fn kernel(&self, words: &str) -> Result<String> {
         let lab = self.lab.as_ref().context("no lab")?;
         Ok(lab.a.run(format!("rdmakit {words} --open --json -d rxe0 {}", lab.b.address))?.ok()?.stdout)
