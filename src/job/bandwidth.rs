@@ -50,7 +50,7 @@ impl BandwidthTest<'_> {
         {
             let many = (self.measure)(job, &Settings { qps: SEVERAL_QPS, ..settings.clone() })?;
             let only_one_is_slow = many.slowness().is_none() && best.slowness().is_some();
-            if only_one_is_slow && best.measurement.rivals == 0 && self.other_flows > 0 {
+            if only_one_is_slow && best.measurement.other_clients == 0 && self.other_flows > 0 {
                 // Beside another program's queue pair, many of ours get a larger share than one.
                 job.sample_other_traffic(&mut best);
                 if !best.is_crowded_out() {

@@ -84,7 +84,7 @@ impl Job {
             .map_err(|error| self.diagnose_failure(&error))?;
         let per_message = measurement.plan.size.div_ceil(self.path.mtu.bytes());
         self.packets = self.packets.saturating_add(measurement.completed.saturating_mul(per_message.into()));
-        self.shared |= measurement.rivals > 0;
+        self.shared |= measurement.other_clients > 0;
         Ok(JudgedMeasurement::new(&self.path, measurement))
     }
 

@@ -70,7 +70,7 @@ pub struct Measurement {
     /// Whether the user stopped the run early.
     pub partial: bool,
     /// How many other clients loaded the server's port meanwhile.
-    pub rivals: u32,
+    pub other_clients: u32,
     /// How many of the completed messages never arrived. `span` leaves their share out.
     pub lost: u64,
     /// The queue pairs of each host that initiated and reported them.
@@ -107,7 +107,7 @@ impl Measurement {
             latency: first.latency,
             inline: first.inline,
             partial: false,
-            rivals: 0,
+            other_clients: 0,
             lost: 0,
             qps: Pair { local, remote },
         }

@@ -109,7 +109,7 @@ impl ClientSession {
             all_stats.next().ok_or_else(|| ControlError::Protocol("the server reported no result".into()))?;
         Ok(Measurement {
             partial,
-            rivals,
+            other_clients: rivals,
             ..Measurement::new(plan, first, all_stats.next()).without_lost(lost)
         })
     }

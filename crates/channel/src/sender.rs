@@ -63,8 +63,8 @@ impl Sender {
 
     /// Waits for room, and lends a registered buffer to fill for [`commit`](Self::commit).
     ///
-    /// Its length is the smallest of the two ends' buffer sizes and [`max_message`](Self::max_message).
-    /// It holds whatever this end last sent from it.
+    /// The length is the smallest of the two ends' buffer sizes and [`max_message`](Self::max_message).
+    /// The buffer holds whatever this end last sent from it.
     pub fn reserve(&mut self) -> Result<&mut [u8]> {
         let buffer = match self.reserved.take() {
             Some(buffer) => buffer,

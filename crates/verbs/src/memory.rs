@@ -145,7 +145,7 @@ fn register_pages(
 
 /// Memory that a device can reach.
 ///
-/// It stays registered until it, and every queue pair that has had a request for it, is dropped, so
+/// A region stays registered until it, and every queue pair that has had a request for it, is dropped, so
 /// dropping it alone may not revoke its key. A copy that overlaps a transfer in progress sees some mix
 /// of the old and new bytes.
 pub struct MemoryRegion(Arc<Registration>);

@@ -98,7 +98,7 @@ impl<T> InFlight<T> {
 
 /// One end of a reliable connection that only sends and receives, in [`Buffer`]s that are used in place.
 ///
-/// It has its own protection domain and completion queues, and gives its peer no remote access.
+/// Each has its own protection domain and completion queues, and gives its peer no remote access.
 /// A buffer whose post is refused is dropped.
 pub struct MessageQueuePair {
     qp: QueuePair,

@@ -37,7 +37,7 @@ pub enum QpType {
     Uc,
     /// Unreliable datagrams: sends of at most one packet, which complete once they have left.
     ///
-    /// They go to the peer that [`QueuePair::connect`] names, but arrive from anyone who has the key.
+    /// Datagrams go to the peer that [`QueuePair::connect`] names, but arrive from anyone who has the key.
     /// The first 40 bytes of each receive, and of its reported length, are kept for a routing header.
     Ud {
         /// The same on both ends.
@@ -100,7 +100,7 @@ impl<'a> QpConfig<'a> {
 ///
 /// Both ends must be connected, with their receives posted, before either sends.
 ///
-/// It keeps every [`MemoryRegion`](crate::MemoryRegion) that its requests have named until it is dropped,
+/// This keeps every [`MemoryRegion`](crate::MemoryRegion) that its requests have named until it is dropped,
 /// even once they have completed. Until then such a region stays locked, and its key stays valid.
 pub struct QueuePair {
     pub(crate) handle: Provider<system::Qp, soft::Qp>,

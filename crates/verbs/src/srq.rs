@@ -28,7 +28,7 @@ impl Drop for SrqInner {
 
 /// Receives that any of several queue pairs may use up. Each completes where that queue pair's would.
 ///
-/// It keeps every region that a receive has named until it and its queue pairs are dropped.
+/// The queue keeps every region that a receive has named until it and its queue pairs are dropped.
 pub struct SharedReceiveQueue {
     pub(crate) shared: Arc<SrqInner>,
     /// Kept here rather than in `shared`, so that posting takes no lock.

@@ -110,7 +110,7 @@ impl JudgedMeasurement {
     /// for time in which the CPU gave it nothing to carry.
     pub fn slowness(&self) -> Option<Severity> {
         self.share().filter(|&share| share < PASS)?;
-        let excused = self.long_trip_us.is_some() || self.measurement.rivals > 0;
+        let excused = self.long_trip_us.is_some() || self.measurement.other_clients > 0;
         Some(if excused || self.reaches(WARN * (1.0 - self.measurement.starved)) {
             Severity::Warning
         } else {

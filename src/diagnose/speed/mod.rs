@@ -37,7 +37,7 @@ fn loss(judged: &JudgedMeasurement) -> Option<Finding> {
 fn remarks(results: &[JudgedMeasurement]) -> Vec<Finding> {
     let rivals = results
         .iter()
-        .map(|judged| judged.measurement.rivals)
+        .map(|judged| judged.measurement.other_clients)
         .max()
         .filter(|&rivals| rivals > 0)
         .map(|rivals| {
@@ -166,7 +166,7 @@ pub fn slow_flow(
     (slow_label, [first, again]): (u32, [&JudgedMeasurement; 2]),
     (fast_label, fast): (u32, &JudgedMeasurement),
 ) -> Option<Finding> {
-    let undisturbed = again.measurement.starved < NOTICEABLE && again.measurement.rivals == 0;
+    let undisturbed = again.measurement.starved < NOTICEABLE && again.measurement.other_clients == 0;
     let still_slow = again.slowness().is_some() && again.measurement.gbps() < PASS * fast.measurement.gbps();
     let under = |(label, run): (u32, &JudgedMeasurement)| {
         format!("under flow label {label}, {}", run.against_ceiling())

@@ -93,6 +93,6 @@ fn a_slow_flow_is_told_from_a_bond_and_from_a_hiccup() {
 #[test]
 fn a_shared_port_is_not_failed() {
     let mut half = judged(5000.0);
-    half.measurement.rivals = 1;
+    half.measurement.other_clients = 1;
     assert_eq!((half.slowness(), caveats(&[half])[0].kind), (Some(Severity::Warning), &PORT_SHARED));
 }

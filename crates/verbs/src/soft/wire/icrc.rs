@@ -1,7 +1,7 @@
 //! The invariant CRC: Ethernet's CRC-32 over the IP, UDP and transport headers and the payload, with
 //! the fields that a router may change set to ones.
 //!
-//! It covers the IPv4 identification field, which a UDP socket neither sets nor reveals. Sending
+//! The ICRC covers the IPv4 identification field, which a UDP socket neither sets nor reveals. Sending
 //! relies on how Linux numbers datagrams (see `socket`). Receiving solves for the field: a CRC is
 //! linear, so a mismatch corresponds to exactly one 16-bit value or else shows corruption.
 
