@@ -6,10 +6,10 @@ use proptest::sample::{Index, select};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-/// Markup, a formula, a command, a forged line and a control sequence.
+/// Text that tries every kind of injection: markup, a formula, a command, a new line and a control sequence.
 const HOSTILE: &str = "=1<script>\"'},;$(x)\\\nFORGED\u{1b}]0;\u{202e}é";
 
-/// One change to one place in a document. What it does depends on what is there.
+/// One change to one value in a document. `how` picks among the changes that suit that value's type.
 #[derive(Clone, Debug)]
 pub struct Edit {
     place: Index,
@@ -17,14 +17,14 @@ pub struct Edit {
     source: Index,
     how: u8,
     number: Value,
-    text: Text,
+    text: RepeatedText,
 }
 
-/// Text that shows short when a case fails.
+/// A text and how often to repeat it, so that a failing case prints briefly.
 #[derive(Clone, Debug)]
-struct Text(String, usize);
+struct RepeatedText(String, usize);
 
-/// Mostly at the edge of an integer type.
+/// Integers, mostly small or at the edge of an integer type.
 pub fn integer() -> impl Strategy<Value = u64> {
     let edge = (select(&[8, 10, 12, 16, 24, 30, 31, 32, 44, 63, 64][..]), -1..=1i64)
         .prop_map(|(bits, step)| 1u64.checked_shl(bits).unwrap_or(0).wrapping_add_signed(step));
@@ -40,23 +40,24 @@ fn number() -> impl Strategy<Value = Value> {
     ]
 }
 
-/// `words` are what the format's strings can be, beyond those in the document.
+/// Lists of edits. `words` are values that the format's strings can have, beyond those in the document.
 pub fn edits(words: &'static [&'static str]) -> impl Strategy<Value = Vec<Edit>> {
-    let odd = ["", " ", "-", "é", "0", "0-65535", "n18446744073709551615", "::", "255.255.255.255", "fe80::"];
-    let once = |text: &str| Text(text.into(), 1);
+    let huge_number = "n18446744073709551615";
+    let odd = ["", " ", "-", "é", "0", "0-65535", huge_number, "::", "255.255.255.255", "fe80::"];
+    let once = |text: &str| RepeatedText(text.into(), 1);
     let text = prop_oneof![
         6 => select([words, &["x"]].concat()).prop_map(once),
         4 => select(odd.to_vec()).prop_map(once),
         4 => Just(once(HOSTILE)),
-        // Beyond what a format's width can be.
-        1 => select(&["0", "é", "\u{1b}"][..]).prop_map(|text| Text(text.into(), 1 << 16)),
+        // `format!` panics on a width as large as this text's.
+        1 => select(&["0", "é", "\u{1b}"][..]).prop_map(|text| RepeatedText(text.into(), 1 << 16)),
     ];
     let edit = (any::<Index>(), any::<Index>(), 0..16u8, number(), text)
         .prop_map(|(place, source, how, number, text)| Edit { place, source, how, number, text });
     prop::collection::vec(edit, 1..24)
 }
 
-/// The pointer to each value that has no `frozen` field as its name or above it.
+/// Collects the JSON pointer of every value, except at or below a field whose name is in `frozen`.
 fn places(value: &Value, at: String, frozen: &[&str], found: &mut Vec<String>) {
     match value {
         Value::Object(fields) => {
@@ -105,7 +106,7 @@ impl Edit {
     }
 }
 
-/// Keeps each edit that `read` accepts, and gives what it made of the last.
+/// Applies each edit after which `read` still accepts the document, and returns what it read last.
 pub fn spoil_for<T>(
     mut document: Value,
     edits: &[Edit],
@@ -144,7 +145,7 @@ pub fn assert_inert(shown: &str) {
     assert_eq!(forged, None, "{shown}");
 }
 
-/// A fix may be pasted into a shell.
+/// Fails if a command from outside text reached a fix, which a user may paste into a shell.
 #[track_caller]
 pub fn assert_safe_fixes(findings: &[crate::model::Finding]) {
     for finding in findings {

@@ -1,10 +1,10 @@
-//! Names that are safe to print and to put in a command that a user may paste.
+//! Names of hosts, devices and interfaces, made safe to print and to put in a command that a user may paste.
 
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
-/// The name of a host, device or interface. Whatever a shell or a terminal could act on has been
-/// replaced, also when the name comes from a peer or a file.
+/// A name in which `_` has replaced whatever a shell or a terminal could act on, also when it is
+/// deserialised from a peer or a file.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(from = "String")]
 pub struct Name(String);

@@ -1,4 +1,4 @@
-//! Quantities as people type and read them.
+//! Parsing and formatting of sizes, times and figures, as people type and read them.
 
 use std::time::Duration;
 
@@ -21,15 +21,14 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
         _ => return Err(wrong()),
     };
     let bytes = number.parse::<f64>().map_err(|_| wrong())? * 2f64.powi(shift);
-    // "1.024" is more likely a thousands separator than a fraction of a byte, and either way not for us to
-    // guess.
+    // The point in "1.024" may be a thousands separator, so it is refused and not guessed at.
     if bytes.fract() != 0.0 || shift == 0 && number.contains('.') || bytes > 2f64.powi(53) {
         return Err(wrong());
     }
     Ok(bytes as u64)
 }
 
-/// The most that is to go inside a work request. No device grants more than a page.
+/// Takes the largest message to send inline, inside its work request. No device allows more than a page.
 pub fn parse_inline(text: &str) -> Result<u32, String> {
     match parse_bytes(text)? {
         size @ ..=4096 => Ok(size as u32),
@@ -50,7 +49,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// `4 KiB` where that is exact, and otherwise the number of bytes.
+/// A size in the largest unit that is exact, such as `4 KiB` or `1000 B`.
 pub fn bytes(count: u64) -> String {
     let unit = [(30, "GiB"), (20, "MiB"), (10, "KiB")]
         .into_iter()
@@ -58,7 +57,7 @@ pub fn bytes(count: u64) -> String {
     unit.map_or_else(|| format!("{count} B"), |(shift, unit)| format!("{} {unit}", count >> shift))
 }
 
-/// At least three significant digits, so that a slow link does not read as 0.0.
+/// A figure with at least three significant digits, so that a slow link does not read as 0.0.
 pub fn figure(value: f64) -> String {
     let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 9.0) } else { 0.0 };
     format!("{value:.*}", decimals as usize)
@@ -95,11 +94,11 @@ mod tests {
         assert_eq!([0, 1000, 4096, 8 << 20].map(bytes), ["0 B", "1000 B", "4 KiB", "8 MiB"]);
     }
 
+    const PIECES: &[&str] = &["1", "0", ".", "5", " ", "K", "MiB", "t", "0x", "e", "-", "ms", "h"];
+
     proptest::proptest! {
         #[test]
-        fn a_size_that_is_taken_reads_back_and_a_time_is_in_range(
-            text in crate::fuzz::text_of(&["1", "0", ".", "5", " ", "K", "MiB", "t", "0x", "e", "-", "ms", "h"]),
-        ) {
+        fn a_size_that_is_taken_reads_back_and_a_time_is_in_range(text in crate::fuzz::text_of(PIECES)) {
             if let Ok(size @ ..0x20_0000_0000_0000) = parse_bytes(&text) {
                 assert_eq!(parse_bytes(&bytes(size)), Ok(size));
             }

@@ -1,5 +1,7 @@
+//! `rdmakit bw`: measures bandwidth, at one message size or over a sweep.
+
 use super::Usage;
-use super::options::{Test, positive};
+use super::options::{TestOptions, positive};
 use super::series::{self, Series};
 use crate::diagnose::speed;
 use crate::model::Mode;
@@ -43,7 +45,7 @@ pub struct Bw {
     #[arg(long, value_name = "GBPS", value_parser = positive)]
     min_gbps: Option<f64>,
     #[command(flatten)]
-    test: Test,
+    test: TestOptions,
 }
 
 impl Bw {

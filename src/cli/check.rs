@@ -1,6 +1,6 @@
 //! `rdmakit check`: a ping, then the bandwidth of writes, reads and sends, judged against the path's ceiling.
 
-use super::options::{Test, positive};
+use super::options::{TestOptions, positive};
 use super::{Usage, ping, series};
 use crate::bench::Settings;
 use crate::diagnose;
@@ -32,13 +32,15 @@ pub struct Check {
     #[arg(long, value_name = "US", value_parser = positive, help_heading = "Test")]
     max_latency_us: Option<f64>,
     #[command(flatten)]
-    test: Test,
+    test: TestOptions,
 }
 
 impl Check {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         self.test.run("check", |job, report| {
-            let Some(ping) = ping::step(job, report, &ping::usual(), self.max_latency_us) else { return };
+            let Some(ping) = ping::step(job, report, &ping::default_settings(), self.max_latency_us) else {
+                return;
+            };
             let round_trip = ping.measurement.latency;
             let (mut results, mut several_qps) = (vec![ping], None);
             for op in [Op::Write, Op::Read, Op::Send] {
@@ -54,7 +56,7 @@ impl Check {
                     other_flows: if several_qps.is_none() { 3 } else { 0 },
                     round_trip,
                     min_gbps: self.min_gbps,
-                    measure: &|job, settings| series::measure(job, report, settings),
+                    measure: &series::measure,
                 };
                 let outcome = test.run(job).map(|(judged, explanation)| {
                     several_qps = several_qps.take().or(explanation);

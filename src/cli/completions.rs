@@ -1,3 +1,5 @@
+//! `rdmakit completions`: prints the script with which a shell completes commands and options.
+
 use super::{Arguments, Usage};
 use crate::{compat, report};
 use clap::{Args, Command, CommandFactory, ValueEnum};
@@ -14,7 +16,7 @@ pub struct Completions {
     shell: Shell,
 }
 
-/// Those that the packages serve. clap knows more, but each would be a promise.
+/// The shells that the packages have scripts for. clap knows more, but each would have to be kept working.
 #[derive(Clone, Copy, ValueEnum)]
 enum Shell {
     Bash,
@@ -29,12 +31,12 @@ impl Completions {
             Shell::Zsh => clap_complete::Shell::Zsh,
             Shell::Fish => clap_complete::Shell::Fish,
         };
-        // The generator would offer the hidden commands, and does not know the compatible ones.
+        // The generator would offer the hidden commands, and does not know perftest's.
         let mut program = Command::new("rdmakit")
             .version(env!("CARGO_PKG_VERSION"))
             .subcommands(Arguments::command().get_subcommands().filter(|one| !one.is_hide_set()).cloned())
             .subcommands(compat::names().map(Command::new));
-        // It panics if a write fails, so it gets no stream.
+        // The generator panics if a write fails, so it writes to memory.
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut program, "rdmakit", &mut script);
         report::print(&String::from_utf8_lossy(&script));

@@ -1,5 +1,7 @@
+//! `rdmakit devices`: lists the RDMA devices, ports and GIDs, or the one GID that reaches an address.
+
 use super::Usage;
-use super::doctor::Source;
+use super::doctor::HostSource;
 use crate::diagnose::audit::{self, audit_pick};
 use crate::host::net;
 use crate::model::{IpAndPort, Severity};
@@ -23,7 +25,7 @@ pub struct Devices {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    source: Source,
+    source: HostSource,
 }
 
 fn address(text: &str) -> Result<IpAddr, &'static str> {
@@ -46,13 +48,13 @@ impl Devices {
                 }
             }
             Some(address) => {
-                let asked = self.source.is_this_machine().then(|| net::source_towards(address));
-                match audit::egress_to(&snapshot, address, asked) {
-                    Ok(way) => {
-                        report.egress(&snapshot, address, &way);
+                let source_address = self.source.is_this_machine().then(|| net::source_towards(address));
+                match audit::egress_to(&snapshot, address, source_address) {
+                    Ok(egress) => {
+                        report.egress(&snapshot, address, &egress);
                         report.add(errors(PortFilter {
-                            device: Some(way.device.name.clone()),
-                            port: Some(way.port.number),
+                            device: Some(egress.device.name.clone()),
+                            port: Some(egress.port.number),
                             gid_index: None,
                         }));
                     }

@@ -22,7 +22,7 @@ Examples:
   rdmakit doctor --replay node1.json    the same findings, on their machine")]
 pub struct Doctor {
     #[command(flatten)]
-    source: Source,
+    source: HostSource,
     /// Also save what was read
     #[arg(long, value_name = "FILE")]
     record: Option<PathBuf>,
@@ -35,7 +35,7 @@ pub struct Doctor {
 /// Which host to look at.
 #[derive(Args)]
 #[command(next_help_heading = "Another host")]
-pub struct Source {
+pub struct HostSource {
     /// Read a recorded tree (DIR/sys, DIR/proc), and nothing of this machine
     #[arg(long, value_name = "DIR")]
     sysroot: Option<PathBuf>,
@@ -44,7 +44,7 @@ pub struct Source {
     replay: Option<PathBuf>,
 }
 
-impl Source {
+impl HostSource {
     pub fn is_this_machine(&self) -> bool {
         self.sysroot.is_none() && self.replay.is_none()
     }
@@ -69,7 +69,7 @@ impl Source {
 
 impl Doctor {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
-        let pick = self.only.pick();
+        let pick = self.only.filter();
         if pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT) {
             return Err(Usage(
                 "the soft device needs nothing that doctor audits; try `rdmakit check -d soft`".into(),

@@ -11,19 +11,19 @@ fn call(line: &str) -> Option<Vec<OsString>> {
     let line = line.split_once("$(").map_or(line, |(_, inner)| inner.trim_end_matches(')'));
     let command = line.trim().split("  ").next()?;
     let is_program = |word: &str| word == "rdmakit" || word.ends_with("/bin/rdmakit");
-    let words: Vec<_> = command
+    let arguments: Vec<_> = command
         .split(' ')
         .skip_while(|word| !is_program(word))
         .take_while(|word| !["<", ">", "|", "&", "#"].contains(word))
-        // A placeholder that the parser would not take for what it stands for.
+        // The parser wants an IP address where the docs have these placeholders.
         .map(|word| if ["ADDRESS", "PEER"].contains(&word) { "10.0.0.2" } else { word })
         .map(|word| word.trim_matches('\'').into())
         .collect();
-    (words.len() > 1).then_some(words)
+    (arguments.len() > 1).then_some(arguments)
 }
 
-fn parse(words: &[OsString]) -> Result<(), String> {
-    compat::parse(&words[1..]).unwrap_or_else(|| match Arguments::try_parse_from(words) {
+fn parse(arguments: &[OsString]) -> Result<(), String> {
+    compat::parse(&arguments[1..]).unwrap_or_else(|| match Arguments::try_parse_from(arguments) {
         Err(error) if error.use_stderr() => Err(error.to_string()),
         _ => Ok(()),
     })
@@ -53,8 +53,8 @@ fn every_command_has_examples_that_parse() {
         let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
         let calls: Vec<_> = help.lines().filter(|line| line.starts_with("  ")).filter_map(call).collect();
         assert!(!calls.is_empty(), "{} has no example", command.get_name());
-        for words in calls {
-            assert_eq!(parse(&words), Ok(()), "{words:?}");
+        for arguments in calls {
+            assert_eq!(parse(&arguments), Ok(()), "{arguments:?}");
         }
     }
 }
@@ -66,11 +66,12 @@ fn every_command_line_in_the_manual_parses() {
     let mut count = 0;
     for path in pages.chain([root.join("README.md")]) {
         let page = std::fs::read_to_string(&path).unwrap();
-        for words in code(&page).into_iter().filter_map(call) {
+        for arguments in code(&page).into_iter().filter_map(call) {
             // Prose names a command without its operands, and COMMAND stands for any of them.
-            let is_name = words.len() == 2 && Arguments::command().find_subcommand(&words[1]).is_some();
-            if !is_name && words[1] != "COMMAND" {
-                assert_eq!(parse(&words), Ok(()), "{}: {words:?}", path.display());
+            let is_name =
+                arguments.len() == 2 && Arguments::command().find_subcommand(&arguments[1]).is_some();
+            if !is_name && arguments[1] != "COMMAND" {
+                assert_eq!(parse(&arguments), Ok(()), "{}: {arguments:?}", path.display());
                 count += 1;
             }
         }
@@ -90,6 +91,6 @@ fn the_units_command_line_parses() {
 fn a_wrong_example_is_caught_wherever_it_stands() {
     let page = "Run `srun rdmakit mesh --quik`, or:\n\n    K=$(rdmakit kee)\n\n```sh\n\
                 rdmakit ib_write_bw -q none  # why\n```\n```rust\nrun(\"rdmakit bw -s big\")\n```";
-    let refused = code(page).into_iter().filter_map(call).filter(|words| parse(words).is_err());
+    let refused = code(page).into_iter().filter_map(call).filter(|arguments| parse(arguments).is_err());
     assert_eq!(refused.count(), 4);
 }

@@ -1,4 +1,4 @@
-//! `--governor`, for the commands that measure and for `serve`.
+//! The `--governor` option, which keeps the CPUs at full clock during a test or while `serve` runs.
 
 use super::Usage;
 use crate::host::governor::{self, PerformanceGovernor};
@@ -19,7 +19,8 @@ fn complain(error: &Error) {
 }
 
 impl Governor {
-    /// With or without the option, this first puts back what a killed run left.
+    /// Raises the CPU governors until the result is dropped. With or without the option, this first restores
+    /// any that a killed run left raised.
     pub fn apply(&self) -> Result<Option<PerformanceGovernor>, Usage> {
         let root = Node::this_machine();
         match governor::recover(&root) {

@@ -1,3 +1,5 @@
+//! `rdmakit key`: prints a new shared key.
+
 use super::Usage;
 use crate::peer::key;
 use crate::report;
@@ -17,8 +19,8 @@ pub struct Key {}
 impl Key {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         let key = key::Key::generate()?;
-        // The shell has made the file with the usual umask, with which it would be refused. If it
-        // cannot be changed, that refusal says what to do.
+        // After `> FILE`, the shell has usually made the file readable by others, and `--key-file` would
+        // refuse it. If the mode cannot be changed here, that refusal says what to do.
         let _ = std::io::stdout().as_fd().try_clone_to_owned().map(File::from).and_then(|out| {
             let is_new_file = out.metadata().is_ok_and(|file| file.is_file() && file.len() == 0);
             if is_new_file { out.set_permissions(Permissions::from_mode(0o600)) } else { Ok(()) }

@@ -1,5 +1,7 @@
+//! `rdmakit lat`: measures round trips, at one message size or over a sweep.
+
 use super::Usage;
-use super::options::{Test, positive};
+use super::options::{TestOptions, positive};
 use super::series::{self, Series};
 use crate::diagnose::speed;
 use crate::model::Mode;
@@ -19,7 +21,7 @@ pub struct Lat {
     #[arg(long, value_name = "US", value_parser = positive)]
     max_latency_us: Option<f64>,
     #[command(flatten)]
-    test: Test,
+    test: TestOptions,
 }
 
 impl Lat {

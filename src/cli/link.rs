@@ -1,3 +1,5 @@
+//! `rdmakit link`: makes the symbolic links through which this program stands in for perftest.
+
 use super::Usage;
 use crate::{compat, report};
 use clap::Args;
@@ -32,7 +34,7 @@ impl LinkCommand {
                 .map_err(|error| Usage(format!("cannot make {}: {error}", link.display())))?;
             report::print(&format!("{} -> {}\n", link.display(), program.display()));
         }
-        // Otherwise a script would go on running the original, and nobody would notice.
+        // Without this advice, a script would go on running the original, and nobody would notice.
         if !compat::names().all(|name| on_path(name).is_some_and(|found| is_ours(&found))) {
             let dir = std::path::absolute(&self.dir)?.display().to_string().replace('\'', r"'\''");
             report::print_error(&format!(

@@ -21,7 +21,7 @@ pub struct Man {
 impl Man {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         let mut program = Arguments::command().disable_help_subcommand(true);
-        // Gives the commands their full names.
+        // Building gives each command its full name, such as `rdmakit-check`.
         program.build();
         for command in program.get_subcommands().filter(|one| !one.is_hide_set()).chain([&program]) {
             let path = self.dir.join(format!("{}.1", command.get_display_name().unwrap_or("rdmakit")));

@@ -10,7 +10,7 @@ use crate::host::input::{self, Input};
 use crate::model::{Finding, IpAndPort, Outcome, Target, hostlist};
 use crate::name::Name;
 use crate::peer::{AgentConnection, Auth};
-use crate::report::{Report, Steps, escape, print_error};
+use crate::report::{Report, StatusLine, escape, print_error};
 use crate::units;
 use clap::{ArgGroup, Args, value_parser};
 use rdmakit_verbs::Mtu;
@@ -198,7 +198,7 @@ impl Mesh {
 
     fn coordinate(&self, mut report: Report, launch: Launch) -> ExitCode {
         let plan = MeshPlan {
-            rails: RailFilter { pick: self.local.pick(), subnets: self.rail.clone() },
+            rails: RailFilter { pick: self.local.filter(), subnets: self.rail.clone() },
             load: Load {
                 size: self.size,
                 time: self.duration,
@@ -212,7 +212,7 @@ impl Mesh {
             parallel: self.parallel.map(Into::into),
             retests: self.retests.into(),
         };
-        let steps = Steps::default();
+        let steps = StatusLine::default();
         let (fleet, findings) = fleet::run(launch, &plan, &|step| steps.show(step));
         drop(steps);
         report.fleet(fleet);

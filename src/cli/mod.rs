@@ -1,4 +1,5 @@
-//! The commands: arguments in, a report out.
+//! The command line. Each command has a file, which declares its arguments and calls the code that does the
+//! work. The doc comments of commands and arguments are the text of `--help`.
 
 mod bw;
 mod check;
@@ -11,6 +12,7 @@ mod governor;
 mod key;
 mod lat;
 mod link;
+mod listening;
 mod man;
 mod mesh;
 mod options;
@@ -67,7 +69,7 @@ enum Command {
     Man(man::Man),
 }
 
-/// Why a command cannot start.
+/// Bad usage: the reason why a command cannot start. The exit status is 2.
 struct Usage(String);
 
 impl<E: std::error::Error> From<E> for Usage {
@@ -76,14 +78,14 @@ impl<E: std::error::Error> From<E> for Usage {
     }
 }
 
-pub fn run(words: Vec<OsString>) -> ExitCode {
-    // Known before parsing, so that a script gets its JSON even when the arguments are wrong.
-    let json = words.iter().take_while(|word| *word != "--").any(|word| word == "--json");
-    // Before parsing, since the parser's errors quote the arguments.
-    if let Err(reason) = secret::refuse_key_in_arguments(&words) {
+pub fn run(arguments: Vec<OsString>) -> ExitCode {
+    // `--json` is looked for before parsing, so that a script gets JSON even for wrong arguments.
+    let json = arguments.iter().take_while(|word| *word != "--").any(|word| word == "--json");
+    // A key is refused before parsing, since the parser's errors quote the arguments.
+    if let Err(reason) = secret::refuse_key_in_arguments(&arguments) {
         return Usage(reason).report(json);
     }
-    let command = match Arguments::try_parse_from(words) {
+    let command = match Arguments::try_parse_from(arguments) {
         Ok(arguments) => arguments.command,
         Err(error) if error.use_stderr() => {
             let text = error.render().to_string();

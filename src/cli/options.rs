@@ -1,4 +1,5 @@
-//! The options that several commands share.
+//! The options that several commands share: the peer, the key and the path. [`TestOptions::run`] turns them
+//! into a running job.
 
 use super::Usage;
 use super::output_options::OutputOptions;
@@ -53,7 +54,7 @@ pub struct LocalPort {
 }
 
 impl LocalPort {
-    pub fn pick(&self) -> PortFilter {
+    pub fn filter(&self) -> PortFilter {
         PortFilter { device: self.device.clone(), port: self.ib_port, gid_index: self.gid_index }
     }
 }
@@ -84,15 +85,16 @@ impl Credentials {
     }
 }
 
-/// What every test of two ends takes.
+/// The options of every test between two ends.
 #[derive(Args)]
-pub struct Test {
+pub struct TestOptions {
     /// The other end, as NAME, ADDRESS or NAME:PORT, with USER@ for --ssh [default: both ends run here]
     #[arg(help_heading = None::<&str>)]
     host: Option<Target>,
 
     /// Start the other end through ssh, so that it needs no server and no open port
-    #[arg(long, requires = "host", conflicts_with_all = ["port", "key_file", "open"], help_heading = "Control connection")]
+    #[arg(long, requires = "host", conflicts_with_all = ["port", "key_file", "open"])]
+    #[arg(help_heading = "Control connection")]
     pub ssh: bool,
     /// With --ssh, bring this program along
     #[arg(long, requires = "ssh", help_heading = "Control connection")]
@@ -118,13 +120,15 @@ pub struct Test {
     #[arg(long, value_name = "N", default_value_t = 0)]
     tclass: u8,
     /// The service level
-    #[arg(short = 'S', long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u8).range(..16))]
+    #[arg(short = 'S', long, value_name = "N", default_value_t = 0)]
+    #[arg(value_parser = value_parser!(u8).range(..16))]
     sl: u8,
     /// The flow label, by which bonds and switches choose a way [default: another for each queue pair]
     #[arg(long, value_name = "N", alias = "flow_label", value_parser = value_parser!(u32).range(..1 << 20))]
     flow_label: Option<u32>,
     /// Connect through librdmacm, as most applications do; iWARP needs it
-    #[arg(short = 'R', long, alias = "rdma_cm", conflicts_with_all = ["gid_index", "remote_gid_index", "mtu", "sl", "flow_label"])]
+    #[arg(short = 'R', long, alias = "rdma_cm")]
+    #[arg(conflicts_with_all = ["gid_index", "remote_gid_index", "mtu", "sl", "flow_label"])]
     pub rdma_cm: bool,
 
     #[command(flatten)]
@@ -133,8 +137,8 @@ pub struct Test {
     output: OutputOptions,
 }
 
-impl Test {
-    fn reach(&self) -> Result<PeerSpec, Usage> {
+impl TestOptions {
+    fn peer(&self) -> Result<PeerSpec, Usage> {
         let Some(target) = self.host.clone() else {
             return self.port.map_or(Ok(PeerSpec::Here), |_| {
                 Err(Usage("-p is a server's port, so it needs a HOST".into()))
@@ -155,8 +159,8 @@ impl Test {
         Ok(PeerSpec::Serve { target, port, auth: self.credentials.auth()? })
     }
 
-    /// The arguments that reach the same peer by the same way, each after a space. The MTU is left out.
-    pub fn words(&self) -> String {
+    /// The arguments that reach the same peer by the same path, each after a space. The MTU is left out.
+    pub fn peer_arguments(&self) -> String {
         let option = |flag: &str, value: Option<String>| {
             value.map(|value| format!(" {flag} {value}")).unwrap_or_default()
         };
@@ -195,7 +199,7 @@ impl Test {
         .concat()
     }
 
-    /// Sets the test up, lets `measure` fill the report, and gives the verdict.
+    /// Reaches the peer and chooses the path, lets `measure` fill the report, and gives the verdict.
     pub fn run(
         &self,
         command: &'static str,
@@ -203,9 +207,9 @@ impl Test {
     ) -> Result<ExitCode, Usage> {
         let remote =
             PortFilter { device: self.remote_device.clone(), port: None, gid_index: self.remote_gid_index };
-        let picks = Pair { local: self.local.pick(), remote };
-        let order = JobSpec {
-            reach: self.reach()?,
+        let picks = Pair { local: self.local.filter(), remote };
+        let spec = JobSpec {
+            reach: self.peer()?,
             picks,
             mtu: self.mtu,
             traffic_class: self.tclass,
@@ -219,7 +223,7 @@ impl Test {
         let mut report = self.output.report(command, self.credentials.file().as_slice(), None)?;
         let _boost = self.governor.apply()?;
         report.target(self.host.as_ref());
-        match Job::start(&order) {
+        match Job::start(&spec) {
             Ok(mut job) => {
                 report.path(&job.path);
                 report.add(job.remarks.clone());

@@ -1,7 +1,7 @@
 //! `rdmakit pipe`: carries standard input to a listener's standard output.
 
-use super::options::Test;
-use super::{Usage, serve};
+use super::options::TestOptions;
+use super::{Usage, listening};
 use crate::host::closed_streams::was_closed;
 use crate::model::IpAndPort;
 use crate::peer::Sink;
@@ -33,7 +33,7 @@ pub struct Pipe {
     #[arg(long, value_name = "ADDRESS", conflicts_with = "host", help_heading = "Control connection")]
     bind: Option<IpAndPort>,
     #[command(flatten)]
-    test: Test,
+    test: TestOptions,
 }
 
 impl Pipe {
@@ -65,35 +65,36 @@ impl Pipe {
         })
     }
 
-    /// Standard output is the stream, so everything else goes to standard error.
+    /// The listener's end. Standard output carries the stream, so all messages go to standard error.
     fn listen(&self) -> Result<ExitCode, Usage> {
         let sink = Arc::new(Sink::new(open_stream(std::io::stdout(), "output")?));
-        let door = match serve::KeyedListener::open(&self.test.credentials, self.bind, self.test.port)? {
-            Ok(door) => door,
-            Err(why) => return serve::fail(&why),
+        let server = match listening::KeyedListener::open(&self.test.credentials, self.bind, self.test.port)?
+        {
+            Ok(server) => server,
+            Err(why) => return listening::fail(&why),
         };
-        print_error(&door.announcement("pipe"));
+        print_error(&server.announcement("pipe"));
         let config = Config {
-            key: door.key,
+            key: server.key,
             caps: None,
             max_clients: 16,
-            pick: self.test.local.pick(),
+            pick: self.test.local.filter(),
             sink: Some(Arc::clone(&sink)),
         };
         let lines = Log::start()?;
-        let theirs = lines.clone();
-        listener::run(&door.socket, config, move |event| {
+        let log_for_events = lines.clone();
+        listener::run(&server.socket, config, move |event| {
             if matches!(event, Event::TurnedAway(..) | Event::Trouble(_)) {
-                serve::log(&theirs, event);
+                listening::log(&log_for_events, event);
             }
         });
         lines.flush();
         match sink.ended.get() {
             Some((_, None)) => Ok(report::done()),
             Some((bytes, Some(why))) => {
-                serve::fail(&format!("the stream is incomplete after {bytes} bytes: {why}"))
+                listening::fail(&format!("the stream is incomplete after {bytes} bytes: {why}"))
             }
-            None => serve::fail("stopped before a whole stream had come"),
+            None => listening::fail("stopped before a whole stream had come"),
         }
     }
 }

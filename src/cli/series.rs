@@ -15,7 +15,7 @@ use crate::{interrupt, units};
 use clap::{Args, value_parser};
 use std::time::Duration;
 
-/// How long a rate must hold. A sweep has its neighbouring sizes to vouch for each.
+/// How long a rate must hold. A sweep needs less, since a wrong figure stands out among its neighbours.
 const STEADY: Duration = Duration::from_millis(150);
 const STEADY_IN_SWEEP: Duration = Duration::from_millis(50);
 
@@ -35,10 +35,12 @@ pub struct Series {
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     iters: Option<u64>,
     /// Run for this long, in seconds or as 500ms or 2m
-    #[arg(short = 'D', long, value_name = "TIME", conflicts_with = "iters", value_parser = units::parse_duration)]
+    #[arg(short = 'D', long, value_name = "TIME", conflicts_with = "iters")]
+    #[arg(value_parser = units::parse_duration)]
     duration: Option<Duration>,
     /// The number of queue pairs
-    #[arg(short, long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=i64::from(MAX_QPS)))]
+    #[arg(short, long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u32).range(1..=i64::from(MAX_QPS)))]
     qp: u32,
     /// Send messages of up to this size inline [default: 0 for bw, 220 for lat where the device allows]
     #[arg(short = 'I', long, value_name = "BYTES", alias = "inline_size", value_parser = units::parse_inline)]
@@ -67,7 +69,7 @@ pub struct Series {
 }
 
 impl Series {
-    /// The runs in order, each changed by `adjust` and then checked.
+    /// The settings of each run in order, changed by `adjust` and then validated.
     pub fn settings(&self, mode: Mode, adjust: impl Fn(&mut Settings)) -> Result<Vec<Settings>, Usage> {
         if self.all && self.op.is_atomic() {
             return Err(Usage(format!(
@@ -75,9 +77,9 @@ impl Series {
                 self.op
             )));
         }
-        let usual = if mode == Mode::Latency || self.op.is_atomic() { 8 } else { 64 << 10 };
+        let default_size = if mode == Mode::Latency || self.op.is_atomic() { 8 } else { 64 << 10 };
         // A datagram is one packet, and which sizes fit depends on the path.
-        if self.connection == Service::Ud && (self.all || self.size.unwrap_or(usual) > 4096) {
+        if self.connection == Service::Ud && (self.all || self.size.unwrap_or(default_size) > 4096) {
             return Err(Usage("-c ud needs -s with a size of at most the path's MTU".into()));
         }
         let features = Features {
@@ -89,7 +91,7 @@ impl Series {
         let sizes = if self.all {
             (1..=23).map(|power| 1 << power).collect()
         } else {
-            vec![self.size.unwrap_or(usual)]
+            vec![self.size.unwrap_or(default_size)]
         };
         let directions: &[_] = match (self.bidirectional, self.reverse, mode) {
             (true, _, Mode::Latency) => &[Direction::Forward, Direction::Reverse],
@@ -121,34 +123,34 @@ impl Series {
     }
 }
 
-/// One run, with its progress shown. A run that was stopped before anything completed has no figure.
-pub fn measure(job: &mut Job, _: &Report, settings: &Settings) -> Result<JudgedMeasurement, Findings> {
-    let rated = if interrupt::requested() {
+/// Makes one run, and shows its progress. It fails if it is stopped before any message completes.
+pub fn measure(job: &mut Job, settings: &Settings) -> Result<JudgedMeasurement, Findings> {
+    let judged = if interrupt::requested() {
         None
     } else {
         let &Settings { mode, op, size, qps, limit, .. } = settings;
         Some(Progress { mode, op, size, qps, limit }.show_during(|count| job.measure(settings, count))?)
     };
-    rated
-        .filter(|rated| rated.measurement.span.messages > 0)
+    judged
+        .filter(|judged| judged.measurement.span.messages > 0)
         .ok_or_else(|| vec![diagnose::connect::interrupted()])
 }
 
-/// Figures that were measured stand, although the rest was not.
+/// The warning for a test that was stopped after it had some figures.
 pub fn stopped_early() -> Finding {
     INTERRUPTED
         .warning(Side::Local, "stopped early; the figures cover what had completed")
         .fix("let it finish for the whole result")
 }
 
-/// Runs until one fails or the user stops it, and returns what was measured.
+/// Makes and reports each run, until one fails or the user stops them, and returns what was measured.
 pub fn run(job: &mut Job, report: &mut Report, runs: &[Settings]) -> Vec<JudgedMeasurement> {
     let (mut results, mut failed) = (Vec::new(), false);
     for settings in runs {
-        match measure(job, report, settings) {
-            Ok(rated) => {
-                report.row(&rated);
-                results.push(rated);
+        match measure(job, settings) {
+            Ok(judged) => {
+                report.row(&judged);
+                results.push(judged);
             }
             Err(findings)
                 if results.is_empty() || findings.iter().any(|finding| *finding.kind != INTERRUPTED) =>
@@ -166,8 +168,8 @@ pub fn run(job: &mut Job, report: &mut Report, runs: &[Settings]) -> Vec<JudgedM
     if interrupt::requested() && !results.is_empty() {
         report.add([stopped_early()]);
     }
-    let first_direction = |rated: &&JudgedMeasurement| {
-        runs.first().is_some_and(|first| first.direction == rated.measurement.plan.direction)
+    let first_direction = |judged: &&JudgedMeasurement| {
+        runs.first().is_some_and(|first| first.direction == judged.measurement.plan.direction)
     };
     let sweep: Vec<_> = results.iter().filter(first_direction).collect();
     if sweep.len() > 2 {

@@ -135,7 +135,7 @@ impl PerformanceGovernor {
     pub fn start(root: &Node, complain: fn(&io::Error)) -> io::Result<Self> {
         let boost = Self(Arc::new(Hold { root: root.clone(), users: Mutex::new(None), complain }));
         let hold = Arc::clone(&boost.0);
-        crate::interrupt::before_dying(move || hold.release())?;
+        crate::interrupt::before_fatal_signal(move || hold.release())?;
         match boost.raise() {
             // Without root there is no lock to be had, but there may be nothing to do.
             Err(error)

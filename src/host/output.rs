@@ -172,8 +172,8 @@ fn replace(path: &Path, old: Option<&Metadata>, draft: (File, &Path), bytes: &[u
 /// Unlike opening /dev/fd/N anew, this shares the position in the file, and works on a socket.
 fn duplicate(number: RawFd) -> io::Result<File> {
     #[allow(unsafe_code)]
-    // SAFETY: the descriptor is standard output, or `check` found it open before the command opened any of
-    // its own. The program never closes a descriptor that it inherited.
+    // SAFETY: the descriptor is standard output, or `Destination::of` has just found it open. It stays open:
+    // `check` accepts only inherited descriptors, as it runs first, and the program never closes those.
     let descriptor = unsafe { BorrowedFd::borrow_raw(number) };
     if fcntl(descriptor, FcntlArg::F_GETFL)? & libc::O_ACCMODE == libc::O_RDONLY {
         return Err(Error::other("it is open only for reading"));

@@ -200,7 +200,7 @@ pub(super) fn ssh_with(
             Err(ConnectError::Control(ControlError::Interrupted))
         }
         Err(rejection) => {
-            let (status, said) = ssh.last_words();
+            let (status, said) = ssh.status_and_stderr();
             Err(ConnectError::Ssh { target: target.clone(), copy, status, said, rejection })
         }
     }

@@ -1,4 +1,5 @@
-//! The shared key. It is generated and never chosen, so there is nothing to guess.
+//! The key that a server and its clients share: making one, and reading one from a file or the environment.
+//! A key is always generated, never chosen like a password, so there is nothing to guess.
 
 use crate::host::input::{self, Input};
 use crate::model::secret::{KEY_PREFIX, KEY_VARIABLE};
@@ -7,7 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-const LONGEST_FILE: u64 = 64 << 10;
+const MAX_FILE_BYTES: u64 = 64 << 10;
 
 #[derive(Clone)]
 pub struct Key([u8; 32]);
@@ -16,7 +17,11 @@ pub struct Key([u8; 32]);
 pub enum KeyError {
     #[error("cannot read the key file {}: {}", .0.display(), .1)]
     Unreadable(PathBuf, io::Error),
-    #[error("others can read or change the key file {} (mode {:o}); run `chmod 600` on it, and replace the key if anybody may have seen it", .0.display(), .1)]
+    #[error(
+        "others can read or change the key file {} (mode {:o}); run `chmod 600` on it, and replace the key \
+         if anybody may have seen it",
+        .0.display(), .1
+    )]
     Exposed(PathBuf, u32),
     #[error("{0} does not hold one key as `rdmakit key` prints it: {KEY_PREFIX} and 64 hexadecimal digits")]
     Malformed(String),
@@ -30,7 +35,7 @@ impl Key {
         Ok(Self(bytes))
     }
 
-    /// The key in `file` if there is one, and otherwise the environment's.
+    /// The key in `file` if a file is given, and otherwise the environment's, if it has one.
     pub fn find(file: Option<&Path>) -> Result<Option<Self>, KeyError> {
         if let Some(path) = file {
             return Self::read(path).map(Some);
@@ -47,7 +52,7 @@ impl Key {
         if mode & 0o066 != 0 {
             return Err(KeyError::Exposed(path.into(), mode));
         }
-        let mut text = input::text(file, LONGEST_FILE).map_err(unreadable)?;
+        let mut text = input::text(file, MAX_FILE_BYTES).map_err(unreadable)?;
         // A key is ASCII, and pasting adds curly quotes and spaces that do not show.
         text.retain(|c| c.is_ascii());
         text.parse().map_err(|()| KeyError::Malformed(path.display().to_string()))
@@ -57,7 +62,7 @@ impl Key {
         &self.0
     }
 
-    /// Not `Display`, so that it cannot end up in a log by accident.
+    /// The key as text. `Key` has neither `Display` nor `Debug`, so that it cannot reach a log by accident.
     pub fn reveal(&self) -> String {
         self.0.iter().fold(KEY_PREFIX.to_owned(), |text, byte| format!("{text}{byte:02x}"))
     }
@@ -85,8 +90,8 @@ impl FromStr for Key {
             .map(|c| c.to_digit(16).map(|d| d as u8))
             .collect::<Option<_>>()
             .ok_or(())?;
-        // A generated key lacks half of the sixteen digits about once in 10^15 times; a made-up one often
-        // does.
+        // A made-up key often uses few of the sixteen digits. A generated one lacks half of them about once
+        // in 10^15 times.
         if digits.len() != 64 || (0..16).filter(|digit| digits.contains(digit)).count() <= 8 {
             return Err(());
         }

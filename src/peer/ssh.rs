@@ -13,20 +13,21 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-/// How much of ssh's last words is kept.
-const LAST_WORDS: usize = 2048;
+/// How much of the end of ssh's standard error is kept, to explain a failure.
+const STDERR_TAIL_BYTES: usize = 2048;
 
-/// What to start there, and whether ssh may ask the user anything first.
+/// The arguments for rdmakit on the other host, and whether ssh may ask the user anything first.
 #[derive(Clone, Copy)]
 pub(super) struct RemoteCommand {
     pub(super) arguments: &'static str,
     pub(super) prompts: bool,
 }
 
+/// A running ssh process, which is ended when this is dropped.
 pub(super) struct Ssh {
     child: Child,
-    said: Arc<Mutex<Vec<u8>>>,
-    listener: JoinHandle<()>,
+    stderr_tail: Arc<Mutex<Vec<u8>>>,
+    stderr_reader: JoinHandle<()>,
 }
 
 /// Whether ssh can ask for a password or about a host key.
@@ -34,9 +35,9 @@ pub(super) fn can_prompt() -> bool {
     File::open("/dev/tty").is_ok()
 }
 
-/// Receives `len` bytes of program into a directory that allows running it, and removes them before it
-/// starts, so that nothing is left behind however it ends. It has no single quote, newline or `!`, so
-/// any login shell passes it on to `sh` whole.
+/// The remote script for `--copy`. It saves `len` bytes of program in a directory that allows running it,
+/// and removes the file before starting it, so that nothing is left behind however it ends. The script has no
+/// single quote, newline or `!`, so any login shell passes it on to `sh` whole.
 fn install_script(len: usize, arguments: &str) -> String {
     format!(
         "for p in \"${{TMPDIR:-/tmp}}\" \"$HOME\"; do d=$(mktemp -d \"$p/.rdmakit.XXXXXX\") || continue; \
@@ -47,18 +48,19 @@ fn install_script(len: usize, arguments: &str) -> String {
 }
 
 impl Ssh {
+    /// The outer error means that ssh did not start, and the inner one that the program could not be copied.
     pub(super) fn start(
         target: &Target,
         copy: bool,
-        errand: RemoteCommand,
-        patience: Deadline,
+        remote: RemoteCommand,
+        deadline: Deadline,
     ) -> Result<(Self, Result<Duplex, ControlError>), io::Error> {
         let program = if copy { std::fs::read("/proc/self/exe")? } else { Vec::new() };
         // Ctrl-C reaches the whole process group, and ssh must outlive it to carry the partial result.
         let mut command = Command::new("/bin/sh");
         command.args(["-c", "trap '' INT; exec ssh \"$@\"", "rdmakit", "-T", "-o", "ConnectTimeout=10"]);
         command.env_remove(KEY_VARIABLE);
-        if !errand.prompts {
+        if !remote.prompts {
             command.args(["-o", "BatchMode=yes"]);
         }
         if let Some(port) = target.port {
@@ -66,28 +68,28 @@ impl Ssh {
         }
         command.args(["--", &target.to_string()]);
         command.arg(if copy {
-            format!("sh -c '{}'", install_script(program.len(), errand.arguments))
+            format!("sh -c '{}'", install_script(program.len(), remote.arguments))
         } else {
-            format!("rdmakit {}", errand.arguments)
+            format!("rdmakit {}", remote.arguments)
         });
         let ((from, stdout), (stdin, to), (mut errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
-        let said = Arc::new(Mutex::new(Vec::new()));
-        let kept = Arc::clone(&said);
-        let listener = std::thread::Builder::new().name("ssh-stderr".into()).spawn(move || {
+        let stderr_tail = Arc::new(Mutex::new(Vec::new()));
+        let tail = Arc::clone(&stderr_tail);
+        let stderr_reader = std::thread::Builder::new().name("ssh-stderr".into()).spawn(move || {
             let mut chunk = [0; 1024];
             while let Ok(count @ 1..) = errors.read(&mut chunk) {
-                let mut kept = kept.lock();
-                kept.extend_from_slice(&chunk[..count]);
-                let excess = kept.len().saturating_sub(LAST_WORDS);
-                kept.drain(..excess);
+                let mut tail = tail.lock();
+                tail.extend_from_slice(&chunk[..count]);
+                let excess = tail.len().saturating_sub(STDERR_TAIL_BYTES);
+                tail.drain(..excess);
             }
         })?;
         let child = command.stdin(Stdio::from(stdin)).stdout(stdout).stderr(stderr).spawn()?;
-        // It holds the child's ends of the pipes.
+        // The command holds the child's ends of the pipes, which would otherwise never read as closed.
         drop(command);
-        let ssh = Self { child, said, listener };
+        let ssh = Self { child, stderr_tail, stderr_reader };
         let mut duplex = Duplex::new(from, to)?;
-        Ok((ssh, duplex.1.write_all(&program, patience).map(|()| duplex)))
+        Ok((ssh, duplex.1.write_all(&program, deadline).map(|()| duplex)))
     }
 
     /// Waits briefly for ssh to end by itself.
@@ -101,16 +103,16 @@ impl Ssh {
         }
     }
 
-    /// Its exit status if it has ended, and the last lines that it or the remote shell printed.
-    pub(super) fn last_words(&mut self) -> (Option<i32>, Vec<String>) {
+    /// ssh's exit status if it has ended, and the last lines that it or the remote shell printed.
+    pub(super) fn status_and_stderr(&mut self) -> (Option<i32>, Vec<String>) {
         let status = self.status(Duration::from_millis(500));
         let deadline = Instant::now() + Duration::from_millis(200);
-        while status.is_some() && !self.listener.is_finished() && Instant::now() < deadline {
+        while status.is_some() && !self.stderr_reader.is_finished() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(2));
         }
-        let said = String::from_utf8_lossy(&self.said.lock()).into_owned();
+        let stderr_tail = String::from_utf8_lossy(&self.stderr_tail.lock()).into_owned();
         let lines: Vec<_> =
-            said.lines().map(str::trim).filter(|line| !line.is_empty()).map(String::from).collect();
+            stderr_tail.lines().map(str::trim).filter(|line| !line.is_empty()).map(String::from).collect();
         (status.and_then(|status| status.code()), lines[lines.len().saturating_sub(5)..].to_vec())
     }
 }

@@ -103,21 +103,23 @@ proptest! {
     }
 
     #[test]
-    fn any_tally_or_fault_can_be_judged_and_shown(edits in edits(&[]), lost in integer(), both: bool) {
+    fn any_stats_or_fault_can_be_judged_and_shown(edits in edits(&[]), lost in integer(), both: bool) {
         let span = json!({ "messages": 1000, "elapsed": { "secs": 1, "nanos": 5 } });
-        let tally = |latency| json!({
+        let stats = |latency| json!({
             "whole": span, "steady": span, "latency": latency, "inline": false, "starved": span["elapsed"],
         });
-        let latency = json!({ "min_us": 1, "mean_us": 2, "p50_us": 2, "p99_us": 3, "p999_us": 4, "max_us": 5 });
-        let good = json!([[tally(Value::Null), tally(latency)], faults()]);
-        let (tallies, faults): ([InitiatorStats; 2], Vec<Fault>) = spoil(good, &edits, &[]);
+        let latency =
+            json!({ "min_us": 1, "mean_us": 2, "p50_us": 2, "p99_us": 3, "p999_us": 4, "max_us": 5 });
+        let good = json!([[stats(Value::Null), stats(latency)], faults()]);
+        let (all_stats, faults): ([InitiatorStats; 2], Vec<Fault>) = spoil(good, &edits, &[]);
         let path = best(&two_roce_hosts());
         let settings = Settings::new(Mode::Bandwidth, Op::Write, 65_536, Limit::count(1));
         let plan = settings.plan(path.ends.local.port.limits, false).unwrap();
-        for tally in tallies.clone() {
-            let measurement = Measurement::new(plan.clone(), tally, both.then(|| tallies[0].clone())).without_lost(lost);
-            let judged = [JudgedMeasurement::new(&path, measurement)];
-            assert_inert(&[terminal::step("x", &judged[0]), terminal::row(&judged[0]), curve::draw(&[&judged[0]])].concat());
+        for stats in all_stats.clone() {
+            let measurement = Measurement::new(plan.clone(), stats, both.then(|| all_stats[0].clone()));
+            let judged = [JudgedMeasurement::new(&path, measurement.without_lost(lost))];
+            assert_inert(&(terminal::step("x", &judged[0]) + &terminal::row(&judged[0])));
+            assert_inert(&curve::draw(&[&judged[0]]));
             serde_json::to_string(&records::result("x", &judged[0])).unwrap();
             check(&speed::caveats(&judged));
             check(speed::too_slow(&judged).or(speed::too_light(&judged[0])).as_slice());

@@ -16,8 +16,8 @@ mod progress;
 mod prometheus;
 mod records;
 pub mod saved;
+mod status_line;
 mod stdio;
-mod steps;
 mod tables;
 mod terminal;
 #[cfg(test)]
@@ -26,8 +26,8 @@ mod tests;
 pub use files::Files;
 pub use log::Log;
 pub use progress::Progress;
+pub use status_line::StatusLine;
 pub use stdio::{escape, print, print_error};
-pub use steps::Steps;
 #[cfg(test)]
 pub use tests::check_formats;
 

@@ -1,9 +1,11 @@
 //! The search of `tune`: from given settings to the best ones, one change at a time. It measures through a
-//! [`Bench`], and does no I/O of its own.
+//! [`Bench`], so that tests can give it a model in place of the real runs in `trials`.
 
+pub mod commands;
 mod knobs;
 #[cfg(test)]
 mod tests;
+pub mod trials;
 
 pub use knobs::Bounds;
 

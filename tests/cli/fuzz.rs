@@ -1,4 +1,4 @@
-//! The compatible servers, with a client whose side of the handshake is spoilt.
+//! Property tests of the perftest and pingpong servers, against a client that sends a spoilt handshake.
 
 use crate::compat::listening;
 use crate::harness::*;
@@ -7,10 +7,10 @@ use proptest::sample::{Index, select};
 use std::io::Write;
 use std::net::{Shutdown, TcpStream, UdpSocket};
 
-/// The LID, which is soft's UDP port, and this stay, so that packets reach only the test's own socket.
+/// This GID and the LID, which is soft's UDP port, are never spoilt, so packets reach only the test's socket.
 const GID: [u8; 16] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 127, 0, 0, 1];
 
-/// Mostly `usual`, so that a case gets some way.
+/// A field of the handshake. It is mostly `usual`, so that a case gets past the first check.
 fn field(usual: impl Into<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
     let usual = usual.into();
     let filled = |bytes: &'static [u8]| prop::collection::vec(select(bytes), usual.len());
@@ -22,7 +22,7 @@ fn field(usual: impl Into<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
     ]
 }
 
-/// A queue pair's reads, number, first packet, key and address.
+/// A queue pair's limit on reads, number, first packet number, remote key and buffer address.
 fn numbers() -> impl Strategy<Value = [Vec<u8>; 5]> {
     ["0010", "000012", "abcdef", "00000366", "0000562c5046f000"].map(field)
 }
@@ -44,7 +44,7 @@ fn figure() -> impl Strategy<Value = u64> {
     prop_oneof![select(odd.to_vec()), select(vec![1, 65_536, (1 << 56) - 1]), any::<u64>()]
 }
 
-/// Sends all of it, or only a part, and then no more.
+/// Sends the server `bytes`, up to `cut` if given, and fails unless it ends with a result or a reason.
 fn survives(words: &str, mut bytes: Vec<u8>, cut: Option<Index>) -> Ended {
     let port = rdmakit_test_adapter::free_port().unwrap();
     let server = listening(rdmakit(&format!("{words} -d soft")), port);
@@ -57,7 +57,8 @@ fn survives(words: &str, mut bytes: Vec<u8>, cut: Option<Index>) -> Ended {
     ended
 }
 
-fn hole() -> (UdpSocket, Vec<u8>) {
+/// A UDP socket that swallows the server's packets, and its port as a LID.
+fn udp_sink() -> (UdpSocket, Vec<u8>) {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
     let lid = format!("{:04x}", socket.local_addr().unwrap().port());
     (socket, lid.into_bytes())
@@ -68,15 +69,17 @@ proptest! {
 
     #[test]
     fn a_perftest_server_ends_with_a_result_or_a_reason(
-        (name, start) in select(&[("write", 2), ("read", 4)][..]).prop_flat_map(|(name, verb)| (Just(name), preamble(verb))),
+        (name, start) in select(&[("write", 2), ("read", 4)][..])
+            .prop_flat_map(|(name, verb)| (Just(name), preamble(verb))),
         keys in prop::array::uniform5(numbers()),
         report in prop::array::uniform4(figure()),
         size in select(&[0, 65_536, (1u64 << 56) - 1][..]),
         cut in prop::option::weighted(0.2, any::<Index>()),
     ) {
-        let (_machine, (_hole, lid)) = (together(), hole());
+        let (_machine, (_sink, lid)) = (together(), udp_sink());
         let gid = GID.map(|byte| format!("{byte:02x}:")).concat() + "00000000:\0";
-        let keys = keys.map(|numbers| [lid.clone(), numbers.join(&b':'), gid.clone().into_bytes()].join(&b':'));
+        let keys =
+            keys.map(|numbers| [lid.clone(), numbers.join(&b':'), gid.clone().into_bytes()].join(&b':'));
         let report = [&size.to_be_bytes(), report.map(u64::to_be_bytes).as_flattened()].concat();
         let bytes = [start, keys[..4].concat(), report, keys[4].clone()].concat();
         let ended = survives(&format!("ib_{name}_bw -n 5"), bytes, cut);
@@ -89,7 +92,7 @@ proptest! {
         end in field([0]),
         cut in prop::option::weighted(0.3, any::<Index>()),
     ) {
-        let (_machine, (_hole, lid)) = (together(), hole());
+        let (_machine, (_sink, lid)) = (together(), udp_sink());
         let gid = GID.map(|byte| format!("{byte:02x}")).concat().into_bytes();
         let card = [[lid, numbers.join(&b':'), gid].join(&b':'), end].concat();
         assert_eq!(survives("ibv_rc_pingpong", card, cut).status, Some(1));

@@ -1,4 +1,4 @@
-//! Files, sizes and addresses as users bring them, and beyond the limits.
+//! What commands read: files, keys, sizes and addresses as users bring them, and beyond the limits.
 
 use crate::harness::*;
 use crate::outputs::shell;
@@ -8,12 +8,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-/// Each ends with the option that takes a file.
+/// The commands that read a file, each up to where the file's name goes.
 const READERS: [&str; 4] =
     ["serve --bind 127.0.0.1:0 --key-file", "mesh --ssh --hostfile", "doctor --replay", "report"];
 const RUN: &str = r#"{"schema": 1, "verdict": "pass","#;
 
-/// With a cap on memory and on processor time.
+/// The program with `file` as its last argument, and with a cap on memory and on processor time.
 fn capped(words: &str, file: &Path) -> Command {
     let mut command = Command::new("sh");
     command.args(["-c", r#"ulimit -v 2000000 && ulimit -t 60 && exec "$0" "$@""#, PROGRAM]);
@@ -93,7 +93,8 @@ fn long_names_and_lists_cost_little() {
     let _machine = together();
     let nested = format!(r#"{RUN} "{}": [{}{{}}]}}"#, "x".repeat(1 << 20), "{},".repeat(10_000));
     let ports = format!(
-        r#"{{"rdmakit_snapshot": 1, "host": "a", "devices": [{{"name": "a", "kind": "adapter", "ports": [{}{{}}]}}]}}"#,
+        r#"{{"rdmakit_snapshot": 1, "host": "a",
+            "devices": [{{"name": "a", "kind": "adapter", "ports": [{}{{}}]}}]}}"#,
         "{},".repeat(5_000_000)
     );
     let padded = format!(

@@ -1,11 +1,11 @@
-//! What the program gives to those who install it: links, completions and manual pages.
+//! Tests of the commands that help to install the program: `link`, `completions` and `man`.
 
 use crate::harness::{rdmakit, run, together};
 use std::os::unix::fs::symlink;
 
 #[test]
 fn link_makes_nothing_where_even_a_broken_link_is_in_the_way() {
-    let _turn = together();
+    let _machine = together();
     let dir = tempfile::tempdir().unwrap();
     let theirs = dir.path().join("ibv_rc_pingpong");
     symlink("elsewhere", &theirs).unwrap();
@@ -16,7 +16,7 @@ fn link_makes_nothing_where_even_a_broken_link_is_in_the_way() {
 
 #[test]
 fn link_says_when_scripts_would_still_run_the_original() {
-    let _turn = together();
+    let _machine = together();
     let [ours, stock] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     std::fs::write(stock.path().join("ib_read_lat"), "").unwrap();
     for (path, advised) in [([&stock, &ours], true), ([&ours, &stock], false)] {
@@ -28,7 +28,7 @@ fn link_says_when_scripts_would_still_run_the_original() {
 
 #[test]
 fn bash_completes_commands_and_options() {
-    let _turn = together();
+    let _machine = together();
     let script = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&script, run(&mut rdmakit("completions bash")).stdout).unwrap();
     let ask = r#"source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
@@ -42,7 +42,7 @@ fn bash_completes_commands_and_options() {
 
 #[test]
 fn each_command_has_a_manual_page_with_its_examples() {
-    let _turn = together();
+    let _machine = together();
     let dir = tempfile::tempdir().unwrap();
     assert_eq!(run(rdmakit("man").arg(dir.path())).status, Some(0));
     for command in crate::manual::commands() {

@@ -1,4 +1,5 @@
-//! The help and the manual. `src/cli/examples.rs` parses their command lines.
+//! Tests that the help has examples and that the docs' links work.
+//! `src/cli/examples.rs` parses their command lines.
 
 use crate::compat::on_soft;
 use crate::harness::{rdmakit, run, together};
@@ -6,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-/// Those that `--help` lists.
+/// The commands that `--help` lists.
 pub fn commands() -> Vec<String> {
     let help = run(&mut rdmakit("--help")).stdout;
     let lines =
@@ -27,7 +28,7 @@ fn docs() -> impl Iterator<Item = PathBuf> {
 
 #[test]
 fn every_help_shows_an_example_of_its_command() {
-    let _turn = together();
+    let _machine = together();
     for command in commands().into_iter().chain([String::new()]) {
         for flag in ["-h", "--help"] {
             let help = run(&mut rdmakit(&format!("{command} {flag}"))).stdout;
@@ -38,7 +39,7 @@ fn every_help_shows_an_example_of_its_command() {
 
 #[test]
 fn the_example_of_every_compatible_command_runs() {
-    let _turn = together();
+    let _machine = together();
     let dir = tempfile::tempdir().unwrap();
     run(rdmakit("link").arg(dir.path()));
     let links: Vec<_> = dir.path().read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
@@ -47,7 +48,7 @@ fn the_example_of_every_compatible_command_runs() {
         let help = run(std::process::Command::new(link).arg("--help")).stdout;
         let (_, example) = help.split_once("Example:\n").expect("an example");
         let lines: Vec<_> = example.lines().filter_map(|line| line.trim().split("  ").next()).collect();
-        // Of two devices, the later one counts.
+        // `on_soft` adds `-d soft`, which overrides the example's device by coming later.
         for ended in on_soft(lines[1].strip_suffix(" node2").unwrap(), lines[0]) {
             assert_eq!(ended.status, Some(0), "{example}{ended:?}");
         }

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 const RUN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/saved-runs/0.1.0-mesh.json");
 const SNAPSHOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doctor/snapshot-v1.json");
 
-/// `pipe` has tests of its own, since its output is the stream.
+/// Every command but `pipe`, whose output is the stream, to run without a terminal.
 fn commands(folder: &tempfile::TempDir) -> Vec<Command> {
     let plain = [
         "--help",
@@ -101,7 +101,10 @@ fn a_saved_run_gives_the_files_that_the_run_itself_wrote() {
     for (words, metric, shown) in [
         (
             "bw -d soft -a -n 2",
-            r#"rdmakit_bandwidth_bytes_per_second{command="bw",device="soft",port="1",op="write",size="8388608""#,
+            concat!(
+                "rdmakit_bandwidth_bytes_per_second",
+                r#"{command="bw",device="soft",port="1",op="write",size="8388608""#
+            ),
             "<polyline",
         ),
         (
@@ -141,13 +144,14 @@ fn a_file_that_cannot_be_written_is_no_success() {
     assert!(ended.status == Some(3) && ended.stderr.contains("cannot write /dev/full"), "{ended:#?}");
 }
 
-/// A folder with a saved run, a snapshot, a key file and a host file, and `old.csv`.
+/// A folder with a saved run, a snapshot, a key file, a host file, `old.csv` and a stand-in for ssh.
 fn folder_with_inputs() -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     let made = format!(
         "cat {RUN} >run.json; cat {SNAPSHOT} >snapshot.json; echo {KEY} >key.txt; chmod 600 key.txt
          echo 127.0.0.1 127.0.0.2 >hosts.txt; echo old >old.csv
-         mkdir bin; printf '#!/bin/sh\\nfor last; do :; done; exec sh -c \"$last\"' >bin/ssh; chmod +x bin/ssh"
+         mkdir bin; printf '#!/bin/sh\\nfor last; do :; done; exec sh -c \"$last\"' >bin/ssh
+         chmod +x bin/ssh"
     );
     assert_eq!(shell(&folder, &made).status, Some(0));
     folder
@@ -244,7 +248,7 @@ fn an_output_never_replaces_an_input_or_another_output() {
 #[test]
 fn a_replaced_file_keeps_its_mode_and_owner_and_a_read_only_one_is_refused() {
     let (_machine, folder) = (together(), folder_with_inputs());
-    // Anybody but root keeps the file, and the owner is then compared all the same.
+    // Only root can give the file away. For anybody else, the test compares the owner that it has.
     shell(&folder, "chown 12:34 old.csv");
     for command in ["report run.json --html", "ping -c 1 -d soft --csv", "doctor --record"] {
         for mode in ["600", "664"] {

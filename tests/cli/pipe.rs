@@ -1,4 +1,4 @@
-//! `pipe` exits with 0 only when the listener has everything.
+//! Tests that `rdmakit pipe` exits with 0 only when the listener has everything.
 
 use crate::harness::*;
 use nix::sys::signal::Signal;

@@ -75,7 +75,10 @@ fn finding(finding: &FindingRecord) -> Markup {
     html! {
         "\n"
         div class={ "finding " (severity) } {
-            p { b { (severity) " " code { (escape(&finding.id)) } } " (" (side) ") " (escape(&finding.summary)) }
+            p {
+                b { (severity) " " code { (escape(&finding.id)) } }
+                " (" (side) ") " (escape(&finding.summary))
+            }
             ul { @for line in &finding.evidence { li { (escape(line)) } } }
             @if !finding.fix.is_empty() { p { b { "Recorded fix:" } " " (escape(&finding.fix)) } }
         }

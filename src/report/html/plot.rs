@@ -80,7 +80,9 @@ fn chart(unit: &str, lines: &Lines, logarithmic: bool) -> Markup {
                     polyline points={ @for (&size, &value) in points { (x(size)) "," (y(value)) " " } }
                         fill="none" stroke=(colour) stroke-width="2" {}
                     @for (&size, &value) in points {
-                        circle cx=(x(size)) cy=(y(value)) r="3" { title { (bytes(size)) ": " (figure(value)) } }
+                        circle cx=(x(size)) cy=(y(value)) r="3" {
+                            title { (bytes(size)) ": " (figure(value)) }
+                        }
                     }
                 }
             }

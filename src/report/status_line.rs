@@ -10,18 +10,18 @@ use std::time::{Duration, Instant};
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// In a terminal this is one line that changes, and is erased when dropped. Elsewhere it prints now and then.
-pub struct Steps {
+pub struct StatusLine {
     terminal: bool,
     shown: Cell<Instant>,
 }
 
-impl Default for Steps {
+impl Default for StatusLine {
     fn default() -> Self {
         Self { terminal: std::io::stderr().is_terminal(), shown: Cell::new(Instant::now()) }
     }
 }
 
-impl Steps {
+impl StatusLine {
     pub fn show(&self, step: &str) {
         if self.terminal {
             print_error(&format!("{ERASE_LINE}{:.78}", escape(step)));
@@ -32,7 +32,7 @@ impl Steps {
     }
 }
 
-impl Drop for Steps {
+impl Drop for StatusLine {
     fn drop(&mut self) {
         if self.terminal {
             print_error(ERASE_LINE);
