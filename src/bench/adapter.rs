@@ -1,8 +1,9 @@
 //! Opens the device, port and GID that a path starts from, and checks the port's health during a run.
 
-use crate::host::DeviceKind;
+use crate::host::counters::{Sample, SampledPort, Sampler};
 use crate::host::inventory::SOFT;
-use crate::host::{self, counters::Counters, net, process, tree::Node};
+use crate::host::tree::Node;
+use crate::host::{self, DeviceKind, Disclosure, net, process};
 use crate::model::{Fault, Host, Op, Plan};
 use crate::name::Name;
 use crate::path::Path;
@@ -11,7 +12,7 @@ use rdmakit_verbs::{
     SoftConfig, Transport,
 };
 use serde::{Deserialize, Serialize};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 
 /// An environment variable. Any value makes the soft device send each packet by itself.
@@ -19,6 +20,8 @@ const NO_OFFLOAD_VARIABLE: &str = "RDMAKIT_NO_GSO";
 
 /// The most devices that one session may open. Each address of the soft device counts, and has a thread.
 const MAX_OPEN: usize = 64;
+
+const WENT_DOWN: Fault = Fault::PortDown { at_start: false };
 
 /// The device, port, GID and partition that one end of a path uses.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,34 +65,48 @@ pub struct Adapter {
 
 /// The devices that one session has opened, each with a protection domain of the session's own.
 #[derive(Default)]
-pub struct Adapters(HashMap<(Name, Option<SocketAddr>), (Context, ProtectionDomain)>);
+pub struct Adapters {
+    open: HashMap<(Name, Option<SocketAddr>), (Context, ProtectionDomain)>,
+    /// The ports and GIDs that this session has seen working.
+    were_active: HashSet<(Name, u8, Gid)>,
+    disclosure: Disclosure,
+}
 
 impl Adapters {
+    /// For a server's session, whose client may use only what it is allowed to see.
+    pub fn limited_to(disclosure: Disclosure) -> Self {
+        Self { disclosure, ..Self::default() }
+    }
+
+    /// Opens the device unless it is open, and checks that the port is active and still has the GID.
     pub fn attach(&mut self, at: &PortSelection) -> Result<Adapter, Fault> {
         let udp_port = if at.peer_is_soft { 0 } else { ROCE_V2_PORT };
         let soft = (at.device.as_str() == SOFT).then(|| SocketAddr::new(at.gid.ip(), udp_port));
         let key = (at.device.clone(), soft);
-        if !self.0.contains_key(&key) {
-            if self.0.len() >= MAX_OPEN {
-                return Err(Fault::Refused {
-                    why: format!("one session may open at most {MAX_OPEN} devices"),
-                });
+        if !self.open.contains_key(&key) {
+            let refused = |why| Err(Fault::Refused { why });
+            if self.open.len() >= MAX_OPEN {
+                return refused(format!("one session may open at most {MAX_OPEN} devices"));
+            } else if soft.is_some_and(|address| !self.disclosure.offers_soft_on(address.ip())) {
+                return refused(format!("the open server does not offer soft on {}", at.gid.ip()));
             }
             let context = open(&at.device, soft)?;
             let pd = context.alloc_pd()?;
-            self.0.insert(key.clone(), (context, pd));
+            self.open.insert(key.clone(), (context, pd));
         }
-        let (context, pd) = self.0[&key].clone();
+        let (context, pd) = self.open[&key].clone();
         // Discard earlier events, which do not concern the run that is about to start.
         while context.poll_event()?.is_some() {}
         let attr = context.query_port(at.port)?;
+        let identity = (at.device.clone(), at.port, at.gid);
         if attr.state != PortState::Active {
-            return Err(Fault::PortDown);
+            return Err(Fault::PortDown { at_start: !self.were_active.contains(&identity) });
         }
         // An address can come back in another slot after a link flap.
         let mut table = context.gid_table(at.port)?;
         table.retain(|entry| entry.gid == at.gid && entry.gid_type == at.gid_type);
         let entry = table.iter().min_by_key(|entry| entry.index != at.gid_index).ok_or(Fault::GidGone)?;
+        self.were_active.insert(identity);
         let at = PortSelection { gid_index: entry.index, ..at.clone() };
         let netdev = entry.ifindex.and_then(net::interface_name);
         Ok(Adapter { kind: host::kind_of(&context), context, pd, attr, netdev, at })
@@ -155,20 +172,22 @@ impl Adapter {
         }
     }
 
-    pub fn counters(&self) -> Counters {
-        match self.context.soft_counters() {
-            Some(counters) => Counters::of_soft(&Node::this_machine(), counters),
-            None => {
-                Counters::read(&Node::this_machine(), &self.at.device, self.at.port, self.netdev.as_ref())
-            }
-        }
+    /// Samples the port's counters, without those that `disclosure` withholds.
+    pub fn counters(&self, disclosure: Disclosure) -> Sample {
+        let (root, device) = (Node::this_machine(), self.at.device.clone());
+        let port = SampledPort { device, number: self.at.port, netdev: self.netdev.clone() };
+        let sample = match self.context.soft_counters() {
+            Some(own) => Sample::of_soft(&root, &own),
+            None => Sampler::new(root, vec![port]).sample().remove(0),
+        };
+        disclosure.counters(sample, self.kind)
     }
 
     /// Reads the asynchronous events, and fails if one of them spoils a run on this port.
     pub(super) fn check_events(&self) -> Result<(), Fault> {
         while let Some(event) = self.context.poll_event()? {
             match event {
-                AsyncEvent::PortDown(port) if port == self.at.port => return Err(Fault::PortDown),
+                AsyncEvent::PortDown(port) if port == self.at.port => return Err(WENT_DOWN),
                 AsyncEvent::DeviceFatal => return Err(Fault::DeviceFatal),
                 _ => {}
             }
@@ -180,6 +199,6 @@ impl Adapter {
     pub(super) fn check_health(&self) -> Result<(), Fault> {
         self.check_events()?;
         let down = self.context.query_port(self.at.port).is_ok_and(|port| port.state != PortState::Active);
-        if down { Err(Fault::PortDown) } else { Ok(()) }
+        if down { Err(WENT_DOWN) } else { Ok(()) }
     }
 }

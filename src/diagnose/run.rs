@@ -1,10 +1,10 @@
-//! What a fault on one end says by itself.
+//! Turns a fault on one end of a path into a finding, where the fault alone names the cause.
 
-use super::choice;
 use super::kinds::*;
-use crate::host::inventory::UsablePort;
+use super::wording;
+use crate::host::DeviceKind;
 use crate::model::{Fault, Finding, Host, Side};
-use crate::path::Path;
+use crate::path::{End, Path};
 use crate::units::bytes;
 use rdmakit_verbs::PortState;
 
@@ -15,7 +15,7 @@ pub(super) const LOSS_FIX: &str = "UC and UD resend nothing, and a receiver that
 pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
     let end = &path.ends[host];
     let (name, port) = (&end.host, &end.port);
-    match fault {
+    let finding = match fault {
         Fault::Unsupported { .. } => UNSUPPORTED
             .error(host, format!("unsupported: {fault}"))
             .fix("ask for less, or use another device"),
@@ -32,7 +32,7 @@ pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
                 ),
             )
             .evidence(format!("{needed} bytes needed, {allowed} bytes allowed (RLIMIT_MEMLOCK)"))
-            .fix(super::wording::RAISE_MEMLOCK),
+            .fix(wording::RAISE_MEMLOCK),
         Fault::Verb { errno: Some(libc::ENOMEM | libc::EAGAIN), .. } => REGISTRATION_RESOURCES
             .error(
                 host,
@@ -67,10 +67,7 @@ pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
                 "find what changed the interface's addresses (`journalctl -u NetworkManager -u \
                  systemd-networkd`), then run again",
             ),
-        Fault::PortDown => {
-            let down = choice::inactive(host, name, &UsablePort { state: PortState::Down, ..port.clone() });
-            Finding { summary: format!("{port} on {name} went down during the test"), ..down }
-        }
+        Fault::PortDown { at_start } => port_down(host, end, *at_start),
         Fault::Lost { .. } => MESSAGES_LOST.error(Side::Path, fault.to_string()).fix(LOSS_FIX),
         Fault::WrongData { .. } | Fault::WrongCount { .. } => DATA_CORRUPTION
             .error(Side::Path, format!("on {name}, {fault}, and no device reported an error"))
@@ -82,9 +79,23 @@ pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
             .error(host, format!("on {name}: {fault}"))
             .all_evidence(vendor_code(fault))
             .fix("read the driver's messages in `dmesg` on both hosts"),
-    }
+    };
+    path.set_subject(finding)
 }
 
+fn port_down(host: Host, end: &End, at_start: bool) -> Finding {
+    let (name, port) = (&end.host, &end.port);
+    // The soft device's one port stands for all of a host's interfaces, so only the GID tells which is down.
+    let (what, netdev) = match port.kind {
+        DeviceKind::Soft => (format!("{} (under {port})", end.interface()), end.gid.netdev.as_ref()),
+        _ => (port.to_string(), port.netdev()),
+    };
+    let when = if at_start { "was down before the test began" } else { "went down during the test" };
+    let finding = wording::port_down(host, name, port, PortState::Down, netdev);
+    Finding { summary: format!("{what} on {name} {when}"), ..finding }
+}
+
+/// A line of evidence with the adapter's own error code, if the completion had one.
 pub(super) fn vendor_code(fault: &Fault) -> Option<String> {
     match fault {
         Fault::Completion { vendor: code @ 1.., .. } => Some(format!("the adapter's own code is {code:#x}")),

@@ -29,6 +29,7 @@ pub(super) fn member(index: u32, devices: &str) -> Member {
         host: name.clone(),
         ports: devices.split(' ').map(port).collect(),
         obstacles: Vec::new(),
+        addresses_withheld: false,
     };
     Member {
         joined: true,

@@ -5,7 +5,7 @@ use super::reader::{self, Depth};
 use super::timeout::DEVICE_TIMEOUT;
 use super::tree::Node;
 use super::{Device, DeviceKind, GidSlot, Limits, Port, VerbsAccess, net};
-use crate::model::PcieLink;
+use crate::model::{PcieLink, Subject};
 use crate::name::Name;
 use rdmakit_verbs::{Context, GidType, Lid, LinkLayer, Mtu, PortState, SoftConfig, Transport};
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,9 @@ pub struct Inventory {
     pub ports: Vec<UsablePort>,
     /// Why libibverbs gave no list, or why a device on it would not open.
     pub obstacles: Vec<String>,
+    /// An open server has left some of its addresses out of the soft device's GIDs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub addresses_withheld: bool,
 }
 
 /// A port whose device verbs could open, with the facts about that device. The link may still be down.
@@ -79,6 +82,21 @@ impl UsablePort {
         })
     }
 
+    /// The port's interface, as its first GID names it. That is the base interface, and not a VLAN on it.
+    pub fn netdev(&self) -> Option<&Name> {
+        self.gids.iter().find_map(|slot| slot.netdev.as_ref())
+    }
+
+    pub fn subject(&self, host: &Name) -> Subject {
+        Subject {
+            host: Some(host.clone()),
+            device: Some(self.device.clone()),
+            port: Some(self.number),
+            interface: self.netdev().cloned(),
+            rail: None,
+        }
+    }
+
     pub fn is_roce(&self) -> bool {
         self.transport == Transport::Infiniband && self.link_layer == LinkLayer::Ethernet
     }
@@ -112,6 +130,10 @@ impl Inventory {
     /// The soft device, as one active port with a GID for each of this host's addresses. A test opens the
     /// device on the address that it chooses, and only then learns that interface's state and MTU.
     pub fn soft() -> Self {
+        Self::soft_on(|_| true)
+    }
+
+    pub(super) fn soft_on(offered: impl Fn(&GidSlot) -> bool) -> Self {
         let slot = |(index, address): (u8, net::Address)| GidSlot {
             index,
             gid: address.ip.into(),
@@ -120,7 +142,7 @@ impl Inventory {
             prefix_len: Some(address.prefix_len),
             vlan: false,
         };
-        let gids: Vec<_> = (0..=u8::MAX).zip(net::addresses()).map(slot).collect();
+        let gids: Vec<_> = (0..=u8::MAX).zip(net::addresses()).map(slot).filter(offered).collect();
         let any = gids.first().map_or(Ipv4Addr::LOCALHOST.into(), |slot| slot.gid.ip());
         let mut device = Device::named(Name::new(SOFT), DeviceKind::Soft);
         reader::add_opened(&mut device, Context::open_soft(&SoftConfig::new((any, 0).into())), &[]);
@@ -129,6 +151,10 @@ impl Inventory {
             (port.gids, port.state, port.active_mtu) = (gids.clone(), PortState::Active, Mtu::B4096);
         }
         inventory
+    }
+
+    pub(super) fn has_address(&self, ip: IpAddr) -> bool {
+        self.ports.iter().any(|port| port.has_address(ip))
     }
 
     fn of(devices: &[Device], virtual_machine: bool) -> Self {
@@ -142,6 +168,6 @@ impl Inventory {
                 obstacles.push(format!("{}: {error}", device.name));
             }
         }
-        Self { host: super::name(), ports, obstacles }
+        Self { host: super::name(), ports, obstacles, addresses_withheld: false }
     }
 }

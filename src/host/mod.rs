@@ -8,6 +8,7 @@ pub mod clock;
 pub mod closed_streams;
 pub mod counters;
 mod device;
+mod disclosure;
 mod drivers;
 pub mod governor;
 pub mod heap;
@@ -26,6 +27,7 @@ mod timeout;
 pub mod tree;
 
 pub use device::{Device, DeviceKind, Function, NodeAccess, Quota, Uverbs, VerbsAccess};
+pub use disclosure::Disclosure;
 pub use drivers::DriverFamily;
 pub use port::{GidSlot, Limits, Port};
 pub use reader::{any_sign_of_rdma, kind_of};

@@ -9,12 +9,12 @@ use crate::diagnose::kinds::MTU_SMALL;
 use crate::diagnose::speed::JudgedMeasurement;
 use crate::diagnose::traffic::Traffic;
 use crate::host::DeviceKind;
-use crate::host::counters::Counters;
+use crate::host::counters::{Growth, Sample};
 use crate::model::{Fault, Finding, Host, Pair, Severity};
 use crate::path::{HostView, Path};
 use crate::peer::RunError;
 use rdmakit_verbs::{GidType, LinkLayer, Mtu};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// How long to wait before reading counters, since drivers answer from a cache that is up to 10 ms old.
 const COUNTER_AGE: Duration = Duration::from_millis(12);
@@ -27,7 +27,7 @@ const USUAL_CLASSES: [u8; 4] = [0, 104, 96, 160];
 
 impl Job {
     /// How the counters have grown since the path was chosen.
-    pub(super) fn growth(&mut self) -> Result<Pair<Counters>, RunError> {
+    pub(super) fn growth(&mut self) -> Result<Pair<Growth>, RunError> {
         if !self.baseline.any(|counters| !counters.is_empty()) {
             return Ok(Pair::default());
         }
@@ -46,7 +46,7 @@ impl Job {
         Ok(growth)
     }
 
-    fn in_transit(&self, growth: &Pair<Counters>) -> u64 {
+    fn in_transit(&self, growth: &Pair<Growth>) -> u64 {
         let traffic = self.traffic(growth.clone());
         [Host::Local, Host::Remote]
             .into_iter()
@@ -55,7 +55,7 @@ impl Job {
             .fold(0, u64::saturating_add)
     }
 
-    pub(super) fn traffic(&self, growth: Pair<Counters>) -> Traffic<'_> {
+    pub(super) fn traffic(&self, growth: Pair<Growth>) -> Traffic<'_> {
         Traffic { path: &self.path, growth, packets: self.packets, shared: self.shared }
     }
 
@@ -115,12 +115,11 @@ impl Job {
             return;
         }
         std::thread::sleep(COUNTER_AGE);
-        let started = Instant::now();
         // A failure to read the counters is left for the test itself to report.
         let Ok(before) = self.session.counters(&self.path) else { return };
         std::thread::sleep(SAMPLING_PAUSE);
         let Ok(after) = self.session.counters(&self.path) else { return };
-        judged.note_others(&since(&after, &before), started.elapsed());
+        judged.note_others(&since(&after, &before));
     }
 
     pub(super) fn describe(&self, error: &RunError) -> Finding {
@@ -142,12 +141,7 @@ impl Job {
         Ok(results.map(|(tried, result)| ProbedPath { path: tried.path.clone(), result }).collect())
     }
 
-    fn find_cause(
-        &mut self,
-        host: Host,
-        fault: &Fault,
-        growth: Pair<Counters>,
-    ) -> Result<Findings, RunError> {
+    fn find_cause(&mut self, host: Host, fault: &Fault, growth: Pair<Growth>) -> Result<Findings, RunError> {
         if let Some(link_change) = self.traffic(growth.clone()).link_change(true) {
             return Ok(vec![link_change.evidence(format!("on {}: {fault}", self.path.ends[host].host))]);
         }
@@ -223,7 +217,7 @@ impl Job {
     }
 }
 
-fn since(now: &Pair<Counters>, earlier: &Pair<Counters>) -> Pair<Counters> {
+fn since(now: &Pair<Sample>, earlier: &Pair<Sample>) -> Pair<Growth> {
     Pair { local: now.local.since(&earlier.local), remote: now.remote.since(&earlier.remote) }
 }
 

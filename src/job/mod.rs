@@ -12,7 +12,7 @@ use crate::bench::Settings;
 use crate::diagnose;
 use crate::diagnose::kinds::LOSSY_FABRIC;
 use crate::diagnose::speed::{self, JudgedMeasurement};
-use crate::host::counters::Counters;
+use crate::host::counters::Sample;
 use crate::host::{clock, tree::Node};
 use crate::model::{Features, Finding, Host, Pair, ProcessLimit, Role, Severity, Side};
 use crate::path::{HostView, Path, PortFilter};
@@ -44,7 +44,7 @@ pub struct Job {
     pub remarks: Findings,
     /// The failure of the probe that was sent while choosing the path. The first measurement reports it.
     probe_failure: Option<RunError>,
-    baseline: Pair<Counters>,
+    baseline: Pair<Sample>,
     /// About how many data packets the runs have sent.
     packets: u64,
     /// Whether another client's load has overlapped a run.

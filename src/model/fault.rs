@@ -29,8 +29,12 @@ pub enum Fault {
     DeviceGone { device: Name },
     #[error("the GID is no longer in the port's table")]
     GidGone,
-    #[error("the port went down")]
-    PortDown,
+    /// `at_start` means that the port was down already when the test first tried to use it.
+    #[error("the port {} down", if *at_start { "is" } else { "went" })]
+    PortDown {
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        at_start: bool,
+    },
     #[error("the adapter reported a fatal error")]
     DeviceFatal,
     #[error("{status}")]
@@ -82,7 +86,7 @@ impl Fault {
     /// How far this fault is from a root cause. When both ends fail, the lower number is reported.
     pub fn distance(&self) -> u8 {
         match self {
-            Self::PortDown | Self::DeviceFatal | Self::DeviceGone { .. } => 0,
+            Self::PortDown { .. } | Self::DeviceFatal | Self::DeviceGone { .. } => 0,
             Self::Completion { status: Status::FLUSHED, .. } => 4,
             Self::Completion { status: Status::RETRY_EXCEEDED, .. } | Self::Cm { refused: true, .. } => 2,
             Self::Stalled { .. } | Self::WrongCount { .. } => 3,

@@ -66,7 +66,8 @@ pub fn infiniband(device: &str, lid: u8, sm_lid: u16) -> UsablePort {
 }
 
 pub fn view(host: &str, control: &str, ports: Vec<UsablePort>) -> HostView {
-    let inventory = Inventory { host: Name::new(host), ports, obstacles: Vec::new() };
+    let inventory =
+        Inventory { host: Name::new(host), ports, obstacles: Vec::new(), addresses_withheld: false };
     HostView {
         inventory,
         pick: PortFilter::default(),

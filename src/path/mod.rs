@@ -1,4 +1,4 @@
-//! The way between two hosts: which ports and GIDs could carry RDMA, and how much. No I/O.
+//! A path between two hosts: the ports and GIDs that could carry RDMA, and how much. Nothing here does I/O.
 
 mod ceiling;
 mod choose;
@@ -12,7 +12,7 @@ pub use choose::{Candidates, HostView, NoPath, PortFilter, candidates, candidate
 
 use crate::host::inventory::UsablePort;
 use crate::host::{DeviceKind, GidSlot};
-use crate::model::Pair;
+use crate::model::{Finding, Pair, Side, Subject};
 use crate::name::Name;
 use rdmakit_verbs::{GidType, LinkLayer, Mtu, Transport};
 use std::fmt;
@@ -25,8 +25,19 @@ pub struct End {
     pub port: UsablePort,
     pub gid: GidSlot,
     pub pkey_index: u16,
-    /// By which librdmacm finds the port. An IPv6 link-local address will not do, having no scope here.
+    /// The address by which librdmacm finds the port. It is never IPv6 link-local, which would need a scope.
     pub address: Option<IpAddr>,
+}
+
+impl End {
+    /// The GID's interface, or the device's name if it has none.
+    pub fn interface(&self) -> &Name {
+        self.gid.netdev.as_ref().unwrap_or(&self.port.device)
+    }
+
+    pub fn subject(&self) -> Subject {
+        Subject { interface: self.gid.netdev.clone(), ..self.port.subject(&self.host) }
+    }
 }
 
 impl fmt::Display for End {
@@ -49,15 +60,23 @@ pub struct Path {
     pub mtu: Mtu,
     pub traffic_class: u8,
     pub service_level: u8,
-    /// For every queue pair, if the user has fixed it.
+    /// The flow label of every queue pair, if the user has fixed one.
     pub flow_label: Option<u32>,
     /// Whether packets carry a global route header.
     pub global: bool,
-    /// Whether librdmacm connects the queue pairs of its runs. Probes never use it.
+    /// Whether librdmacm connects the queue pairs of runs on this path. Probes never use librdmacm.
     pub cm: bool,
 }
 
 impl Path {
+    /// Makes an end of this path the subject of `finding`, if the finding concerns only that end.
+    pub fn set_subject(&self, finding: Finding) -> Finding {
+        match finding.side {
+            Side::Local => finding.about(self.ends.local.subject()),
+            Side::Remote => finding.about(self.ends.remote.subject()),
+            Side::Both | Side::Path => finding,
+        }
+    }
     pub fn protocol(&self) -> &'static str {
         if self.is_iwarp() { "iWARP" } else { protocol(self.ends.local.gid.gid_type) }
     }

@@ -1,3 +1,5 @@
+//! Tests of choosing a path and of its ceiling, on made-up hosts.
+
 use super::fixtures::*;
 use super::*;
 use crate::model::{Host, Pair};

@@ -6,10 +6,9 @@ use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
 use super::pipe::Deadline;
 use super::{Capabilities, PeerSpec, RunError};
 use crate::bench::{Adapters, ConnectionParams, PortSelection, Probe};
-use crate::host::DeviceKind;
-use crate::host::counters::Counters;
+use crate::host::counters::Sample;
 use crate::host::inventory::Inventory;
-use crate::host::net;
+use crate::host::{DeviceKind, Disclosure, net};
 use crate::host::snapshot::Snapshot;
 use crate::model::{ConnectError, ControlError, Fault, Host, Pair, Plan, ProbeOutcome, ProbeResult};
 use crate::path::{HostView, Path, PortFilter};
@@ -135,9 +134,10 @@ impl ClientSession {
         Ok(())
     }
 
-    pub fn counters(&mut self, path: &Path) -> Result<Pair<Counters>, RunError> {
+    pub fn counters(&mut self, path: &Path) -> Result<Pair<Sample>, RunError> {
         let local = self.adapters.attach(&PortSelection::of(path, Host::Local));
-        let local = local.map_err(|fault| RunError::Fault(Host::Local, fault))?.counters();
+        let local =
+            local.map_err(|fault| RunError::Fault(Host::Local, fault))?.counters(Disclosure::Everything);
         match self.ask(&Request::Counters { at: PortSelection::of(path, Host::Remote) })? {
             Reply::Counters { counters } => Ok(Pair { local, remote: counters }),
             other => Err(unexpected(other)),

@@ -7,7 +7,7 @@
 use super::Capabilities;
 use crate::bench::cm::CmEnds;
 use crate::bench::{Address, ConnectionParams, Nonce, PortSelection};
-use crate::host::counters::Counters;
+use crate::host::counters::Sample;
 use crate::host::inventory::Inventory;
 use crate::host::snapshot::Snapshot;
 use crate::model::{Fault, InitiatorStats, Plan};
@@ -117,7 +117,7 @@ pub(super) enum Reply {
         active_mtu: Mtu,
     },
     Counters {
-        counters: Counters,
+        counters: Sample,
     },
     ProbesReady {
         servers: Vec<Result<Address, Fault>>,

@@ -11,9 +11,8 @@ use crate::bench::{
     self, Adapter, Adapters, Address, ConnectionParams, Destination, Flow, PortSelection, Probe, RunControl,
     Runner,
 };
+use crate::host::Disclosure;
 use crate::host::inventory::{Inventory, SOFT};
-use crate::host::net;
-use crate::host::snapshot::Snapshot;
 use crate::model::{ControlError, Fault, HandshakeError, Plan, ProcessLimit, Role};
 use crate::name::Name;
 use crate::path::PortFilter;
@@ -94,12 +93,17 @@ pub(super) fn serve(
     ends: ControlAddresses,
 ) -> Result<u64, ControlError> {
     let deadline = policy.caps.map(|caps| Instant::now() + caps.time);
+    let disclosure = match policy.needs_proof {
+        true => Disclosure::RdmaOnly { reached: ends.server, gid_index: policy.pick.gid_index },
+        false => Disclosure::Everything,
+    };
     let mut session = ServerSession {
         control,
         policy,
         ends,
         deadline,
-        adapters: Adapters::default(),
+        disclosure,
+        adapters: Adapters::limited_to(disclosure),
         proven: Vec::new(),
         unproven_probes: 0,
         runs: 0,
@@ -140,6 +144,7 @@ struct ServerSession<'a> {
     policy: &'a Policy,
     ends: ControlAddresses,
     deadline: Option<Instant>,
+    disclosure: Disclosure,
     adapters: Adapters,
     /// The ports and destinations over which a probe's nonce has reached this client.
     proven: Vec<(PortSelection, Destination)>,
@@ -176,16 +181,16 @@ impl ServerSession<'_> {
             }),
             Request::Survey { device, soft_if_none } => Ok(self.survey(device.as_ref(), soft_if_none)),
             Request::Routes { to } => {
-                let route = |destination| Some((destination, net::source_towards(destination)?));
-                Ok(Reply::Routes { routes: to.into_iter().take(MAX_ROUTES).filter_map(route).collect() })
+                Ok(Reply::Routes { routes: self.disclosure.routes(to.into_iter().take(MAX_ROUTES)) })
             }
-            Request::Snapshot => Ok(Reply::Snapshot { snapshot: Box::new(Snapshot::take()) }),
+            Request::Snapshot => Ok(Reply::Snapshot { snapshot: Box::new(self.disclosure.snapshot()) }),
             Request::Attach { at } => {
                 self.adapters.attach(&at).map(|adapter| Reply::Attached { active_mtu: adapter.active_mtu() })
             }
-            Request::Counters { at } => {
-                self.adapters.attach(&at).map(|adapter| Reply::Counters { counters: adapter.counters() })
-            }
+            Request::Counters { at } => self
+                .adapters
+                .attach(&at)
+                .map(|adapter| Reply::Counters { counters: adapter.counters(self.disclosure) }),
             Request::Probe { probes } => return self.probe(&probes),
             Request::Setup { at, wiring, plan, client, cm } => {
                 match self.set_up(&at, &wiring, &plan, &client, cm) {
@@ -215,7 +220,10 @@ impl ServerSession<'_> {
         let device = device.or(self.policy.pick.device.as_ref());
         let system = (device.map(Name::as_str) != Some(SOFT)).then(Inventory::system);
         let usable = system.filter(|system| !(soft_if_none && device.is_none() && system.ports.is_empty()));
-        Reply::Inventory { inventory: usable.unwrap_or_else(Inventory::soft), pick: self.policy.pick.clone() }
+        Reply::Inventory {
+            inventory: usable.unwrap_or_else(|| self.disclosure.soft_inventory()),
+            pick: self.policy.pick.clone(),
+        }
     }
 
     fn is_proven(&self, at: &PortSelection, client: &Address) -> bool {
@@ -274,6 +282,8 @@ impl ServerSession<'_> {
         plan.check().map_err(|why| Fault::Refused { why })?;
         if plan.features.cm != cm.is_some() {
             return refuse("a run through librdmacm needs both ends' addresses".into());
+        } else if let Some(cm) = cm.filter(|cm| !self.disclosure.offers_cm_on(cm.server)) {
+            return refuse(format!("{} is no address of the open server's RDMA ports", cm.server));
         } else if self.policy.sink.is_some() {
             return refuse("this is `rdmakit pipe --listen`; tests need `rdmakit serve`".into());
         }

@@ -10,6 +10,7 @@ mod load;
 mod manual;
 mod measuring;
 mod modelled;
+mod namespaces;
 mod outputs;
 mod pipe;
 mod released;

@@ -45,8 +45,10 @@ pub(super) fn gap(audit: &Audit, place: DevicePort) -> Option<Gap> {
     if !place.is_roce() || !port.gids_read || !port.gids.is_empty() {
         return None;
     }
-    let elsewhere =
-        place.device.in_sysfs && !interfaces.is_empty() && audit.snapshot.interface_of(port).is_none();
+    let withheld = audit.snapshot.interfaces_withheld;
+    let elsewhere = place.device.in_sysfs
+        && (withheld || !interfaces.is_empty())
+        && audit.snapshot.interface_of(port).is_none();
     let finding = if elsewhere {
         CONTAINER_NO_ROCE_NETDEV
             .error(
@@ -55,10 +57,12 @@ pub(super) fn gap(audit: &Audit, place: DevicePort) -> Option<Gap> {
                     "{place} on {host} has no GID, because its interface is not in this network namespace"
                 ),
             )
-            .evidence(format!(
-                "the interfaces here are {}",
-                list(interfaces.iter().map(|interface| &interface.name))
-            ))
+            .all_evidence((!withheld).then(|| {
+                format!(
+                    "the interfaces here are {}",
+                    list(interfaces.iter().map(|interface| &interface.name))
+                )
+            }))
             .fix(JOIN_NETWORK)
     } else {
         NO_IP_ADDRESS
@@ -124,7 +128,8 @@ pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
 fn foreign_gids(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let (snapshot, device) = (audit.snapshot, place.device);
     let best = preferred(place.port).filter(|_| place.is_roce() && is_routable(place.port))?;
-    let listed = snapshot.interfaces.iter().any(|interface| !interface.addresses.is_empty());
+    let listed = snapshot.interfaces_withheld
+        || snapshot.interfaces.iter().any(|interface| !interface.addresses.is_empty());
     let unnamed = place.port.gids.iter().all(|slot| slot.netdev.is_none());
     let foreign = (listed || unnamed) && place.port.gids.iter().all(|slot| slot.prefix_len.is_none());
     (foreign && device.in_sysfs && device.verbs == Some(VerbsAccess::Opens)).then(|| {

@@ -3,8 +3,10 @@
 use super::{Audit, DevicePort, Gap, list};
 use crate::diagnose::kinds::*;
 use crate::diagnose::wording::{self, CHECK_CABLING};
+use crate::host::counters::Counter;
 use crate::host::net::is_link_local;
 use crate::model::{Finding, Severity};
+use crate::name::Name;
 use rdmakit_verbs::{LinkLayer, PortState};
 
 const DISABLED: u8 = 3;
@@ -155,9 +157,10 @@ fn slower_than_siblings(audit: &Audit, place: DevicePort) -> Option<Finding> {
 
 /// A count says nothing about when it grew, so only one that can grow no further is worth a word.
 fn saturated(audit: &Audit, place: DevicePort) -> Option<Finding> {
-    let top = |name: &str| if name.starts_with("link_") { 255 } else { 65_535 };
-    let full: Vec<_> =
-        place.port.errors.iter().filter(|(name, count)| **count == top(name.as_str())).collect();
+    let is_full = |(name, count): &(&Name, &u64)| {
+        Counter::named(name.as_str()).is_some_and(|counter| counter.is_saturated(**count))
+    };
+    let full: Vec<_> = place.port.errors.iter().filter(is_full).collect();
     let (device, number) = (&place.device.name, place.port.number);
     (!full.is_empty() && !place.port.is_ethernet()).then(|| {
         LINK_FLAP_ERRORS

@@ -249,3 +249,27 @@ fn arp_from_the_wrong_port_is_offered_only_where_the_packets_were_going() {
     assert_says(dropping(Host::Local), "data-path-filtered", &["another port of node2", "ip neigh", "4791"]);
     assert!(!dropping(Host::Remote).summary.contains("ARP"));
 }
+
+#[test]
+fn a_rail_that_has_lost_its_address_lacks_no_route() {
+    for (host, name) in [(Host::Local, "node1"), (Host::Remote, "node2")] {
+        let mut views = routed_hosts();
+        let bare = if host == Host::Local { &mut views.local } else { &mut views.remote };
+        bare.inventory.ports[0].gids.truncate(2);
+        // The soft device and rxe leave ARP to the kernel, so nothing shows that the ports share a wire.
+        views.local.inventory.ports[0].gids.iter_mut().for_each(|slot| slot.prefix_len = None);
+        for errno in [None, Some(libc::ENETUNREACH), Some(libc::ETIMEDOUT)] {
+            let finding = diagnose(&views, 0, errno, |_, _, _| false);
+            assert_eq!((finding.kind.id, finding.side), ("no-ip-address", host.into()), "{}", finding.fix);
+            assert_eq!(finding.fix, format!("on {name}: `ip addr add ADDRESS/PREFIX dev bond0`"));
+        }
+    }
+}
+
+#[test]
+fn no_route_is_offered_for_a_link_local_gid_that_was_forced() {
+    let mut views = routed_hosts();
+    views.local.pick.gid_index = Some(1);
+    let finding = diagnose(&views, 0, Some(libc::ENETUNREACH), |_, _, _| false);
+    assert_says(finding, "gid-wrong-kind", &["link-local"]);
+}

@@ -1,11 +1,10 @@
 //! Compares one measured figure with its path's ceiling, allowing for other traffic, distance and a busy CPU.
 
 use super::{LINK_FILLING_SIZE, PASS, WARN};
-use crate::host::counters::Counters;
+use crate::host::counters::{Growth, Meaning};
 use crate::model::{Direction, Host, MAX_READS, Measurement, Mode, Op, Pair, Severity};
 use crate::path::{Ceiling, Path};
 use crate::units::figure;
-use std::time::Duration;
 
 /// A figure above this share of its ceiling is beyond measuring error, and shows that the ceiling is wrong.
 const IMPOSSIBLE: f64 = 1.01;
@@ -42,16 +41,16 @@ impl JudgedMeasurement {
         }
     }
 
-    /// Records other programs' traffic, from the `growth` of the ports' counters over a `pause` in the test.
-    pub fn note_others(&mut self, growth: &Pair<Counters>, pause: Duration) {
+    /// Records other programs' traffic, from the `growth` of the ports' counters over a pause in the test.
+    pub fn note_others(&mut self, growth: &Pair<Growth>) {
         let plan = &self.measurement.plan;
         let (forward, reverse) = (plan.direction != Direction::Reverse, plan.direction != Direction::Forward);
         let (outward, inward) = if plan.op == Op::Read { (reverse, forward) } else { (forward, reverse) };
-        let load = |(host, counters): (Host, &Counters)| {
+        let load = |(host, growth): (Host, &Growth)| {
             let (sends, receives) = if host == Host::Local { (outward, inward) } else { (inward, outward) };
-            let bytes = f64::from(u8::from(sends)) * counters.bytes_sent() as f64
-                + f64::from(u8::from(receives)) * counters.bytes_received() as f64;
-            (host, bytes * 8e-9 / pause.as_secs_f64())
+            let bytes = |used, meaning| growth.total(&[meaning]).filter(|_| used).unwrap_or(0) as f64;
+            let bytes = bytes(sends, Meaning::DataSent) + bytes(receives, Meaning::DataReceived);
+            (host, bytes * 8e-9 / growth.elapsed.as_secs_f64().max(1e-9))
         };
         let heaviest = growth.each().map(load).into_iter().max_by(|a, b| a.1.total_cmp(&b.1));
         self.others =

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::bench::Settings;
-use crate::host::counters::Counters;
+use crate::host::counters::Growth;
 use crate::model::{InitiatorStats, Limit, Mode, Op, Pair, Severity, Span};
 use crate::path::fixtures::{best, two_roce_hosts};
 
@@ -53,7 +53,7 @@ fn a_running_job_excuses_only_what_it_takes_in_that_direction() {
     let last_received = |mib, counter: &str, gbps: u64| {
         let mut judged = judged(mib);
         let remote = [(counter, gbps * 1_000_000_000 / 32)].into_iter().collect();
-        judged.note_others(&Pair { local: Counters::default(), remote }, Duration::from_secs(1));
+        judged.note_others(&Pair { local: Growth::default(), remote });
         (
             judged.slowness().unwrap(),
             caveats(&[judged]).first().map(|finding| (finding.kind.id, finding.side)),

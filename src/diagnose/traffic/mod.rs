@@ -1,172 +1,152 @@
-//! What the growth of both ports' counters says about a test.
+//! Explains a test by how both ports' counters grew during it: link flaps, failovers, bit errors and
+//! congestion here, and packet loss in `loss.rs`.
 //!
-//! Counters belong to a device, so other programs' traffic is in them too. A single retry proves nothing.
+//! Counters belong to a device, so they include other programs' traffic. A single retry proves nothing.
 
 mod loss;
 
 use super::kinds::*;
-use crate::host::counters::{self, Counters};
+use crate::host::counters::Meaning::{self, *};
+use crate::host::counters::{Change, Counter, Growth};
 use crate::model::{Finding, Host, Pair, Severity, Side};
+use crate::name::Name;
 use crate::path::Path;
 
-const BIT_ERRORS: &[&str] =
-    &["symbol_error", "port_rcv_errors", "link_error_recovery", "rx_icrc_encapsulated"];
-const FLAPS: &[&str] = &["link_downed", counters::CARRIER_CHANGES];
-const FAILOVERS: &[&str] = &[counters::BOND_LINK_FAILURES, counters::BOND_ACTIVE_MEMBER];
-const CONGESTION: &[&str] = &["rp_cnp_handled", "np_ecn_marked_roce_packets", "port_xmit_wait"];
+const HOSTS: [Host; 2] = [Host::Local, Host::Remote];
 
 /// Fewer events than this can happen on a healthy link.
 const SEVERAL: u64 = 3;
 
+/// The counters' growth at both ends of a path, and what is needed to judge it.
 pub struct Traffic<'a> {
     pub path: &'a Path,
-    pub growth: Pair<Counters>,
+    pub growth: Pair<Growth>,
     /// About how many data packets the test itself sent, in both directions together.
     pub packets: u64,
-    /// Whether other clients are known to have been counted too.
+    /// Whether the server had other clients meanwhile, whose packets were counted too.
     pub shared: bool,
 }
 
 impl Traffic<'_> {
-    fn sum(&self, host: Host, names: &[&str]) -> u64 {
-        names.iter().filter_map(|name| self.growth[host].get(name)).fold(0, u64::saturating_add)
+    fn sum(&self, host: Host, meanings: &[Meaning]) -> u64 {
+        self.growth[host].total(meanings).unwrap_or(0)
     }
 
-    /// Those of `names` that grew, as lines of evidence.
-    fn grown(&self, host: Host, names: &[&str]) -> Option<String> {
-        let grown = names.iter().filter_map(|name| {
-            Some(format!("{name} +{}", self.growth[host].get(name).filter(|&by| by > 0)?))
-        });
-        Some(grown.collect::<Vec<_>>())
-            .filter(|list| !list.is_empty())
-            .map(|list| format!("on {}: {}", self.name(host), list.join(", ")))
+    /// A line of evidence that lists the counters with these meanings that grew, if any did.
+    fn grown(&self, host: Host, meanings: &[Meaning]) -> Option<String> {
+        let describe = |(counter, change): (&Counter, Change)| match change {
+            Change::Grew(by @ 1..) => Some(format!("{} +{by}", counter.name)),
+            Change::Saturated(by @ 1..) => Some(format!("{} +{by} or more (saturated)", counter.name)),
+            _ => None,
+        };
+        let grown: Vec<_> = self.growth[host].changes(meanings).filter_map(describe).collect();
+        (!grown.is_empty()).then(|| format!("on {}: {}", self.name(host), grown.join(", ")))
     }
 
-    fn name(&self, host: Host) -> &crate::name::Name {
+    fn name(&self, host: Host) -> &Name {
         &self.path.ends[host].host
     }
 
-    /// How many packets `from` sent and how many the other received, where the devices count that.
+    /// How many packets `from` sent and how many the other host received, where the devices count that.
     pub fn packet_counts(&self, from: Host) -> Option<(u64, u64)> {
-        // A repeat that arrives when its queue pair has gone was not lost on the way.
-        let late = self.sum(from.other(), &["stray_pkts"]);
-        let received = self.growth[from.other()].get("rcvd_pkts").map(|count| count.saturating_add(late));
-        self.growth[from].get("sent_pkts").zip(received)
+        let received = self.growth[from.other()].total(&[PacketsReceived])?;
+        // A resent packet that arrives after its queue pair has gone was not lost on the way.
+        let late = self.sum(from.other(), &[StrayPackets]);
+        Some((self.growth[from].total(&[PacketsSent])?, received.saturating_add(late)))
     }
 
     pub fn describe_packet_counts(&self, from: Host) -> Option<String> {
         let (sent, received) = self.packet_counts(from)?;
-        Some(format!(
-            "{} sent {sent} packets and {} received {received}",
-            self.name(from),
-            self.name(from.other())
-        ))
+        let (from, to) = (self.name(from), self.name(from.other()));
+        Some(format!("{from} sent {sent} packets and {to} received {received}"))
     }
 
-    /// A change of a link under the test. It is an error if the test `failed`.
+    /// A bond's failover or a link's flap during the test, which is an error if the test `failed`.
     pub fn link_change(&self, failed: bool) -> Option<Finding> {
+        let finding =
+            HOSTS.into_iter().find_map(|host| self.failover(host, failed).or_else(|| self.flap(host)))?;
         let severity = if failed { Severity::Error } else { Severity::Warning };
-        [Host::Local, Host::Remote].into_iter().find_map(|host| {
-            let (end, name) = (&self.path.ends[host], self.name(host));
-            let interface = end.gid.netdev.as_ref().unwrap_or(&end.port.device);
-            if let Some(evidence) = self.grown(host, FAILOVERS).filter(|_| !self.kept_its_member(host)) {
-                let ending = if failed { ", which ended the run" } else { "" };
-                let finding = BOND_FAILOVER.at(
-                    severity,
-                    host,
-                    format!("the bond under {} on {name} failed over{ending}", end.port),
-                );
-                return Some(finding.evidence(evidence).fix(format!(
-                    "find the member that lost its link in /proc/net/bonding (for {interface}), and check \
-                     its cable and switch port"
-                )));
-            }
-            let finding = LINK_FLAP_ERRORS.at(
-                severity,
-                host,
-                format!("the link of {} on {name} went down and came back", end.port),
-            );
-            Some(
-                finding.evidence(self.grown(host, FLAPS)?).fix(
-                    "reseat or replace the cable and its modules; see the switch's log for the same moment",
-                ),
-            )
-        })
+        Some(self.path.set_subject(Finding { severity, ..finding }))
     }
 
+    fn failover(&self, host: Host, failed: bool) -> Option<Finding> {
+        let (end, name) = (&self.path.ends[host], self.name(host));
+        let changed = self.growth[host].bond_member_changed == Some(true);
+        let changed = changed.then(|| format!("on {name}: another member is active now"));
+        let evidence: Vec<_> = self.grown(host, &[BondFailures]).into_iter().chain(changed).collect();
+        let ending = if failed { ", which ended the run" } else { "" };
+        let summary = format!("the bond under {} on {name} failed over{ending}", end.port);
+        let fix = format!(
+            "find the member that lost its link in /proc/net/bonding (for {}), and check its cable and \
+             switch port",
+            end.interface()
+        );
+        (!evidence.is_empty() && !self.kept_its_member(host))
+            .then(|| BOND_FAILOVER.warning(host, summary).all_evidence(evidence).fix(fix))
+    }
+
+    fn flap(&self, host: Host) -> Option<Finding> {
+        let (port, name) = (&self.path.ends[host].port, self.name(host));
+        let finding = LINK_FLAP_ERRORS
+            .warning(host, format!("the link of {port} on {name} went down and came back"))
+            .evidence(self.grown(host, &[LinkFlaps])?)
+            .fix("reseat or replace the cable and its modules; see the switch's log for the same moment");
+        Some(finding)
+    }
+
+    /// Whether the bond's active member is the same as before, and never lost its link in between.
     fn kept_its_member(&self, host: Host) -> bool {
-        self.growth[host].get(counters::BOND_ACTIVE_MEMBER) == Some(0)
-            && self.sum(host, &[counters::BOND_ACTIVE_FAILURES]) == 0
+        self.growth[host].bond_member_changed == Some(false) && self.sum(host, &[ActiveMemberFailures]) == 0
     }
 
     /// A bond that lost a link which the test was not using.
     pub fn member_flap(&self) -> Option<Finding> {
-        [Host::Local, Host::Remote].into_iter().filter(|&host| self.kept_its_member(host)).find_map(|host| {
-            let evidence = self.grown(host, &[counters::BOND_LINK_FAILURES])?;
-            let summary = format!(
-                "a standby member of the bond under {} on {} lost its link during the test",
-                self.path.ends[host].port,
-                self.name(host)
+        HOSTS.into_iter().filter(|&host| self.kept_its_member(host)).find_map(|host| {
+            let (port, name) = (&self.path.ends[host].port, self.name(host));
+            let summary =
+                format!("a standby member of the bond under {port} on {name} lost its link during the test");
+            let finding = BOND_DEGRADED.warning(host, summary).evidence(self.grown(host, &[BondFailures])?).fix(
+                "find it by its link failure count in /proc/net/bonding, and check its cable and switch port",
             );
-            let fix =
-                "find it by its link failure count in /proc/net/bonding, and check its cable and switch port";
-            Some(BOND_DEGRADED.warning(host, summary).evidence(evidence).fix(fix))
+            Some(self.path.set_subject(finding))
         })
     }
 
-    /// Loss and its likes, root cause first. They are errors if the test `failed`.
+    /// Bit errors, loss, corruption and reordering, root cause first. They are errors if the test `failed`.
     pub fn impairments(&self, failed: bool) -> Vec<Finding> {
         let severity = if failed { Severity::Error } else { Severity::Warning };
-        let hosts = [Host::Local, Host::Remote];
         let bit_errors =
-            hosts.into_iter().filter(|&host| self.sum(host, BIT_ERRORS) >= SEVERAL).map(|host| {
+            HOSTS.into_iter().filter(|&host| self.sum(host, &[BitErrors]) >= SEVERAL).map(|host| {
+                let (port, name) = (&self.path.ends[host].port, self.name(host));
                 LINK_FLAP_ERRORS
-                    .at(
-                        severity,
-                        host,
-                        format!(
-                            "{} on {} received damaged bits during the test",
-                            self.path.ends[host].port,
-                            self.name(host)
-                        ),
-                    )
-                    .all_evidence(self.grown(host, BIT_ERRORS))
+                    .at(severity, host, format!("{port} on {name} received damaged bits during the test"))
+                    .all_evidence(self.grown(host, &[BitErrors]))
                     .fix(
-                        "clean, reseat or replace that port's cable and modules; if other ports show it \
-                         too, look further up the fabric",
+                        "clean, reseat or replace that port's cable and modules; if other ports show it too, \
+                     look further up the fabric",
                     )
             });
         // With one port, both hosts' counters are the same ones.
-        let directions = if self.path.is_one_port() { &hosts[..1] } else { &hosts };
-        bit_errors.chain(directions.iter().filter_map(|&from| self.loss(from, severity))).collect()
+        let senders = if self.path.is_one_port() { &HOSTS[..1] } else { &HOSTS };
+        let losses = senders.iter().filter_map(|&from| self.loss(from, severity));
+        bit_errors.chain(losses).map(|finding| self.path.set_subject(finding)).collect()
     }
 
-    /// For a test that was too slow.
+    /// Signs that the fabric held the sender back, which would explain a slow figure.
     pub fn congestion(&self) -> Option<Finding> {
-        // A sender at line rate always waits a little for credits, so the count must be of the order of its
-        // packets.
-        let busy = |host| {
-            self.sum(host, &CONGESTION[..2]) >= 100
-                || self.sum(host, &CONGESTION[2..]) > self.packets.max(1 << 20)
+        // A sender at line rate always waits a little for credits, so waits must outnumber its packets.
+        let busy = |&host: &Host| {
+            self.sum(host, &[CongestionSignals]) >= 100
+                || self.sum(host, &[CreditWaits]) > self.packets.max(1 << 20)
         };
-        let evidence: Vec<_> = [Host::Local, Host::Remote]
-            .into_iter()
-            .filter(|&host| busy(host))
-            .filter_map(|host| self.grown(host, CONGESTION))
-            .collect();
-        (!evidence.is_empty()).then(|| {
-            FABRIC_PATH_COLLISION
-                .warning(
-                    Side::Path,
-                    "the fabric told the sender to slow down: other traffic shares a link, a link between \
-                     switches is slower, or the receiver cannot keep up",
-                )
-                .all_evidence(evidence)
-                .fix(
-                    "to tell: `rdmakit check` on the receiver alone shows its own limit, and one against a \
-                     host on the same switch leaves out the uplinks",
-                )
-        })
+        let evidence = |host| self.grown(host, &[CongestionSignals, CreditWaits]);
+        let evidence: Vec<_> = HOSTS.into_iter().filter(busy).filter_map(evidence).collect();
+        let summary = "the fabric told the sender to slow down: other traffic shares a link, a link between \
+                       switches is slower, or the receiver cannot keep up";
+        let fix = "to tell: `rdmakit check` on the receiver alone shows its own limit, and one against a \
+                   host on the same switch leaves out the uplinks";
+        (!evidence.is_empty())
+            .then(|| FABRIC_PATH_COLLISION.warning(Side::Path, summary).all_evidence(evidence).fix(fix))
     }
 }
 

@@ -1,14 +1,16 @@
+//! Tests of the counter rules, on made-up growth.
+
 use super::*;
 use crate::path::fixtures::{best, two_roce_hosts};
 
-type Growth<'a> = &'a [(&'a str, u64)];
+type Counts<'a> = &'a [(&'a str, u64)];
 
-fn with<T>(local: Growth, remote: Growth, look: impl FnOnce(&Traffic) -> T) -> T {
+fn with<T>(local: Counts, remote: Counts, look: impl FnOnce(&Traffic) -> T) -> T {
     let growth = Pair { local: local.iter().copied().collect(), remote: remote.iter().copied().collect() };
     look(&Traffic { path: &best(&two_roce_hosts()), growth, packets: 10_000_000, shared: false })
 }
 
-fn impairments(local: Growth, remote: Growth) -> Vec<String> {
+fn impairments(local: Counts, remote: Counts) -> Vec<String> {
     with(local, remote, |traffic| {
         traffic
             .impairments(false)
@@ -18,7 +20,7 @@ fn impairments(local: Growth, remote: Growth) -> Vec<String> {
     })
 }
 
-const LOSING: Growth = &[("sent_pkts", 5102), ("completer_retry_err", 30), ("rcvd_seq_err", 30)];
+const LOSING: Counts = &[("sent_pkts", 5102), ("completer_retry_err", 30), ("rcvd_seq_err", 30)];
 
 #[test]
 fn loss_has_a_rate_and_a_direction() {
@@ -120,18 +122,18 @@ fn a_standby_members_flap_is_no_failover() {
 
 #[test]
 fn a_slow_receiver_is_not_blamed_on_the_fabric() {
-    let rxe: (Growth, Growth) = (
+    let rxe: (Counts, Counts) = (
         &[("sent_pkts", 860), ("rcvd_seq_err", 23), ("rcvd_rnr_err", 25)],
         &[("rcvd_pkts", 860), ("out_of_seq_request", 23), ("send_rnr_err", 25)],
     );
-    let mlx5: (Growth, Growth) =
+    let mlx5: (Counts, Counts) =
         (&[("rnr_nak_retry_err", 40)], &[("out_of_sequence", 40), ("out_of_buffer", 40)]);
     for (local, remote) in [rxe, mlx5] {
         assert_eq!(impairments(local, remote), [""; 0]);
         let found = with(local, remote, |traffic| traffic.slow_receiver()).unwrap();
         assert_eq!((found.kind.id, found.side), ("receiver-not-ready", Side::Remote));
     }
-    let beside_a_job: (Growth, Growth) =
+    let beside_a_job: (Counts, Counts) =
         (&[("packet_seq_err", 900)], &[("out_of_sequence", 900), ("out_of_buffer", 5000)]);
     assert!(impairments(beside_a_job.0, beside_a_job.1)[0].contains("900 gaps"));
     assert!(with(beside_a_job.0, beside_a_job.1, |traffic| traffic.slow_receiver().is_none()));

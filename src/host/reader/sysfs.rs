@@ -2,6 +2,7 @@
 
 use super::{Depth, kernel_device_kind, pci};
 use crate::host::bounded::{MOST_DEVICES, MOST_PORTS};
+use crate::host::counters::Counter;
 use crate::host::timeout::{DEVICE_TIMEOUT, run_all};
 use crate::host::tree::Node;
 use crate::host::{Device, DeviceKind, GidSlot, NodeAccess, Port, Uverbs, process};
@@ -10,9 +11,6 @@ use rdmakit_verbs::{Gid, GidType, LinkLayer, PortState};
 use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
 use std::os::unix::fs::MetadataExt;
-
-/// Each costs a command to the firmware, so only those that speak of the cable are read.
-const ERROR_COUNTERS: [&str; 4] = ["link_downed", "link_error_recovery", "symbol_error", "port_rcv_errors"];
 
 pub(super) fn devices(root: &Node, depth: Depth) -> Vec<Device> {
     let mut entries = root.at("sys/class/infiniband").directories();
@@ -124,9 +122,9 @@ fn port(device: &Node, node: &Node, software: bool, depth: Depth) -> Option<Port
         Some(Some("FDR")) => 14.0625 / 14.0 * 64.0 / 66.0,
         _ => 1.0,
     };
-    let counter = |name| {
-        let count = (depth != Depth::Quick).then(|| node.at("counters").at(name).number())??;
-        (count > 0).then(|| (Name::new(name), count))
+    let error_count = |counter: &Counter| {
+        let count = node.at("counters").at(counter.name).number().filter(|&count| count > 0)?;
+        Some((Name::new(counter.name), count))
     };
     let parent = device.at("parent").text().map(|name| Name::new(&name));
     Some(Port {
@@ -140,7 +138,7 @@ fn port(device: &Node, node: &Node, software: bool, depth: Depth) -> Option<Port
         lid: node.at("lid").hex().filter(|_| infiniband),
         sm_lid: node.at("sm_lid").hex().filter(|_| infiniband),
         netdev: parent.or_else(|| own_netdev(device, number)),
-        errors: ERROR_COUNTERS.into_iter().filter_map(counter).collect(),
+        errors: Counter::of_cable().filter(|_| depth != Depth::Quick).filter_map(error_count).collect(),
         ..Port::default()
     })
 }

@@ -45,6 +45,7 @@ impl Snapshot {
             bare_adapters,
             gpus,
             interfaces: Vec::new(),
+            interfaces_withheld: false,
             routes: network::routes(root),
             unread: Vec::new(),
         };

@@ -31,6 +31,9 @@ pub struct Snapshot {
     pub gpus: Vec<Function>,
     #[serde(default, deserialize_with = "at_most::<MOST_INTERFACES, _, _>")]
     pub interfaces: Vec<Interface>,
+    /// An open server has left out interfaces that have nothing to do with RDMA.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub interfaces_withheld: bool,
     /// The kernel's main routing table.
     #[serde(default, deserialize_with = "at_most::<MOST_INTERFACES, _, _>")]
     pub routes: Vec<Route>,
@@ -146,6 +149,17 @@ impl Snapshot {
 
     pub fn interface_of(&self, port: &Port) -> Option<&Interface> {
         self.interface(port.netdev.as_ref()?)
+    }
+
+    /// The port's own interface. On InfiniBand, also those of its IPoIB partitions and the bond above it.
+    pub fn interfaces_of<'a>(&'a self, port: &'a Port) -> impl Iterator<Item = &'a Interface> {
+        let own = self.interface_of(port);
+        self.interfaces.iter().filter(move |other| {
+            let Some(own) = own else { return false };
+            let is_partition = other.name.as_str().starts_with(&format!("{}.", own.name));
+            other.name == own.name
+                || !port.is_ethernet() && (is_partition || own.master.as_ref() == Some(&other.name))
+        })
     }
 }
 

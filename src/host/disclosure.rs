@@ -1,0 +1,162 @@
+//! Decides how much of this host a client of `serve` gets to see. Anybody can connect to `serve --open`, so
+//! its clients get only what concerns the RDMA ports.
+
+use super::counters::{Meaning, Sample};
+use super::inventory::Inventory;
+use super::snapshot::Snapshot;
+use super::{DeviceKind, net};
+use crate::name::Name;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr};
+
+#[derive(Clone, Copy, Default)]
+pub enum Disclosure {
+    /// For a client that has the key or came through ssh.
+    #[default]
+    Everything,
+    /// The soft device could run on any interface, so it is offered only on the address that the client has
+    /// `reached`, and on the GID that the server was started with.
+    RdmaOnly { reached: Option<IpAddr>, gid_index: Option<u8> },
+}
+
+impl Disclosure {
+    pub fn soft_inventory(self) -> Inventory {
+        let Self::RdmaOnly { reached, gid_index } = self else { return Inventory::soft() };
+        // Loopback answers on all of 127.0.0.0/8, but lists only one address.
+        let is_reached =
+            |ip: IpAddr| reached.is_some_and(|at| at == ip || at.is_loopback() && ip.is_loopback());
+        let inventory = Inventory::soft_on(|slot| is_reached(slot.gid.ip()) || Some(slot.index) == gid_index);
+        Inventory { addresses_withheld: true, ..inventory }
+    }
+
+    /// Whether the client may have the soft device opened on `ip`.
+    pub fn offers_soft_on(self, ip: IpAddr) -> bool {
+        matches!(self, Self::Everything) || self.soft_inventory().has_address(ip)
+    }
+
+    /// Whether the client may have librdmacm listen on `ip`.
+    pub fn offers_cm_on(self, ip: IpAddr) -> bool {
+        matches!(self, Self::Everything) || Inventory::system().has_address(ip)
+    }
+
+    /// Pairs of a destination and the address that this host would send from, for those that have a route.
+    ///
+    /// Where the answer is withheld, the source is 0.0.0.0 whether or not a route exists. Leaving the
+    /// destination out would make the client report a missing route.
+    pub fn routes(self, destinations: impl Iterator<Item = IpAddr>) -> Vec<(IpAddr, IpAddr)> {
+        if let Self::Everything = self {
+            return destinations.filter_map(|to| Some((to, net::source_towards(to)?))).collect();
+        }
+        let (system, soft) = (Inventory::system(), self.soft_inventory());
+        let source =
+            |to| net::source_towards(to).filter(|&ip| system.has_address(ip) || soft.has_address(ip));
+        destinations.map(|to| (to, source(to).unwrap_or(Ipv4Addr::UNSPECIFIED.into()))).collect()
+    }
+
+    /// UDP's counters are the whole host's. Only a software device needs one of them, the count of bad
+    /// checksums, without which damaged packets would be blamed on a slow receiver.
+    pub fn counters(self, mut sample: Sample, kind: DeviceKind) -> Sample {
+        if let Self::RdmaOnly { .. } = self {
+            sample.remove(Meaning::UdpDelivered);
+            if kind == DeviceKind::Adapter {
+                sample.remove(Meaning::UdpBadChecksums);
+            }
+        }
+        sample
+    }
+
+    pub fn snapshot(self) -> Snapshot {
+        match self {
+            Self::Everything => Snapshot::take(),
+            Self::RdmaOnly { .. } => rdma_only(Snapshot::take()),
+        }
+    }
+}
+
+/// Whatever is removed reads as unknown, from which the audit draws no finding.
+fn rdma_only(mut snapshot: Snapshot) -> Snapshot {
+    let system = &mut snapshot.system;
+    (system.kernel, system.open_gpu_driver, system.clock_source, system.allowed_cpus) =
+        (None, None, None, None);
+    system.vendor_stack_kernels.clear();
+    system.governors.clear();
+    system.modules.retain(|name, _| !name.as_str().starts_with("nv"));
+    // The kernel's own modules may carry the kernel's version.
+    system.modules.values_mut().for_each(|module| module.version = None);
+    snapshot.gpus.clear();
+    snapshot.routes.clear();
+    snapshot.library.iter_mut().for_each(|library| library.path = None);
+    for quota in snapshot.devices.iter_mut().filter_map(|device| device.exhausted.as_mut()) {
+        quota.cgroup = "the server's cgroup".into();
+    }
+    keep_rdma_interfaces(&mut snapshot);
+    snapshot
+}
+
+/// Keeps the ports' interfaces, their IPoIB partitions and their bonds' members. Another interface stays only
+/// with its addresses in a port's IPv4 subnet, since there it can answer ARP in the port's place.
+fn keep_rdma_interfaces(snapshot: &mut Snapshot) {
+    let mut own: BTreeSet<Name> = BTreeSet::new();
+    for port in snapshot.devices.iter().flat_map(|device| &device.ports) {
+        own.extend(port.gids.iter().filter_map(|slot| slot.netdev.clone()));
+        own.extend(snapshot.interfaces_of(port).map(|interface| interface.name.clone()));
+    }
+    let of_ports = || snapshot.interfaces.iter().filter(|interface| own.contains(&interface.name));
+    let subnets: Vec<_> = of_ports().flat_map(|interface| interface.addresses.clone()).collect();
+    let members: Vec<_> =
+        of_ports().flat_map(|own| &own.bond).flat_map(|bond| bond.members.clone()).collect();
+    let in_port_subnet =
+        |ip: IpAddr| ip.is_ipv4() && subnets.iter().any(|&(theirs, len)| net::same_subnet(ip, theirs, len));
+    let count = snapshot.interfaces.len();
+    snapshot.interfaces.retain_mut(|interface| {
+        own.contains(&interface.name) || members.contains(&interface.name) || {
+            interface.addresses.retain(|&(ip, _)| in_port_subnet(ip));
+            !interface.addresses.is_empty()
+        }
+    });
+    snapshot.interfaces_withheld = snapshot.interfaces.len() < count;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::diagnose::audit::audit;
+    use crate::model::Host;
+    use serde_json::json;
+
+    fn host(port: serde_json::Value) -> Snapshot {
+        let interface = |name, ip| json!({ "name": name, "physical": true, "answers_any_arp": true, "addresses": [[ip, 24]] });
+        let snapshot = json!({
+            "rdmakit_snapshot": 1, "host": "b", "live": true,
+            "system": { "kernel": "6.8.0-secret", "modules": { "mlx5_core": { "version": "6.8.0-secret" } } },
+            "devices": [{ "name": "mlx5_0", "kind": "adapter", "in_sysfs": true, "verbs": "opens", "ports": [port] }],
+            "interfaces": [
+                interface("eth0", "10.0.0.2"), interface("eth1", "10.0.0.3"), interface("secret0", "192.0.2.1"),
+            ],
+        });
+        serde_json::from_value(snapshot).unwrap()
+    }
+
+    #[test]
+    fn what_is_withheld_changes_no_finding_about_a_port() {
+        let gid = json!({
+            "index": 3, "gid": "::ffff:10.0.0.2", "gid_type": "roce-v2", "netdev": "eth0", "prefix_len": 24,
+            "vlan": false,
+        });
+        for (netdev, gids, id) in
+            [(Some("eth0"), vec![gid], "same-subnet-arp"), (None, vec![], "container-no-roce-netdev")]
+        {
+            let whole = host(json!({
+                "number": 1, "state": "active", "link_layer": "ethernet", "netdev": netdev, "gids_read": true,
+                "gids": gids,
+            }));
+            let shown = rdma_only(whole.clone());
+            let text = serde_json::to_string(&shown).unwrap();
+            assert!(!text.contains("secret") && !text.contains("192.0.2.1"), "{text}");
+            for snapshot in [whole, shown] {
+                let ids: Vec<_> = audit(&snapshot, Host::Remote, None).iter().map(|f| f.kind.id).collect();
+                assert_eq!(ids, [id]);
+            }
+        }
+    }
+}
