@@ -1,20 +1,22 @@
-//! Why no path could be chosen, and what is worth saying about the one that was.
+//! Findings about the choice of a path: why none exists, and what is worth saying about the one chosen.
 
 use super::kinds::*;
 use super::wording::{self, describe, interface_mtu};
-use crate::host::inventory::UsablePort;
+use crate::host::inventory::{Inventory, UsablePort};
 use crate::host::net::{is_link_local, same_subnet};
 use crate::host::{DeviceKind, GidSlot};
-use crate::model::{Finding, Host, Pair, Severity, Side};
+use crate::model::{Finding, Host, Pair, Severity, Side, Subject};
+use crate::name::Name;
 use crate::path::{Ceiling, HostView, NoPath, Path};
 use crate::units::figure;
+use rdmakit_verbs::ranking::pkeys_match;
 use rdmakit_verbs::{GidType, LinkLayer, PortState, Transport};
 
 fn gid_flag(host: Host) -> &'static str {
     if host == Host::Local { "-x" } else { "--remote-gid-index" }
 }
 
-/// The options that ask for this very path.
+/// The command-line options that select exactly this path.
 pub(super) fn flags_for(path: &Path) -> String {
     let Pair { local, remote } = &path.ends;
     let devices =
@@ -25,25 +27,45 @@ pub(super) fn flags_for(path: &Path) -> String {
     }
 }
 
-fn netdev(port: &UsablePort) -> Option<&crate::name::Name> {
-    port.gids.iter().find_map(|slot| slot.netdev.as_ref())
+/// The test needs an address of the soft device that an open server does not offer.
+pub(super) fn addresses_withheld(server: &Inventory) -> Finding {
+    let summary =
+        format!("the open server on {} offers soft only on the address that you named", server.host);
+    SERVER_LIMIT
+        .error(Host::Remote, summary)
+        .fix("name the server by its address on the network under test, or start it with -x or with a key")
 }
 
-/// For a device that was named and is down, while `working` needs no name.
+/// Points out the `working` path when the device that the user named on `host` is down.
 pub fn another_device_works(host: Host, working: &Path) -> Finding {
+    let (end, flags) = (&working.ends[host], flags_for(working));
     WRONG_DEVICE_CHOSEN
-        .warning(
-            host,
-            format!("{} on {} is up and reaches the peer", working.ends[host].port, working.ends[host].host),
-        )
-        .fix(format!(
-            "if the other port is meant to be down, leave the choice to the route, or use {}",
-            flags_for(working)
-        ))
+        .warning(host, format!("{} on {} is up and reaches the peer", end.port, end.host))
+        .fix(format!("if the other port is meant to be down, leave the choice to the route, or use {flags}"))
+        .about(end.subject())
 }
 
-/// `unforced` is the path that is chosen with no GID index given, and whether a probe passed on it.
+/// Explains why no path exists. `unforced` is the path that would be chosen with no GID index given, and
+/// whether a probe passed on it.
 pub fn no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path, bool)>) -> Finding {
+    let finding = explain_no_path(why, views, unforced);
+    let name = |host: Host| &views[host].inventory.host;
+    let subject = match (why, finding.side) {
+        (_, Side::Both | Side::Path) => return finding,
+        (
+            NoPath::Transport(host, port)
+            | NoPath::Inactive(host, port)
+            | NoPath::NoGid(host, port)
+            | NoPath::GidIndexEmpty(host, port, _),
+            _,
+        ) => port.subject(name(*host)),
+        (_, Side::Local) => Subject { host: Some(name(Host::Local).clone()), ..Subject::default() },
+        (_, Side::Remote) => Subject { host: Some(name(Host::Remote).clone()), ..Subject::default() },
+    };
+    finding.about(subject)
+}
+
+fn explain_no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path, bool)>) -> Finding {
     let name = |host: &Host| &views[*host].inventory.host;
     let ports = |host: &Host| views[*host].inventory.ports.iter();
     let listing = |host: &Host| {
@@ -54,6 +76,11 @@ pub fn no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path, bo
         )
     };
     match why {
+        NoPath::NoGid(Host::Remote, _) | NoPath::GidIndexEmpty(Host::Remote, ..) | NoPath::GidKinds(_)
+            if views.remote.inventory.addresses_withheld =>
+        {
+            addresses_withheld(&views.remote.inventory)
+        }
         NoPath::NoDevice(host) => NO_RDMA_DEVICE
             .error(*host, format!("{} has no RDMA device that it can use", name(host)))
             .all_evidence(views[*host].inventory.obstacles.clone())
@@ -84,19 +111,15 @@ pub fn no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path, bo
                 && ports(&host.other()).all(UsablePort::is_roce)
                 && ports(&host.other()).count() > 0 =>
         {
-            IWARP_VS_ROCE
-                .error(
-                    Side::Both,
-                    format!(
-                        "{port} on {} is iWARP and {} has only RoCE; the two cannot talk",
-                        name(host),
-                        name(&host.other())
-                    ),
-                )
-                .fix(
-                    "use one protocol on both hosts; an Intel E810 changes with `devlink dev param set DEV \
-                     name enable_roce value true cmode runtime`",
-                )
+            let summary = format!(
+                "{port} on {} is iWARP and {} has only RoCE; the two cannot talk",
+                name(host),
+                name(&host.other())
+            );
+            IWARP_VS_ROCE.error(Side::Both, summary).fix(
+                "use one protocol on both hosts; an Intel E810 changes with `devlink dev param set DEV name \
+                 enable_roce value true cmode runtime`",
+            )
         }
         NoPath::Transport(host, port) => {
             let (what, tool) = match port.transport {
@@ -110,20 +133,21 @@ pub fn no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path, bo
                 .error(*host, format!("unsupported: {port} on {} {what}", name(host)))
                 .fix(format!("test it with {tool}"))
         }
-        NoPath::Inactive(host, port) => inactive(*host, name(host), port),
-        NoPath::NoGid(host, port) => NO_IP_ADDRESS
-            .error(
-                *host,
-                format!(
-                    "{port} on {} has no GID: its interface has no address, or is in another network \
-                     namespace",
-                    name(host)
-                ),
-            )
-            .fix(
+        NoPath::Inactive(host, port)
+            if (port.state, port.link_layer) == (PortState::Init, LinkLayer::Infiniband) =>
+        {
+            wording::no_subnet_manager(*host, name(host), port, Some(port.sm_lid.0))
+        }
+        NoPath::Inactive(host, port) => {
+            wording::port_down(*host, name(host), port, port.state, port.netdev())
+        }
+        NoPath::NoGid(host, port) => {
+            let why = "its interface has no address, or is in another network namespace";
+            NO_IP_ADDRESS.error(*host, format!("{port} on {} has no GID: {why}", name(host))).fix(
                 "give the interface an address; in a container, use the host's network or a macvlan of the \
                  interface",
-            ),
+            )
+        }
         NoPath::GidIndexEmpty(host, port, index) => GID_INDEX_EMPTY
             .error(*host, format!("slot {index} of the GID table of {port} on {} is empty", name(host)))
             .all_evidence(port.gids.iter().take(16).map(describe))
@@ -156,25 +180,64 @@ pub fn no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path, bo
                 "put both ports in one partition, at least one as `full`, in the subnet manager's \
                  partitions.conf",
             ),
-        NoPath::GidKinds(slots) => gid_kinds(slots, views, unforced),
+        NoPath::GidKinds(slots) => {
+            let lacking = unforced.is_none().then(|| port_without_address(slots, views)).flatten();
+            lacking.unwrap_or_else(|| gid_kinds(slots, views, unforced))
+        }
     }
 }
 
-pub(super) fn inactive(host: Host, name: &crate::name::Name, port: &UsablePort) -> Finding {
-    if port.state == PortState::Init && port.link_layer == LinkLayer::Infiniband {
-        return wording::no_subnet_manager(host, name, port, Some(port.sm_lid.0));
-    }
-    wording::port_down(host, name, port, port.state, netdev(port))
+/// A port that has lost its IPv4 address has only IPv6 GIDs left, which a peer without IPv6 cannot match.
+fn port_without_address(slots: &Pair<GidSlot>, views: &Pair<HostView>) -> Option<Finding> {
+    slots.each().into_iter().filter(|_| slots.local.gid_type == slots.remote.gid_type).find_map(
+        |(host, slot)| {
+            let Inventory { host: name, ports, .. } = &views[host].inventory;
+            let port =
+                ports.iter().find(|port| port.gids.contains(slot)).filter(|port| port.lacks_address())?;
+            let summary =
+                format!("{port} on {name} has no IP address, and the peer has no link-local GID to match");
+            let finding =
+                NO_IP_ADDRESS.error(host, summary).evidence(describe(slot)).about(port.subject(name));
+            Some(finding.fix(add_address(name, slot)))
+        },
+    )
+}
+
+fn add_address(host: &Name, slot: &GidSlot) -> String {
+    let netdev = slot.netdev.as_ref().map_or("INTERFACE", Name::as_str);
+    format!("on {host}: `ip addr add ADDRESS/PREFIX dev {netdev}`")
+}
+
+/// For a path that had to use link-local GIDs. The finding blames the ports that have no other.
+pub(super) fn no_routable_address(path: &Path, severity: Severity, consequence: &str) -> Finding {
+    let side = Side::of(path.ends.map(|end| end.port.lacks_address())).unwrap_or(Side::Both);
+    let lacking = path.ends.each().into_iter().map(|(_, end)| end).filter(|end| end.port.lacks_address());
+    let (ports, fixes): (Vec<_>, Vec<_>) = lacking
+        .map(|end| (format!("{} on {}", end.port, end.host), add_address(&end.host, &end.gid)))
+        .unzip();
+    let (cause, fix) = match &ports[..] {
+        [] => (
+            "the RDMA interfaces have no routable addresses in common".into(),
+            "give both interfaces an address of the same family".into(),
+        ),
+        [port] => (format!("{port} has no routable IP address"), fixes.concat()),
+        _ => (format!("{} have no routable IP address", ports.join(" and ")), fixes.join("; ")),
+    };
+    NO_IP_ADDRESS.at(severity, side, format!("{cause}, so {consequence}")).all_evidence(gids(path)).fix(fix)
+}
+
+fn gids(path: &Path) -> [String; 2] {
+    path.ends.each().map(|(_, end)| format!("on {}, {}", end.host, describe(&end.gid)))
 }
 
 fn gid_kinds(slots: &Pair<GidSlot>, views: &Pair<HostView>, unforced: Option<(&Path, bool)>) -> Finding {
     let what = if slots.local.gid_type == slots.remote.gid_type { "address family" } else { "RoCE version" };
-    let astray = |host| {
+    let forced_badly = |host| {
         views[host].pick.gid_index.is_some()
             && unforced.is_none_or(|(path, _)| path.ends[host].gid != slots[host])
     };
-    let side =
-        Side::of(Pair { local: astray(Host::Local), remote: astray(Host::Remote) }).unwrap_or(Side::Both);
+    let side = Side::of(Pair { local: forced_badly(Host::Local), remote: forced_badly(Host::Remote) })
+        .unwrap_or(Side::Both);
     let one_index =
         views.local.pick.gid_index.is_some() && views.local.pick.gid_index == views.remote.pick.gid_index;
     let finding = if one_index { &GID_INDEX_DIFFERS } else { &GID_WRONG_KIND }
@@ -195,16 +258,16 @@ fn gid_kinds(slots: &Pair<GidSlot>, views: &Pair<HostView>, unforced: Option<(&P
         .fix(format!("leave the indexes out, or use {indexes}"))
 }
 
-/// `unforced` is the path that is chosen with no GID index given.
+/// What is amiss with a chosen path. `unforced` is the path that would be chosen with no GID index given.
 pub fn remarks(path: &Path, unforced: &Path) -> Vec<Finding> {
-    [second_rate_gid(path, unforced), mtu_mismatch(path), unequal_rates(path), other_partition(path)]
-        .into_iter()
-        .flatten()
-        .collect()
+    let remarks =
+        [inferior_gid(path, unforced), mtu_mismatch(path), unequal_rates(path), other_partition(path)];
+    remarks.into_iter().flatten().map(|finding| path.set_subject(finding)).collect()
 }
 
-/// `failed` were tried before `chosen`. On InfiniBand and between subnets, nothing says that they should
-/// pass. Nor need every address of the chosen ports carry RDMA, which is often kept to one VLAN.
+/// Warns of a path that should have worked, among those that `failed` a probe before `chosen` passed. Nothing
+/// says that InfiniBand ports or different subnets are connected. Nor need every address of the chosen ports
+/// carry RDMA, which is often kept to one VLAN.
 pub fn passed_over(failed: &[Path], chosen: &Path) -> Option<Finding> {
     let should_pass = |path: &&Path| {
         let Pair { local, remote } = path.ends.map(|end| end.gid.gid.ip());
@@ -223,7 +286,7 @@ pub fn passed_over(failed: &[Path], chosen: &Path) -> Option<Finding> {
     Some(finding.evidence(path.to_string()).fix(format!("find the cause with {}", flags_for(path))))
 }
 
-/// `ranked` are the candidates, of which all before `chosen` failed a probe.
+/// Points out a faster path than the chosen one. All of `ranked` before index `chosen` failed a probe.
 pub fn faster_path(ranked: &[Path], chosen: usize) -> Option<Finding> {
     let rate = ranked[chosen].rate_gbps()?;
     // Ports that have no address are not meant to be used.
@@ -245,17 +308,20 @@ pub fn faster_path(ranked: &[Path], chosen: usize) -> Option<Finding> {
     Some(finding.evidence(faster.to_string()).fix(format!("test those with {}", flags_for(faster))))
 }
 
-/// Fabrics that keep tenants apart are set up like this on purpose.
+/// Many programs assume P_Key index 0. Only a note, since fabrics that keep tenants apart break that on
+/// purpose.
 fn other_partition(path: &Path) -> Option<Finding> {
+    let first =
+        path.ends.map(|end| end.port.pkeys.iter().find(|(index, _)| *index == 0).map(|(_, key)| *key));
+    if first.local.zip(first.remote).is_some_and(|(ours, theirs)| pkeys_match(ours, theirs)) {
+        return None;
+    }
     let side = Side::of(path.ends.map(|end| end.pkey_index != 0))?;
     let indexes = path.ends.each().map(|(_, end)| format!("index {} on {}", end.pkey_index, end.host));
-    let finding = PKEY_MISMATCH
-        .note(
-            side,
-            "the ports cannot talk with P_Key index 0 on both, so programs that assume it will time out",
-        )
-        .fix(format!("give them the P_Key that this test took: {}", indexes.join(" and ")));
-    Some(finding)
+    let summary =
+        "the ports cannot talk with P_Key index 0 on both, so programs that assume it will time out";
+    let fix = format!("give them the P_Key that this test took: {}", indexes.join(" and "));
+    Some(PKEY_MISMATCH.note(side, summary).fix(fix))
 }
 
 fn unequal_rates(path: &Path) -> Option<Finding> {
@@ -269,51 +335,28 @@ fn unequal_rates(path: &Path) -> Option<Finding> {
         figure(rates[slow]),
         figure(rates[slow.other()])
     );
-    // Unequal adapters are common enough, and the port cannot say what it is meant to run at.
-    Some(
-        LINK_RATE_LOW.note(slow, summary).fix(
-            "if the two should be equal, check that port's cable, and its switch port's speed and split",
-        ),
-    )
+    // Only a note: unequal adapters are common, and a port cannot say what rate it is meant to have.
+    let fix = "if the two should be equal, check that port's cable, and its switch port's speed and split";
+    Some(LINK_RATE_LOW.note(slow, summary).fix(fix))
 }
 
-fn second_rate_gid(path: &Path, unforced: &Path) -> Option<Finding> {
+fn inferior_gid(path: &Path, unforced: &Path) -> Option<Finding> {
     let v1 = |path: &Path| path.ends.local.gid.gid_type == GidType::RoceV1;
-    let link_local = |path: &Path| {
-        path.ends.any(|end| end.port.link_layer == LinkLayer::Ethernet && is_link_local(end.gid.gid.ip()))
-    };
-    let gids = path.ends.each().map(|(_, end)| format!("on {}, {}", end.host, describe(&end.gid)));
+    let link_local = |path: &Path| path.ends.any(|end| end.gid.is_link_local());
     let better = format!(
         "leave the indexes out, or use -x {} --remote-gid-index {}",
         unforced.ends.local.gid.index, unforced.ends.remote.gid.index
     );
     if v1(path) && !v1(unforced) {
         let summary = format!("the GID that was asked for is RoCE v1, which {}", wording::V1_DRAWBACKS);
-        Some(GID_WRONG_KIND.warning(Side::Both, summary).all_evidence(gids).fix(better))
+        Some(GID_WRONG_KIND.warning(Side::Both, summary).all_evidence(gids(path)).fix(better))
     } else if link_local(path) && !link_local(unforced) {
         let summary =
             "the GID that was asked for is link-local, so it works only within one Ethernet segment";
-        Some(GID_WRONG_KIND.note(Side::Both, summary).all_evidence(gids).fix(better))
+        Some(GID_WRONG_KIND.note(Side::Both, summary).all_evidence(gids(path)).fix(better))
     } else if link_local(path) {
-        let bare = path.ends.map(|end| end.port.gids.iter().all(|slot| is_link_local(slot.gid.ip())));
-        let lacking = path.ends.each().into_iter().filter(|(host, _)| bare[*host]).map(|(_, end)| end);
-        let fixes: Vec<_> = lacking
-            .filter_map(|end| {
-                Some(format!(
-                    "on {}: `ip addr add ADDRESS/PREFIX dev {}`",
-                    end.host,
-                    end.gid.netdev.as_ref()?
-                ))
-            })
-            .collect();
-        let summary = "the RDMA interfaces have no routable addresses in common, so the test uses \
-                       link-local GIDs, which applications do not";
-        let fix = if fixes.is_empty() {
-            "give both interfaces an address of the same family".into()
-        } else {
-            fixes.join("; ")
-        };
-        Some(NO_IP_ADDRESS.warning(Side::of(bare).unwrap_or(Side::Both), summary).all_evidence(gids).fix(fix))
+        let consequence = "the test uses link-local GIDs, which applications do not";
+        Some(no_routable_address(path, Severity::Warning, consequence))
     } else {
         None
     }
@@ -345,13 +388,9 @@ fn mtu_mismatch(path: &Path) -> Option<Finding> {
             ),
             None => "give both ports the same MTU in the subnet manager and on their switch ports".into(),
         };
-        MTU_MISMATCH
-            .at(severity, Side::Both, summary)
-            .all_evidence(
-                [small, large]
-                    .map(|end| format!("{} {} has active MTU {}", end.host, end.port, end.port.active_mtu)),
-            )
-            .fix(fix)
+        let mtus = [small, large]
+            .map(|end| format!("{} {} has active MTU {}", end.host, end.port, end.port.active_mtu));
+        MTU_MISMATCH.at(severity, Side::Both, summary).all_evidence(mtus).fix(fix)
     })
 }
 
@@ -360,7 +399,7 @@ pub fn limits(path: &Path, size: u32) -> Vec<Finding> {
     let Some(ceiling) = Ceiling::of(path, size) else { return Vec::new() };
     let narrow = path.ends.each().into_iter().filter_map(|(host, end)| {
         let link = end.port.pcie.as_ref().filter(|link| link.payload_gbps() < ceiling.link_gbps)?;
-        Some(wording::pcie_limited(host, &end.host, &end.port, link, ceiling.link_gbps))
+        Some(wording::pcie_limited(host, &end.host, &end.port, link, ceiling.link_gbps).about(end.subject()))
     });
     narrow.chain(mtu_small(path, size, ceiling)).collect()
 }
@@ -384,7 +423,6 @@ fn mtu_small(path: &Path, size: u32, ceiling: Ceiling) -> Option<Finding> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::name::Name;
     use crate::path::fixtures::{best, two_roce_hosts};
 
     fn refusal(views: &Pair<HostView>) -> (&'static str, Side) {
@@ -417,6 +455,17 @@ mod tests {
         let found = remarks(&best(&views), &best(&views));
         assert_eq!(ids(&found), [("pkey-mismatch", Severity::Note, Side::Both)]);
         assert!(found[0].fix.contains("index 1 on a and index 3 on b"), "{}", found[0].fix);
+        views.remote.inventory.ports[0].pkeys = vec![(0, 0x8002), (3, 0x8005)];
+        views.local.inventory.ports[0].pkeys = vec![(0, 0x8002), (1, 0x8005)];
+        assert_eq!(ids(&remarks(&best(&views), &best(&views))), [], "index 0 works too");
+    }
+
+    #[test]
+    fn a_lost_address_is_named_against_a_peer_without_ipv6() {
+        let mut views = two_roce_hosts();
+        views.local.inventory.ports[0].gids.drain(..2);
+        views.remote.inventory.ports[0].gids.truncate(2);
+        assert_eq!(refusal(&views), ("no-ip-address", Side::Remote));
     }
 
     #[test]

@@ -1,21 +1,22 @@
-//! Whether a host's clock can time a round trip.
+//! Warns when a host's clock source is too slow or too coarse to time a round trip.
 //!
-//! A sample holds the cost of one reading. That is said and not subtracted: the cost varies, so taking it off
-//! would make some samples too short. Nor is the cycle counter read instead, since a kernel that passes over
-//! it may have seen it leap.
+//! Each latency sample includes the cost of one reading of the clock. That cost varies, so subtracting it
+//! would make some samples too short. Reading the cycle counter instead is no better: a kernel that rejects
+//! the counter may have seen it jump.
 
 use super::kinds::SLOW_CLOCK;
 use crate::host::DeviceKind;
-use crate::model::{Finding, Host};
+use crate::model::{Finding, Host, Subject};
 use crate::name::Name;
 use crate::path::End;
 
-/// For round trips that this host timed. A software device's are too long for it to matter.
+/// The finding for round trips that this host timed. A software device's are too long for the clock to
+/// matter.
 pub fn caveat(local: &End, source: Option<Name>) -> Option<Finding> {
-    unfit(Host::Local, &local.host, &source.filter(|_| local.port.kind == DeviceKind::Adapter)?)
+    unfit_source(Host::Local, &local.host, &source.filter(|_| local.port.kind == DeviceKind::Adapter)?)
 }
 
-pub(super) fn unfit(side: Host, host: &Name, source: &Name) -> Option<Finding> {
+pub(super) fn unfit_source(side: Host, host: &Name, source: &Name) -> Option<Finding> {
     let finding = match source.as_str() {
         "hpet" | "acpi_pm" | "pit" => SLOW_CLOCK.note(
             side,
@@ -33,6 +34,7 @@ pub(super) fn unfit(side: Host, host: &Name, source: &Name) -> Option<Finding> {
         ),
         _ => return None,
     };
+    let finding = finding.about(Subject { host: Some(host.clone()), ..Subject::default() });
     Some(finding.evidence(format!("its clock source is {source}")).fix(format!(
         "measure latency from another host; on {host}, `dmesg | grep -iE 'tsc|clocksource'` says why the \
          kernel gave up the cycle counter"

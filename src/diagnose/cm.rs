@@ -1,4 +1,4 @@
-//! Connections through librdmacm.
+//! Findings about connections through librdmacm, which `-R` asks for.
 
 use super::kinds::*;
 use crate::host::DeviceKind;
@@ -6,7 +6,7 @@ use crate::model::{Fault, Finding, Host, Side};
 use crate::path::Path;
 use rdmakit_verbs::LinkLayer;
 
-/// Why librdmacm cannot connect `path`, if it is to and that shows without trying.
+/// For a path that librdmacm is to connect, a reason why it cannot that shows without trying.
 pub fn obstacle(path: &Path) -> Option<Finding> {
     let of = |(host, end): (Host, &crate::path::End)| {
         let (name, port) = (&end.host, &end.port);
@@ -21,7 +21,7 @@ pub fn obstacle(path: &Path) -> Option<Finding> {
         let summary = format!("{port} on {name} has no IP address, which librdmacm needs");
         end.address.is_none().then(|| CM_ADDRESS_NOT_RDMA.error(host, summary).fix(fix))
     };
-    path.ends.each().into_iter().filter(|_| path.cm).find_map(of)
+    path.ends.each().into_iter().filter(|_| path.cm).find_map(of).map(|finding| path.set_subject(finding))
 }
 
 pub(super) fn module_missing(path: &Path, host: Host) -> Finding {
@@ -36,12 +36,8 @@ pub(super) fn module_missing(path: &Path, host: Host) -> Finding {
 
 fn no_connection(path: &Path, host: Host, fault: &Fault, although: &str) -> Finding {
     let ends = path.ends.map(|end| end.address.map(|address| address.to_string()).unwrap_or_default());
-    CM_CONNECT_FAILED
-        .error(
-            Side::Path,
-            format!("librdmacm made no connection from {} to {}{although}", ends.local, ends.remote),
-        )
-        .evidence(format!("on {}: {fault}", path.ends[host].host))
+    let summary = format!("librdmacm made no connection from {} to {}{although}", ends.local, ends.remote);
+    CM_CONNECT_FAILED.error(Side::Path, summary).evidence(format!("on {}: {fault}", path.ends[host].host))
 }
 
 pub(super) fn failed(path: &Path, host: Host, fault: &Fault) -> Finding {
@@ -51,7 +47,7 @@ pub(super) fn failed(path: &Path, host: Host, fault: &Fault) -> Finding {
     )
 }
 
-/// A queue pair that was connected without librdmacm has passed on the same path.
+/// librdmacm failed, although a queue pair that was connected without it has passed on the same path.
 pub fn failed_alone(path: &Path, host: Host, fault: &Fault) -> Finding {
     let fix = match path.ends.local.port.link_layer {
         LinkLayer::Infiniband => {
@@ -68,11 +64,7 @@ pub fn failed_alone(path: &Path, host: Host, fault: &Fault) -> Finding {
 }
 
 pub fn sends_left_out() -> Finding {
-    UNSUPPORTED
-        .note(
-            Side::Both,
-            "the bandwidth of sends is not measured on iWARP, where one that finds no receive ends the \
-             connection",
-        )
-        .fix("none needed; the ping has shown that sends work")
+    let summary = "the bandwidth of sends is not measured on iWARP, where one that finds no receive ends \
+                   the connection";
+    UNSUPPORTED.note(Side::Both, summary).fix("none needed; the ping has shown that sends work")
 }

@@ -1,4 +1,4 @@
-//! What the kernel keeps time by.
+//! Reads which clock source the kernel keeps time by, such as `tsc` or `hpet`.
 
 use super::tree::Node;
 use crate::name::Name;

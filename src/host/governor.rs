@@ -1,8 +1,9 @@
-//! `--governor performance`: the only setting that rdmakit changes, and always changes back.
+//! Sets the CPUs' frequency governors for `--governor performance`, and restores them afterwards. This is the
+//! only setting that rdmakit changes.
 //!
-//! The old governors are written to a record before any is touched. Every run that wants the change holds
-//! a shared lock, which the kernel drops however the run ends. Whoever finds the record with nobody
-//! holding that lock restores from it: the last run to leave, or the next after a `kill -9`.
+//! The old governors are saved to a file before any is changed. Every run that wants the change holds a
+//! shared lock, which the kernel drops however the run ends. Whoever finds the file with nobody holding that
+//! lock restores from it: the last run to end, or the next one after a `kill -9`.
 
 #[cfg(test)]
 mod tests;
@@ -22,7 +23,7 @@ const PERFORMANCE: &str = "performance";
 /// Only root can write here, and a reboot clears it along with the governors.
 const STATE: &str = "run/rdmakit";
 const RECORD: &str = "run/rdmakit/governors.json";
-const PATIENCE: Duration = Duration::from_secs(10);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Each CPU's governor before the change.
 type Record = BTreeMap<u32, Name>;
@@ -48,14 +49,14 @@ fn set(root: &Node, cpu: u32, governor: &str) -> io::Result<()> {
         .map_err(|error| io::Error::new(error.kind(), format!("setting CPU {cpu} to {governor}: {error}")))
 }
 
-/// Nobody else may open it, since whoever can lock it could keep the governors from being restored.
+/// Opens a lock file that no other user may open, since whoever locks it can delay restoring for ever.
 fn lock_file(root: &Node, name: &str) -> io::Result<File> {
     File::options().append(true).create(true).mode(0o600).open(root.at(STATE).at(name).path())
 }
 
-/// Held while a run arrives or leaves, so that one does not restore what another is setting.
-fn turn(root: &Node) -> io::Result<File> {
-    let (file, deadline) = (lock_file(root, "governors.turn")?, Instant::now() + PATIENCE);
+/// A run holds this lock while it starts or ends, so that it does not restore what another is setting.
+fn exclusive_lock(root: &Node) -> io::Result<File> {
+    let (file, deadline) = (lock_file(root, "governors.turn")?, Instant::now() + LOCK_TIMEOUT);
     loop {
         match file.try_lock() {
             Ok(()) => return Ok(file),
@@ -75,7 +76,8 @@ fn recorded(root: &Node) -> io::Result<Record> {
     root.at(RECORD).text().map_or(Ok(Record::new()), |text| serde_json::from_str(&text).map_err(damaged))
 }
 
-/// Needs the turn. Returns whether there was anything to restore.
+/// Restores the saved governors unless a run still wants them changed, and returns whether it did. The caller
+/// must hold `exclusive_lock`.
 fn restore_if_unused(root: &Node) -> io::Result<bool> {
     let users = lock_file(root, "governors.users")?;
     match users.try_lock() {
@@ -86,7 +88,7 @@ fn restore_if_unused(root: &Node) -> io::Result<bool> {
     if !root.at(RECORD).exists() {
         return Ok(false);
     }
-    // A governor that somebody has chosen since is theirs.
+    // If somebody has set another governor since, their choice stays.
     let ours = |(cpu, _): &(u32, Name)| file(root, *cpu).text().as_deref() == Some(PERFORMANCE);
     let outcomes: Vec<_> =
         recorded(root)?.into_iter().filter(ours).map(|(cpu, old)| set(root, cpu, old.as_str())).collect();
@@ -100,60 +102,60 @@ pub fn recover(root: &Node) -> io::Result<bool> {
     if !root.at(RECORD).exists() {
         return Ok(false);
     }
-    match turn(root) {
-        // Another user cannot even tell whether that run is still going.
+    match exclusive_lock(root) {
+        // A user other than root cannot even tell whether the run that saved them is still going.
         Err(error) if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem) => {
             Ok(false)
         }
-        turn => turn.and_then(|_turn| restore_if_unused(root)),
+        exclusive_lock => exclusive_lock.and_then(|_lock| restore_if_unused(root)),
     }
 }
 
 /// Keeps every CPU at `performance` until it is dropped, or a signal ends the process.
-pub struct PerformanceGovernor(Arc<Hold>);
+pub struct PerformanceGovernor(Arc<Holder>);
 
-struct Hold {
+struct Holder {
     root: Node,
     users: Mutex<Option<File>>,
-    complain: fn(&io::Error),
+    on_error: fn(&io::Error),
 }
 
-impl Hold {
+impl Holder {
     fn release(&self) {
         let mut users = self.users.lock();
         let Some(lock) = users.take() else { return };
         // A child that is between fork and exec shares the lock, so closing would not be enough.
         let _ = lock.unlock();
-        if let Err(error) = turn(&self.root).and_then(|_turn| restore_if_unused(&self.root)) {
-            (self.complain)(&error);
+        if let Err(error) = exclusive_lock(&self.root).and_then(|_lock| restore_if_unused(&self.root)) {
+            (self.on_error)(&error);
         }
     }
 }
 
 impl PerformanceGovernor {
-    /// `complain` is told if the governors cannot be restored.
-    pub fn start(root: &Node, complain: fn(&io::Error)) -> io::Result<Self> {
-        let boost = Self(Arc::new(Hold { root: root.clone(), users: Mutex::new(None), complain }));
-        let hold = Arc::clone(&boost.0);
+    /// Sets the governors. `on_error` is called if they cannot be restored later.
+    pub fn start(root: &Node, on_error: fn(&io::Error)) -> io::Result<Self> {
+        let governor = Self(Arc::new(Holder { root: root.clone(), users: Mutex::new(None), on_error }));
+        let hold = Arc::clone(&governor.0);
         crate::interrupt::before_fatal_signal(move || hold.release())?;
-        match boost.raise() {
-            // Without root there is no lock to be had, but there may be nothing to do.
+        match governor.raise() {
+            // Without root the lock cannot be taken, but that is fine if no governor needs changing.
             Err(error)
                 if error.kind() == ErrorKind::PermissionDenied
                     && current(root).values().all(|name| name.as_str() == PERFORMANCE) =>
             {
-                Ok(boost)
+                Ok(governor)
             }
-            raised => raised.map(|()| boost),
+            raised => raised.map(|()| governor),
         }
     }
 
     fn raise(&self) -> io::Result<()> {
         let root = &self.0.root;
-        // Held throughout, so that a signal's restoring waits for the last CPU to be set.
+        // This mutex is held throughout, so that a signal handler restores only after the last CPU is set.
         let mut users = self.0.users.lock();
         fs::DirBuilder::new().recursive(true).mode(0o755).create(root.at(STATE).path())?;
-        let _turn = turn(root)?;
+        let _lock = exclusive_lock(root)?;
         let mut record = recorded(root)?;
         users.insert(lock_file(root, "governors.users")?).try_lock_shared()?;
         let mut slow = current(root);

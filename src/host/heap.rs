@@ -1,21 +1,20 @@
-//! Has glibc's allocator give freed memory back, so that a server does not stay at the size of its busiest
-//! hour.
+//! Makes glibc's allocator return freed memory to the system, so that `serve` does not stay at its peak size.
 
 #![allow(unsafe_code)]
 
-/// glibc would raise this threshold on the first large free, and from then on keep such blocks in each
-/// thread's arena. Call it before other threads start.
+/// Fixes the size from which blocks get a mapping of their own. glibc would otherwise raise it on the first
+/// large free, and keep such blocks in each thread's arena. Call this before other threads start.
 pub fn unmap_large_blocks() {
-    // SAFETY: it only sets a parameter of the allocator.
+    // SAFETY: mallopt only sets a parameter of the allocator.
     #[cfg(target_env = "gnu")]
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10)
     };
 }
 
-/// It holds the allocator's locks, so it is for when nothing is being measured.
+/// Returns free pages to the system. This holds the allocator's locks, so call it only between measurements.
 pub fn trim() {
-    // SAFETY: it touches only memory that is free.
+    // SAFETY: malloc_trim touches only memory that is free.
     #[cfg(target_env = "gnu")]
     unsafe {
         libc::malloc_trim(0)

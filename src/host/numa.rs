@@ -1,4 +1,4 @@
-//! Keeps a measuring thread and its buffers beside the adapter.
+//! Keeps a measuring thread and its buffers on the adapter's NUMA node.
 
 #![allow(unsafe_code)]
 
@@ -12,12 +12,12 @@ const THIS_THREAD: Pid = Pid::from_raw(0);
 const MPOL_DEFAULT: libc::c_int = 0;
 const MPOL_PREFERRED: libc::c_int = 1;
 
-/// Moves the calling thread to the device's NUMA node, within the CPUs that it was allowed at first,
-/// and has its new pages come from there. What the system refuses only costs speed.
+/// Moves the calling thread to the device's NUMA node, within the CPUs that the process started with, and
+/// takes its new pages from there. Failures are ignored, since they only cost speed.
 pub fn bind_to_device_node(device: &Name) {
-    static AT_FIRST: OnceLock<(Option<CpuSet>, bool)> = OnceLock::new();
+    static AT_START: OnceLock<(Option<CpuSet>, bool)> = OnceLock::new();
     let (allowed, policy_was_default) =
-        AT_FIRST.get_or_init(|| (sched_getaffinity(THIS_THREAD).ok(), policy_is_default()));
+        AT_START.get_or_init(|| (sched_getaffinity(THIS_THREAD).ok(), policy_is_default()));
     let function = Node::this_machine().at("sys/class/infiniband").at(device.as_str()).at("device");
     // -1 means that the firmware did not say.
     let Some(node) = function.at("numa_node").number::<u16>() else { return };
@@ -50,7 +50,7 @@ fn prefer_node(node: usize) {
     unsafe { libc::syscall(libc::SYS_set_mempolicy, MPOL_PREFERRED, mask.as_ptr(), mask.len() * BITS) };
 }
 
-/// Reads the kernel's form, such as `0-15,32-47`.
+/// Parses the kernel's list of CPUs, such as `0-15,32-47`.
 pub fn parse_cpu_list(list: &str) -> Vec<usize> {
     let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));

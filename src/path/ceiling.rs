@@ -1,4 +1,5 @@
-//! The most payload that a path can carry: derived from the ports, never configured.
+//! The ceiling of a path: the most payload that it can carry, derived from its ports' rates, its packet
+//! headers and its PCIe links.
 
 use super::Path;
 use crate::model::Host;
@@ -6,17 +7,18 @@ use rdmakit_verbs::GidType;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ceiling {
-    /// In one direction.
+    /// The payload rate in one direction.
     pub gbps: f64,
     /// What the ports and cables alone would allow.
     pub link_gbps: f64,
-    /// The host whose PCIe link sets it, if one does.
+    /// The host whose PCIe link sets the ceiling, if one does.
     pub pcie: Option<Host>,
 }
 
 impl Ceiling {
-    /// For messages of `size` bytes. Software devices have no line rate, and one port alone uses no line.
-    /// iWARP's overhead depends on how the adapter cuts its TCP stream, so none is derived for it.
+    /// The ceiling for messages of `size` bytes. A path has none if a software device sets its pace, if it
+    /// loops back within one port, or on iWARP, whose overhead depends on how the adapter cuts its TCP
+    /// stream.
     pub fn of(path: &Path, size: u32) -> Option<Self> {
         let rate =
             path.rate_gbps().filter(|_| !path.is_software() && !path.is_one_port() && !path.is_iwarp())?;

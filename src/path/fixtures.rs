@@ -1,4 +1,4 @@
-//! Hosts for tests, shaped like real ones.
+//! Made-up hosts and paths for tests, shaped like real ones.
 
 use super::{HostView, Path, PortFilter, candidates};
 use crate::host::inventory::{Inventory, UsablePort};

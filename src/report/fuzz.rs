@@ -71,7 +71,7 @@ proptest! {
         serde_json::to_string(&HostRecord::new(&snapshot)).unwrap();
         for address in ["10.0.0.2", "192.0.2.1", "fe80::2"].map(ip) {
             match egress_to(&snapshot, address, None) {
-                Ok(way) => assert_inert(&host::table::way(address, &way)),
+                Ok(way) => assert_inert(&host::table::egress(address, &way)),
                 Err(finding) => check(&[*finding]),
             }
         }

@@ -1,4 +1,4 @@
-//! Each gap between a PCI function and a GID is named, and nothing that follows from it.
+//! Tests that `doctor` names each gap between a PCI function and a GID, and nothing that follows from it.
 
 use crate::tree::*;
 use serde_json::{Value, json};
@@ -132,7 +132,7 @@ fn port_down() {
         .finds(&["error port-down"])
         .saying("ip link set eth0 up");
 
-    // Beside a port that works, it matters only if it has an address.
+    // Beside a port that works, a port that is down matters only if it has an address.
     tree.add_roce(1, "10.0.1.1");
     tree.finds(&["warning port-down"]);
     tree.gids(PORT, "eth0", &["fe80::1"]).finds(&[]);

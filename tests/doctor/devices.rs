@@ -1,4 +1,4 @@
-//! Listing, choosing a GID, and explaining a forced one.
+//! Tests of listing a host's ports, choosing a GID, and explaining a forced one.
 
 use crate::tree::*;
 use rdmakit_test_adapter::{Adapter, Profile};

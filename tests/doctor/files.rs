@@ -1,4 +1,4 @@
-//! Recording, replaying, and input that is not what it should be.
+//! Tests of recording and replaying snapshots, and of snapshots and trees that are damaged or hostile.
 
 use crate::devices::bonded;
 use crate::tree::*;
@@ -7,7 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// In the form that the first release writes. Never regenerate it: add another beside it.
+/// A snapshot as the first release writes it. Never regenerate this file: add another beside it.
 const VERSION_1: &str = include_str!("snapshot-v1.json");
 
 #[test]

@@ -1,4 +1,4 @@
-//! Trees with several attributes spoilt at once.
+//! Property test: `doctor` reports on a sysfs tree with any attributes damaged, and the report replays.
 
 use crate::devices::bonded;
 use crate::files::files_under;
@@ -13,7 +13,7 @@ const WORDS: &[&str] = &[
     "FFFFFFFF", "1e308", "nan", "inf", "0-65535", "InfiniBand", "Ethernet", "..", "/", "(", "é", "\u{1b}]0;$(x)",
 ];
 
-/// With the attributes that only some hosts have.
+/// A tree that also has the attributes that only some hosts have.
 fn rich() -> Tree {
     let tree = bonded();
     let port = tree.add_device(1, "InfiniBand");
@@ -45,7 +45,7 @@ fn rich() -> Tree {
     tree
 }
 
-/// A word of a text gives way to `word`, and a byte that steers a configuration space to `byte`.
+/// Replaces one word of a text file with `word`, or a pointer in a configuration space with `byte`.
 fn spoilt(good: &[u8], at: Index, word: &str, byte: u8) -> Vec<u8> {
     if good.contains(&0) {
         let mut bytes = good.to_vec();

@@ -1,4 +1,4 @@
-//! What limits a port that works, each beside the likeness that must raise no alarm.
+//! Tests of the findings about what limits a working port. Each has a similar case that must raise none.
 
 use crate::tree::*;
 use serde_json::json;
@@ -41,7 +41,7 @@ fn relaxed_ordering_off() {
     let mut config = [0; 256];
     (config[0x34], config[0x40], config[0x41], config[0x60]) = (0x40, 0x01, 0x60, 0x10);
     tree.write(&file, config).finds(&["note relaxed-ordering-off"]);
-    // All that a user other than root is given.
+    // A user other than root can read only this much of the configuration space.
     assert!(
         tree.write(&file, &config[..64]).finds(&[]).report["unread"]
             .to_string()
@@ -215,7 +215,7 @@ fn acs_iommu() {
     let mut config = [0; 4096];
     config[0x100..0x104].copy_from_slice(&[0x01, 0, 0x01, 0x14]);
     config[0x140..0x148].copy_from_slice(&[0x0d, 0, 0x01, 0, 0x1f, 0, 0x1d, 0]);
-    // Their traffic never climbs as far as the root port.
+    // Traffic between the GPU and the adapter never climbs as far as the root port.
     tree.write(&format!("{BRIDGE}/config"), config).finds(&[]);
     tree.write(&format!("{bridge}/config"), config)
         .finds(&["note acs-iommu"])

@@ -27,7 +27,7 @@ pub fn run(command: &mut Command) -> Ran {
 }
 
 impl Ran {
-    /// Each is a severity and an id. The exit status follows from the first.
+    /// Checks the findings, each given as a severity and an id, and the exit status that the first implies.
     #[track_caller]
     pub fn finds(self, expected: &[&str]) -> Self {
         let findings = self.report["findings"].as_array().unwrap();

@@ -1,4 +1,5 @@
-//! From an RDMA device to a program: uverbs, its node, libibverbs and the provider.
+//! Audit rules for the steps from an RDMA device to a program: the uverbs module, the device node, libibverbs
+//! and the provider.
 
 use super::{Audit, Gap, adapter, process};
 use crate::diagnose::kinds::*;
@@ -6,25 +7,25 @@ use crate::host::snapshot::Library;
 use crate::host::{Device, DriverFamily, NodeAccess, Uverbs, VerbsAccess};
 use crate::model::{Finding, Severity};
 
+/// The first reason why this process cannot open `device`.
 pub(super) fn gap(audit: &Audit, device: &Device) -> Option<Gap> {
     if let Some(finding) = adapter::dead(audit, device) {
-        return Some(Gap { finding, otherwise: Some(Severity::Warning) });
+        return Some(Gap { finding, if_another_works: Some(Severity::Warning) });
     } else if device.verbs == Some(VerbsAccess::Opens) {
         return None;
     }
     let finding = module(audit, device).or_else(|| node(audit, device, device.uverbs.as_ref()?));
     let finding = finding.or_else(|| library(audit, device, audit.snapshot.library.as_ref()?))?;
     // A container is often given one device of many, and a host may not need every provider.
-    Some(Gap { finding, otherwise: Some(Severity::Note) })
+    Some(Gap { finding, if_another_works: Some(Severity::Note) })
 }
 
 fn module(audit: &Audit, device: &Device) -> Option<Finding> {
     (device.in_sysfs && device.uverbs.is_none() && audit.snapshot.system.uverbs == Some(false)).then(|| {
+        let summary =
+            format!("ib_uverbs is not loaded on {}, so no program can open an RDMA device", audit.host);
         ACCESS_MODULES_MISSING
-            .error(
-                audit.side,
-                format!("ib_uverbs is not loaded on {}, so no program can open an RDMA device", audit.host),
-            )
+            .error(audit.side, summary)
             .evidence(format!("the kernel has {}, but no /sys/class/infiniband_verbs", device.name))
             .fix("`modprobe -a ib_uverbs rdma_ucm`, and name them in a file in /etc/modules-load.d")
     })
@@ -68,16 +69,11 @@ fn node(audit: &Audit, device: &Device, uverbs: &Uverbs) -> Option<Finding> {
 fn library(audit: &Audit, device: &Device, library: &Library) -> Option<Finding> {
     let (host, name) = (audit.host, &device.name);
     if let Some(error) = &library.load_error {
-        let finding = LIBIBVERBS_MISSING
-            .error(
-                audit.side,
-                format!("libibverbs does not load on {host}, so programs fail or fall back on TCP"),
-            )
-            .evidence(error)
-            .fix(
-                "`apt install libibverbs1 ibverbs-providers` or `dnf install libibverbs`, inside the \
-                 container if this is one",
-            );
+        let summary = format!("libibverbs does not load on {host}, so programs fail or fall back on TCP");
+        let finding = LIBIBVERBS_MISSING.error(audit.side, summary).evidence(error).fix(
+            "`apt install libibverbs1 ibverbs-providers` or `dnf install libibverbs`, inside the container \
+             if this is one",
+        );
         return Some(finding);
     }
     let unopened = |error: &str| {
@@ -111,14 +107,12 @@ fn provider(audit: &Audit, device: &Device, library: &Library) -> Finding {
     let why = match provider {
         Some(provider) if among(&library.configured) && among(&library.installed) => {
             let abi = device.uverbs.as_ref().and_then(|uverbs| uverbs.abi);
+            let summary = format!(
+                "the {provider} provider is installed on {host} but does not take {name}: it does not fit \
+                 the driver or the library"
+            );
             return PROVIDER_ABI_MISMATCH
-                .error(
-                    audit.side,
-                    format!(
-                        "the {provider} provider is installed on {host} but does not take {name}: it does \
-                         not fit the driver or the library"
-                    ),
-                )
+                .error(audit.side, summary)
                 .evidence(omitted)
                 .all_evidence(abi.map(|abi| format!("the driver's ABI version is {abi}")))
                 .all_evidence(library.path.as_ref().map(|path| format!("the library is {path}")))

@@ -1,24 +1,23 @@
-//! The card and its way to memory.
+//! Audit rules for the adapter card and its PCIe link: a dead card, fatal errors, and too little bandwidth.
 
 use super::{Audit, DevicePort, list};
 use crate::diagnose::kinds::*;
 use crate::diagnose::wording;
 use crate::host::{Device, Function};
-use crate::model::Finding;
+use crate::model::{Finding, PcieLink};
 use crate::units::figure;
 use rdmakit_verbs::Mtu;
 
-const REVIVE: &str = "read the driver's messages in `dmesg`; power-cycle the host, and if it recurs, reseat \
-                      the card and update its firmware";
+const RESET_ADAPTER: &str = "read the driver's messages in `dmesg`; power-cycle the host, and if it recurs, \
+                             reseat the card and update its firmware";
 
 pub(super) fn off_the_bus(audit: &Audit, function: &Function) -> Finding {
+    let summary =
+        format!("the adapter at {} on {} no longer answers on the PCI bus", function.address, audit.host);
     ADAPTER_FAULT
-        .error(
-            audit.side,
-            format!("the adapter at {} on {} no longer answers on the PCI bus", function.address, audit.host),
-        )
+        .error(audit.side, summary)
         .evidence("its configuration space reads as all ones")
-        .fix(REVIVE)
+        .fix(RESET_ADAPTER)
 }
 
 pub(super) fn dead(audit: &Audit, device: &Device) -> Option<Finding> {
@@ -28,52 +27,37 @@ pub(super) fn dead(audit: &Audit, device: &Device) -> Option<Finding> {
              overloaded",
             device.name, audit.host
         );
-        return Some(ADAPTER_FAULT.error(audit.side, summary).fix(format!("if it does so again, {REVIVE}")));
+        return Some(
+            ADAPTER_FAULT.error(audit.side, summary).fix(format!("if it does so again, {RESET_ADAPTER}")),
+        );
     }
-    device
-        .function
-        .as_ref()
-        .filter(|function| function.off_the_bus)
-        .map(|function| off_the_bus(audit, function))
+    Some(off_the_bus(audit, device.function.as_ref().filter(|function| function.off_the_bus)?))
 }
 
-pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
-    let each = |place: DevicePort| {
-        let function = place.function()?;
-        // A hypervisor makes up what its guests read of PCIe.
-        let real = !audit.snapshot.system.virtual_machine;
-        let speed = real.then(|| {
-            [
-                narrow(audit, place, function).or_else(|| shared(audit, place, function)),
-                ordering(audit, function),
-            ]
-        });
-        Some([fatal_errors(audit, function)].into_iter().chain(speed.into_iter().flatten()).flatten())
-    };
-    audit.adapters().filter_map(each).flatten().collect()
+pub(super) fn pcie_bandwidth(audit: &Audit, place: DevicePort) -> Option<Finding> {
+    let (function, link) =
+        (place.function()?, place.device.pcie_link(audit.snapshot.system.virtual_machine)?);
+    narrow(audit, place, function, link).or_else(|| shared(audit, place, function, link))
 }
 
-/// Correctable errors are left alone: a count of those is normal, and says nothing of when it grew.
-fn fatal_errors(audit: &Audit, function: &Function) -> Option<Finding> {
+/// Correctable errors are not reported: some are normal, and their count does not say when they happened.
+pub(super) fn fatal_errors(audit: &Audit, place: DevicePort) -> Option<Finding> {
+    let function = place.function()?;
     let count = function.fatal_errors.filter(|&count| count > 0)?;
     let summary =
         format!("the adapter at {} on {} has had fatal PCIe errors since boot", function.address, audit.host);
-    Some(
-        ADAPTER_FAULT
-            .warning(audit.side, summary)
-            .evidence(format!("aer_dev_fatal counts {count}"))
-            .fix(REVIVE),
-    )
+    let finding = ADAPTER_FAULT.warning(audit.side, summary);
+    Some(finding.evidence(format!("aer_dev_fatal counts {count}")).fix(RESET_ADAPTER))
 }
 
-/// The payload that the cable could carry.
+/// The payload rate that the port's cable could carry, after packet headers.
 fn cable_gbps(place: DevicePort) -> Option<f64> {
     let payload = f64::from(place.port.active_mtu.unwrap_or(Mtu::B4096).bytes());
     let overhead = if place.port.is_ethernet() { 82.0 } else { 26.0 };
     Some(place.port.data_gbps? * payload / (payload + overhead))
 }
 
-/// The address without the function's number, which all that share a link have in common.
+/// The PCI address without the function's number. Functions that share a PCIe link have it in common.
 pub(super) fn slot(function: &Function) -> &str {
     let address = function.parent.as_ref().unwrap_or(&function.address).as_str();
     address.rsplit_once('.').map_or(address, |(slot, _)| slot)
@@ -84,10 +68,9 @@ fn physical_ports<'a>(audit: &Audit<'a>) -> impl Iterator<Item = (DevicePort<'a>
     all.filter_map(|place| Some((place, place.function().filter(|function| function.parent.is_none())?)))
 }
 
-/// A link below its best is no fault while it carries the port.
-fn narrow(audit: &Audit, place: DevicePort, function: &Function) -> Option<Finding> {
-    let cable = cable_gbps(place)?;
-    let link = function.narrowest_link().filter(|link| link.payload_gbps() < cable)?;
+/// A PCIe link that is slower than the port. One that runs below its best is no fault while it keeps up.
+fn narrow(audit: &Audit, place: DevicePort, function: &Function, link: &PcieLink) -> Option<Finding> {
+    let cable = cable_gbps(place).filter(|&cable| link.payload_gbps() < cable)?;
     let best = function.hops.first().and_then(|card| card.best_link.as_ref());
     let same_card = |(other, theirs): &(DevicePort, &Function)| {
         place.device.card_guid.is_some()
@@ -117,8 +100,8 @@ fn narrow(audit: &Audit, place: DevicePort, function: &Function) -> Option<Findi
     Some(wording::pcie_limited(audit.side, audit.host, place, link, cable).all_evidence(abilities))
 }
 
-fn shared(audit: &Audit, place: DevicePort, function: &Function) -> Option<Finding> {
-    let link = function.narrowest_link()?;
+/// Several ports on one PCIe link that cannot carry them all at once.
+fn shared(audit: &Audit, place: DevicePort, function: &Function, link: &PcieLink) -> Option<Finding> {
     let ports: Vec<_> = physical_ports(audit)
         .filter(|(_, theirs)| slot(theirs) == slot(function))
         .map(|(other, _)| other)
@@ -126,32 +109,30 @@ fn shared(audit: &Audit, place: DevicePort, function: &Function) -> Option<Findi
     let together: f64 = ports.iter().copied().filter_map(cable_gbps).sum();
     (ports.len() > 1 && together > link.payload_gbps() && cable_gbps(place).is_some()).then(|| {
         let (room, wanted) = (figure(link.payload_gbps()), figure(together));
+        let summary = format!(
+            "{} on {} share a PCIe link that carries {room} of their {wanted} Gb/s",
+            list(&ports),
+            audit.host
+        );
         PCIE_SHARED_OR_SPLIT
-            .note(
-                audit.side,
-                format!(
-                    "{} on {} share a PCIe link that carries {room} of their {wanted} Gb/s",
-                    list(&ports),
-                    audit.host
-                ),
-            )
+            .note(audit.side, summary)
             .evidence(format!("the link runs at {link}"))
             .fix("expect that much from them together; for more, use ports of different cards")
     })
 }
 
-fn ordering(audit: &Audit, function: &Function) -> Option<Finding> {
+pub(super) fn relaxed_ordering(audit: &Audit, place: DevicePort) -> Option<Finding> {
+    // A hypervisor makes up what its guests read of PCIe.
+    let function = place.function().filter(|_| !audit.snapshot.system.virtual_machine)?;
     let address = &function.address;
     (function.relaxed_ordering == Some(false)).then(|| {
+        let summary = format!(
+            "the adapter at {address} on {} may not relax the order of PCIe writes, which costs bandwidth \
+             on some CPUs",
+            audit.host
+        );
         RELAXED_ORDERING_OFF
-            .note(
-                audit.side,
-                format!(
-                    "the adapter at {address} on {} may not relax the order of PCIe writes, which costs \
-                     bandwidth on some CPUs",
-                    audit.host
-                ),
-            )
+            .note(audit.side, summary)
             .evidence("Enable Relaxed Ordering is clear in its Device Control register")
             .fix(
                 "only if bandwidth is low: allow it in the BIOS, unless `dmesg` says that the kernel \

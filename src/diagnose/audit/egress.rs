@@ -1,15 +1,16 @@
-//! From an IP address to the port and GID that reach it.
+//! Finds the port and GID by which a host reaches an IP address, for `devices --for`.
 
 use super::{DevicePort, gids, list};
 use crate::diagnose::kinds::*;
 use crate::host::net::{is_link_local, same_subnet};
 use crate::host::snapshot::Snapshot;
 use crate::host::{Device, GidSlot, Port};
-use crate::model::{Finding, Side};
+use crate::model::{Finding, Kind, Side, Subject};
 use crate::name::Name;
 use std::cmp::Reverse;
 use std::net::IpAddr;
 
+/// A port, GID and interface by which traffic can leave the host.
 pub struct Egress<'a> {
     pub device: &'a Device,
     pub port: &'a Port,
@@ -20,7 +21,7 @@ pub struct Egress<'a> {
 }
 
 impl Egress<'_> {
-    /// The IP addresses that it sends from. On InfiniBand they are those of IPoIB.
+    /// The IP addresses that this egress sends from. On InfiniBand they are those of IPoIB.
     fn addresses(&self, snapshot: &Snapshot) -> Vec<IpAddr> {
         match self.netdev.and_then(|netdev| snapshot.interface(netdev)) {
             _ if self.port.is_ethernet() => vec![self.gid.gid.ip()],
@@ -31,64 +32,65 @@ impl Egress<'_> {
     }
 }
 
-/// Every way out of the host, best first.
-fn ways(snapshot: &Snapshot) -> Vec<Egress<'_>> {
-    let mut ways = Vec::new();
+/// Every egress of the host, best first.
+fn egresses(snapshot: &Snapshot) -> Vec<Egress<'_>> {
+    let mut egresses = Vec::new();
     for DevicePort { device, port } in DevicePort::all(snapshot) {
-        let way = |gid, netdev| Egress { device, port, gid, netdev, assumed: false };
+        let egress = |gid, netdev| Egress { device, port, gid, netdev, assumed: false };
         if port.is_ethernet() {
-            ways.extend(port.gids.iter().map(|gid| way(gid, gid.netdev.as_ref().or(port.netdev.as_ref()))));
+            egresses.extend(
+                port.gids.iter().map(|gid| egress(gid, gid.netdev.as_ref().or(port.netdev.as_ref()))),
+            );
         } else if let Some((gid, own)) = port.gids.first().zip(port.netdev.as_ref()) {
-            let (partition, master) =
-                (format!("{own}."), snapshot.interface(own).and_then(|own| own.master.as_ref()));
-            let names = snapshot.interfaces.iter().map(|interface| &interface.name);
-            let above = names.filter(|name| name.as_str().starts_with(&partition)).chain([own]).chain(master);
-            ways.extend(above.map(|netdev| way(gid, Some(netdev))));
+            let names = snapshot.interfaces_of(port).map(|interface| &interface.name);
+            let above = names.filter(|&name| name != own).chain([own]);
+            egresses.extend(above.map(|netdev| egress(gid, Some(netdev))));
         }
     }
-    ways.sort_by_key(|way| {
-        (!DevicePort { device: way.device, port: way.port }.is_active(), gids::rank(way.gid))
+    egresses.sort_by_key(|egress| {
+        (!DevicePort { device: egress.device, port: egress.port }.is_active(), gids::rank(egress.gid))
     });
-    ways
+    egresses
 }
 
-/// `asked` is the kernel's answer, if it could be asked: the address that it would send from, or none
-/// without a route. Otherwise the snapshot's main table has to tell.
+/// The egress towards `address`. If the kernel could be asked, `asked` holds its answer: the address that it
+/// would send from, or `None` without a route. Otherwise the snapshot's main routing table decides.
 pub fn egress_to(
     snapshot: &Snapshot,
     address: IpAddr,
     asked: Option<Option<IpAddr>>,
 ) -> Result<Egress<'_>, Box<Finding>> {
-    let (host, mut ways) = (&snapshot.host, ways(snapshot));
-    let holder = |ip| ways.iter().position(|way| way.addresses(snapshot).contains(&ip));
+    let (host, mut egresses) = (&snapshot.host, egresses(snapshot));
+    let holder = |ip| egresses.iter().position(|egress| egress.addresses(snapshot).contains(&ip));
     if let Some(index) = holder(address).or_else(|| holder(asked??)) {
-        return Ok(ways.swap_remove(index));
+        return Ok(egresses.swap_remove(index));
     }
     let alike = |ip: IpAddr| ip.is_ipv4() == address.is_ipv4() && is_link_local(ip) == is_link_local(address);
-    ways.retain(|way| !way.port.is_ethernet() || alike(way.gid.gid.ip()));
+    egresses.retain(|egress| !egress.port.is_ethernet() || alike(egress.gid.gid.ip()));
     let mut known: Vec<_> =
-        ways.iter().flat_map(|way| way.addresses(snapshot)).filter(|&ip| alike(ip)).collect();
+        egresses.iter().flat_map(|egress| egress.addresses(snapshot)).filter(|&ip| alike(ip)).collect();
     known.sort();
     known.dedup();
-    let choices = match &known[..] {
+    let choices: String = match &known[..] {
         [] => "no RDMA port has an address of that kind".into(),
         known => format!("the RDMA ports have {}", list(known)),
+    };
+
+    let failure = |kind: &'static Kind, summary: String, fix: &str| {
+        let subject = Subject { host: Some(host.clone()), ..Subject::default() };
+        Box::new(kind.error(Side::Local, summary).evidence(&choices).fix(fix).about(subject))
     };
 
     // A link-local address is on every link, so no route can choose for it.
     let unrouted =
         asked.is_none() && snapshot.routes.is_empty() || address.is_ipv6() && is_link_local(address);
     if unrouted {
-        let only = ways.into_iter().find(|way| known.len() == 1 && way.addresses(snapshot) == known);
-        return only.map(|way| Egress { assumed: true, ..way }).ok_or_else(|| {
-            let finding = UNSUPPORTED.error(
-                Side::Local,
-                format!("no route is known that tells which port of {host} reaches {address}"),
-            );
-            finding
-                .evidence(choices)
-                .fix("give a routable address; for a recorded tree, copy /proc/net/route into it")
-                .into()
+        let only =
+            egresses.into_iter().find(|egress| known.len() == 1 && egress.addresses(snapshot) == known);
+        return only.map(|egress| Egress { assumed: true, ..egress }).ok_or_else(|| {
+            let summary = format!("no route is known that tells which port of {host} reaches {address}");
+            let fix = "give a routable address; for a recorded tree, copy /proc/net/route into it";
+            failure(&UNSUPPORTED, summary, fix)
         });
     }
     let matching =
@@ -104,33 +106,26 @@ pub fn egress_to(
         }
         (None, Some(route)) => {
             let next_hop = route.gateway.unwrap_or(address);
-            let far = |way: &Egress| {
-                !way.gid.prefix_len.is_some_and(|len| same_subnet(way.gid.gid.ip(), next_hop, len))
+            let far = |egress: &Egress| {
+                !egress.gid.prefix_len.is_some_and(|len| same_subnet(egress.gid.gid.ip(), next_hop, len))
             };
-            match ways.into_iter().filter(|way| way.netdev == Some(&route.interface)).min_by_key(far) {
-                Some(way) => return Ok(way),
+            match egresses
+                .into_iter()
+                .filter(|egress| egress.netdev == Some(&route.interface))
+                .min_by_key(far)
+            {
+                Some(egress) => return Ok(egress),
                 None => route.interface.to_string(),
             }
         }
         _ => {
-            let finding = ROUTE_MISSING
-                .error(Side::Local, format!("{host} has no route to {address}"))
-                .evidence(choices);
-            return Err(finding
-                .fix(format!(
-                    "`ip route add {address} via GATEWAY dev INTERFACE`, with the RDMA port's interface"
-                ))
-                .into());
+            let fix =
+                format!("`ip route add {address} via GATEWAY dev INTERFACE`, with the RDMA port's interface");
+            return Err(failure(&ROUTE_MISSING, format!("{host} has no route to {address}"), &fix));
         }
     };
-    let finding = CM_ADDRESS_NOT_RDMA
-        .error(
-            Side::Local,
-            format!("{host} reaches {address} from {exit}, which has no GID on any RDMA port"),
-        )
-        .evidence(choices)
-        .fix(
-            "use the peer's address on the RDMA network, or route this one through the RDMA port's interface",
-        );
-    Err(finding.into())
+    let summary = format!("{host} reaches {address} from {exit}, which has no GID on any RDMA port");
+    let fix =
+        "use the peer's address on the RDMA network, or route this one through the RDMA port's interface";
+    Err(failure(&CM_ADDRESS_NOT_RDMA, summary, fix))
 }

@@ -1,4 +1,4 @@
-//! A port's addresses: whether it has any, which is best, and what is wrong with another.
+//! Audit rules for a port's GIDs: whether it has any, which one is best, and what is wrong with a forced one.
 
 use super::{Audit, DevicePort, Gap, list};
 use crate::diagnose::kinds::*;
@@ -23,7 +23,7 @@ pub fn preferred(port: &Port) -> Option<&GidSlot> {
 }
 
 fn is_routable(port: &Port) -> bool {
-    port.gids.iter().any(|slot| !is_link_local(slot.gid.ip()))
+    port.gids.iter().any(|slot| !slot.is_link_local())
 }
 
 fn add_address(audit: &Audit, port: &Port) -> String {
@@ -50,13 +50,10 @@ pub(super) fn gap(audit: &Audit, place: DevicePort) -> Option<Gap> {
         && (withheld || !interfaces.is_empty())
         && audit.snapshot.interface_of(port).is_none();
     let finding = if elsewhere {
+        let summary =
+            format!("{place} on {host} has no GID, because its interface is not in this network namespace");
         CONTAINER_NO_ROCE_NETDEV
-            .error(
-                audit.side,
-                format!(
-                    "{place} on {host} has no GID, because its interface is not in this network namespace"
-                ),
-            )
+            .error(audit.side, summary)
             .all_evidence((!withheld).then(|| {
                 format!(
                     "the interfaces here are {}",
@@ -69,63 +66,48 @@ pub(super) fn gap(audit: &Audit, place: DevicePort) -> Option<Gap> {
             .error(audit.side, format!("{place} on {host} has no GID at all"))
             .fix(add_address(audit, port))
     };
-    Some(Gap { finding, otherwise: None })
+    Some(Gap { finding, if_another_works: None })
 }
 
-pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
-    let (host, snapshot) = (audit.host, audit.snapshot);
-    let bare = |place: &&DevicePort| place.is_roce() && place.port.gids_read && !is_routable(place.port);
-    // Beside a port that is set up, one that is only cabled is probably a spare.
-    let severity =
-        if audit.usable.iter().all(|place| bare(&place)) { Severity::Warning } else { Severity::Note };
-    let unaddressed = audit.usable.iter().filter(bare).map(|place| {
+pub(super) fn only_link_local(audit: &Audit, place: DevicePort) -> Option<Finding> {
+    let bare = |place: &DevicePort| place.is_roce() && place.port.gids_read && !is_routable(place.port);
+    bare(&place).then(|| {
+        // Beside a port that has an address, one that is only cabled is probably a spare.
+        let severity = if audit.usable.iter().all(bare) { Severity::Warning } else { Severity::Note };
+        let summary =
+            format!("{place} on {} has only link-local GIDs, which applications do not use", audit.host);
         NO_IP_ADDRESS
-            .at(
-                severity,
-                audit.side,
-                format!("{place} on {host} has only link-local GIDs, which applications do not use"),
-            )
+            .at(severity, audit.side, summary)
             .all_evidence(place.port.gids.iter().take(4).map(describe))
             .fix(add_address(audit, place.port))
-    });
-
-    let infiniband = || audit.adapters().filter(|place| place.port.lid.is_some() && place.device.in_sysfs);
-    // The address may be on a partition of the interface, or on a bond above it.
-    let addressed = |place: DevicePort| {
-        let Some(own) = snapshot.interface_of(place.port) else { return false };
-        let family =
-            snapshot.interfaces.iter().filter(|other| other.name.as_str().starts_with(own.name.as_str()));
-        own.master.is_some() || family.flat_map(|other| &other.addresses).any(|(ip, _)| !is_link_local(*ip))
-    };
-    let no_ipoib = infiniband()
-        .next()
-        .filter(|_| snapshot.live && !audit.for_test && !infiniband().any(addressed))
-        .map(|place| {
-            CM_ADDRESS_NOT_RDMA
-                .note(
-                    audit.side,
-                    format!(
-                        "no InfiniBand port of {host} has an IP address, and programs that connect through \
-                         librdmacm need one"
-                    ),
-                )
-                .fix(match &place.port.netdev {
-                    Some(netdev) => format!(
-                        "if you run such programs: `ip addr add ADDRESS/PREFIX dev {netdev}; ip link set \
-                         {netdev} up`"
-                    ),
-                    None => "if you run such programs: `modprobe ib_ipoib`, and give the new interface an \
-                             address"
-                        .into(),
-                })
-        });
-    let foreign = audit.usable.iter().filter_map(|&place| foreign_gids(audit, place));
-    foreign.chain(unaddressed).chain(no_ipoib).collect()
+    })
 }
 
-/// Some kernels show a container the host's GIDs. Names and indexes of interfaces repeat between
-/// namespaces, so it is the addresses that tell: a GID from verbs has a prefix only if its address is here.
-fn foreign_gids(audit: &Audit, place: DevicePort) -> Option<Finding> {
+pub(super) fn no_ipoib(audit: &Audit) -> Option<Finding> {
+    let (host, snapshot) = (audit.host, audit.snapshot);
+    let infiniband = || audit.adapters().filter(|place| place.port.lid.is_some() && place.device.in_sysfs);
+    let addressed = |place: DevicePort| {
+        // A bond's address may be on a further interface above it.
+        let bonded = snapshot.interface_of(place.port).is_some_and(|own| own.master.is_some());
+        let mut addresses = snapshot.interfaces_of(place.port).flat_map(|interface| &interface.addresses);
+        bonded || addresses.any(|(ip, _)| !is_link_local(*ip))
+    };
+    let place =
+        infiniband().next().filter(|_| snapshot.live && !audit.for_test && !infiniband().any(addressed))?;
+    let summary = format!(
+        "no InfiniBand port of {host} has an IP address, and programs that connect through librdmacm need \
+         one"
+    );
+    let fix = match &place.port.netdev {
+        Some(netdev) => format!("`ip addr add ADDRESS/PREFIX dev {netdev}; ip link set {netdev} up`"),
+        None => "`modprobe ib_ipoib`, and give the new interface an address".into(),
+    };
+    Some(CM_ADDRESS_NOT_RDMA.note(audit.side, summary).fix(format!("if you run such programs: {fix}")))
+}
+
+/// Some kernels show a container the host's GIDs. Interfaces' names and indexes repeat between namespaces, so
+/// only addresses tell: a GID has a prefix length only if an interface of this namespace has its address.
+pub(super) fn foreign_gids(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let (snapshot, device) = (audit.snapshot, place.device);
     let best = preferred(place.port).filter(|_| place.is_roce() && is_routable(place.port))?;
     let listed = snapshot.interfaces_withheld
@@ -145,32 +127,29 @@ fn foreign_gids(audit: &Audit, place: DevicePort) -> Option<Finding> {
     })
 }
 
-/// What comes of `-x index`.
-pub(super) fn forced(audit: &Audit, index: u8) -> Vec<Finding> {
-    let explain = |place: &DevicePort| {
-        let (host, port) = (audit.host, place.port);
-        let best = preferred(port)?;
-        let fix = format!("leave out -x, or use -x {}", best.index);
-        let Some(slot) = port.gids.iter().find(|slot| slot.index == index) else {
-            let finding = GID_INDEX_EMPTY
-                .error(audit.side, format!("slot {index} of the GID table of {place} on {host} is empty"));
-            return port
-                .gids_read
-                .then(|| finding.all_evidence(port.gids.iter().take(16).map(describe)).fix(fix));
-        };
-        let v1 = slot.gid_type == GidType::RoceV1 && best.gid_type == GidType::RoceV2;
-        let local = place.is_roce() && is_link_local(slot.gid.ip()) && !is_link_local(best.gid.ip());
-        let what = match (v1, local) {
-            (true, true) => format!("link-local and RoCE v1, which {V1_DRAWBACKS}"),
-            (true, false) => format!("RoCE v1, which {V1_DRAWBACKS}"),
-            (false, true) => "link-local, so it works only within one Ethernet segment".into(),
-            (false, false) => return None,
-        };
-        let finding = GID_WRONG_KIND
-            .warning(audit.side, format!("GID {index} of {place} on {host} is {what}"))
-            .all_evidence([describe(slot), describe(best)])
-            .evidence(format!("packets to a peer that uses a GID like {} are dropped or crawl", best.index));
-        Some(finding.fix(fix))
+/// What is wrong with the GID that `-x index` selects.
+pub(super) fn forced(audit: &Audit, place: DevicePort, index: u8) -> Option<Finding> {
+    let (host, port) = (audit.host, place.port);
+    let best = preferred(port)?;
+    let fix = format!("leave out -x, or use -x {}", best.index);
+    let Some(slot) = port.gids.iter().find(|slot| slot.index == index) else {
+        let finding = GID_INDEX_EMPTY
+            .error(audit.side, format!("slot {index} of the GID table of {place} on {host} is empty"));
+        return port
+            .gids_read
+            .then(|| finding.all_evidence(port.gids.iter().take(16).map(describe)).fix(fix));
     };
-    audit.usable.iter().filter_map(explain).collect()
+    let v1 = slot.gid_type == GidType::RoceV1 && best.gid_type == GidType::RoceV2;
+    let local = place.is_roce() && slot.is_link_local() && !best.is_link_local();
+    let what = match (v1, local) {
+        (true, true) => format!("link-local and RoCE v1, which {V1_DRAWBACKS}"),
+        (true, false) => format!("RoCE v1, which {V1_DRAWBACKS}"),
+        (false, true) => "link-local, so it works only within one Ethernet segment".into(),
+        (false, false) => return None,
+    };
+    let finding = GID_WRONG_KIND
+        .warning(audit.side, format!("GID {index} of {place} on {host} is {what}"))
+        .all_evidence([describe(slot), describe(best)])
+        .evidence(format!("packets to a peer that uses a GID like {} are dropped or crawl", best.index));
+    Some(finding.fix(fix))
 }

@@ -1,4 +1,5 @@
-//! From a PCI function to an RDMA device: drivers, modules and namespaces.
+//! Audit rules for the steps from a PCI function to an RDMA device: drivers, kernel modules and network
+//! namespaces.
 
 use super::adapter::slot;
 use super::{Audit, Gap, list};
@@ -13,13 +14,13 @@ const PASS_THROUGH: [&str; 4] = ["vfio-pci", "mlx5_vfio_pci", "pci-stub", "uio_p
 /// Drivers whose cards often serve as plain Ethernet, and of which some have no RDMA.
 const OFTEN_PLAIN: [&str; 5] = ["ice", "i40e", "bnxt_en", "qede", "cxgb4"];
 
-/// Why adapters have no RDMA device.
+/// Why each adapter that has no RDMA device lacks one.
 pub(super) fn gaps(audit: &Audit) -> Vec<Gap> {
     let working = || audit.snapshot.devices.iter().filter_map(|device| device.function.as_ref());
     let gap = |function: &Function| {
         let driver = function.driver.as_ref().map(|driver| driver.as_str());
-        // A card's bonded functions share one device, spare virtual functions have none, and exclusive mode
-        // hides them.
+        // A function may rightly have no device: a card's bonded functions share one, spare virtual functions
+        // have none, and exclusive mode hides those of other namespaces.
         let hidden = audit.snapshot.system.exclusive_netns == Some(true);
         let excuses = |other: &Function| {
             other.driver.is_some()
@@ -30,12 +31,12 @@ pub(super) fn gaps(audit: &Audit) -> Vec<Gap> {
             || driver.is_some_and(|driver| OFTEN_PLAIN.contains(&driver))
             || driver.is_some_and(|driver| PASS_THROUGH.contains(&driver))
             || working().any(excuses);
-        let otherwise = match function.off_the_bus {
+        let if_another_works = match function.off_the_bus {
             true => Some(Severity::Warning),
             false => (!expected).then_some(Severity::Note),
         };
         (!expected || working().next().is_none() || function.off_the_bus)
-            .then(|| Gap { finding: bare(audit, function), otherwise })
+            .then(|| Gap { finding: bare(audit, function), if_another_works })
     };
     audit.snapshot.bare_adapters.iter().filter_map(gap).collect()
 }
@@ -73,14 +74,12 @@ fn bare(audit: &Audit, function: &Function) -> Finding {
     };
     if system.module(module).is_none() {
         if let Some(mix) = mixed_stacks(system, driver.as_str()) {
+            let summary = format!(
+                "{module} is not loaded on {host}, whose RDMA modules come from two stacks that do not fit \
+                 together"
+            );
             return VENDOR_STACK_KERNEL_MISMATCH
-                .error(
-                    audit.side,
-                    format!(
-                        "{module} is not loaded on {host}, whose RDMA modules come from two stacks that do \
-                         not fit together"
-                    ),
-                )
+                .error(audit.side, summary)
                 .evidence(mix)
                 .all_evidence(built_for_others(system))
                 .fix(format!("if `modprobe {module}` fails and `dmesg` speaks of symbols, {REBUILD}"));
@@ -94,11 +93,10 @@ fn bare(audit: &Audit, function: &Function) -> Finding {
             ));
     }
     if system.exclusive_netns == Some(true) {
+        let summary =
+            format!("{host} shows each RDMA device in one network namespace only, and this one has none");
         return NETNS_MODE
-            .error(
-                audit.side,
-                format!("{host} shows each RDMA device in one network namespace only, and this one has none"),
-            )
+            .error(audit.side, summary)
             .evidence(format!(
                 "ib_core's netns_mode is exclusive; {module} is loaded for the adapter at {address}"
             ))
@@ -118,8 +116,8 @@ fn bare(audit: &Audit, function: &Function) -> Finding {
 const REBUILD: &str =
     "rebuild the vendor stack for this kernel (`dkms autoinstall`) or remove it, and reboot";
 
-/// NVIDIA's stack replaces ib_core, after which no driver of the kernel's fits it, and the reverse. Other
-/// makers' drivers are built to fit the kernel's.
+/// Evidence that `driver` and ib_core come from different stacks. NVIDIA's stack replaces ib_core, and then
+/// only its own drivers fit. Other makers' drivers are built to fit the kernel's ib_core.
 fn mixed_stacks(system: &System, driver: &str) -> Option<String> {
     let foreign = |name| system.module(name)?.out_of_tree;
     let origin = |foreign| if foreign { "from outside the kernel" } else { "the kernel's own" };
@@ -142,15 +140,12 @@ pub(super) fn no_device(audit: &Audit) -> Finding {
     let managers = || snapshot.devices.iter().filter(|device| device.management).map(|device| &device.name);
     let maybe = OFTEN_PLAIN.into_iter().filter(|driver| system.module(driver).is_some());
     let maybe = maybe.filter_map(|driver| Some((driver, DriverFamily::of_driver(driver)?.module)));
+    let nothing = match snapshot.live {
+        true => "no RDMA adapter was recognised on the PCI bus",
+        false => "the tree holds no RDMA port and no adapter",
+    };
     let evidence = [
-        Some(
-            if snapshot.live {
-                "no RDMA adapter was recognised on the PCI bus"
-            } else {
-                "the tree holds no RDMA port and no adapter"
-            }
-            .into(),
-        ),
+        Some(nothing.into()),
         portless().next().map(|_| format!("no port could be read of {}", list(portless()))),
         managers().next().map(|_| format!("only for management: {}", list(managers()))),
         rxe.then(|| "rdma_rxe is loaded, but has no link".into()),
@@ -172,21 +167,22 @@ pub(super) fn no_device(audit: &Audit) -> Finding {
         ))
 }
 
-pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
+/// Whether to report what concerns only other programs, which is pointless without a working kernel device.
+fn advises_other_programs(audit: &Audit) -> bool {
+    !audit.for_test && audit.usable.iter().any(|place| place.device.in_sysfs)
+}
+
+pub(super) fn cm_module(audit: &Audit) -> Option<Finding> {
+    let host = audit.host;
+    let summary =
+        format!("rdma_ucm is not loaded on {host}, and programs that connect through librdmacm need it");
+    let fix = "`modprobe rdma_ucm`, and name it in a file in /etc/modules-load.d";
+    (audit.snapshot.system.rdma_cm == Some(false) && advises_other_programs(audit))
+        .then(|| ACCESS_MODULES_MISSING.note(audit.side, summary).fix(fix))
+}
+
+pub(super) fn vendor_stack(audit: &Audit) -> Option<Finding> {
     let (host, system) = (audit.host, &audit.snapshot.system);
-    if audit.for_test || !audit.usable.iter().any(|place| place.device.in_sysfs) {
-        return Vec::new();
-    }
-    let cm = (system.rdma_cm == Some(false)).then(|| {
-        ACCESS_MODULES_MISSING
-            .note(
-                audit.side,
-                format!(
-                    "rdma_ucm is not loaded on {host}, and programs that connect through librdmacm need it"
-                ),
-            )
-            .fix("`modprobe rdma_ucm`, and name it in a file in /etc/modules-load.d")
-    });
     let in_use = |driver: &&str| {
         audit.adapters().any(|place| {
             DriverFamily::of(place.device).is_some_and(|family| family.pci_drivers.contains(driver))
@@ -195,14 +191,8 @@ pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
     let mix =
         ["mlx5_core", "mlx4_core"].into_iter().filter(in_use).find_map(|driver| mixed_stacks(system, driver));
     let unbuilt = built_for_others(system).filter(|_| system.module("mlx_compat").is_none());
-    let stack = mix.or(unbuilt).map(|evidence| {
-        VENDOR_STACK_KERNEL_MISMATCH
-            .note(
-                audit.side,
-                format!("{host} runs RDMA modules that are not, or not all, those of its vendor stack"),
-            )
-            .evidence(evidence)
-            .fix(format!("if a module or a feature is missing, {REBUILD}"))
-    });
-    cm.into_iter().chain(stack).collect()
+    let evidence = mix.or(unbuilt).filter(|_| advises_other_programs(audit))?;
+    let summary = format!("{host} runs RDMA modules that are not, or not all, those of its vendor stack");
+    let finding = VENDOR_STACK_KERNEL_MISMATCH.note(audit.side, summary).evidence(evidence);
+    Some(finding.fix(format!("if a module or a feature is missing, {REBUILD}")))
 }

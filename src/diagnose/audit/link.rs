@@ -1,4 +1,4 @@
-//! A port's link: its state, its rate and its errors.
+//! Audit rules for a port's link: its state, its rate and its error counters.
 
 use super::{Audit, DevicePort, Gap, list};
 use crate::diagnose::kinds::*;
@@ -7,8 +7,9 @@ use crate::host::counters::Counter;
 use crate::host::net::is_link_local;
 use crate::model::{Finding, Severity};
 use crate::name::Name;
-use rdmakit_verbs::{LinkLayer, PortState};
+use rdmakit_verbs::PortState;
 
+/// Two of InfiniBand's physical port states.
 const DISABLED: u8 = 3;
 const LINK_UP: u8 = 5;
 
@@ -20,15 +21,15 @@ pub(super) fn gap(audit: &Audit, place: DevicePort) -> Option<Gap> {
     let of_gids = port.gids.iter().filter(|_| port.is_ethernet()).map(|slot| slot.gid.ip());
     let mut addresses =
         interface.iter().flat_map(|interface| &interface.addresses).map(|(ip, _)| *ip).chain(of_gids);
-    let otherwise = addresses.any(|ip| !is_link_local(ip)).then_some(Severity::Warning);
-    let infiniband = port.link_layer == Some(LinkLayer::Infiniband);
+    let if_another_works = addresses.any(|ip| !is_link_local(ip)).then_some(Severity::Warning);
+    let infiniband = port.is_infiniband();
     let switched_off = interface.filter(|interface| !infiniband && interface.up == Some(false));
 
     if let Some(finding) = unprovisioned(audit, place).filter(|_| infiniband) {
-        return Some(Gap { finding, otherwise });
+        return Some(Gap { finding, if_another_works });
     } else if infiniband && state == PortState::Init {
         let finding = wording::no_subnet_manager(audit.side, host, place, port.sm_lid);
-        return Some(Gap { finding, otherwise: Some(Severity::Warning) });
+        return Some(Gap { finding, if_another_works: Some(Severity::Warning) });
     }
     let mut finding =
         wording::port_down(audit.side, host, place, state, port.netdev.as_ref().filter(|_| !infiniband))
@@ -52,15 +53,16 @@ pub(super) fn gap(audit: &Audit, place: DevicePort) -> Option<Gap> {
             .evidence(format!("{} is switched on, and has no carrier", interface.name))
             .fix(CHECK_CABLING);
     }
-    Some(Gap { finding, otherwise })
+    Some(Gap { finding, if_another_works })
 }
 
+/// A virtual function that was given no GUID.
 fn unprovisioned(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let function = place.function().filter(|_| place.device.node_guid == Some(0))?;
     let parent = function.parent.as_ref()?;
     let is_parent = |other: &DevicePort| other.function().is_some_and(|function| function.address == *parent);
     let physical = DevicePort::all(audit.snapshot).find(is_parent);
-    // Then the cable is the cause, and GUIDs would not help.
+    // If the physical function is down too, the cable is the cause, and a GUID would not help.
     if physical.is_some_and(|physical| physical.port.state == Some(PortState::Down)) {
         return None;
     }
@@ -80,23 +82,13 @@ fn unprovisioned(audit: &Audit, place: DevicePort) -> Option<Finding> {
     Some(finding)
 }
 
-pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
-    let no_guid = |place| {
-        let finding = unprovisioned(audit, place)?
-            .evidence("the port is active, but connections through librdmacm may fail");
-        Some(Finding { severity: Severity::Note, ..finding })
-    };
-    audit
-        .adapters()
-        .flat_map(|place| {
-            [
-                one_lane(audit, place).or_else(|| slower_than_siblings(audit, place)),
-                saturated(audit, place),
-                no_guid(place),
-            ]
-        })
-        .flatten()
-        .collect()
+pub(super) fn active_without_guid(audit: &Audit, place: DevicePort) -> Option<Finding> {
+    let finding = Finding { severity: Severity::Note, ..unprovisioned(audit, place)? };
+    Some(finding.evidence("the port is active, but connections through librdmacm may fail"))
+}
+
+pub(super) fn low_rate(audit: &Audit, place: DevicePort) -> Option<Finding> {
+    one_lane(audit, place).or_else(|| slower_than_siblings(audit, place))
 }
 
 /// InfiniBand links have four lanes, or two when split, and fall back to one when another fails to train.
@@ -104,7 +96,7 @@ fn one_lane(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let lanes = place.port.lanes.as_ref().filter(|lanes| lanes.as_str().starts_with("1X"))?;
     // Hypervisors make up a virtual function's width.
     let physical = place.function().is_some_and(|function| function.parent.is_none());
-    (place.port.link_layer == Some(LinkLayer::Infiniband) && physical).then(|| {
+    (place.port.is_infiniband() && physical).then(|| {
         LINK_RATE_LOW
             .warning(audit.side, format!("{place} on {} runs on one lane ({lanes})", audit.host))
             .fix(
@@ -155,23 +147,21 @@ fn slower_than_siblings(audit: &Audit, place: DevicePort) -> Option<Finding> {
     Some(finding)
 }
 
-/// A count says nothing about when it grew, so only one that can grow no further is worth a word.
-fn saturated(audit: &Audit, place: DevicePort) -> Option<Finding> {
+/// An error count may be years old, so it is reported only when it is saturated and would hide new errors.
+pub(super) fn saturated_counter(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let is_full = |(name, count): &(&Name, &u64)| {
         Counter::named(name.as_str()).is_some_and(|counter| counter.is_saturated(**count))
     };
     let full: Vec<_> = place.port.errors.iter().filter(is_full).collect();
     let (device, number) = (&place.device.name, place.port.number);
     (!full.is_empty() && !place.port.is_ethernet()).then(|| {
+        let summary = format!(
+            "an error counter of {place} on {} is saturated: the link has had trouble, and more would not \
+             show",
+            audit.host
+        );
         LINK_FLAP_ERRORS
-            .note(
-                audit.side,
-                format!(
-                    "an error counter of {place} on {} is saturated: the link has had trouble, and more \
-                     would not show",
-                    audit.host
-                ),
-            )
+            .note(audit.side, summary)
             .evidence(list(full.iter().map(|(name, count)| format!("{name} is {count}"))))
             .fix(format!(
                 "reset the counters with `perfquery -R -C {device} -P {number}`; if they grow again, clean, \

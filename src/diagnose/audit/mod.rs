@@ -1,5 +1,8 @@
-//! The audit of one host. First the chain from PCI function to GID, of which only the first gap counts,
-//! since the rest follows from it. Then what limits the ports that work.
+//! Audits one host from its snapshot, for `doctor` and to explain a failed test.
+//!
+//! The audit first follows the chain from PCI function to GID for each port. Only the first missing step, the
+//! gap, is reported, since the rest follows from it. Then the tables of rules below look for what limits the
+//! ports that work.
 
 mod access;
 mod adapter;
@@ -17,14 +20,46 @@ pub use gids::preferred;
 use super::kinds::*;
 use crate::host::snapshot::Snapshot;
 use crate::host::{Device, Function, Port};
-use crate::model::{Finding, Host, Severity};
+use crate::model::{Finding, Host, Severity, Subject};
 use crate::name::Name;
 use crate::path::PortFilter;
 use rdmakit_verbs::PortState;
 use std::fmt;
 
-/// More than a host has, and few enough for rules that compare every pair.
+/// The most ports that are audited: more than a host has, and few enough for rules that compare every pair.
 const MOST_PORTS: usize = 512;
+
+type PortRule = fn(&Audit, DevicePort) -> Option<Finding>;
+
+/// Applied to each working port.
+const PORT_RULES: &[PortRule] =
+    &[gids::foreign_gids, gids::only_link_local, network::arp, network::bond, process::cgroup_quota];
+
+/// Applied to each working port of a real adapter. A software device's speed is that of the CPU.
+const ADAPTER_RULES: &[PortRule] = &[
+    adapter::fatal_errors,
+    adapter::pcie_bandwidth,
+    adapter::relaxed_ordering,
+    link::low_rate,
+    link::saturated_counter,
+    link::active_without_guid,
+    network::mtu,
+    network::flow_control,
+];
+
+/// Applied once, if any port works.
+const HOST_RULES: &[fn(&Audit) -> Option<Finding>] = &[
+    gids::no_ipoib,
+    process::memlock,
+    process::numa,
+    process::governor,
+    process::clock,
+    kernel::cm_module,
+    kernel::vendor_stack,
+    gpu::peer_memory,
+    gpu::redirection,
+    gpu::distance,
+];
 
 /// One port of one device.
 #[derive(Clone, Copy)]
@@ -49,6 +84,12 @@ impl<'a> DevicePort<'a> {
         self.device.function.as_ref()
     }
 
+    /// The part of a finding's subject that names this port. `examine` adds the host.
+    fn subject(self) -> Subject {
+        let (device, interface) = (Some(self.device.name.clone()), self.port.netdev.clone());
+        Subject { device, port: Some(self.port.number), interface, ..Subject::default() }
+    }
+
     fn is_active(self) -> bool {
         self.port.state == Some(PortState::Active)
     }
@@ -63,58 +104,72 @@ struct Audit<'a> {
     snapshot: &'a Snapshot,
     side: Host,
     host: &'a Name,
-    /// Whether a test is asking, to which what concerns only other programs is noise.
+    /// True when the audit is for a test, whose report leaves out what concerns only other programs.
     for_test: bool,
-    /// The ports in question in whose chain no gap was found.
+    /// The working ports: those that the user asked about and that have no gap.
     usable: Vec<DevicePort<'a>>,
 }
 
 /// The first thing that is missing for a device or a port.
 struct Gap {
     finding: Finding,
-    /// What it amounts to if another port works. A port that nobody uses is not worth a word.
-    otherwise: Option<Severity>,
+    /// The finding's severity if another port works. `None` drops it, as for a port that nobody uses.
+    if_another_works: Option<Severity>,
 }
 
-/// The whole host, or only what concerns the host as such and one port that a test has opened.
+/// Audits the whole host, or, given the `port` that a test has opened, only that port and the host's
+/// settings.
 pub fn audit(snapshot: &Snapshot, side: Host, port: Option<(&Name, u8)>) -> Vec<Finding> {
     let Some((device, number)) = port else { return examine(snapshot, side, &PortFilter::default(), false) };
     // The soft device is in no snapshot, and needs none of what is audited.
     if !DevicePort::all(snapshot).any(|place| place.device.name == *device && place.port.number == number) {
         return Vec::new();
     }
-    examine(
-        snapshot,
-        side,
-        &PortFilter { device: Some(device.clone()), port: Some(number), gid_index: None },
-        true,
-    )
+    let pick = PortFilter { device: Some(device.clone()), port: Some(number), gid_index: None };
+    examine(snapshot, side, &pick, true)
 }
 
-/// This host, narrowed to what the user has named.
+/// Audits this host, or only the device, port and GID that the user has named.
 pub fn audit_pick(snapshot: &Snapshot, pick: &PortFilter) -> Vec<Finding> {
     examine(snapshot, Host::Local, pick, false)
 }
 
 fn examine(snapshot: &Snapshot, side: Host, pick: &PortFilter, for_test: bool) -> Vec<Finding> {
     let mut audit = Audit { snapshot, side, host: &snapshot.host, for_test, usable: Vec::new() };
-    let gaps = match audit.walk(pick) {
-        Ok(gaps) => gaps,
-        Err(finding) => return vec![*finding],
+    let mut findings = match audit.find_gaps(pick) {
+        Err(finding) => vec![*finding],
+        Ok(gaps) if audit.usable.is_empty() => gaps.into_iter().map(|gap| gap.finding).collect(),
+        Ok(gaps) => audit.judge_working_host(gaps, pick),
     };
-    if audit.usable.is_empty() {
-        return condense(gaps.into_iter().map(|gap| gap.finding));
+    for finding in &mut findings {
+        finding.subject.get_or_insert_default().host = Some(snapshot.host.clone());
     }
-    let lesser = gaps.into_iter().filter_map(|gap| Some(Finding { severity: gap.otherwise?, ..gap.finding }));
-    let rules =
-        [gids::rules, adapter::rules, link::rules, network::rules, process::rules, kernel::rules, gpu::rules];
-    let forced = pick.gid_index.map(|index| gids::forced(&audit, index)).unwrap_or_default();
-    condense(forced.into_iter().chain(lesser).chain(rules.iter().flat_map(|rule| rule(&audit))))
+    condense(findings)
 }
 
 impl Audit<'_> {
-    /// Fills `usable`, and gives the gaps of the rest, the likeliest to matter first.
-    fn walk(&mut self, pick: &PortFilter) -> Result<Vec<Gap>, Box<Finding>> {
+    /// The findings of a host on which some port works, so that the `gaps` of the others matter less.
+    fn judge_working_host(&self, gaps: Vec<Gap>, pick: &PortFilter) -> Vec<Finding> {
+        let forced =
+            |&place: &DevicePort| Some(gids::forced(self, place, pick.gid_index?)?.about(place.subject()));
+        let mut findings: Vec<_> = self.usable.iter().filter_map(forced).collect();
+        findings.extend(
+            gaps.into_iter()
+                .filter_map(|gap| Some(Finding { severity: gap.if_another_works?, ..gap.finding })),
+        );
+        for (rules, ports) in [(PORT_RULES, self.usable.clone()), (ADAPTER_RULES, self.adapters().collect())]
+        {
+            for rule in rules {
+                findings.extend(
+                    ports.iter().filter_map(|&place| Some(rule(self, place)?.about(place.subject()))),
+                );
+            }
+        }
+        findings.extend(HOST_RULES.iter().filter_map(|rule| rule(self)));
+        findings
+    }
+    /// Puts the working ports in `usable`, and returns the others' gaps, the likeliest to matter first.
+    fn find_gaps(&mut self, pick: &PortFilter) -> Result<Vec<Gap>, Box<Finding>> {
         let snapshot = self.snapshot;
         let has_port = |device: &Device| {
             pick.port.is_none_or(|number| {
@@ -134,12 +189,16 @@ impl Audit<'_> {
                 device.ports.iter().filter(|port| pick.port.is_none_or(|number| port.number == number));
             if let Some(gap) = access::gap(self, device) {
                 let idle = !device.timed_out && ports.clone().all(|port| port.state == Some(PortState::Down));
-                gaps.push(Gap { otherwise: gap.otherwise.filter(|_| !idle), ..gap });
+                let subject = Subject { device: Some(device.name.clone()), ..Subject::default() };
+                gaps.push(Gap {
+                    finding: gap.finding.about(subject),
+                    if_another_works: gap.if_another_works.filter(|_| !idle),
+                });
                 continue;
             }
             for place in ports.map(|port| DevicePort { device, port }) {
                 match link::gap(self, place).or_else(|| gids::gap(self, place)) {
-                    Some(gap) => gaps.push(gap),
+                    Some(gap) => gaps.push(Gap { finding: gap.finding.about(place.subject()), ..gap }),
                     None => self.usable.push(place),
                 }
             }
@@ -151,10 +210,10 @@ impl Audit<'_> {
         if gaps.is_empty() && self.usable.is_empty() {
             return Err(kernel::no_device(self).into());
         }
-        gaps.sort_by_key(|gap| std::cmp::Reverse(gap.otherwise));
+        gaps.sort_by_key(|gap| std::cmp::Reverse(gap.if_another_works));
         // Beside a port that somebody uses, the idle ones would only distract.
-        if gaps.first().is_some_and(|gap| gap.otherwise == Some(Severity::Warning)) {
-            gaps.retain(|gap| gap.otherwise.is_some());
+        if gaps.first().is_some_and(|gap| gap.if_another_works == Some(Severity::Warning)) {
+            gaps.retain(|gap| gap.if_another_works.is_some());
         }
         Ok(gaps)
     }
@@ -171,13 +230,13 @@ impl Audit<'_> {
             .fix("name one of those, or leave out -d and -i")
     }
 
-    /// The usable ports of real adapters. A software device's speed is that of the CPU.
+    /// The working ports of real adapters.
     fn adapters(&self) -> impl Iterator<Item = DevicePort<'_>> + Clone {
         self.usable.iter().copied().filter(|place| place.device.is_adapter())
     }
 }
 
-/// The first few, with the number of the rest.
+/// Joins the first 16 items with commas, and counts the rest.
 fn list(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
     let mut items = items.into_iter();
     let shown = items.by_ref().take(16).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
@@ -187,18 +246,16 @@ fn list(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
     }
 }
 
-/// Worst first. Eight adapters with one fault make one finding, which keeps the fixes that differ.
-fn condense(findings: impl Iterator<Item = Finding>) -> Vec<Finding> {
+/// Sorts findings worst first, and merges those of one kind and severity, so that eight adapters with one
+/// fault make one finding. It keeps the first's subject, and quotes the others and any fix that differs.
+fn condense(findings: Vec<Finding>) -> Vec<Finding> {
     const MOST_QUOTED: usize = 15;
     let mut groups: Vec<(Finding, Vec<Finding>)> = Vec::new();
     for finding in findings {
-        match groups
-            .iter_mut()
-            .find(|(first, _)| (first.kind, first.severity) == (finding.kind, finding.severity))
-        {
-            Some((first, rest)) if first.summary != finding.summary && !rest.contains(&finding) => {
-                rest.push(finding)
-            }
+        let alike = |other: &Finding| (other.kind, other.severity) == (finding.kind, finding.severity);
+        let is_new = |other: &Finding| other.summary != finding.summary;
+        match groups.iter_mut().find(|(first, _)| alike(first)) {
+            Some((first, rest)) if is_new(first) && rest.iter().all(is_new) => rest.push(finding),
             Some(_) => {}
             None => groups.push((finding, Vec::new())),
         }

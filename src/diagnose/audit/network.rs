@@ -1,4 +1,4 @@
-//! The interfaces under the ports: ARP, bonds, MTU and flow control.
+//! Audit rules for the network interfaces under the ports: ARP, bonds, MTU and flow control.
 
 use super::{Audit, DevicePort, list};
 use crate::diagnose::kinds::*;
@@ -8,36 +8,20 @@ use crate::host::snapshot::Interface;
 use crate::model::Finding;
 use rdmakit_verbs::Mtu;
 
-pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    for &place in &audit.usable {
-        let interface = audit.snapshot.interface_of(place.port);
-        findings.extend(interface.and_then(|interface| arp(audit, place, interface)));
-        findings.extend(interface.and_then(|interface| bond(audit, place, interface)));
-        if place.device.is_adapter() && place.is_roce() {
-            findings.extend(mtu(audit, place, interface));
-            findings.extend(interface.and_then(|interface| flow_control(audit, interface)));
-        }
-    }
-    findings
-}
-
 fn members<'a>(audit: &Audit<'a>, interface: &'a Interface) -> Vec<&'a Interface> {
-    interface
-        .bond
-        .iter()
-        .flat_map(|bond| &bond.members)
-        .filter_map(|name| audit.snapshot.interface(name))
-        .collect()
+    let names = interface.bond.iter().flat_map(|bond| &bond.members);
+    names.filter_map(|name| audit.snapshot.interface(name)).collect()
 }
 
 /// By default Linux answers ARP for any of its addresses on every interface, so a peer may learn the wrong
 /// port.
-fn arp(audit: &Audit, place: DevicePort, own: &Interface) -> Option<Finding> {
+pub(super) fn arp(audit: &Audit, place: DevicePort) -> Option<Finding> {
+    let own = audit.snapshot.interface_of(place.port)?;
     let &(ip, len) =
         own.addresses.iter().find(|(ip, len)| ip.is_ipv4() && *len < 32 && !is_link_local(*ip))?;
-    let rival = |other: &&Interface| {
-        // One that has GIDs on this port leads to the same adapter, and another master is another VRF.
+    let answers_in_its_place = |other: &&Interface| {
+        // An interface with GIDs on this port leads to the same adapter. One with another master is in
+        // another VRF.
         other.answers_any_arp == Some(true)
             && (other.physical || other.bond.is_some())
             && other.name != own.name
@@ -46,20 +30,18 @@ fn arp(audit: &Audit, place: DevicePort, own: &Interface) -> Option<Finding> {
             && other.addresses.iter().any(|(theirs, _)| same_subnet(ip, *theirs, len))
             && !place.port.gids.iter().any(|slot| slot.netdev.as_ref() == Some(&other.name))
     };
-    let mut names: Vec<_> = audit.snapshot.interfaces.iter().filter(rival).map(|other| &other.name).collect();
+    let mut names: Vec<_> =
+        audit.snapshot.interfaces.iter().filter(answers_in_its_place).map(|other| &other.name).collect();
     names.first()?;
     names.push(&own.name);
     names.sort();
+    let summary = format!(
+        "{} on {} share a subnet and answer ARP for one another, so RDMA packets can reach the wrong port",
+        list(names),
+        audit.host
+    );
     let finding = SAME_SUBNET_ARP
-        .warning(
-            audit.side,
-            format!(
-                "{} on {} share a subnet and answer ARP for one another, so RDMA packets can reach the \
-                 wrong port",
-                list(names),
-                audit.host
-            ),
-        )
+        .warning(audit.side, summary)
         .evidence(format!("{} has {ip}/{len}; arp_ignore and arp_filter are 0", own.name))
         .fix(
             "give each its own subnet; or `sysctl -w net.ipv4.conf.all.arp_ignore=1 \
@@ -68,7 +50,8 @@ fn arp(audit: &Audit, place: DevicePort, own: &Interface) -> Option<Finding> {
     Some(finding)
 }
 
-fn bond(audit: &Audit, place: DevicePort, interface: &Interface) -> Option<Finding> {
+pub(super) fn bond(audit: &Audit, place: DevicePort) -> Option<Finding> {
+    let interface = audit.snapshot.interface_of(place.port)?;
     let (host, name, members) = (audit.host, &interface.name, members(audit, interface));
     if let Some(lost) =
         members.iter().find(|member| member.carrier == Some(false) || member.up == Some(false))
@@ -83,38 +66,31 @@ fn bond(audit: &Audit, place: DevicePort, interface: &Interface) -> Option<Findi
     let (slow, fast) =
         (speeds().min_by(|a, b| a.1.total_cmp(&b.1))?, speeds().max_by(|a, b| a.1.total_cmp(&b.1))?);
     (place.device.is_adapter() && slow.1 < fast.1).then(|| {
-        LINK_RATE_LOW
-            .warning(
-                audit.side,
-                format!(
-                    "in {name} on {host}, {} runs at {} Gb/s and {} at {}",
-                    slow.0, slow.1, fast.0, fast.1
-                ),
-            )
-            .fix(format!(
-                "compare `ethtool {}` with its switch port, and reseat or replace its cable",
-                slow.0
-            ))
+        let summary =
+            format!("in {name} on {host}, {} runs at {} Gb/s and {} at {}", slow.0, slow.1, fast.0, fast.1);
+        LINK_RATE_LOW.warning(audit.side, summary).fix(format!(
+            "compare `ethtool {}` with its switch port, and reseat or replace its cable",
+            slow.0
+        ))
     })
 }
 
-fn mtu(audit: &Audit, place: DevicePort, interface: Option<&Interface>) -> Option<Finding> {
+pub(super) fn mtu(audit: &Audit, place: DevicePort) -> Option<Finding> {
+    let interface_mtu = audit.snapshot.interface_of(place.port).and_then(|interface| interface.mtu);
     let (active, most) = (place.port.active_mtu?, place.port.max_mtu.unwrap_or(Mtu::B4096));
-    let netdev = place.port.netdev.as_ref().filter(|_| active < most)?;
+    let netdev = place.port.netdev.as_ref().filter(|_| place.is_roce() && active < most)?;
+    let summary =
+        format!("RoCE packets of {place} on {} carry {active} bytes, and could carry {most}", audit.host);
     let finding = MTU_SMALL
-        .note(
-            audit.side,
-            format!("RoCE packets of {place} on {} carry {active} bytes, and could carry {most}", audit.host),
-        )
-        .all_evidence(
-            interface.and_then(|interface| interface.mtu).map(|mtu| format!("{netdev} has MTU {mtu}")),
-        )
+        .note(audit.side, summary)
+        .all_evidence(interface_mtu.map(|mtu| format!("{netdev} has MTU {mtu}")))
         .fix(wording::raise_mtu(netdev, most, "every peer"));
     Some(finding)
 }
 
 /// Many fabrics run well with ECN alone or with pause frames, so this is never more than a note.
-fn flow_control(audit: &Audit, interface: &Interface) -> Option<Finding> {
+pub(super) fn flow_control(audit: &Audit, place: DevicePort) -> Option<Finding> {
+    let interface = audit.snapshot.interface_of(place.port).filter(|_| place.is_roce())?;
     let mut wires = members(audit, interface);
     wires.push(interface);
     let unprotected = |wire: &&Interface| wire.pfc.max(wire.ecn) == Some(0);

@@ -1,4 +1,4 @@
-//! What the process is allowed, and the CPUs that it runs on.
+//! Audit rules for the process and its CPUs: locked memory, cgroup limits, NUMA node, governor and clock.
 
 use super::{Audit, DevicePort, list};
 use crate::diagnose::kinds::*;
@@ -11,25 +11,18 @@ use crate::units::bytes;
 use std::collections::BTreeSet;
 
 /// Distributions' defaults are below this, and so is what most RDMA programs register at their start.
-const CRAMPED: u64 = 64 << 20;
-const AMPLE: u64 = 1 << 30;
+const LOW_MEMLOCK: u64 = 64 << 20;
+const AMPLE_MEMLOCK: u64 = 1 << 30;
 
-pub(super) fn rules(audit: &Audit) -> Vec<Finding> {
-    let quota = |place: &DevicePort| {
-        Some(exhausted(audit, place.device, place.device.exhausted.as_ref()?, Severity::Warning))
-    };
-    let quotas = audit.usable.iter().filter_map(quota);
-    quotas.chain([memlock(audit), numa(audit), governor(audit), clock(audit)].into_iter().flatten()).collect()
+pub(super) fn cgroup_quota(audit: &Audit, place: DevicePort) -> Option<Finding> {
+    Some(exhausted(audit, place.device, place.device.exhausted.as_ref()?, Severity::Warning))
 }
 
 pub(super) fn exhausted(audit: &Audit, device: &Device, quota: &Quota, severity: Severity) -> Finding {
     let (name, resource) = (&device.name, &quota.resource);
+    let summary = format!("this process's cgroup on {} has used all that it may of {name}", audit.host);
     REGISTRATION_RESOURCES
-        .at(
-            severity,
-            audit.side,
-            format!("this process's cgroup on {} has used all that it may of {name}", audit.host),
-        )
+        .at(severity, audit.side, summary)
         .evidence(format!("rdma.max of {} allows {resource}={}", quota.cgroup, quota.limit))
         .fix(format!(
             "find what holds them with `rdma resource show`, or write `{name} {resource}=max` to that \
@@ -37,10 +30,10 @@ pub(super) fn exhausted(audit: &Audit, device: &Device, quota: &Quota, severity:
         ))
 }
 
-fn memlock(audit: &Audit) -> Option<Finding> {
-    let Memlock::Bytes(limit @ ..AMPLE) = audit.snapshot.system.memlock? else { return None };
-    // A test that the limit stops says so itself.
-    let severity = if limit < CRAMPED && !audit.for_test { Severity::Warning } else { Severity::Note };
+pub(super) fn memlock(audit: &Audit) -> Option<Finding> {
+    let Memlock::Bytes(limit @ ..AMPLE_MEMLOCK) = audit.snapshot.system.memlock? else { return None };
+    // If the limit stops a test, the test reports that itself.
+    let severity = if limit < LOW_MEMLOCK && !audit.for_test { Severity::Warning } else { Severity::Note };
     let summary = format!(
         "this process may lock {} on {}, so registering more memory than that fails",
         bytes(limit),
@@ -57,7 +50,7 @@ fn memlock(audit: &Audit) -> Option<Finding> {
 }
 
 /// With adapters on several nodes, a process that is near any of them is where it should be.
-fn numa(audit: &Audit) -> Option<Finding> {
+pub(super) fn numa(audit: &Audit) -> Option<Finding> {
     let allowed_list = audit.snapshot.system.allowed_cpus.as_ref()?;
     let allowed: BTreeSet<_> = parse_cpu_list(allowed_list).into_iter().collect();
     let far = |place: DevicePort<'_>| {
@@ -69,35 +62,31 @@ fn numa(audit: &Audit) -> Option<Finding> {
     };
     let place = audit.adapters().next().filter(|_| audit.adapters().all(|place| far(place).is_some()))?;
     let node = far(place)?;
+    let summary = format!("{place} on {} is on NUMA node {node}, where this process may not run", audit.host);
     let finding = NUMA_REMOTE
-        .note(
-            audit.side,
-            format!("{place} on {} is on NUMA node {node}, where this process may not run", audit.host),
-        )
+        .note(audit.side, summary)
         .evidence(format!("it may use CPUs {allowed_list}"))
         .fix(format!(
             "run under `numactl --cpunodebind={node} --membind={node}`, or give the job CPUs of that node"
         ));
-    Some(finding)
+    Some(finding.about(place.subject()))
 }
 
-fn clock(audit: &Audit) -> Option<Finding> {
+pub(super) fn clock(audit: &Audit) -> Option<Finding> {
     audit.adapters().next()?;
-    clock::unfit(audit.side, audit.host, audit.snapshot.system.clock_source.as_ref()?)
+    clock::unfit_source(audit.side, audit.host, audit.snapshot.system.clock_source.as_ref()?)
 }
 
-fn governor(audit: &Audit) -> Option<Finding> {
+pub(super) fn governor(audit: &Audit) -> Option<Finding> {
     let saving: Vec<_> =
         audit.snapshot.system.governors.iter().filter(|(name, _)| name.as_str() != "performance").collect();
     (!saving.is_empty() && audit.adapters().any(|place| place.device.in_sysfs)).then(|| {
+        let summary = format!(
+            "CPUs of {} change their clock with the load, which can blur latency figures",
+            audit.host
+        );
         CPU_POWER_STATE
-            .note(
-                audit.side,
-                format!(
-                    "CPUs of {} change their clock with the load, which can blur latency figures",
-                    audit.host
-                ),
-            )
+            .note(audit.side, summary)
             .evidence(list(saving.iter().map(|(name, count)| format!("{count} with the governor {name}"))))
             .fix(
                 "for one measurement, `--governor performance` on that host; for good, `cpupower \

@@ -1,12 +1,13 @@
-//! Why requests got no answer. A dozen faults give the same "status 12"; probes tell them apart.
+//! Explains why requests got no answer. A dozen faults give the same "retry exceeded" status, so the results
+//! of probes that vary the size, flow, class and ports tell them apart.
 
-use super::choice::flags_for;
+use super::choice::{self, flags_for};
 use super::kinds::*;
 use super::traffic::Traffic;
 use super::wording::interface_mtu;
 use crate::host::DeviceKind;
 use crate::host::net::{is_link_local, same_subnet};
-use crate::model::{Fault, Finding, Host, Pair, ProbeResult, Side};
+use crate::model::{Fault, Finding, Host, Pair, ProbeOutcome, ProbeResult, Severity, Side};
 use crate::path::{HostView, Path};
 use rdmakit_verbs::{GidType, LinkLayer, Mtu};
 
@@ -21,13 +22,13 @@ impl ProbedPath {
         !self.result.any(|fate| fate.fault.is_some())
     }
 
-    /// It failed on the way, and not for want of something at either end.
+    /// Whether the probe got no answer, as opposed to failing for a reason within one host.
     fn went_unanswered(&self) -> bool {
         !self.passed()
             && !self.result.any(|fate| fate.fault.as_ref().is_some_and(|fault| !fault.is_silence()))
     }
 
-    /// The end that could not even be given its peer's address, and the error number.
+    /// The end whose queue pair could not be given its peer's address, with the error number and the fault.
     fn unconnected(&self) -> Option<(Host, i32, &Fault)> {
         self.result.each().into_iter().find_map(|(host, fate)| match &fate.fault {
             Some(fault @ Fault::Connect { errno, .. }) => Some((host, errno.unwrap_or(0), fault)),
@@ -45,36 +46,34 @@ impl ProbedPath {
     }
 
     fn arrivals(&self) -> String {
-        let fate = |(host, fate): (Host, &crate::model::ProbeOutcome)| {
-            format!(
-                "a probe from {} {}",
-                self.path.ends[host].host,
-                if fate.arrived { "arrived" } else { "did not arrive" }
-            )
+        let fate = |(host, fate): (Host, &ProbeOutcome)| {
+            let verb = if fate.arrived { "arrived" } else { "did not arrive" };
+            format!("a probe from {} {verb}", self.path.ends[host].host)
         };
         self.result.each().map(fate).join("; ")
     }
 }
 
+/// What `job` gathers after a run has failed for want of an answer.
 pub struct DeadPathEvidence<'a> {
     pub views: &'a Pair<HostView>,
     pub traffic: &'a Traffic<'a>,
     /// What each host's audit says about its port.
     pub audits: &'a [Finding],
-    /// What ended the run.
+    /// The fault that ended the run, and the host that had it.
     pub fault: (Host, &'a Fault),
-    /// The failed path itself, with a few bytes.
+    /// A probe of a few bytes on the path that failed.
     pub small: ProbedPath,
-    /// The same under other flow labels. All other probes share one, and so take one way through bonds and
-    /// switches.
+    /// Small probes under other flow labels. All other probes share one label, and so take the same links
+    /// through bonds and switches.
     pub flows: Vec<ProbedPath>,
     /// If `flows` and `sizes` all passed: a second try of each flow on which a full packet failed.
     pub full_flows: Vec<ProbedPath>,
-    /// The same with one full packet of each MTU, smallest first.
+    /// Probes of one full packet of each MTU, smallest first.
     pub sizes: Vec<ProbedPath>,
-    /// The same in other traffic classes and service levels.
+    /// Small probes in other traffic classes and service levels.
     pub classes: Vec<ProbedPath>,
-    /// Other ports and GIDs, best first, whatever the user has picked.
+    /// Small probes between other ports and GIDs, best first, whatever the user has named.
     pub others: Vec<ProbedPath>,
 }
 
@@ -83,6 +82,7 @@ impl DeadPathEvidence<'_> {
         &self.small.path
     }
 
+    /// The findings, root cause first. There is at least one.
     pub fn explain(&self) -> Vec<Finding> {
         let flows = || self.flows.iter().chain([&self.small]);
         let passing = flows().filter(|tried| tried.passed()).count();
@@ -93,33 +93,33 @@ impl DeadPathEvidence<'_> {
             _ if passing > 0 && dropped > 0 => vec![self.some_flows(passing, dropped)],
             true => self
                 .blackhole()
-                .or_else(|| self.narrow_flows())
+                .or_else(|| self.small_mtu_on_some_flows())
                 .map_or_else(|| self.traffic.impairments(true), |finding| vec![finding]),
             // The same class and the same ports pass under other labels, so neither is to blame.
             false if passing > 0 => self.unconnected().into_iter().collect(),
             false => vec![
                 self.wrong_class()
+                    .or_else(|| self.withheld_address())
+                    .or_else(|| self.missing_address())
                     .or_else(|| self.wrong_choice())
                     .or_else(|| self.unconnected())
                     .unwrap_or_else(|| self.blocked()),
             ],
         };
-        let causes = if causes.is_empty() { vec![self.passing_fault()] } else { causes };
+        let causes = if causes.is_empty() { vec![self.transient_fault()] } else { causes };
         let (host, fault) = self.fault;
         let observed = [format!("on {}: {fault}", self.path().ends[host].host)]
             .into_iter()
             .chain(super::run::vendor_code(fault));
-        let mut causes = causes.into_iter();
+        let mut causes = causes.into_iter().map(|cause| self.path().set_subject(cause));
         causes.next().map(|first| first.all_evidence(observed)).into_iter().chain(causes).collect()
     }
 
     fn some_flows(&self, passing: usize, dropped: usize) -> Finding {
+        let summary = "some flows pass and others do not: one of several parallel links drops everything, \
+                       or the path loses most packets";
         SOME_FLOWS_DROPPED
-            .error(
-                Side::Path,
-                "some flows pass and others do not: one of several parallel links drops everything, or the \
-                 path loses most packets",
-            )
+            .error(Side::Path, summary)
             .evidence(format!(
                 "{passing} of {} probes pass, which differ only in their flow labels",
                 passing + dropped
@@ -130,7 +130,7 @@ impl DeadPathEvidence<'_> {
             )
     }
 
-    /// Only a clean threshold counts: scattered failures are loss.
+    /// Packets above some size are dropped. Only a clean threshold counts, since scattered failures are loss.
     fn blackhole(&self) -> Option<Finding> {
         let passing = self.sizes.iter().take_while(|tried| tried.passed()).count();
         let (pass, fail) = self.sizes.split_at(passing);
@@ -162,7 +162,7 @@ impl DeadPathEvidence<'_> {
         })
     }
 
-    fn narrow_flows(&self) -> Option<Finding> {
+    fn small_mtu_on_some_flows(&self) -> Option<Finding> {
         let dropped: Vec<_> = self
             .full_flows
             .iter()
@@ -201,18 +201,35 @@ impl DeadPathEvidence<'_> {
                 format!("--tclass {}", working.traffic_class),
             ),
         };
-        let finding = TRAFFIC_CLASS_MISMATCH.error(
-            Side::Path,
-            format!("packets in {what} are dropped {}, but pass with {flag}", self.small.direction()),
-        );
-        Some(
-            finding
-                .evidence(self.small.arrivals())
-                .fix(format!("use {flag}, or have every switch and filter on the path carry {what}")),
-        )
+        let summary =
+            format!("packets in {what} are dropped {}, but pass with {flag}", self.small.direction());
+        let fix = format!("use {flag}, or have every switch and filter on the path carry {what}");
+        Some(TRAFFIC_CLASS_MISMATCH.error(Side::Path, summary).evidence(self.small.arrivals()).fix(fix))
     }
 
-    /// Another path works, and this one was the user's pick or the only kind that was left.
+    /// An open server offered soft only on the control connection's address, and this host's end is on
+    /// another network. The server may well have an address there too.
+    fn withheld_address(&self) -> Option<Finding> {
+        let (path, server) = (self.path(), &self.views.remote);
+        let elsewhere = self.views.local.control != Some(path.ends.local.gid.gid.ip());
+        (server.inventory.addresses_withheld && server.pick.gid_index.is_none() && elsewhere).then(|| {
+            choice::addresses_withheld(&server.inventory).evidence(format!("a probe fails on {path}"))
+        })
+    }
+
+    /// A port has no IP address, so the test fell back on link-local GIDs, and those do not reach the peer.
+    fn missing_address(&self) -> Option<Finding> {
+        let any_arrived = self.small.result.any(|fate| fate.arrived);
+        let lacking = self.path().ends.any(|end| end.port.lacks_address());
+        (lacking && !any_arrived).then(|| self.no_routable_address().all_evidence(self.alternative()))
+    }
+
+    fn no_routable_address(&self) -> Finding {
+        let consequence = "only link-local GIDs were left, and no packet passes between those";
+        choice::no_routable_address(self.path(), Severity::Error, consequence)
+    }
+
+    /// Another path works, and the one that failed uses a device or GID that the user named.
     fn wrong_choice(&self) -> Option<Finding> {
         let (path, working) = (self.path(), &self.others.iter().find(|tried| tried.passed())?.path);
         let differs = |host: Host| {
@@ -225,7 +242,8 @@ impl DeadPathEvidence<'_> {
             Side::of(Pair { local: holds(Host::Local), remote: holds(Host::Remote) })
         };
         let evidence = [format!("a probe fails on {path}"), format!("a probe passes on {working}")];
-        let finding = if let Some(side) = of(&|host| differs(host) && picked(host) && !self.meant_to_meet()) {
+        let finding = if let Some(side) = of(&|host| differs(host) && picked(host) && !self.share_a_network())
+        {
             WRONG_DEVICE_CHOSEN
                 .error(side, "the device that was named does not reach the peer, and another does")
         } else {
@@ -240,16 +258,13 @@ impl DeadPathEvidence<'_> {
             };
             GID_WRONG_KIND.error(side, format!("the GID that was asked for {why}"))
         };
-        Some(
-            finding
-                .all_evidence(evidence)
-                .fix(format!("leave the choice to the route, or use {}", flags_for(working))),
-        )
+        let fix = format!("leave the choice to the route, or use {}", flags_for(working));
+        Some(finding.all_evidence(evidence).fix(fix))
     }
 
-    /// Whether the hosts' own settings say that these ports belong together. Naming one then tests that
-    /// rail, and its failure is the rail's, whatever the others do.
-    fn meant_to_meet(&self) -> bool {
+    /// Whether the hosts' own settings put the two ports on one network. If so, a user who names one is
+    /// testing that rail, and a failure is the rail's even if other rails work.
+    fn share_a_network(&self) -> bool {
         let Pair { local, remote } = &self.path().ends;
         let (from, to) = (local.gid.gid.ip(), remote.gid.gid.ip());
         match local.port.link_layer {
@@ -265,7 +280,7 @@ impl DeadPathEvidence<'_> {
     fn unconnected(&self) -> Option<Finding> {
         let (host, errno, fault) = self.small.unconnected()?;
         let (end, peer) = (&self.path().ends[host], self.path().ends[host.other()].gid.gid.ip());
-        let (name, interface) = (&end.host, end.gid.netdev.as_ref().unwrap_or(&end.port.device));
+        let (name, interface) = (&end.host, end.interface());
         let routed = self.views[host].routes.contains_key(&peer) || is_link_local(peer);
         let finding = match errno {
             libc::ENETUNREACH => self.no_route(host),
@@ -285,16 +300,22 @@ impl DeadPathEvidence<'_> {
             libc::ENODATA => super::run::fault(self.path(), host, &Fault::GidGone),
             _ => super::run::fault(self.path(), host, fault),
         };
-        Some(
-            finding
-                .all_evidence((self.fault.1 != fault).then(|| format!("on {name}: {fault}")))
-                .all_evidence(self.alternative()),
-        )
+        let of_probe = (self.fault.1 != fault).then(|| format!("on {name}: {fault}"));
+        Some(finding.all_evidence(of_probe).all_evidence(self.alternative()))
     }
 
     fn no_route(&self, host: Host) -> Finding {
         let (end, peer) = (&self.path().ends[host], self.path().ends[host.other()].gid.gid.ip());
-        let interface = end.gid.netdev.as_ref().unwrap_or(&end.port.device);
+        let interface = end.interface();
+        // No route helps where an address is link-local.
+        if self.path().ends.any(|end| end.gid.is_link_local()) {
+            let Some(side) = Side::of(self.views.map(|view| view.pick.gid_index.is_some())) else {
+                return self.no_routable_address();
+            };
+            return GID_WRONG_KIND
+                .error(side, "the GID that was asked for is link-local, and does not reach the peer")
+                .fix("leave the GID index out");
+        }
         ROUTE_MISSING
             .error(host, format!("{} has no route to {peer} that leaves by {interface}", end.host))
             .fix(format!("on {}: `ip route add {peer} via GATEWAY dev {interface}`", end.host))
@@ -310,78 +331,64 @@ impl DeadPathEvidence<'_> {
         let (path, result) = (self.path(), &self.small.result);
         let ips = path.ends.map(|end| end.gid.gid.ip());
         let tcp_passes = ips.each().iter().all(|(host, ip)| self.views[*host].control == Some(**ip));
-        // Connecting has resolved the peer's MAC address, which shows a common wire. Soft leaves that to the
-        // kernel.
+        // To connect, the kernel has resolved the peer's MAC address, which shows that the ports share a
+        // link. The soft device connects without that.
         let neighbours = !path.ends.local.port.kind.eq(&DeviceKind::Soft)
             && path.ends.local.gid.prefix_len.is_some_and(|len| same_subnet(ips.local, ips.remote, len));
-        let infiniband = path.ends.local.port.link_layer == LinkLayer::Infiniband;
+        let unrouted = |&host: &Host| !self.views[host].routes.contains_key(&ips[host.other()]);
         let finding = if result.local.arrived && result.remote.arrived {
-            return self.passing_fault();
-        } else if infiniband && result.any(|fate| fate.arrived) {
-            let from = if result.local.arrived { Host::Remote } else { Host::Local };
-            let [from, to] = [from, from.other()].map(|host| path.ends[host].port.lid.0);
-            DATA_PATH_FILTERED
-                .error(
-                    Side::Path,
-                    format!(
-                        "packets are dropped {}, and arrive the other way: the ports share a fabric, but \
-                         that route is broken or a switch enforces another partition",
-                        self.small.direction()
-                    ),
-                )
-                .fix(format!(
-                    "follow the route with `ibtracert {from} {to}`, and read the subnet manager's log"
-                ))
-        } else if infiniband {
-            RAILS_NOT_CONNECTED
-                .error(
-                    Side::Path,
-                    "no packet passes between these InfiniBand ports: they are on separate fabrics, or the \
-                     subnet manager has no route or enforces another partition",
-                )
-                .all_evidence(
-                    path.ends
-                        .each()
-                        .map(|(_, end)| format!("{end} has its subnet manager at LID {}", end.port.sm_lid.0)),
-                )
-                .fix(format!(
-                    "to tell: run `sminfo` on both hosts, whose GUIDs differ on separate fabrics, then \
-                     `ibtracert {} {}`",
-                    path.ends.local.port.lid.0, path.ends.remote.port.lid.0
-                ))
+            return self.transient_fault();
+        } else if path.ends.local.port.link_layer == LinkLayer::Infiniband {
+            self.blocked_on_infiniband()
         } else if tcp_passes || neighbours || result.any(|fate| fate.arrived) {
             self.filtered().all_evidence(tcp_passes.then(|| "TCP passes between the same addresses".into()))
-        } else if let Some((host, _)) = ips
-            .each()
-            .into_iter()
-            .find(|(host, _)| !self.views[*host].routes.contains_key(&ips[host.other()]))
-        {
+        } else if let Some(host) = [Host::Local, Host::Remote].into_iter().find(unrouted) {
             self.no_route(host)
         } else {
-            RAILS_NOT_CONNECTED
-                .error(
-                    Side::Path,
-                    format!(
-                        "no RoCE packet passes between {} and {}: their networks are not connected, or a \
-                         filter drops RoCE",
-                        ips.local, ips.remote
-                    ),
-                )
-                .fix(format!(
-                    "to tell: if `ping -I {} {}` works, allow UDP port 4791 on the path; if not, route \
-                     between the networks",
-                    ips.local, ips.remote
-                ))
+            let Pair { local, remote } = ips;
+            let summary = format!(
+                "no RoCE packet passes between {local} and {remote}: their networks are not connected, or a \
+                 filter drops RoCE"
+            );
+            RAILS_NOT_CONNECTED.error(Side::Path, summary).fix(format!(
+                "to tell: if `ping -I {local} {remote}` works, allow UDP port 4791 on the path; if not, \
+                 route between the networks"
+            ))
         };
-        let tallies = [Host::Local, Host::Remote]
+        let senders = [Host::Local, Host::Remote]
             .into_iter()
             .filter(|&host| self.traffic.packet_counts(host).is_some_and(|(sent, _)| sent > 0));
         finding
             .evidence(self.small.arrivals())
-            .all_evidence(tallies.filter_map(|host| self.traffic.describe_packet_counts(host)))
+            .all_evidence(senders.filter_map(|host| self.traffic.describe_packet_counts(host)))
             .all_evidence(self.alternative())
     }
 
+    fn blocked_on_infiniband(&self) -> Finding {
+        let (ends, result) = (&self.path().ends, &self.small.result);
+        let sender = if result.local.arrived { Host::Remote } else { Host::Local };
+        let [from, to] = [sender, sender.other()].map(|host| ends[host].port.lid.0);
+        if result.any(|fate| fate.arrived) {
+            let summary = format!(
+                "packets are dropped {}, and arrive the other way: the ports share a fabric, but that route \
+                 is broken or a switch enforces another partition",
+                self.small.direction()
+            );
+            let fix =
+                format!("follow the route with `ibtracert {from} {to}`, and read the subnet manager's log");
+            return DATA_PATH_FILTERED.error(Side::Path, summary).fix(fix);
+        }
+        let summary = "no packet passes between these InfiniBand ports: they are on separate fabrics, or \
+                       the subnet manager has no route or enforces another partition";
+        let managers =
+            ends.each().map(|(_, end)| format!("{end} has its subnet manager at LID {}", end.port.sm_lid.0));
+        RAILS_NOT_CONNECTED.error(Side::Path, summary).all_evidence(managers).fix(format!(
+            "to tell: run `sminfo` on both hosts, whose GUIDs differ on separate fabrics, then `ibtracert \
+             {from} {to}`"
+        ))
+    }
+
+    /// RoCE is dropped although the ports can reach each other.
     fn filtered(&self) -> Finding {
         let (path, result) = (self.path(), &self.small.result);
         let summary = format!("RoCE packets are dropped {}", self.small.direction());
@@ -390,60 +397,39 @@ impl DeadPathEvidence<'_> {
                 .error(Side::Path, summary)
                 .fix("allow Ethertype 0x8915 on the switches, or use RoCE v2");
         }
-        let blocked = result
-            .each()
-            .into_iter()
-            .filter(|(_, fate)| !fate.arrived)
-            .map(|(from, _)| (&path.ends[from], &path.ends[from.other()]));
-        let (flows, firewalls): (Vec<_>, Vec<_>) = blocked
-            .map(|(from, to)| {
-                (
-                    format!("from {} to {}", from.gid.gid.ip(), to.gid.gid.ip()),
-                    (to.port.kind != DeviceKind::Adapter).then(|| to.host.to_string()),
-                )
-            })
-            .unzip();
+        let senders = || [Host::Local, Host::Remote].into_iter().filter(|&from| !result[from].arrived);
+        let ip = |host: Host| path.ends[host].gid.gid.ip();
+        let flows: Vec<_> =
+            senders().map(|from| format!("from {} to {}", ip(from), ip(from.other()))).collect();
+        let receivers = senders().map(|from| &path.ends[from.other()]);
+        let firewalls = receivers.filter(|to| to.port.kind != DeviceKind::Adapter).map(|to| to.host.as_str());
         let both_soft = !path.ends.any(|end| end.port.kind != DeviceKind::Soft);
         let port = if both_soft { "UDP (two soft devices use free ports)" } else { "UDP port 4791" };
         // An adapter's packets never meet its host's firewall.
-        let places = match firewalls.into_iter().flatten().collect::<Vec<_>>().join(" and ") {
+        let places = match firewalls.collect::<Vec<_>>().join(" and ") {
             hosts if hosts.is_empty() => "in the switches' ACLs or the cloud's security group".to_owned(),
             hosts => format!("in the firewall of {hosts}, and in any filter on the way"),
         };
         let allow = format!("allow {port} {}, {places}", flows.join(" and "));
-        // TCP does not mind which of a host's ports it arrives on.
+        // If another port of the receiver answers ARP, TCP still passes and RoCE does not.
         let answers_any_arp = |host: Host| {
             self.audits.iter().any(|finding| *finding.kind == SAME_SUBNET_ARP && finding.side == host.into())
         };
-        match [Host::Local, Host::Remote]
-            .into_iter()
-            .find(|&to| !result[to.other()].arrived && answers_any_arp(to))
-        {
-            None => DATA_PATH_FILTERED.error(Side::Path, summary).fix(allow),
-            Some(to) => {
-                let (to, from) = (&path.ends[to], &path.ends[to.other()].host);
-                let interface = to.gid.netdev.as_ref().unwrap_or(&to.port.device);
-                DATA_PATH_FILTERED
-                    .error(
-                        Side::Path,
-                        format!(
-                            "{summary}: they reach another port of {} that answered ARP, or a filter drops \
-                             them",
-                            to.host
-                        ),
-                    )
-                    .fix(format!(
-                        "to tell: if `ip neigh show {}` on {from} or its gateway is not the MAC address of \
-                         {interface} on {}, mend same-subnet-arp; if it is, {allow}",
-                        to.gid.gid.ip(),
-                        to.host
-                    ))
-            }
-        }
+        let Some(to) = senders().map(Host::other).filter(|&to| answers_any_arp(to)).next_back() else {
+            return DATA_PATH_FILTERED.error(Side::Path, summary).fix(allow);
+        };
+        let [name, from] = [to, to.other()].map(|host| &path.ends[host].host);
+        let (address, interface) = (ip(to), path.ends[to].interface());
+        let summary =
+            format!("{summary}: they reach another port of {name} that answered ARP, or a filter drops them");
+        DATA_PATH_FILTERED.error(Side::Path, summary).fix(format!(
+            "to tell: if `ip neigh show {address}` on {from} or its gateway is not the MAC address of \
+             {interface} on {name}, mend same-subnet-arp; if it is, {allow}"
+        ))
     }
 
-    /// The path works now, or nearly.
-    fn passing_fault(&self) -> Finding {
+    /// The run failed, but the probes find nothing that is broken for good.
+    fn transient_fault(&self) -> Finding {
         let state = if self.small.passed() {
             "probes of every size pass now"
         } else if self.flows.iter().any(ProbedPath::passed) {
@@ -451,18 +437,14 @@ impl DeadPathEvidence<'_> {
         } else {
             "probes arrive, but their acknowledgements do not"
         };
-        TRANSFER_FAILED
-            .error(
-                Side::Path,
-                format!(
-                    "requests failed, but {state}: the path loses packets under load, or a link or switch \
-                     was briefly out"
-                ),
-            )
-            .fix(
-                "to tell: run it again; loss under load fails each time and shows as drops on a switch \
-                 port, and an outage shows in the switches' logs",
-            )
+        let summary = format!(
+            "requests failed, but {state}: the path loses packets under load, or a link or switch was \
+             briefly out"
+        );
+        TRANSFER_FAILED.error(Side::Path, summary).fix(
+            "to tell: run it again; loss under load fails each time and shows as drops on a switch port, \
+             and an outage shows in the switches' logs",
+        )
     }
 }
 

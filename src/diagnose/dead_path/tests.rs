@@ -1,10 +1,11 @@
+//! Tests of the dead-path rules, on a made-up network that drops chosen probes.
+
 use super::*;
-use crate::model::ProbeOutcome;
 use crate::name::Name;
 use crate::path::fixtures::*;
 use rdmakit_verbs::Status;
 
-const TWELVE: Fault = Fault::Completion { status: Status::RETRY_EXCEEDED, vendor: 0x81 };
+const RETRY_EXCEEDED: Fault = Fault::Completion { status: Status::RETRY_EXCEEDED, vendor: 0x81 };
 
 /// The first finding on a network that `carries` a packet of some size from a host.
 fn diagnose(
@@ -30,17 +31,17 @@ fn diagnose_audited(
             let fault = refused.map(|errno| Fault::Connect { text: "RTR failed".into(), errno: Some(errno) });
             ProbeOutcome {
                 arrived,
-                fault: fault.or((!arrived || !carries(&probed, 0, from.other())).then_some(TWELVE)),
+                fault: fault.or((!arrived || !carries(&probed, 0, from.other())).then_some(RETRY_EXCEEDED)),
             }
         };
         ProbedPath { result: Pair { local: fate(Host::Local), remote: fate(Host::Remote) }, path: probed }
     };
     let unpicked = views.map(|view| HostView { pick: Default::default(), ..view.clone() });
-    let inquiry = DeadPathEvidence {
+    let evidence = DeadPathEvidence {
         views,
         traffic: &Traffic { path: &path, growth: Pair::default(), packets: 0, shared: false },
         audits,
-        fault: (Host::Local, &TWELVE),
+        fault: (Host::Local, &RETRY_EXCEEDED),
         small: probe(path.clone(), 16),
         flows: (1..4).map(|label| probe(Path { flow_label: Some(label), ..path.clone() }, 16)).collect(),
         full_flows: (1..4)
@@ -59,7 +60,7 @@ fn diagnose_audited(
             .map(|other| probe(other, 16))
             .collect(),
     };
-    inquiry.explain().remove(0)
+    evidence.explain().remove(0)
 }
 
 #[track_caller]
@@ -201,10 +202,10 @@ fn a_probe_that_was_never_sent_is_no_dropped_flow() {
         Fault::Connect { text: "RTR failed".into(), errno: Some(libc::ETIMEDOUT) },
     ];
     for fault in unsent {
-        let inquiry = DeadPathEvidence {
+        let evidence = DeadPathEvidence {
             views: &views,
             traffic: &Traffic { path: &path, growth: Pair::default(), packets: 0, shared: false },
-            fault: (Host::Local, &TWELVE),
+            fault: (Host::Local, &RETRY_EXCEEDED),
             small: tried(None),
             flows: vec![tried(None), tried(Some(fault))],
             audits: &[],
@@ -213,7 +214,7 @@ fn a_probe_that_was_never_sent_is_no_dropped_flow() {
             classes: Vec::new(),
             others: Vec::new(),
         };
-        assert_says(inquiry.explain().remove(0), "transfer-failed", &["pass now"]);
+        assert_says(evidence.explain().remove(0), "transfer-failed", &["pass now"]);
     }
 }
 

@@ -1,4 +1,4 @@
-//! What can be seen on one host.
+//! The kinds of finding that can be seen on one host. Their doc comments are the text of docs/findings.md.
 
 kinds! {
     /// The host has no RDMA device.

@@ -39,7 +39,10 @@ impl Traffic<'_> {
             .note(side, summary)
             .all_evidence(self.grown(to, NOT_READY_SEEN))
             .all_evidence(self.grown(from, &[NotReadyReported]))
-            .fix("give the receiver an idle core, or more receives with a larger `-t`; `--op write` needs none");
+            .fix(
+                "give the receiver an idle core, or more receives with a larger `-t`; `--op write` needs \
+                 none",
+            );
         (self.refusals(from) >= SEVERAL).then(|| self.path.set_subject(finding))
     }
 
@@ -133,7 +136,8 @@ impl Traffic<'_> {
                 let harmless = if self.path.is_software() { CPU_REORDERING } else { HARMLESS };
                 let severity = if share < harmless { minor } else { severity };
                 let summary = format!(
-                    "packets {direction} are lost or reordered: {gaps} gaps, or about {}% of the test's packets",
+                    "packets {direction} are lost or reordered: {gaps} gaps, or about {}% of the test's \
+                     packets",
                     figure(100.0 * share)
                 );
                 LOSSY_FABRIC.at(severity, Side::Path, summary).fix(self.loss_fix()).evidence(NOT_ONLY_OURS)

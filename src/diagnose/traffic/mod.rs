@@ -105,9 +105,11 @@ impl Traffic<'_> {
             let (port, name) = (&self.path.ends[host].port, self.name(host));
             let summary =
                 format!("a standby member of the bond under {port} on {name} lost its link during the test");
-            let finding = BOND_DEGRADED.warning(host, summary).evidence(self.grown(host, &[BondFailures])?).fix(
-                "find it by its link failure count in /proc/net/bonding, and check its cable and switch port",
-            );
+            let finding =
+                BOND_DEGRADED.warning(host, summary).evidence(self.grown(host, &[BondFailures])?).fix(
+                    "find it by its link failure count in /proc/net/bonding, and check its cable and switch \
+                     port",
+                );
             Some(self.path.set_subject(finding))
         })
     }
@@ -122,8 +124,8 @@ impl Traffic<'_> {
                     .at(severity, host, format!("{port} on {name} received damaged bits during the test"))
                     .all_evidence(self.grown(host, &[BitErrors]))
                     .fix(
-                        "clean, reseat or replace that port's cable and modules; if other ports show it too, \
-                     look further up the fabric",
+                        "clean, reseat or replace that port's cable and modules; if other ports show it \
+                         too, look further up the fabric",
                     )
             });
         // With one port, both hosts' counters are the same ones.

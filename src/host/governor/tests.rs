@@ -1,3 +1,5 @@
+//! Tests of setting and restoring the governors, on a made-up sysfs tree.
+
 use super::*;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -52,7 +54,7 @@ fn runs_that_come_and_go_never_lower_one_another() {
         for _ in 0..4 {
             scope.spawn(|| {
                 for _ in 0..5 {
-                    let _boost = start(&root).unwrap();
+                    let _governor = start(&root).unwrap();
                     assert_eq!(governors(&root), [PERFORMANCE; 3]);
                 }
             });
@@ -64,9 +66,9 @@ fn runs_that_come_and_go_never_lower_one_another() {
 #[test]
 fn a_governor_chosen_meanwhile_stays() {
     let (_directory, root) = tree();
-    let boost = start(&root).unwrap();
+    let governor = start(&root).unwrap();
     set(&root, 0, "ondemand").unwrap();
-    drop(boost);
+    drop(governor);
     assert_eq!(governors(&root), ["ondemand", "schedutil", PERFORMANCE]);
 }
 
@@ -80,9 +82,9 @@ fn nothing_changes_unless_it_can_be_recorded() {
 }
 
 /// A run that is too stuck to stop in order, in a process of its own.
-struct Stuck(Child);
+struct StuckRun(Child);
 
-impl Stuck {
+impl StuckRun {
     fn start(root: &Node) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(["--exact", "host::governor::tests::signals_restore_and_a_kill_is_made_good"]);
@@ -100,7 +102,7 @@ impl Stuck {
     }
 }
 
-impl Drop for Stuck {
+impl Drop for StuckRun {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
@@ -111,21 +113,21 @@ impl Drop for Stuck {
 fn signals_restore_and_a_kill_is_made_good() {
     if let Some(directory) = std::env::var_os(TREE) {
         crate::interrupt::install();
-        let _boost = start(&Node::root(directory)).unwrap();
+        let _governor = start(&Node::root(directory)).unwrap();
         return std::thread::sleep(Duration::from_secs(120));
     }
     let (_directory, root) = tree();
     for signal in [Signal::SIGINT, Signal::SIGUSR1, Signal::SIGALRM] {
-        Stuck::start(&root).end_with(signal);
+        StuckRun::start(&root).end_with(signal);
         assert_eq!(governors(&root), OLD, "{signal}");
     }
-    Stuck::start(&root).end_with(Signal::SIGKILL);
+    StuckRun::start(&root).end_with(Signal::SIGKILL);
     assert_eq!(governors(&root), [PERFORMANCE; 3]);
     assert!(recover(&root).unwrap());
     assert_eq!(governors(&root), OLD);
 
     // A run that asks for the same must not take the killed one's setting for the original.
-    Stuck::start(&root).end_with(Signal::SIGKILL);
+    StuckRun::start(&root).end_with(Signal::SIGKILL);
     drop(start(&root).unwrap());
     assert_eq!(governors(&root), OLD);
 }

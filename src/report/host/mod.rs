@@ -1,4 +1,4 @@
-//! What `doctor` and `devices` show of a host.
+//! Adds a host to the report, for `doctor` and `devices`.
 
 mod record;
 pub(super) mod table;
@@ -11,13 +11,13 @@ use std::net::IpAddr;
 use std::process::ExitCode;
 
 impl Report {
-    /// Its ports and its settings.
+    /// Shows the host's settings and ports.
     pub fn host(&mut self, snapshot: &Snapshot) {
         self.run.host = Some(HostRecord::new(snapshot));
         self.show(|| table::sections([table::settings(snapshot), table::ports(snapshot)]));
     }
 
-    /// Its ports and their GIDs.
+    /// Shows the host's ports and their GIDs.
     pub fn devices(&mut self, snapshot: &Snapshot) {
         self.run.host = Some(HostRecord::new(snapshot));
         if !snapshot.devices.is_empty() {
@@ -25,10 +25,10 @@ impl Report {
         }
     }
 
-    pub fn egress(&mut self, snapshot: &Snapshot, address: IpAddr, way: &Egress) {
-        self.run.host = Some(HostRecord::of_way(snapshot, way));
-        self.run.path = Some(record::path(way));
-        self.show(|| table::way(address, way));
+    pub fn egress(&mut self, snapshot: &Snapshot, address: IpAddr, egress: &Egress) {
+        self.run.host = Some(HostRecord::of_egress(snapshot, egress));
+        self.run.path = Some(record::path(egress));
+        self.show(|| table::egress(address, egress));
     }
 
     /// A listing tests nothing, so people are shown no verdict unless something is wrong.

@@ -35,8 +35,8 @@ impl HostRecord {
         }
     }
 
-    /// With only that device, port and GID.
-    pub(super) fn of_way(snapshot: &Snapshot, &Egress { device, port, gid, netdev, .. }: &Egress) -> Self {
+    /// The host with only the device, port and GID of one egress.
+    pub(super) fn of_egress(snapshot: &Snapshot, &Egress { device, port, gid, netdev, .. }: &Egress) -> Self {
         let port = PortRecord {
             netdev: netdev.cloned(),
             ..PortRecord::new(port, std::slice::from_ref(gid), Some(gid))

@@ -1,4 +1,5 @@
-//! A host as people read it. Every cell is escaped, since a snapshot may come from anywhere.
+//! The text tables that `doctor` and `devices` print. Every cell is escaped, since a snapshot may come from
+//! anywhere.
 
 use crate::diagnose::audit::{Egress, preferred};
 use crate::host::snapshot::{Interface, Memlock, Snapshot};
@@ -18,7 +19,7 @@ fn cell(value: Option<impl Display>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
 
-/// A column in which nothing is known is left out.
+/// Lays `rows` out in aligned columns, and leaves out any column that is empty.
 fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = rows.map(|row| row.map(|cell| escape(&cell))).collect();
     let widest =
@@ -197,19 +198,19 @@ pub(in crate::report) fn settings(snapshot: &Snapshot) -> String {
     lines.concat()
 }
 
-pub(in crate::report) fn way(
+pub(in crate::report) fn egress(
     address: IpAddr,
     &Egress { device, port, gid, netdev, assumed }: &Egress,
 ) -> String {
     let through = cell(netdev.map(|netdev| format!("{netdev}, ")));
     let (name, number, index) = (&device.name, port.number, gid.index);
-    let way =
+    let egress =
         format!("{through}{name}/{number}, GID {index} ({}, {})", gid.gid.ip(), path::protocol(gid.gid_type));
     let index = cell(port.is_ethernet().then(|| format!(" -x {index}")));
     let caveat = assumed.then(|| fact("assumed", "no route is known, but no other address could serve"));
     [
         fact("to", &address.to_string()),
-        fact("from", &way),
+        fact("from", &egress),
         fact("options", &format!("-d {name} -i {number}{index}")),
         cell(caveat),
     ]
