@@ -24,8 +24,10 @@ pub(super) fn curves(results: &[ResultRecord]) -> Markup {
     html! { (chart("Gb/s", &bandwidth, false)) (chart("round trip, us", &latency, true)) }
 }
 
-/// `figures` gives a result's value for each of two lines, with the ending of that line's name.
-fn lines(results: &[ResultRecord], figures: fn(&ResultRecord) -> [(&str, Option<f64>); 2]) -> Lines {
+/// The ending of a line's name, and a result's value on that line.
+type Figure = (&'static str, Option<f64>);
+
+fn lines(results: &[ResultRecord], figures: fn(&ResultRecord) -> [Figure; 2]) -> Lines {
     let mut lines = Lines::new();
     for result in results {
         let op = result.op.as_deref().unwrap_or_default();
