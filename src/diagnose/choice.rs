@@ -294,14 +294,14 @@ pub fn faster_path(ranked: &[Path], chosen: usize) -> Option<Finding> {
         path.ends.local.port.link_layer == LinkLayer::Infiniband
             || !path.ends.any(|end| is_link_local(end.gid.gid.ip()))
     };
-    let (place, faster) =
+    let (index, faster) =
         ranked.iter().enumerate().find(|(_, path)| path.rate_gbps() > Some(rate) && in_use(path))?;
     let ports = format!(
         "both hosts have {} Gb/s ports, and this test ran on {} Gb/s ones",
         figure(faster.rate_gbps()?),
         figure(rate)
     );
-    let finding = match place < chosen {
+    let finding = match index < chosen {
         true => FASTER_PATH.warning(Side::Path, format!("{ports}, because a probe failed on the faster")),
         false => FASTER_PATH.note(Side::Both, format!("{ports}, which the host's name leads to")),
     };

@@ -125,14 +125,17 @@ mod tests {
     use serde_json::json;
 
     fn host(port: serde_json::Value) -> Snapshot {
-        let interface = |name, ip| json!({ "name": name, "physical": true, "answers_any_arp": true, "addresses": [[ip, 24]] });
+        let interfaces = [("eth0", "10.0.0.2"), ("eth1", "10.0.0.3"), ("secret0", "192.0.2.1")];
+        let interfaces = interfaces.map(|(name, ip)| {
+            let addresses = [(ip, 24)];
+            json!({ "name": name, "physical": true, "answers_any_arp": true, "addresses": addresses })
+        });
         let snapshot = json!({
-            "rdmakit_snapshot": 1, "host": "b", "live": true,
+            "rdmakit_snapshot": 1, "host": "b", "live": true, "interfaces": interfaces,
             "system": { "kernel": "6.8.0-secret", "modules": { "mlx5_core": { "version": "6.8.0-secret" } } },
-            "devices": [{ "name": "mlx5_0", "kind": "adapter", "in_sysfs": true, "verbs": "opens", "ports": [port] }],
-            "interfaces": [
-                interface("eth0", "10.0.0.2"), interface("eth1", "10.0.0.3"), interface("secret0", "192.0.2.1"),
-            ],
+            "devices": [{
+                "name": "mlx5_0", "kind": "adapter", "in_sysfs": true, "verbs": "opens", "ports": [port],
+            }],
         });
         serde_json::from_value(snapshot).unwrap()
     }

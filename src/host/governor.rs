@@ -136,8 +136,8 @@ impl PerformanceGovernor {
     /// Sets the governors. `on_error` is called if they cannot be restored later.
     pub fn start(root: &Node, on_error: fn(&io::Error)) -> io::Result<Self> {
         let governor = Self(Arc::new(Holder { root: root.clone(), users: Mutex::new(None), on_error }));
-        let hold = Arc::clone(&governor.0);
-        crate::interrupt::before_fatal_signal(move || hold.release())?;
+        let holder = Arc::clone(&governor.0);
+        crate::interrupt::before_fatal_signal(move || holder.release())?;
         match governor.raise() {
             // Without root the lock cannot be taken, but that is fine if no governor needs changing.
             Err(error)

@@ -10,7 +10,8 @@ use std::fs;
 #[rustfmt::skip]
 const WORDS: &[&str] = &[
     "", "0", "1", "-1", "255", "256", "65535", "4294967295", "18446744073709551615", "0xffffffffffffffff",
-    "FFFFFFFF", "1e308", "nan", "inf", "0-65535", "InfiniBand", "Ethernet", "..", "/", "(", "é", "\u{1b}]0;$(x)",
+    "FFFFFFFF", "1e308", "nan", "inf", "0-65535", "InfiniBand", "Ethernet", "..", "/", "(", "é",
+    "\u{1b}]0;$(x)",
 ];
 
 /// A tree that also has the attributes that only some hosts have.
@@ -74,7 +75,8 @@ fn any_values_give_a_report_that_replays() {
         }
         let ran = tree.run("doctor --record snapshot.json");
         let findings = ran.report["findings"].as_array().unwrap();
-        assert!(ran.status <= 1 && !findings.iter().any(|finding| finding["fix"].to_string().contains("$(x)")));
+        assert!(ran.status <= 1);
+        assert!(!findings.iter().any(|finding| finding["fix"].to_string().contains("$(x)")));
         assert_eq!(tree.replay("snapshot.json").report["findings"], ran.report["findings"]);
     });
 }

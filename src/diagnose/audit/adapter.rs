@@ -34,15 +34,15 @@ pub(super) fn dead(audit: &Audit, device: &Device) -> Option<Finding> {
     Some(off_the_bus(audit, device.function.as_ref().filter(|function| function.off_the_bus)?))
 }
 
-pub(super) fn pcie_bandwidth(audit: &Audit, place: DevicePort) -> Option<Finding> {
+pub(super) fn pcie_bandwidth(audit: &Audit, target: DevicePort) -> Option<Finding> {
     let (function, link) =
-        (place.function()?, place.device.pcie_link(audit.snapshot.system.virtual_machine)?);
-    narrow(audit, place, function, link).or_else(|| shared(audit, place, function, link))
+        (target.function()?, target.device.pcie_link(audit.snapshot.system.virtual_machine)?);
+    narrow(audit, target, function, link).or_else(|| shared(audit, target, function, link))
 }
 
 /// Correctable errors are not reported: some are normal, and their count does not say when they happened.
-pub(super) fn fatal_errors(audit: &Audit, place: DevicePort) -> Option<Finding> {
-    let function = place.function()?;
+pub(super) fn fatal_errors(audit: &Audit, target: DevicePort) -> Option<Finding> {
+    let function = target.function()?;
     let count = function.fatal_errors.filter(|&count| count > 0)?;
     let summary =
         format!("the adapter at {} on {} has had fatal PCIe errors since boot", function.address, audit.host);
@@ -51,10 +51,10 @@ pub(super) fn fatal_errors(audit: &Audit, place: DevicePort) -> Option<Finding> 
 }
 
 /// The payload rate that the port's cable could carry, after packet headers.
-fn cable_gbps(place: DevicePort) -> Option<f64> {
-    let payload = f64::from(place.port.active_mtu.unwrap_or(Mtu::B4096).bytes());
-    let overhead = if place.port.is_ethernet() { 82.0 } else { 26.0 };
-    Some(place.port.data_gbps? * payload / (payload + overhead))
+fn cable_gbps(target: DevicePort) -> Option<f64> {
+    let payload = f64::from(target.port.active_mtu.unwrap_or(Mtu::B4096).bytes());
+    let overhead = if target.port.is_ethernet() { 82.0 } else { 26.0 };
+    Some(target.port.data_gbps? * payload / (payload + overhead))
 }
 
 /// The PCI address without the function's number. Functions that share a PCIe link have it in common.
@@ -64,23 +64,24 @@ pub(super) fn slot(function: &Function) -> &str {
 }
 
 fn physical_ports<'a>(audit: &Audit<'a>) -> impl Iterator<Item = (DevicePort<'a>, &'a Function)> {
-    let all = DevicePort::all(audit.snapshot).filter(|place| place.is_active() && !place.device.management);
-    all.filter_map(|place| Some((place, place.function().filter(|function| function.parent.is_none())?)))
+    let all =
+        DevicePort::all(audit.snapshot).filter(|target| target.is_active() && !target.device.management);
+    all.filter_map(|target| Some((target, target.function().filter(|function| function.parent.is_none())?)))
 }
 
 /// A PCIe link that is slower than the port. One that runs below its best is no fault while it keeps up.
-fn narrow(audit: &Audit, place: DevicePort, function: &Function, link: &PcieLink) -> Option<Finding> {
-    let cable = cable_gbps(place).filter(|&cable| link.payload_gbps() < cable)?;
+fn narrow(audit: &Audit, target: DevicePort, function: &Function, link: &PcieLink) -> Option<Finding> {
+    let cable = cable_gbps(target).filter(|&cable| link.payload_gbps() < cable)?;
     let best = function.hops.first().and_then(|card| card.best_link.as_ref());
     let same_card = |(other, theirs): &(DevicePort, &Function)| {
-        place.device.card_guid.is_some()
-            && other.device.card_guid == place.device.card_guid
+        target.device.card_guid.is_some()
+            && other.device.card_guid == target.device.card_guid
             && slot(theirs) != slot(function)
     };
     let halves: Vec<_> = physical_ports(audit).filter(same_card).map(|(other, _)| other).collect();
     if !halves.is_empty() && best.is_none_or(|best| best.payload_gbps() <= link.payload_gbps()) {
         let summary = format!(
-            "the card of {place} on {} is split over several PCIe links, so this device alone carries {} of \
+            "the card of {target} on {} is split over several PCIe links, so this device alone carries {} of \
              the port's {} Gb/s",
             audit.host,
             figure(link.payload_gbps()),
@@ -97,17 +98,17 @@ fn narrow(audit: &Audit, place: DevicePort, function: &Function, link: &PcieLink
         .hops
         .iter()
         .filter_map(|hop| Some(format!("{} can do {}", hop.address, hop.best_link.as_ref()?)));
-    Some(wording::pcie_limited(audit.side, audit.host, place, link, cable).all_evidence(abilities))
+    Some(wording::pcie_limited(audit.side, audit.host, target, link, cable).all_evidence(abilities))
 }
 
 /// Several ports on one PCIe link that cannot carry them all at once.
-fn shared(audit: &Audit, place: DevicePort, function: &Function, link: &PcieLink) -> Option<Finding> {
+fn shared(audit: &Audit, target: DevicePort, function: &Function, link: &PcieLink) -> Option<Finding> {
     let ports: Vec<_> = physical_ports(audit)
         .filter(|(_, theirs)| slot(theirs) == slot(function))
         .map(|(other, _)| other)
         .collect();
     let together: f64 = ports.iter().copied().filter_map(cable_gbps).sum();
-    (ports.len() > 1 && together > link.payload_gbps() && cable_gbps(place).is_some()).then(|| {
+    (ports.len() > 1 && together > link.payload_gbps() && cable_gbps(target).is_some()).then(|| {
         let (room, wanted) = (figure(link.payload_gbps()), figure(together));
         let summary = format!(
             "{} on {} share a PCIe link that carries {room} of their {wanted} Gb/s",
@@ -121,9 +122,9 @@ fn shared(audit: &Audit, place: DevicePort, function: &Function, link: &PcieLink
     })
 }
 
-pub(super) fn relaxed_ordering(audit: &Audit, place: DevicePort) -> Option<Finding> {
+pub(super) fn relaxed_ordering(audit: &Audit, target: DevicePort) -> Option<Finding> {
     // A hypervisor makes up what its guests read of PCIe.
-    let function = place.function().filter(|_| !audit.snapshot.system.virtual_machine)?;
+    let function = target.function().filter(|_| !audit.snapshot.system.virtual_machine)?;
     let address = &function.address;
     (function.relaxed_ordering == Some(false)).then(|| {
         let summary = format!(

@@ -40,18 +40,18 @@ fn add_address(audit: &Audit, port: &Port) -> String {
     }
 }
 
-pub(super) fn gap(audit: &Audit, place: DevicePort) -> Option<Gap> {
-    let (host, port, interfaces) = (audit.host, place.port, &audit.snapshot.interfaces);
-    if !place.is_roce() || !port.gids_read || !port.gids.is_empty() {
+pub(super) fn gap(audit: &Audit, target: DevicePort) -> Option<Gap> {
+    let (host, port, interfaces) = (audit.host, target.port, &audit.snapshot.interfaces);
+    if !target.is_roce() || !port.gids_read || !port.gids.is_empty() {
         return None;
     }
     let withheld = audit.snapshot.interfaces_withheld;
-    let elsewhere = place.device.in_sysfs
+    let elsewhere = target.device.in_sysfs
         && (withheld || !interfaces.is_empty())
         && audit.snapshot.interface_of(port).is_none();
     let finding = if elsewhere {
         let summary =
-            format!("{place} on {host} has no GID, because its interface is not in this network namespace");
+            format!("{target} on {host} has no GID, because its interface is not in this network namespace");
         CONTAINER_NO_ROCE_NETDEV
             .error(audit.side, summary)
             .all_evidence((!withheld).then(|| {
@@ -63,42 +63,42 @@ pub(super) fn gap(audit: &Audit, place: DevicePort) -> Option<Gap> {
             .fix(JOIN_NETWORK)
     } else {
         NO_IP_ADDRESS
-            .error(audit.side, format!("{place} on {host} has no GID at all"))
+            .error(audit.side, format!("{target} on {host} has no GID at all"))
             .fix(add_address(audit, port))
     };
     Some(Gap { finding, if_another_works: None })
 }
 
-pub(super) fn only_link_local(audit: &Audit, place: DevicePort) -> Option<Finding> {
-    let bare = |place: &DevicePort| place.is_roce() && place.port.gids_read && !is_routable(place.port);
-    bare(&place).then(|| {
+pub(super) fn only_link_local(audit: &Audit, target: DevicePort) -> Option<Finding> {
+    let bare = |target: &DevicePort| target.is_roce() && target.port.gids_read && !is_routable(target.port);
+    bare(&target).then(|| {
         // Beside a port that has an address, one that is only cabled is probably a spare.
         let severity = if audit.usable.iter().all(bare) { Severity::Warning } else { Severity::Note };
         let summary =
-            format!("{place} on {} has only link-local GIDs, which applications do not use", audit.host);
+            format!("{target} on {} has only link-local GIDs, which applications do not use", audit.host);
         NO_IP_ADDRESS
             .at(severity, audit.side, summary)
-            .all_evidence(place.port.gids.iter().take(4).map(describe))
-            .fix(add_address(audit, place.port))
+            .all_evidence(target.port.gids.iter().take(4).map(describe))
+            .fix(add_address(audit, target.port))
     })
 }
 
 pub(super) fn no_ipoib(audit: &Audit) -> Option<Finding> {
     let (host, snapshot) = (audit.host, audit.snapshot);
-    let infiniband = || audit.adapters().filter(|place| place.port.lid.is_some() && place.device.in_sysfs);
-    let addressed = |place: DevicePort| {
+    let infiniband = || audit.adapters().filter(|target| target.port.lid.is_some() && target.device.in_sysfs);
+    let addressed = |target: DevicePort| {
         // A bond's address may be on a further interface above it.
-        let bonded = snapshot.interface_of(place.port).is_some_and(|own| own.master.is_some());
-        let mut addresses = snapshot.interfaces_of(place.port).flat_map(|interface| &interface.addresses);
+        let bonded = snapshot.interface_of(target.port).is_some_and(|own| own.master.is_some());
+        let mut addresses = snapshot.interfaces_of(target.port).flat_map(|interface| &interface.addresses);
         bonded || addresses.any(|(ip, _)| !is_link_local(*ip))
     };
-    let place =
+    let target =
         infiniband().next().filter(|_| snapshot.live && !audit.for_test && !infiniband().any(addressed))?;
     let summary = format!(
         "no InfiniBand port of {host} has an IP address, and programs that connect through librdmacm need \
          one"
     );
-    let fix = match &place.port.netdev {
+    let fix = match &target.port.netdev {
         Some(netdev) => format!("`ip addr add ADDRESS/PREFIX dev {netdev}; ip link set {netdev} up`"),
         None => "`modprobe ib_ipoib`, and give the new interface an address".into(),
     };
@@ -107,16 +107,16 @@ pub(super) fn no_ipoib(audit: &Audit) -> Option<Finding> {
 
 /// Some kernels show a container the host's GIDs. Interfaces' names and indexes repeat between namespaces, so
 /// only addresses tell: a GID has a prefix length only if an interface of this namespace has its address.
-pub(super) fn foreign_gids(audit: &Audit, place: DevicePort) -> Option<Finding> {
-    let (snapshot, device) = (audit.snapshot, place.device);
-    let best = preferred(place.port).filter(|_| place.is_roce() && is_routable(place.port))?;
+pub(super) fn foreign_gids(audit: &Audit, target: DevicePort) -> Option<Finding> {
+    let (snapshot, device) = (audit.snapshot, target.device);
+    let best = preferred(target.port).filter(|_| target.is_roce() && is_routable(target.port))?;
     let listed = snapshot.interfaces_withheld
         || snapshot.interfaces.iter().any(|interface| !interface.addresses.is_empty());
-    let unnamed = place.port.gids.iter().all(|slot| slot.netdev.is_none());
-    let foreign = (listed || unnamed) && place.port.gids.iter().all(|slot| slot.prefix_len.is_none());
+    let unnamed = target.port.gids.iter().all(|slot| slot.netdev.is_none());
+    let foreign = (listed || unnamed) && target.port.gids.iter().all(|slot| slot.prefix_len.is_none());
     (foreign && device.in_sysfs && device.verbs == Some(VerbsAccess::Opens)).then(|| {
         let summary = format!(
-            "the GIDs of {place} on {} belong to another network namespace, so librdmacm cannot use them, \
+            "the GIDs of {target} on {} belong to another network namespace, so librdmacm cannot use them, \
              and other programs may not",
             audit.host
         );
@@ -128,19 +128,19 @@ pub(super) fn foreign_gids(audit: &Audit, place: DevicePort) -> Option<Finding> 
 }
 
 /// What is wrong with the GID that `-x index` selects.
-pub(super) fn forced(audit: &Audit, place: DevicePort, index: u8) -> Option<Finding> {
-    let (host, port) = (audit.host, place.port);
+pub(super) fn forced(audit: &Audit, target: DevicePort, index: u8) -> Option<Finding> {
+    let (host, port) = (audit.host, target.port);
     let best = preferred(port)?;
     let fix = format!("leave out -x, or use -x {}", best.index);
     let Some(slot) = port.gids.iter().find(|slot| slot.index == index) else {
         let finding = GID_INDEX_EMPTY
-            .error(audit.side, format!("slot {index} of the GID table of {place} on {host} is empty"));
+            .error(audit.side, format!("slot {index} of the GID table of {target} on {host} is empty"));
         return port
             .gids_read
             .then(|| finding.all_evidence(port.gids.iter().take(16).map(describe)).fix(fix));
     };
     let v1 = slot.gid_type == GidType::RoceV1 && best.gid_type == GidType::RoceV2;
-    let local = place.is_roce() && slot.is_link_local() && !best.is_link_local();
+    let local = target.is_roce() && slot.is_link_local() && !best.is_link_local();
     let what = match (v1, local) {
         (true, true) => format!("link-local and RoCE v1, which {V1_DRAWBACKS}"),
         (true, false) => format!("RoCE v1, which {V1_DRAWBACKS}"),
@@ -148,7 +148,7 @@ pub(super) fn forced(audit: &Audit, place: DevicePort, index: u8) -> Option<Find
         (false, false) => return None,
     };
     let finding = GID_WRONG_KIND
-        .warning(audit.side, format!("GID {index} of {place} on {host} is {what}"))
+        .warning(audit.side, format!("GID {index} of {target} on {host} is {what}"))
         .all_evidence([describe(slot), describe(best)])
         .evidence(format!("packets to a peer that uses a GID like {} are dropped or crawl", best.index));
     Some(finding.fix(fix))

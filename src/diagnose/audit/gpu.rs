@@ -8,7 +8,7 @@ use crate::model::Finding;
 
 /// The working adapters' PCI functions, or `None` if the rules about GPUs do not apply.
 fn adapters_beside_gpus<'a>(audit: &'a Audit) -> Option<Vec<&'a Function>> {
-    let adapters: Vec<_> = audit.adapters().filter_map(|place| place.function()).collect();
+    let adapters: Vec<_> = audit.adapters().filter_map(|target| target.function()).collect();
     (!audit.for_test && !adapters.is_empty() && !audit.snapshot.gpus.is_empty()).then_some(adapters)
 }
 

@@ -169,7 +169,7 @@ pub(super) fn no_device(audit: &Audit) -> Finding {
 
 /// Whether to report what concerns only other programs, which is pointless without a working kernel device.
 fn advises_other_programs(audit: &Audit) -> bool {
-    !audit.for_test && audit.usable.iter().any(|place| place.device.in_sysfs)
+    !audit.for_test && audit.usable.iter().any(|target| target.device.in_sysfs)
 }
 
 pub(super) fn cm_module(audit: &Audit) -> Option<Finding> {
@@ -184,8 +184,8 @@ pub(super) fn cm_module(audit: &Audit) -> Option<Finding> {
 pub(super) fn vendor_stack(audit: &Audit) -> Option<Finding> {
     let (host, system) = (audit.host, &audit.snapshot.system);
     let in_use = |driver: &&str| {
-        audit.adapters().any(|place| {
-            DriverFamily::of(place.device).is_some_and(|family| family.pci_drivers.contains(driver))
+        audit.adapters().any(|target| {
+            DriverFamily::of(target.device).is_some_and(|family| family.pci_drivers.contains(driver))
         })
     };
     let mix =

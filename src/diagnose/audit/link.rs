@@ -13,8 +13,8 @@ use rdmakit_verbs::PortState;
 const DISABLED: u8 = 3;
 const LINK_UP: u8 = 5;
 
-pub(super) fn gap(audit: &Audit, place: DevicePort) -> Option<Gap> {
-    let (host, port) = (audit.host, place.port);
+pub(super) fn gap(audit: &Audit, target: DevicePort) -> Option<Gap> {
+    let (host, port) = (audit.host, target.port);
     let state = port.state.filter(|state| ![PortState::Active, PortState::Unknown].contains(state))?;
     let interface = audit.snapshot.interface_of(port);
     // An address shows that somebody means to use the port.
@@ -25,14 +25,14 @@ pub(super) fn gap(audit: &Audit, place: DevicePort) -> Option<Gap> {
     let infiniband = port.is_infiniband();
     let switched_off = interface.filter(|interface| !infiniband && interface.up == Some(false));
 
-    if let Some(finding) = unprovisioned(audit, place).filter(|_| infiniband) {
+    if let Some(finding) = unprovisioned(audit, target).filter(|_| infiniband) {
         return Some(Gap { finding, if_another_works });
     } else if infiniband && state == PortState::Init {
-        let finding = wording::no_subnet_manager(audit.side, host, place, port.sm_lid);
+        let finding = wording::no_subnet_manager(audit.side, host, target, port.sm_lid);
         return Some(Gap { finding, if_another_works: Some(Severity::Warning) });
     }
     let mut finding =
-        wording::port_down(audit.side, host, place, state, port.netdev.as_ref().filter(|_| !infiniband))
+        wording::port_down(audit.side, host, target, state, port.netdev.as_ref().filter(|_| !infiniband))
             .all_evidence(port.physical_state_name().map(|name| format!("its physical state is {name}")));
     if let Some(interface) = switched_off {
         let name = &interface.name;
@@ -43,7 +43,7 @@ pub(super) fn gap(audit: &Audit, place: DevicePort) -> Option<Gap> {
         finding = finding
             .fix("the cable works; read the subnet manager's log for why it has not made the port active");
     } else if infiniband && port.physical_state == Some(DISABLED) {
-        let (device, number) = (&place.device.name, port.number);
+        let (device, number) = (&target.device.name, port.number);
         finding = finding
             .fix(format!("if it has a cable: `ibportstate -C {device} -P {number} -D 0 {number} enable`"));
     } else if let Some(interface) = interface
@@ -57,8 +57,8 @@ pub(super) fn gap(audit: &Audit, place: DevicePort) -> Option<Gap> {
 }
 
 /// A virtual function that was given no GUID.
-fn unprovisioned(audit: &Audit, place: DevicePort) -> Option<Finding> {
-    let function = place.function().filter(|_| place.device.node_guid == Some(0))?;
+fn unprovisioned(audit: &Audit, target: DevicePort) -> Option<Finding> {
+    let function = target.function().filter(|_| target.device.node_guid == Some(0))?;
     let parent = function.parent.as_ref()?;
     let is_parent = |other: &DevicePort| other.function().is_some_and(|function| function.address == *parent);
     let physical = DevicePort::all(audit.snapshot).find(is_parent);
@@ -68,7 +68,7 @@ fn unprovisioned(audit: &Audit, place: DevicePort) -> Option<Finding> {
     }
     let netdev =
         physical.and_then(|physical| physical.port.netdev.as_ref()).map_or("INTERFACE", |name| name.as_str());
-    let assign = match place.port.is_ethernet() {
+    let assign = match target.port.is_ethernet() {
         true => format!("`ip link set {netdev} vf N mac ADDRESS`"),
         false => format!(
             "enable virtualization in the subnet manager; `ip link set {netdev} vf N node_guid GUID` and \
@@ -76,29 +76,29 @@ fn unprovisioned(audit: &Audit, place: DevicePort) -> Option<Finding> {
         ),
     };
     let finding = VF_NOT_PROVISIONED
-        .error(audit.side, format!("{place} on {} is a virtual function that was given no GUID", audit.host))
+        .error(audit.side, format!("{target} on {} is a virtual function that was given no GUID", audit.host))
         .evidence(format!("{} is a function of {parent}, and its node GUID is 0", function.address))
         .fix(format!("{assign}; then unbind {} from its driver and bind it again", function.address));
     Some(finding)
 }
 
-pub(super) fn active_without_guid(audit: &Audit, place: DevicePort) -> Option<Finding> {
-    let finding = Finding { severity: Severity::Note, ..unprovisioned(audit, place)? };
+pub(super) fn active_without_guid(audit: &Audit, target: DevicePort) -> Option<Finding> {
+    let finding = Finding { severity: Severity::Note, ..unprovisioned(audit, target)? };
     Some(finding.evidence("the port is active, but connections through librdmacm may fail"))
 }
 
-pub(super) fn low_rate(audit: &Audit, place: DevicePort) -> Option<Finding> {
-    one_lane(audit, place).or_else(|| slower_than_siblings(audit, place))
+pub(super) fn low_rate(audit: &Audit, target: DevicePort) -> Option<Finding> {
+    one_lane(audit, target).or_else(|| slower_than_siblings(audit, target))
 }
 
 /// InfiniBand links have four lanes, or two when split, and fall back to one when another fails to train.
-fn one_lane(audit: &Audit, place: DevicePort) -> Option<Finding> {
-    let lanes = place.port.lanes.as_ref().filter(|lanes| lanes.as_str().starts_with("1X"))?;
+fn one_lane(audit: &Audit, target: DevicePort) -> Option<Finding> {
+    let lanes = target.port.lanes.as_ref().filter(|lanes| lanes.as_str().starts_with("1X"))?;
     // Hypervisors make up a virtual function's width.
-    let physical = place.function().is_some_and(|function| function.parent.is_none());
-    (place.port.is_infiniband() && physical).then(|| {
+    let physical = target.function().is_some_and(|function| function.parent.is_none());
+    (target.port.is_infiniband() && physical).then(|| {
         LINK_RATE_LOW
-            .warning(audit.side, format!("{place} on {} runs on one lane ({lanes})", audit.host))
+            .warning(audit.side, format!("{target} on {} runs on one lane ({lanes})", audit.host))
             .fix(
                 "unless it is meant to, reseat or replace its cable, and check the switch port's width with \
                  `ibportstate`",
@@ -107,17 +107,17 @@ fn one_lane(audit: &Audit, place: DevicePort) -> Option<Finding> {
 }
 
 /// Nothing on a host says what rate was ordered, but like cards on one fabric are usually cabled alike.
-fn slower_than_siblings(audit: &Audit, place: DevicePort) -> Option<Finding> {
-    let bonded = |place: DevicePort| {
-        place.device.name.as_str().contains("bond")
-            || audit.snapshot.interface_of(place.port).is_some_and(|netdev| netdev.bond.is_some())
+fn slower_than_siblings(audit: &Audit, target: DevicePort) -> Option<Finding> {
+    let bonded = |target: DevicePort| {
+        target.device.name.as_str().contains("bond")
+            || audit.snapshot.interface_of(target.port).is_some_and(|netdev| netdev.bond.is_some())
     };
-    let rate = place.port.rate_gbps.filter(|_| place.device.board.is_some() && !bonded(place))?;
+    let rate = target.port.rate_gbps.filter(|_| target.device.board.is_some() && !bonded(target))?;
     let alike = |other: &DevicePort| {
         other.is_active()
             && other.function().is_none_or(|function| function.parent.is_none())
             && (&other.device.board, other.port.link_layer, other.port.sm_lid)
-                == (&place.device.board, place.port.link_layer, place.port.sm_lid)
+                == (&target.device.board, target.port.link_layer, target.port.sm_lid)
     };
     let rates: Vec<_> = DevicePort::all(audit.snapshot)
         .filter(alike)
@@ -132,9 +132,9 @@ fn slower_than_siblings(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let faster: Vec<_> = rates.iter().filter(|(_, rate)| *rate == best).map(|(other, _)| other).collect();
     // One of a pair may well lead to a slower network. The odd one out of many rarely does.
     let odd = faster.len() >= 3 * (rates.len() - faster.len()).max(1);
-    let lanes = place.port.lanes.as_ref().map(|lanes| format!(" ({lanes})")).unwrap_or_default();
+    let lanes = target.port.lanes.as_ref().map(|lanes| format!(" ({lanes})")).unwrap_or_default();
     let summary = format!(
-        "{place} on {} runs at {rate} Gb/s{lanes}, and ports of the same model at {best}",
+        "{target} on {} runs at {rate} Gb/s{lanes}, and ports of the same model at {best}",
         audit.host
     );
     let finding = LINK_RATE_LOW
@@ -148,15 +148,15 @@ fn slower_than_siblings(audit: &Audit, place: DevicePort) -> Option<Finding> {
 }
 
 /// An error count may be years old, so it is reported only when it is saturated and would hide new errors.
-pub(super) fn saturated_counter(audit: &Audit, place: DevicePort) -> Option<Finding> {
+pub(super) fn saturated_counter(audit: &Audit, target: DevicePort) -> Option<Finding> {
     let is_full = |(name, count): &(&Name, &u64)| {
         Counter::named(name.as_str()).is_some_and(|counter| counter.is_saturated(**count))
     };
-    let full: Vec<_> = place.port.errors.iter().filter(is_full).collect();
-    let (device, number) = (&place.device.name, place.port.number);
-    (!full.is_empty() && !place.port.is_ethernet()).then(|| {
+    let full: Vec<_> = target.port.errors.iter().filter(is_full).collect();
+    let (device, number) = (&target.device.name, target.port.number);
+    (!full.is_empty() && !target.port.is_ethernet()).then(|| {
         let summary = format!(
-            "an error counter of {place} on {} is saturated: the link has had trouble, and more would not \
+            "an error counter of {target} on {} is saturated: the link has had trouble, and more would not \
              show",
             audit.host
         );

@@ -122,7 +122,8 @@ struct Gap {
 pub fn audit(snapshot: &Snapshot, side: Host, port: Option<(&Name, u8)>) -> Vec<Finding> {
     let Some((device, number)) = port else { return examine(snapshot, side, &PortFilter::default(), false) };
     // The soft device is in no snapshot, and needs none of what is audited.
-    if !DevicePort::all(snapshot).any(|place| place.device.name == *device && place.port.number == number) {
+    if !DevicePort::all(snapshot).any(|target| target.device.name == *device && target.port.number == number)
+    {
         return Vec::new();
     }
     let pick = PortFilter { device: Some(device.clone()), port: Some(number), gid_index: None };
@@ -151,7 +152,7 @@ impl Audit<'_> {
     /// The findings of a host on which some port works, so that the `gaps` of the others matter less.
     fn judge_working_host(&self, gaps: Vec<Gap>, pick: &PortFilter) -> Vec<Finding> {
         let forced =
-            |&place: &DevicePort| Some(gids::forced(self, place, pick.gid_index?)?.about(place.subject()));
+            |&target: &DevicePort| Some(gids::forced(self, target, pick.gid_index?)?.about(target.subject()));
         let mut findings: Vec<_> = self.usable.iter().filter_map(forced).collect();
         findings.extend(
             gaps.into_iter()
@@ -161,7 +162,7 @@ impl Audit<'_> {
         {
             for rule in rules {
                 findings.extend(
-                    ports.iter().filter_map(|&place| Some(rule(self, place)?.about(place.subject()))),
+                    ports.iter().filter_map(|&target| Some(rule(self, target)?.about(target.subject()))),
                 );
             }
         }
@@ -196,10 +197,10 @@ impl Audit<'_> {
                 });
                 continue;
             }
-            for place in ports.map(|port| DevicePort { device, port }) {
-                match link::gap(self, place).or_else(|| gids::gap(self, place)) {
-                    Some(gap) => gaps.push(Gap { finding: gap.finding.about(place.subject()), ..gap }),
-                    None => self.usable.push(place),
+            for target in ports.map(|port| DevicePort { device, port }) {
+                match link::gap(self, target).or_else(|| gids::gap(self, target)) {
+                    Some(gap) => gaps.push(Gap { finding: gap.finding.about(target.subject()), ..gap }),
+                    None => self.usable.push(target),
                 }
             }
         }
@@ -232,7 +233,7 @@ impl Audit<'_> {
 
     /// The working ports of real adapters.
     fn adapters(&self) -> impl Iterator<Item = DevicePort<'_>> + Clone {
-        self.usable.iter().copied().filter(|place| place.device.is_adapter())
+        self.usable.iter().copied().filter(|target| target.device.is_adapter())
     }
 }
 

@@ -15,8 +15,8 @@ fn members<'a>(audit: &Audit<'a>, interface: &'a Interface) -> Vec<&'a Interface
 
 /// By default Linux answers ARP for any of its addresses on every interface, so a peer may learn the wrong
 /// port.
-pub(super) fn arp(audit: &Audit, place: DevicePort) -> Option<Finding> {
-    let own = audit.snapshot.interface_of(place.port)?;
+pub(super) fn arp(audit: &Audit, target: DevicePort) -> Option<Finding> {
+    let own = audit.snapshot.interface_of(target.port)?;
     let &(ip, len) =
         own.addresses.iter().find(|(ip, len)| ip.is_ipv4() && *len < 32 && !is_link_local(*ip))?;
     let answers_in_its_place = |other: &&Interface| {
@@ -28,7 +28,7 @@ pub(super) fn arp(audit: &Audit, place: DevicePort) -> Option<Finding> {
             && other.master == own.master
             && other.carrier != Some(false)
             && other.addresses.iter().any(|(theirs, _)| same_subnet(ip, *theirs, len))
-            && !place.port.gids.iter().any(|slot| slot.netdev.as_ref() == Some(&other.name))
+            && !target.port.gids.iter().any(|slot| slot.netdev.as_ref() == Some(&other.name))
     };
     let mut names: Vec<_> =
         audit.snapshot.interfaces.iter().filter(answers_in_its_place).map(|other| &other.name).collect();
@@ -50,14 +50,14 @@ pub(super) fn arp(audit: &Audit, place: DevicePort) -> Option<Finding> {
     Some(finding)
 }
 
-pub(super) fn bond(audit: &Audit, place: DevicePort) -> Option<Finding> {
-    let interface = audit.snapshot.interface_of(place.port)?;
+pub(super) fn bond(audit: &Audit, target: DevicePort) -> Option<Finding> {
+    let interface = audit.snapshot.interface_of(target.port)?;
     let (host, name, members) = (audit.host, &interface.name, members(audit, interface));
     if let Some(lost) =
         members.iter().find(|member| member.carrier == Some(false) || member.up == Some(false))
     {
         let finding = BOND_DEGRADED
-            .warning(audit.side, format!("{name} under {place} on {host} has lost its member {}", lost.name))
+            .warning(audit.side, format!("{name} under {target} on {host} has lost its member {}", lost.name))
             .evidence(format!("its members are {}", list(members.iter().map(|member| &member.name))))
             .fix(format!("`ip link set {} up`; if it is up already, {}", lost.name, wording::CHECK_CABLING));
         return Some(finding);
@@ -65,7 +65,7 @@ pub(super) fn bond(audit: &Audit, place: DevicePort) -> Option<Finding> {
     let speeds = || members.iter().filter_map(|member| Some((&member.name, member.speed_gbps?)));
     let (slow, fast) =
         (speeds().min_by(|a, b| a.1.total_cmp(&b.1))?, speeds().max_by(|a, b| a.1.total_cmp(&b.1))?);
-    (place.device.is_adapter() && slow.1 < fast.1).then(|| {
+    (target.device.is_adapter() && slow.1 < fast.1).then(|| {
         let summary =
             format!("in {name} on {host}, {} runs at {} Gb/s and {} at {}", slow.0, slow.1, fast.0, fast.1);
         LINK_RATE_LOW.warning(audit.side, summary).fix(format!(
@@ -75,12 +75,12 @@ pub(super) fn bond(audit: &Audit, place: DevicePort) -> Option<Finding> {
     })
 }
 
-pub(super) fn mtu(audit: &Audit, place: DevicePort) -> Option<Finding> {
-    let interface_mtu = audit.snapshot.interface_of(place.port).and_then(|interface| interface.mtu);
-    let (active, most) = (place.port.active_mtu?, place.port.max_mtu.unwrap_or(Mtu::B4096));
-    let netdev = place.port.netdev.as_ref().filter(|_| place.is_roce() && active < most)?;
+pub(super) fn mtu(audit: &Audit, target: DevicePort) -> Option<Finding> {
+    let interface_mtu = audit.snapshot.interface_of(target.port).and_then(|interface| interface.mtu);
+    let (active, most) = (target.port.active_mtu?, target.port.max_mtu.unwrap_or(Mtu::B4096));
+    let netdev = target.port.netdev.as_ref().filter(|_| target.is_roce() && active < most)?;
     let summary =
-        format!("RoCE packets of {place} on {} carry {active} bytes, and could carry {most}", audit.host);
+        format!("RoCE packets of {target} on {} carry {active} bytes, and could carry {most}", audit.host);
     let finding = MTU_SMALL
         .note(audit.side, summary)
         .all_evidence(interface_mtu.map(|mtu| format!("{netdev} has MTU {mtu}")))
@@ -89,8 +89,8 @@ pub(super) fn mtu(audit: &Audit, place: DevicePort) -> Option<Finding> {
 }
 
 /// Many fabrics run well with ECN alone or with pause frames, so this is never more than a note.
-pub(super) fn flow_control(audit: &Audit, place: DevicePort) -> Option<Finding> {
-    let interface = audit.snapshot.interface_of(place.port).filter(|_| place.is_roce())?;
+pub(super) fn flow_control(audit: &Audit, target: DevicePort) -> Option<Finding> {
+    let interface = audit.snapshot.interface_of(target.port).filter(|_| target.is_roce())?;
     let mut wires = members(audit, interface);
     wires.push(interface);
     let unprotected = |wire: &&Interface| wire.pfc.max(wire.ecn) == Some(0);

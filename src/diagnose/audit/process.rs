@@ -14,8 +14,8 @@ use std::collections::BTreeSet;
 const LOW_MEMLOCK: u64 = 64 << 20;
 const AMPLE_MEMLOCK: u64 = 1 << 30;
 
-pub(super) fn cgroup_quota(audit: &Audit, place: DevicePort) -> Option<Finding> {
-    Some(exhausted(audit, place.device, place.device.exhausted.as_ref()?, Severity::Warning))
+pub(super) fn cgroup_quota(audit: &Audit, target: DevicePort) -> Option<Finding> {
+    Some(exhausted(audit, target.device, target.device.exhausted.as_ref()?, Severity::Warning))
 }
 
 pub(super) fn exhausted(audit: &Audit, device: &Device, quota: &Quota, severity: Severity) -> Finding {
@@ -53,23 +53,24 @@ pub(super) fn memlock(audit: &Audit) -> Option<Finding> {
 pub(super) fn numa(audit: &Audit) -> Option<Finding> {
     let allowed_list = audit.snapshot.system.allowed_cpus.as_ref()?;
     let allowed: BTreeSet<_> = parse_cpu_list(allowed_list).into_iter().collect();
-    let far = |place: DevicePort<'_>| {
-        let function = place.function()?;
+    let far = |target: DevicePort<'_>| {
+        let function = target.function()?;
         let near = parse_cpu_list(function.local_cpus.as_ref()?);
         function.numa_node.filter(|_| {
             !near.is_empty() && !allowed.is_empty() && !near.iter().any(|cpu| allowed.contains(cpu))
         })
     };
-    let place = audit.adapters().next().filter(|_| audit.adapters().all(|place| far(place).is_some()))?;
-    let node = far(place)?;
-    let summary = format!("{place} on {} is on NUMA node {node}, where this process may not run", audit.host);
+    let target = audit.adapters().next().filter(|_| audit.adapters().all(|target| far(target).is_some()))?;
+    let node = far(target)?;
+    let summary =
+        format!("{target} on {} is on NUMA node {node}, where this process may not run", audit.host);
     let finding = NUMA_REMOTE
         .note(audit.side, summary)
         .evidence(format!("it may use CPUs {allowed_list}"))
         .fix(format!(
             "run under `numactl --cpunodebind={node} --membind={node}`, or give the job CPUs of that node"
         ));
-    Some(finding.about(place.subject()))
+    Some(finding.about(target.subject()))
 }
 
 pub(super) fn clock(audit: &Audit) -> Option<Finding> {
@@ -80,7 +81,7 @@ pub(super) fn clock(audit: &Audit) -> Option<Finding> {
 pub(super) fn governor(audit: &Audit) -> Option<Finding> {
     let saving: Vec<_> =
         audit.snapshot.system.governors.iter().filter(|(name, _)| name.as_str() != "performance").collect();
-    (!saving.is_empty() && audit.adapters().any(|place| place.device.in_sysfs)).then(|| {
+    (!saving.is_empty() && audit.adapters().any(|target| target.device.in_sysfs)).then(|| {
         let summary = format!(
             "CPUs of {} change their clock with the load, which can blur latency figures",
             audit.host

@@ -31,7 +31,7 @@ kinds! {
     NO_SUBNET_MANAGER = "no-subnet-manager", Broken;
     /// The RoCE port's interface has no routable address, so it has link-local GIDs at best.
     NO_IP_ADDRESS = "no-ip-address", Broken;
-    /// The RoCE port's interface is in another network namespace, so the port has no GID here, or none of this namespace.
+    /// The RoCE port's interface is in another network namespace, so the port has no GID of this one.
     CONTAINER_NO_ROCE_NETDEV = "container-no-roce-netdev", Broken;
     /// An address is reached through no RDMA port, or a port lacks the IP address that librdmacm needs.
     CM_ADDRESS_NOT_RDMA = "cm-address-not-rdma", Broken;
@@ -49,7 +49,7 @@ kinds! {
     MTU_SMALL = "mtu-small", Broken;
     /// The link's error counters grew during the run, or are saturated.
     LINK_FLAP_ERRORS = "link-flap-errors", Broken;
-    /// The port is slower than its peer, than ports of the same model, or than the rest of its bond; or it is InfiniBand on one lane.
+    /// The port is slower than its peer, its model's other ports or its bond, or has one InfiniBand lane.
     LINK_RATE_LOW = "link-rate-low", Broken;
     /// A member of the bond under the port has no link, or lost it during the test.
     BOND_DEGRADED = "bond-degraded", Broken;
