@@ -1,7 +1,7 @@
 //! The agent that `mesh` runs on each host. It carries out the coordinator's messages until the run ends.
 
 use super::launcher::RankInfo;
-use super::message::{HostPorts, Join, Message, from_hex, to_hex};
+use super::message::{Join, Message, from_hex, to_hex};
 use super::pair_test;
 use crate::host::inventory::Inventory;
 use crate::host::{self, tree::Node};
@@ -9,7 +9,6 @@ use crate::interrupt;
 use crate::model::{ControlError, Pair, ProcessLimit};
 use crate::name::Name;
 use crate::peer::{self, AgentConnection, Capabilities, ControlSender};
-use rdmakit_verbs::Device;
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -60,14 +59,6 @@ pub(super) fn machine() -> String {
     format!("{} {boot} {}", host::name(), network.display())
 }
 
-fn host_ports(soft: bool) -> HostPorts {
-    let devices = if soft { Vec::new() } else { Device::list().unwrap_or_default() };
-    let firmware =
-        |device: &Device| Some((Name::new(device.name()), device.open().ok()?.attr().firmware.clone()));
-    let inventory = if soft { Inventory::soft() } else { Inventory::system() };
-    HostPorts { inventory, firmware: devices.iter().filter_map(firmware).collect() }
-}
-
 struct Agent {
     sender: ControlSender,
     tunnels: HashMap<u64, UnixStream>,
@@ -83,7 +74,7 @@ impl Agent {
         match message {
             Message::ListPorts { soft, needs } => self.spawn(move || {
                 let _ = sender.send(&match host::resources::check(needs) {
-                    Ok(()) => Message::HostPorts(host_ports(soft)),
+                    Ok(()) => Message::HostPorts(if soft { Inventory::soft() } else { Inventory::system() }),
                     Err(shortage) => {
                         Message::OverLimit { what: format!("rdmakit cannot take part: {shortage}") }
                     }

@@ -73,7 +73,7 @@ proptest! {
         let mut members: Vec<_> = (0..hosts).map(|index| member(index, "a b")).collect();
         let mut host_ports = json!(members[1].host_ports);
         host_ports["type"] = "host-ports".into();
-        host_ports["firmware"]["a"] = "22.39".into();
+        host_ports["ports"][0]["firmware"] = "22.39".into();
         let Message::HostPorts(host_ports) = spoil(host_ports, &of_census, &[]) else { return Ok(()) };
         members[1].host_ports = Some(host_ports);
         let mut said = vec![outcome("measured", 90.0); healthy];

@@ -11,7 +11,6 @@ use crate::path::PortFilter;
 use crate::peer::Capabilities;
 use rdmakit_verbs::Mtu;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -30,7 +29,7 @@ pub(super) enum Message {
     OverLimit {
         what: String,
     },
-    HostPorts(HostPorts),
+    HostPorts(Inventory),
     /// Tells an agent to be the client of a test.
     Test {
         tunnel: u64,
@@ -77,13 +76,6 @@ pub(super) struct Join {
     pub(super) address: Option<IpAddr>,
     #[serde(default)]
     pub(super) capabilities: Capabilities,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct HostPorts {
-    pub(super) inventory: Inventory,
-    /// The firmware version of each device.
-    pub(super) firmware: BTreeMap<Name, String>,
 }
 
 /// The traffic that every pair is tested with.

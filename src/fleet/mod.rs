@@ -37,6 +37,7 @@ pub use rails::RailFilter;
 
 use crate::diagnose::connect::lost;
 use crate::diagnose::kinds::BAD_USAGE;
+use crate::host::inventory::Inventory;
 use crate::model::fleet::Fleet;
 use crate::model::{Finding, Side, Target, hostlist};
 use crate::name::Name;
@@ -68,7 +69,7 @@ struct Member {
     name: Name,
     /// Whether it ever answered the coordinator, as a host of its own.
     joined: bool,
-    host_ports: Option<message::HostPorts>,
+    host_ports: Option<Inventory>,
     /// Why it never joined, or was lost.
     gone: Option<Finding>,
     /// The name leads to the machine of another member, which is tested in its place.

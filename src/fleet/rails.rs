@@ -53,7 +53,7 @@ impl Rail {
 }
 
 pub(super) fn ports(member: &Member) -> &[UsablePort] {
-    member.host_ports.as_ref().map_or(&[], |host_ports| &host_ports.inventory.ports)
+    member.host_ports.as_ref().map_or(&[], |host_ports| &host_ports.ports)
 }
 
 /// Whether a port has an address that is not link-local, which shows that somebody means to use it.

@@ -23,8 +23,6 @@ const COMPARED: [(&str, Severity, Fact); 4] = [
 
 pub(super) fn facts(members: &[Member], matrix: &RailResults, member: usize) -> Option<fleet::PortSummary> {
     let port = matrix.rail.port(members, member)?;
-    let firmware =
-        members[member].host_ports.as_ref()?.firmware.get(&port.device).filter(|version| !version.is_empty());
     // A port that is down reports a rate and an MTU that it does not have.
     let active = port.state == PortState::Active;
     let mtu = matrix.mtus[member].or((active && port.kind != DeviceKind::Soft).then_some(port.active_mtu));
@@ -34,7 +32,7 @@ pub(super) fn facts(members: &[Member], matrix: &RailResults, member: usize) -> 
         data_gbps: port.data_gbps.filter(|_| active),
         active_mtu: mtu.map(Mtu::bytes),
         pcie: port.pcie.clone(),
-        firmware: firmware.cloned(),
+        firmware: port.firmware.clone(),
     })
 }
 
@@ -131,7 +129,7 @@ pub(super) fn untested_ports(
         // With no rail at all, the diagnosis has said why.
         let Some(host_ports) = member.host_ports.as_ref().filter(|_| !tested.is_empty()) else { continue };
         let counts = |port: &&UsablePort| filter.allows(port) && !port.management;
-        for port in host_ports.inventory.ports.iter().filter(is_left_out).filter(counts) {
+        for port in host_ports.ports.iter().filter(is_left_out).filter(counts) {
             match (port.state, port.link_layer) {
                 (PortState::Active | PortState::Unknown, _) => {}
                 (PortState::Init, LinkLayer::Infiniband) => unmanaged.add(port.to_string(), index),

@@ -1,6 +1,6 @@
 //! Tests of `mesh`'s schedule and verdicts, on simulated fleets with planted faults.
 
-use super::message::{DirectionResult, HostPorts, PairOutcome, Purpose};
+use super::message::{DirectionResult, PairOutcome, Purpose};
 use super::rail_test::{self, PairTester};
 use super::rails::Rail;
 use super::*;
@@ -31,11 +31,7 @@ pub(super) fn member(index: u32, devices: &str) -> Member {
         obstacles: Vec::new(),
         addresses_withheld: false,
     };
-    Member {
-        joined: true,
-        host_ports: Some(HostPorts { inventory, firmware: Default::default() }),
-        ..Member::new(name)
-    }
+    Member { joined: true, host_ports: Some(inventory), ..Member::new(name) }
 }
 
 /// A direction of a pair, in the circumstances of one test.
@@ -312,9 +308,8 @@ fn one_rail_is_a_port_and_all_rails_are_the_host() {
 fn hosts_that_differ_are_reported_and_not_blamed() {
     let mut setup = fleet(8, "a");
     for (index, member) in setup.members.iter_mut().enumerate() {
-        let HostPorts { inventory, firmware, .. } = member.host_ports.as_mut().unwrap();
-        firmware.insert(Name::new("a"), if index < 2 { "22.31" } else { "22.39" }.into());
-        let port = &mut inventory.ports[0];
+        let port = &mut member.host_ports.as_mut().unwrap().ports[0];
+        port.firmware = Some(if index < 2 { "22.31" } else { "22.39" }.into());
         port.active_mtu = if index == 3 { Mtu::B512 } else { Mtu::B1024 };
         port.data_gbps = Some(if index == 4 { 200.0 } else { 100.0 });
         port.pcie = Some(crate::model::PcieLink {
@@ -412,7 +407,7 @@ fn a_slower_link_is_held_to_its_own_ceiling() {
     let mixed = || {
         let mut setup = fleet(8, "a");
         setup.quirks.half_rate = Some(0);
-        setup.members[0].host_ports.as_mut().unwrap().inventory.ports[0].data_gbps = Some(50.0);
+        setup.members[0].host_ports.as_mut().unwrap().ports[0].data_gbps = Some(50.0);
         setup
     };
     assert_eq!(mixed().verdict(&|_| 1.0), (vec![], vec!["hosts-differ"]));
@@ -508,20 +503,20 @@ fn a_rail_that_every_host_has_lost_is_no_pass() {
         (down.kind, down.severity, down.evidence[0].as_str()),
         (&PORT_DOWN, Severity::Warning, "b/1: n[0-3]")
     );
-    let with = |change: fn(&mut HostPorts)| {
+    let with = |change: fn(&mut Inventory)| {
         let mut setup = fleet(4, "a !b");
         setup.members.iter_mut().flat_map(|member| &mut member.host_ports).for_each(change);
         setup.verdict(&|_| 1.0).1
     };
-    fn unmanaged(host_ports: &mut HostPorts) {
-        let port = &mut host_ports.inventory.ports[1];
+    fn unmanaged(host_ports: &mut Inventory) {
+        let port = &mut host_ports.ports[1];
         (port.link_layer, port.state) = (LinkLayer::Infiniband, PortState::Init);
     }
     assert_eq!(with(unmanaged), ["no-subnet-manager"]);
-    let no_address = with(|host_ports| host_ports.inventory.ports[1].gids.truncate(2));
+    let no_address = with(|host_ports| host_ports.ports[1].gids.truncate(2));
     let management = with(|host_ports| {
         unmanaged(host_ports);
-        host_ports.inventory.ports[1].management = true;
+        host_ports.ports[1].management = true;
     });
     assert_eq!((no_address, management), (vec![], vec![]));
 }
@@ -534,7 +529,7 @@ fn narrow_pcie_links_on_every_host_are_one_warning() {
             .members
             .iter_mut()
             .flat_map(|member| &mut member.host_ports)
-            .flat_map(|host_ports| &mut host_ports.inventory.ports)
+            .flat_map(|host_ports| &mut host_ports.ports)
         {
             port.pcie = Some(crate::model::PcieLink { function: Name::new("f"), lanes, speed: 8.0 });
         }

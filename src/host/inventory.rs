@@ -54,6 +54,8 @@ pub struct UsablePort {
     /// The device manages a fabric or a switch. It carries no data and needs no subnet manager.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub management: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub firmware: Option<String>,
 }
 
 impl UsablePort {
@@ -79,6 +81,7 @@ impl UsablePort {
             limits: opened.limits,
             pcie: device.pcie_link(virtual_machine).cloned(),
             management: device.management,
+            firmware: device.firmware.clone(),
         })
     }
 

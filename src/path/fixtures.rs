@@ -49,6 +49,7 @@ pub fn roce(device: &str, id: u8, addresses: &[&str]) -> UsablePort {
         limits: Limits { queue_depth: 32_768, cq_entries: 1 << 22, message_size: 1 << 30, atomics: true },
         pcie: None,
         management: false,
+        firmware: None,
     }
 }
 
