@@ -415,7 +415,7 @@ impl DeadPathEvidence<'_> {
         let answers_any_arp = |host: Host| {
             self.audits.iter().any(|finding| *finding.kind == SAME_SUBNET_ARP && finding.side == host.into())
         };
-        let Some(to) = senders().map(Host::other).filter(|&to| answers_any_arp(to)).next_back() else {
+        let Some(to) = senders().map(Host::other).rfind(|&to| answers_any_arp(to)) else {
             return DATA_PATH_FILTERED.error(Side::Path, summary).fix(allow);
         };
         let [name, from] = [to, to.other()].map(|host| &path.ends[host].host);

@@ -274,3 +274,13 @@ fn no_route_is_offered_for_a_link_local_gid_that_was_forced() {
     let finding = diagnose(&views, 0, Some(libc::ENETUNREACH), |_, _, _| false);
     assert_says(finding, "gid-wrong-kind", &["link-local"]);
 }
+
+#[test]
+fn an_address_that_an_open_server_withholds_is_no_fault_of_the_network() {
+    let first_id = |mut views: Pair<HostView>| {
+        views.remote.inventory.addresses_withheld = true;
+        diagnose(&views, 0, None, |_, _, _| false).kind.id
+    };
+    assert_eq!(first_id(routed_hosts()), "server-limit");
+    assert_eq!(first_id(two_roce_hosts()), "data-path-filtered", "a keyed client would take the same path");
+}
