@@ -209,7 +209,7 @@ impl TestOptions {
             PortFilter { device: self.remote_device.clone(), port: None, gid_index: self.remote_gid_index };
         let picks = Pair { local: self.local.filter(), remote };
         let spec = JobSpec {
-            reach: self.peer()?,
+            peer: self.peer()?,
             picks,
             mtu: self.mtu,
             traffic_class: self.tclass,

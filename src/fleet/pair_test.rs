@@ -21,7 +21,7 @@ const SOFTWARE_DEPTH: u32 = 4;
 pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) -> PairOutcome {
     let ([local, remote], load) = (task.picks.clone(), task.load);
     let spec = JobSpec {
-        reach: PeerSpec::Relayed(stream),
+        peer: PeerSpec::Relayed(stream),
         picks: Pair { local, remote },
         mtu: load.mtu,
         traffic_class: load.traffic_class,

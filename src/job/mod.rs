@@ -23,7 +23,7 @@ use std::sync::atomic::AtomicU64;
 
 /// The peer to test with, and the user's options for the path.
 pub struct JobSpec {
-    pub reach: PeerSpec,
+    pub peer: PeerSpec,
     pub picks: Pair<PortFilter>,
     pub mtu: Option<Mtu>,
     pub traffic_class: u8,
@@ -56,7 +56,7 @@ pub struct Job {
 impl Job {
     pub fn start(spec: &JobSpec) -> Result<Self, Findings> {
         let session =
-            ClientSession::open(&spec.reach).map_err(|error| vec![diagnose::connect::unreached(&error)])?;
+            ClientSession::open(&spec.peer).map_err(|error| vec![diagnose::connect::unreached(&error)])?;
         path_choice::choose_path(session, spec)
     }
 

@@ -99,7 +99,7 @@ fn no_path(
 /// This host's ports, the port filters with their defaults filled in, and a warning if soft stands in
 /// unasked.
 fn local_inventory(spec: &JobSpec) -> (Inventory, Pair<PortFilter>, Option<Finding>) {
-    let (mut picks, here) = (spec.picks.clone(), matches!(spec.reach, PeerSpec::Here));
+    let (mut picks, here) = (spec.picks.clone(), matches!(spec.peer, PeerSpec::Here));
     if here && picks.remote.device.is_none() {
         picks.remote =
             PortFilter { gid_index: picks.remote.gid_index.or(picks.local.gid_index), ..picks.local.clone() };

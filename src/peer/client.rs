@@ -164,7 +164,7 @@ impl ClientSession {
             if let Ok(probe) = probe {
                 specs.push(ProbeSpec {
                     at: PortSelection::of(path, Host::Remote),
-                    wiring: ConnectionParams::of(path),
+                    params: ConnectionParams::of(path),
                     size,
                     client: probe.address(),
                 });
@@ -183,14 +183,14 @@ impl ClientSession {
         probes: &mut [Result<Probe, Fault>],
         specs: Vec<ProbeSpec>,
     ) -> Result<Vec<ProbeResult>, RunError> {
-        let wirings: Vec<_> = specs.iter().map(|spec| spec.wiring).collect();
+        let all_params: Vec<_> = specs.iter().map(|spec| spec.params).collect();
         let servers = match self.ask(&Request::Probe { probes: specs })? {
             Reply::ProbesReady { servers } => servers,
             other => return Err(unexpected(other)),
         };
-        let ready = probes.iter_mut().zip(&servers).zip(wirings);
+        let ready = probes.iter_mut().zip(&servers).zip(all_params);
         Probe::connect_all(
-            ready.filter_map(|((probe, server), wiring)| Some((probe, server.as_ref().ok()?, wiring))),
+            ready.filter_map(|((probe, server), params)| Some((probe, server.as_ref().ok()?, params))),
         );
 
         self.control().send(&Request::SendProbes)?;

@@ -131,10 +131,10 @@ fn plan() -> impl Strategy<Value = Plan> {
     })
 }
 
-fn spec(reach: PeerSpec) -> JobSpec {
+fn spec(peer: PeerSpec) -> JobSpec {
     let pick = PortFilter { device: Some(Name::new("soft")), ..PortFilter::default() };
     let picks = Pair { local: pick.clone(), remote: pick };
-    JobSpec { reach, picks, mtu: None, traffic_class: 0, service_level: 0, flow_label: None, cm: false }
+    JobSpec { peer, picks, mtu: None, traffic_class: 0, service_level: 0, flow_label: None, cm: false }
 }
 
 /// Passes messages between a client and a server until either leaves, and mutates the answer at `turn`.

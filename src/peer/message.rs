@@ -57,7 +57,8 @@ pub(super) enum Request {
     /// Answered by `Ready`. `Start`, perhaps `Stop`, and `Finish` follow.
     Setup {
         at: PortSelection,
-        wiring: ConnectionParams,
+        #[serde(rename = "wiring")]
+        params: ConnectionParams,
         plan: Plan,
         client: Address,
         /// For a plan that connects through librdmacm, which happens between `Ready` and `Start`.
@@ -67,7 +68,8 @@ pub(super) enum Request {
     /// Answered by `Ready`. The stream follows at once, and then `Finish` with its length.
     Pipe {
         at: PortSelection,
-        wiring: ConnectionParams,
+        #[serde(rename = "wiring")]
+        params: ConnectionParams,
         client: Address,
     },
     Start,
@@ -84,7 +86,8 @@ pub(super) enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct ProbeSpec {
     pub(super) at: PortSelection,
-    pub(super) wiring: ConnectionParams,
+    #[serde(rename = "wiring")]
+    pub(super) params: ConnectionParams,
     pub(super) size: u32,
     pub(super) client: Address,
 }
@@ -137,16 +140,18 @@ pub(super) enum Reply {
     Started,
     /// The server's figures, sent unasked once it has finished initiating.
     Sent {
-        tally: InitiatorStats,
+        #[serde(rename = "tally")]
+        stats: InitiatorStats,
     },
     /// Sent in place of any answer, or unasked during a run. A run still ends with `Finish`.
     Failed {
         fault: Fault,
     },
-    /// `rivals` counts the other clients that loaded the port meanwhile.
+    /// `other_clients` counts the other clients that loaded the port meanwhile.
     Finished {
         fault: Option<Fault>,
-        rivals: u32,
+        #[serde(rename = "rivals")]
+        other_clients: u32,
     },
 }
 

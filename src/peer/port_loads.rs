@@ -11,7 +11,7 @@ struct Run {
     port: (Name, u8),
     /// True for a bandwidth run. A latency run suffers from a load, but is none itself.
     heavy: bool,
-    rivals: Arc<AtomicU32>,
+    other_clients: Arc<AtomicU32>,
 }
 
 #[derive(Default)]
@@ -20,7 +20,7 @@ pub(super) struct PortLoads(Mutex<Vec<Run>>);
 /// Keeps a run in the list of its port until dropped.
 pub(super) struct RunRegistration<'a> {
     loads: &'a PortLoads,
-    rivals: Arc<AtomicU32>,
+    other_clients: Arc<AtomicU32>,
 }
 
 impl PortLoads {
@@ -28,28 +28,28 @@ impl PortLoads {
         let run = Run {
             port: (at.device.clone(), at.port),
             heavy: mode == Mode::Bandwidth,
-            rivals: Arc::default(),
+            other_clients: Arc::default(),
         };
         let mut runs = self.0.lock();
         for other in runs.iter().filter(|other| other.port == run.port) {
-            other.rivals.fetch_add(run.heavy.into(), Ordering::Relaxed);
-            run.rivals.fetch_add(other.heavy.into(), Ordering::Relaxed);
+            other.other_clients.fetch_add(run.heavy.into(), Ordering::Relaxed);
+            run.other_clients.fetch_add(other.heavy.into(), Ordering::Relaxed);
         }
-        let rivals = Arc::clone(&run.rivals);
+        let other_clients = Arc::clone(&run.other_clients);
         runs.push(run);
-        RunRegistration { loads: self, rivals }
+        RunRegistration { loads: self, other_clients }
     }
 }
 
 impl RunRegistration<'_> {
     /// How many other loads have overlapped this run so far.
-    pub(super) fn rivals(&self) -> u32 {
-        self.rivals.load(Ordering::Relaxed)
+    pub(super) fn other_clients(&self) -> u32 {
+        self.other_clients.load(Ordering::Relaxed)
     }
 }
 
 impl Drop for RunRegistration<'_> {
     fn drop(&mut self) {
-        self.loads.0.lock().retain(|run| !Arc::ptr_eq(&run.rivals, &self.rivals));
+        self.loads.0.lock().retain(|run| !Arc::ptr_eq(&run.other_clients, &self.other_clients));
     }
 }

@@ -53,11 +53,11 @@ impl ClientSession {
             return Err(ours(Fault::Unsupported { what: why.into() }));
         }
         let adapter = self.adapters.attach(&PortSelection::of(path, Host::Local)).map_err(ours)?;
-        let wiring = ConnectionParams::of(path);
-        let mut runner = new_runner(adapter.clone(), &plan, &wiring, None).map_err(ours)?;
+        let params = ConnectionParams::of(path);
+        let mut runner = new_runner(adapter.clone(), &plan, &params, None).map_err(ours)?;
         let setup = Request::Setup {
             at: PortSelection::of(path, Host::Remote),
-            wiring,
+            params,
             plan: plan.clone(),
             client: runner.address(),
             cm: CmEnds::of(path),
@@ -77,20 +77,20 @@ impl ClientSession {
             end: None,
         };
         // librdmacm's connections must stay open until the server has finished too.
-        let routes = runner.connect(&server, &wiring).and_then(|()| match CmEnds::of(path) {
+        let routes = runner.connect(&server, &params).and_then(|()| match CmEnds::of(path) {
             Some(ends) => cm::dial(runner.unconnected(), &adapter, &ends, cm_port.unwrap_or(0)),
             None => Ok(Vec::new()),
         });
         let outcome =
             routes.as_ref().map_err(Clone::clone).and_then(|_| control_state.lead(&mut *runner, &plan));
         let ClientRunControl { theirs, partial, end, lost, .. } = control_state;
-        let sent = outcome.as_ref().ok().map(|tally| tally.as_ref().map_or(0, |tally| tally.whole.messages));
+        let sent = outcome.as_ref().ok().map(|stats| stats.as_ref().map_or(0, |stats| stats.whole.messages));
         let finished = match end {
             Some(RunError::Control(error)) => Err(error),
             _ => self.finish(sent),
         };
         let local = outcome.clone().err().map(|fault| adapter.fault().unwrap_or(fault));
-        let (remote, rivals) = match (finished, &local) {
+        let (remote, other_clients) = match (finished, &local) {
             // The control connection may have run over the very port that failed.
             (Err(_), Some(fault)) if fault.distance() == 0 => (None, 0),
             (finished, _) => finished?,
@@ -109,7 +109,7 @@ impl ClientSession {
             all_stats.next().ok_or_else(|| ControlError::Protocol("the server reported no result".into()))?;
         Ok(Measurement {
             partial,
-            other_clients: rivals,
+            other_clients: other_clients,
             ..Measurement::new(plan, first, all_stats.next()).without_lost(lost)
         })
     }
@@ -119,8 +119,8 @@ impl ClientSession {
         self.control().send(&Request::Finish { sent })?;
         let deadline = Deadline::of(ANSWER_TIME);
         loop {
-            if let Reply::Finished { fault, rivals } = self.control().receive(deadline)? {
-                return Ok((fault, rivals));
+            if let Reply::Finished { fault, other_clients } = self.control().receive(deadline)? {
+                return Ok((fault, other_clients));
             }
         }
     }
@@ -151,7 +151,7 @@ impl ClientRunControl<'_> {
             self.end = Some(error.into());
             return Err(Fault::Abandoned);
         }
-        let tally = runner.initiate(self)?;
+        let stats = runner.initiate(self)?;
         self.initiating = false;
         if plan.initiates(Role::Server) {
             if plan.direction == Direction::Both && plan.limit.steady.is_some() {
@@ -159,12 +159,12 @@ impl ClientRunControl<'_> {
             }
             runner.serve(self)?;
             if let Err(fault) =
-                runner.verify_count(self.theirs.as_ref().map_or(0, |tally| tally.whole.messages), self)
+                runner.verify_count(self.theirs.as_ref().map_or(0, |stats| stats.whole.messages), self)
             {
                 self.lost = fault.partial_loss().ok_or(fault)?;
             }
         }
-        Ok(tally)
+        Ok(stats)
     }
 
     fn stop_server(&mut self) {
@@ -180,7 +180,7 @@ impl RunControl for ClientRunControl<'_> {
         self.progress.fetch_max(messages, Ordering::Relaxed);
         match self.control.poll(if self.theirs.is_some() { Duration::ZERO } else { idle }) {
             Ok(None | Some(Reply::Started)) => {}
-            Ok(Some(Reply::Sent { tally })) => self.theirs = Some(tally),
+            Ok(Some(Reply::Sent { stats })) => self.theirs = Some(stats),
             Ok(Some(other)) => self.end = Some(unexpected(other)),
             Err(error) => self.end = Some(error.into()),
         }

@@ -192,19 +192,19 @@ impl ServerSession<'_> {
                 .attach(&at)
                 .map(|adapter| Reply::Counters { counters: adapter.counters(self.disclosure) }),
             Request::Probe { probes } => return self.probe(&probes),
-            Request::Setup { at, wiring, plan, client, cm } => {
-                match self.set_up(&at, &wiring, &plan, &client, cm) {
+            Request::Setup { at, params, plan, client, cm } => {
+                match self.set_up(&at, &params, &plan, &client, cm) {
                     Ok(ready) => return self.run(ready, &at, &plan),
                     Err(fault) => Err(fault),
                 }
             }
-            Request::Pipe { at, wiring, client } => {
+            Request::Pipe { at, params, client } => {
                 match (&self.policy.sink, self.proven_adapter(&at, &client)) {
                     (None, _) => Err(Fault::Refused {
                         why: "this is `rdmakit serve`; a stream needs `rdmakit pipe --listen`".into(),
                     }),
                     (Some(sink), Ok(adapter)) => {
-                        return stream::receive(&self.control, sink, adapter, &wiring, &client);
+                        return stream::receive(&self.control, sink, adapter, &params, &client);
                     }
                     (_, Err(fault)) => Err(fault),
                 }
@@ -238,7 +238,7 @@ impl ServerSession<'_> {
         let mut probes: Vec<_> =
             specs.iter().map(|spec| Probe::new(self.adapters.attach(&spec.at)?, spec.size)).collect();
         Probe::connect_all(
-            probes.iter_mut().zip(specs).map(|(probe, spec)| (probe, &spec.client, spec.wiring)),
+            probes.iter_mut().zip(specs).map(|(probe, spec)| (probe, &spec.client, spec.params)),
         );
         let servers =
             probes.iter().map(|probe| probe.as_ref().map(Probe::address).map_err(Clone::clone)).collect();
@@ -273,7 +273,7 @@ impl ServerSession<'_> {
     fn set_up(
         &mut self,
         at: &PortSelection,
-        wiring: &ConnectionParams,
+        params: &ConnectionParams,
         plan: &Plan,
         client: &Address,
         cm: Option<CmEnds>,
@@ -309,8 +309,8 @@ impl ServerSession<'_> {
         }
         // Through librdmacm, traffic goes only to whoever has asked for the connection.
         let adapter = if cm.is_some() { self.adapters.attach(at) } else { self.proven_adapter(at, client) }?;
-        let mut runner = bench::new_runner(adapter.clone(), plan, wiring, Some(client))?;
-        runner.connect(client, wiring)?;
+        let mut runner = bench::new_runner(adapter.clone(), plan, params, Some(client))?;
+        runner.connect(client, params)?;
         Ok(Ready { runner, adapter, awaiting: cm.as_ref().map(CmAcceptor::new).transpose()? })
     }
 
@@ -332,7 +332,9 @@ impl ServerSession<'_> {
             awaiting.map(|awaiting| awaiting.accept(runner.unconnected(), &adapter, given_up)).transpose();
         match early.unwrap_or_else(|| self.next())? {
             Request::Start => self.runs += 1,
-            Request::Finish { .. } => return Ok(Ok(Reply::Finished { fault: routes.err(), rivals: 0 })),
+            Request::Finish { .. } => {
+                return Ok(Ok(Reply::Finished { fault: routes.err(), other_clients: 0 }));
+            }
             _ => return Err(out_of_turn()),
         }
         let registration = self.policy.loads.add(at, plan.mode);
@@ -340,7 +342,7 @@ impl ServerSession<'_> {
             ServerRunControl { session: self, stop: false, initiating: true, finish: None, end: None };
         self.control.send(&Reply::Started)?;
         let outcome = routes.as_ref().map_err(Clone::clone).and_then(|_| control_state.follow(&mut *runner));
-        let rivals = registration.rivals();
+        let other_clients = registration.other_clients();
         drop(registration);
         let ServerRunControl { finish, end, .. } = control_state;
         let fault = match (end, outcome) {
@@ -361,7 +363,7 @@ impl ServerSession<'_> {
                 return Err(out_of_turn());
             }
         }
-        Ok(Ok(Reply::Finished { fault, rivals }))
+        Ok(Ok(Reply::Finished { fault, other_clients }))
     }
 }
 
@@ -377,9 +379,9 @@ struct ServerRunControl<'a> {
 
 impl ServerRunControl<'_> {
     fn follow(&mut self, runner: &mut dyn Runner) -> Result<(), Fault> {
-        if let Some(tally) = runner.initiate(self)? {
+        if let Some(stats) = runner.initiate(self)? {
             // If this send fails, the next poll of the connection ends the run.
-            let _ = self.session.control.send(&Reply::Sent { tally });
+            let _ = self.session.control.send(&Reply::Sent { stats });
         }
         self.initiating = false;
         runner.serve(self)?;

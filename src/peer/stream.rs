@@ -58,15 +58,15 @@ impl ClientSession {
     /// Sends all of `input`, and returns how many bytes that was once the listener has written them all.
     pub fn pipe(&mut self, path: &Path, input: &mut File) -> Result<u64, RunError> {
         let ours = |fault| RunError::Fault(Host::Local, fault);
-        let (adapter, wiring) = (
+        let (adapter, params) = (
             self.adapters.attach(&PortSelection::of(path, Host::Local)).map_err(ours)?,
             ConnectionParams::of(path),
         );
         let mut conduit =
-            ChannelEndpoint::new(adapter.clone(), config(&adapter), &wiring, None).map_err(ours)?;
+            ChannelEndpoint::new(adapter.clone(), config(&adapter), &params, None).map_err(ours)?;
         let server = match self.ask(&Request::Pipe {
             at: PortSelection::of(path, Host::Remote),
-            wiring,
+            params,
             client: conduit.address(),
         })? {
             Reply::Ready { server, .. } => server,
@@ -123,11 +123,11 @@ pub(super) fn receive(
     control: &ControlConnection,
     sink: &Sink,
     adapter: Adapter,
-    wiring: &ConnectionParams,
+    params: &ConnectionParams,
     client: &Address,
 ) -> Result<Result<Reply, Fault>, ControlError> {
     let set_up = || {
-        let mut conduit = ChannelEndpoint::new(adapter.clone(), config(&adapter), wiring, Some(client))?;
+        let mut conduit = ChannelEndpoint::new(adapter.clone(), config(&adapter), params, Some(client))?;
         conduit.connect(client)?;
         let output = sink
             .output
@@ -160,7 +160,7 @@ pub(super) fn receive(
         }
     };
     sink.ended.get_or_init(|| (total, why));
-    fault.map(|fault| Ok(Reply::Finished { fault, rivals: 0 }))
+    fault.map(|fault| Ok(Reply::Finished { fault, other_clients: 0 }))
 }
 
 /// Writes the stream to `output`. Once the client has sent `Finish`, returns whether the stream was whole.

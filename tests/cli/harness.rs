@@ -33,7 +33,7 @@ pub fn alone() -> RwLockWriteGuard<'static, ()> {
 pub fn skip(why: &str) {
     assert!(std::env::var_os("RDMAKIT_NO_SKIP").is_none(), "{why}");
     // Unlike `eprintln!`, this is not captured by the test runner.
-    writeln!(std::io::stderr(), "SKIPPED: {why}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED: {why}\n").as_bytes()).unwrap();
 }
 
 /// The program with these words as arguments, and the tests' key.

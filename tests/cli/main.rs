@@ -15,5 +15,6 @@ mod outputs;
 mod pipe;
 mod released;
 mod serving;
+mod source;
 mod ssh;
 mod verdicts;

@@ -35,16 +35,16 @@ fn loss(judged: &JudgedMeasurement) -> Option<Finding> {
 }
 
 fn remarks(results: &[JudgedMeasurement]) -> Vec<Finding> {
-    let rivals = results
+    let other_clients = results
         .iter()
         .map(|judged| judged.measurement.other_clients)
         .max()
-        .filter(|&rivals| rivals > 0)
-        .map(|rivals| {
-            let clients = if rivals == 1 {
+        .filter(|&other_clients| other_clients > 0)
+        .map(|other_clients| {
+            let clients = if other_clients == 1 {
                 "another client's load".into()
             } else {
-                format!("{rivals} loads of other clients")
+                format!("{other_clients} loads of other clients")
             };
             PORT_SHARED
                 .note(
@@ -70,7 +70,7 @@ fn remarks(results: &[JudgedMeasurement]) -> Vec<Finding> {
                 ),
         )
     });
-    let shared = rivals.or_else(|| port_in_use(results));
+    let shared = other_clients.or_else(|| port_in_use(results));
     [shared, exceeded, host_busy(results), long_link(results)].into_iter().flatten().collect()
 }
 
