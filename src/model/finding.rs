@@ -138,6 +138,19 @@ impl Finding {
         self
     }
 
+    /// Sets the subject from the side: that end of the path, or else the rail, named by the local port.
+    pub fn about_path(self, ends: &Pair<Subject>) -> Self {
+        let subject = match self.side {
+            Side::Local => ends.local.clone(),
+            Side::Remote => ends.remote.clone(),
+            Side::Both | Side::Path => {
+                let port = ends.local.device.as_ref().zip(ends.local.port);
+                Subject { rail: port.map(|(device, port)| format!("{device}/{port}")), ..Subject::default() }
+            }
+        };
+        self.about(subject)
+    }
+
     pub fn evidence(self, line: impl Into<String>) -> Self {
         self.all_evidence([line.into()])
     }

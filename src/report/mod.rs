@@ -35,8 +35,8 @@ use crate::diagnose::speed::JudgedMeasurement;
 use crate::model::fleet::Fleet;
 use crate::model::run::{Fields, Run};
 use crate::model::tuning::{Best, Point, Step, StepRecord};
-use crate::model::{Finding, Outcome, Severity, Target, Verdict};
-use crate::path::Path;
+use crate::model::{Finding, Outcome, Pair, Severity, Subject, Target, Verdict};
+use crate::path::{End, Path};
 use std::process::ExitCode;
 use std::time::UNIX_EPOCH;
 
@@ -54,13 +54,15 @@ pub struct Report {
     run: Run,
     /// These join `run` at the end, when they have decided the verdict and the exit status.
     findings: Vec<Finding>,
+    /// The two ends of the path, once there is one. They are the subjects of findings that name none.
+    ends: Option<Pair<Subject>>,
     has_shown_anything: bool,
 }
 
 impl Report {
     pub fn new(command: &str, style: Style) -> Self {
         let (run, files) = (Run::new(command), Files::default());
-        Self { style, files, run, findings: Vec::new(), has_shown_anything: false }
+        Self { style, files, run, findings: Vec::new(), ends: None, has_shown_anything: false }
     }
 
     pub fn with_files(self, files: Files) -> Self {
@@ -86,6 +88,7 @@ impl Report {
 
     pub fn path(&mut self, path: &Path) {
         self.run.path = Some(records::path(path));
+        self.ends = Some(path.ends.map(End::subject));
         self.show(|| terminal::path(path));
     }
 
@@ -138,13 +141,16 @@ impl Report {
     }
 
     pub fn add(&mut self, findings: impl IntoIterator<Item = Finding>) {
-        self.findings.extend(findings);
+        self.findings.extend(findings.into_iter().map(|finding| match &self.ends {
+            Some(ends) => finding.about_path(ends),
+            None => finding,
+        }));
     }
 
     /// Gives the verdict and writes the files. The gravest findings come first, and those of one severity
     /// stay in the order in which they were added, which is root cause first.
     pub fn finish(self) -> ExitCode {
-        let Self { style, files, mut run, mut findings, has_shown_anything } = self;
+        let Self { style, files, mut run, mut findings, has_shown_anything, .. } = self;
         findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
         let (verdict, outcome) = match findings.first().map(|first| (first.severity, first.kind.outcome)) {
             Some((Severity::Error, outcome)) => (Verdict::Fail, Some(outcome)),
