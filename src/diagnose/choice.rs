@@ -117,8 +117,9 @@ fn explain_no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path
                 name(&host.other())
             );
             IWARP_VS_ROCE.error(Side::Both, summary).fix(
-                "use one protocol on both hosts; an Intel E810 changes with `devlink dev param set DEV name \
-                 enable_roce value true cmode runtime`",
+                "use one protocol on both hosts; on an Intel E810, `devlink dev param set pci/ADDRESS name \
+                 enable_iwarp value false cmode runtime`, then the same with enable_roce and true; that \
+                 interrupts every program on its RDMA device, and cuts it off from iWARP peers",
             )
         }
         NoPath::Transport(host, port) => {
@@ -136,7 +137,9 @@ fn explain_no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path
         NoPath::Inactive(host, port)
             if (port.state, port.link_layer) == (PortState::Init, LinkLayer::Infiniband) =>
         {
-            wording::no_subnet_manager(*host, name(host), port, Some(port.sm_lid.0))
+            let others_managed =
+                views.any(|view| view.inventory.ports.iter().any(UsablePort::has_subnet_manager));
+            wording::no_subnet_manager(*host, name(host), port, Some(port.sm_lid.0), others_managed)
         }
         NoPath::Inactive(host, port) => {
             wording::port_down(*host, name(host), port, port.state, port.netdev())
@@ -164,8 +167,9 @@ fn explain_no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path
                 active.map(move |port| format!("{} {port} is {:?}", name(host), port.link_layer))
             }))
             .fix(
-                "name ports of one kind with -d and --remote-device, or change a port's type with \
-                 `mlxconfig set LINK_TYPE_P1=...`",
+                "name ports of one kind with -d and --remote-device; only if a port is set to the wrong \
+                 kind for its switch, `mlxconfig set LINK_TYPE_P1=...` and a reboot, which interrupts all \
+                 work on that host",
             ),
         NoPath::Partitions => PKEY_MISMATCH
             .error(Side::Both, "the ports share no partition in which one of them is a full member")
@@ -177,8 +181,8 @@ fn explain_no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path
                 members.map(move |port| format!("{} {port} has P_Keys {}", name(host), keys(port)))
             }))
             .fix(
-                "put both ports in one partition, at least one as `full`, in the subnet manager's \
-                 partitions.conf",
+                "if the hosts are meant to talk, add both ports to one partition, at least one as `full`, \
+                 in the subnet manager's partitions.conf",
             ),
         NoPath::GidKinds(slots) => {
             let lacking = unforced.is_none().then(|| port_without_address(slots, views)).flatten();
@@ -399,7 +403,13 @@ pub fn limits(path: &Path, size: u32) -> Vec<Finding> {
     let Some(ceiling) = Ceiling::of(path, size) else { return Vec::new() };
     let narrow = path.ends.each().into_iter().filter_map(|(host, end)| {
         let link = end.port.pcie.as_ref().filter(|link| link.payload_gbps() < ceiling.link_gbps)?;
-        Some(wording::pcie_limited(host, &end.host, &end.port, link, ceiling.link_gbps).about(end.subject()))
+        let finding = super::pcie::limited(
+            (host, &end.host),
+            &end.port,
+            (link, end.port.pcie_cause),
+            ceiling.link_gbps,
+        );
+        Some(finding.about(end.subject()))
     });
     narrow.chain(mtu_small(path, size, ceiling)).collect()
 }
@@ -523,5 +533,7 @@ mod tests {
         path.ends.local.port.pcie =
             Some(crate::model::PcieLink { function: Name::new("0000:01:00.0"), lanes: 8, speed: 8.0 });
         assert_eq!(ids(&limits(&path, 65_536)), [("pcie-link-limited", Severity::Warning, Side::Local)]);
+        path.ends.local.port.pcie_cause = crate::model::PcieCause::Design;
+        assert_eq!(ids(&limits(&path, 65_536)), [("pcie-link-limited", Severity::Note, Side::Local)]);
     }
 }

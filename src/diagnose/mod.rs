@@ -9,10 +9,11 @@ pub mod cm;
 pub mod connect;
 pub mod dead_path;
 pub mod kinds;
+pub mod pcie;
 pub mod remedy;
 pub mod run;
 pub mod speed;
 pub mod traffic;
-mod wording;
+pub mod wording;
 
 pub use remedy::hosts_to_pull;

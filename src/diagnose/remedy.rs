@@ -4,7 +4,7 @@
 //! finding's id and from validated names.
 
 use super::kinds::*;
-use super::wording::{CHECK_CABLING, RAISE_MEMLOCK, WHEN_IDLE};
+use super::wording::{CHECK_CABLING, RAISE_MEMLOCK, WHEN_IDLE, subnet_manager_fix};
 use crate::model::fleet::Fleet;
 use crate::model::{Kind, Subject, hostlist};
 use crate::name::Name;
@@ -50,8 +50,7 @@ pub fn fix_for(kind: &Kind, subject: &Subject) -> Option<String> {
     } else if is(&[&ROUTE_MISSING]) {
         format!("{on}: add a route to the other host's RDMA address that leaves by the interface of {port}")
     } else if is(&[&NO_SUBNET_MANAGER]) {
-        "start a subnet manager on this fabric: `systemctl start opensm` on a host, or enable the switch's"
-            .into()
+        subnet_manager_fix(false).into()
     } else if is(&[&NEIGHBOUR_UNRESOLVED, &RAILS_NOT_CONNECTED]) {
         format!(
             "{on}: see that {port} is cabled to its rail's switch, in the right VLAN, with that rail's \
@@ -73,7 +72,9 @@ pub fn fix_for(kind: &Kind, subject: &Subject) -> Option<String> {
     } else if is(&[&LOSSY_FABRIC, &FABRIC_PATH_COLLISION]) {
         "look for drops on the switch ports on the way, and at PFC and ECN for this traffic class".into()
     } else if is(&[&PKEY_MISMATCH]) {
-        "have the subnet manager put both ports in one partition, at least one as a full member".into()
+        "if the hosts are meant to talk, have the subnet manager add both ports to one partition, at least \
+         one as a full member"
+            .into()
     } else if is(&[&GID_WRONG_KIND, &GID_INDEX_EMPTY, &GID_INDEX_DIFFERS, &GID_INDEX_DRIFT]) {
         format!("leave out -x, so that each host chooses its GID; {on}, `rdmakit devices` lists the GIDs")
     } else if is(&[&LINK_LAYER_MISMATCH, &IWARP_VS_ROCE, &WRONG_DEVICE_CHOSEN, &NO_SUCH_DEVICE]) {

@@ -49,10 +49,7 @@ pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
         Fault::DeviceGone { .. } | Fault::DeviceFatal => ADAPTER_FAULT
             .error(host, format!("{} on {name} failed or was removed during the test", port.device))
             .evidence(fault.to_string())
-            .fix(
-                "read the driver's messages in `dmesg`; if nobody unloaded it, power-cycle the host and \
-                 update the firmware",
-            ),
+            .fix(wording::RESET_ADAPTER),
         Fault::NoCm => super::cm::module_missing(path, host),
         Fault::Cm { .. } => super::cm::failed(path, host, fault),
         Fault::Stream { .. } => STREAM_FAILED

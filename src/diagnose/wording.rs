@@ -3,16 +3,19 @@
 use super::kinds::*;
 use crate::host::GidSlot;
 use crate::host::net::is_link_local;
-use crate::model::{Finding, Host, PcieLink};
+use crate::model::{Finding, Host};
 use crate::name::Name;
 use crate::path;
-use crate::units::figure;
 use rdmakit_verbs::{GidType, Mtu, PortState};
 use std::fmt::Display;
 
 pub const RAISE_MEMLOCK: &str = "`ulimit -l unlimited`, after `* - memlock unlimited` in \
                                  /etc/security/limits.conf and a new login; for a service \
-                                 `LimitMEMLOCK=infinity`, for a container `--ulimit memlock=-1`";
+                                 `LimitMEMLOCK=infinity`, for a container `--ulimit memlock=-1`, under \
+                                 Slurm `srun --propagate=NONE` with that setting for slurmd";
+pub const RESET_ADAPTER: &str = "read the driver's messages in `dmesg`; unless somebody unloaded the \
+                                 driver, drain and power-cycle the host, which interrupts all work on it; \
+                                 if it recurs, reseat the card and update its firmware";
 pub const CHECK_CABLING: &str = "check the cable, the switch port, and that both ends agree on speed and FEC";
 pub const WHEN_IDLE: &str = "run it again when no other program uses the port";
 pub const V1_DRAWBACKS: &str = "crosses no router, has no ECN, and uses one member of a bond";
@@ -24,12 +27,35 @@ pub fn describe(slot: &GidSlot) -> String {
     format!("GID {} is {ip}{netdev} ({}{scope})", slot.index, path::protocol(slot.gid_type))
 }
 
-pub fn no_subnet_manager(host: Host, name: &Name, port: impl Display, sm_lid: Option<u16>) -> Finding {
+/// The fix for a port that waits for a subnet manager. A second manager can take over a fabric and undo its
+/// partitions, so starting one is never advised if `others_managed` says that other ports are active.
+pub fn subnet_manager_fix(others_managed: bool) -> &'static str {
+    match others_managed {
+        true => {
+            "other ports have a subnet manager: read its log (/var/log/opensm.log) for why it leaves this \
+             one out, and check the switch port; if this port is on a fabric of its own, ask whether that \
+             has a manager"
+        }
+        false => {
+            "run `sminfo` on an active port of this fabric, if any host has one, and if a manager answers, \
+             read its log; only if the fabric is yours and has none, `systemctl start opensm` on one host, \
+             since a second manager can take over and undo the partitions"
+        }
+    }
+}
+
+pub fn no_subnet_manager(
+    host: Host,
+    name: &Name,
+    port: impl Display,
+    sm_lid: Option<u16>,
+    others_managed: bool,
+) -> Finding {
     let manager = sm_lid.map(|lid| format!(", and its subnet manager's LID is {lid}")).unwrap_or_default();
     NO_SUBNET_MANAGER
         .error(host, format!("{port} on {name} has a link, but no subnet manager has configured it"))
         .evidence(format!("the port's state is Init{manager}"))
-        .fix("start one on this fabric: `systemctl start opensm` on a host, or enable the switch's")
+        .fix(subnet_manager_fix(others_managed))
 }
 
 pub fn port_down(
@@ -48,22 +74,6 @@ pub fn port_down(
             }
             None => CHECK_CABLING.into(),
         })
-}
-
-/// `link_gbps` is the payload that the cable could carry.
-pub fn pcie_limited(host: Host, name: &Name, port: impl Display, link: &PcieLink, link_gbps: f64) -> Finding {
-    let (held, free) = (figure(link.payload_gbps()), figure(link_gbps));
-    PCIE_LINK_LIMITED
-        .warning(
-            host,
-            format!("PCIe holds {port} on {name} to {held} Gb/s, of the {free} that the link could carry"),
-        )
-        .evidence(format!("{} runs at {link}", link.function))
-        .fix(format!(
-            "compare LnkCap and LnkSta in `lspci -vvs {}`; reseat the card, move it to a wider slot, or \
-             correct the slot's BIOS setting",
-            link.function
-        ))
 }
 
 /// An Ethernet MTU with room for RoCE's headers around `mtu`.

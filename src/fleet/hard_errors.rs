@@ -3,6 +3,7 @@
 use super::matrix::{PairResult, RailResults};
 use super::{Member, folded};
 use crate::diagnose::kinds::{ADAPTER_FAULT, DATA_CORRUPTION};
+use crate::diagnose::wording::RESET_ADAPTER;
 use crate::model::fleet::Culprit;
 use crate::model::{Finding, FindingRecord, Kind, Side};
 use std::collections::BTreeSet;
@@ -24,12 +25,7 @@ pub(super) fn findings(
             "trust no RDMA traffic between them; run `rdmakit bw --verify` on each alone to see whether it \
              is a host's memory or adapter",
         ),
-        (
-            &ADAPTER_FAULT,
-            "lost an adapter during a test",
-            "read the driver's messages in `dmesg` there; if nobody unloaded it, power-cycle the host and \
-             update the firmware",
-        ),
+        (&ADAPTER_FAULT, "lost an adapter during a test", RESET_ADAPTER),
     ];
     let add_culprit = |(kind, what, fix): (&'static Kind, &str, &str)| {
         let unreported = matrix.causes.keys().filter(|&&index| !already_reported(index, kind.id));

@@ -4,9 +4,11 @@ use crate::model::Target;
 use crate::model::hostlist::{self, MOST_HOSTS};
 
 /// The variables for rank and size, innermost launcher first: mpirun and torchrun inherit Slurm's.
-const LAUNCHERS: [(&str, &str); 5] = [
+/// Kubeflow's RANK counts pods and its WORLD_SIZE processes, so its PET variables come before those.
+const LAUNCHERS: [(&str, &str); 6] = [
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
+    ("PET_NODE_RANK", "PET_NNODES"),
     ("RANK", "WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
@@ -28,7 +30,14 @@ pub struct RankInfo {
 
 /// `None` if no launcher started this process.
 pub fn rank_info(variable: impl Fn(&str) -> Option<String>) -> Result<Option<RankInfo>, String> {
-    let get = |name: &str| variable(name).filter(|value| !value.is_empty());
+    let given = |name: &str| variable(name).filter(|value| !value.is_empty());
+    let get = |name: &str| match name {
+        // torchrun has read the PET variables, and numbers the processes that it starts by itself.
+        "PET_NNODES" if given("TORCHELASTIC_RUN_ID").is_some() => None,
+        "PET_NNODES" => given(name).map(|nodes| elastic_pod_count(&nodes, given).unwrap_or(nodes)),
+        "MASTER_ADDR" | "MASTER_PORT" => given(name).or_else(|| given(&format!("PET_{name}"))),
+        _ => given(name),
+    };
     let Some((rank_name, size_name)) =
         LAUNCHERS.into_iter().find(|(rank, size)| get(rank).and(get(size)).is_some())
     else {
@@ -50,7 +59,7 @@ pub fn rank_info(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Ran
     let all_here =
         ["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"].iter().any(|name| get(name) == get(size_name));
     // Under other launchers MASTER_ADDR is left over from a training job, and need not be their rank 0.
-    let coordinator = match get("MASTER_ADDR").filter(|_| rank_name == "RANK") {
+    let coordinator = match get("MASTER_ADDR").filter(|_| ["RANK", "PET_NODE_RANK"].contains(&rank_name)) {
         Some(address) => {
             let target: Target = address.parse().map_err(|why| format!("MASTER_ADDR: {why}"))?;
             // torchrun's own store listens on MASTER_PORT.
@@ -72,6 +81,16 @@ pub fn rank_info(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Ran
         nodes: step.into_iter().map(|target| target.host).collect(),
         coordinator,
     }))
+}
+
+/// How many pods an elastic job has now, if `nodes` is such a job's `MIN:MAX`.
+fn elastic_pod_count(nodes: &str, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
+    let (least, most) = nodes.split_once(':')?;
+    let number = |name| variable(name)?.parse::<u32>().ok();
+    // For `auto` and other words, Kubeflow counts one process in each pod.
+    let pods =
+        number("WORLD_SIZE").and_then(|size| size.checked_div(number("PET_NPROC_PER_NODE").unwrap_or(1)));
+    pods.map(|pods| pods.to_string()).or((least == most).then(|| most.into()))
 }
 
 #[cfg(test)]
@@ -105,6 +124,20 @@ mod tests {
             assert_eq!(rank_info(&variables).unwrap().unwrap(), expected, "{variables}");
         }
         assert_eq!(rank_info("RANK=1"), Ok(None));
+    }
+
+    #[test]
+    fn kubeflow_has_a_rank_for_each_pod() {
+        let pod = "RANK=1 WORLD_SIZE=16 PET_NODE_RANK=1 PET_NPROC_PER_NODE=8 MASTER_ADDR=m MASTER_PORT=23";
+        for (variables, expected) in [
+            (format!("{pod} PET_NNODES=2"), r#"1/2 Some(("m", Some(23)))"#),
+            (format!("{pod} PET_NNODES=1:4"), r#"1/2 Some(("m", Some(23)))"#),
+            (format!("{pod} PET_NNODES=2 TORCHELASTIC_RUN_ID=x"), r#"1/16 Some(("m", None))"#),
+            ("PET_NODE_RANK=2 PET_NNODES=3:3 PET_MASTER_ADDR=m".into(), r#"2/3 Some(("m", None))"#),
+        ] {
+            assert_eq!(rank_info(&variables).unwrap().unwrap(), expected, "{variables}");
+        }
+        assert!(rank_info("PET_NODE_RANK=0 PET_NNODES=1:4").unwrap_err().contains("PET_NNODES is `1:4`"));
     }
 
     #[test]

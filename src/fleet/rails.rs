@@ -27,8 +27,9 @@ impl RailFilter {
         self.pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT)
     }
 
+    /// A management device leads to no other host, so it is allowed only if it is named.
     pub(super) fn allows(&self, port: &UsablePort) -> bool {
-        self.pick.device.as_ref().is_none_or(|device| *device == port.device)
+        self.pick.device.as_ref().map_or(!port.management, |device| *device == port.device)
             && self.pick.port.is_none_or(|number| number == port.number)
     }
 }
@@ -126,7 +127,9 @@ fn by_name(members: &[Member], filter: &RailFilter) -> Vec<(String, Vec<Option<P
     counts.sort_unstable();
     let mut uses: BTreeMap<String, usize> = BTreeMap::new();
     spare.iter().flatten().for_each(|port| *uses.entry(port.to_string()).or_default() += 1);
-    let named = |member, name: &str| ports(member).iter().find(|port| port.to_string() == name);
+    let named = |member, name: &str| {
+        ports(member).iter().find(|port| port.to_string() == name && filter.allows(port))
+    };
     let is_rail = |name: &str, uses: usize| {
         let known = members.iter().filter(|member| named(member, name).is_some()).count();
         2 * uses > counts.len() || 2 * uses == counts.len() && known > uses
@@ -184,6 +187,20 @@ mod tests {
         assert_eq!(rails(&["a b", "b"], &any), ["b b", "a -"]);
         assert_eq!(rails(&["a b", "a !b"], &any), ["a a", "b b"]);
         assert_eq!(rails(&["a !b", "a !b", "a b"], &any), ["a a a"]);
+    }
+
+    #[test]
+    fn a_management_device_is_on_a_rail_only_if_it_is_named() {
+        let mut members: Vec<_> = (0..3).map(|index| member(index, "a b")).collect();
+        let mut rails_after_marking = |member: usize, filter: &RailFilter| {
+            members[member].host_ports.as_mut().unwrap().ports[0].management = true;
+            let on_rail = |rail: &Rail| format!("{} {}", rail.name, rail.picks.iter().flatten().count());
+            find(&members, filter).iter().map(on_rail).collect::<Vec<_>>()
+        };
+        assert_eq!(rails_after_marking(0, &RailFilter::default()), ["a/1 2", "b/1 3"]);
+        assert_eq!(rails_after_marking(1, &RailFilter::default()), ["b/1 3"]);
+        let pick = PortFilter { device: Some(Name::new("a")), ..PortFilter::default() };
+        assert_eq!(rails_after_marking(2, &RailFilter { pick, ..RailFilter::default() }), ["a/1 3"]);
     }
 
     #[test]

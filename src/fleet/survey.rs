@@ -4,6 +4,7 @@ use super::matrix::RailResults;
 use super::rails::{self, RailFilter};
 use super::{Member, folded};
 use crate::diagnose::kinds::*;
+use crate::diagnose::{pcie, wording};
 use crate::host::DeviceKind;
 use crate::host::inventory::UsablePort;
 use crate::model::{Finding, Severity, Side, fleet};
@@ -84,8 +85,8 @@ impl ValueCounts {
 
 /// Reports PCIe links that carry less than their ports. Such a link lowers the ceiling, so no figure shows
 /// it.
-pub(super) fn narrow_pcie(members: &[Member], matrices: &[RailResults]) -> Option<Finding> {
-    let mut narrow = ValueCounts::default();
+pub(super) fn narrow_pcie(members: &[Member], matrices: &[RailResults]) -> Vec<Finding> {
+    let [mut faulty, mut by_design] = <[ValueCounts; 2]>::default();
     for (matrix, member) in
         matrices.iter().flat_map(|matrix| (0..members.len()).map(move |member| (matrix, member)))
     {
@@ -94,6 +95,8 @@ pub(super) fn narrow_pcie(members: &[Member], matrices: &[RailResults]) -> Optio
             continue;
         };
         if let Some(link) = port.pcie.as_ref().filter(|link| link.payload_gbps() < free) {
+            let narrow =
+                if pcie::severity(port.pcie_cause) == Severity::Note { &mut by_design } else { &mut faulty };
             narrow.add(
                 format!(
                     "{port} has {link}, which carries {} of {} Gb/s",
@@ -104,11 +107,18 @@ pub(super) fn narrow_pcie(members: &[Member], matrices: &[RailResults]) -> Optio
             );
         }
     }
-    narrow.finding(members, |hosts| {
+    let summary = |hosts| format!("PCIe holds ports of {hosts} below what their links could carry");
+    let faulty = faulty.finding(members, |hosts| {
         PCIE_LINK_LIMITED
-            .warning(Side::Remote, format!("PCIe holds ports of {hosts} below what their links could carry"))
+            .warning(Side::Remote, summary(hosts))
             .fix("run `rdmakit doctor` on one of them, which shows what the card and its slot can do")
-    })
+    });
+    let by_design = by_design.finding(members, |hosts| {
+        PCIE_LINK_LIMITED
+            .note(Side::Remote, summary(hosts))
+            .fix("none needed; that is the best that this hardware can do")
+    });
+    faulty.into_iter().chain(by_design).collect()
 }
 
 /// Reports the ports that are on no rail, such as one that most hosts have lost, unless the user chose the
@@ -128,7 +138,7 @@ pub(super) fn untested_ports(
             .for_each(|port| active.add(port.to_string(), index));
         // With no rail at all, the diagnosis has said why.
         let Some(host_ports) = member.host_ports.as_ref().filter(|_| !tested.is_empty()) else { continue };
-        let counts = |port: &&UsablePort| filter.allows(port) && !port.management;
+        let counts = |port: &&UsablePort| filter.allows(port);
         for port in host_ports.ports.iter().filter(is_left_out).filter(counts) {
             match (port.state, port.link_layer) {
                 (PortState::Active | PortState::Unknown, _) => {}
@@ -138,6 +148,7 @@ pub(super) fn untested_ports(
             }
         }
     }
+    let others_managed = members.iter().flat_map(rails::ports).any(UsablePort::has_subnet_manager);
     let findings = [
         unmanaged.finding(members, |hosts| {
             NO_SUBNET_MANAGER
@@ -148,7 +159,7 @@ pub(super) fn untested_ports(
                          tested"
                     ),
                 )
-                .fix("start one on that fabric: `systemctl start opensm` on a host, or enable the switch's")
+                .fix(wording::subnet_manager_fix(others_managed))
         }),
         down.finding(members, |hosts| {
             PORT_DOWN

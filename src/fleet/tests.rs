@@ -8,7 +8,7 @@ use crate::diagnose::hosts_to_pull;
 use crate::diagnose::kinds::*;
 use crate::host::inventory::Inventory;
 use crate::model::fleet::State;
-use crate::model::{Severity, Verdict};
+use crate::model::{PcieCause, Severity, Verdict};
 use crate::path::fixtures::roce;
 use rdmakit_verbs::{LinkLayer, Mtu, PortState};
 use std::collections::HashSet;
@@ -523,7 +523,7 @@ fn a_rail_that_every_host_has_lost_is_no_pass() {
 
 #[test]
 fn narrow_pcie_links_on_every_host_are_one_warning() {
-    let with = |lanes| {
+    let with = |lanes, cause| {
         let mut setup = fleet(4, "a b");
         for port in setup
             .members
@@ -532,11 +532,16 @@ fn narrow_pcie_links_on_every_host_are_one_warning() {
             .flat_map(|host_ports| &mut host_ports.ports)
         {
             port.pcie = Some(crate::model::PcieLink { function: Name::new("f"), lanes, speed: 8.0 });
+            port.pcie_cause = cause;
         }
         setup.run(&|_| 1.0)
     };
-    assert_eq!(with(16).1, []);
-    let (fleet, findings) = with(8);
+    assert_eq!(with(16, PcieCause::Unknown).1, []);
+    assert_eq!(
+        with(8, PcieCause::Design).1.iter().map(|one| one.severity).collect::<Vec<_>>(),
+        [Severity::Note]
+    );
+    let (fleet, findings) = with(8, PcieCause::Unknown);
     let [narrow] = &findings[..] else { panic!("{findings:?}") };
     assert_eq!((narrow.kind, narrow.severity), (&PCIE_LINK_LIMITED, Severity::Warning));
     assert_eq!(narrow.evidence[0], "a/1 has x8 at 8 GT/s, which carries 57.6 of 92.6 Gb/s: n[0-3]");

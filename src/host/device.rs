@@ -1,11 +1,13 @@
 //! An RDMA device, and the PCI function behind it. These types are saved in snapshots, so add fields with
 //! defaults, and never rename, remove or retype one. `None` means unknown, never absent.
 
-use super::Port;
 use super::bounded::{MOST_PORTS, at_most};
-use crate::model::PcieLink;
+use super::{Devlink, Port};
+use crate::model::{PcieCause, PcieLink};
 use crate::name::Name;
 use serde::{Deserialize, Serialize};
+
+pub(super) const MELLANOX: u16 = 0x15b3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -133,9 +135,29 @@ pub struct Function {
     /// The card, and each bridge above it up to the root port.
     #[serde(default, deserialize_with = "at_most::<16, _, _>")]
     pub hops: Vec<Hop>,
+    /// The adapter's embedded switch is in switchdev mode.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub switchdev: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub devlink: Option<Devlink>,
 }
 
 impl Function {
+    /// A guest sees no physical function, so there only the product id tells.
+    pub fn is_virtual(&self) -> bool {
+        const CONNECTX_VFS: [u16; 8] = [0x1004, 0x1012, 0x1014, 0x1016, 0x1018, 0x101a, 0x101c, 0x101e];
+        self.parent.is_some()
+            || self.vendor == Some(MELLANOX) && self.product.is_some_and(|id| CONNECTX_VFS.contains(&id))
+    }
+
+    /// Why the narrowest link is no faster.
+    pub fn pcie_cause(&self) -> PcieCause {
+        let Some(link) = self.narrowest_link() else { return PcieCause::Unknown };
+        // A switch is two hops, so from the card upwards each pair of hops is the two ends of one link.
+        let ends = self.hops.chunks(2).find(|ends| ends.iter().any(|end| end.address == link.function));
+        let best = |end: usize| ends?.get(end)?.best_link.as_ref();
+        PcieCause::of(link, best(0), best(1))
+    }
     pub fn narrowest_link(&self) -> Option<&PcieLink> {
         let links = self.hops.iter().filter_map(|hop| hop.link.as_ref());
         links.min_by(|a, b| a.payload_gbps().total_cmp(&b.payload_gbps()))
@@ -150,4 +172,16 @@ pub struct Hop {
     pub best_link: Option<PcieLink>,
     /// Whether ACS sends traffic between the devices below this bridge up to the root complex.
     pub redirects: Option<bool>,
+    /// Set if the hop has counted any error.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub errors: Option<PcieErrors>,
+}
+
+/// What PCIe's Advanced Error Reporting (AER) has counted on one function since boot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PcieErrors {
+    pub corrected: u64,
+    pub nonfatal: u64,
+    pub fatal: u64,
 }

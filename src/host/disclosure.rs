@@ -83,7 +83,9 @@ fn rdma_only(mut snapshot: Snapshot) -> Snapshot {
     system.modules.retain(|name, _| !name.as_str().starts_with("nv"));
     // The kernel's own modules may carry the kernel's version.
     system.modules.values_mut().for_each(|module| module.version = None);
+    system.slurm_job = false;
     snapshot.gpus.clear();
+    snapshot.data_direct.clear();
     snapshot.routes.clear();
     snapshot.library.iter_mut().for_each(|library| library.path = None);
     for quota in snapshot.devices.iter_mut().filter_map(|device| device.exhausted.as_mut()) {

@@ -24,6 +24,7 @@ pub(super) const FAMILIES: &[DriverFamily] = &[
     family(&["mlx4_core"], "mlx4_ib", "mlx4"),
     family(&["ice", "i40e", "idpf"], "irdma", "irdma"),
     family(&["bnxt_en"], "bnxt_re", "bnxt_re"),
+    family(&["ionic"], "ionic_rdma", "ionic"),
     family(&["qede"], "qedr", "qedr"),
     family(&["cxgb4"], "iw_cxgb4", "cxgb4"),
     family(&["hns3"], "hns_roce_hw_v2", "hns"),

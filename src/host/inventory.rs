@@ -4,8 +4,8 @@
 use super::reader::{self, Depth};
 use super::timeout::DEVICE_TIMEOUT;
 use super::tree::Node;
-use super::{Device, DeviceKind, GidSlot, Limits, Port, VerbsAccess, net};
-use crate::model::{PcieLink, Subject};
+use super::{Device, DeviceKind, Function, GidSlot, Limits, Port, VerbsAccess, net};
+use crate::model::{PcieCause, PcieLink, Subject};
 use crate::name::Name;
 use rdmakit_verbs::{Context, GidType, Lid, LinkLayer, Mtu, PortState, SoftConfig, Transport};
 use serde::{Deserialize, Serialize};
@@ -51,6 +51,8 @@ pub struct UsablePort {
     pub limits: Limits,
     /// The slowest PCIe link between the card and the CPU.
     pub pcie: Option<PcieLink>,
+    #[serde(default, skip_serializing_if = "PcieCause::is_unknown")]
+    pub pcie_cause: PcieCause,
     /// The device manages a fabric or a switch. It carries no data and needs no subnet manager.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub management: bool,
@@ -80,6 +82,7 @@ impl UsablePort {
             addresses: opened.addresses,
             limits: opened.limits,
             pcie: device.pcie_link(virtual_machine).cloned(),
+            pcie_cause: device.function.as_ref().map_or(PcieCause::Unknown, Function::pcie_cause),
             management: device.management,
             firmware: device.firmware.clone(),
         })
@@ -102,6 +105,11 @@ impl UsablePort {
 
     pub fn is_roce(&self) -> bool {
         self.transport == Transport::Infiniband && self.link_layer == LinkLayer::Ethernet
+    }
+
+    /// Whether this is an InfiniBand port for data that a subnet manager has made active.
+    pub fn has_subnet_manager(&self) -> bool {
+        (self.link_layer, self.state) == (LinkLayer::Infiniband, PortState::Active) && !self.management
     }
 
     /// Whether this is a RoCE port with only link-local GIDs, as when its interface has no IP address.

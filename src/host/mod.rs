@@ -26,9 +26,10 @@ pub mod snapshot;
 mod timeout;
 pub mod tree;
 
-pub use device::{Device, DeviceKind, Function, NodeAccess, Quota, Uverbs, VerbsAccess};
+pub use device::{Device, DeviceKind, Function, NodeAccess, PcieErrors, Quota, Uverbs, VerbsAccess};
 pub use disclosure::Disclosure;
 pub use drivers::DriverFamily;
+pub use netlink::devlink::{ConfigMode, Devlink, HealthReporter, Switch};
 pub use port::{GidSlot, Limits, Port};
 pub use reader::{any_sign_of_rdma, kind_of};
 

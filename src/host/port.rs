@@ -32,6 +32,9 @@ pub struct Port {
     pub gids_read: bool,
     #[serde(deserialize_with = "at_most::<256, _, _>")]
     pub gids: Vec<GidSlot>,
+    /// The GID table has no slots at all, as when RoCE is switched off. Empty slots are another matter.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub no_gid_slots: bool,
     /// The link's error counters since they were last reset, without those at 0.
     pub errors: BTreeMap<Name, u64>,
     /// Set if verbs opened the device. Snapshots leave it out, since only a test needs it.

@@ -3,7 +3,9 @@
 
 use super::{Findings, Job, JobSpec, describe};
 use crate::diagnose;
-use crate::diagnose::kinds::{NO_RDMA_DEVICE, SERVER_LIMIT, UNSUPPORTED};
+use crate::diagnose::kinds::{
+    ADAPTER_FAULT, NO_RDMA_DEVICE, ROCE_DISABLED, SERVER_LIMIT, UNSUPPORTED, VF_NOT_PROVISIONED,
+};
 use crate::host::inventory::{Inventory, SOFT};
 use crate::host::tree::Node;
 use crate::model::{Finding, Pair, Severity, Side};
@@ -81,19 +83,29 @@ fn no_path(
             return gaps;
         }
     }
+    let cause = cause_on_host(session, why);
     let mut passes = |path: &Path| {
         session
             .probe(&[(path, SMALL_PROBE)])
             .is_ok_and(|results| results.iter().any(|result| result.local.fault.is_none()))
     };
     let tried = unforced.map(|path| (path, matches!(why, NoPath::GidKinds(_)) && passes(path)));
-    let mut findings = vec![diagnose::choice::no_path(why, views, tried)];
+    let mut findings = vec![cause.unwrap_or_else(|| diagnose::choice::no_path(why, views, tried))];
     if let NoPath::Inactive(host, _) = why {
         let other = candidates(&without_picks(views), (0, 0)).ok().map(|mut found| found.paths.remove(0));
         findings
             .extend(other.filter(passes).map(|path| diagnose::choice::another_device_works(*host, &path)));
     }
     findings
+}
+
+/// Why a port is down or has no GID, where only its host's audit can tell that from a cable or an address.
+fn cause_on_host(session: &ClientSession, why: &NoPath) -> Option<Finding> {
+    let (NoPath::Inactive(host, port) | NoPath::NoGid(host, port)) = why else { return None };
+    let snapshots = session.snapshots().ok()?;
+    let findings = diagnose::audit::audit(&snapshots[*host], *host, Some((&port.device, port.number)));
+    let kinds = [&ADAPTER_FAULT, &ROCE_DISABLED, &VF_NOT_PROVISIONED];
+    findings.into_iter().find(|finding| finding.severity == Severity::Error && kinds.contains(&finding.kind))
 }
 
 /// This host's ports, the port filters with their defaults filled in, and a warning if soft stands in

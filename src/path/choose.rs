@@ -145,6 +145,8 @@ fn candidates_over(transport: Transport, views: &Pair<HostView>) -> Result<Candi
 fn options(host: Host, view: &HostView, transport: Transport) -> Result<Vec<Choice<'_>>, NoPath> {
     let pick = &view.pick;
     let mut ports: Vec<&UsablePort> = view.inventory.ports.iter().collect();
+    // A management device leads to no other host, so it is tested only if it is named.
+    ports.retain(|port| !port.management || pick.device.is_some());
     // The likeliest port comes first, so that an error names the one that the user has in mind.
     ports.sort_by_key(|port| {
         let unaddressed = port.gids.iter().all(|slot| is_link_local(slot.gid.ip()));

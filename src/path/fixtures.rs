@@ -48,6 +48,7 @@ pub fn roce(device: &str, id: u8, addresses: &[&str]) -> UsablePort {
         addresses: Vec::new(),
         limits: Limits { queue_depth: 32_768, cq_entries: 1 << 22, message_size: 1 << 30, atomics: true },
         pcie: None,
+        pcie_cause: Default::default(),
         management: false,
         firmware: None,
     }

@@ -167,6 +167,20 @@ fn librdmacm_gets_the_ports_that_have_addresses() {
 }
 
 #[test]
+fn a_management_device_is_taken_only_if_it_is_named() {
+    let host = |name, control, lid| {
+        let manager = UsablePort { management: true, ..infiniband("mlx5_0", lid, 7) };
+        let down = UsablePort { state: PortState::Down, ..infiniband("mlx5_4", lid + 1, 7) };
+        view(name, control, vec![manager, down])
+    };
+    let mut views = Pair { local: host("a", "::1", 1), remote: host("b", "::2", 3) };
+    assert!(matches!(candidates(&views), Err(NoPath::Inactive(_, port)) if !port.management));
+    (views.local.pick.device, views.remote.pick.device) =
+        (Some(Name::new("mlx5_0")), Some(Name::new("mlx5_0")));
+    assert_eq!(chosen(&views), on(("mlx5_0", 0), ("mlx5_0", 0)));
+}
+
+#[test]
 fn the_partition_is_the_one_that_the_channel_takes() {
     let (ours, theirs) = (vec![(0, 0x8002), (1, 0x8005)], vec![(0, 0x8002), (4, 0x0005)]);
     let host = |name, control, lid, pkeys: &Vec<_>| {

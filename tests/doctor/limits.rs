@@ -203,7 +203,8 @@ fn gpu_memory_unregistrable() {
         "proc/driver/nvidia/version",
         "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  560.1",
     )
-    .finds(&[]);
+    .finds(&["note gpu-memory-unregistrable"])
+    .saying("dma-buf works");
     tree.write("proc/sys/kernel/osrelease", "5.4.0-200")
         .finds(&["note gpu-memory-unregistrable"])
         .saying("5.12");

@@ -1,5 +1,6 @@
 //! `doctor` and `devices`, on trees that the tests build and on the test adapter.
 
+mod adapters;
 mod chain;
 mod devices;
 mod files;

@@ -49,7 +49,10 @@ fn node(audit: &Audit, device: &Device, uverbs: &Uverbs) -> Option<Finding> {
             .evidence(format!(
                 "its mode is {mode:04o} and its owner is user {owner}; rdma-core's udev rule gives it 0666"
             ))
-            .fix(format!("`chmod 666 {path}`, and restore that rule so that it lasts")),
+            .fix(format!(
+                "unless access is restricted on purpose: `chmod 666 {path}`, and restore that rule so that \
+                 it lasts"
+            )),
         NodeAccess::Refused { errno: errno @ (libc::EACCES | libc::EPERM), mode, .. } => denied()
             .evidence(format!(
                 "its mode is {mode:04o}, and opening it gives: {}",
@@ -131,7 +134,7 @@ fn provider(audit: &Audit, device: &Device, library: &Library) -> Finding {
         .error(audit.side, format!("libibverbs on {host} has no provider for {name}"))
         .all_evidence([omitted, why])
         .fix(
-            "install or reinstall ibverbs-providers (Debian, Ubuntu) or libibverbs (RHEL), inside the \
-             container if this is one",
+            "install or reinstall ibverbs-providers (Debian, Ubuntu) or libibverbs (RHEL), from the \
+             vendor's stack if libibverbs is from there, and inside the container if this is one",
         )
 }

@@ -1,15 +1,13 @@
-//! Audit rules for the adapter card and its PCIe link: a dead card, fatal errors, and too little bandwidth.
+//! Audit rules for the adapter card and its PCIe link: a dead card, and too little bandwidth.
 
-use super::{Audit, DevicePort, list};
+use super::{Audit, DevicePort, health, list};
 use crate::diagnose::kinds::*;
-use crate::diagnose::wording;
+use crate::diagnose::pcie;
+use crate::diagnose::wording::RESET_ADAPTER;
 use crate::host::{Device, Function};
-use crate::model::{Finding, PcieLink};
+use crate::model::{Finding, PcieCause, PcieLink, Severity};
 use crate::units::figure;
-use rdmakit_verbs::Mtu;
-
-const RESET_ADAPTER: &str = "read the driver's messages in `dmesg`; power-cycle the host, and if it recurs, \
-                             reseat the card and update its firmware";
+use rdmakit_verbs::{Mtu, PortState};
 
 pub(super) fn off_the_bus(audit: &Audit, function: &Function) -> Finding {
     let summary =
@@ -31,23 +29,19 @@ pub(super) fn dead(audit: &Audit, device: &Device) -> Option<Finding> {
             ADAPTER_FAULT.error(audit.side, summary).fix(format!("if it does so again, {RESET_ADAPTER}")),
         );
     }
-    Some(off_the_bus(audit, device.function.as_ref().filter(|function| function.off_the_bus)?))
+    let function = device.function.as_ref()?;
+    if function.off_the_bus {
+        return Some(off_the_bus(audit, function));
+    }
+    // A reporter can stay in the error state after a reload has brought the ports back.
+    let is_up = device.ports.iter().any(|port| port.state == Some(PortState::Active));
+    health::firmware_stopped(audit, function).filter(|_| !is_up)
 }
 
 pub(super) fn pcie_bandwidth(audit: &Audit, target: DevicePort) -> Option<Finding> {
     let (function, link) =
         (target.function()?, target.device.pcie_link(audit.snapshot.system.virtual_machine)?);
     narrow(audit, target, function, link).or_else(|| shared(audit, target, function, link))
-}
-
-/// Correctable errors are not reported: some are normal, and their count does not say when they happened.
-pub(super) fn fatal_errors(audit: &Audit, target: DevicePort) -> Option<Finding> {
-    let function = target.function()?;
-    let count = function.fatal_errors.filter(|&count| count > 0)?;
-    let summary =
-        format!("the adapter at {} on {} has had fatal PCIe errors since boot", function.address, audit.host);
-    let finding = ADAPTER_FAULT.warning(audit.side, summary);
-    Some(finding.evidence(format!("aer_dev_fatal counts {count}")).fix(RESET_ADAPTER))
 }
 
 /// The payload rate that the port's cable could carry, after packet headers.
@@ -72,33 +66,53 @@ fn physical_ports<'a>(audit: &Audit<'a>) -> impl Iterator<Item = (DevicePort<'a>
 /// A PCIe link that is slower than the port. One that runs below its best is no fault while it keeps up.
 fn narrow(audit: &Audit, target: DevicePort, function: &Function, link: &PcieLink) -> Option<Finding> {
     let cable = cable_gbps(target).filter(|&cable| link.payload_gbps() < cable)?;
+    let (cause, halves) = (function.pcie_cause(), other_halves(audit, target, function));
     let best = function.hops.first().and_then(|card| card.best_link.as_ref());
-    let same_card = |(other, theirs): &(DevicePort, &Function)| {
-        target.device.card_guid.is_some()
-            && other.device.card_guid == target.device.card_guid
-            && slot(theirs) != slot(function)
-    };
-    let halves: Vec<_> = physical_ports(audit).filter(same_card).map(|(other, _)| other).collect();
-    if !halves.is_empty() && best.is_none_or(|best| best.payload_gbps() <= link.payload_gbps()) {
+    if !halves.is_empty() && (cause == PcieCause::Design || best.is_none()) {
         let summary = format!(
-            "the card of {target} on {} is split over several PCIe links, so this device alone carries {} of \
-             the port's {} Gb/s",
+            "the card of {target} on {} is split over several PCIe links, so this device alone carries {} \
+             of the port's {} Gb/s",
             audit.host,
             figure(link.payload_gbps()),
             figure(cable)
         );
+        // A test takes one device, and is judged against what that can carry.
+        let severity = if audit.for_test { Severity::Note } else { Severity::Warning };
+        let describe =
+            |other: &DevicePort| format!("{other}{}", if other.is_active() { "" } else { " (now down)" });
         let finding = PCIE_SHARED_OR_SPLIT
-            .warning(audit.side, summary)
+            .at(severity, audit.side, summary)
             .evidence(format!("{} runs at {link}", link.function));
         return Some(
-            finding.fix(format!("to fill the port, also use its other device, among {}", list(halves))),
+            finding.fix(format!("to fill the port, also use {}", list(halves.iter().map(describe)))),
         );
     }
     let abilities = function
         .hops
         .iter()
         .filter_map(|hop| Some(format!("{} can do {}", hop.address, hop.best_link.as_ref()?)));
-    Some(wording::pcie_limited(audit.side, audit.host, target, link, cable).all_evidence(abilities))
+    let data_direct = (cause == PcieCause::Design && !audit.snapshot.data_direct.is_empty())
+        .then(|| "GPU memory can go by the host's Data Direct functions, which bypass this link".into());
+    let finding = pcie::limited((audit.side, audit.host), target, (link, cause), cable);
+    Some(finding.all_evidence(abilities).all_evidence(data_direct))
+}
+
+/// The devices by which the same port is reached over the card's other PCIe links, as on a Socket Direct card
+/// or a DGX Spark. They have the same function number in another slot.
+fn other_halves<'a>(audit: &Audit<'a>, target: DevicePort, function: &Function) -> Vec<DevicePort<'a>> {
+    let number = |function: &Function| function.address.as_str().chars().last();
+    let is_half = |theirs: &Function| {
+        !theirs.is_virtual()
+            && slot(theirs) != slot(function)
+            && (function.is_virtual() || number(theirs) == number(function))
+    };
+    let same_card = |other: &DevicePort| {
+        other.device.card_guid.is_some() && other.device.card_guid == target.device.card_guid
+    };
+    DevicePort::all(audit.snapshot)
+        .filter(same_card)
+        .filter(|other| other.function().is_some_and(is_half))
+        .collect()
 }
 
 /// Several ports on one PCIe link that cannot carry them all at once.
@@ -137,7 +151,7 @@ pub(super) fn relaxed_ordering(audit: &Audit, target: DevicePort) -> Option<Find
             .evidence("Enable Relaxed Ordering is clear in its Device Control register")
             .fix(
                 "only if bandwidth is low: allow it in the BIOS, unless `dmesg` says that the kernel \
-                 disabled it for this CPU",
+                 disabled it for this CPU; the reboot interrupts all work on the host",
             )
     })
 }

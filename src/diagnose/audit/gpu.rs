@@ -15,27 +15,46 @@ fn adapters_beside_gpus<'a>(audit: &'a Audit) -> Option<Vec<&'a Function>> {
 pub(super) fn peer_memory(audit: &Audit) -> Option<Finding> {
     adapters_beside_gpus(audit)?;
     let system = &audit.snapshot.system;
-    system.module("nvidia")?;
-    let has_module = ["nvidia_peermem", "nv_peer_mem"].iter().any(|name| system.module(name).is_some());
+    let driver = system.module("nvidia")?;
+    // Data Direct works through dma-buf alone.
+    if system.module("nvidia_peermem").is_some() || !audit.snapshot.data_direct.is_empty() {
+        return None;
+    } else if system.module("nv_peer_mem").is_some() {
+        return outdated_peer_memory(audit, driver.version.as_ref()?);
+    }
     let release = system.kernel.as_deref().unwrap_or_default();
     let mut numbers = release.split(['.', '-']).map_while(|part| part.parse::<u32>().ok());
     let old_kernel = numbers.next().zip(numbers.next()).is_some_and(|version| version < (5, 12));
     let dma_buf = match system.open_gpu_driver {
         Some(false) => "dma-buf needs the open GPU driver, and this is the closed one",
         _ if old_kernel => "dma-buf needs Linux 5.12",
-        Some(true) => return None,
+        Some(true) => {
+            "dma-buf works for programs that use it, but ibv_reg_mr on GPU memory gives Bad address"
+        }
         None => "whether dma-buf can stand in could not be read",
     };
-    (!has_module).then(|| {
-        let summary = format!("{} has no peer-memory module, so registering GPU memory may fail", audit.host);
-        GPU_MEMORY_UNREGISTRABLE
-            .note(audit.side, summary)
-            .all_evidence(["nvidia is loaded, and nvidia_peermem is not".into(), dma_buf.into()])
-            .fix(
-                "if programs send from GPU memory: `modprobe nvidia_peermem`, or use dma-buf with the open \
-                 GPU driver",
-            )
-    })
+    let summary = format!("{} has no peer-memory module, so registering GPU memory may fail", audit.host);
+    let finding = GPU_MEMORY_UNREGISTRABLE
+        .note(audit.side, summary)
+        .all_evidence(["nvidia is loaded, and nvidia_peermem is not".into(), dma_buf.into()]);
+    Some(finding.fix(
+        "if programs send from GPU memory: `modprobe nvidia_peermem`, which needs NVIDIA's RDMA stack; or \
+         have them use dma-buf, with the open GPU driver",
+    ))
+}
+
+/// From release 470 the GPU driver brings nvidia_peermem, which replaces nv_peer_mem.
+fn outdated_peer_memory(audit: &Audit, driver_version: &str) -> Option<Finding> {
+    let release = driver_version.split('.').next()?.parse::<u32>().ok().filter(|&release| release >= 470)?;
+    let summary =
+        format!("{} has the outdated peer-memory module, so registering GPU memory may fail", audit.host);
+    let finding = GPU_MEMORY_UNREGISTRABLE.note(audit.side, summary).evidence(format!(
+        "nv_peer_mem is loaded, and release {release} of the GPU driver has nvidia_peermem"
+    ));
+    Some(finding.fix(
+        "only if it does fail: `modprobe -r nv_peer_mem && modprobe nvidia_peermem`, which interrupts \
+         programs that send from GPU memory",
+    ))
 }
 
 /// How many of `from`'s hops lie below the first bridge that it shares with `to`.
@@ -44,8 +63,9 @@ fn hops_to_shared_bridge(from: &Function, to: &Function) -> Option<usize> {
 }
 
 pub(super) fn redirection(audit: &Audit) -> Option<Finding> {
-    // A virtual machine sees a made-up topology, and needs ACS.
-    let adapters = adapters_beside_gpus(audit).filter(|_| !audit.snapshot.system.virtual_machine)?;
+    // A virtual machine sees a made-up topology, and needs ACS. Data Direct needs ACS settings of its own.
+    let needs_acs = audit.snapshot.system.virtual_machine || !audit.snapshot.data_direct.is_empty();
+    let adapters = adapters_beside_gpus(audit).filter(|_| !needs_acs)?;
     let gpus = audit.snapshot.gpus.iter();
     let pairs =
         gpus.flat_map(|gpu| adapters.iter().flat_map(move |&adapter| [(gpu, adapter), (adapter, gpu)]));
@@ -67,14 +87,16 @@ pub(super) fn redirection(audit: &Audit) -> Option<Finding> {
                 .then(|| "the IOMMU translates the adapter's addresses; iommu=pt would stop that".into()),
         )
         .fix(format!(
-            "if programs send from GPU memory and no virtual machine uses these devices: `setpci -s {first} \
-             ECAP_ACS+6.w=0:c`, and so for each"
+            "if programs send from GPU memory, no virtual machine uses these devices, and the IOMMU is off \
+             or in pass-through mode: `setpci -s {first} ECAP_ACS+6.w=0:c`, and so for each; it can \
+             interrupt running jobs"
         ));
     Some(finding)
 }
 
 pub(super) fn distance(audit: &Audit) -> Option<Finding> {
-    let adapters = adapters_beside_gpus(audit).filter(|_| !audit.snapshot.system.virtual_machine)?;
+    let mut adapters = adapters_beside_gpus(audit).filter(|_| !audit.snapshot.system.virtual_machine)?;
+    adapters.extend(&audit.snapshot.data_direct);
     let placed = |function: &Function| function.hops.len() > 1;
     let apart = |gpu: &&Function| {
         placed(gpu)

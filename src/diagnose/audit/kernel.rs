@@ -2,7 +2,7 @@
 //! namespaces.
 
 use super::adapter::slot;
-use super::{Audit, Gap, list};
+use super::{Audit, Gap, health, list, roce_switch};
 use crate::diagnose::kinds::*;
 use crate::host::snapshot::System;
 use crate::host::{DriverFamily, Function};
@@ -46,6 +46,11 @@ fn bare(audit: &Audit, function: &Function) -> Finding {
     if function.off_the_bus {
         return super::adapter::off_the_bus(audit, function);
     }
+    if let Some(finding) =
+        health::firmware_stopped(audit, function).or_else(|| roce_switch::without_device(audit, function))
+    {
+        return finding;
+    }
     let missing = |why: String| {
         RDMA_DRIVER_NOT_LOADED
             .error(audit.side, format!("the adapter at {address} on {host} has no RDMA device: {why}"))
@@ -64,7 +69,8 @@ fn bare(audit: &Audit, function: &Function) -> Finding {
     if PASS_THROUGH.contains(&driver.as_str()) {
         return missing(format!("{driver} holds it for a virtual machine or a user-space driver")).fix(
             format!(
-                "test from inside that machine; if nothing uses it, `driverctl unset-override {address}`"
+                "test from inside that machine; only if nothing uses it, `driverctl unset-override \
+                 {address}`, which interrupts whatever does"
             ),
         );
     }
@@ -101,8 +107,8 @@ fn bare(audit: &Audit, function: &Function) -> Finding {
                 "ib_core's netns_mode is exclusive; {module} is loaded for the adapter at {address}"
             ))
             .fix(
-                "where `rdma dev` lists the device: `rdma dev set DEVICE netns NAMESPACE`; or boot with \
-                 ib_core.netns_mode=1 to share them all",
+                "where `rdma dev` lists the device: `rdma dev set DEVICE netns NAMESPACE`, which interrupts \
+                 its users there and takes it from them; or request a device for the container",
             );
     }
     missing(format!("{module} is loaded, so RDMA is switched off on the adapter or failed to start")).fix(
@@ -113,8 +119,8 @@ fn bare(audit: &Audit, function: &Function) -> Finding {
     )
 }
 
-const REBUILD: &str =
-    "rebuild the vendor stack for this kernel (`dkms autoinstall`) or remove it, and reboot";
+const REBUILD: &str = "rebuild the vendor stack for this kernel (`dkms autoinstall`) or remove it, and \
+                       reboot, which interrupts all work on the host";
 
 /// Evidence that `driver` and ib_core come from different stacks. NVIDIA's stack replaces ib_core, and then
 /// only its own drivers fit. Other makers' drivers are built to fit the kernel's ib_core.

@@ -1,6 +1,6 @@
 //! Audit rules for a port's link: its state, its rate and its error counters.
 
-use super::{Audit, DevicePort, Gap, list};
+use super::{Audit, DevicePort, Gap, list, virtual_function};
 use crate::diagnose::kinds::*;
 use crate::diagnose::wording::{self, CHECK_CABLING};
 use crate::host::counters::Counter;
@@ -11,7 +11,7 @@ use rdmakit_verbs::PortState;
 
 /// Two of InfiniBand's physical port states.
 const DISABLED: u8 = 3;
-const LINK_UP: u8 = 5;
+pub(super) const LINK_UP: u8 = 5;
 
 pub(super) fn gap(audit: &Audit, target: DevicePort) -> Option<Gap> {
     let (host, port) = (audit.host, target.port);
@@ -25,10 +25,13 @@ pub(super) fn gap(audit: &Audit, target: DevicePort) -> Option<Gap> {
     let infiniband = port.is_infiniband();
     let switched_off = interface.filter(|interface| !infiniband && interface.up == Some(false));
 
-    if let Some(finding) = unprovisioned(audit, target).filter(|_| infiniband) {
+    if let Some(finding) = virtual_function::inactive(audit, target).filter(|_| infiniband) {
         return Some(Gap { finding, if_another_works });
     } else if infiniband && state == PortState::Init {
-        let finding = wording::no_subnet_manager(audit.side, host, target, port.sm_lid);
+        let is_managed =
+            |other: DevicePort| other.is_active() && other.port.is_infiniband() && !other.device.management;
+        let others_managed = DevicePort::all(audit.snapshot).any(is_managed);
+        let finding = wording::no_subnet_manager(audit.side, host, target, port.sm_lid, others_managed);
         return Some(Gap { finding, if_another_works: Some(Severity::Warning) });
     }
     let mut finding =
@@ -56,37 +59,6 @@ pub(super) fn gap(audit: &Audit, target: DevicePort) -> Option<Gap> {
     Some(Gap { finding, if_another_works })
 }
 
-/// A virtual function that was given no GUID.
-fn unprovisioned(audit: &Audit, target: DevicePort) -> Option<Finding> {
-    let function = target.function().filter(|_| target.device.node_guid == Some(0))?;
-    let parent = function.parent.as_ref()?;
-    let is_parent = |other: &DevicePort| other.function().is_some_and(|function| function.address == *parent);
-    let physical = DevicePort::all(audit.snapshot).find(is_parent);
-    // If the physical function is down too, the cable is the cause, and a GUID would not help.
-    if physical.is_some_and(|physical| physical.port.state == Some(PortState::Down)) {
-        return None;
-    }
-    let netdev =
-        physical.and_then(|physical| physical.port.netdev.as_ref()).map_or("INTERFACE", |name| name.as_str());
-    let assign = match target.port.is_ethernet() {
-        true => format!("`ip link set {netdev} vf N mac ADDRESS`"),
-        false => format!(
-            "enable virtualization in the subnet manager; `ip link set {netdev} vf N node_guid GUID` and \
-             the same with port_guid"
-        ),
-    };
-    let finding = VF_NOT_PROVISIONED
-        .error(audit.side, format!("{target} on {} is a virtual function that was given no GUID", audit.host))
-        .evidence(format!("{} is a function of {parent}, and its node GUID is 0", function.address))
-        .fix(format!("{assign}; then unbind {} from its driver and bind it again", function.address));
-    Some(finding)
-}
-
-pub(super) fn active_without_guid(audit: &Audit, target: DevicePort) -> Option<Finding> {
-    let finding = Finding { severity: Severity::Note, ..unprovisioned(audit, target)? };
-    Some(finding.evidence("the port is active, but connections through librdmacm may fail"))
-}
-
 pub(super) fn low_rate(audit: &Audit, target: DevicePort) -> Option<Finding> {
     one_lane(audit, target).or_else(|| slower_than_siblings(audit, target))
 }
@@ -95,13 +67,13 @@ pub(super) fn low_rate(audit: &Audit, target: DevicePort) -> Option<Finding> {
 fn one_lane(audit: &Audit, target: DevicePort) -> Option<Finding> {
     let lanes = target.port.lanes.as_ref().filter(|lanes| lanes.as_str().starts_with("1X"))?;
     // Hypervisors make up a virtual function's width.
-    let physical = target.function().is_some_and(|function| function.parent.is_none());
+    let physical = target.function().is_some_and(|function| !function.is_virtual());
     (target.port.is_infiniband() && physical).then(|| {
         LINK_RATE_LOW
             .warning(audit.side, format!("{target} on {} runs on one lane ({lanes})", audit.host))
             .fix(
-                "unless it is meant to, reseat or replace its cable, and check the switch port's width with \
-                 `ibportstate`",
+                "unless it is meant to, check the switch port's width with `ibportstate`; then reseat or \
+                 replace its cable, which interrupts its traffic",
             )
     })
 }
@@ -141,8 +113,8 @@ fn slower_than_siblings(audit: &Audit, target: DevicePort) -> Option<Finding> {
         .at(if odd { Severity::Warning } else { Severity::Note }, audit.side, summary)
         .evidence(format!("at {best} Gb/s: {}", list(faster)))
         .fix(
-            "unless it is meant to be slower, reseat or replace its cable, and check the switch port's \
-             speed and split",
+            "unless it is meant to be slower, check the switch port's speed and split; then reseat or \
+             replace its cable, which interrupts its traffic",
         );
     Some(finding)
 }
@@ -164,8 +136,8 @@ pub(super) fn saturated_counter(audit: &Audit, target: DevicePort) -> Option<Fin
             .note(audit.side, summary)
             .evidence(list(full.iter().map(|(name, count)| format!("{name} is {count}"))))
             .fix(format!(
-                "reset the counters with `perfquery -R -C {device} -P {number}`; if they grow again, clean, \
-                 reseat or replace the cable"
+                "note the counts, and reset them with `perfquery -R -C {device} -P {number}`; if they grow \
+                 again, clean, reseat or replace the cable, which interrupts its traffic"
             ))
     })
 }

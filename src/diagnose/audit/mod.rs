@@ -6,13 +6,17 @@
 
 mod access;
 mod adapter;
+mod defaults;
 mod egress;
 mod gids;
 mod gpu;
+mod health;
 mod kernel;
 mod link;
 mod network;
 mod process;
+mod roce_switch;
+mod virtual_function;
 
 pub use egress::{Egress, egress_to};
 pub use gids::preferred;
@@ -37,12 +41,13 @@ const PORT_RULES: &[PortRule] =
 
 /// Applied to each working port of a real adapter. A software device's speed is that of the CPU.
 const ADAPTER_RULES: &[PortRule] = &[
-    adapter::fatal_errors,
+    health::firmware_errors,
+    health::pcie_errors,
     adapter::pcie_bandwidth,
     adapter::relaxed_ordering,
     link::low_rate,
     link::saturated_counter,
-    link::active_without_guid,
+    virtual_function::active_without_guid,
     network::mtu,
     network::flow_control,
 ];
@@ -56,6 +61,8 @@ const HOST_RULES: &[fn(&Audit) -> Option<Finding>] = &[
     process::clock,
     kernel::cm_module,
     kernel::vendor_stack,
+    defaults::mixed_link_layers,
+    defaults::no_common_gid_index,
     gpu::peer_memory,
     gpu::redirection,
     gpu::distance,
@@ -198,7 +205,7 @@ impl Audit<'_> {
                 continue;
             }
             for target in ports.map(|port| DevicePort { device, port }) {
-                match link::gap(self, target).or_else(|| gids::gap(self, target)) {
+                match [link::gap, roce_switch::gap, gids::gap].iter().find_map(|gap| gap(self, target)) {
                     Some(gap) => gaps.push(Gap { finding: gap.finding.about(target.subject()), ..gap }),
                     None => self.usable.push(target),
                 }

@@ -10,9 +10,12 @@ use crate::model::{Finding, Severity};
 use crate::units::bytes;
 use std::collections::BTreeSet;
 
-/// Distributions' defaults are below this, and so is what most RDMA programs register at their start.
+/// Distributions' defaults are this or less, and many RDMA programs register more at their start.
 const LOW_MEMLOCK: u64 = 64 << 20;
 const AMPLE_MEMLOCK: u64 = 1 << 30;
+const RAISE_SLURM_MEMLOCK: &str = "a Slurm job inherits the limit of the shell that submitted it: use `srun \
+                                   --propagate=NONE`, or `PropagateResourceLimitsExcept=MEMLOCK` in \
+                                   slurm.conf; if it stays low, give slurmd `LimitMEMLOCK=infinity`";
 
 pub(super) fn cgroup_quota(audit: &Audit, target: DevicePort) -> Option<Finding> {
     Some(exhausted(audit, target.device, target.device.exhausted.as_ref()?, Severity::Warning))
@@ -33,7 +36,7 @@ pub(super) fn exhausted(audit: &Audit, device: &Device, quota: &Quota, severity:
 pub(super) fn memlock(audit: &Audit) -> Option<Finding> {
     let Memlock::Bytes(limit @ ..AMPLE_MEMLOCK) = audit.snapshot.system.memlock? else { return None };
     // If the limit stops a test, the test reports that itself.
-    let severity = if limit < LOW_MEMLOCK && !audit.for_test { Severity::Warning } else { Severity::Note };
+    let severity = if limit <= LOW_MEMLOCK && !audit.for_test { Severity::Warning } else { Severity::Note };
     let summary = format!(
         "this process may lock {} on {}, so registering more memory than that fails",
         bytes(limit),
@@ -45,7 +48,7 @@ pub(super) fn memlock(audit: &Audit) -> Option<Finding> {
             "{limit} bytes allowed (RLIMIT_MEMLOCK); services, jobs and containers each have a limit of \
              their own"
         ))
-        .fix(wording::RAISE_MEMLOCK);
+        .fix(if audit.snapshot.system.slurm_job { RAISE_SLURM_MEMLOCK } else { wording::RAISE_MEMLOCK });
     Some(finding)
 }
 

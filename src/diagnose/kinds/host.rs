@@ -23,12 +23,15 @@ kinds! {
     PROVIDER_ABI_MISMATCH = "provider-abi-mismatch", Broken;
     /// libibverbs cannot open the device, and the evidence fits several causes.
     DEVICE_OPEN_FAILED = "device-open-failed", Broken;
-    /// A virtual function has no GUID.
+    /// A virtual function has no GUID, or the subnet manager ignores it.
     VF_NOT_PROVISIONED = "vf-not-provisioned", Broken;
     /// The port has no link, or lost it during the run.
     PORT_DOWN = "port-down", Broken;
     /// The InfiniBand port has a link, but no subnet manager has configured it.
     NO_SUBNET_MANAGER = "no-subnet-manager", Broken;
+    /// RoCE is switched off on the port, or the adapter is in switchdev mode and leaves it to its virtual
+    /// functions.
+    ROCE_DISABLED = "roce-disabled", Broken;
     /// The RoCE port's interface has no routable address, so it has link-local GIDs at best.
     NO_IP_ADDRESS = "no-ip-address", Broken;
     /// The RoCE port's interface is in another network namespace, so the port has no GID of this one.
@@ -41,9 +44,9 @@ kinds! {
     MEMLOCK_LIMIT = "memlock-limit", Broken;
     /// Registering memory or creating a queue failed, although the locked-memory limit allows it.
     REGISTRATION_RESOURCES = "registration-resources", Broken;
-    /// The adapter has failed, vanished or logged PCIe errors.
+    /// The adapter has failed, vanished or logged errors of its firmware or its PCIe links.
     ADAPTER_FAULT = "adapter-fault", Broken;
-    /// A PCIe link carries less than the port.
+    /// A PCIe link carries less than the port. It is a note if the hardware can do no better.
     PCIE_LINK_LIMITED = "pcie-link-limited", Broken;
     /// The interface's MTU keeps RoCE packets smaller than the adapter allows.
     MTU_SMALL = "mtu-small", Broken;
@@ -65,7 +68,7 @@ kinds! {
     CPU_POWER_STATE = "cpu-power-state", Broken;
     /// The kernel keeps time by a source that is too slow or too coarse for timing round trips.
     SLOW_CLOCK = "slow-clock", Broken;
-    /// The GPU driver has no peer-memory module, and dma-buf is not known to work.
+    /// The GPU driver has no peer-memory module that fits it, so only programs that use dma-buf can work.
     GPU_MEMORY_UNREGISTRABLE = "gpu-memory-unregistrable", Broken;
     /// PCIe ACS redirects traffic between a GPU and an adapter under one switch.
     ACS_IOMMU = "acs-iommu", Broken;

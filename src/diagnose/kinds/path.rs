@@ -7,14 +7,15 @@ kinds! {
     GID_INDEX_EMPTY = "gid-index-empty", Broken;
     /// The GID left its slot during the test.
     GID_INDEX_DRIFT = "gid-index-drift", Broken;
-    /// One port is InfiniBand and the other Ethernet.
+    /// One port is InfiniBand and the other Ethernet. `doctor` notes a host that has both.
     LINK_LAYER_MISMATCH = "link-layer-mismatch", Broken;
     /// The InfiniBand ports share no partition in which they may talk. It is a note if they do, but not at
     /// index 0.
     PKEY_MISMATCH = "pkey-mismatch", Broken;
     /// The ports' active MTUs differ, so the smaller is used.
     MTU_MISMATCH = "mtu-mismatch", Broken;
-    /// One GID index was given for both hosts, and means a different kind of GID on each.
+    /// One GID index was given for both hosts, and means a different kind of GID on each. `doctor` notes a
+    /// host whose own ports need different indexes.
     GID_INDEX_DIFFERS = "gid-index-differs", Broken;
     /// The device that was named is down or does not reach the peer, and another does.
     WRONG_DEVICE_CHOSEN = "wrong-device-chosen", Broken;

@@ -2,6 +2,7 @@
 //! attributes have a file beside it.
 
 pub(super) mod dcb;
+pub(super) mod devlink;
 
 use netlink_packet_core::{
     DefaultMessage, Emitable, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload, NlasIterator,

@@ -1,12 +1,13 @@
 //! The one reader of a host's RDMA devices and ports. It reads sysfs first, and then lets verbs overrule
 //! that, since programs see what verbs see.
 
+mod nvswitch;
 mod pci;
 mod sysfs;
 mod verbs;
 
 pub use pci::any_sign_of_rdma;
-pub(super) use pci::{bare_adapters_and_gpus, is_virtual_machine};
+pub(super) use pci::{bare_adapters_and_gpus, data_direct_functions, is_virtual_machine};
 pub(super) use verbs::{ListError, add_opened};
 
 use super::tree::Node;
@@ -44,6 +45,11 @@ pub fn kind_of(context: &Context) -> DeviceKind {
     kernel_device_kind(&entry, Some(context.attr().vendor_id))
 }
 
+/// Whether this is a device that a multi-plane adapter has for subnet management alone.
+fn is_smi_device(name: &str) -> bool {
+    name.starts_with("smi")
+}
+
 /// Tells rxe and siw from adapters. No one sign is enough: older kernels give rxe no vendor id, only verbs
 /// report that id, and an administrator can change the description.
 fn kernel_device_kind(sysfs_entry: &Node, vendor_id: Option<u32>) -> DeviceKind {
@@ -61,6 +67,18 @@ fn kernel_device_kind(sysfs_entry: &Node, vendor_id: Option<u32>) -> DeviceKind 
 mod tests {
     use super::*;
     use std::fs;
+
+    #[test]
+    fn any_makers_adapter_without_its_rdma_module_is_a_sign_of_rdma() {
+        let tree = tempfile::tempdir().unwrap();
+        let (root, card) = (Node::root(tree.path()), tree.path().join("sys/bus/pci/devices/0000:01:00.0"));
+        fs::create_dir_all(&card).unwrap();
+        fs::write(card.join("class"), "0x020000\n").unwrap();
+        fs::write(card.join("vendor"), "0x14e4\n").unwrap();
+        assert!(!any_sign_of_rdma(&root));
+        fs::create_dir(card.join("bnxt_en.rdma.0")).unwrap();
+        assert!(any_sign_of_rdma(&root));
+    }
 
     #[test]
     fn both_depths_agree_on_the_pcie_link_the_rate_and_a_management_device() {

@@ -2,12 +2,11 @@
 
 use super::Depth;
 use crate::host::bounded::FEW;
-use crate::host::device::{Function, Hop};
+use crate::host::device::{Function, Hop, MELLANOX, PcieErrors};
 use crate::host::tree::Node;
 use crate::model::PcieLink;
 use crate::name::Name;
 
-const MELLANOX: u16 = 0x15b3;
 const NVIDIA: u16 = 0x10de;
 const AMD: u16 = 0x1002;
 
@@ -42,8 +41,26 @@ pub(in crate::host) fn bare_adapters_and_gpus(root: &Node) -> (Vec<Function>, Ve
     (bare, gpus)
 }
 
-/// Every InfiniBand or fabric controller is, and every Mellanox network card. Other makers' drivers also
-/// serve cards without RDMA, and add an auxiliary device to those that have it.
+pub(super) fn has_nvidia_gpu(root: &Node) -> bool {
+    let is_display = |node: &Node| node.at("class").hex::<u32>().is_some_and(|class| class >> 16 == 0x03);
+    root.at("sys/bus/pci/devices")
+        .children()
+        .iter()
+        .any(|node| is_display(node) && node.at("vendor").hex() == Some(NVIDIA))
+}
+
+/// The functions by which ConnectX-8 adapters reach GPUs apart from their link to the CPU, as on a GB300.
+pub(in crate::host) fn data_direct_functions(root: &Node) -> Vec<Function> {
+    const DATA_DIRECT: u16 = 0x2100;
+    let is_one = |node: &&Node| {
+        node.at("device").hex() == Some(DATA_DIRECT) && node.at("vendor").hex() == Some(MELLANOX)
+    };
+    let nodes = root.at("sys/bus/pci/devices").children();
+    nodes.iter().filter(is_one).filter_map(|node| function(node, Depth::Quick)).take(FEW).collect()
+}
+
+/// Every InfiniBand or fabric controller is made for RDMA, and every Mellanox network card. Other makers'
+/// drivers also serve cards without RDMA, and add an auxiliary device to those that have it.
 fn is_made_for_rdma(node: &Node, class: u32, vendor: Option<u16>) -> bool {
     let offers_rdma =
         |child: &Node| [".roce.", ".iwarp.", ".rdma."].iter().any(|mark| child.name().contains(mark));
@@ -71,12 +88,15 @@ pub(super) fn function(sysfs_link: &Node, depth: Depth) -> Option<Function> {
         address: Name::new(hop.name()),
         link: link(hop, "current"),
         best_link: link(hop, "max"),
+        errors: (depth != Depth::Quick)
+            .then(|| errors(hop))
+            .filter(|errors| *errors != PcieErrors::default()),
         redirects: (depth == Depth::FullWithBridges && level > 0)
             .then(|| redirects(&hop.at("config").bytes(4096)?))
             .flatten(),
     };
     let hops = card.iter().enumerate().filter(|(level, hop)| *level == 0 || is_address(hop.name())).map(hop);
-    let fatal = node.at("aer_dev_fatal").text();
+    let is_representor_device = |child: &Node| child.name().contains(".rdma-rep.");
     Some(Function {
         address: Name::new(event("PCI_SLOT_NAME=").unwrap_or(node.name())),
         vendor: node.at("vendor").hex(),
@@ -92,11 +112,23 @@ pub(super) fn function(sysfs_link: &Node, depth: Depth) -> Option<Function> {
         iommu: node.at("iommu_group/type").first_line().map(Name::from),
         relaxed_ordering: relaxed_ordering(&config),
         off_the_bus: config.len() >= 64 && config.iter().all(|&byte| byte == 0xff),
-        fatal_errors: fatal.and_then(|text| {
-            text.lines().find_map(|line| line.strip_prefix("TOTAL_ERR_FATAL ")?.parse().ok())
-        }),
+        fatal_errors: error_total(node, "fatal"),
         hops: hops.take(16).collect(),
+        switchdev: depth != Depth::Quick && node.children().iter().any(is_representor_device),
+        devlink: None,
     })
+}
+
+fn errors(function: &Node) -> PcieErrors {
+    let [corrected, nonfatal, fatal] =
+        ["correctable", "nonfatal", "fatal"].map(|kind| error_total(function, kind).unwrap_or(0));
+    PcieErrors { corrected, nonfatal, fatal }
+}
+
+/// The last line of one of AER's files, such as `TOTAL_ERR_FATAL 2`.
+fn error_total(function: &Node, kind: &str) -> Option<u64> {
+    let text = function.at(format!("aer_dev_{kind}")).text()?;
+    text.lines().find_map(|line| line.strip_prefix("TOTAL_ERR_")?.split_once(' ')?.1.parse().ok())
 }
 
 fn word(config: &[u8], at: usize) -> Option<u16> {

@@ -1,6 +1,6 @@
 //! Reads RDMA devices and their ports from /sys/class/infiniband.
 
-use super::{Depth, kernel_device_kind, pci};
+use super::{Depth, kernel_device_kind, nvswitch, pci};
 use crate::host::bounded::{MOST_DEVICES, MOST_PORTS};
 use crate::host::counters::Counter;
 use crate::host::timeout::{DEVICE_TIMEOUT, run_all};
@@ -19,7 +19,8 @@ pub(super) fn devices(root: &Node, depth: Depth) -> Vec<Device> {
         (entry.name().trim_end_matches(|c: char| c.is_ascii_digit()).to_owned(), entry.name().len())
     });
     entries.truncate(MOST_DEVICES);
-    let jobs = entries.iter().cloned().map(|entry| move || device(&entry, depth)).collect();
+    let inputs = entries.iter().map(|entry| (root.clone(), entry.clone()));
+    let jobs = inputs.map(|(root, entry)| move || device(&root, &entry, depth)).collect();
     let uverbs = root.at("sys/class/infiniband_verbs").children();
     let uverbs: BTreeMap<_, _> =
         uverbs.iter().filter_map(|entry| Some((entry.at("ibdev").text()?, entry))).collect();
@@ -59,7 +60,7 @@ fn node_access(root: &Node, name: &str) -> Option<NodeAccess> {
     })
 }
 
-fn device(entry: &Node, depth: Depth) -> Device {
+fn device(root: &Node, entry: &Node, depth: Depth) -> Device {
     const SWITCH: u8 = 2;
     const RNIC: u8 = 4;
     let (name, kind) = (entry.name(), kernel_device_kind(entry, None));
@@ -70,9 +71,9 @@ fn device(entry: &Node, depth: Depth) -> Device {
     let ports: Vec<_> =
         nodes.iter().filter_map(|node| port(entry, node, software, depth)).take(MOST_PORTS).collect();
     Device {
-        management: name.starts_with("smi")
+        management: super::is_smi_device(name)
             || node_type == Some(SWITCH)
-            || !ports.iter().any(Port::is_ethernet) && manages_gpu_switch(entry),
+            || !ports.iter().any(Port::is_ethernet) && nvswitch::is_management_function(root, entry),
         iwarp: node_type == Some(RNIC),
         model: entry.at("hca_type").first_line(),
         board: entry.at("board_id").first_line(),
@@ -83,17 +84,6 @@ fn device(entry: &Node, depth: Depth) -> Device {
         ports,
         ..Device::named(Name::new(name), kind)
     }
-}
-
-/// The ConnectX functions that manage NVLink switches say so only in their product data, which takes root
-/// and time to read. So it is read only on a card with four functions, which no InfiniBand adapter has.
-fn manages_gpu_switch(entry: &Node) -> bool {
-    let Some(function) = entry.at("device").ancestry().into_iter().next() else { return false };
-    let Some((slot, _)) = function.name().rsplit_once('.') else { return false };
-    let says_so = |data: Vec<u8>| data.windows(6).any(|word| word == b"SW_MNG");
-    !function.at("physfn").exists()
-        && function.at(format!("../{slot}.3/infiniband")).exists()
-        && function.at("vpd").bytes(1024).is_some_and(says_so)
 }
 
 fn port(device: &Node, node: &Node, software: bool, depth: Depth) -> Option<Port> {
@@ -138,9 +128,15 @@ fn port(device: &Node, node: &Node, software: bool, depth: Depth) -> Option<Port
         lid: node.at("lid").hex().filter(|_| infiniband),
         sm_lid: node.at("sm_lid").hex().filter(|_| infiniband),
         netdev: parent.or_else(|| own_netdev(device, number)),
+        no_gid_slots: link_layer == Some(LinkLayer::Ethernet) && has_no_gid_slots(node),
         errors: Counter::of_cable().filter(|_| depth != Depth::Quick).filter_map(error_count).collect(),
         ..Port::default()
     })
+}
+
+/// The capability mask confirms it, since a recorded tree may have lost the table's files.
+fn has_no_gid_slots(port: &Node) -> bool {
+    !port.at("gids/0").exists() && port.at("gids").exists() && port.at("cap_mask").hex() == Some(0u32)
 }
 
 /// The interface of the same PCI function and port, for a port whose GIDs name none.
@@ -157,7 +153,7 @@ pub(super) fn add_gids(root: &Node, device: &mut Device) {
     let ports = root.at("sys/class/infiniband").at(device.name.as_str()).at("ports");
     for port in &mut device.ports {
         let (gids, is_whole) = gid_table(&ports.at(port.number.to_string()), port.is_infiniband());
-        port.set_gids(gids, is_whole);
+        port.set_gids(gids, is_whole || port.no_gid_slots);
     }
 }
 

@@ -27,7 +27,8 @@ pub(super) fn add(devices: &mut Vec<Device>) -> std::result::Result<(), ListErro
     for entry in listed.into_iter().take(MOST_DEVICES) {
         let name = Name::new(entry.name());
         let index = devices.iter().position(|device| device.name == name).unwrap_or_else(|| {
-            devices.push(Device::named(name, DeviceKind::Adapter));
+            let management = super::is_smi_device(entry.name());
+            devices.push(Device { management, ..Device::named(name, DeviceKind::Adapter) });
             devices.len() - 1
         });
         let (mut device, addresses) = (devices[index].clone(), Arc::clone(&addresses));

@@ -9,11 +9,15 @@ mod system;
 
 pub use model::*;
 
+use super::netlink::devlink;
 use super::reader::{self, Depth};
+use super::timeout::run_all;
 use super::tree::Node;
 use crate::name::Name;
 
 const VERSION: u32 = 1;
+/// devlink answers at once unless the driver is reloading or stuck.
+const DEVLINK_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(2);
 
 impl Snapshot {
     /// A snapshot of this machine, as this process sees it.
@@ -43,6 +47,7 @@ impl Snapshot {
             library: live.then(|| library::describe(&devices, list_error)),
             devices,
             bare_adapters,
+            data_direct: if gpus.is_empty() { Vec::new() } else { reader::data_direct_functions(root) },
             gpus,
             interfaces: Vec::new(),
             interfaces_withheld: false,
@@ -50,7 +55,20 @@ impl Snapshot {
             unread: Vec::new(),
         };
         network::add(&mut snapshot, root);
+        if live {
+            snapshot.add_devlink();
+        }
         snapshot.note_unread()
+    }
+
+    fn add_devlink(&mut self) {
+        let of_devices = self.devices.iter_mut().filter_map(|device| device.function.as_mut());
+        let functions: Vec<_> = of_devices.chain(&mut self.bare_adapters).collect();
+        let addresses = functions.iter().map(|function| function.address.clone());
+        let jobs = addresses.map(|address| move || devlink::read(&address)).collect();
+        for (function, answer) in functions.into_iter().zip(run_all(jobs, DEVLINK_TIMEOUT)) {
+            function.devlink = answer.flatten();
+        }
     }
 
     /// Lists what could not be read, so that a clean audit is not taken for a complete one.
@@ -60,6 +78,9 @@ impl Snapshot {
         let ports = || self.devices.iter().flat_map(|device| &device.ports);
         let roce = || adapters().flat_map(|device| &device.ports).filter(|port| port.is_ethernet());
         let (system, any) = (&self.system, adapters().next().is_some());
+        let any_card_lacks = |has: fn(&super::Function) -> bool| {
+            adapters().any(|device| device.function.as_ref().is_none_or(|own| !own.is_virtual() && !has(own)))
+        };
         let gaps = [
             (self.library.is_none(), "libibverbs and its providers"),
             (
@@ -77,6 +98,11 @@ impl Snapshot {
             (
                 functions().any(|function| function.parent.is_none() && function.relaxed_ordering.is_none()),
                 "PCI configuration space (only root may)",
+            ),
+            (any_card_lacks(|card| card.fatal_errors.is_some()), "PCIe error counts"),
+            (
+                any_card_lacks(|card| card.devlink.iter().any(|own| !own.reporters.is_empty())),
+                "the firmware's health",
             ),
             (roce().next().is_some() && self.interfaces.iter().all(|i| i.pfc.is_none()), "PFC settings"),
             (roce().next().is_some() && self.interfaces.iter().all(|i| i.ecn.is_none()), "ECN settings"),

@@ -29,6 +29,9 @@ pub struct Snapshot {
     pub bare_adapters: Vec<Function>,
     #[serde(default, deserialize_with = "at_most::<FEW, _, _>")]
     pub gpus: Vec<Function>,
+    /// The further functions by which adapters reach GPUs directly, as on a GB300.
+    #[serde(default, deserialize_with = "at_most::<FEW, _, _>", skip_serializing_if = "Vec::is_empty")]
+    pub data_direct: Vec<Function>,
     #[serde(default, deserialize_with = "at_most::<MOST_INTERFACES, _, _>")]
     pub interfaces: Vec<Interface>,
     /// An open server has left out interfaces that have nothing to do with RDMA.
@@ -68,6 +71,9 @@ pub struct System {
     pub clock_source: Option<Name>,
     /// The locked-memory limit of the process that took the snapshot.
     pub memlock: Option<Memlock>,
+    /// That process belongs to a Slurm job, which gets its limits from Slurm.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub slurm_job: bool,
     /// The CPUs on which that process may run, as in `0-15,32-47`.
     pub allowed_cpus: Option<String>,
 }

@@ -57,6 +57,7 @@ pub(super) fn read(root: &Node) -> System {
         } else {
             recorded_memlock(root)
         },
+        slurm_job: root.at("proc/self/cgroup").text().is_some_and(|groups| groups.contains("slurm")),
         allowed_cpus: process::status_in(root, "Cpus_allowed_list"),
         modules,
     }
