@@ -140,6 +140,11 @@ impl Adapter {
         self.context.attr().max_responder_resources
     }
 
+    /// Whether NVIDIA (Mellanox) made the device.
+    pub fn is_connectx(&self) -> bool {
+        [0x02c9, 0x15b3].contains(&self.context.attr().vendor_id)
+    }
+
     pub fn deepest_queue(&self) -> u32 {
         self.context.attr().max_queue_depth
     }

@@ -95,10 +95,6 @@ impl Buffer {
         layout: Layout,
         access: Access,
     ) -> Result<Self, Fault> {
-        // Latency tests and checked runs rely on order: relaxed ordering would let a last byte overtake the
-        // rest, and a read overtake the write before it.
-        let unordered = plan.mode == Mode::Bandwidth && plan.verify.is_none();
-        let access = if unordered { access | Access::RELAXED_ORDERING } else { access };
         let source = memory::source(plan.features.memory.of(role));
         let len = usize::try_from(layout.len()).unwrap_or(usize::MAX);
         Ok(Self { region: source.allocate(pd, len, access | Access::LOCAL_WRITE)?, layout, source })
@@ -155,6 +151,29 @@ impl Buffer {
             }
         }
         Ok(())
+    }
+
+    /// Whether each word of a slot is either `new`'s or `old`'s, as when a write has only partly been placed.
+    /// With no `old` pattern the slot held zeros.
+    #[cold]
+    pub(super) fn is_partly_old(
+        &self,
+        slot: Slot,
+        new: Pattern,
+        old: Option<Pattern>,
+    ) -> Result<bool, Fault> {
+        let (offset, len) = (self.layout.offset(slot.0, slot.1), self.layout.size);
+        for at in (0..len).step_by(8) {
+            let [mut found, mut written, mut before] = [[0; 8]; 3];
+            let part = 8.min(len - at);
+            self.read(offset + at, &mut found[..part])?;
+            new.skip(at / 8).fill(&mut written[..part]);
+            old.inspect(|old| old.skip(at / 8).fill(&mut before[..part]));
+            if found != written && found != before {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
 

@@ -61,7 +61,8 @@ fn connect_qp(mut route: CmConnection, qp: &mut QueuePair, adapter: &Adapter) ->
         let text = format!("librdmacm goes through {device}/{port} rather than {}/{}", at.device, at.port);
         return Err(Fault::Cm { text, refused: false });
     }
-    route.connect(qp, crate::model::MAX_READS, CONNECT_TIMEOUT).map_err(failed)?;
+    // The number of outstanding reads is lowered to what both ends allow.
+    route.connect(qp, u8::MAX, CONNECT_TIMEOUT).map_err(failed)?;
     Ok(route)
 }
 

@@ -10,7 +10,7 @@ use super::receiver::Receiver;
 use super::{Address, ConnectionParams, RunControl, qp_runner, stream};
 use crate::host::numa;
 use crate::model::{Fault, Mode, Op, Plan, Role, Span};
-use rdmakit_verbs::{QueuePair, RemoteAddress};
+use rdmakit_verbs::{Access, QueuePair, RemoteAddress};
 use std::cell::Cell;
 use std::time::Instant;
 
@@ -45,7 +45,9 @@ impl CompatRunner {
         let layout = Layout::aligned(largest, largest.size, alignment);
         let build = || {
             let mut endpoint = Endpoint::new(adapter.clone(), &spec)?;
-            let register = |access| Buffer::new(&adapter.pd, (largest, role), layout, access);
+            // perftest relaxes ordering in every test, even where it polls a write's last byte.
+            let register =
+                |access| Buffer::new(&adapter.pd, (largest, role), layout, access | Access::RELAXED_ORDERING);
             let outgoing = Outgoing::new(register(adapter.sink_access(largest))?, largest.op, false);
             let idle = Plan { recv_depth: 0, ..largest.clone() };
             let plan = if largest.posts(role.peer()) { largest } else { &idle };

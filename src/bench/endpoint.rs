@@ -1,7 +1,7 @@
 //! One end's queue pairs and their completion queue: making, connecting and polling them.
 
 use super::adapter::Adapter;
-use crate::model::{Fault, Features, MAX_READS, QpStats};
+use crate::model::{Fault, Features, QpStats};
 use crate::path::Path;
 use rdmakit_verbs::{
     Access, Completion, CompletionChannel, CompletionQueue, Connection, Context, Gid, GlobalRoute, Lid, Mtu,
@@ -68,7 +68,7 @@ impl Address {
             gid: adapter.at.gid,
             soft: adapter.context.soft_endpoint(),
             active_mtu: adapter.attr.active_mtu,
-            responder_resources: adapter.context.attr().max_responder_resources.min(MAX_READS),
+            responder_resources: adapter.context.attr().max_responder_resources,
             qps: Vec::new(),
             target: None,
             threads: Vec::new(),
@@ -192,9 +192,13 @@ impl Endpoint {
         config.kind = features.service.qp_type();
         if !features.classic_post {
             // SAFETY: every loop keeps what it has posted and not seen complete within `spec.send_depth`.
+            // Only `ibv_rc_pingpong` forces the calls, and it posts no lists.
             #[allow(unsafe_code)]
             unsafe {
-                config.allow_extended_posts()
+                match features.force_extended_post {
+                    true => config.force_extended_posts(),
+                    false => config.allow_extended_posts(),
+                }
             };
         }
         config.shared_receives = shared_receives.as_ref();
@@ -213,7 +217,7 @@ impl Endpoint {
             _ => error.into(),
         })?;
         let first_psns = (0..spec.qps).map(|_| Psn::new(crate::random::word() as u32)).collect();
-        let most_reads = features.reads.unwrap_or(MAX_READS);
+        let most_reads = features.reads.unwrap_or(u8::MAX);
         let (ticks, flow_labels) = (features.timestamps.then(Ticks::default), Vec::new());
         Ok(Self { qps, cq, channel, adapter, shared_receives, ticks, most_reads, first_psns, flow_labels })
     }
@@ -233,6 +237,11 @@ impl Endpoint {
         self.adapter.context.attr().max_responder_resources.min(self.most_reads)
     }
 
+    /// How many reads and atomics each queue pair may have outstanding at `peer`.
+    pub(super) fn initiator_depth(&self, peer: &Address) -> u8 {
+        self.adapter.context.attr().max_initiator_depth.min(peer.responder_resources).min(self.most_reads)
+    }
+
     pub(super) fn address(&self, target: Option<RemoteAddress>) -> Address {
         let qps = self.qps.iter().map(QueuePair::number).zip(self.first_psns.iter().copied()).collect();
         Address { qps, target, responder_resources: self.responder_resources(), ..Address::of(&self.adapter) }
@@ -243,8 +252,7 @@ impl Endpoint {
             return Err(Fault::Refused { why: "the two ends have different numbers of queue pairs".into() });
         }
         let mtu = params.mtu.min(peer.active_mtu).min(self.adapter.attr.active_mtu);
-        let device_depth = self.adapter.context.attr().max_initiator_depth;
-        let initiator_depth = device_depth.min(peer.responder_resources).min(self.most_reads);
+        let initiator_depth = self.initiator_depth(peer);
         let responder_resources = self.responder_resources();
         for (qp_index, (qp, &(remote_qp, remote_psn))) in self.qps.iter_mut().zip(&peer.qps).enumerate() {
             let mut route = GlobalRoute::new(self.adapter.at.gid_index, peer.gid);

@@ -25,6 +25,8 @@ pub struct QpRunner {
     endpoint: Endpoint,
     outgoing: Option<Outgoing>,
     receiver: Option<Receiver>,
+    /// The most reads or atomics under way on each queue pair, once connected for such an operation.
+    outstanding_reads: Option<u32>,
 }
 
 pub(super) fn queue_spec(plan: &Plan, role: Role) -> QueueSpec {
@@ -102,7 +104,8 @@ impl QpRunner {
             && plan.op.is_two_sided()
             && !plan.features.service.can_lose();
         let mut endpoint = Endpoint::new(adapter.clone(), &spec)?;
-        let buffer = |access| Buffer::new(&adapter.pd, (plan, role), Layout::of(plan), access);
+        let ordering = if plan.allows_relaxed_ordering() { Access::RELAXED_ORDERING } else { Access::NONE };
+        let buffer = |access| Buffer::new(&adapter.pd, (plan, role), Layout::of(plan), access | ordering);
         let (mut outgoing, mut receiver) = (None, None);
         if plan.posts(role) {
             let granted = endpoint.qps.iter().map(|qp| qp.capacity().max_inline).min().unwrap_or(0);
@@ -117,7 +120,7 @@ impl QpRunner {
         if plan.posts(role.peer()) {
             receiver = Some(Receiver::new(plan, role, buffer(spec.remote_access)?, &mut endpoint)?);
         }
-        Ok(Self { plan: plan.clone(), role, endpoint, outgoing, receiver })
+        Ok(Self { plan: plan.clone(), role, endpoint, outgoing, receiver, outstanding_reads: None })
     }
 
     /// Whether the peer's messages complete here too, which gives a count to compare with the peer's.
@@ -146,6 +149,9 @@ impl Runner for QpRunner {
             outgoing.target =
                 peer.target.ok_or_else(|| Fault::Refused { why: "the peer named no buffer".into() })?;
         }
+        // Adapters take a limit of 0 for 1. librdmacm arrives at the same number.
+        let reads = u32::from(self.endpoint.initiator_depth(peer)).clamp(1, self.plan.depth);
+        self.outstanding_reads = self.plan.op.fetches().then_some(reads);
         if self.plan.features.cm { Ok(()) } else { self.endpoint.connect(peer, params) }
     }
 
@@ -154,7 +160,7 @@ impl Runner for QpRunner {
     }
 
     fn initiate(&mut self, control: &mut dyn RunControl) -> Result<Option<InitiatorStats>, Fault> {
-        let Self { plan, role, endpoint, outgoing, receiver } = self;
+        let Self { plan, role, endpoint, outgoing, receiver, .. } = self;
         let Some(outgoing) = outgoing.as_mut().filter(|_| plan.initiates(*role)) else { return Ok(None) };
         let (checks, inline) = (plan.verify.map(|seed| PayloadChecks { seed, role: *role }), outgoing.inline);
         let limit = plan.limit_for(*role);
@@ -171,11 +177,11 @@ impl Runner for QpRunner {
             }
             (Mode::Bandwidth, None) => send((plan, limit), outgoing, endpoint, receiver.as_mut(), control),
         };
-        stats.map(|stats| Some(InitiatorStats { inline, ..stats }))
+        stats.map(|stats| Some(InitiatorStats { inline, outstanding_reads: self.outstanding_reads, ..stats }))
     }
 
     fn serve(&mut self, control: &mut dyn RunControl) -> Result<(), Fault> {
-        let Self { plan, role, endpoint, outgoing, receiver } = self;
+        let Self { plan, role, endpoint, outgoing, receiver, .. } = self;
         let periodic = PeriodicChecks::new(plan, endpoint, control, false);
         let is_target = plan.initiates(role.peer());
         match (outgoing, receiver) {

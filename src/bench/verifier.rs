@@ -7,6 +7,12 @@ use super::pattern::{Pattern, mix};
 use super::stream::SendSource;
 use crate::model::{Fault, Op, Plan, Role};
 use rdmakit_verbs::{QueuePair, SendRequest};
+use std::time::Duration;
+
+/// How long a write that has completed gets to reach memory, before it is read back a second time.
+const PLACEMENT_WAIT: Duration = Duration::from_millis(20);
+/// The bit of a work request's message number that marks a read-back. No run has this many messages.
+const READ_BACK: u64 = 1 << 47;
 
 #[derive(Clone, Copy)]
 pub(super) struct PayloadChecks {
@@ -66,11 +72,16 @@ impl PayloadChecks {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct QpProgress {
     posted: u64,
+    /// The writes that have completed. A message counts as `completed` only once it has been read back.
+    written: u64,
     completed: u64,
     goal: u64,
+    /// Whether message number `completed` is being read back, and whether an earlier try found old bytes.
+    reading: bool,
+    found_old: bool,
 }
 
 /// A sender whose every message is different, signalled and checked.
@@ -85,7 +96,7 @@ pub(super) struct Verifier<'a> {
 
 impl<'a> Verifier<'a> {
     pub(super) fn new(plan: &Plan, checks: PayloadChecks, outgoing: &'a mut Outgoing, goal: u64) -> Self {
-        let queues = vec![QpProgress { posted: 0, completed: 0, goal }; plan.qps as usize];
+        let queues = vec![QpProgress { goal, ..QpProgress::default() }; plan.qps as usize];
         let (depth, reads_back) = (plan.depth.into(), plan.reads_back());
         Self { checks, outgoing, queues, depth, reads_back, completed: 0 }
     }
@@ -94,20 +105,49 @@ impl<'a> Verifier<'a> {
     fn read_back_slot(&self, message: u64) -> u64 {
         message + self.depth
     }
+
+    /// Reads the oldest unchecked write back, once that has completed. An adapter that places data out of
+    /// order lets a read overtake a write, unless the read is fenced. Fenced reads run one at a time.
+    fn read_back(&mut self, qp_index: usize, qp: &mut QueuePair) -> Result<(), Fault> {
+        let QpProgress { written, completed: message, reading, .. } = self.queues[qp_index];
+        if !reading && message < written {
+            let buffer = &self.outgoing.buffer;
+            let source = self.outgoing.target.offset(buffer.layout.offset(qp_index, message) as u64);
+            let read = SendRequest::read(buffer.slot(qp_index, self.read_back_slot(message))?, source);
+            qp.post_send(&read.fenced().signalled(WrId::send(qp_index, message | READ_BACK)))?;
+            self.queues[qp_index].reading = true;
+        }
+        Ok(())
+    }
+
+    /// Checks what was read back. Returns false if the message is to be read again, which only the slot's
+    /// old bytes earn, and only once: a second read would hide any other damage that the first one met.
+    fn check_read_back(&mut self, qp_index: usize, message: u64) -> Result<bool, Fault> {
+        let (buffer, slot) = (&self.outgoing.buffer, (qp_index, self.read_back_slot(message)));
+        let pattern = |message| Pattern::new(self.checks.seed, self.checks.role, qp_index, message);
+        let queue = &mut self.queues[qp_index];
+        queue.reading = false;
+        let is_second_try = std::mem::take(&mut queue.found_old);
+        let Err(fault) = buffer.check(slot, buffer.layout.size, pattern(message), message) else {
+            return Ok(true);
+        };
+        let old = message.checked_sub(buffer.layout.slots as u64).map(pattern);
+        if is_second_try || !buffer.is_partly_old(slot, pattern(message), old)? {
+            return Err(fault);
+        }
+        queue.found_old = true;
+        std::thread::sleep(PLACEMENT_WAIT);
+        Ok(false)
+    }
 }
 
 impl SendSource for Verifier<'_> {
     fn refill(&mut self, index: usize, qp: &mut QueuePair) -> Result<(), Fault> {
-        let QpProgress { posted, completed, goal } = self.queues[index];
+        self.read_back(index, qp)?;
+        let QpProgress { posted, completed, goal, .. } = self.queues[index];
         for message in posted..goal.min(completed + self.depth) {
             self.checks.prepare(self.outgoing, index, message)?;
-            let mut request = self.checks.request(self.outgoing, index, message)?;
-            if self.reads_back {
-                qp.post_send(&request)?;
-                let buffer = &self.outgoing.buffer;
-                let written = self.outgoing.target.offset(buffer.layout.offset(index, message) as u64);
-                request = SendRequest::read(buffer.slot(index, self.read_back_slot(message))?, written);
-            }
+            let request = self.checks.request(self.outgoing, index, message)?;
             qp.post_send(&request.signalled(WrId::send(index, message)))?;
             self.queues[index].posted += 1;
         }
@@ -115,18 +155,20 @@ impl SendSource for Verifier<'_> {
     }
 
     fn complete(&mut self, id: WrId) -> Result<(), Fault> {
-        let (qp_index, message) = (id.qp_index(), id.message());
+        let (qp_index, message) = (id.qp_index(), id.message() & !READ_BACK);
+        if id.message() & READ_BACK != 0 {
+            if !self.check_read_back(qp_index, message)? {
+                return Ok(());
+            }
+        } else if self.reads_back {
+            self.queues[qp_index].written += 1;
+            return Ok(());
+        } else if self.outgoing.op.fetches() {
+            self.checks.check_answer(self.outgoing, qp_index, message)?;
+        }
         self.queues[qp_index].completed += 1;
         self.completed += 1;
-        if self.reads_back {
-            let (buffer, pattern) =
-                (&self.outgoing.buffer, Pattern::new(self.checks.seed, self.checks.role, qp_index, message));
-            buffer.check((qp_index, self.read_back_slot(message)), buffer.layout.size, pattern, message)
-        } else if self.outgoing.op.fetches() {
-            self.checks.check_answer(self.outgoing, qp_index, message)
-        } else {
-            Ok(())
-        }
+        Ok(())
     }
 
     fn completed(&self) -> u64 {

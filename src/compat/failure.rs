@@ -49,6 +49,8 @@ pub(super) struct FailureContext {
     pub(super) path: Option<Path>,
     /// The original program's exit status for a failure from here on, if that is not 1.
     pub(super) status: Option<u8>,
+    /// The flag that the peer needs if it is a stock perftest that places data out of order.
+    pub(super) reorder_flag: Option<&'static str>,
 }
 
 impl Failure {
@@ -60,6 +62,7 @@ impl Failure {
             Self::Usage(text) => print_note(&text),
             Self::Peer(text) => {
                 print_note(&text);
+                context.mention_reordering();
                 context.audit(None);
             }
             Self::NoPort(finding) => {
@@ -75,6 +78,9 @@ impl Failure {
                     .map_or_else(|| print_note(&fault.to_string()), report::print_finding_as_error);
                 if let Some(hint) = hint(&fault) {
                     print_note(hint);
+                }
+                if matches!(fault, Fault::Completion { .. } | Fault::Stalled { .. }) {
+                    context.mention_reordering();
                 }
                 context.audit(finding.as_ref());
             }
@@ -104,6 +110,15 @@ impl FailureContext {
         let source = clock::source(&Node::this_machine());
         let finding = self.path.as_ref().and_then(|path| diagnose::clock::caveat(&path.ends.local, source));
         finding.iter().for_each(report::print_finding_as_error);
+    }
+
+    fn mention_reordering(&self) {
+        if let Some(flag) = self.reorder_flag {
+            print_note(&format!(
+                "on a ConnectX-8 or later, stock perftest places data out of order and expects the same of \
+                 this side; if that is the peer, give {flag} to both sides"
+            ));
+        }
     }
 
     /// Prints what is wrong with this host, apart from the finding that has been `printed` already.

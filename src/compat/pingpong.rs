@@ -113,6 +113,7 @@ fn plan(args: &Args) -> Result<Plan> {
         features: Features {
             memory: MemoryKinds::both(args.first_of(&kinds).unwrap_or_default()),
             classic_post: !args.has("new_send"),
+            force_extended_post: args.has("new_send"),
             timestamps: args.has("ts"),
             reads: Some(1),
             ..Features::default()

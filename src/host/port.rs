@@ -116,7 +116,11 @@ impl Limits {
         Self {
             queue_depth: self.queue_depth.min(other.queue_depth),
             cq_entries: self.cq_entries.min(other.cq_entries),
-            message_size: self.message_size.min(other.message_size),
+            // Version 0.1.0 passes on the 0 that MANA's driver gives for an unknown limit.
+            message_size: match (self.message_size, other.message_size) {
+                (0, known) | (known, 0) => known,
+                (ours, theirs) => ours.min(theirs),
+            },
             atomics: self.atomics && other.atomics,
         }
     }

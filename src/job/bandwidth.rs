@@ -71,8 +71,10 @@ impl BandwidthTest<'_> {
         let limit = Limit { count: Some(self.verified_messages), ..Limit::time(DRAIN) };
         let verified = Settings { verify: true, depth: Some(2), limit, ..self.settings.clone() };
         let Span { messages, elapsed } = (self.measure)(job, &verified)?.measurement.span;
-        // The round trip is left out, since a long link needs more in flight and not less.
-        let round_trip = self.round_trip.map_or(0.0, |trip| trip.p50_us * 1e-6);
+        // The round trip is left out, since a long link needs more in flight and not less. A write and its
+        // read-back take one each.
+        let trips = if self.settings.op == crate::model::Op::Write { 2.0 } else { 1.0 };
+        let round_trip = self.round_trip.map_or(0.0, |trip| trips * trip.p50_us * 1e-6);
         let per_message = (elapsed.as_secs_f64() / messages as f64 - round_trip).max(1e-9);
         Ok((f64::from(self.settings.size) * DRAIN.as_secs_f64() / per_message) as u32)
     }

@@ -89,10 +89,13 @@ pub struct Features {
     /// `ibv_rc_pingpong` commands can set them.
     #[serde(skip)]
     pub classic_post: bool,
+    /// Post with the `ibv_wr_*` calls on any device that offers them. Only for one request at a time.
+    #[serde(skip)]
+    pub force_extended_post: bool,
     /// Record the device's clock at each receive.
     #[serde(skip)]
     pub timestamps: bool,
-    /// Reads and atomics outstanding on each queue pair, in place of the usual number.
+    /// Reads and atomics outstanding on each queue pair, in place of the devices' limit.
     #[serde(skip)]
     pub reads: Option<u8>,
 }

@@ -52,6 +52,10 @@ pub struct InitiatorStats {
     /// Empty for the channel, and from a version that reports only totals.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub qps: Vec<QpStats>,
+    /// The most reads or atomics that a queue pair had under way. `None` for other operations, and from
+    /// version 0.1.0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outstanding_reads: Option<u32>,
 }
 
 /// The result of one plan, over both ends.
@@ -67,6 +71,8 @@ pub struct Measurement {
     pub steady: Option<bool>,
     pub latency: Option<Latency>,
     pub inline: bool,
+    /// As in [`InitiatorStats`]. If both ends initiated, the client's.
+    pub outstanding_reads: Option<u32>,
     /// Whether the user stopped the run early.
     pub partial: bool,
     /// How many other clients loaded the server's port meanwhile.
@@ -106,6 +112,7 @@ impl Measurement {
             steady,
             latency: first.latency,
             inline: first.inline,
+            outstanding_reads: first.outstanding_reads,
             partial: false,
             other_clients: 0,
             lost: 0,
@@ -118,6 +125,14 @@ impl Measurement {
         let (lost, sent) = (lost.min(self.completed), u128::from(self.completed.max(1)));
         let share = (u128::from(self.span.messages) * u128::from(lost)).div_ceil(sent) as u64;
         Self { lost, span: Span { messages: self.span.messages - share, ..self.span }, ..self }
+    }
+
+    /// The most messages that a queue pair had under way.
+    pub fn effective_depth(&self) -> u32 {
+        /// The limit of version 0.1.0, which does not report it.
+        const UNREPORTED_READS: u32 = 16;
+        let Plan { op, depth, .. } = self.plan;
+        if op.fetches() { depth.min(self.outstanding_reads.unwrap_or(UNREPORTED_READS)) } else { depth }
     }
 
     /// Payload bits a second, in units of 10^9.

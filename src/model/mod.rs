@@ -27,7 +27,7 @@ pub use finding_record::FindingRecord;
 pub use measurement::{InitiatorStats, Latency, Measurement, QpStats, Span};
 pub use pair::{Host, Pair};
 pub use pcie::{PcieCause, PcieLink};
-pub use plan::{Direction, Inline, Limit, MAX_QPS, MAX_READS, MAX_SIZE, Mode, Op, Plan, Role};
+pub use plan::{Direction, Inline, Limit, MAX_QPS, MAX_SIZE, Mode, Op, Plan, Role};
 pub use probe::{ProbeOutcome, ProbeResult};
 pub use resources::{ProcessLimit, Resources, Shortage};
 pub use target::{IpAndPort, Target};

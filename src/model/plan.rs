@@ -7,8 +7,6 @@ use std::time::Duration;
 
 pub const MAX_SIZE: u32 = 1 << 30;
 pub const MAX_QPS: u32 = 16_384;
-/// More outstanding reads than this gain nothing on any adapter.
-pub const MAX_READS: u8 = 16;
 const MAX_THREADS: u32 = 256;
 const MAX_DEPTH: u32 = 1 << 16;
 /// A work request's 64-bit id must hold a message's number beside its queue pair's index.
@@ -164,6 +162,14 @@ impl Plan {
     /// Whether a checked write is followed by a read of the same bytes, as its target gets no completion.
     pub fn reads_back(&self) -> bool {
         self.verify.is_some() && self.mode == Mode::Bandwidth && self.op == Op::Write
+    }
+
+    /// Whether the buffers may use relaxed ordering on PCIe. A completion still proves that data has arrived,
+    /// but a write's last byte may overtake the rest, and a read or an atomic the write before it.
+    pub fn allows_relaxed_ordering(&self) -> bool {
+        let polls_memory = self.mode == Mode::Latency && self.op == Op::Write;
+        let checks_atomics = self.verify.is_some() && self.op.is_atomic();
+        !(polls_memory || self.reads_back() || checks_atomics)
     }
 
     /// Why iWARP cannot run this plan, if it cannot.

@@ -116,6 +116,7 @@ sparse_record! {
         pub mpps: Option<f64>,
         pub ceiling_gbps: Option<Option<f64>>,
         pub depth: Option<u32>,
+        pub outstanding_reads: Option<u32>,
         pub post_list: Option<u32>,
         pub signal_every: Option<u32>,
         pub min_us: Option<f64>,

@@ -52,6 +52,7 @@ pub(super) fn result(op: impl ToString, judged: &JudgedMeasurement) -> ResultRec
             mpps: Some(measurement.mpps()),
             ceiling_gbps: Some(judged.ceiling_gbps),
             depth: Some(plan.depth),
+            outstanding_reads: measurement.outstanding_reads,
             post_list: Some(plan.post_list),
             signal_every: Some(plan.signal_every),
             ..ResultRecord::default()

@@ -198,6 +198,17 @@ impl Ended {
         assert_eq!(report["verdict"], "pass");
         report
     }
+
+    /// Asserts that `check` measured everything, and found nothing wrong but for its speed.
+    #[track_caller]
+    pub fn checks_at_any_speed(&self) -> Value {
+        let report = self.json();
+        let ops: Vec<_> = results(&report).iter().map(|result| &result["op"]).collect();
+        let is_harmless = |finding: &Value| finding["severity"] == "note" || finding["id"] == "bandwidth-low";
+        let works = report["findings"].as_array().unwrap().iter().all(is_harmless);
+        assert!(works && ops == ["ping", "write", "read", "send"], "{report:#}");
+        report
+    }
 }
 
 pub fn has_finding(report: &Value, id: &str) -> bool {

@@ -7,6 +7,7 @@ mod harness;
 mod inputs;
 mod installing;
 mod load;
+mod makers;
 mod manual;
 mod measuring;
 mod modelled;

@@ -35,10 +35,14 @@ fn check(link: &Adapter, percent: u32) -> Ended {
 #[test]
 fn a_healthy_link_passes_on_every_profile_that_has_reliable_connections() {
     let _machine = alone();
-    for (profile, ceiling) in
-        [(&Profile::CONNECTX_ROCE, 2.451), (&Profile::CONNECTX_IB, 1.987), (&Profile::MINIMAL, 2.315)]
-    {
-        let report = check(&Adapter::new(profile), 95).passes();
+    for (profile, ceiling) in [
+        (&Profile::CONNECTX_ROCE, 2.451),
+        (&Profile::CONNECTX_IB, 1.987),
+        (&Profile::BROADCOM, 2.451),
+        (&Profile::MANA, 2.315),
+        (&Profile::MINIMAL, 2.315),
+    ] {
+        let report = check(&Adapter::new(profile).set("reorder", true), 95).passes();
         assert!((report["results"][1]["ceiling_gbps"].as_f64().unwrap() - ceiling).abs() < 0.001, "{report}");
     }
 }

@@ -50,6 +50,11 @@ pub struct Profile {
     pub(crate) delivers: f64,
     /// `ibv_wr_*`, extended completion queues with timestamps, on-demand paging and device memory.
     pub(crate) extended: bool,
+    /// Whether a list between `ibv_wr_start` and `ibv_wr_complete` may have more than one request.
+    pub(crate) extended_lists: bool,
+    pub(crate) solicited_events: bool,
+    /// Whether `max_msg_sz` gives `max_message`, rather than 0.
+    pub(crate) reports_max_message: bool,
     pub(crate) atomics: bool,
     pub(crate) moves_data: bool,
     /// Whether queues are granted in powers of two, rather than exactly as asked.
@@ -64,8 +69,15 @@ pub struct Profile {
 }
 
 impl Profile {
-    pub const ALL: [&Self; 5] =
-        [&Self::CONNECTX_ROCE, &Self::CONNECTX_IB, &Self::MINIMAL, &Self::EFA, &Self::NO_DATA];
+    pub const ALL: [&Self; 7] = [
+        &Self::CONNECTX_ROCE,
+        &Self::CONNECTX_IB,
+        &Self::BROADCOM,
+        &Self::MANA,
+        &Self::MINIMAL,
+        &Self::EFA,
+        &Self::NO_DATA,
+    ];
 
     /// A ConnectX bond on Ethernet, whose GID table has holes where an earlier address was.
     pub const CONNECTX_ROCE: Self = Self {
@@ -86,6 +98,9 @@ impl Profile {
         mtu: 4096,
         delivers: 97.0,
         extended: true,
+        extended_lists: true,
+        solicited_events: true,
+        reports_max_message: true,
         atomics: true,
         moves_data: true,
         rounds_up: true,
@@ -107,6 +122,35 @@ impl Profile {
         gid_slots: 8,
         pkey_slots: 128,
         ..Self::CONNECTX_ROCE
+    };
+
+    /// A Broadcom card: many outstanding reads, and `ibv_wr_*` calls that spoil a list of two.
+    pub const BROADCOM: Self = Self {
+        name: "broadcom",
+        devices: &[Device { name: "bnxt_re0", cabled: true }],
+        vendor: 0x14e4,
+        part: 0x1750,
+        extended_lists: false,
+        max_inline: 96,
+        initiator_depth: 126,
+        responder_resources: 126,
+        ..Self::CONNECTX_ROCE
+    };
+
+    /// Azure's MANA: no atomics, no solicited events, and a `max_msg_sz` of 0.
+    pub const MANA: Self = Self {
+        name: "mana",
+        devices: &[Device { name: "mana_0", cabled: true }],
+        vendor: 0x1414,
+        part: 0x00ba,
+        solicited_events: false,
+        reports_max_message: false,
+        max_depth: 4096,
+        max_cq_entries: 1 << 16,
+        max_message: 16 << 20,
+        initiator_depth: 16,
+        responder_resources: 16,
+        ..Self::MINIMAL
     };
 
     /// A RoCE v2 device with the classic verbs and little else.

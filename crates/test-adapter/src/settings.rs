@@ -17,6 +17,16 @@ pub(crate) enum PortState {
     Active,
 }
 
+/// Which reads get the bytes from before a write to the same address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reorder {
+    None,
+    /// Those posted with no fence, before the write's completion was polled.
+    Unordered,
+    /// The first after each write, however it was posted.
+    First,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) profile: &'static Profile,
@@ -36,6 +46,14 @@ pub(crate) struct Settings {
     pub(crate) routers: u8,
     pub(crate) subnet: u8,
     pub(crate) grh_required: bool,
+    pub(crate) has_devices: bool,
+    /// Whether a port that goes down raises `IBV_EVENT_DEVICE_FATAL` in place of `IBV_EVENT_PORT_ERR`.
+    pub(crate) down_is_fatal: bool,
+    pub(crate) reorder: Reorder,
+    /// One in this many arriving data packets is damaged.
+    pub(crate) corrupt: Option<u64>,
+    /// Takes the place of `delivers` for a request whose buffer has no relaxed ordering.
+    pub(crate) strict_delivers: Option<f64>,
     pub(crate) model: Model,
 }
 
@@ -65,6 +83,11 @@ impl FromStr for Settings {
             routers: 0,
             subnet: 0,
             grh_required: false,
+            has_devices: true,
+            down_is_fatal: false,
+            reorder: Reorder::None,
+            corrupt: None,
+            strict_delivers: None,
             model: Model::default(),
         };
         for word in words {
@@ -85,6 +108,9 @@ impl Settings {
                 "delivers" | "bond" | "down-after-bytes" | "down-after-ms" | "black-hole-above" | "routers",
                 _,
             ) if !profile.moves_data => return None,
+            ("reorder" | "corrupt" | "strict-delivers" | "down-event", _) if !profile.moves_data => {
+                return None;
+            }
             ("gbps", _) => self.model.link_per_byte = Model::per_byte(within(value, 0.01..=10_000.0)?),
             ("qp-gbps", _) => self.model.qp_per_byte = Model::per_byte(within(value, 0.01..=10_000.0)?),
             ("latency-ns", _) => self.model.latency = within(value, 0..=1_000_000_000)? * NANOSECOND,
@@ -114,6 +140,14 @@ impl Settings {
             ("routers", _) => self.routers = value.parse().ok()?,
             ("subnet", _) => self.subnet = value.parse().ok()?,
             ("grh-required", _) => self.grh_required = value.parse().ok()?,
+            ("devices", "none") => self.has_devices = false,
+            ("down-event", "port") => self.down_is_fatal = false,
+            ("down-event", "fatal") => self.down_is_fatal = true,
+            ("reorder", "false") => self.reorder = Reorder::None,
+            ("reorder", "true") => self.reorder = Reorder::Unordered,
+            ("reorder", "first") => self.reorder = Reorder::First,
+            ("corrupt", _) => self.corrupt = Some(within(value, 1..=u64::MAX)?),
+            ("strict-delivers", _) => self.strict_delivers = Some(within(value, 0.1..=1000.0)?),
             _ => return None,
         }
         Some(())

@@ -90,7 +90,7 @@ pub struct PortAttr {
     pub active_mtu: Mtu,
     /// The largest MTU that the port could use.
     pub max_mtu: Mtu,
-    /// The largest message, in bytes.
+    /// The largest message, in bytes. If the driver gives no limit, this is the protocol's own, 2 GiB.
     pub max_message_size: u32,
     /// The port's address on InfiniBand.
     pub lid: Lid,

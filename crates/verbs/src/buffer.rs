@@ -30,7 +30,8 @@ impl Buffer {
         require((1..=LONGEST_SLICE).contains(&len), "a buffer holds at least 1 byte and less than 2 GiB")?;
         let stride = len.next_multiple_of(Self::ALIGNMENT);
         let total = stride.checked_mul(count).ok_or(Error::Invalid("more buffers than memory can hold"))?;
-        let region = Arc::new(pd.register(total, Access::LOCAL_WRITE)?);
+        // Ordering may be relaxed, since a buffer is read only after its completion.
+        let region = Arc::new(pd.register(total, Access::LOCAL_WRITE | Access::RELAXED_ORDERING)?);
         Ok((0..count)
             .map(|index| Self { region: Arc::clone(&region), offset: index * stride, len })
             .collect())

@@ -72,6 +72,16 @@ impl Context {
         either!(&self.0, device => device.poll_event())
     }
 
+    /// A descriptor that is readable while [`poll_event`](Self::poll_event) has an event. Soft has none.
+    #[cfg(feature = "internal-channel")]
+    #[doc(hidden)]
+    pub fn event_descriptor(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
+        match &self.0 {
+            Provider::System(context) => context.async_fd(),
+            Provider::Soft(_) => None,
+        }
+    }
+
     /// Makes a protection domain.
     pub fn alloc_pd(&self) -> Result<ProtectionDomain> {
         Ok(ProtectionDomain(Arc::new(match &self.0 {

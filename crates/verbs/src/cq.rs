@@ -15,7 +15,8 @@ use std::time::Duration;
 pub enum Notify {
     /// Any.
     All,
-    /// Only receives whose sender marked them solicited, and failures.
+    /// Only receives whose sender marked them solicited, and failures. On a device that cannot tell
+    /// those apart, such as MANA, any completion raises the event.
     Solicited,
 }
 

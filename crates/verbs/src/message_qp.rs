@@ -5,6 +5,7 @@
 //! other request can complete there and no caller can supply a completion. Dropping the queue pair drops the
 //! buffers in flight, and forgetting it leaks them.
 
+use crate::qp::Posting;
 use crate::{
     Buffer, Completion, CompletionChannel, CompletionQueue, Connection, Context, Error, Notify,
     ProtectionDomain, QpCapacity, QpConfig, QpNumber, QueuePair, Result, SendRequest, Slice, Status,
@@ -117,7 +118,7 @@ impl MessageQueuePair {
         let mut wanted = QpConfig::new(&sends.cq, &receives.cq);
         (wanted.port, wanted.pkey_index, wanted.capacity) = (config.port, config.pkey_index, config.capacity);
         // Sound with the `ibv_wr_*` calls: `sends` counts the slots, and gives no id when all are in use.
-        wanted.classic_post = false;
+        wanted.posting = Posting::ExtendedIfSound;
         let qp = pd.create_qp(&wanted)?;
         Ok(Self { qp, pd, sends, receives, batch: [Completion::default(); BATCH] })
     }

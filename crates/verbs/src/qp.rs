@@ -61,7 +61,7 @@ pub struct QpConfig<'a> {
     pub capacity: QpCapacity,
     /// The operations that the peer may start.
     pub remote_access: Access,
-    pub(crate) classic_post: bool,
+    pub(crate) posting: Posting,
     /// The transport service.
     pub kind: QpType,
     /// A shared receive queue to use in place of the queue pair's own.
@@ -78,13 +78,14 @@ impl<'a> QpConfig<'a> {
             pkey_index: 0,
             capacity: QpCapacity { send_depth: 1, recv_depth: 1, max_inline: 0 },
             remote_access: Access::NONE,
-            classic_post: true,
+            posting: Posting::Classic,
             kind: QpType::Rc,
             shared_receives: None,
         }
     }
 
-    /// Posts with the faster `ibv_wr_*` calls where the device offers them, rather than `ibv_post_send`.
+    /// Posts with the faster `ibv_wr_*` calls, rather than `ibv_post_send`, on the makers' devices where
+    /// they are known to work.
     ///
     /// # Safety
     /// The caller counts the send queue's slots, and never posts to a full one: mlx5 reports that, but
@@ -92,8 +93,28 @@ impl<'a> QpConfig<'a> {
     #[cfg(feature = "internal-unstable")]
     #[doc(hidden)]
     pub unsafe fn allow_extended_posts(&mut self) {
-        self.classic_post = false;
+        self.posting = Posting::ExtendedIfSound;
     }
+
+    /// As [`allow_extended_posts`](Self::allow_extended_posts), on every device that offers the calls.
+    ///
+    /// # Safety
+    /// As there, and the caller posts one request at a time.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
+    pub unsafe fn force_extended_posts(&mut self) {
+        self.posting = Posting::ExtendedIfOffered;
+    }
+}
+
+/// Whether a queue pair posts with `ibv_post_send` or with the `ibv_wr_*` calls.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Posting {
+    Classic,
+    #[cfg_attr(not(feature = "internal-channel"), allow(dead_code))]
+    ExtendedIfSound,
+    #[cfg(feature = "internal-unstable")]
+    ExtendedIfOffered,
 }
 
 /// One end of a connection.

@@ -53,11 +53,21 @@ pub(crate) struct Work {
     pub(crate) signalled: bool,
     pub(crate) solicited: bool,
     pub(crate) inline: bool,
+    pub(crate) fenced: bool,
 }
 
 impl Work {
     pub(crate) fn new(operation: Operation, local: Sge) -> Self {
-        Self { id: 0, operation, local, immediate: None, signalled: false, solicited: false, inline: false }
+        Self {
+            id: 0,
+            operation,
+            local,
+            immediate: None,
+            signalled: false,
+            solicited: false,
+            inline: false,
+            fenced: false,
+        }
     }
 
     #[inline]
@@ -127,6 +137,15 @@ impl<'a> SendRequest<'a> {
     /// Wakes a peer that waits with [`Notify::Solicited`](crate::Notify).
     pub fn solicited(mut self) -> Self {
         self.work.solicited = true;
+        self
+    }
+
+    /// Starts only once the earlier reads and atomics have completed. On an adapter that places data out of
+    /// order, this also makes a read see the earlier writes.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
+    pub fn fenced(mut self) -> Self {
+        self.work.fenced = true;
         self
     }
 

@@ -1,6 +1,7 @@
 //! The block of settings that perftest's two ends exchange and compare, from version 6.28 on.
 
 use super::options::{CmUse, Options, Size};
+use super::wire::Version;
 use crate::compat::run_monitor::Length;
 use crate::model::{Mode, Op};
 
@@ -9,8 +10,21 @@ pub(super) const LENGTHS: [usize; 2] = [312, 320];
 /// The offset of the device's read depth, in host byte order. The peer uses no other attribute.
 const READS_OFFSET: usize = 224;
 
+/// Whether the block is exchanged. Versions after 6.28 negotiate only with a peer that claims 6.28 or more,
+/// which only our server ever does.
+pub(super) fn takes_place(peer: Version, is_client: bool) -> bool {
+    peer == Version::NEGOTIATES || peer > Version::NEGOTIATES && !is_client
+}
+
+/// The flag that stops `peer` from placing data out of order, if it may do so on its side alone. From 6.24
+/// perftest does that on cards that can, and only the negotiation tells it that rdmakit does not.
+pub(super) fn reorder_flag(peer: Version, is_client: bool) -> Option<&'static str> {
+    let flag = if peer < Version(627) { "--no_ddp" } else { "--no_enhanced_reorder" };
+    (peer >= Version(624) && !takes_place(peer, is_client)).then_some(flag)
+}
+
 /// For each setting: the flag that sets it, its offset, its width and its value.
-fn fields(options: &Options, largest: u32) -> [(&'static str, usize, usize, u64); 13] {
+fn fields(options: &Options, largest: u32) -> [(&'static str, usize, usize, u64); 14] {
     let test = &options.test;
     let (method, seconds) = match test.length {
         Length::Count(_) => ((test.size == Size::All).into(), 5),
@@ -38,6 +52,7 @@ fn fields(options: &Options, largest: u32) -> [(&'static str, usize, usize, u64)
         ("-D", 56, 4, seconds),
         ("-R or -z", 60, 4, (options.path.cm != CmUse::None).into()),
         ("--write_with_imm", 64, 4, (test.op == Op::WriteImm).into()),
+        ("--no_enhanced_reorder", 68, 4, test.no_enhanced_reorder.into()),
     ]
 }
 
@@ -72,5 +87,25 @@ mod tests {
         assert_eq!(block[224..228], 16i32.to_ne_bytes());
         let other = Options::of("ib_read_bw -q 2 -n 256").unwrap();
         assert_eq!(differences(&other, 65_536, &block), ["-q (here 2, there 4)"]);
+    }
+
+    #[test]
+    fn either_flag_against_reordering_is_sent_at_offset_68() {
+        let plain = Options::of("ib_write_bw").unwrap();
+        assert_eq!(encode(&plain, 65_536, 16, 320)[68..72], [0; 4]);
+        for line in ["ib_write_bw --no_enhanced_reorder", "ib_write_bw --no_ddp"] {
+            let block = encode(&Options::of(line).unwrap(), 65_536, 16, 320);
+            assert_eq!(block[68..72], [0, 0, 0, 1]);
+            assert_eq!(differences(&plain, 65_536, &block), ["--no_enhanced_reorder (here 0, there 1)"]);
+        }
+    }
+
+    #[test]
+    fn a_peer_may_reorder_alone_from_6_24_unless_it_negotiates() {
+        let (old, new) = (Some("--no_ddp"), Some("--no_enhanced_reorder"));
+        let flags =
+            |is_client| [623, 624, 626, 627, 628, 629].map(|peer| reorder_flag(Version(peer), is_client));
+        assert_eq!(flags(true), [None, old, old, new, None, new]);
+        assert_eq!(flags(false), [None, old, old, new, None, None]);
     }
 }

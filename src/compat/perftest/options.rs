@@ -38,6 +38,8 @@ pub(super) struct Test {
     pub(super) direction: Direction,
     pub(super) qps: u32,
     pub(super) service: Service,
+    /// Changes nothing here, but a peer that negotiates demands the same on both sides.
+    pub(super) no_enhanced_reorder: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,6 +151,7 @@ impl Test {
             direction: args.first_of(&directions).unwrap_or(Direction::Forward),
             qps,
             service: args.choice("connection", &services)?.unwrap_or_default(),
+            no_enhanced_reorder: args.has("no_enhanced_reorder") || args.has("no_ddp"),
         })
     }
 

@@ -12,7 +12,7 @@ use crate::compat::opened_port::{OpenedPort, PortCandidates};
 use crate::compat::pingpong::LINGER;
 use crate::compat::print_note;
 use crate::compat::run_monitor::PeerWaiter;
-use crate::model::{Fault, Mode, Op, Plan, Role};
+use crate::model::{Fault, Mode, Op, Plan, Role, Service};
 use nix::unistd::{SysconfVar, sysconf};
 use rdmakit_verbs::{CmConnection, Mtu};
 use std::time::Duration;
@@ -102,8 +102,7 @@ fn preamble(control: &mut Control, options: &Options, opened: &OpenedPort) -> Re
     if let Some(asked) = options.path.mtu.filter(|&asked| asked > mtu) {
         print_note(&format!("the MTU is {mtu}, since one of the two sides does not allow -m {asked}"));
     }
-    // Later versions negotiate only with a peer that claims 6.28 or more, which only our server ever does.
-    if peer == Version::NEGOTIATES || peer > Version::NEGOTIATES && !control.is_client {
+    if negotiation::takes_place(peer, control.is_client) {
         negotiate(control, options, mtu, opened.adapter.most_reads())?;
     }
     Ok(Agreed { peer, mtu, alignment })
@@ -166,6 +165,8 @@ impl<'a> PerftestSession<'a> {
         let mut session =
             Self { routes, options, control, runner, opened, agreed, plans, ours, theirs, form };
         session.connect(connector)?;
+        context.reorder_flag = negotiation::reorder_flag(session.agreed.peer, session.control.is_client)
+            .filter(|_| session.opened.adapter.is_connectx() && test.service == Service::Rc);
         Ok(session)
     }
 

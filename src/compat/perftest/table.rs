@@ -74,7 +74,7 @@ fn settings(options: &Options, session: &PerftestSession<'_>) -> (String, Vec<Me
     field(true, "Using SRQ      ", "Using_SRQ", &switch(plan.features.shared_receives), "\n");
     let (lock_free, ddp) =
         (since(623, "\t\tLock-free      : OFF\n"), since(624, "\t\tUsing DDP      : OFF\n"));
-    field(true, " PCIe relax order", "PCIe_relax_order", &switch(bandwidth), lock_free);
+    field(true, " PCIe relax order", "PCIe_relax_order", &switch(true), lock_free);
     field(true, " ibv_wr* API     ", "ibv_wr_API", &switch(session.runner.posts_extended()), ddp);
     field(plan.initiates(role), " TX depth        ", "TX_depth", &plan.depth, "\n");
     field(plan.post_list > 1, " Post List       ", "Post_List", &plan.post_list, "\n");

@@ -2,7 +2,7 @@
 
 use super::{LINK_FILLING_SIZE, PASS, WARN};
 use crate::host::counters::{Growth, Meaning};
-use crate::model::{Direction, Host, MAX_READS, Measurement, Mode, Op, Pair, Severity};
+use crate::model::{Direction, Host, Measurement, Mode, Op, Pair, Severity};
 use crate::path::{Ceiling, Path};
 use crate::units::figure;
 
@@ -84,8 +84,7 @@ impl JudgedMeasurement {
     /// The most bytes that the run had under way.
     pub(super) fn in_flight(&self) -> u64 {
         let plan = &self.measurement.plan;
-        let depth = if plan.op.fetches() { plan.depth.min(MAX_READS.into()) } else { plan.depth };
-        u64::from(plan.size) * u64::from(depth) * u64::from(plan.qps)
+        u64::from(plan.size) * u64::from(self.measurement.effective_depth()) * u64::from(plan.qps)
     }
 
     pub fn share(&self) -> Option<f64> {

@@ -35,6 +35,7 @@ constants! {
         IBV_EVENT_CQ_ERR = 0,
         IBV_EVENT_QP_REQ_ERR = 2,
         IBV_EVENT_QP_ACCESS_ERR = 3,
+        IBV_EVENT_DEVICE_FATAL = 8,
         IBV_EVENT_PORT_ERR = 10,
 
         IBV_ACCESS_LOCAL_WRITE = 1 << 0,
@@ -44,6 +45,7 @@ constants! {
         IBV_ACCESS_ZERO_BASED = 1 << 5,
         IBV_ACCESS_ON_DEMAND = 1 << 6,
         IBV_ACCESS_HUGETLB = 1 << 7,
+        IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
         IBV_ACCESS_OPTIONAL_RANGE = 0x3ff0_0000,
 
         IBV_WC_SUCCESS = 0,

@@ -125,6 +125,12 @@ impl Nic {
 
     /// As on an adapter, completions that are already waiting raise no event.
     pub(crate) fn arm(&mut self, cq: Handle, solicited_only: bool) -> Verb {
+        let possible = !solicited_only || self.profile().solicited_events;
+        Rule::Unsupported.require_or(
+            Errno::EOPNOTSUPP,
+            possible,
+            "arming for solicited completions alone",
+        )?;
         let cq = self.cqs.get(cq)?;
         cq.armed = cq.armed.max(if solicited_only { Armed::Solicited } else { Armed::All });
         Ok(())

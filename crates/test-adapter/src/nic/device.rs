@@ -146,7 +146,7 @@ impl Nic {
             active_mtu: mtu_code(settings.mtu),
             gid_tbl_len: profile.gid_slots.into(),
             port_cap_flags: if roce { IBV_PORT_IP_BASED_GIDS } else { 0 },
-            max_msg_sz: profile.max_message,
+            max_msg_sz: if profile.reports_max_message { profile.max_message } else { 0 },
             pkey_tbl_len: profile.pkey_slots,
             lid: port.lid(),
             // The subnet manager is on host 255.

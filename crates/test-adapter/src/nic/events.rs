@@ -67,8 +67,9 @@ impl Nic {
     pub(super) fn raise_port_down_events(&mut self, now: Instant) {
         let mut element = [0; size_of::<usize>()];
         element[..4].copy_from_slice(&1u32.to_ne_bytes());
-        let event =
-            ibv_async_event { element: usize::from_ne_bytes(element), event_type: IBV_EVENT_PORT_ERR };
+        let event_type =
+            if self.settings.down_is_fatal { IBV_EVENT_DEVICE_FATAL } else { IBV_EVENT_PORT_ERR };
+        let event = ibv_async_event { element: usize::from_ne_bytes(element), event_type };
         for (device, port) in self.ports.iter_mut().enumerate() {
             if port.take_went_down(now) {
                 let contexts = self.contexts.values_mut().filter(|context| context.device == device);

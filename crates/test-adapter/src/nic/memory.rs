@@ -22,6 +22,7 @@ pub(super) struct Region {
     pub(super) context: Handle,
     domain: Handle,
     key: u32,
+    relaxed: bool,
     device_memory: Option<Handle>,
 }
 
@@ -56,7 +57,11 @@ impl Nic {
     ) -> Verb<*mut ibv_mr> {
         const KNOWN: u32 = (IBV_ACCESS_HUGETLB << 1) - 1;
         let context = self.domains.get(domain)?.context;
-        // A device may ignore the optional flags, relaxed ordering among them.
+        let relaxed = access & IBV_ACCESS_RELAXED_ORDERING != 0;
+        if !relaxed && self.settings.strict_delivers.is_some() {
+            Rule::StrictOrdering.report("a region was registered without IBV_ACCESS_RELAXED_ORDERING");
+        }
+        // A device may ignore the optional flags.
         let access = access & !IBV_ACCESS_OPTIONAL_RANGE;
         Rule::Registration
             .require(access & !KNOWN == 0, format_args!("unknown access flags in {access:#x}"))?;
@@ -84,7 +89,18 @@ impl Nic {
             lkey: key ^ LOCAL_KEY,
             rkey: key,
         });
-        Ok(self.regions.insert(raw.get(), Region { _raw: raw, context, domain, key, device_memory: None }))
+        Ok(self
+            .regions
+            .insert(raw.get(), Region { _raw: raw, context, domain, key, relaxed, device_memory: None }))
+    }
+
+    /// How many times longer than usual the link takes over a request whose buffer has the engine's `key`.
+    pub(super) fn ordering_slowdown(&self, key: u32) -> f64 {
+        let is_strict = |_: &f64| self.regions.find(|region| region.key == key && !region.relaxed).is_some();
+        self.settings
+            .strict_delivers
+            .filter(is_strict)
+            .map_or(1.0, |percent| self.settings.delivers / percent)
     }
 
     pub(crate) fn deregister(&mut self, region: Handle) -> Verb {

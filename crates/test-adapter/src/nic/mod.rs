@@ -12,6 +12,7 @@ mod lock;
 mod memory;
 mod post;
 mod qp;
+mod reorder;
 mod table;
 mod traffic;
 
@@ -43,6 +44,8 @@ pub(crate) struct Nic {
     cqs: Table<cq::Cq>,
     qps: Table<qp::Qp>,
     next_qp: u32,
+    /// The data packets that have arrived, counted for the setting `corrupt`.
+    data_packets: u64,
     driver: driver::Driver,
 }
 
@@ -50,7 +53,7 @@ impl Nic {
     fn start() -> Result<Self, String> {
         let words = std::env::var(VARIABLE).map_err(|error| format!("{VARIABLE}: {error}"))?;
         let settings: &Settings = Box::leak(Box::new(words.parse()?));
-        let devices = 0..settings.profile.devices.len();
+        let devices = 0..if settings.has_devices { settings.profile.devices.len() } else { 0 };
         Ok(Self {
             settings,
             epoch: Instant::now(),
@@ -69,6 +72,7 @@ impl Nic {
             qps: Table::new("queue pair"),
             // Each process starts elsewhere, since equal numbers at both ends would hide a mix-up of the two.
             next_qp: std::process::id().wrapping_mul(1021),
+            data_packets: 0,
             driver: driver::Driver::start().map_err(|error| format!("cannot start: {error}"))?,
         })
     }

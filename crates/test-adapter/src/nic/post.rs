@@ -66,7 +66,7 @@ impl Request {
 
     fn check(&self, profile: &Profile) -> Verb {
         let modelled = self.opcode <= IBV_WR_ATOMIC_FETCH_AND_ADD
-            && self.flags & !(IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE) == 0;
+            && self.flags & !(IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE) == 0;
         let detail = format_args!("opcode {} with flags {:#x} is not modelled", self.opcode, self.flags);
         Rule::Unsupported.require_or(Errno::EOPNOTSUPP, modelled, detail)?;
         let (len, most) = (self.payload.len(), profile.max_message);
@@ -102,6 +102,9 @@ impl Request {
         if matches!(self.opcode, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM) {
             request = request.immediate(u32::from_be(self.immediate));
         }
+        if self.flags & IBV_SEND_FENCE != 0 {
+            request = request.fenced();
+        }
         (if self.flags & IBV_SEND_SOLICITED != 0 { request.solicited() } else { request }, opcode)
     }
 }
@@ -111,6 +114,8 @@ pub(super) struct Posted {
     pub(super) wc: ibv_wc,
     pub(super) signalled: bool,
     pub(super) booking: Option<Booking>,
+    /// The sink of a read that has overtaken a write.
+    pub(super) stale_sink: Option<Buffer>,
 }
 
 /// The requests since `ibv_wr_start`, or the first thing that was wrong with them.
@@ -137,28 +142,34 @@ impl Nic {
     /// Queues a request, which leaves at the next [`ring_doorbell`](Self::ring_doorbell).
     pub(crate) fn post_send(&mut self, handle: Handle, request: &Request, now: Instant) -> Verb {
         request.check(self.profile())?;
-        let qp = self.qps.get(handle)?;
-        qp.require_send_slots(1)?;
+        self.qps.get(handle)?.require_send_slots(1)?;
         let ((translated, opcode), len) = (request.translate(), request.payload.len());
         let (buffer, inline) = match &request.payload {
             Payload::Registered(buffer) => (*buffer, None),
             Payload::Inline(bytes) => ((0, 0, 0), Some(&bytes[..])),
             Payload::Missing => return Err(Errno::EINVAL),
         };
+        let slowdown = self.ordering_slowdown(buffer.2);
+        let qp = self.qps.get(handle)?;
         qp.endpoint.post_send(&mut self.core, &translated, buffer, inline).or(Err(Errno::EINVAL))?;
         let queues = &mut qp.queues;
         let booking = queues.route.as_mut().filter(|_| queues.attr.qp_state == IBV_QPS_RTS).map(|route| {
             if request.fetches() {
                 route.envelope.read_depth = queues.attr.max_rd_atomic;
+                if queues.attr.max_rd_atomic > 16 {
+                    Rule::DeepReads.report(format_args!("max_rd_atomic is {}", queues.attr.max_rd_atomic));
+                }
             }
             let direction = if opcode == IBV_WC_RDMA_READ { Direction::In } else { Direction::Out };
-            self.ports[qp.device].link.book(now, &route.flow, direction, route.envelope.wire_bytes(len))
+            let bytes = (route.envelope.wire_bytes(len) as f64 * slowdown) as u64;
+            self.ports[qp.device].link.book(now, &route.flow, direction, bytes)
         });
         // An adapter gives a length only for what it has fetched.
         let byte_len = if request.fetches() { len } else { 0 };
         let wc = ibv_wc { wr_id: request.id, opcode, byte_len, ..Default::default() };
         let signalled = qp.signal_all || request.flags & IBV_SEND_SIGNALED != 0;
-        queues.sends.push_back(Posted { wc, signalled, booking });
+        let overtakes = queues.unread_writes.record(request, self.settings.reorder, queues.send_slots);
+        queues.sends.push_back(Posted { wc, signalled, booking, stale_sink: overtakes.then_some(buffer) });
         queues.send_slots += 1;
         Ok(())
     }
@@ -217,6 +228,8 @@ impl Nic {
     pub(crate) fn complete_batch(&mut self, qp: Handle) -> Verb {
         let (requests, now) = (self.take_batch(qp)?, Instant::now());
         requests.iter().try_for_each(|request| request.check(self.profile()))?;
+        let detail = "this provider writes a header for only the last request before ibv_wr_complete";
+        Rule::ExtendedList.require(requests.len() < 2 || self.profile().extended_lists, detail)?;
         self.qps.get(qp)?.require_send_slots(requests.len())?;
         requests.iter().try_for_each(|request| self.post_send(qp, request, now))?;
         self.ring_doorbell(qp, now)

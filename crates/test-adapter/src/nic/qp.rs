@@ -1,6 +1,7 @@
 //! The test adapter's queue pairs: making them within the profile's limits, resetting and destroying them.
 
 use super::post::{Batch, Posted};
+use super::reorder::UnreadWrites;
 use super::{Handle, Locked, Nic, Owned};
 use crate::abi::*;
 use crate::link::Flow;
@@ -39,6 +40,7 @@ pub(super) struct Queues {
     pub(super) send_slots: u32,
     pub(super) recv_slots: u32,
     pub(super) batch: Option<Batch>,
+    pub(super) unread_writes: UnreadWrites,
     /// The driver has more to send, as soon as the socket has room.
     pub(super) congested: bool,
 }

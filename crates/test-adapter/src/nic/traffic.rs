@@ -11,10 +11,14 @@ use crate::wire::Envelope;
 use nix::errno::Errno;
 use rdmakit_verbs::internal_unstable_engine::Finished;
 use rdmakit_verbs::{AsyncEvent, Completion, CompletionKind};
+use std::borrow::Cow;
 use std::time::Instant;
 
 /// How many batches one queue pair takes in before the others, and the program, get a turn.
 const BATCHES_PER_TURN: usize = 8;
+
+/// A packet that is longer than this has payload at its middle.
+const DATA_PACKET: usize = 128;
 
 impl Queues {
     /// When the oldest finished request may complete. Only a signalled one is worth waking for.
@@ -115,7 +119,13 @@ impl Nic {
             if port.carry(now, packets.len()) && qp.admit(&envelope, port).is_ok() {
                 let packets = packets.chunks(envelope.packet_len.max(1) as usize);
                 for packet in packets.filter(|packet| envelope.fits(port, packet.len()).is_ok()) {
-                    qp.endpoint.handle_packet(&mut self.core, now, packet);
+                    let mut packet = Cow::Borrowed(packet);
+                    if let Some(every) = self.settings.corrupt.filter(|_| packet.len() > DATA_PACKET) {
+                        self.data_packets += 1;
+                        let middle = packet.len() / 2;
+                        packet.to_mut()[middle] ^= u8::from(self.data_packets.is_multiple_of(every));
+                    }
+                    qp.endpoint.handle_packet(&mut self.core, now, &packet);
                 }
                 // A program with nothing outstanding may be watching its memory between polls.
                 if qp.queues.finished == qp.queues.sends.len() {
@@ -170,6 +180,10 @@ impl Nic {
                 self.complete(cq, entry, solicited)?;
             } else if let Some(posted) = qp.queues.sends.get_mut(qp.queues.finished) {
                 qp.queues.finished += 1;
+                if let Some(sink) = posted.stale_sink {
+                    Rule::StaleRead.report("a read overtook a write, and got zeros for the old bytes");
+                    self.core.clear(qp.domain.0 as u64, sink);
+                }
                 if !done.status().is_success() {
                     (posted.wc, posted.signalled) = (failure(posted.wc.wr_id, done.status().code()), true);
                     posted.booking = None;

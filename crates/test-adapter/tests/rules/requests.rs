@@ -17,6 +17,11 @@ crate::cases! {
     an_empty_message_has_no_entry on "connectx-roce" => [EmptyEntry];
     a_read_cannot_be_inline on "minimal" => [WorkRequest];
     a_faulty_batch_posts_nothing on "connectx-roce" => [WorkRequest];
+    broadcom_takes_no_list_through_the_extended_calls on "broadcom" => [ExtendedList];
+    broadcom_allows_126_reads on "broadcom" => [DeepReads];
+    a_read_overtakes_an_unpolled_write_unless_fenced on "minimal reorder=true" => [StaleRead];
+    strict_ordering_slows_the_link on "minimal strict-delivers=0.1" => [StrictOrdering];
+    mana_has_no_solicited_events_and_names_no_message_limit on "mana" => [Unsupported];
     a_slot_is_free_only_once_a_completion_is_polled on "minimal" => [QueueFull];
     a_failure_completes_everything_and_tells_little on "minimal" => [LocalKey, Flush];
     a_read_needs_a_writable_sink on "minimal" => [LocalKey];
@@ -96,7 +101,8 @@ fn a_read_cannot_be_inline() {
     );
 }
 
-fn a_faulty_batch_posts_nothing() {
+/// A connected pair whose first end takes writes through the `ibv_wr_*` calls.
+fn extended_pair() -> (End, End) {
     let mut end = End::new(Device::open(0));
     let mut attr = ibv_qp_init_attr_ex {
         send_cq: end.device.cq,
@@ -113,6 +119,64 @@ fn a_faulty_batch_posts_nothing() {
     let (a, b) = aimed(end, End::new(Device::open(0)));
     a.connect();
     b.connect();
+    (a, b)
+}
+
+fn broadcom_takes_no_list_through_the_extended_calls() {
+    let (a, b) = extended_pair();
+    let (qp, remote) = (ibv_qp_to_qp_ex(a.qp), read(b.mr));
+    let calls = read(qp);
+    // SAFETY: the queue pair is alive, and none of the calls is given memory.
+    let batch = |count| unsafe {
+        calls.wr_start.unwrap()(qp);
+        for _ in 0..count {
+            calls.wr_rdma_write.unwrap()(qp, remote.rkey, remote.addr.addr() as u64);
+            calls.wr_set_sge_list.unwrap()(qp, 0, null_mut());
+        }
+        calls.wr_complete.unwrap()(qp)
+    };
+    assert_eq!([1, 2].map(batch), [0, EINVAL]);
+}
+
+fn broadcom_allows_126_reads() {
+    let (a, b) = pair_with(|a, b| (a.attr.max_rd_atomic, b.attr.max_dest_rd_atomic) = (126, 126));
+    assert_eq!(a.outcome(a.request(IBV_WR_RDMA_READ, 8, &b)), IBV_WC_SUCCESS);
+}
+
+fn a_read_overtakes_an_unpolled_write_unless_fenced() {
+    let read_back = |polled: bool, fence: u32| {
+        let (a, b) = pair();
+        let word = read(a.mr).addr.cast::<u64>();
+        // SAFETY: the region is ours, and no request is outstanding.
+        unsafe { word.write(7) };
+        let write = a.write(8, &b);
+        assert_eq!(
+            if polled { a.outcome(write) as i32 } else { a.post(ibv_send_wr { send_flags: 0, ..write }) },
+            0
+        );
+        let fetch =
+            ibv_send_wr { send_flags: IBV_SEND_SIGNALED | fence, ..a.request(IBV_WR_RDMA_READ, 8, &b) };
+        assert_eq!(a.outcome(fetch), IBV_WC_SUCCESS);
+        read(word)
+    };
+    assert_eq!([read_back(false, 0), read_back(false, IBV_SEND_FENCE), read_back(true, 0)], [0, 7, 7]);
+}
+
+fn strict_ordering_slows_the_link() {
+    let ((a, b), started) = (pair(), std::time::Instant::now());
+    assert_eq!(a.outcome(a.write(SIZE as u32, &b)), IBV_WC_SUCCESS);
+    assert!(started.elapsed().as_millis() >= 52, "16 KiB at 2.5 Mb/s");
+}
+
+fn mana_has_no_solicited_events_and_names_no_message_limit() {
+    let device = Device::open(0);
+    // SAFETY: the call takes no memory.
+    let arm = |solicited| unsafe { read(device.context).ops__req_notify_cq.unwrap()(device.cq, solicited) };
+    assert_eq!(([1, 0].map(arm), device.port().max_msg_sz), ([EOPNOTSUPP, 0], 0));
+}
+
+fn a_faulty_batch_posts_nothing() {
+    let (a, b) = extended_pair();
     let (qp, remote) = (ibv_qp_to_qp_ex(a.qp), read(b.mr));
     let calls = read(qp);
     // SAFETY: the queue pair is alive, and none of the calls is given memory.

@@ -113,6 +113,7 @@ constants! {
     IBV_WR_RDMA_READ: u32 = 4;
     IBV_WR_ATOMIC_CMP_AND_SWP: u32 = 5;
     IBV_WR_ATOMIC_FETCH_AND_ADD: u32 = 6;
+    IBV_SEND_FENCE: u32 = 1;
     IBV_SEND_SIGNALED: u32 = 1 << 1;
     IBV_SEND_SOLICITED: u32 = 1 << 2;
     IBV_SEND_INLINE: u32 = 1 << 3;
@@ -545,6 +546,13 @@ structs! {
         context: *mut ibv_context,
         memcpy_to_dm: unsafe extern "C" fn(*mut ibv_dm, u64, *const c_void, usize) -> c_int,
         memcpy_from_dm: unsafe extern "C" fn(*mut c_void, *mut ibv_dm, u64, usize) -> c_int,
+    }
+
+    #[derive(Clone, Copy, Default)]
+    struct ibv_ece {
+        vendor_id: u32,
+        options: u32,
+        comp_mask: u32,
     }
 
     struct rdma_event_channel {

@@ -1,6 +1,7 @@
 //! Connecting through librdmacm, which supplies the attributes for queue pairs that this library makes.
 
 use super::abi::*;
+use super::ece::{self, EceCalls};
 use super::library::CmLibrary;
 use super::{Qp, Raw, check, set_nonblocking, text};
 use crate::error::require;
@@ -174,13 +175,14 @@ impl Id {
         };
         self.move_to(IBV_QPS_INIT, qp, &params)?;
         if self.requested.is_some() {
-            [IBV_QPS_RTR, IBV_QPS_RTS].into_iter().try_for_each(|state| self.move_to(state, qp, &params))?;
+            self.make_ready(qp, &params)?;
             // SAFETY: the identifier is alive, and the parameters hold no pointer.
             check("rdma_accept", unsafe { (library.rdma_accept)(self.raw.get(), &mut params) })?;
             return self.expect("rdma_accept", &[RDMA_CM_EVENT_ESTABLISHED], timeout).map(drop);
         }
         let establish = library.rdma_establish.ok_or(Error::unsupported("rdma_establish"))?;
-        // SAFETY: as above.
+        ece::propose(&mut Connecting { id: self, qp, params: &params })?;
+        // SAFETY: the identifier is alive, and the parameters hold no pointer.
         check("rdma_connect", unsafe { (library.rdma_connect)(self.raw.get(), &mut params) })?;
         let answer = self.expect(
             "rdma_connect",
@@ -192,9 +194,16 @@ impl Id {
             return Ok(());
         }
         params.initiator_depth = params.initiator_depth.min(answer.reads.0);
-        [IBV_QPS_RTR, IBV_QPS_RTS].into_iter().try_for_each(|state| self.move_to(state, qp, &params))?;
+        self.make_ready(qp, &params)?;
         // SAFETY: the identifier is alive.
         check("rdma_establish", unsafe { establish(self.raw.get()) })
+    }
+
+    /// Moves the queue pair to RTS, once the peer's request or reply has arrived.
+    fn make_ready(&mut self, qp: &mut Qp, params: &rdma_conn_param) -> Result<()> {
+        let accepting = self.requested.is_some();
+        ece::agree_and_move_to_rtr(&mut Connecting { id: self, qp, params }, accepting)?;
+        self.move_to(IBV_QPS_RTS, qp, params)
     }
 
     fn move_to(&mut self, qp_state: u32, qp: &mut Qp, params: &rdma_conn_param) -> Result<()> {
@@ -255,6 +264,54 @@ impl Id {
                 Err(errno) => return Err(Error::os("ppoll", errno)),
             }
         }
+    }
+}
+
+/// An identifier and the queue pair that it is connecting.
+struct Connecting<'a> {
+    id: &'a mut Id,
+    qp: &'a mut Qp,
+    params: &'a rdma_conn_param,
+}
+
+/// Calls one of the four ECE functions, which older libraries lack, and returns what it leaves in `ece`.
+fn call_ece<T>(
+    verb: &'static str,
+    function: Option<unsafe extern "C" fn(*mut T, *mut ibv_ece) -> c_int>,
+    object: &Raw<T>,
+    mut ece: ibv_ece,
+) -> Result<ibv_ece> {
+    let function = function.ok_or(Error::unsupported(verb))?;
+    // SAFETY: the object is alive, and the call reads or writes only the one struct.
+    check(verb, unsafe { function(object.get(), &mut ece) }).map(|()| ece)
+}
+
+impl EceCalls for Connecting<'_> {
+    fn query(&mut self) -> Result<ibv_ece> {
+        call_ece(
+            "ibv_query_ece",
+            self.qp.pd.context.library().ibv_query_ece,
+            &self.qp.raw,
+            ibv_ece::default(),
+        )
+    }
+
+    fn set(&mut self, ece: ibv_ece) -> Result<()> {
+        call_ece("ibv_set_ece", self.qp.pd.context.library().ibv_set_ece, &self.qp.raw, ece).map(drop)
+    }
+
+    fn offer(&mut self, ece: ibv_ece) -> Result<()> {
+        call_ece("rdma_set_local_ece", self.id.channel.library.rdma_set_local_ece, &self.id.raw, ece)
+            .map(drop)
+    }
+
+    fn remote(&mut self) -> Result<ibv_ece> {
+        let function = self.id.channel.library.rdma_get_remote_ece;
+        call_ece("rdma_get_remote_ece", function, &self.id.raw, ibv_ece::default())
+    }
+
+    fn move_to_rtr(&mut self) -> Result<()> {
+        self.id.move_to(IBV_QPS_RTR, self.qp, self.params)
     }
 }
 

@@ -86,7 +86,7 @@ impl Context {
         }
     }
 
-    fn async_fd(&self) -> Option<BorrowedFd<'_>> {
+    pub(crate) fn async_fd(&self) -> Option<BorrowedFd<'_>> {
         // SAFETY: the descriptor stays open for as long as the context.
         unsafe { Some((*self.raw()).async_fd).filter(|&fd| fd >= 0).map(|fd| BorrowedFd::borrow_raw(fd)) }
     }

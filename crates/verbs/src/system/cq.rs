@@ -9,6 +9,7 @@ use std::io::ErrorKind;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 pub(crate) struct Channel {
     raw: Raw<ibv_comp_channel>,
@@ -61,6 +62,8 @@ pub(crate) struct Cq {
     raw: Raw<ibv_cq>,
     poll: abi::PollCq,
     notify: Option<abi::ReqNotifyCq>,
+    /// Set once the provider has refused to arm for solicited completions alone, as MANA's and EFA's do.
+    arms_only_for_all: AtomicBool,
     /// Whether `raw` points to an `ibv_cq_ex` that records timestamps.
     timestamps: bool,
     _channel: Option<Arc<Channel>>,
@@ -102,6 +105,7 @@ impl Cq {
                 poll,
                 timestamps,
                 notify: (*context.raw()).req_notify_cq,
+                arms_only_for_all: AtomicBool::new(false),
                 _channel: channel.cloned(),
                 context: Arc::clone(context),
             }))
@@ -146,10 +150,16 @@ impl Cq {
     }
 
     pub(crate) fn arm(&self, notify: Notify) -> Result<()> {
+        let solicited = notify == Notify::Solicited && !self.arms_only_for_all.load(Ordering::Relaxed);
         // SAFETY: the queue is alive.
-        let code =
-            self.notify.map(|arm| unsafe { arm(self.raw(), c_int::from(notify == Notify::Solicited)) });
-        check("ibv_req_notify_cq", code.unwrap_or(libc::EOPNOTSUPP))
+        let code = self.notify.map(|arm| unsafe { arm(self.raw(), solicited.into()) });
+        match check("ibv_req_notify_cq", code.unwrap_or(libc::EOPNOTSUPP)) {
+            Err(Error::Unsupported { .. }) if solicited => {
+                self.arms_only_for_all.store(true, Ordering::Relaxed);
+                self.arm(Notify::All)
+            }
+            outcome => outcome,
+        }
     }
 }
 

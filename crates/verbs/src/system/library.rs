@@ -80,6 +80,8 @@ functions! {
     }
     optional {
         fn ibv_qp_to_qp_ex(*mut ibv_qp) -> *mut ibv_qp_ex;
+        fn ibv_query_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
+        fn ibv_set_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
         fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
         fn _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
     }
@@ -107,6 +109,8 @@ functions! {
         fn rdma_migrate_id(*mut rdma_cm_id, *mut rdma_event_channel) -> c_int;
         fn rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
         fn rdma_establish(*mut rdma_cm_id) -> c_int;
+        fn rdma_set_local_ece(*mut rdma_cm_id, *mut ibv_ece) -> c_int;
+        fn rdma_get_remote_ece(*mut rdma_cm_id, *mut ibv_ece) -> c_int;
     }
 }
 

@@ -13,6 +13,7 @@ mod context;
 mod cq;
 mod device;
 mod device_memory;
+mod ece;
 mod library;
 mod memory;
 mod port;

@@ -46,7 +46,8 @@ impl Context {
             link_layer,
             active_mtu: mtu(attr.active_mtu),
             max_mtu: mtu(attr.max_mtu),
-            max_message_size: attr.max_msg_sz,
+            // MANA's driver long left the limit at 0.
+            max_message_size: if attr.max_msg_sz == 0 { 1 << 31 } else { attr.max_msg_sz },
             lid: Lid(attr.lid),
             sm_lid: Lid(attr.sm_lid),
             global_route_required: link_layer == LinkLayer::Ethernet

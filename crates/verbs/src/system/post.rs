@@ -50,6 +50,7 @@ impl SendWr {
             opcode,
             send_flags: flag(work.signalled, IBV_SEND_SIGNALED)
                 | flag(work.solicited, IBV_SEND_SOLICITED)
+                | flag(work.fenced, IBV_SEND_FENCE)
                 | flag(work.inline && work.local.len > 0, IBV_SEND_INLINE),
             imm_data: work.immediate.unwrap_or(0).to_be(),
             wr,

@@ -4,6 +4,7 @@ use super::abi::{self, *};
 use super::{Cq, Pd, Raw, check};
 use crate::error::require;
 use crate::provider::OTHER_CONTEXT;
+use crate::qp::Posting;
 use crate::{Connection, Error, QpCapacity, QpConfig, QpNumber, QpType, Result};
 use std::ffi::c_int;
 use std::ptr::NonNull;
@@ -12,6 +13,10 @@ use zerocopy::transmute;
 
 /// Adapters' known inline limits. No query gives a device's, so after a refusal these are tried in turn.
 const INLINE_STEPS: [u32; 12] = [912, 828, 512, 256, 236, 220, 128, 96, 64, 48, 32, 0];
+
+/// The makers whose providers post a list correctly through the `ibv_wr_*` calls: mlx5 under both its ids,
+/// hns and rxe. Broadcom's offers the calls too, but writes a header for only the last request of a list.
+const EXTENDED_POST_VENDORS: [u32; 4] = [0x02c9, 0x15b3, 0x19e5, 0xff_ffff];
 
 pub(crate) struct Qp {
     pub(super) raw: Raw<ibv_qp>,
@@ -69,7 +74,13 @@ impl Qp {
                 },
                 ..Default::default()
             };
-            let classic = config.classic_post || config.kind != QpType::Rc;
+            let classic = config.kind != QpType::Rc
+                || match config.posting {
+                    Posting::Classic => true,
+                    Posting::ExtendedIfSound => !EXTENDED_POST_VENDORS.contains(&context.attr().vendor_id),
+                    #[cfg(feature = "internal-unstable")]
+                    Posting::ExtendedIfOffered => false,
+                };
             let extended = if classic { None } else { create_extended(pd, attr()) };
             extended.map_or_else(|| create_classic(pd, attr()), Ok)
         };

@@ -23,6 +23,7 @@ pub fn trials(cases: &[Case]) -> impl Iterator<Item = Trial> {
         ("connectx-roce", &Profile::CONNECTX_ROCE, "system"),
         ("connectx-roce-classic", &Profile::CONNECTX_ROCE, "system-classic"),
         ("connectx-ib", &Profile::CONNECTX_IB, "system"),
+        ("broadcom", &Profile::BROADCOM, "system"),
         ("minimal", &Profile::MINIMAL, "system"),
     ];
     targets.into_iter().flat_map(move |(target, profile, provider)| {

@@ -52,6 +52,14 @@ impl Core {
         Some(key)
     }
 
+    /// Fills a writable range of a region with zeros.
+    pub fn clear(&mut self, domain: u64, (address, len, key): Buffer) {
+        let range = Sge { address, len, key };
+        if let Some(bytes) = self.0.regions.bytes_mut(Domain(domain), range, Access::NONE) {
+            bytes.fill(0);
+        }
+    }
+
     /// Takes a region out of reach.
     pub fn deregister(&mut self, key: u32) {
         self.0.regions.remove(key);
@@ -107,9 +115,12 @@ impl Endpoint {
     /// Sets, or changes, everything but the path and the PSNs.
     pub fn configure(&mut self, connection: &Connection) -> Result<()> {
         let path = Path::global(GlobalRoute::new(0, ADDRESS.ip().into()));
-        let connection = Connection { path, ..*connection };
         connection.check_ranges()?;
-        let mut params = QpParams::new(ADDRESS, 0, &connection)?;
+        let shallow = Connection { path, initiator_depth: 1, responder_resources: 1, ..*connection };
+        let mut params = QpParams::new(ADDRESS, 0, &shallow)?;
+        // The owner has its own limit on outstanding reads, which may be above the soft device's.
+        params.initiator_depth = connection.initiator_depth.max(1).into();
+        params.responder_resources = connection.responder_resources.max(1).into();
         // A lossless wire applies its own back-pressure, so no window is needed.
         params.window = usize::MAX;
         self.qp.params = Some(params);

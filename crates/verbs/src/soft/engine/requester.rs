@@ -154,7 +154,8 @@ impl Requester {
             }
             let request = &self.queue[self.cursor];
             let fetches = request.work.operation.fetches();
-            if fetches && self.fetching >= params.initiator_depth {
+            let behind_fence = request.work.fenced && self.next == request.start && self.fetching > 0;
+            if behind_fence || fetches && self.fetching >= params.initiator_depth {
                 break;
             }
             // Pieces start at fixed places, so a repeated read lies within one that the peer has seen.

@@ -184,7 +184,7 @@ impl Responder {
             }
             (Body::Atomic(target, atomic), _) if can_fetch && target.address % 8 == 0 => {
                 let original = apply(target, atomic, id, shared)?;
-                if self.atomic_results.len() == super::MAX_READS.into() {
+                if self.atomic_results.len() >= params.responder_resources.max(super::MAX_READS.into()) {
                     self.atomic_results.pop_front();
                 }
                 self.atomic_results.push_back((packet.psn, original));
