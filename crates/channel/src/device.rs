@@ -2,9 +2,11 @@
 
 use crate::engine::Engine;
 use crate::flow::Post;
+use crate::port_watch::PortWatch;
 use crate::wait::{EngineLock, sleep_on};
 use crate::wire::{Arrival, Half, Wire};
 use crate::{Error, Mode, Result};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
@@ -15,7 +17,7 @@ use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-/// How often a spinning call spends a system call to check the set-up connection.
+/// How often a spinning call spends a system call to check the set-up connection and the port.
 const PEER_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
 pub(crate) struct DeviceWire {
@@ -25,6 +27,8 @@ pub(crate) struct DeviceWire {
     wakeups: [EventFd; 2],
     /// The TCP set-up connection, if any. It is non-blocking, and silent while the peer lives.
     setup_stream: Option<TcpStream>,
+    /// `None` on soft, and where the owner of a shared context reads its events.
+    port: Option<PortWatch>,
     peer_checked: Instant,
 }
 
@@ -33,11 +37,28 @@ impl DeviceWire {
         qp: MessageQueuePair,
         events: Option<CompletionChannel>,
         setup_stream: Option<TcpStream>,
+        port: Option<PortWatch>,
     ) -> Result<Self> {
         let wakeup = || {
             EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).map_err(Error::io("eventfd"))
         };
-        Ok(Self { qp, events, wakeups: [wakeup()?, wakeup()?], setup_stream, peer_checked: Instant::now() })
+        Ok(Self {
+            qp,
+            events,
+            wakeups: [wakeup()?, wakeup()?],
+            setup_stream,
+            port,
+            peer_checked: Instant::now(),
+        })
+    }
+
+    /// Whether the device has an event, or the set-up connection has stirred. One system call asks both.
+    fn has_news(&self, port: &PortWatch) -> bool {
+        let sources = port.descriptor().zip(self.setup_stream.as_ref().map(AsFd::as_fd));
+        sources.is_none_or(|(device, stream)| {
+            let mut fds = [device, stream].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            poll(&mut fds, PollTimeout::ZERO) != Ok(0)
+        })
     }
 
     fn descriptor(&self, half: Half) -> nix::Result<Epoll> {
@@ -46,6 +67,7 @@ impl DeviceWire {
             Some(self.wakeups[half as usize].as_fd()),
             self.events.as_ref().map(AsFd::as_fd),
             self.setup_stream.as_ref().map(AsFd::as_fd),
+            self.port.as_ref().and_then(PortWatch::descriptor),
         ];
         for source in sources.into_iter().flatten() {
             epoll.add(source, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
@@ -113,6 +135,12 @@ impl Wire for DeviceWire {
             None if self.peer_checked.elapsed() < PEER_CHECK_INTERVAL => return Ok(()),
             None => self.peer_checked = Instant::now(),
         }
+        if let Some(port) = &self.port {
+            if !self.has_news(port) {
+                return Ok(());
+            }
+            port.check()?;
+        }
         match self.setup_stream.as_mut().map(|setup_stream| setup_stream.read(&mut [0])) {
             None => Ok(()),
             Some(Err(error)) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
@@ -127,6 +155,15 @@ impl Wire for DeviceWire {
         // The engine sets and clears in turn, so the count is 0 or 1 and neither call can fail.
         let wakeup = &self.wakeups[half as usize];
         let _ = if is_set { wakeup.write(1).map(drop) } else { wakeup.read().map(drop) };
+    }
+
+    #[cold]
+    fn cause_of(&self, error: Error) -> Error {
+        let may_follow = matches!(error, Error::Transport(_) | Error::Device(_) | Error::PeerLost);
+        match self.port.as_ref().filter(|_| may_follow).map(PortWatch::check) {
+            Some(Err(cause @ (Error::PortDown { .. } | Error::DeviceFatal { .. }))) => cause,
+            _ => error,
+        }
     }
 
     fn abort(&mut self) {

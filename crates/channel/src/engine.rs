@@ -291,7 +291,7 @@ impl<W: Wire> Engine<W> {
         if self.failure.is_none()
             && let Err(error) = act(self)
         {
-            self.failure = Some(error);
+            self.failure = Some(self.wire.cause_of(error));
             self.wire.abort();
         }
     }

@@ -10,8 +10,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// Why a call failed.
 ///
-/// After `PeerLost`, `Protocol`, `Transport` or `Device` the channel is dead: it delivers what had
-/// arrived, and then repeats the error.
+/// After `PeerLost`, `Protocol`, `Transport`, `Device`, `PortDown` or `DeviceFatal` the channel is dead: it
+/// delivers what had arrived, and then repeats the error.
 ///
 /// All text in it is for people, and may change: match on the variant. Its message includes the cause,
 /// so `source` gives `None`.
@@ -61,6 +61,29 @@ pub enum Error {
     /// The device refused a verb.
     #[error("{0}")]
     Device(Arc<rdmakit_verbs::Error>),
+    /// This end's port stopped being active.
+    #[error("port {port} of the RDMA device {device} went down")]
+    #[non_exhaustive]
+    PortDown {
+        /// The device's name.
+        device: String,
+        /// The port, counting from 1.
+        port: u8,
+    },
+    /// This end's device reported a fatal error, or was removed.
+    #[error("the RDMA device {device} failed or was removed; `dmesg` may say why")]
+    #[non_exhaustive]
+    DeviceFatal {
+        /// The device's name.
+        device: String,
+    },
+    /// [`Listener::bind`](crate::Listener::bind) found no RDMA device on this host.
+    #[error("this host has no RDMA device: {reason}; DeviceChoice::Soft works without one")]
+    #[non_exhaustive]
+    NoAdapter {
+        /// What the search for devices came to.
+        reason: String,
+    },
     /// The device, or this pair of ends, cannot carry a channel.
     #[error("{0}")]
     Unsupported(&'static str),
@@ -120,7 +143,8 @@ impl From<Error> for io::Error {
             Error::Transport(_) => ErrorKind::ConnectionAborted,
             Error::Unsupported(_) => ErrorKind::Unsupported,
             Error::NoDevice { .. } => ErrorKind::AddrNotAvailable,
-            Error::UnknownDevice { .. } => ErrorKind::NotFound,
+            Error::UnknownDevice { .. } | Error::NoAdapter { .. } => ErrorKind::NotFound,
+            Error::PortDown { .. } | Error::DeviceFatal { .. } => ErrorKind::NetworkDown,
             Error::Io { cause, .. } => cause.kind(),
             Error::Unread | Error::Device(_) => ErrorKind::Other,
         };

@@ -47,6 +47,7 @@ mod flow;
 mod header;
 #[cfg(feature = "internal-unstable")]
 mod monitor;
+mod port_watch;
 mod receiver;
 mod sender;
 mod setup;

@@ -1,7 +1,7 @@
 //! `Wire`: what the channel's engine needs of a queue pair and the operating system, real or simulated.
 
-use crate::Result;
 use crate::flow::Post;
+use crate::{Error, Result};
 use std::collections::VecDeque;
 use std::ops::DerefMut;
 
@@ -39,10 +39,15 @@ pub(crate) trait Wire {
     /// Asks for one event, for the next solicited or failed receive.
     fn arm_recv(&mut self) -> Result<()>;
 
-    /// Clears the pending events, and fails if the peer is known to be gone.
+    /// Clears the pending events, and fails if the peer, the port or the device is known to be gone.
     fn take_events(&mut self) -> Result<()>;
 
     fn set_wakeup(&mut self, half: Half, is_set: bool);
+
+    /// The fault of this end's port or device that lies behind `error`, or else `error` itself.
+    fn cause_of(&self, error: Error) -> Error {
+        error
+    }
 
     /// Stops the queue pair, and lets the peer know if there is a way to.
     fn abort(&mut self);

@@ -5,6 +5,7 @@ use crate::device::{DeviceWire, Shared};
 use crate::engine::{Engine, Sizes};
 use crate::error::require;
 use crate::flow::{CONTROL_SLOTS, Flow};
+use crate::port_watch::PortWatch;
 use crate::wait::Deadline;
 use crate::{Channel, Config, Error, Mode, Receiver, Result, Sender};
 use rdmakit_verbs::ranking::pkeys_match;
@@ -68,7 +69,8 @@ impl Route {
 /// Carry each end's [`hello`](Self::hello) to the other, and give it to [`connect`](Self::connect).
 /// Neither end may send until *both* have returned from that, so exchange one more word afterwards.
 /// An idle channel sends nothing, so tell it of a dead peer with
-/// [`Monitor::peer_lost`](crate::Monitor::peer_lost).
+/// [`Monitor::peer_lost`](crate::Monitor::peer_lost). The context's asynchronous events are left to the
+/// caller, who may share the context.
 pub struct Endpoint {
     qp: MessageQueuePair,
     events: Option<CompletionChannel>,
@@ -76,6 +78,8 @@ pub struct Endpoint {
     hello: Hello,
     route: Route,
     config: Config,
+    /// Set by a caller that opened the context for this channel alone.
+    pub(super) port_watch: Option<PortWatch>,
 }
 
 impl Endpoint {
@@ -120,7 +124,7 @@ impl Endpoint {
             gid: gid.gid,
             soft: context.soft_endpoint(),
         };
-        Ok(Self { qp, events, send_buffers, hello, route, config: config.clone() })
+        Ok(Self { qp, events, send_buffers, hello, route, config: config.clone(), port_watch: None })
     }
 
     /// What the peer needs to connect. It is opaque, and no release will make it longer than 4096 bytes.
@@ -151,10 +155,10 @@ impl Endpoint {
     }
 
     pub(super) fn start(self, peer: &Hello, setup_stream: Option<TcpStream>) -> Result<Channel> {
-        let Self { qp, events, send_buffers, config, .. } = self;
+        let Self { qp, events, send_buffers, config, port_watch, .. } = self;
         let piece = config.buffer_size.min(peer.buffer_size).min(peer.max_message);
         let engine = Engine::new(
-            DeviceWire::new(qp, events, setup_stream)?,
+            DeviceWire::new(qp, events, setup_stream, port_watch)?,
             Flow::new(config.depth, peer.depth, peer.sleeps),
             send_buffers,
             Sizes { piece, max_message: config.max_message },

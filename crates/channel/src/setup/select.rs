@@ -65,6 +65,22 @@ fn fit(gid_type: GidType, gid: rdmakit_verbs::Gid, local: IpAddr, ipoib: Option<
     }
 }
 
+/// Fails unless this host has an RDMA device, and has the one called `name` if that is given.
+pub(super) fn require_device(name: Option<&str>) -> Result<()> {
+    let reason = match (Device::list(), name) {
+        (Ok(devices), _) if devices.is_empty() => "libibverbs lists none".into(),
+        (Ok(devices), Some(name)) if devices.iter().all(|device| device.name() != name) => {
+            return Err(Error::UnknownDevice { name: name.into() });
+        }
+        (Ok(_), _) => return Ok(()),
+        (Err(error), _) if error.raw_os_error() == Some(nix::libc::ENOSYS) => {
+            "the kernel's RDMA modules are not loaded".into()
+        }
+        (Err(error), _) => error.to_string(),
+    };
+    Err(Error::NoAdapter { reason })
+}
+
 /// The best active port for `local`, among all devices or the one called `name`.
 pub(super) fn port_for(local: IpAddr, name: Option<&str>) -> Result<SelectedPort> {
     let devices = match Device::list() {

@@ -6,7 +6,8 @@
 use super::endpoint::{Endpoint, NO_PARTITION, Route};
 use super::handshake::{Handshake, is_transient};
 use super::hello::Hello;
-use super::select::port_for;
+use super::select::{port_for, require_device};
+use crate::port_watch::PortWatch;
 use crate::wait::{Deadline, sleep_on};
 use crate::{Channel, Config, DeviceChoice, Error, Result};
 use nix::sys::socket::{setsockopt, sockopt};
@@ -31,8 +32,17 @@ pub struct Listener {
 
 impl Listener {
     /// Listens. The device is chosen for each client, from the address that it connected to.
+    ///
+    /// # Errors
+    /// [`Error::NoAdapter`] on a host with no RDMA device, and [`Error::UnknownDevice`] if the named one is
+    /// not among them. [`DeviceChoice::Soft`] needs none. A port that is down is no error, as it may come up.
     pub fn bind(address: impl ToSocketAddrs, config: &Config) -> Result<Self> {
         config.check()?;
+        match &config.device {
+            DeviceChoice::Auto => require_device(None)?,
+            DeviceChoice::Named(name) => require_device(Some(name))?,
+            DeviceChoice::Soft => {}
+        }
         let socket = TcpListener::bind(address).map_err(Error::io("listening"))?;
         socket.set_nonblocking(true).map_err(Error::io("listening"))?;
         Ok(Self { socket, config: config.clone(), timeout: None })
@@ -129,6 +139,7 @@ fn negotiate(
     route.peer_gid = by_ip.then(|| peer.ip().into());
 
     let mut endpoint = Endpoint::new(&context, route, config)?;
+    endpoint.port_watch = PortWatch::new(&context, route.port);
     let hello = handshake.exchange(&endpoint.hello())?;
     let hello = endpoint.connect_qp(&hello)?;
     Ok((endpoint, hello))

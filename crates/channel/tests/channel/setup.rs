@@ -49,19 +49,15 @@ fn a_listener_survives_clients_that_are_not_channels() {
 }
 
 #[test]
-fn an_end_that_cannot_be_set_up_tells_the_other_why() {
+fn a_client_that_cannot_be_set_up_tells_the_server_why() {
     let unfit = adjusted(|config| config.device = DeviceChoice::Named("no such device".into()));
-    for server_refuses in [true, false] {
-        let (server, client) = if server_refuses { (&unfit, &config()) } else { (&config(), &unfit) };
-        let listener = listen("127.0.0.1:0", server);
-        let [accepting, connecting] = std::thread::scope(|scope| {
-            let accepting = scope.spawn(|| listener.accept().unwrap_err());
-            let connecting = Channel::connect(listener.local_addr().unwrap(), client).unwrap_err();
-            [accepting.join().unwrap(), connecting]
-        });
-        let (cause, told) = if server_refuses { (accepting, connecting) } else { (connecting, accepting) };
-        assert!(matches!(&told, Error::Refused { reason, .. } if *reason == cause.to_string()), "{told}");
-    }
+    let listener = listen("127.0.0.1:0", &config());
+    let [told, cause] = std::thread::scope(|scope| {
+        let accepting = scope.spawn(|| listener.accept().unwrap_err());
+        let connecting = Channel::connect(listener.local_addr().unwrap(), &unfit).unwrap_err();
+        [accepting.join().unwrap(), connecting]
+    });
+    assert!(matches!(&told, Error::Refused { reason, .. } if *reason == cause.to_string()), "{told}");
 }
 
 #[test]
