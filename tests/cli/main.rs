@@ -2,6 +2,7 @@
 
 mod adapter;
 mod compat;
+mod connectx;
 mod fuzz;
 mod harness;
 mod inputs;
