@@ -2,6 +2,7 @@
 
 use crate::host::counters::{Sample, SampledPort, Sampler};
 use crate::host::inventory::SOFT;
+use crate::host::priorities::Priorities;
 use crate::host::tree::Node;
 use crate::host::{self, DeviceKind, Disclosure, net, process};
 use crate::model::{Fault, Host, Op, Plan};
@@ -175,6 +176,11 @@ impl Adapter {
             }
             _ => fault,
         }
+    }
+
+    /// The PFC and DSCP map of an adapter's interface.
+    pub fn priorities(&self) -> Option<Priorities> {
+        Priorities::under(self.netdev.as_ref().filter(|_| self.kind == DeviceKind::Adapter)?)
     }
 
     /// Samples the port's counters, without those that `disclosure` withholds.

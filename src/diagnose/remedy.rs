@@ -71,6 +71,16 @@ pub fn fix_for(kind: &Kind, subject: &Subject) -> Option<String> {
         format!("{on}, for {port}: {CHECK_CABLING}")
     } else if is(&[&LOSSY_FABRIC, &FABRIC_PATH_COLLISION]) {
         "look for drops on the switch ports on the way, and at PFC and ECN for this traffic class".into()
+    } else if is(&[&SENDER_PAUSED]) {
+        "follow the pause counters from the sender's switch port to the port where they start".into()
+    } else if is(&[&RECEIVER_PAUSING, &RECEIVER_DISCARDING]) {
+        format!(
+            "{on}: run `rdmakit doctor` and `rdmakit check`, which show what limits {port} within the host"
+        )
+    } else if is(&[&OUTSIDE_LOSSLESS_CLASS]) {
+        format!("{on}: `rdmakit doctor` shows the lossless class; test it with --tclass")
+    } else if is(&[&COUNTERS_UNREAD]) {
+        "compare the switch ports' counters before and after a test".into()
     } else if is(&[&PKEY_MISMATCH]) {
         "if the hosts are meant to talk, have the subnet manager add both ports to one partition, at least \
          one as a full member"

@@ -113,7 +113,9 @@ fn explain_figures(job: &mut Job, load: Load, results: &[JudgedMeasurement], out
     let is_cause = |finding: &Finding| {
         let seen =
             [&LOSSY_FABRIC, &PACKET_CORRUPTION, &FABRIC_PATH_COLLISION, &BOND_FAILOVER, &LINK_FLAP_ERRORS];
-        seen.contains(&finding.kind) && finding.severity > Severity::Note
+        let flow_control = [&SENDER_PAUSED, &RECEIVER_PAUSING, &RECEIVER_DISCARDING];
+        (seen.contains(&finding.kind) || flow_control.contains(&finding.kind))
+            && finding.severity > Severity::Note
             || excused && *finding.kind == PORT_SHARED
             || at_ceiling && [&PCIE_LINK_LIMITED, &LINK_RATE_LOW].contains(&finding.kind)
     };

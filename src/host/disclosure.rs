@@ -112,6 +112,7 @@ fn keep_rdma_interfaces(snapshot: &mut Snapshot) {
     let count = snapshot.interfaces.len();
     snapshot.interfaces.retain_mut(|interface| {
         own.contains(&interface.name) || members.contains(&interface.name) || {
+            interface.dscp_map = Default::default();
             interface.addresses.retain(|&(ip, _)| in_port_subnet(ip));
             !interface.addresses.is_empty()
         }

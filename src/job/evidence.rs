@@ -128,8 +128,13 @@ impl Job {
 
     fn probe_around(&mut self, host: Host, fault: &Fault) -> Result<Findings, RunError> {
         let growth = self.growth()?;
-        let member_flap = self.traffic(growth.clone()).member_flap();
-        Ok(self.find_cause(host, fault, growth)?.into_iter().chain(member_flap).collect())
+        let traffic = self.traffic(growth.clone());
+        let mut others: Findings = traffic.member_flap().into_iter().collect();
+        // Before the queue pairs are connected, no RDMA packet has been sent that a counter could explain.
+        if matches!(fault, Fault::Completion { .. } | Fault::Stalled { .. }) {
+            others.extend(traffic.pauses_in_failure().into_iter().chain(traffic.unread()));
+        }
+        Ok(self.find_cause(host, fault, growth)?.into_iter().chain(others).collect())
     }
 
     fn probe_full(&mut self, flows: &[&ProbedPath]) -> Result<Vec<ProbedPath>, RunError> {

@@ -10,7 +10,6 @@ pub use bandwidth::BandwidthTest;
 
 use crate::bench::Settings;
 use crate::diagnose;
-use crate::diagnose::kinds::LOSSY_FABRIC;
 use crate::diagnose::speed::{self, JudgedMeasurement};
 use crate::host::counters::Sample;
 use crate::host::{clock, tree::Node};
@@ -120,6 +119,7 @@ impl Job {
             .link_change(false)
             .into_iter()
             .chain(traffic.impairments(false))
+            .chain(traffic.pauses(results).into_iter().filter(|_| slowness.is_some()))
             .chain(congestion)
             .collect();
         if findings.is_empty() {
@@ -127,14 +127,13 @@ impl Job {
             findings.extend(round_trips.reduce(f64::max).and_then(|longest| traffic.time_outs(longest)));
         }
         // A warning that explains a failed figure becomes an error, so that it sorts ahead of that figure.
-        let explains = |finding: &Finding| {
-            finding.severity == Severity::Warning
-                && (*finding.kind != LOSSY_FABRIC || traffic.loss_is_costly())
-        };
+        let explains =
+            |finding: &Finding| finding.severity == Severity::Warning && traffic.could_slow_the_test(finding);
         if let Some(cause) = findings.iter_mut().find(|finding| thorough && explains(finding)) {
             cause.severity = cause.severity.max(slowness.unwrap_or(Severity::Note));
         }
         findings.extend(traffic.member_flap());
+        findings.extend(slowness.and_then(|_| traffic.unread()));
         let timed_here = |judged: &JudgedMeasurement| {
             judged.measurement.latency.is_some() && judged.measurement.plan.initiates(Role::Client)
         };

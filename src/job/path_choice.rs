@@ -50,6 +50,7 @@ pub(super) fn choose_path(mut session: ClientSession, spec: &JobSpec) -> Result<
         .chain(faster)
         .chain(passed_over)
         .chain(diagnose::choice::remarks(&path, unforced.as_ref().unwrap_or(&path)))
+        .chain(diagnose::lossless::outside_class(&path))
         .collect();
     let baseline = session.counters(&path).map_err(|error| vec![describe(&path, &error)])?;
     Ok(Job {

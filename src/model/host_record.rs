@@ -53,6 +53,9 @@ pub struct PortRecord {
     pub gid_index: Option<u8>,
     pub gids: Vec<GidRecord>,
     pub errors: BTreeMap<Name, u64>,
+    /// The traffic class that the interface's settings make likely to be lossless.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lossless_tclass: Option<u8>,
     #[serde(flatten)]
     pub unknown: Fields,
 }

@@ -256,6 +256,7 @@ fn path(views: &Pair<HostView>, pair: &Pair<Choice<'_>>, pkeys: &Pair<u16>) -> P
         mtu: pair.local.0.active_mtu.min(pair.remote.0.active_mtu),
         traffic_class: 0,
         service_level: 0,
+        priorities: Pair::default(),
         flow_label: None,
         cm: false,
         global: pair.any(|(port, _)| port.global_route_required)

@@ -2,6 +2,7 @@
 
 use super::{HostView, Path, PortFilter, candidates};
 use crate::host::inventory::{Inventory, UsablePort};
+use crate::host::priorities::{DscpMap, Priorities};
 use crate::host::{DeviceKind, GidSlot, Limits};
 use crate::model::Pair;
 use crate::name::Name;
@@ -84,6 +85,11 @@ pub fn two_roce_hosts() -> Pair<HostView> {
         local: view("node1", "10.0.0.1", vec![roce("mlx5_bond_0", 1, &["10.0.0.1"])]),
         remote: view("node2", "10.0.0.2", vec![roce("mlx5_bond_0", 2, &["10.0.0.2"])]),
     }
+}
+
+/// PFC on one priority, with each DSCP in the priority of its top three bits, as mlx5 maps them by default.
+pub fn pfc_on(priority: u8) -> Priorities {
+    Priorities { pfc: 1 << priority, dscp_map: DscpMap((0..64).map(|dscp| (dscp, dscp >> 3)).collect()) }
 }
 
 pub fn best(views: &Pair<HostView>) -> Path {

@@ -11,8 +11,9 @@ pub use ceiling::Ceiling;
 pub use choose::{Candidates, HostView, NoPath, PortFilter, candidates, candidates_through_cm};
 
 use crate::host::inventory::UsablePort;
+use crate::host::priorities::Priorities;
 use crate::host::{DeviceKind, GidSlot};
-use crate::model::{Finding, Pair, Side, Subject};
+use crate::model::{Finding, Host, Pair, Side, Subject};
 use crate::name::Name;
 use rdmakit_verbs::{GidType, LinkLayer, Mtu, Transport};
 use std::fmt;
@@ -60,6 +61,8 @@ pub struct Path {
     pub mtu: Mtu,
     pub traffic_class: u8,
     pub service_level: u8,
+    /// Each end's PFC and DSCP map, once the ports have been opened, where their drivers tell.
+    pub priorities: Pair<Option<Priorities>>,
     /// The flow label of every queue pair, if the user has fixed one.
     pub flow_label: Option<u32>,
     /// Whether packets carry a global route header.
@@ -88,6 +91,18 @@ impl Path {
     /// Whether the network may choose between parallel links by a flow label that the test picks.
     pub fn has_free_flow_label(&self) -> bool {
         self.ends.local.gid.gid_type == GidType::RoceV2 && self.flow_label.is_none() && !self.cm
+    }
+
+    pub fn dscp(&self) -> u8 {
+        self.traffic_class >> 2
+    }
+
+    /// The Ethernet priority in which `host` sends the test's packets, if that is known. RoCE v1 has no DSCP,
+    /// and librdmacm replaces class 0 with the host's own default.
+    pub fn priority(&self, host: Host) -> Option<u8> {
+        let has_dscp =
+            self.ends.local.gid.gid_type == GidType::RoceV2 && !(self.cm && self.traffic_class == 0);
+        self.priorities[host].as_ref().filter(|_| has_dscp)?.dscp_map.priority(self.dscp())
     }
 
     /// Whether a CPU, rather than a link, sets the pace.

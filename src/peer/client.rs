@@ -120,14 +120,14 @@ impl ClientSession {
         }
     }
 
-    /// Opens both ends of `path`, and brings its MTUs up to date.
+    /// Opens both ends of `path`, and brings its MTUs and priorities up to date.
     pub fn attach(&mut self, path: &mut Path) -> Result<(), RunError> {
         let local = self.adapters.attach(&PortSelection::of(path, Host::Local));
-        path.ends.local.port.active_mtu =
-            local.map_err(|fault| RunError::Fault(Host::Local, fault))?.active_mtu();
-        path.ends.remote.port.active_mtu =
+        let local = local.map_err(|fault| RunError::Fault(Host::Local, fault))?;
+        (path.ends.local.port.active_mtu, path.priorities.local) = (local.active_mtu(), local.priorities());
+        (path.ends.remote.port.active_mtu, path.priorities.remote) =
             match self.ask(&Request::Attach { at: PortSelection::of(path, Host::Remote) })? {
-                Reply::Attached { active_mtu } => active_mtu,
+                Reply::Attached { active_mtu, priorities } => (active_mtu, priorities),
                 other => return Err(unexpected(other)),
             };
         path.mtu = path.ends.local.port.active_mtu.min(path.ends.remote.port.active_mtu);

@@ -9,6 +9,7 @@ use crate::bench::cm::CmEnds;
 use crate::bench::{Address, ConnectionParams, Nonce, PortSelection};
 use crate::host::counters::Sample;
 use crate::host::inventory::Inventory;
+use crate::host::priorities::Priorities;
 use crate::host::snapshot::Snapshot;
 use crate::model::{Fault, InitiatorStats, Plan};
 use crate::name::Name;
@@ -118,6 +119,8 @@ pub(super) enum Reply {
     },
     Attached {
         active_mtu: Mtu,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        priorities: Option<Priorities>,
     },
     Counters {
         counters: Sample,

@@ -184,9 +184,10 @@ impl ServerSession<'_> {
                 Ok(Reply::Routes { routes: self.disclosure.routes(to.into_iter().take(MAX_ROUTES)) })
             }
             Request::Snapshot => Ok(Reply::Snapshot { snapshot: Box::new(self.disclosure.snapshot()) }),
-            Request::Attach { at } => {
-                self.adapters.attach(&at).map(|adapter| Reply::Attached { active_mtu: adapter.active_mtu() })
-            }
+            Request::Attach { at } => self.adapters.attach(&at).map(|adapter| Reply::Attached {
+                active_mtu: adapter.active_mtu(),
+                priorities: adapter.priorities(),
+            }),
             Request::Counters { at } => self
                 .adapters
                 .attach(&at)

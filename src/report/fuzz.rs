@@ -29,7 +29,8 @@ const COUNTERS: &[&str] = &[
     "implied_nak_seq_err", "out_of_buffer", "completer_retry_err", "local_ack_timeout_err", "symbol_error",
     "port_rcv_errors", "link_downed", "carrier_changes", "bond_link_failures", "rp_cnp_handled",
     "port_xmit_wait", "socket_overruns", "icrc_errors", "udp_in_datagrams", "udp_in_csum_errors",
-    "duplicate_request",
+    "duplicate_request", "rx_crc_errors_phy@eth0", "rx_pcs_symbol_err_phy@$(x)", "rx_discards_phy@`x`",
+    "rx_prio3_pause_duration@;x", "tx_prio3_pause_duration@", "tx_pause_frames@eth1", "rx_crc_errors_phy",
 ];
 
 fn check(findings: &[Finding]) {
@@ -143,6 +144,7 @@ proptest! {
         let [local, remote] = growth.map(|counters| counters.into_iter().collect());
         let traffic = Traffic { path: &path, growth: Pair { local, remote }, packets, shared };
         check(&traffic.impairments(failed));
+        check(&traffic.pauses_in_failure().into_iter().chain(traffic.unread()).collect::<Vec<_>>());
         check(&traffic.link_change(failed).into_iter().chain(traffic.congestion()).collect::<Vec<_>>());
     }
 }

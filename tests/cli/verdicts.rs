@@ -52,7 +52,9 @@ fn seventy_percent_warns_and_forty_fails() {
     let _machine = alone();
     let roce = Adapter::new(&Profile::CONNECTX_ROCE);
     assert_eq!(check(&roce, 70).reports(0, Some("bandwidth-low"))["verdict"], "warn");
-    assert_eq!(check(&roce, 40).reports(1, Some("bandwidth-low"))["verdict"], "fail");
+    let report = check(&roce, 40).reports(1, Some("bandwidth-low"));
+    assert_eq!(report["verdict"], "fail");
+    assert!(has_finding(&report, "counters-unread"), "the test adapter has no counters: {report}");
 }
 
 #[test]

@@ -6,4 +6,5 @@ mod devices;
 mod files;
 mod fuzz;
 mod limits;
+mod lossless;
 mod tree;

@@ -105,7 +105,8 @@ pub(super) fn flow_control(audit: &Audit, target: DevicePort) -> Option<Finding>
     );
     let fix = format!(
         "only if the switches keep a lossless priority N: `dcb pfc set dev {} prio-pfc N:on`, with ECN on \
-         the same priority",
+         the same priority; changing PFC can take the link down and up, which interrupts all traffic on the \
+         port",
         wire.name
     );
     Some(FLOW_CONTROL_OFF.note(audit.side, summary).fix(fix))

@@ -51,6 +51,14 @@ kinds! {
     PACKET_CORRUPTION = "packet-corruption", Broken;
     /// The test was slow, and the fabric signalled congestion.
     FABRIC_PATH_COLLISION = "fabric-path-collision", Broken;
+    /// The test was slow or failed, and the fabric paused the sender's port for long.
+    SENDER_PAUSED = "sender-paused", Broken;
+    /// The test was slow or failed, and the receiver's port paused its link for long.
+    RECEIVER_PAUSING = "receiver-pausing", Broken;
+    /// Packets were lost, and the receiver's own port discarded enough to account for most of them.
+    RECEIVER_DISCARDING = "receiver-discarding", Broken;
+    /// A host keeps some traffic class lossless, and the test ran in another.
+    OUTSIDE_LOSSLESS_CLASS = "outside-lossless-class", Broken;
     /// A bond changed its active member, or lost one, during the test.
     BOND_FAILOVER = "bond-failover", Broken;
     /// Requests failed, and the evidence fits several causes. The finding lists them.

@@ -35,6 +35,8 @@ kinds! {
     TEST_TOO_LIGHT = "test-too-light", Untested;
     /// The test's own receiver fell behind, so the sender had to wait and repeat.
     RECEIVER_NOT_READY = "receiver-not-ready", Untested;
+    /// The test was slow or failed, and counters that could have shown why were not read.
+    COUNTERS_UNREAD = "counters-unread", Untested;
     /// The soft device's socket overflowed. That loss is this host's, not the network's.
     SOFT_OVERRUN = "soft-overrun", Untested;
     /// The figure is above the derived ceiling, so the ceiling was wrong.

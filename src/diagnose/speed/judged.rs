@@ -43,11 +43,8 @@ impl JudgedMeasurement {
 
     /// Records other programs' traffic, from the `growth` of the ports' counters over a pause in the test.
     pub fn note_others(&mut self, growth: &Pair<Growth>) {
-        let plan = &self.measurement.plan;
-        let (forward, reverse) = (plan.direction != Direction::Reverse, plan.direction != Direction::Forward);
-        let (outward, inward) = if plan.op == Op::Read { (reverse, forward) } else { (forward, reverse) };
         let load = |(host, growth): (Host, &Growth)| {
-            let (sends, receives) = if host == Host::Local { (outward, inward) } else { (inward, outward) };
+            let (sends, receives) = (self.sends_data_from(host), self.sends_data_from(host.other()));
             let bytes = |used, meaning| growth.total(&[meaning]).filter(|_| used).unwrap_or(0) as f64;
             let bytes = bytes(sends, Meaning::DataSent) + bytes(receives, Meaning::DataReceived);
             (host, bytes * 8e-9 / growth.elapsed.as_secs_f64().max(1e-9))
@@ -55,6 +52,13 @@ impl JudgedMeasurement {
         let heaviest = growth.each().map(load).into_iter().max_by(|a, b| a.1.total_cmp(&b.1));
         self.others =
             heaviest.filter(|&(_, gbps)| self.ceiling_gbps.is_some_and(|ceiling| gbps >= TRICKLE * ceiling));
+    }
+
+    /// Whether the run's payload left `host`. That of a read travels against the requests.
+    pub fn sends_data_from(&self, host: Host) -> bool {
+        let plan = &self.measurement.plan;
+        let requester = if plan.op == Op::Read { host.other() } else { host };
+        plan.direction != if requester == Host::Local { Direction::Reverse } else { Direction::Forward }
     }
 
     pub fn others_gbps(&self) -> f64 {

@@ -12,15 +12,15 @@ const NOT_READY_SEEN: &[Meaning] = &[NotReadySeen, NotReadySeenInSoftware];
 /// Fewer events than this can happen on a healthy software device.
 const MANY: u64 = 20;
 /// Loss below this share costs no bandwidth that can be measured.
-const HARMLESS: f64 = 1e-6;
+pub(super) const HARMLESS: f64 = 1e-6;
 /// Loss below this share cannot slow a link enough to fail a test, unless it causes time-outs.
-const COSTLY: f64 = 1e-4;
+pub(super) const COSTLY: f64 = 1e-4;
 /// The most packets that one drop from a socket stands for, with GRO.
 const BATCH: u64 = 64;
 /// The share of a software device's packets that the kernel's per-CPU queues may reorder.
 const CPU_REORDERING: f64 = 5e-3;
 
-const NOT_ONLY_OURS: &str = "the counters include other programs' traffic on these devices";
+pub(super) const NOT_ONLY_OURS: &str = "the counters include other programs' traffic on these devices";
 
 impl Traffic<'_> {
     /// How many of `from`'s messages found no receive. What only one end counted is another program's.
@@ -47,7 +47,7 @@ impl Traffic<'_> {
     }
 
     /// How many gaps there were in the sequence of packets that `from` sent.
-    fn gaps(&self, from: Host) -> u64 {
+    pub(super) fn gaps(&self, from: Host) -> u64 {
         let to = from.other();
         // What follows a message that found no receive is dropped on purpose, and counted as a gap.
         let seen = self.sum(to, &[GapsSeen]).saturating_sub(self.sum(to, NOT_READY_SEEN));
@@ -59,13 +59,11 @@ impl Traffic<'_> {
 
     /// The retries of both hosts. Each gives its largest count, since it may count one under several names.
     fn retries(&self) -> u64 {
-        let most =
-            |host: Host| self.growth[host].changes(&[Retries]).filter_map(|(_, by)| by.at_least()).max();
-        HOSTS.into_iter().filter_map(most).fold(0, u64::saturating_add)
+        HOSTS.into_iter().map(|host| self.growth[host].most(&[Retries])).fold(0, u64::saturating_add)
     }
 
     /// Whether there was enough loss to explain a figure that fails.
-    pub fn loss_is_costly(&self) -> bool {
+    pub(super) fn loss_is_costly(&self) -> bool {
         let gaps = self.gaps(Host::Local).saturating_add(self.gaps(Host::Remote));
         self.retries() > 0 || gaps as f64 >= COSTLY * self.packets as f64
     }
@@ -146,7 +144,7 @@ impl Traffic<'_> {
         };
         let counts = [
             self.describe_packet_counts(from),
-            self.grown(from, &[GapsReported, Retries]),
+            self.grown(from, &[GapsReported, Retries, Resent]),
             self.grown(to, &[GapsSeen, GapsInReadAnswers]),
         ];
         Some(Finding { evidence: counts.into_iter().flatten().chain(finding.evidence).collect(), ..finding })
@@ -193,6 +191,11 @@ impl Traffic<'_> {
                 "look for bit errors and discards on the links of the route, with `ibtracert` and \
                  `ibqueryerrors`"
                     .into()
+            }
+            _ if crate::diagnose::lossless::outside_class(self.path).is_some() => {
+                format!(
+                    "test the lossless class that `outside-lossless-class` names; if that loses too, {look}"
+                )
             }
             0 => format!(
                 "if the fabric has a lossless class, use it (often --tclass 104 or 106); otherwise {look}, \

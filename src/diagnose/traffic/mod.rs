@@ -1,13 +1,15 @@
 //! Explains a test by how both ports' counters grew during it: link flaps, failovers, bit errors and
-//! congestion here, and packet loss in `loss.rs`.
+//! congestion here, packet loss in `loss.rs`, and cables, pauses and discards in `ethernet.rs`.
 //!
 //! Counters belong to a device, so they include other programs' traffic. A single retry proves nothing.
 
+mod ethernet;
 mod loss;
+mod unread;
 
 use super::kinds::*;
 use crate::host::counters::Meaning::{self, *};
-use crate::host::counters::{Change, Counter, Growth};
+use crate::host::counters::{Change, Count, Growth};
 use crate::model::{Finding, Host, Pair, Severity, Side};
 use crate::name::Name;
 use crate::path::Path;
@@ -34,12 +36,19 @@ impl Traffic<'_> {
 
     /// A line of evidence that lists the counters with these meanings that grew, if any did.
     fn grown(&self, host: Host, meanings: &[Meaning]) -> Option<String> {
-        let describe = |(counter, change): (&Counter, Change)| match change {
-            Change::Grew(by @ 1..) => Some(format!("{} +{by}", counter.name)),
-            Change::Saturated(by @ 1..) => Some(format!("{} +{by} or more (saturated)", counter.name)),
-            _ => None,
+        const MOST_SHOWN: usize = 16;
+        let describe = |count: &Count| {
+            let of = count.interface.as_ref().map_or(String::new(), |interface| format!("{interface} "));
+            match count.change {
+                Change::Grew(by @ 1..) => Some(format!("{of}{} +{by}", count.name())),
+                Change::Saturated(by @ 1..) => {
+                    Some(format!("{of}{} +{by} or more (saturated)", count.name()))
+                }
+                _ => None,
+            }
         };
-        let grown: Vec<_> = self.growth[host].changes(meanings).filter_map(describe).collect();
+        let grown: Vec<_> =
+            self.growth[host].counts(meanings).filter_map(describe).take(MOST_SHOWN).collect();
         (!grown.is_empty()).then(|| format!("on {}: {}", self.name(host), grown.join(", ")))
     }
 
@@ -130,15 +139,27 @@ impl Traffic<'_> {
             });
         // With one port, both hosts' counters are the same ones.
         let senders = if self.path.is_one_port() { &HOSTS[..1] } else { &HOSTS };
-        let losses = senders.iter().filter_map(|&from| self.loss(from, severity));
-        bit_errors.chain(losses).map(|finding| self.path.set_subject(finding)).collect()
+        let cables = senders.iter().filter_map(|&host| self.bad_cable(host, severity));
+        let losses =
+            senders.iter().filter_map(|&from| self.locate_loss(from.other(), self.loss(from, severity)?));
+        bit_errors.chain(cables).chain(losses).map(|finding| self.path.set_subject(finding)).collect()
+    }
+
+    /// Whether one of these rules' findings is grave enough to be the cause of a figure that fails.
+    pub fn could_slow_the_test(&self, finding: &Finding) -> bool {
+        let has_link_errors = HOSTS.into_iter().any(|host| self.sum(host, &[BitErrors, LinkFlaps]) > 0);
+        if [&LOSSY_FABRIC, &RECEIVER_DISCARDING].contains(&finding.kind) {
+            self.loss_is_costly()
+        } else {
+            *finding.kind != LINK_FLAP_ERRORS || has_link_errors || self.damage_is_costly()
+        }
     }
 
     /// Signs that the fabric held the sender back, which would explain a slow figure.
     pub fn congestion(&self) -> Option<Finding> {
         // A sender at line rate always waits a little for credits, so waits must outnumber its packets.
         let busy = |&host: &Host| {
-            self.sum(host, &[CongestionSignals]) >= 100
+            self.growth[host].most(&[CongestionSignals]) >= 100
                 || self.sum(host, &[CreditWaits]) > self.packets.max(1 << 20)
         };
         let evidence = |host| self.grown(host, &[CongestionSignals, CreditWaits]);
@@ -152,5 +173,7 @@ impl Traffic<'_> {
     }
 }
 
+#[cfg(test)]
+mod ethernet_tests;
 #[cfg(test)]
 mod tests;

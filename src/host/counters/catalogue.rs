@@ -19,6 +19,10 @@ pub enum Meaning {
     GapsReported,
     /// Requests that were sent again. A device may count one retry under several names.
     Retries,
+    /// Packets that were sent again for any reason. One lost packet can cause a whole window of them.
+    Resent,
+    /// RDMA packets that the adapter dropped. The drivers' reasons vary, from no buffer to a rate limit.
+    AdapterDrops,
     /// Gaps that this responder saw in the requests.
     GapsSeen,
     /// Gaps that this requester saw in the answers to its reads.
@@ -29,7 +33,7 @@ pub enum Meaning {
     NotReadySeenInSoftware,
     /// Messages that found no receive posted, as the requester counts them.
     NotReadyReported,
-    /// ECN marks, and the congestion notifications that answer them.
+    /// ECN marks, and the congestion notifications that answer them. One mark can show in several counters.
     CongestionSignals,
     /// Time in which an InfiniBand port had data but no credits to send it.
     CreditWaits,
@@ -43,6 +47,20 @@ pub enum Meaning {
     UdpDelivered,
     /// Datagrams that the whole host's UDP dropped for a bad checksum.
     UdpBadChecksums,
+    /// Pause or PFC frames with which the other end of the cable held this port back.
+    PausesReceived,
+    /// Pause or PFC frames that this port sent because it could not take traffic in.
+    PausesSent,
+    PauseTimeReceived,
+    PauseTimeSent,
+    /// Ethernet frames that arrived with a bad checksum.
+    CrcErrors,
+    /// Errors on this very link that forward error correction (FEC) could not mend, in bits or blocks.
+    FecUncorrected,
+    /// Errors that FEC mended. They cost no packet, and a healthy fast link has many.
+    FecCorrected,
+    /// Good Ethernet frames that the port dropped on arrival. One drop can show in several counters.
+    Discards,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,14 +71,19 @@ pub(super) enum Unit {
     Words,
     /// Of a clock whose rate the adapter chooses.
     Ticks,
+    Microseconds,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Source {
     /// A file in the port's `counters`. Reading one can cost a command to the firmware.
     Standard,
-    /// A file in the port's `hw_counters`, or one of the soft device's own counts.
+    /// One of the port's `hw_counters`, or one of the soft device's own counts.
     Driver,
+    /// A file in the `hw_counters` beside the device's `ports`.
+    WholeDevice,
+    /// A statistic of each Ethernet interface that has one of the port's cables.
+    Ethernet,
     /// The port's network interface.
     Carrier,
     BondMembers,
@@ -71,7 +94,7 @@ pub(super) enum Source {
 
 #[derive(Debug)]
 pub struct Counter {
-    /// `serve` sends samples by name, so a name never changes.
+    /// `serve` sends samples by name, so a name never changes. `#` stands for a priority or a queue, 0 to 7.
     pub name: &'static str,
     pub(super) source: Source,
     bits: u32,
@@ -118,12 +141,125 @@ pub(super) const CATALOGUE: &[Counter] = {
         row("bond_active_link_failures", BondActiveMember, 32, Events, ActiveMemberFailures),
         row("udp_in_datagrams", Udp("InDatagrams"), 64, Packets, UdpDelivered),
         row("udp_in_csum_errors", Udp("InCsumErrors"), 64, Packets, UdpBadChecksums),
+        row("np_cnp_sent", Driver, 64, Packets, CongestionSignals),
+        // bnxt_re. Its later versions use mlx5's names, which are above.
+        row("oos_drop_count", Driver, 64, Events, GapsSeen),
+        row("seq_err_naks_rcvd", Driver, 64, Events, GapsReported),
+        row("missing_resp", Driver, 64, Events, GapsInReadAnswers),
+        row("to_retransmits", Driver, 64, Events, Retries),
+        row("rx_out_of_buffer", Driver, 64, Events, NotReadySeen),
+        row("rnr_naks_rcvd", Driver, 64, Events, NotReadyReported),
+        row("rx_ecn_marked_pkts", Driver, 64, Packets, CongestionSignals),
+        row("tx_cnp_pkts", Driver, 64, Packets, CongestionSignals),
+        row("rx_cnp_pkts", Driver, 64, Packets, CongestionSignals),
+        row("rx_roce_discards", Driver, 64, Packets, AdapterDrops),
+        row("tx_roce_discards", Driver, 64, Packets, AdapterDrops),
+        // ionic. The firmware spells the first name so.
+        row("resp_rx_outouf_seq", Driver, 64, Events, GapsSeen),
+        row("req_rx_pkt_seq_err", Driver, 64, Events, GapsReported),
+        row("req_rx_impl_nak_seq_err", Driver, 64, Events, GapsInReadAnswers),
+        row("tx_rdma_ack_timeout", Driver, 64, Events, Retries),
+        row("tx_rdma_retx_pkts", Driver, 64, Packets, Resent),
+        row("resp_rx_outof_buf", Driver, 64, Events, NotReadySeen),
+        row("req_rx_rnr_retry_err", Driver, 64, Events, NotReadyReported),
+        row("rx_rdma_ecn_pkts", Driver, 64, Packets, CongestionSignals),
+        row("tx_rdma_cnp_pkts", Driver, 64, Packets, CongestionSignals),
+        row("rx_rdma_cnp_pkts", Driver, 64, Packets, CongestionSignals),
+        // mana
+        row("responder_oos", Driver, 64, Events, GapsSeen),
+        row("requester_oos_nak", Driver, 64, Events, GapsReported),
+        row("requester_implicit_nak", Driver, 64, Events, GapsInReadAnswers),
+        row("requester_timeout", Driver, 64, Events, Retries),
+        row("responder_rnr_nak", Driver, 64, Events, NotReadySeen),
+        row("requester_rnr_nak", Driver, 64, Events, NotReadyReported),
+        row("received_ecns", WholeDevice, 64, Packets, CongestionSignals),
+        row("sent_cnps", WholeDevice, 64, Packets, CongestionSignals),
+        row("received_cnps", Driver, 64, Packets, CongestionSignals),
+        // irdma, which counts neither gaps nor time-outs on RoCE
+        row("RxECNMrkd", Driver, 64, Packets, CongestionSignals),
+        row("cnpSent", Driver, 64, Packets, CongestionSignals),
+        row("cnpHandled", Driver, 64, Packets, CongestionSignals),
+        row("ip4InDiscards", Driver, 64, Packets, AdapterDrops),
+        row("ip6InDiscards", Driver, 64, Packets, AdapterDrops),
+        row("tcpRetransSegs", Driver, 64, Packets, Resent),
+        // efa
+        row("rx_drops", Driver, 64, Packets, AdapterDrops),
+        row("retrans_pkts", Driver, 64, Packets, Resent),
+        row("retrans_timeout_events", Driver, 64, Events, Retries),
+        row("unresponsive_remote_events", Driver, 64, Events, Retries),
+        row("impaired_remote_conn_events", Driver, 64, Events, Retries),
+        // erdma
+        row("tx_disable_drop_cnt", Driver, 64, Packets, AdapterDrops),
+        row("tx_bps_limit_drop_cnt", Driver, 64, Packets, AdapterDrops),
+        row("tx_pps_limit_drop_cnt", Driver, 64, Packets, AdapterDrops),
+        row("rx_disable_drop_cnt", Driver, 64, Packets, AdapterDrops),
+        row("rx_bps_limit_drop_cnt", Driver, 64, Packets, AdapterDrops),
+        row("rx_pps_limit_drop_cnt", Driver, 64, Packets, AdapterDrops),
+        // hns
+        row("rx_err_pkt", Driver, 64, Packets, AdapterDrops),
+        row("tx_err_pkt", Driver, 64, Packets, AdapterDrops),
+        row("rx_cnp_pkt", Driver, 64, Packets, CongestionSignals),
+        row("tx_cnp_pkt", Driver, 64, Packets, CongestionSignals),
+        row("ecn_doorbell", Driver, 64, Packets, CongestionSignals),
+        // mlx5's Ethernet interface
+        row("rx_pause_ctrl_phy", Ethernet, 64, Packets, PausesReceived),
+        row("rx_prio#_pause", Ethernet, 64, Packets, PausesReceived),
+        row("tx_pause_ctrl_phy", Ethernet, 64, Packets, PausesSent),
+        row("tx_prio#_pause", Ethernet, 64, Packets, PausesSent),
+        row("rx_global_pause_duration", Ethernet, 64, Microseconds, PauseTimeReceived),
+        row("rx_prio#_pause_duration", Ethernet, 64, Microseconds, PauseTimeReceived),
+        row("tx_global_pause_duration", Ethernet, 64, Microseconds, PauseTimeSent),
+        row("tx_prio#_pause_duration", Ethernet, 64, Microseconds, PauseTimeSent),
+        row("rx_crc_errors_phy", Ethernet, 64, Packets, CrcErrors),
+        row("rx_pcs_symbol_err_phy", Ethernet, 64, Events, FecUncorrected),
+        row("rx_corrected_bits_phy", Ethernet, 64, Events, FecCorrected),
+        row("rx_discards_phy", Ethernet, 64, Packets, Discards),
+        row("rx_prio#_discards", Ethernet, 64, Packets, Discards),
+        // bnxt_en
+        row("rx_pause_frames", Ethernet, 64, Packets, PausesReceived),
+        row("rx_pfc_ena_frames_pri#", Ethernet, 64, Packets, PausesReceived),
+        row("tx_pause_frames", Ethernet, 64, Packets, PausesSent),
+        row("tx_pfc_ena_frames_pri#", Ethernet, 64, Packets, PausesSent),
+        row("pfc_pri#_rx_duration_us", Ethernet, 64, Microseconds, PauseTimeReceived),
+        row("pfc_pri#_tx_duration_us", Ethernet, 64, Microseconds, PauseTimeSent),
+        row("rx_fcs_err_frames", Ethernet, 64, Packets, CrcErrors),
+        row("rx_fec_uncorrectable_blocks", Ethernet, 64, Events, FecUncorrected),
+        row("rx_fec_corrected_blocks", Ethernet, 64, Events, FecCorrected),
+        row("rx_stat_discard", Ethernet, 64, Packets, Discards),
+        row("rx_discard_packets_cos#", Ethernet, 64, Packets, Discards),
+        // ice
+        row("link_xoff_rx.nic", Ethernet, 64, Packets, PausesReceived),
+        row("rx_priority_#_xoff.nic", Ethernet, 64, Packets, PausesReceived),
+        row("link_xoff_tx.nic", Ethernet, 64, Packets, PausesSent),
+        row("tx_priority_#_xoff.nic", Ethernet, 64, Packets, PausesSent),
+        row("rx_crc_errors.nic", Ethernet, 64, Packets, CrcErrors),
+        row("rx_dropped.nic", Ethernet, 64, Packets, Discards),
+        // ionic's Ethernet interface
+        row("frames_rx_pause", Ethernet, 64, Packets, PausesReceived),
+        row("frames_tx_pause", Ethernet, 64, Packets, PausesSent),
+        row("rx_pripause_#_1us_count", Ethernet, 64, Microseconds, PauseTimeReceived),
+        row("tx_pripause_#_1us_count", Ethernet, 64, Microseconds, PauseTimeSent),
+        row("frames_rx_bad_fcs", Ethernet, 64, Packets, CrcErrors),
+        row("frames_rx_dropped", Ethernet, 64, Packets, Discards),
     ]
 };
 
 impl Counter {
     pub fn named(name: &str) -> Option<&'static Self> {
         CATALOGUE.iter().find(|counter| counter.name == name)
+    }
+
+    /// The Ethernet statistic that a driver calls `name`, and the number that stands for its `#`.
+    pub(super) fn of_ethernet(name: &str) -> Option<(&'static Self, Option<u8>)> {
+        CATALOGUE.iter().filter(|counter| counter.source == Source::Ethernet).find_map(|counter| {
+            let Some((before, after)) = counter.name.split_once('#') else {
+                return (counter.name == name).then_some((counter, None));
+            };
+            match name.strip_prefix(before)?.strip_suffix(after)?.as_bytes() {
+                [digit @ b'0'..=b'7'] => Some((counter, Some(digit - b'0'))),
+                _ => None,
+            }
+        })
     }
 
     /// The standard counters that speak of a port's cable.

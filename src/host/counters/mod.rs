@@ -6,7 +6,8 @@ mod sampler;
 pub use catalogue::{Counter, Meaning};
 pub use sampler::{SampledPort, Sampler};
 
-use catalogue::{CATALOGUE, Unit};
+use crate::name::Name;
+use catalogue::Unit;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -20,6 +21,7 @@ pub struct Sample {
     /// The interface index of the active member of the bond under the port.
     #[serde(skip_serializing_if = "Option::is_none")]
     bond_active_member: Option<u64>,
+    /// An Ethernet statistic's key is `NAME@INTERFACE`, since a bond has several interfaces.
     #[serde(flatten)]
     counts: BTreeMap<String, u64>,
 }
@@ -34,18 +36,22 @@ impl Sample {
     }
 
     pub fn since(&self, earlier: &Self) -> Growth {
-        let change = |counter: &'static Counter| {
-            let (now, then) = (*self.counts.get(counter.name)?, *earlier.counts.get(counter.name)?);
-            Some(match now.checked_sub(then) {
-                None => (counter, Change::Reset),
-                Some(by) if counter.is_saturated(now) => (counter, Change::Saturated(by)),
-                Some(by) => (counter, Change::Grew(by)),
-            })
+        let count = |(key, &now): (&String, &u64)| {
+            let ((counter, priority), interface) = match key.split_once('@') {
+                Some((name, interface)) => (Counter::of_ethernet(name)?, Some(Name::new(interface))),
+                None => ((Counter::named(key)?, None), None),
+            };
+            let change = match now.checked_sub(*earlier.counts.get(key)?) {
+                None => Change::Reset,
+                Some(by) if counter.is_saturated(now) => Change::Saturated(by),
+                Some(by) => Change::Grew(by),
+            };
+            Some(Count { counter, priority, interface, change })
         };
         Growth {
             elapsed: self.taken.saturating_duration_since(earlier.taken),
             bond_member_changed: self.bond_active_member.zip(earlier.bond_active_member).map(|(a, b)| a != b),
-            changes: CATALOGUE.iter().filter_map(change).collect(),
+            counts: self.counts.iter().filter_map(count).collect(),
         }
     }
 }
@@ -60,12 +66,27 @@ pub enum Change {
     Saturated(u64),
 }
 
-impl Change {
-    pub fn at_least(self) -> Option<u64> {
-        match self {
-            Self::Grew(by) | Self::Saturated(by) => Some(by),
-            Self::Reset => None,
-        }
+/// One counter, and its change between two samples.
+#[derive(Clone, Debug)]
+pub struct Count {
+    counter: &'static Counter,
+    /// The priority or queue that an Ethernet statistic covers, unless it covers all.
+    pub priority: Option<u8>,
+    /// The interface that an Ethernet statistic belongs to.
+    pub interface: Option<Name>,
+    pub change: Change,
+}
+
+impl Count {
+    /// The counter's name, as its driver spells it.
+    pub fn name(&self) -> String {
+        self.counter.name.replace('#', &self.priority.unwrap_or(0).to_string())
+    }
+
+    /// How much the counter is known to have grown, with data in bytes.
+    pub fn at_least(&self) -> u64 {
+        let (Change::Grew(by) | Change::Saturated(by)) = self.change else { return 0 };
+        by.saturating_mul(if self.counter.unit == Unit::Words { 4 } else { 1 })
     }
 }
 
@@ -75,20 +96,24 @@ pub struct Growth {
     pub elapsed: Duration,
     /// Whether another member of the bond has become the active one. `None` without an active member.
     pub bond_member_changed: Option<bool>,
-    changes: Vec<(&'static Counter, Change)>,
+    counts: Vec<Count>,
 }
 
 impl Growth {
-    pub fn changes(&self, meanings: &[Meaning]) -> impl Iterator<Item = (&'static Counter, Change)> {
-        self.changes.iter().copied().filter(|(counter, _)| meanings.contains(&counter.meaning))
+    pub fn counts<'a>(&'a self, meanings: &[Meaning]) -> impl Iterator<Item = &'a Count> + use<'a> {
+        let meanings = meanings.to_vec();
+        self.counts.iter().filter(move |count| meanings.contains(&count.counter.meaning))
+    }
+
+    /// The largest growth of one counter with these meanings, for events that several counters count.
+    pub fn most(&self, meanings: &[Meaning]) -> u64 {
+        self.counts(meanings).map(Count::at_least).max().unwrap_or(0)
     }
 
     /// The growth of all counters with these meanings, with data in bytes. `None` if none of them tells.
     pub fn total(&self, meanings: &[Meaning]) -> Option<u64> {
-        let amount = |(counter, change): (&Counter, Change)| {
-            Some(change.at_least()?.saturating_mul(if counter.unit == Unit::Words { 4 } else { 1 }))
-        };
-        self.changes(meanings).filter_map(amount).reduce(u64::saturating_add)
+        let known = self.counts(meanings).filter(|count| count.change != Change::Reset);
+        known.map(Count::at_least).reduce(u64::saturating_add)
     }
 }
 

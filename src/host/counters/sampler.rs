@@ -1,8 +1,12 @@
-//! Reads ports' counters from sysfs and procfs. It opens no RDMA device, so it needs no access to one.
+//! Reads ports' counters from sysfs, procfs, RDMA netlink and ethtool. The sampler opens no RDMA device, so
+//! it needs no access to one.
 
 use super::Sample;
 use super::catalogue::{CATALOGUE, Counter, Source};
+use crate::host::netlink::rdma;
+use crate::host::timeout::{DEVICE_TIMEOUT, run_one};
 use crate::host::tree::Node;
+use crate::host::{ethtool, wires};
 use crate::name::Name;
 use std::time::Instant;
 
@@ -12,7 +16,7 @@ const LINK_FAILURES: &str = "bonding_slave/link_failure_count";
 pub struct SampledPort {
     pub device: Name,
     pub number: u8,
-    /// The interface whose carrier and bond are sampled with the port.
+    /// The interface whose carrier, bond and Ethernet statistics are sampled with the port.
     pub netdev: Option<Name>,
 }
 
@@ -32,7 +36,8 @@ impl Sampler {
     }
 
     fn sample_port(&self, SampledPort { device, number, netdev }: &SampledPort) -> Sample {
-        let port = self.root.at(format!("sys/class/infiniband/{device}/ports/{number}"));
+        let whole_device = self.root.at(format!("sys/class/infiniband/{device}"));
+        let port = whole_device.at(format!("ports/{number}"));
         if !port.exists() {
             return Sample::of(|_| None);
         }
@@ -41,9 +46,20 @@ impl Sampler {
         let bonding = own.as_ref().and_then(bonding_under);
         let bond_setting = |file| bonding.as_ref()?.at(file).text();
         let active = bond_setting("active_slave").map(|name| interface(&name));
-        let sample = Sample::of(|counter| match counter.source {
+        let (in_sysfs, live) = (port.at("hw_counters"), self.root.is_this_machine());
+        let over_netlink = (live && !in_sysfs.exists()).then(|| netlink_counters(device, *number)).flatten();
+        let is_ethernet = port.at("link_layer").text().is_some_and(|layer| layer == "Ethernet");
+        let wires =
+            netdev.iter().filter(|_| live && is_ethernet).flat_map(|own| wires::under(&self.root, own));
+        let ethernet = ethernet_statistics(wires.collect());
+        let mut sample = Sample::of(|counter| match counter.source {
             Source::Standard => port.at("counters").at(counter.name).number(),
-            Source::Driver => port.at("hw_counters").at(counter.name).number(),
+            Source::Driver => match &over_netlink {
+                Some(counts) => counts.iter().find(|(name, _)| name == counter.name).map(|&(_, count)| count),
+                None => in_sysfs.at(counter.name).number(),
+            },
+            Source::WholeDevice => whole_device.at("hw_counters").at(counter.name).number(),
+            Source::Ethernet => None,
             Source::Carrier => own.as_ref()?.at(counter.name).number(),
             Source::BondMembers => bond_setting("slaves")?
                 .split(' ')
@@ -52,6 +68,7 @@ impl Sampler {
             Source::BondActiveMember => active.as_ref()?.at(LINK_FAILURES).number(),
             Source::Udp(field) => udp_statistic(&self.root, field),
         });
+        sample.counts.extend(ethernet);
         Sample { bond_active_member: active.and_then(|active| active.at("ifindex").number()), ..sample }
     }
 }
@@ -69,6 +86,20 @@ impl Sample {
             _ => own.iter().find(|(name, _)| *name == counter.name).map(|&(_, count)| count),
         })
     }
+}
+
+fn netlink_counters(device: &Name, port: u8) -> Option<Vec<(String, u64)>> {
+    let device = device.clone();
+    run_one(move || rdma::hw_counters(device.as_str(), port), DEVICE_TIMEOUT)?
+}
+
+/// The catalogued statistics of these interfaces, under the keys that a `Sample` gives them.
+fn ethernet_statistics(wires: Vec<Name>) -> Vec<(String, u64)> {
+    let of_wire = |wire: Name| {
+        let counts = ethtool::statistics(&wire, |name| Counter::of_ethernet(name).is_some());
+        counts.into_iter().flatten().map(move |(name, count)| (format!("{name}@{wire}"), count))
+    };
+    run_one(move || wires.into_iter().flat_map(of_wire).collect(), DEVICE_TIMEOUT).unwrap_or_default()
 }
 
 /// The `bonding` directory of the interface itself, or of the bond below it if it is a VLAN.
@@ -128,7 +159,7 @@ mod tests {
         ]);
         let growth = after.since(&before);
         let changes = [GapsReported, BitErrors, LinkFlaps, UdpDelivered]
-            .map(|meaning| growth.changes(&[meaning]).next().unwrap().1);
+            .map(|meaning| growth.counts(&[meaning]).next().unwrap().change);
         assert_eq!(changes, [Change::Grew(7), Change::Reset, Change::Saturated(5), Change::Grew(4)]);
         assert_eq!((growth.total(&[BitErrors]), growth.bond_member_changed), (None, Some(true)));
         assert!(growth.elapsed.as_millis() >= 5);
@@ -138,8 +169,10 @@ mod tests {
         assert_eq!(serde_json::from_value::<Sample>(sent).unwrap().bond_active_member, Some(4));
 
         let (words, failures) = ("PORT/counters/port_xmit_data", format!("sys/class/net/v0/{LINK_FAILURES}"));
-        let before = sample(&[(words, "100\n"), (&failures, "2\n")]);
-        let growth = sample(&[(words, "350\n"), (&failures, "3\n")]).since(&before);
+        let marks = "sys/class/infiniband/mlx5_0/hw_counters/received_ecns";
+        let before = sample(&[(words, "100\n"), (&failures, "2\n"), (marks, "1\n")]);
+        let growth = sample(&[(words, "350\n"), (&failures, "3\n"), (marks, "8\n")]).since(&before);
+        assert_eq!(growth.total(&[CongestionSignals]), Some(7));
         assert_eq!((growth.total(&[DataSent]), growth.total(&[DataReceived])), (Some(1000), None));
         assert_eq!(
             (growth.bond_member_changed, growth.total(&[ActiveMemberFailures])),

@@ -1,7 +1,8 @@
-//! Reads an interface's priority flow control (PFC) settings, which the kernel shows only over netlink's
-//! Data Center Bridging messages. Asking needs no privilege.
+//! Reads an interface's priority flow control (PFC) settings and DSCP map, which the kernel shows only over
+//! netlink's Data Center Bridging messages. Asking needs no privilege.
 
-use super::{ask, attribute};
+use super::{ask, attribute, attributes};
+use crate::host::priorities::{DscpMap, Priorities};
 use netlink_packet_core::{DefaultMessage, DefaultNla, Nla};
 use netlink_sys::protocols::NETLINK_ROUTE;
 
@@ -10,12 +11,16 @@ const DCB_CMD_IEEE_GET: u8 = 21;
 const DCB_ATTR_IFNAME: u16 = 1;
 const DCB_ATTR_IEEE: u16 = 13;
 const DCB_ATTR_IEEE_PFC: u16 = 2;
+const DCB_ATTR_IEEE_APP_TABLE: u16 = 3;
+const DCB_ATTR_IEEE_APP: u16 = 1;
+const IEEE_8021QAZ_APP_SEL_DSCP: u8 = 5;
 /// The `dcbmsg` that precedes the attributes: a family, a command and padding.
 const HEADER: [u8; 4] = [libc::AF_UNSPEC as u8, DCB_CMD_IEEE_GET, 0, 0];
 
-/// A bit for each priority that has PFC, or `None` if the driver does not say.
-pub(in crate::host) fn pfc(interface: &str) -> Option<u8> {
-    enabled_priorities(&ask(NETLINK_ROUTE, DefaultMessage::new(libc::RTM_GETDCB, request(interface)?))?)
+/// The interface's settings, or `None` if the driver does not say.
+pub(in crate::host) fn priorities(interface: &str) -> Option<Priorities> {
+    let reply = ask(NETLINK_ROUTE, DefaultMessage::new(libc::RTM_GETDCB, request(interface)?))?;
+    Some(Priorities { pfc: enabled_priorities(&reply)?, dscp_map: dscp_map(&reply) })
 }
 
 fn request(interface: &str) -> Option<Vec<u8>> {
@@ -24,21 +29,43 @@ fn request(interface: &str) -> Option<Vec<u8>> {
     Some(payload)
 }
 
+fn setting(reply: &[u8], kind: u16) -> Option<&[u8]> {
+    attribute(attribute(reply.get(HEADER.len()..)?, DCB_ATTR_IEEE)?, kind)
+}
+
 /// The mask is the second byte of `struct ieee_pfc`.
 fn enabled_priorities(reply: &[u8]) -> Option<u8> {
-    attribute(attribute(reply.get(HEADER.len()..)?, DCB_ATTR_IEEE)?, DCB_ATTR_IEEE_PFC)?.get(1).copied()
+    setting(reply, DCB_ATTR_IEEE_PFC)?.get(1).copied()
+}
+
+/// Each entry is a `struct dcb_app`: what it selects by, a priority, and the 16-bit value that it selects.
+fn dscp_map(reply: &[u8]) -> DscpMap {
+    let entry = |app: &[u8]| match *app {
+        [IEEE_8021QAZ_APP_SEL_DSCP, priority, a, b] => {
+            Some((u16::from_ne_bytes([a, b]).try_into().ok()?, priority))
+        }
+        _ => None,
+    };
+    let table = setting(reply, DCB_ATTR_IEEE_APP_TABLE).unwrap_or_default();
+    let mut entries: Vec<_> = attributes(table, DCB_ATTR_IEEE_APP).filter_map(entry).collect();
+    entries.sort_unstable();
+    DscpMap(entries)
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::tests::wrap;
     use super::*;
     use proptest::prelude::*;
     use proptest::sample::Index;
 
-    fn wrap(kind: u16, value: &[u8]) -> Vec<u8> {
-        let mut bytes = [&(value.len() as u16 + 4).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
-        bytes.resize(bytes.len().next_multiple_of(4), 0);
-        bytes
+    #[test]
+    fn the_dscp_map_leaves_out_entries_that_select_by_anything_else() {
+        let app =
+            |selector, priority, value: u16| wrap(1, &[[selector, priority], value.to_ne_bytes()].concat());
+        let table = [app(5, 6, 48), app(3, 4, 4791), app(1, 2, 0), app(5, 3, 26)].concat();
+        let reply = [request("eth0").unwrap(), wrap(DCB_ATTR_IEEE, &wrap(3, &table))].concat();
+        assert_eq!(dscp_map(&reply), DscpMap(vec![(26, 3), (48, 6)]));
     }
 
     #[test]
@@ -49,7 +76,7 @@ mod tests {
         let reply = [name, wrap(DCB_ATTR_IEEE | 0x8000, &settings)].concat();
         assert_eq!(enabled_priorities(&reply), Some(0b1000));
         assert!((0..reply.len()).all(|len| enabled_priorities(&reply[..len]).is_none()));
-        assert_eq!(pfc("lo"), None);
+        assert_eq!(priorities("lo"), None);
     }
 
     proptest! {

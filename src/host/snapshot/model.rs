@@ -5,6 +5,7 @@
 //! `Name`s and numbers may go into a fix.
 
 use crate::host::bounded::{FEW, MOST_DEVICES, MOST_INTERFACES, at_most};
+use crate::host::priorities::{DscpMap, likely_class};
 use crate::host::{Device, Function, Port};
 use crate::name::Name;
 use serde::{Deserialize, Serialize};
@@ -126,6 +127,8 @@ pub struct Interface {
     pub answers_any_arp: Option<bool>,
     /// A bit for each priority that has priority flow control.
     pub pfc: Option<u8>,
+    #[serde(default, skip_serializing_if = "DscpMap::is_empty")]
+    pub dscp_map: DscpMap,
     /// A bit for each priority on which the adapter both signals congestion and reacts to it.
     pub ecn: Option<u8>,
 }
@@ -157,6 +160,16 @@ impl Snapshot {
         self.interface(port.netdev.as_ref()?)
     }
 
+    /// The traffic class that is likely to be lossless on the port's interface, or on all members of its
+    /// bond.
+    pub fn lossless_class(&self, port: &Port) -> Option<u8> {
+        let own = self.interface_of(port)?;
+        let Some(bond) = &own.bond else { return own.lossless_class() };
+        let members =
+            bond.members.iter().map(|name| self.interface(name).map_or(0, Interface::lossless_dscps));
+        likely_class(members.reduce(|a, b| a & b)?)
+    }
+
     /// The port's own interface. On InfiniBand, also those of its IPoIB partitions and the bond above it.
     pub fn interfaces_of<'a>(&'a self, port: &'a Port) -> impl Iterator<Item = &'a Interface> {
         let own = self.interface_of(port);
@@ -166,6 +179,17 @@ impl Snapshot {
             other.name == own.name
                 || !port.is_ethernet() && (is_partition || own.master.as_ref() == Some(&other.name))
         })
+    }
+}
+
+impl Interface {
+    /// The traffic class that is likely to be lossless on this interface.
+    pub fn lossless_class(&self) -> Option<u8> {
+        likely_class(self.lossless_dscps())
+    }
+
+    fn lossless_dscps(&self) -> u64 {
+        self.dscp_map.lossless(self.pfc.unwrap_or(0))
     }
 }
 

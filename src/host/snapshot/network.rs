@@ -102,6 +102,7 @@ fn interface(root: &Node, node: &Node, addresses: &[net::Address]) -> Interface 
     let operating =
         node.at("operstate").first_line().filter(|state| state != "unknown").map(|state| state == "up");
     let own = addresses.iter().filter(|address| address.interface == name);
+    let priorities = (physical && root.is_this_machine()).then(|| dcb::priorities(node.name())).flatten();
     Interface {
         up: node.at("flags").hex::<u32>().map(|flags| flags & IFF_UP != 0),
         carrier: node.at("carrier").number::<u8>().map(|carrier| carrier == 1).or(operating),
@@ -113,7 +114,8 @@ fn interface(root: &Node, node: &Node, addresses: &[net::Address]) -> Interface 
         addresses: own.map(|address| (address.ip, address.prefix_len)).take(FEW).collect(),
         answers_any_arp: setting("arp_ignore")
             .map(|ignore| ignore == 0 && setting("arp_filter").unwrap_or(0) == 0),
-        pfc: (physical && root.is_this_machine()).then(|| dcb::pfc(node.name())).flatten(),
+        pfc: priorities.as_ref().map(|known| known.pfc),
+        dscp_map: priorities.map(|known| known.dscp_map).unwrap_or_default(),
         ecn: ecn(&node.at("ecn")),
         name,
     }

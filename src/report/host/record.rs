@@ -23,7 +23,10 @@ pub(super) fn path(&Egress { device, port, gid, netdev, assumed }: &Egress) -> P
 impl HostRecord {
     pub(in crate::report) fn new(snapshot: &Snapshot) -> Self {
         let all = |device: &Device| {
-            let ports = device.ports.iter().map(|port| PortRecord::new(port, &port.gids, preferred(port)));
+            let ports = device.ports.iter().map(|port| PortRecord {
+                lossless_tclass: snapshot.lossless_class(port),
+                ..PortRecord::new(port, &port.gids, preferred(port))
+            });
             DeviceRecord::new(snapshot, device, ports.collect())
         };
         Self {
@@ -90,6 +93,7 @@ impl PortRecord {
             gid_index: chosen.map(|slot| slot.index),
             gids: gids.iter().map(gid).collect(),
             errors: port.errors.clone(),
+            lossless_tclass: None,
             unknown: Fields::new(),
         }
     }

@@ -163,6 +163,10 @@ fn interface(interface: &Interface) -> Option<String> {
     let facts = [
         bond,
         interface.pfc.map(|mask| priorities("PFC", mask)),
+        interface.pfc.filter(|&mask| mask != 0).map(|_| match interface.lossless_class() {
+            Some(class) => format!("likely lossless class {class} (DSCP {})", class >> 2),
+            None => "no DSCP is known to be lossless".into(),
+        }),
         interface.ecn.map(|mask| priorities("ECN", mask)),
     ];
     let facts: Vec<_> = facts.into_iter().flatten().collect();
