@@ -251,3 +251,23 @@ fn between_two_hosts_the_fix_is_that_of_the_cause() {
         "{subject}"
     );
 }
+
+#[test]
+fn bonds_are_held_to_their_sum_and_a_host_with_fewer_members_is_named() {
+    let _machine = alone();
+    let bond = Adapter::new(&Profile::CONNECTX_ROCE).bond(2).delivers(10);
+    let hosts = [bond.clone(), bond.clone().host(2), bond.host(3).bond(1)];
+    let report = launch(3, hosts.iter().map(|host| on(host, "mesh -D 20ms --retests 0 --json")))[0].json();
+    let ceilings = list(&report, "pairs").iter().map(|pair| pair["ceiling_gbps"].as_f64().unwrap());
+    assert_eq!(ceilings.filter(|&ceiling| ceiling > 4.9).count(), 2, "{report:#}");
+    assert!(report["findings"].to_string().contains("the number of links of"), "{report:#}");
+}
+
+#[test]
+fn a_fleet_above_its_ceilings_is_no_pass() {
+    let _machine = alone();
+    let fast = Adapter::new(&Profile::CONNECTX_ROCE).delivers(125);
+    let hosts = [fast.clone(), fast.host(2)];
+    let ended = launch(2, hosts.iter().map(|host| on(host, "mesh --json")));
+    assert_eq!(ended[0].reports(0, Some("speed-not-judged"))["verdict"], "warn");
+}

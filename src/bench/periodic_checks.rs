@@ -111,7 +111,9 @@ impl<'a> PeriodicChecks<'a> {
             u64::from(plan.size) * u64::from(plan.signal_every.max(plan.post_list)) * u64::from(plan.qps);
         let paced = plan.features.rate.map_or(0.0, |rate| batch as f64 / f64::from(plan.size) / rate);
         let queued_bits = 8.0 * f64::from(plan.size) * f64::from(plan.depth) * f64::from(plan.qps);
-        let rate = endpoint.adapter.attr.rate_gbps.filter(|_| {
+        // Several queue pairs drain through all the members of a bond.
+        let total = endpoint.adapter.attr.total_gbps.filter(|_| plan.qps > 1);
+        let rate = total.or(endpoint.adapter.attr.rate_gbps).filter(|_| {
             endpoint.adapter.kind == DeviceKind::Adapter && !plan.events && plan.features.rate.is_none()
         });
         Self {

@@ -61,6 +61,7 @@ impl Bw {
             let results = series::run(job, report, &runs);
             if let ([only], [_]) = (&results[..], &runs[..]) {
                 report.add(speed::too_light(only));
+                report.add(speed::part_of_bond(&job.path, only).filter(|_| only.measurement.plan.qps == 1));
             }
             report.add(self.min_gbps.and_then(|minimum| speed::below_minimum(results.iter(), minimum)));
         })

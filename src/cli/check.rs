@@ -4,10 +4,11 @@ use super::options::{TestOptions, positive};
 use super::{Usage, ping, series};
 use crate::bench::Settings;
 use crate::diagnose;
+use crate::diagnose::kinds::BOND_SINGLE_FLOW;
 use crate::diagnose::speed;
 use crate::interrupt;
 use crate::job::BandwidthTest;
-use crate::model::{Limit, Mode, Op};
+use crate::model::{Finding, Limit, Mode, Op};
 use clap::Args;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -42,7 +43,7 @@ impl Check {
                 return;
             };
             let round_trip = ping.measurement.latency;
-            let (mut results, mut several_qps) = (vec![ping], None);
+            let (mut results, mut explanations) = (vec![ping], Vec::<Finding>::new());
             for op in [Op::Write, Op::Read, Op::Send] {
                 if op == Op::Send && job.path.is_iwarp() {
                     report.add([diagnose::cm::sends_left_out()]);
@@ -53,13 +54,18 @@ impl Check {
                     settings: Settings::new(Mode::Bandwidth, op, SIZE, limit),
                     verified_messages: 4,
                     // Why one queue pair is slow need be found out only once.
-                    other_flows: if several_qps.is_none() { 3 } else { 0 },
+                    other_flows: if explanations.iter().all(|known| *known.kind == BOND_SINGLE_FLOW) {
+                        3
+                    } else {
+                        0
+                    },
                     round_trip,
                     min_gbps: self.min_gbps,
                     measure: &series::measure,
                 };
                 let outcome = test.run(job).map(|(judged, explanation)| {
-                    several_qps = several_qps.take().or(explanation);
+                    let is_new = |new: &Finding| explanations.iter().all(|known| known.kind != new.kind);
+                    explanations.extend(explanation.filter(is_new));
                     judged
                 });
                 let Some(judged) = report.outcome(&op.to_string(), outcome) else { return };
@@ -70,13 +76,14 @@ impl Check {
                 return report.add([diagnose::connect::interrupted()]);
             }
             report.add(job.review(&results, true));
+            report.add(explanations);
             report.add(speed::too_slow(&results));
+            report.add(speed::not_judged(&job.path, &results).filter(|_| self.min_gbps.is_none()));
             for judged in &results[1..] {
                 report.add(
                     self.min_gbps.and_then(|minimum| speed::below_minimum([judged].into_iter(), minimum)),
                 );
             }
-            report.add(several_qps);
         })
     }
 }

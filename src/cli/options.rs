@@ -123,7 +123,8 @@ pub struct TestOptions {
     #[arg(short = 'S', long, value_name = "N", default_value_t = 0)]
     #[arg(value_parser = value_parser!(u8).range(..16))]
     sl: u8,
-    /// The flow label, by which bonds and switches choose a way [default: another for each queue pair]
+    /// The flow label, by which bonds and switches choose a way [default: random for one queue pair, and 0
+    /// for several, which lets the adapter spread them]
     #[arg(long, value_name = "N", alias = "flow_label", value_parser = value_parser!(u32).range(..1 << 20))]
     flow_label: Option<u32>,
     /// Connect through librdmacm, as most applications do; iWARP needs it

@@ -67,6 +67,8 @@ pub fn fix_for(kind: &Kind, subject: &Subject) -> Option<String> {
     } else if is(&[&SOME_FLOWS_DROPPED, &BOND_FAILOVER, &BOND_DEGRADED]) {
         "look for a dead member in the hosts' bonds (`cat /proc/net/bonding/*`) and the switches' uplinks"
             .into()
+    } else if is(&[&BOND_NOT_FILLED]) {
+        super::wording::SPREAD_OVER_BOND.into()
     } else if is(&[&PACKET_CORRUPTION, &LINK_FLAP_ERRORS, &LINK_RATE_LOW]) {
         format!("{on}, for {port}: {CHECK_CABLING}")
     } else if is(&[&LOSSY_FABRIC, &FABRIC_PATH_COLLISION]) {

@@ -87,3 +87,8 @@ pub fn raise_mtu(netdev: &Name, mtu: Mtu, peers: impl Display) -> String {
         interface_mtu(mtu)
     )
 }
+
+pub const SPREAD_OVER_BOND: &str = "during `rdmakit bw -q 16 -D 60`, see which members carry traffic \
+                                    (`ethtool -S MEMBER`). If one is idle, the switches' hash must include \
+                                    UDP ports, and the bond's xmit_hash_policy should be layer3+4; if one \
+                                    is slow, check its cable and switch port";

@@ -118,6 +118,9 @@ pub(super) struct DirectionResult {
     /// What other programs put on either port in this direction, if the figure was slow.
     #[serde(default)]
     pub(super) others_gbps: f32,
+    /// The figure should have had a ceiling, and has none.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) unjudged: bool,
 }
 
 impl DirectionResult {

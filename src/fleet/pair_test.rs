@@ -65,6 +65,7 @@ fn direction_result(judged: &JudgedMeasurement) -> DirectionResult {
         ceiling_gbps: judged.ceiling_gbps.map(|ceiling| ceiling as f32),
         slowness: judged.slowness().filter(|_| judged.shows_the_link()),
         others_gbps: judged.others_gbps() as f32,
+        unjudged: false,
     }
 }
 
@@ -85,7 +86,7 @@ fn both_ways(job: &mut Job, load: Load, outcome: &mut PairOutcome, explain: bool
             return Ok(());
         }
     }
-    let mut measured = Vec::new();
+    let (mut measured, mut unfilled_bond) = (Vec::new(), None);
     for (index, direction) in [Direction::Forward, Direction::Reverse].into_iter().enumerate() {
         let test = BandwidthTest {
             settings: settings(job, load, direction),
@@ -95,12 +96,15 @@ fn both_ways(job: &mut Job, load: Load, outcome: &mut PairOutcome, explain: bool
             min_gbps: load.min_gbps.map(Into::into),
             measure: &measure,
         };
-        let (judged, _) = test.run(job)?;
-        outcome.results[index] = direction_result(&judged);
+        let (judged, explanation) = test.run(job)?;
+        let unjudged = load.min_gbps.is_none() && diagnose::speed::is_unjudged(&job.path, &judged);
+        outcome.results[index] = DirectionResult { unjudged, ..direction_result(&judged) };
+        unfilled_bond = unfilled_bond.or(explanation.filter(|finding| *finding.kind == BOND_NOT_FILLED));
         measured.push(judged);
     }
     if explain {
         explain_figures(job, load, &measured, outcome);
+        outcome.causes.extend(unfilled_bond.map(FindingRecord::from));
     }
     Ok(())
 }

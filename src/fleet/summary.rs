@@ -10,7 +10,7 @@ use crate::diagnose::speed::LINK_FILLING_SIZE;
 use crate::model::fleet::{Cell, Culprit, Fleet, HostRecord, ManyToOne, RailRecord};
 use crate::model::{Finding, Severity, Side, Subject, Verdict};
 use crate::units::figure;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 /// In an incast, a sender starves if it gets less than this part of an equal share.
 const LEAST_SHARE: f32 = 0.1;
@@ -46,6 +46,7 @@ pub(super) fn of(
         summary.missing_ports(matrix);
         summary.whole_fleet(matrix);
         summary.cleared(matrix);
+        summary.unjudged(matrix);
         matrix.incast.iter().for_each(|incast| summary.incast(matrix, incast));
         summary.findings.extend(survey::differences(members, matrix));
     }
@@ -123,6 +124,7 @@ impl<'a> Summary<'a> {
                     rail,
                     state: result.state,
                     verdict: match matrix.thresholds.grade(result) {
+                        None if result.unjudged => Verdict::Warn,
                         None => Verdict::Pass,
                         Some(Severity::Error) => Verdict::Fail,
                         Some(_) => Verdict::Warn,
@@ -132,6 +134,26 @@ impl<'a> Summary<'a> {
                     ceiling_gbps: result.ceiling_gbps,
                 }));
             }
+        }
+    }
+
+    /// Reports figures that had no ceiling. The fleet's median cannot show that all of them are slow.
+    fn unjudged(&mut self, matrix: &RailResults) {
+        let pairs = matrix.trials.iter().filter(|trial| trial.results.iter().any(|result| result.unjudged));
+        let hosts: BTreeSet<_> = pairs.clone().flat_map(|trial| trial.ends).collect();
+        if !hosts.is_empty() {
+            let summary = format!(
+                "on rail {}, the speed of {} of {} pairs was compared only with the other pairs",
+                matrix.rail.name,
+                pairs.count(),
+                matrix.trials.len()
+            );
+            let evidence = format!(
+                "among {}, a port reports no rate, or one below the figure",
+                folded(self.members, hosts)
+            );
+            let finding = SPEED_NOT_JUDGED.warning(Side::Path, summary).evidence(evidence);
+            self.findings.push(finding.fix(diagnose::speed::GIVE_MINIMUM));
         }
     }
 

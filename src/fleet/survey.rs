@@ -15,8 +15,11 @@ use std::collections::BTreeMap;
 type Fact = fn(&fleet::PortSummary) -> Option<String>;
 
 /// The facts that are compared: each one's name in a sentence, how much a difference matters, and its value.
-const COMPARED: [(&str, Severity, Fact); 4] = [
+const COMPARED: [(&str, Severity, Fact); 5] = [
     ("rate", Severity::Warning, fleet::PortSummary::rate),
+    ("number of links", Severity::Warning, |port| {
+        Some(format!("{:.0}", (port.total_gbps? / port.data_gbps?).max(1.0)))
+    }),
     ("PCIe link", Severity::Warning, |port| port.pcie.as_ref().map(ToString::to_string)),
     ("MTU", Severity::Warning, |port| port.active_mtu.map(|mtu| mtu.to_string())),
     ("firmware", Severity::Note, |port| port.firmware.clone()),
@@ -31,6 +34,7 @@ pub(super) fn facts(members: &[Member], matrix: &RailResults, member: usize) -> 
         device: port.device.to_string(),
         port: port.number,
         data_gbps: port.data_gbps.filter(|_| active),
+        total_gbps: port.total_gbps.filter(|_| active),
         active_mtu: mtu.map(Mtu::bytes),
         pcie: port.pcie.clone(),
         firmware: port.firmware.clone(),

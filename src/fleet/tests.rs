@@ -113,6 +113,7 @@ impl PairTester for Simulation<'_> {
                     Severity::Warning
                 }),
                 others_gbps: 0.0,
+                unjudged: false,
             });
             let bytes = (results[0].gbps * 1e9 / 8.0) as u64;
             (self.is_present(a) && self.is_present(b)).then(|| PairOutcome {

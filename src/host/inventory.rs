@@ -35,9 +35,15 @@ pub struct UsablePort {
     pub transport: Transport,
     pub state: PortState,
     pub link_layer: LinkLayer,
-    /// The rate after line coding. A software device has none.
+    /// The rate after line coding; of one member, if the port is a bond. A software device has none.
     #[serde(rename = "rate_gbps")]
     pub data_gbps: Option<f64>,
+    /// What many queue pairs can get together, if a bond or the driver says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub total_gbps: Option<f64>,
+    /// A higher rate that the driver or an interface claims, which counts once a figure disproves the others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub highest_gbps: Option<f64>,
     pub active_mtu: Mtu,
     pub max_mtu: Mtu,
     pub lid: Lid,
@@ -72,6 +78,8 @@ impl UsablePort {
             state: port.state?,
             link_layer: port.link_layer?,
             data_gbps: port.data_gbps,
+            total_gbps: port.total_gbps,
+            highest_gbps: port.highest_gbps,
             active_mtu: port.active_mtu?,
             max_mtu: port.max_mtu?,
             lid: Lid(port.lid.unwrap_or(0)),
@@ -101,6 +109,11 @@ impl UsablePort {
             interface: self.netdev().cloned(),
             rail: None,
         }
+    }
+
+    /// The rate of all the port's links together.
+    pub fn full_gbps(&self) -> Option<f64> {
+        self.total_gbps.or(self.data_gbps)
     }
 
     pub fn is_roce(&self) -> bool {

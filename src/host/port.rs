@@ -19,8 +19,18 @@ pub struct Port {
     pub link_layer: Option<LinkLayer>,
     /// The advertised rate: 40 for QDR. A software device has none, nor has a port that is down.
     pub rate_gbps: Option<f64>,
-    /// The rate after line coding: 32 for QDR.
+    /// The rate after line coding: 32 for QDR. Like `rate_gbps`, that of one member if the port is a bond.
     pub data_gbps: Option<f64>,
+    /// What many queue pairs can get together, after line coding, if a bond or the driver says.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub total_gbps: Option<f64>,
+    /// A higher rate that the driver or an interface claims. Snapshots leave it out, since only a test can
+    /// bear it out.
+    #[serde(skip)]
+    pub(super) highest_gbps: Option<f64>,
+    /// The bond that the port's interface is, lies on, or is a member of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bond: Option<Name>,
     /// InfiniBand's width and speed, such as `4X EDR`.
     pub lanes: Option<String>,
     pub active_mtu: Option<Mtu>,
@@ -70,12 +80,6 @@ impl Port {
     pub(super) fn set_gids(&mut self, gids: Vec<GidSlot>, is_whole_table: bool) {
         self.netdev = gids.iter().find_map(|slot| slot.netdev.clone()).or(self.netdev.take());
         (self.gids, self.gids_read) = (gids, is_whole_table);
-    }
-
-    /// Some Ethernet drivers round the rate up to the next that verbs can express, such as 25 to 40.
-    pub(super) fn limit_rate_to(&mut self, interface_gbps: f64) {
-        self.data_gbps = self.data_gbps.map(|rate| rate.min(interface_gbps));
-        self.rate_gbps = self.data_gbps;
     }
 }
 

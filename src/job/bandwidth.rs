@@ -1,5 +1,5 @@
 //! The bandwidth procedure of `check` and `mesh`: verify the payload, size the queue, measure one queue pair,
-//! and if that is slow try more queue pairs and other flow labels.
+//! and if that is slow or rides one member of a bond, try more queue pairs and other flow labels.
 
 use super::{Findings, Job};
 use crate::bench::Settings;
@@ -28,7 +28,7 @@ pub struct BandwidthTest<'a> {
 }
 
 impl BandwidthTest<'_> {
-    /// Returns the best figure, and why one queue pair did not reach it, if that was found out.
+    /// Returns the best figure, and what one queue pair showed beside many, if they differed.
     pub fn run(&self, job: &mut Job) -> Result<(JudgedMeasurement, Option<Finding>), Findings> {
         let size = self.settings.size;
         let in_flight = self.verify_and_size_queue(job)?;
@@ -44,11 +44,13 @@ impl BandwidthTest<'_> {
         if was_held_back && drains / 4 > in_flight {
             best = self.on_flow(job, label, &settings)?;
         }
+        let shortest_trip_us = self.round_trip.map_or(0.0, |trip| trip.min_us);
         let mut explanation = None;
         let has_room = settings.in_flight / SEVERAL_QPS >= size;
         if falls_short(&best, job.path.is_software(), self.min_gbps) && !best.measurement.partial && has_room
         {
             let many = (self.measure)(job, &Settings { qps: SEVERAL_QPS, ..settings.clone() })?;
+            let mut many = many.over(shortest_trip_us);
             let only_one_is_slow = many.slowness().is_none() && best.slowness().is_some();
             if only_one_is_slow && best.measurement.other_clients == 0 && self.other_flows > 0 {
                 // Beside another program's queue pair, many of ours get a larger share than one.
@@ -56,12 +58,16 @@ impl BandwidthTest<'_> {
                 if !best.is_crowded_out() {
                     explanation = self.try_other_flows(job, &settings, label, (&best, &many))?;
                 }
+            } else if best.is_held_to_member() && best.slowness().is_none() && !many.measurement.partial {
+                job.sample_other_traffic(&mut many);
+                explanation = speed::across_members(&job.path, &best, &many);
             }
+            best = best.against_whole_path();
             if many.measurement.gbps() > best.measurement.gbps() {
                 best = many;
             }
         }
-        let mut best = best.over(self.round_trip.map_or(0.0, |trip| trip.min_us));
+        let mut best = best.over(shortest_trip_us);
         job.sample_other_traffic(&mut best);
         Ok((best, explanation))
     }
@@ -86,11 +92,12 @@ impl BandwidthTest<'_> {
         label: Option<u32>,
         settings: &Settings,
     ) -> Result<JudgedMeasurement, Findings> {
-        let usual = job.path.flow_label;
-        job.path.flow_label = label.or(usual);
+        let usual = job.path.clone();
+        job.path.flow_label = label.or(usual.flow_label);
         let outcome = (self.measure)(job, settings);
-        job.path.flow_label = usual;
-        outcome
+        job.path.flow_label = usual.flow_label;
+        // The label is this run's alone, and must not hide that other runs can use the whole of a bond.
+        outcome.map(|judged| JudgedMeasurement::new(&usual, judged.measurement))
     }
 
     /// Finds out why `many` queue pairs filled the link and `one`, which ran under `label`, did not.
@@ -109,13 +116,14 @@ impl BandwidthTest<'_> {
                 return Ok(speed::slow_flow((slow_label, [one, &again]), (slow_label ^ step, &fast)));
             }
         }
-        Ok(Some(speed::needs_several_qps(&job.path, one, many)))
+        Ok(Some(speed::needs_several_qps(one, many)))
     }
 }
 
-/// Whether more queue pairs should be tried before this figure counts against the link.
+/// Whether more queue pairs should be tried before this figure counts for or against the link.
 fn falls_short(judged: &JudgedMeasurement, software: bool, min_gbps: Option<f64>) -> bool {
-    judged.slowness().is_some() && judged.shows_the_link()
+    let is_in_doubt = judged.slowness().is_some() || judged.is_held_to_member() || judged.disproves_ceiling();
+    is_in_doubt && judged.shows_the_link()
         || !software && min_gbps.is_some_and(|minimum| judged.measurement.gbps() < minimum)
 }
 

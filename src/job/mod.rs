@@ -84,7 +84,9 @@ impl Job {
         let per_message = measurement.plan.size.div_ceil(self.path.mtu.bytes());
         self.packets = self.packets.saturating_add(measurement.completed.saturating_mul(per_message.into()));
         self.shared |= measurement.other_clients > 0;
-        Ok(JudgedMeasurement::new(&self.path, measurement))
+        let judged = JudgedMeasurement::new(&self.path, measurement);
+        crate::path::raise_disproved_rates(&mut self.path, settings.size, judged.one_way_gbps());
+        Ok(judged)
     }
 
     /// Sends all of `input` to a listener, and returns how many bytes that was.

@@ -40,6 +40,8 @@ pub struct PortSummary {
     pub device: String,
     pub port: u8,
     pub data_gbps: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub total_gbps: Option<f64>,
     pub active_mtu: Option<u32>,
     pub pcie: Option<crate::model::PcieLink>,
     pub firmware: Option<String>,

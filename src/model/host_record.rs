@@ -44,6 +44,8 @@ pub struct PortRecord {
     pub link_layer: LinkLayer,
     pub rate_gbps: Option<f64>,
     pub data_gbps: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub total_gbps: Option<f64>,
     pub active_mtu: Option<Mtu>,
     pub max_mtu: Option<Mtu>,
     pub lid: Option<u16>,

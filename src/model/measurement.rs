@@ -80,7 +80,6 @@ pub struct Measurement {
     /// How many of the completed messages never arrived. `span` leaves their share out.
     pub lost: u64,
     /// The queue pairs of each host that initiated and reported them.
-    #[cfg_attr(not(test), allow(dead_code, reason = "no report shows single queue pairs"))]
     pub qps: Pair<Vec<QpStats>>,
 }
 

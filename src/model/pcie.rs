@@ -13,15 +13,20 @@ pub struct PcieLink {
 }
 
 impl PcieLink {
-    /// The rate left for payload. A 256-byte packet, the usual largest, takes 24 bytes of framing and header.
+    /// The rate left for payload in packets of 256 bytes, the usual largest.
     pub fn payload_gbps(&self) -> f64 {
+        self.payload_gbps_in(256.0)
+    }
+
+    /// The rate left for payload in packets of `bytes`, each of which takes 24 more for framing and header.
+    pub fn payload_gbps_in(&self, bytes: f64) -> f64 {
         let coding = match self.speed {
             ..6.0 => 8.0 / 10.0,
             ..33.0 => 128.0 / 130.0,
             // From generation 6, flits of 256 bytes carry 242.
             _ => 242.0 / 256.0,
         };
-        f64::from(self.lanes) * self.speed * coding * 256.0 / 280.0
+        f64::from(self.lanes) * self.speed * coding * bytes / (bytes + 24.0)
     }
 }
 

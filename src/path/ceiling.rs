@@ -5,6 +5,11 @@ use super::Path;
 use crate::model::Host;
 use rdmakit_verbs::GidType;
 
+/// A figure above this share of a limit is beyond measuring error, and shows that the limit is wrong.
+const IMPOSSIBLE: f64 = 1.01;
+/// The sizes of PCIe packets: the usual one, and the largest that adapters use.
+const PCIE_PACKETS: [f64; 2] = [256.0, 512.0];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ceiling {
     /// The payload rate in one direction.
@@ -16,25 +21,57 @@ pub struct Ceiling {
 }
 
 impl Ceiling {
-    /// The ceiling for messages of `size` bytes. A path has none if a software device sets its pace, if it
-    /// loops back within one port, or on iWARP, whose overhead depends on how the adapter cuts its TCP
-    /// stream.
+    /// The ceiling for messages of `size` bytes on many queue pairs. A path has none if a software device
+    /// sets its pace, if it loops back within one port, or on iWARP, whose overhead depends on how the
+    /// adapter cuts its TCP stream.
     pub fn of(path: &Path, size: u32) -> Option<Self> {
-        let rate =
-            path.rate_gbps().filter(|_| !path.is_software() && !path.is_one_port() && !path.is_iwarp())?;
-        let packets = size.div_ceil(path.mtu.bytes()).max(1);
-        let link_gbps =
-            rate * f64::from(size) / (f64::from(size) + f64::from(packets) * f64::from(overhead(path)));
+        Self::of_run(path, size, u32::MAX, 0.0)
+    }
+
+    /// The ceiling of a run on `qps` queue pairs that reached `gbps` in each direction. A limit that this
+    /// figure disproves gives way to the next candidate for it; with none left, there is no ceiling.
+    pub fn of_run(path: &Path, size: u32, qps: u32, gbps: f64) -> Option<Self> {
+        if path.is_software() || path.is_one_port() || path.is_iwarp() {
+            return None;
+        }
+        let holds = |limit: &f64| gbps <= IMPOSSIBLE * limit;
+        // Queue pairs that look alike to a bond's hash ride one member.
+        let is_one_flow = path.flow_label.is_some_and(|label| label != 0)
+            || path.ends.local.gid.gid_type == GidType::RoceV1;
+        let flows = if is_one_flow { 1.0 } else { f64::from(qps) };
+        let ports = path.ends.map(|end| {
+            let (member, full) = (end.port.data_gbps?, end.port.full_gbps()?);
+            let rates = [full.min(flows * member), full, full.max(member)].into_iter();
+            rates.chain(end.port.highest_gbps).map(|rate| rate * payload_share(path, size)).find(holds)
+        });
+        let link_gbps = ports.local?.min(ports.remote?);
         let mut ceiling = Self { gbps: link_gbps, link_gbps, pcie: None };
         for (host, end) in path.ends.each() {
-            if let Some(gbps) =
-                end.port.pcie.as_ref().map(|link| link.payload_gbps()).filter(|&gbps| gbps < ceiling.gbps)
-            {
-                (ceiling.gbps, ceiling.pcie) = (gbps, Some(host));
+            let Some(link) = &end.port.pcie else { continue };
+            let limit = PCIE_PACKETS.map(|bytes| link.payload_gbps_in(bytes)).into_iter().find(holds)?;
+            if limit < ceiling.gbps {
+                (ceiling.gbps, ceiling.pcie) = (limit, Some(host));
             }
         }
         Some(ceiling)
     }
+}
+
+/// Gives each port whose full rate a figure of `gbps` has disproved the higher rate that is claimed for it,
+/// so that later runs are held to that too.
+pub fn raise_disproved_rates(path: &mut Path, size: u32, gbps: f64) {
+    let needed = gbps / payload_share(path, size) / IMPOSSIBLE;
+    for port in [&mut path.ends.local.port, &mut path.ends.remote.port] {
+        if port.full_gbps() < Some(needed) && Some(needed) <= port.highest_gbps {
+            port.total_gbps = port.highest_gbps;
+        }
+    }
+}
+
+/// The share of a link's rate that is payload, in messages of `size` bytes.
+fn payload_share(path: &Path, size: u32) -> f64 {
+    let packets = size.div_ceil(path.mtu.bytes()).max(1);
+    f64::from(size) / (f64::from(size) + f64::from(packets) * f64::from(overhead(path)))
 }
 
 /// Bytes on the wire for each packet, beyond its payload. Ethernet's count its preamble and gap.

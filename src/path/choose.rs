@@ -219,8 +219,11 @@ fn rank(views: &Pair<HostView>, pair: &Pair<Choice<'_>>) -> Rank {
                 && subnet_prefix(slots.local) == subnet_prefix(slots.remote)
         }
     };
-    let rate =
-        ports.local.data_gbps.zip(ports.remote.data_gbps).map_or(0.0, |(local, remote)| local.min(remote));
+    let rate = ports
+        .local
+        .full_gbps()
+        .zip(ports.remote.full_gbps())
+        .map_or(0.0, |(local, remote)| local.min(remote));
     let gid_rank = slots.local.rank().max(slots.remote.rank());
     Rank {
         class: gid_rank.class,

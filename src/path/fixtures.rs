@@ -39,6 +39,8 @@ pub fn roce(device: &str, id: u8, addresses: &[&str]) -> UsablePort {
         state: PortState::Active,
         link_layer: LinkLayer::Ethernet,
         data_gbps: Some(100.0),
+        total_gbps: None,
+        highest_gbps: None,
         active_mtu: Mtu::B1024,
         max_mtu: Mtu::B4096,
         lid: Lid(0),

@@ -7,7 +7,7 @@ pub mod fixtures;
 #[cfg(test)]
 mod tests;
 
-pub use ceiling::Ceiling;
+pub use ceiling::{Ceiling, raise_disproved_rates};
 pub use choose::{Candidates, HostView, NoPath, PortFilter, candidates, candidates_through_cm};
 
 use crate::host::inventory::UsablePort;
@@ -118,9 +118,9 @@ impl Path {
         (local.0, local.1) == (remote.0, remote.1) && (local.0 != 0 || local == remote)
     }
 
-    /// The slower port's rate.
+    /// The slower port's rate, with all the members of a bond.
     pub fn rate_gbps(&self) -> Option<f64> {
-        Some(self.ends.local.port.data_gbps?.min(self.ends.remote.port.data_gbps?))
+        Some(self.ends.local.port.full_gbps()?.min(self.ends.remote.port.full_gbps()?))
     }
 }
 

@@ -9,7 +9,7 @@ use crate::bench::cm::{self, CmEnds};
 use crate::bench::{ConnectionParams, Flow, PortSelection, RunControl, Runner, new_runner};
 use crate::interrupt;
 use crate::model::{
-    ControlError, Direction, Fault, Host, InitiatorStats, Measurement, Pair, Plan, Role, Service,
+    ControlError, Direction, Fault, Host, InitiatorStats, Measurement, Op, Pair, Plan, Role, Service,
 };
 use crate::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -53,7 +53,12 @@ impl ClientSession {
             return Err(ours(Fault::Unsupported { what: why.into() }));
         }
         let adapter = self.adapters.attach(&PortSelection::of(path, Host::Local)).map_err(ours)?;
-        let params = ConnectionParams::of(path);
+        let mut params = ConnectionParams::of(path);
+        // Under label 0 an adapter deals its queue pairs out to a bond's members, and gives each its own UDP
+        // port. Any other label goes through the bond's hash, which by default puts them all on one member.
+        if plan.qps > 1 && plan.op != Op::Channel {
+            params.flow_label.get_or_insert(0);
+        }
         let mut runner = new_runner(adapter.clone(), &plan, &params, None).map_err(ours)?;
         let setup = Request::Setup {
             at: PortSelection::of(path, Host::Remote),

@@ -65,12 +65,9 @@ impl Bench for Trials<'_> {
 /// The bottleneck as far as the best figure alone shows it. A link is full where `check` would pass it.
 pub fn apparent_limit(path: &Path, best: &JudgedMeasurement) -> Bottleneck {
     let gbps = best.measurement.gbps();
-    match Ceiling::of(path, best.measurement.plan.size) {
-        Some(ceiling)
-            if gbps >= PASS * ceiling.gbps && ceiling.pcie.is_some() && !best.disproves_ceiling() =>
-        {
-            Bottleneck::Pcie
-        }
+    match Ceiling::of_run(path, best.measurement.plan.size, u32::MAX, gbps) {
+        Some(ceiling) if gbps >= PASS * ceiling.gbps && ceiling.pcie.is_some() => Bottleneck::Pcie,
+        _ if best.disproves_ceiling() => Bottleneck::Unknown,
         _ if path.rate_gbps().is_some_and(|rate| gbps >= PASS * rate) => Bottleneck::Link,
         Some(ceiling) if gbps >= PASS * ceiling.gbps && best.shows_the_link() => Bottleneck::Link,
         _ if path.is_software() => Bottleneck::Cpu,

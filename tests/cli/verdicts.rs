@@ -60,7 +60,10 @@ fn seventy_percent_warns_and_forty_fails() {
 #[test]
 fn a_bond_is_not_called_slow_for_what_one_queue_pair_gets() {
     let _machine = alone();
-    let report = check(&Adapter::new(&Profile::CONNECTX_ROCE).bond(2), 95).passes();
+    // Under this hash, only queue pairs with label 0 reach both members.
+    let bond = Adapter::new(&Profile::CONNECTX_ROCE).bond(2).set("bond-hash", "layer2");
+    let report = check(&bond, 95).passes();
+    assert!((report["results"][1]["ceiling_gbps"].as_f64().unwrap() - 4.902).abs() < 0.001, "{report}");
     assert!(
         has_finding(&report, "bond-single-flow") && report["results"][1]["qps"].as_u64() > Some(1),
         "{report}"
@@ -72,7 +75,9 @@ fn both_ends_on_one_port_get_no_percentage() {
     let _machine = together();
     let report = run(&mut on(&Adapter::new(&Profile::CONNECTX_ROCE).delivers(40), "check --json")).passes();
     assert!(
-        results(&report).len() == 4 && results(&report).iter().all(|result| result["ceiling_gbps"].is_null()),
+        has_finding(&report, "speed-not-judged")
+            && results(&report).len() == 4
+            && results(&report).iter().all(|result| result["ceiling_gbps"].is_null()),
         "{report}"
     );
 }

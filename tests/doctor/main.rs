@@ -7,4 +7,5 @@ mod files;
 mod fuzz;
 mod limits;
 mod lossless;
+mod rates;
 mod tree;

@@ -62,7 +62,7 @@ impl Adapter {
         self.set("delivers", percent)
     }
 
-    /// Splits the port's rate among the `members` of a bond. Each flow label uses one member.
+    /// Makes the port a bond of `members` links, each of the port's rate. A queue pair rides one.
     pub fn bond(self, members: u8) -> Self {
         self.set("bond", members)
     }

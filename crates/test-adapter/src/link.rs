@@ -3,7 +3,7 @@
 //!
 //! The engine moves data as fast as it can, and each request's completion is held back until that time.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// The most lost time that a link makes up for.
@@ -39,39 +39,46 @@ impl Booking {
     }
 }
 
-/// The queue pairs that share a flow label, and so a member of the bond.
+/// The member of the bond that a queue pair rides.
 pub(crate) struct Flow {
-    label: u32,
     member: usize,
+}
+
+/// What a bond's transmit hash covers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum BondHash {
+    /// MAC addresses, which all queue pairs between two hosts share.
+    Layer2,
+    /// Also UDP ports, which follow the flow label.
+    Layer3And4,
 }
 
 pub(crate) struct Link {
     member_rate: f64,
     members: Vec<[Lane; 2]>,
-    flows: Vec<Weak<Flow>>,
+    hash: BondHash,
+    /// How many queue pairs with label 0 have been given a member.
+    dealt: usize,
 }
 
 impl Link {
-    /// `rate` is in bits a second, over all `members`.
-    pub(crate) fn new(rate: f64, members: u8) -> Self {
-        Self {
-            member_rate: rate / f64::from(members),
-            members: (0..members).map(|_| Default::default()).collect(),
-            flows: Vec::new(),
-        }
+    /// `member_rate` is in bits a second.
+    pub(crate) fn new(member_rate: f64, members: u8, hash: BondHash) -> Self {
+        Self { member_rate, members: (0..members).map(|_| Default::default()).collect(), hash, dealt: 0 }
     }
 
-    /// The flow for `label`. A new label takes the member with the fewest flows, as a perfect hash would.
-    pub(crate) fn flow(&mut self, label: u32) -> Arc<Flow> {
-        self.flows.retain(|flow| flow.strong_count() > 0);
-        let flows: Vec<_> = self.flows.iter().filter_map(Weak::upgrade).collect();
-        if let Some(flow) = flows.iter().find(|flow| flow.label == label) {
-            return Arc::clone(flow);
-        }
-        let load = |member: &usize| flows.iter().filter(|flow| flow.member == *member).count();
-        let flow = Arc::new(Flow { label, member: (0..self.members.len()).min_by_key(load).unwrap_or(0) });
-        self.flows.push(Arc::downgrade(&flow));
-        flow
+    /// The flow of a new queue pair. As on mlx5, those with label 0 take the members in turn, and any other
+    /// label goes through the bond's hash.
+    pub(crate) fn flow(&mut self, label: u32) -> Flow {
+        let choice = match (label, self.hash) {
+            (0, _) => {
+                self.dealt += 1;
+                self.dealt
+            }
+            (_, BondHash::Layer2) => 0,
+            (_, BondHash::Layer3And4) => label as usize,
+        };
+        Flow { member: choice % self.members.len() }
     }
 
     /// Reserves the time to carry `bytes`, overhead included.
@@ -104,7 +111,7 @@ mod tests {
 
     #[test]
     fn a_stall_within_a_run_is_made_up_but_idle_time_is_not() {
-        let (mut link, start) = (Link::new(RATE, 1), Instant::now());
+        let (mut link, start) = (Link::new(RATE, 1, BondHash::Layer2), Instant::now());
         let flow = link.flow(0);
         let mut book = |at| link.book(start + ms(at), &flow, Direction::Out, MEGABYTE);
         let first = book(0);
@@ -118,11 +125,18 @@ mod tests {
     }
 
     #[test]
-    fn labels_spread_over_a_bond_and_directions_do_not_compete() {
-        let (mut link, start) = (Link::new(RATE, 2), Instant::now());
-        let flows = [6, 6, 8].map(|label| link.flow(label));
-        let due = flows.each_ref().map(|flow| link.book(start, flow, Direction::Out, MEGABYTE).due - start);
-        assert_eq!(due, [ms(2), ms(4), ms(2)]);
-        assert_eq!(link.book(start, &flows[0], Direction::In, MEGABYTE).due, start + ms(2));
+    fn label_0_is_dealt_out_and_other_labels_follow_the_hash() {
+        for (hash, labels, expected) in [
+            (BondHash::Layer2, [0, 0, 0], [1, 1, 2]),
+            (BondHash::Layer2, [6, 7, 8], [1, 2, 3]),
+            (BondHash::Layer3And4, [6, 6, 7], [1, 2, 1]),
+        ] {
+            let (mut link, start) = (Link::new(RATE, 2, hash), Instant::now());
+            let flows = labels.map(|label| link.flow(label));
+            let due = flows.each_ref().map(|flow| link.book(start, flow, Direction::Out, MEGABYTE).due);
+            assert_eq!(due, expected.map(|count| start + ms(count)));
+            // The directions do not compete.
+            assert_eq!(link.book(start, &flows[0], Direction::In, MEGABYTE).due, start + ms(1));
+        }
     }
 }

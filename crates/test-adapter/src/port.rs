@@ -28,7 +28,8 @@ pub(crate) struct Port {
 
 impl Port {
     pub(crate) fn new(settings: &'static Settings, device: usize) -> Self {
-        let link = Link::new(settings.profile.data_rate() * settings.delivers / 100.0, settings.bond);
+        let member_rate = settings.profile.data_rate() * settings.delivers / settings.reports;
+        let link = Link::new(member_rate, settings.bond, settings.bond_hash);
         Self {
             settings,
             device,

@@ -1,5 +1,6 @@
 //! The test adapter's settings for one host: a profile and its overrides, read from an environment variable.
 
+use crate::link::BondHash;
 use crate::no_data::{Model, NANOSECOND};
 use crate::profile::{GidType, Profile};
 use std::ops::RangeInclusive;
@@ -35,6 +36,9 @@ pub(crate) struct Settings {
     pub(crate) host: u8,
     pub(crate) delivers: f64,
     pub(crate) bond: u8,
+    pub(crate) bond_hash: BondHash,
+    /// The rate that `ibv_query_port` gives, as a percentage of a link's true rate.
+    pub(crate) reports: f64,
     pub(crate) state: PortState,
     pub(crate) down_after_bytes: Option<u64>,
     pub(crate) down_after: Option<Duration>,
@@ -72,6 +76,8 @@ impl FromStr for Settings {
             host: 1,
             delivers: profile.delivers,
             bond: 1,
+            bond_hash: BondHash::Layer3And4,
+            reports: 100.0,
             state: PortState::Active,
             down_after_bytes: None,
             down_after: None,
@@ -111,6 +117,10 @@ impl Settings {
             ("reorder" | "corrupt" | "strict-delivers" | "down-event", _) if !profile.moves_data => {
                 return None;
             }
+            ("bond-hash" | "reports", _) if !profile.moves_data => return None,
+            ("bond-hash", "layer2") => self.bond_hash = BondHash::Layer2,
+            ("bond-hash", "layer3+4") => self.bond_hash = BondHash::Layer3And4,
+            ("reports", _) => self.reports = within(value, 1.0..=1000.0)?,
             ("gbps", _) => self.model.link_per_byte = Model::per_byte(within(value, 0.01..=10_000.0)?),
             ("qp-gbps", _) => self.model.qp_per_byte = Model::per_byte(within(value, 0.01..=10_000.0)?),
             ("latency-ns", _) => self.model.latency = within(value, 0..=1_000_000_000)? * NANOSECOND,

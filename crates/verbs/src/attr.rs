@@ -101,6 +101,9 @@ pub struct PortAttr {
     /// The link's data rate in Gb/s, after line coding: 32 for QDR's nominal 40. Kernel software
     /// devices make one up.
     pub rate_gbps: Option<f64>,
+    /// The data rate in Gb/s of all the port's links together, as in a bond. Only newer drivers say, and they
+    /// may already allow for PCIe.
+    pub total_gbps: Option<f64>,
 }
 
 /// How packets from a GID are framed.

@@ -44,11 +44,11 @@ pub(super) fn pcie_bandwidth(audit: &Audit, target: DevicePort) -> Option<Findin
     narrow(audit, target, function, link).or_else(|| shared(audit, target, function, link))
 }
 
-/// The payload rate that the port's cable could carry, after packet headers.
+/// The payload rate that the port's cables could carry, after packet headers.
 fn cable_gbps(target: DevicePort) -> Option<f64> {
     let payload = f64::from(target.port.active_mtu.unwrap_or(Mtu::B4096).bytes());
     let overhead = if target.port.is_ethernet() { 82.0 } else { 26.0 };
-    Some(target.port.data_gbps? * payload / (payload + overhead))
+    Some(target.port.data_gbps?.max(target.port.total_gbps.unwrap_or(0.0)) * payload / (payload + overhead))
 }
 
 /// The PCI address without the function's number. Functions that share a PCIe link have it in common.

@@ -80,10 +80,7 @@ fn one_lane(audit: &Audit, target: DevicePort) -> Option<Finding> {
 
 /// Nothing on a host says what rate was ordered, but like cards on one fabric are usually cabled alike.
 fn slower_than_siblings(audit: &Audit, target: DevicePort) -> Option<Finding> {
-    let bonded = |target: DevicePort| {
-        target.device.name.as_str().contains("bond")
-            || audit.snapshot.interface_of(target.port).is_some_and(|netdev| netdev.bond.is_some())
-    };
+    let bonded = |target: DevicePort| super::bond::under(audit, target).is_some();
     let rate = target.port.rate_gbps.filter(|_| target.device.board.is_some() && !bonded(target))?;
     let alike = |other: &DevicePort| {
         other.is_active()

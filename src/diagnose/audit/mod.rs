@@ -6,6 +6,7 @@
 
 mod access;
 mod adapter;
+mod bond;
 mod defaults;
 mod egress;
 mod gids;
@@ -37,7 +38,7 @@ type PortRule = fn(&Audit, DevicePort) -> Option<Finding>;
 
 /// Applied to each working port.
 const PORT_RULES: &[PortRule] =
-    &[gids::foreign_gids, gids::only_link_local, network::arp, network::bond, process::cgroup_quota];
+    &[gids::foreign_gids, gids::only_link_local, network::arp, bond::weak_member, process::cgroup_quota];
 
 /// Applied to each working port of a real adapter. A software device's speed is that of the CPU.
 const ADAPTER_RULES: &[PortRule] = &[
@@ -45,6 +46,7 @@ const ADAPTER_RULES: &[PortRule] = &[
     health::pcie_errors,
     adapter::pcie_bandwidth,
     adapter::relaxed_ordering,
+    bond::not_offloaded,
     link::low_rate,
     link::saturated_counter,
     virtual_function::active_without_guid,

@@ -1,4 +1,4 @@
-//! Audit rules for the network interfaces under the ports: ARP, bonds, MTU and flow control.
+//! Audit rules for the network interfaces under the ports: ARP, MTU and flow control.
 
 use super::{Audit, DevicePort, list};
 use crate::diagnose::kinds::*;
@@ -8,7 +8,7 @@ use crate::host::snapshot::Interface;
 use crate::model::Finding;
 use rdmakit_verbs::Mtu;
 
-fn members<'a>(audit: &Audit<'a>, interface: &'a Interface) -> Vec<&'a Interface> {
+pub(super) fn members<'a>(audit: &Audit<'a>, interface: &'a Interface) -> Vec<&'a Interface> {
     let names = interface.bond.iter().flat_map(|bond| &bond.members);
     names.filter_map(|name| audit.snapshot.interface(name)).collect()
 }
@@ -48,31 +48,6 @@ pub(super) fn arp(audit: &Audit, target: DevicePort) -> Option<Finding> {
              net.ipv4.conf.all.arp_announce=2`, with a routing rule for each source address",
         );
     Some(finding)
-}
-
-pub(super) fn bond(audit: &Audit, target: DevicePort) -> Option<Finding> {
-    let interface = audit.snapshot.interface_of(target.port)?;
-    let (host, name, members) = (audit.host, &interface.name, members(audit, interface));
-    if let Some(lost) =
-        members.iter().find(|member| member.carrier == Some(false) || member.up == Some(false))
-    {
-        let finding = BOND_DEGRADED
-            .warning(audit.side, format!("{name} under {target} on {host} has lost its member {}", lost.name))
-            .evidence(format!("its members are {}", list(members.iter().map(|member| &member.name))))
-            .fix(format!("`ip link set {} up`; if it is up already, {}", lost.name, wording::CHECK_CABLING));
-        return Some(finding);
-    }
-    let speeds = || members.iter().filter_map(|member| Some((&member.name, member.speed_gbps?)));
-    let (slow, fast) =
-        (speeds().min_by(|a, b| a.1.total_cmp(&b.1))?, speeds().max_by(|a, b| a.1.total_cmp(&b.1))?);
-    (target.device.is_adapter() && slow.1 < fast.1).then(|| {
-        let summary =
-            format!("in {name} on {host}, {} runs at {} Gb/s and {} at {}", slow.0, slow.1, fast.0, fast.1);
-        LINK_RATE_LOW.warning(audit.side, summary).fix(format!(
-            "compare `ethtool {}` with its switch port, and reseat or replace its cable",
-            slow.0
-        ))
-    })
 }
 
 pub(super) fn mtu(audit: &Audit, target: DevicePort) -> Option<Finding> {

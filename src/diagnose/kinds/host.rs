@@ -54,8 +54,10 @@ kinds! {
     LINK_FLAP_ERRORS = "link-flap-errors", Broken;
     /// The port is slower than its peer, its model's other ports or its bond, or has one InfiniBand lane.
     LINK_RATE_LOW = "link-rate-low", Broken;
-    /// A member of the bond under the port has no link, or lost it during the test.
+    /// A member of the bond under the port has no link, is left out by LACP, or lost its link in the test.
     BOND_DEGRADED = "bond-degraded", Broken;
+    /// A bond balances traffic over several RDMA devices, so packets can reach the wrong one.
+    BOND_NOT_OFFLOADED = "bond-not-offloaded", Broken;
     /// The interface has neither PFC nor ECN on any priority, as far as they can be read.
     FLOW_CONTROL_OFF = "flow-control-off", Broken;
     /// Several ports share a PCIe link that cannot carry them all, or one port is split over several links.

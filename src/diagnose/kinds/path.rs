@@ -69,6 +69,8 @@ kinds! {
     BANDWIDTH_LOW = "bandwidth-low", Broken;
     /// One queue pair gets one member of a bond, and several get the whole.
     BOND_SINGLE_FLOW = "bond-single-flow", Broken;
+    /// One queue pair fills a member of a bond, and many do not fill the bond.
+    BOND_NOT_FILLED = "bond-not-filled", Broken;
     /// One queue pair does not fill the link, and several do.
     ONE_QP_LIMITED = "one-qp-limited", Broken;
 }

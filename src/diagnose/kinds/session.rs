@@ -41,6 +41,8 @@ kinds! {
     SOFT_OVERRUN = "soft-overrun", Untested;
     /// The figure is above the derived ceiling, so the ceiling was wrong.
     CEILING_EXCEEDED = "ceiling-exceeded", Untested;
+    /// Bandwidth on an adapter had no ceiling and no `--min-gbps` to be compared with.
+    SPEED_NOT_JUDGED = "speed-not-judged", Untested;
     /// The bandwidth is below `--min-gbps`.
     BELOW_MIN_GBPS = "below-min-gbps", Broken;
     /// The median round trip is above `--max-latency-us`.

@@ -1,22 +1,28 @@
 //! Compares one measured figure with its path's ceiling, allowing for other traffic, distance and a busy CPU.
 
-use super::{LINK_FILLING_SIZE, PASS, WARN};
+use super::{LINK_FILLING_SIZE, NOTICEABLE, PASS, WARN};
 use crate::host::counters::{Growth, Meaning};
 use crate::model::{Direction, Host, Measurement, Mode, Op, Pair, Severity};
 use crate::path::{Ceiling, Path};
 use crate::units::figure;
 
-/// A figure above this share of its ceiling is beyond measuring error, and shows that the ceiling is wrong.
-const IMPOSSIBLE: f64 = 1.01;
 /// Other traffic below this share of the ceiling explains nothing.
 const TRICKLE: f64 = 0.05;
+
+fn directions(measurement: &Measurement) -> f64 {
+    if measurement.plan.direction == Direction::Both { 2.0 } else { 1.0 }
+}
 
 /// A measurement beside the most that its path could carry.
 #[derive(Clone, Debug)]
 pub struct JudgedMeasurement {
     pub measurement: Measurement,
-    /// The ceiling, unless the path has none or the figure shows that it was wrong.
+    /// The ceiling for this many queue pairs, unless the path has none or the figure is above every
+    /// candidate.
     pub ceiling_gbps: Option<f64>,
+    /// The ceiling for many queue pairs, which is higher on a bond.
+    whole_gbps: Option<f64>,
+    /// The ceiling for many queue pairs as first derived, if the figure is above it.
     pub(super) disproved_gbps: Option<f64>,
     /// Whose port other programs loaded in this run's direction, and with how many Gb/s.
     pub(super) others: Option<(Host, f64)>,
@@ -27,18 +33,42 @@ pub struct JudgedMeasurement {
 impl JudgedMeasurement {
     pub fn new(path: &Path, measurement: Measurement) -> Self {
         let plan = &measurement.plan;
-        let directions = if plan.direction == Direction::Both { 2.0 } else { 1.0 };
-        let ceiling = Ceiling::of(path, plan.size)
-            .filter(|_| plan.mode == Mode::Bandwidth && plan.features.rate.is_none())
-            .map(|ceiling| directions * ceiling.gbps);
-        let holds = |ceiling: &f64| measurement.gbps() <= IMPOSSIBLE * ceiling;
+        let at = |qps, gbps| {
+            Ceiling::of_run(path, plan.size, qps, gbps)
+                .filter(|_| plan.mode == Mode::Bandwidth && plan.features.rate.is_none())
+                .map(|ceiling| directions(&measurement) * ceiling.gbps)
+        };
+        let reached = measurement.gbps() / directions(&measurement);
+        let whole_gbps = at(u32::MAX, reached);
         Self {
-            ceiling_gbps: ceiling.filter(holds),
-            disproved_gbps: ceiling.filter(|ceiling| !holds(ceiling)),
+            ceiling_gbps: at(plan.qps, reached),
+            whole_gbps,
+            disproved_gbps: at(u32::MAX, 0.0).filter(|&derived| Some(derived) != whole_gbps),
             others: None,
             long_trip_us: None,
             measurement,
         }
+    }
+
+    /// The figure for one direction.
+    pub fn one_way_gbps(&self) -> f64 {
+        self.measurement.gbps() / directions(&self.measurement)
+    }
+
+    /// Whether the run had too few queue pairs to use every member of a bond, and its ceiling allows for
+    /// that.
+    pub fn is_held_to_member(&self) -> bool {
+        self.ceiling_gbps < self.whole_gbps
+    }
+
+    /// Holds the figure to what many queue pairs should reach.
+    pub fn against_whole_path(self) -> Self {
+        Self { ceiling_gbps: self.whole_gbps, ..self }
+    }
+
+    /// Whether a busy CPU may have left the link idle for a noticeable part of the run.
+    pub(super) fn was_starved(&self) -> bool {
+        self.measurement.starved >= NOTICEABLE
     }
 
     /// Records other programs' traffic, from the `growth` of the ports' counters over a pause in the test.
@@ -104,8 +134,9 @@ impl JudgedMeasurement {
             && plan.verify.is_none()
     }
 
+    /// Whether the figure is above every candidate for its ceiling.
     pub fn disproves_ceiling(&self) -> bool {
-        self.disproved_gbps.is_some()
+        self.disproved_gbps.is_some() && self.ceiling_gbps.is_none()
     }
 
     /// The severity of a figure that is too slow. A link is not failed for its length, for others' load, or

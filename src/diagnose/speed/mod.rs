@@ -1,7 +1,9 @@
 //! The findings about measured bandwidth and latency: too slow, or not to be taken at face value.
 
+mod bond;
 mod judged;
 
+pub use bond::{across_members, part_of_bond};
 pub use judged::JudgedMeasurement;
 
 use super::kinds::*;
@@ -53,25 +55,47 @@ fn remarks(results: &[JudgedMeasurement]) -> Vec<Finding> {
                 )
                 .fix("run it again when the server is idle")
         });
-    let exceeded = results.iter().find_map(|judged| {
-        let (gbps, ceiling) = (figure(judged.measurement.gbps()), figure(judged.disproved_gbps?));
-        Some(
-            CEILING_EXCEEDED
-                .note(
-                    Side::Both,
-                    format!(
-                        "{gbps} Gb/s is above the derived ceiling of {ceiling}, so that ceiling was wrong \
-                         and no percentage is given"
-                    ),
-                )
-                .fix(
-                    "compare the figure with the real link speed yourself; a bond's port may report one \
-                     member's rate",
-                ),
-        )
-    });
     let shared = other_clients.or_else(|| port_in_use(results));
+    let exceeded = results.iter().find_map(ceiling_exceeded);
     [shared, exceeded, host_busy(results), long_link(results)].into_iter().flatten().collect()
+}
+
+fn ceiling_exceeded(judged: &JudgedMeasurement) -> Option<Finding> {
+    let (gbps, derived) = (figure(judged.measurement.gbps()), figure(judged.disproved_gbps?));
+    let instead = judged.ceiling_gbps.map_or("no percentage is given".into(), |next| {
+        format!("the next candidate, {}, takes its place", figure(next))
+    });
+    let summary = format!(
+        "{gbps} Gb/s is above the derived ceiling of {derived}, so that ceiling was wrong and {instead}"
+    );
+    let fix = "compare the rates in `rdmakit devices` on both hosts with those of their switch ports";
+    Some(CEILING_EXCEEDED.note(Side::Both, summary).fix(fix))
+}
+
+/// Whether a figure should have been compared with a link's rate and could not be. Software devices and a
+/// loop within one port have no link.
+pub fn is_unjudged(path: &Path, judged: &JudgedMeasurement) -> bool {
+    judged.shows_the_link() && judged.ceiling_gbps.is_none() && !path.is_software() && !path.is_one_port()
+}
+
+pub const GIVE_MINIMUM: &str = "give --min-gbps, with about 85% of what the link should carry";
+
+/// The finding that keeps figures on an adapter from passing in silence when nothing has judged them.
+pub fn not_judged(path: &Path, results: &[JudgedMeasurement]) -> Option<Finding> {
+    if path.is_one_port() && !path.is_software() {
+        let summary = "both ends are on one port, so no link was tested and the speed was not judged";
+        return Some(SPEED_NOT_JUDGED.note(Side::Local, summary).fix("test against another host"));
+    }
+    let unjudged: Vec<_> = results.iter().filter(|judged| is_unjudged(path, judged)).collect();
+    let why = if unjudged.first()?.disproves_ceiling() {
+        "it is above every rate that the hosts report, so the link's true rate is unknown"
+    } else if path.is_iwarp() {
+        "no ceiling is derived for iWARP"
+    } else {
+        "a port does not report its rate"
+    };
+    let finding = SPEED_NOT_JUDGED.warning(Side::Path, format!("the speed was not judged: {why}"));
+    Some(finding.all_evidence(unjudged.iter().map(|judged| judged.against_ceiling())).fix(GIVE_MINIMUM))
 }
 
 fn port_in_use(results: &[JudgedMeasurement]) -> Option<Finding> {
@@ -112,7 +136,7 @@ fn host_busy(results: &[JudgedMeasurement]) -> Option<Finding> {
         Direction::Both => Side::Both,
     };
     let percent = 100.0 * worst.measurement.starved;
-    (worst.measurement.starved >= NOTICEABLE).then(|| {
+    worst.was_starved().then(|| {
         HOST_BUSY
             .note(
                 side,
@@ -166,7 +190,7 @@ pub fn slow_flow(
     (slow_label, [first, again]): (u32, [&JudgedMeasurement; 2]),
     (fast_label, fast): (u32, &JudgedMeasurement),
 ) -> Option<Finding> {
-    let undisturbed = again.measurement.starved < NOTICEABLE && again.measurement.other_clients == 0;
+    let undisturbed = !again.was_starved() && again.measurement.other_clients == 0;
     let still_slow = again.slowness().is_some() && again.measurement.gbps() < PASS * fast.measurement.gbps();
     let under = |(label, run): (u32, &JudgedMeasurement)| {
         format!("under flow label {label}, {}", run.against_ceiling())
@@ -185,20 +209,9 @@ pub fn slow_flow(
 }
 
 /// For a path that `many` queue pairs filled and `one` did not, under any flow label that was tried.
-pub fn needs_several_qps(path: &Path, one: &JudgedMeasurement, many: &JudgedMeasurement) -> Finding {
-    let bonded = path.ends.map(|end| {
-        [Some(&end.port.device), end.gid.netdev.as_ref()]
-            .iter()
-            .flatten()
-            .any(|name| name.as_str().contains("bond"))
-    });
-    let finding = match Side::of(bonded) {
-        Some(side) => {
-            BOND_SINGLE_FLOW.note(side, "one queue pair rides one member of the bond; several fill it")
-        }
-        None => ONE_QP_LIMITED.note(Side::Path, "one queue pair does not fill this path; several do"),
-    };
-    finding
+pub fn needs_several_qps(one: &JudgedMeasurement, many: &JudgedMeasurement) -> Finding {
+    ONE_QP_LIMITED
+        .note(Side::Path, "one queue pair does not fill this path; several do")
         .all_evidence([one, many].map(JudgedMeasurement::against_ceiling))
         .fix("have applications use several queue pairs, as NCCL_IB_QPS_PER_CONNECTION does")
 }

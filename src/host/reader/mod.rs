@@ -3,6 +3,7 @@
 
 mod nvswitch;
 mod pci;
+mod rate;
 mod sysfs;
 mod verbs;
 
@@ -33,6 +34,7 @@ pub(super) fn read(root: &Node, depth: Depth) -> (Vec<Device>, Option<ListError>
         // A GID table is hundreds of files, so sysfs is read only where verbs gave none.
         let unopened = devices.iter_mut().filter(|device| device.verbs != Some(VerbsAccess::Opens));
         unopened.for_each(|device| sysfs::add_gids(root, device));
+        rate::correct_unopened(root, &mut devices);
     }
     (devices, list_error)
 }

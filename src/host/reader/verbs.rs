@@ -3,6 +3,7 @@
 use crate::host::bounded::{MOST_DEVICES, MOST_PORTS};
 use crate::host::port::OpenedDetails;
 use crate::host::timeout::{DEVICE_TIMEOUT, run_all, run_one};
+use crate::host::tree::Node;
 use crate::host::{Device, DeviceKind, GidSlot, Limits, Port, VerbsAccess, net};
 use crate::name::Name;
 use rdmakit_verbs::{Context, Error, GidEntry, PortState, Result, Transport};
@@ -97,13 +98,13 @@ fn query_port(device: &Device, context: &Context, number: u8, addresses: &[net::
     }
     port.set_gids(gids, true);
 
-    // Verbs give the rate after line coding. On InfiniBand, only sysfs has the advertised one.
-    port.data_gbps = attr.rate_gbps.filter(|_| device.is_adapter() && attr.state != PortState::Down);
+    // On InfiniBand, only sysfs has the advertised rate, and an older libibverbs takes XDR for NDR.
+    let of_sysfs = port.data_gbps.filter(|_| infiniband);
+    let has_rate = device.is_adapter() && attr.state != PortState::Down;
+    port.data_gbps = [attr.rate_gbps, of_sysfs].into_iter().flatten().reduce(f64::max).filter(|_| has_rate);
     port.rate_gbps = port.data_gbps.map(|data| port.rate_gbps.filter(|_| infiniband).unwrap_or(data));
-    let netdev = port.netdev.as_ref().filter(|_| port.is_ethernet());
-    if let Some(speed) = netdev.and_then(|netdev| net::speed_gbps(&net::sysfs_entry(netdev))) {
-        port.limit_rate_to(speed);
-    }
+    port.total_gbps = attr.total_gbps.filter(|_| has_rate);
+    super::rate::correct(&Node::this_machine(), &device.name, &mut port);
 
     let pkeys = if infiniband { context.pkey_table(number)? } else { Vec::new() };
     port.opened = Some(OpenedDetails {

@@ -140,6 +140,12 @@ pub struct Bond {
     pub hash_policy: Option<String>,
     #[serde(deserialize_with = "at_most::<16, _, _>")]
     pub members: Vec<Name>,
+    /// The members that LACP keeps out of the active aggregator, or does not send through.
+    #[serde(deserialize_with = "at_most::<16, _, _>", skip_serializing_if = "Vec::is_empty")]
+    pub unaggregated: Vec<Name>,
+    /// The members on which the switch has not answered LACP.
+    #[serde(deserialize_with = "at_most::<16, _, _>", skip_serializing_if = "Vec::is_empty")]
+    pub unanswered: Vec<Name>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

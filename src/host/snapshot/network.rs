@@ -51,9 +51,6 @@ fn derive_from_interface(snapshot: &mut Snapshot, port: &mut Port) {
     if let Some(interface) = snapshot.interface_of(port) {
         let fits = |mtu: &Mtu| interface.mtu.is_some_and(|room| mtu.bytes() + ROCE_HEADERS <= room);
         port.active_mtu = Mtu::ALL.iter().copied().rfind(fits);
-        if let Some(speed) = interface.speed_gbps {
-            port.limit_rate_to(speed);
-        }
     }
     for slot in &mut port.gids {
         let (ip, netdev) = (slot.gid.ip(), slot.netdev.as_ref());
@@ -79,19 +76,7 @@ fn interface(root: &Node, node: &Node, addresses: &[net::Address]) -> Interface 
     const IFF_UP: u32 = 1;
     let name = Name::new(node.name());
     let (physical, bonding) = (node.at("device").exists(), node.at("bonding"));
-    let first_word = |file| Some(bonding.at(file).first_line()?.split(' ').next()?.to_owned());
-    let bond = bonding.exists().then(|| Bond {
-        mode: first_word("mode").map(Name::from),
-        hash_policy: first_word("xmit_hash_policy"),
-        members: bonding
-            .at("slaves")
-            .text()
-            .unwrap_or_default()
-            .split_whitespace()
-            .take(16)
-            .map(Name::new)
-            .collect(),
-    });
+    let bond = bonding.exists().then(|| bond(root, &bonding));
     // For arp_ignore and arp_filter, the kernel takes the larger of the interface's value and that of `all`.
     let setting = |key| {
         ["all", node.name()]
@@ -118,6 +103,34 @@ fn interface(root: &Node, node: &Node, addresses: &[net::Address]) -> Interface 
         dscp_map: priorities.map(|known| known.dscp_map).unwrap_or_default(),
         ecn: ecn(&node.at("ecn")),
         name,
+    }
+}
+
+fn bond(root: &Node, bonding: &Node) -> Bond {
+    /// Bits of a member's LACP state: it is collecting and distributing, and the switch has never answered.
+    const IN_USE: u8 = 0x30;
+    const DEFAULTED: u8 = 0x40;
+    let first_word = |file| Some(bonding.at(file).first_line()?.split(' ').next()?.to_owned());
+    let names = bonding.at("slaves").text().unwrap_or_default();
+    let members: Vec<_> = names.split_whitespace().take(16).map(Name::new).collect();
+    // In other modes than LACP these files hold no number.
+    let lacp =
+        |member: &Name, file| root.at("sys/class/net").at(member.as_str()).at("bonding_slave").at(file);
+    let state = |member: &Name| lacp(member, "ad_actor_oper_port_state").number::<u8>();
+    let active = bonding.at("ad_aggregator").number::<u16>();
+    let is_left_out = |member: &&Name| {
+        active
+            .zip(lacp(member, "ad_aggregator_id").number::<u16>())
+            .is_some_and(|(active, own)| active != own)
+            || state(member).is_some_and(|state| state & IN_USE != IN_USE && state & DEFAULTED == 0)
+    };
+    let is_unanswered = |member: &&Name| state(member).is_some_and(|state| state & DEFAULTED != 0);
+    Bond {
+        mode: first_word("mode").map(Name::from),
+        hash_policy: first_word("xmit_hash_policy"),
+        unaggregated: members.iter().filter(is_left_out).cloned().collect(),
+        unanswered: members.iter().filter(is_unanswered).cloned().collect(),
+        members,
     }
 }
 

@@ -85,6 +85,7 @@ impl PortRecord {
             link_layer: port.link_layer.unwrap_or(LinkLayer::Unknown),
             rate_gbps: port.rate_gbps,
             data_gbps: port.data_gbps,
+            total_gbps: port.total_gbps,
             active_mtu: port.active_mtu,
             max_mtu: port.max_mtu,
             lid: port.lid,

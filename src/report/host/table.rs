@@ -51,6 +51,12 @@ pub(in crate::report) fn driver(snapshot: &Snapshot, device: &Device) -> Option<
     Some(format!("{name} {}", cell(version)).trim_end().into())
 }
 
+fn rate(port: &Port) -> String {
+    let rounded = |gbps: f64| (gbps * 10.0).round() / 10.0;
+    let total = port.total_gbps.filter(|&total| Some(total) > port.data_gbps);
+    cell(port.rate_gbps.map(rounded)) + &cell(total.map(|total| format!(" ({} in all)", rounded(total))))
+}
+
 fn state(device: &Device, port: &Port) -> String {
     let word = match port.state {
         Some(PortState::Active) => "active",
@@ -85,7 +91,7 @@ pub(in crate::report) fn ports(snapshot: &Snapshot) -> String {
             },
             state(device, port),
             cell(link),
-            cell(port.rate_gbps.map(|rate| (rate * 10.0).round() / 10.0)),
+            rate(port),
             cell(port.active_mtu.map(|mtu| format!("{mtu}{}", cell(most)))),
             cell(port.netdev.as_ref()),
             cell(gid.map(|slot| format!("gid {} {}", slot.index, slot.gid.ip())).or(lid)),

@@ -72,6 +72,7 @@ pub(super) fn step(name: &str, judged: &JudgedMeasurement) -> String {
     }
     let grade = match judged.slowness() {
         _ if measurement.partial => (DOUBTFUL, "part"),
+        None if judged.disproves_ceiling() => (DOUBTFUL, "?"),
         None => (GOOD, "ok"),
         Some(Severity::Error) => (BAD, "SLOW"),
         Some(_) => (DOUBTFUL, "slow"),

@@ -125,6 +125,12 @@ unsafe extern "C" fn query_port(
     code(|nic| nic.port_attr(context.into(), port).map(|attr| unsafe { fill(out, room, attr) }))
 }
 
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_query_port_speed(context: *mut ibv_context, port: u32, out: *mut u64) -> c_int {
+    // SAFETY: the caller gives room for one number.
+    code(|nic| nic.port_speed(context.into(), port).map(|speed| unsafe { out.write(speed) }))
+}
+
 /// The older queries give zeros for an empty slot.
 fn gid_or_zeros(context: *mut ibv_context, port: u8, index: u32) -> Option<ibv_gid_entry> {
     match call(|nic| nic.gid_entry(context.into(), port.into(), index)) {

@@ -165,6 +165,18 @@ impl Nic {
         })
     }
 
+    /// The true rate of all the port's links before line coding, in units of 100 Mb/s.
+    pub(crate) fn port_speed(&mut self, context: Handle, number: u32) -> Verb<u64> {
+        const SDR: f64 = 25.0;
+        let (settings, profile) = (self.settings, self.profile());
+        self.port(context, number)?;
+        // Of the drivers that the profiles stand for, only mlx5 has the call.
+        if profile.vendor != Profile::CONNECTX_ROCE.vendor {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        Ok((SDR * f64::from(settings.bond) * 100.0 / settings.reports).round() as u64)
+    }
+
     /// An empty slot is `ENODATA` on RoCE, and elsewhere holds the subnet prefix alone.
     pub(crate) fn gid_entry(&mut self, context: Handle, number: u32, index: u32) -> Verb<ibv_gid_entry> {
         let profile = self.profile();

@@ -22,7 +22,7 @@ const OPERATIONS: u64 = (1 << (IBV_WR_ATOMIC_FETCH_AND_ADD + 1)) - 1;
 pub(super) struct Route {
     pub(super) peer: UnixAddr,
     pub(super) envelope: Envelope,
-    pub(super) flow: Arc<Flow>,
+    pub(super) flow: Flow,
 }
 
 /// The part of a queue pair that a move to RESET clears.

@@ -127,6 +127,7 @@ impl Device {
             sm_lid: Lid(0),
             global_route_required: true,
             rate_gbps: None,
+            total_gbps: None,
         })
     }
 

@@ -79,6 +79,7 @@ functions! {
         fn ibv_destroy_srq(*mut ibv_srq) -> c_int;
     }
     optional {
+        fn ibv_query_port_speed(*mut ibv_context, u32, *mut u64) -> c_int;
         fn ibv_qp_to_qp_ex(*mut ibv_qp) -> *mut ibv_qp_ex;
         fn ibv_query_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
         fn ibv_set_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;

@@ -35,6 +35,9 @@ impl Context {
         let link_layer = self.link_layer(&attr);
         let mtu = |code: u32| Mtu::at_most(128 << code.min(16));
         let speed = if attr.active_speed_ex != 0 { attr.active_speed_ex } else { attr.active_speed.into() };
+        let rate_gbps = data_rate(attr.active_width, speed, link_layer);
+        let nominal = data_rate(attr.active_width, speed, LinkLayer::Ethernet);
+        let coding = rate_gbps.zip(nominal).map_or(1.0, |(data, nominal)| data / nominal);
         Ok(PortAttr {
             state: match attr.state {
                 abi::IBV_PORT_DOWN => PortState::Down,
@@ -52,8 +55,17 @@ impl Context {
             sm_lid: Lid(attr.sm_lid),
             global_route_required: link_layer == LinkLayer::Ethernet
                 || attr.flags & abi::IBV_QPF_GRH_REQUIRED != 0,
-            rate_gbps: data_rate(attr.active_width, speed, link_layer),
+            rate_gbps,
+            total_gbps: self.nominal_total_gbps(port).map(|total| total * coding),
         })
+    }
+
+    /// The rate of all the port's links before line coding. rdma-core has had the call since release 62.
+    fn nominal_total_gbps(&self, port: u8) -> Option<f64> {
+        let (query, mut tenths) = (self.library().ibv_query_port_speed?, 0);
+        // SAFETY: the call writes one number.
+        let code = unsafe { query(self.raw(), port.into(), &mut tenths) };
+        (code == 0 && (1..1 << 20).contains(&tenths)).then(|| tenths as f64 / 10.0)
     }
 
     pub(crate) fn gid_table(&self, port: u8) -> Result<Vec<GidEntry>> {
