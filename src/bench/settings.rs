@@ -175,6 +175,13 @@ mod tests {
     }
 
     #[test]
+    fn a_peers_message_limit_of_0_leaves_ours() {
+        let limits = SMALL.common(Limits { message_size: 0, ..SMALL });
+        assert!(bandwidth(Op::Write, 1 << 20).plan(limits, false).is_ok());
+        assert!(bandwidth(Op::Write, 2 << 20).plan(limits, false).is_err());
+    }
+
+    #[test]
     fn what_was_asked_for_is_never_adjusted() {
         let unsupported =
             |settings: Settings| matches!(settings.plan(SMALL, false), Err(Fault::Unsupported { .. }));

@@ -196,6 +196,20 @@ fn a_port_going_down_ends_a_spinning_call() {
 }
 
 #[test]
+fn a_port_going_down_is_named_in_the_middle_of_a_transfer() {
+    let test = "a_port_going_down_is_named_in_the_middle_of_a_transfer";
+    on_two_hosts(test, failing_client("port"), DeviceChoice::Auto, |channel| {
+        let mut channel = channel.unwrap();
+        if is_server() {
+            while channel.recv().is_ok_and(|message| message.is_some()) {}
+        } else {
+            let error = std::iter::repeat_with(|| channel.send(&[0; BUFFER])).find_map(Result::err);
+            assert!(matches!(error, Some(Error::PortDown { .. })), "{error:?}");
+        }
+    });
+}
+
+#[test]
 fn a_fatal_device_event_ends_the_channel() {
     let hosts = failing_client("fatal");
     on_two_hosts("a_fatal_device_event_ends_the_channel", hosts, DeviceChoice::Auto, |channel| {
