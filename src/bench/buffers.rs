@@ -71,7 +71,7 @@ impl Layout {
         (self.areas as u64).saturating_mul(self.pitch as u64)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn offset(&self, qp_index: usize, slot: u64) -> usize {
         qp_index % self.areas * self.pitch + (slot % self.slots as u64) as usize * self.stride
     }
@@ -112,14 +112,14 @@ impl Buffer {
             .try_for_each(|at| self.source.write(&mut self.region, at, &data[..data.len().min(size - at)]))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn slot(&self, qp_index: usize, slot: u64) -> Result<Slice<'_>, Fault> {
         let offset = self.layout.offset(qp_index, slot);
         Ok(self.region.slice(offset..offset + self.layout.size)?)
     }
 
     /// A slot with room for a datagram's header, as a receive needs it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive_slot(&self, qp_index: usize, slot: u64) -> Result<Slice<'_>, Fault> {
         let offset = self.layout.offset(qp_index, slot);
         Ok(self.region.slice(offset..offset + self.layout.size + self.layout.header)?)
@@ -197,7 +197,7 @@ impl Outgoing {
 
     /// The request that moves `local` to or from `remote`. `message` is the immediate value, and the value
     /// that a compare-and-swap expects and increments.
-    #[inline]
+    #[inline(always)]
     pub(super) fn request<'a>(
         &self,
         local: Slice<'a>,
@@ -216,7 +216,7 @@ impl Outgoing {
     }
 
     /// The request for message number `message`, which uses the same slot at both ends.
-    #[inline]
+    #[inline(always)]
     pub(super) fn plain_request(&self, qp_index: usize, message: u64) -> Result<SendRequest<'_>, Fault> {
         let (target, area) =
             self.qp_targets.get(qp_index).map_or((self.target, qp_index), |&target| (target, 0));

@@ -108,37 +108,37 @@ impl WrId {
     const RECEIVE: u64 = 1 << 63;
     const QP_INDEX_SHIFT: u32 = 48;
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(qp_index: usize, message: u64) -> u64 {
         (qp_index as u64) << Self::QP_INDEX_SHIFT | message
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive(qp_index: usize) -> u64 {
         Self::RECEIVE | Self::send(qp_index, 0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn of(completion: &Completion) -> Self {
         Self(completion.id())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_receive(self) -> bool {
         self.0 & Self::RECEIVE != 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn qp_index(self) -> usize {
         ((self.0 & !Self::RECEIVE) >> Self::QP_INDEX_SHIFT) as usize
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn shares_queue_with(self, other: Self) -> bool {
         (self.0 ^ other.0) >> Self::QP_INDEX_SHIFT == 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn message(self) -> u64 {
         self.0 & ((1 << Self::QP_INDEX_SHIFT) - 1)
     }
@@ -278,7 +278,7 @@ impl Endpoint {
     }
 
     /// Polls once, and fails if any completion is an error.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll<'c>(&mut self, room: &'c mut [Completion]) -> Result<&'c [Completion], Fault> {
         let count = self.cq.poll(room)?;
         let found = &room[..count];

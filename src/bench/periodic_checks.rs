@@ -138,7 +138,7 @@ impl<'a> PeriodicChecks<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll<'c>(
         &mut self,
         endpoint: &mut Endpoint,
@@ -148,7 +148,7 @@ impl<'a> PeriodicChecks<'a> {
     }
 
     /// Counts a poll as empty or not, and passes its completions on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn count_poll<'c>(&mut self, found: &'c [Completion]) -> &'c [Completion] {
         self.idle_polls = if found.is_empty() { self.idle_polls.wrapping_add(1) } else { 0 };
         found
@@ -156,7 +156,7 @@ impl<'a> PeriodicChecks<'a> {
 
     /// Call after each poll that did not end the wait, with the total of messages completed. Runs the checks
     /// if they are due, and returns whether it did.
-    #[inline]
+    #[inline(always)]
     pub(super) fn after_poll(&mut self, endpoint: &mut Endpoint, messages: u64) -> Result<bool, Fault> {
         let moved = (messages - self.messages) as i64;
         self.messages = messages;

@@ -50,7 +50,7 @@ impl Receiver {
         Ok(receiver)
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, qp: &mut QueuePair, qp_index: usize, message: u64) -> Result<(), Fault> {
         let buffer =
             if self.op == Op::Send { self.buffer.receive_slot(qp_index, message)? } else { Slice::EMPTY };
@@ -64,7 +64,7 @@ impl Receiver {
     ///
     /// A checked run has fewer receives than slots. So not even a write, which needs a receive only for its
     /// last packet, can overwrite the slot before this returns.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&mut self, completion: &Completion, qps: &mut [QueuePair]) -> Result<(), Fault> {
         let qp_index = WrId::of(completion).qp_index();
         let message = self.received[qp_index];

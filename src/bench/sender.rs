@@ -25,7 +25,7 @@ impl SignalPolicy {
     }
 
     /// The next signalled message after `last`. The final one always is, so that the run can end.
-    #[inline]
+    #[inline(always)]
     fn after(&self, last: u64, goal: u64) -> u64 {
         let next = (last + self.interval).min(goal);
         if self.interval < self.list { next.min((last + 1).next_multiple_of(self.list)) } else { next }
@@ -135,12 +135,12 @@ impl Sender {
 }
 
 impl SendSource for Sender {
-    #[inline]
+    #[inline(always)]
     fn refill(&mut self, index: usize, qp: &mut QueuePair) -> Result<(), Fault> {
         self.refill_within(index, qp, u64::MAX)
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, id: WrId) -> Result<(), Fault> {
         let queue = &mut self.queues[id.qp_index()];
         self.completed += id.message() - queue.completed;
@@ -148,7 +148,7 @@ impl SendSource for Sender {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn completed(&self) -> u64 {
         self.completed
     }

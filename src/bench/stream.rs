@@ -15,7 +15,7 @@ pub(super) trait SendSource {
     /// Posts as much as the queue pair has room for.
     fn refill(&mut self, qp_index: usize, qp: &mut QueuePair) -> Result<(), Fault>;
     /// Called before each poll, for a source that posts by the clock.
-    #[inline]
+    #[inline(always)]
     fn tick(&mut self, _: &mut [QueuePair]) -> Result<(), Fault> {
         Ok(())
     }

@@ -32,7 +32,7 @@ impl Status {
     pub const RNR_RETRY_EXCEEDED: Self = Self(13);
 
     /// Whether this is [`Status::SUCCESS`].
-    #[inline]
+    #[inline(always)]
     pub const fn is_success(self) -> bool {
         self.0 == 0
     }
@@ -117,19 +117,19 @@ impl Completion {
     }
 
     /// The id that the request was posted with.
-    #[inline]
+    #[inline(always)]
     pub fn id(&self) -> u64 {
         self.0.wr_id
     }
 
     /// How the request ended.
-    #[inline]
+    #[inline(always)]
     pub fn status(&self) -> Status {
         Status(self.0.status)
     }
 
     /// The queue pair that the request was posted to.
-    #[inline]
+    #[inline(always)]
     pub fn qp(&self) -> QpNumber {
         QpNumber::new(self.0.qp_num)
     }
@@ -147,14 +147,14 @@ impl Completion {
     }
 
     /// The length of the message, if this is a receive that succeeded.
-    #[inline]
+    #[inline(always)]
     pub fn received_bytes(&self) -> Option<u32> {
         let receive = self.0.opcode & CompletionKind::Receive as u32 != 0;
         (self.status().is_success() && receive).then_some(self.0.byte_len)
     }
 
     /// The immediate value, if this is a receive that succeeded and the message had one.
-    #[inline]
+    #[inline(always)]
     pub fn immediate(&self) -> Option<u32> {
         self.received_bytes()?;
         (self.0.wc_flags & abi::IBV_WC_WITH_IMM != 0).then_some(u32::from_be(self.0.imm_data))

@@ -56,7 +56,7 @@ impl CompletionQueue {
     ///
     /// This is what frees work queue slots: those of each completed request and of the unsignalled
     /// ones before it.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, out: &mut [Completion]) -> Result<usize> {
         either!(&self.handle, cq => cq.poll(out))
     }

@@ -70,7 +70,7 @@ impl Work {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, max_inline: u32) -> Result<()> {
         let fetches = self.operation.fetches();
         require(!fetches || self.immediate.is_none(), "only sends and writes carry an immediate value")?;
@@ -168,7 +168,7 @@ impl SendList {
     ///
     /// # Panics
     /// If there is no such request.
-    #[inline]
+    #[inline(always)]
     pub fn set_signal(&mut self, index: usize, id: Option<u64>) {
         match &mut self.requests {
             Provider::System(chain) => chain.set_signal(index, id),

@@ -116,7 +116,7 @@ impl Cq {
         self.raw.get()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(&self, out: &mut [Completion]) -> Result<usize> {
         let room = c_int::try_from(out.len()).unwrap_or(c_int::MAX);
         // SAFETY: `Completion` is a transparent `ibv_wc`, and the call fills at most `room` of them.

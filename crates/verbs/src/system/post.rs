@@ -18,7 +18,7 @@ pub(crate) struct SendWr {
 
 impl SendWr {
     /// `next` and `sg_list` are left null. The caller sets them once the request is at its final address.
-    #[inline]
+    #[inline(always)]
     fn new(work: &Work) -> Self {
         let with_immediate = work.immediate.is_some();
         let mut wr = ibv_send_target { atomic: Default::default() };
@@ -99,7 +99,7 @@ impl Chain {
         Self(requests)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set_signal(&mut self, index: usize, id: Option<u64>) {
         assert!(index < self.0.len(), "no request {index} in a list of {}", self.0.len());
         // SAFETY: within the allocation, and the device reads a request only while it is being posted.
@@ -108,7 +108,7 @@ impl Chain {
         wr.send_flags = wr.send_flags & !IBV_SEND_SIGNALED | if id.is_some() { IBV_SEND_SIGNALED } else { 0 };
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn run(&mut self, range: Range<usize>) -> Option<Run> {
         let requests = self.0.cast::<SendWr>().as_ptr();
         (range.start < range.end && range.end <= self.0.len()).then(|| Run {
@@ -128,7 +128,7 @@ impl Drop for Chain {
 impl Qp {
     /// # Safety
     /// The buffer is registered, and stays so until the queue pair is destroyed.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn post_recv(&mut self, id: u64, buffer: Sge) -> Result<()> {
         let mut sge = sge(buffer);
         let mut wr =
@@ -142,7 +142,7 @@ impl Qp {
 
     /// # Safety
     /// As for [`Qp::post`].
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn post_one(&mut self, work: &Work) -> Result<()> {
         let mut request = SendWr::new(work);
         let request = &raw mut request;
