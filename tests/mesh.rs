@@ -165,6 +165,18 @@ fn a_coordinator_that_is_cut_off_blames_nobody() {
 }
 
 #[test]
+fn hosts_that_all_hang_up_within_a_moment_are_no_culprits() {
+    let _machine = together();
+    let port = free_port().unwrap();
+    let mut ranks = long_run(port, port);
+    while ranks.len() > 1 {
+        drop(ranks.pop());
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    assert_only_finding(ranks.remove(0), "coordinator-lost");
+}
+
+#[test]
 fn a_frozen_rank_is_still_a_culprit() {
     let _machine = together();
     let port = free_port().unwrap();

@@ -99,6 +99,20 @@ pub fn outdated(host: &Name, capability: &str) -> Finding {
         .fix(format!("upgrade rdmakit on {host}, or use --ssh --copy, which brings this version along"))
 }
 
+/// Whether a host's absence comes from how the run was set up, and shows no fault in that host: a limit, a
+/// missing or different rdmakit, or a login that failed in the coordinator's resolver, keys or jump host.
+pub fn is_about_setup(why: &Finding) -> bool {
+    const SSH_WORDS: [&str; 5] = [
+        "Could not resolve hostname",
+        "Host key verification failed",
+        "kex_exchange_identification",
+        "rdmakit: command not found",
+        "rdmakit: not found",
+    ];
+    let ssh_said_so = why.evidence.iter().any(|line| SSH_WORDS.iter().any(|words| line.contains(words)));
+    [&UNSUPPORTED, &PROCESS_LIMIT].contains(&why.kind) || *why.kind == SSH_FAILED && ssh_said_so
+}
+
 /// The finding for a test that was stopped before it had an answer.
 pub fn interrupted() -> Finding {
     INTERRUPTED.error(Side::Local, "stopped before the test was complete").fix("run it again")

@@ -14,6 +14,8 @@ pub fn setup_fix(id: &str) -> Option<&'static str> {
     let fixes = [
         (&MEMLOCK_LIMIT, RAISE_MEMLOCK),
         (&PORT_SHARED, WHEN_IDLE),
+        (&GID_INDEX_EMPTY, "leave out -x, so that each host chooses its GID"),
+        (&GID_INDEX_DIFFERS, "leave out -x, so that each host chooses its GID"),
         (&UNSUPPORTED, "ask for less, or use another device"),
     ];
     fixes.into_iter().find_map(|(kind, fix)| (kind.id == id).then_some(fix))
@@ -87,7 +89,7 @@ pub fn fix_for(kind: &Kind, subject: &Subject) -> Option<String> {
         "if the hosts are meant to talk, have the subnet manager add both ports to one partition, at least \
          one as a full member"
             .into()
-    } else if is(&[&GID_WRONG_KIND, &GID_INDEX_EMPTY, &GID_INDEX_DIFFERS, &GID_INDEX_DRIFT]) {
+    } else if is(&[&GID_WRONG_KIND, &GID_INDEX_DRIFT]) {
         format!("leave out -x, so that each host chooses its GID; {on}, `rdmakit devices` lists the GIDs")
     } else if is(&[&LINK_LAYER_MISMATCH, &IWARP_VS_ROCE, &WRONG_DEVICE_CHOSEN, &NO_SUCH_DEVICE]) {
         "compare `rdmakit devices` on the two hosts, and pair like ports with -d or --rail".into()

@@ -10,7 +10,7 @@ use super::{Member, folded, needs};
 use crate::diagnose::connect::{lost, over_limit};
 use crate::diagnose::kinds::{PEER_LOST, PROCESS_LIMIT, SERVER_LIMIT};
 use crate::interrupt;
-use crate::model::{ControlError, Finding, Side, Subject};
+use crate::model::{ControlError, Finding, Side};
 use crate::peer::{AgentConnection, ControlSender};
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
@@ -95,11 +95,10 @@ impl AgentPool {
             agents.push(agent.map_err(|error| member.gone = Some(lost(&error.into()))).ok().flatten());
             members.push(member);
         }
-        let over_limit =
-            members.iter().flat_map(|member| &member.gone).find(|why| *why.kind == PROCESS_LIMIT);
-        // A stall during startup makes logins time out and agents leave, which cannot be told from real
-        // faults.
-        let aborted = over_limit.cloned().or_else(|| stalls.stalled_around(started));
+        let mut failures = members.iter().flat_map(|member| &member.gone);
+        let our_limit = failures.clone().find(|why| *why.kind == PROCESS_LIMIT && why.side == Side::Local);
+        // A stall makes logins time out, which cannot be told from real faults.
+        let aborted = our_limit.cloned().or_else(|| failures.next().and(stalls.stalled_around(started)));
         Self {
             members,
             aborted,
@@ -153,11 +152,20 @@ impl AgentPool {
         }
     }
 
-    /// A limit is usually the same on every host, and says nothing against the one that reached it first.
-    fn abort_over_limit(&mut self, member: u32, what: &str) {
-        let host = self.members[member as usize].name.clone();
-        let finding = over_limit(Side::Remote, &format!("on {host}, {what}"));
-        self.aborted = Some(finding.about(Subject { host: Some(host), ..Subject::default() }));
+    /// A host that is short of descriptors or threads leaves the run, and the rest go on without it.
+    fn lose_to_limit(&mut self, member: u32, what: &str) {
+        self.send(member, Message::Finish);
+        self.lose(member, over_limit(Side::Remote, what));
+    }
+
+    /// Waits a moment after a host was lost. If the coordinator is the cause, the other hosts follow, and
+    /// with no pair left to test nothing else would notice.
+    pub(super) fn await_further_losses(&mut self) {
+        let lost = self.agents.iter().flatten().filter(|agent| agent.outbox.is_none());
+        let Some(latest) = lost.filter_map(|agent| agent.interrupted).max() else { return };
+        while latest.elapsed() < QUIET && !self.is_stopped() {
+            self.step();
+        }
     }
 
     fn close(&self, tunnel: u64, ends: [u32; 2]) {
@@ -191,7 +199,7 @@ impl AgentPool {
                     self.lose(from, lost(&ControlError::Closed).evidence("a signal stopped it"));
                 }
             }
-            Ok(Message::OverLimit { what }) => self.abort_over_limit(from, &what),
+            Ok(Message::OverLimit { what }) => self.lose_to_limit(from, &what),
             Ok(message) => return Some((from, message)),
             Err(error) => self.connection_ended(from, &error),
         }
@@ -292,12 +300,9 @@ impl PairTester for AgentPool {
                         let limits = [PROCESS_LIMIT.id, SERVER_LIMIT.id];
                         if let Some(cause) = outcome.causes.iter().find(|cause| limits.contains(&&*cause.id))
                         {
-                            self.abort_over_limit(
-                                ends[usize::from(cause.side == Side::Remote)],
-                                &cause.summary,
-                            );
+                            self.lose_to_limit(ends[usize::from(cause.side == Side::Remote)], &cause.summary);
                         }
-                        outcomes[index] = self.is_present(ends[1]).then_some(outcome);
+                        outcomes[index] = ends.iter().all(|&end| self.is_present(end)).then_some(outcome);
                         self.running.remove(&tunnel);
                     }
                 }

@@ -67,7 +67,7 @@ pub struct MeshPlan {
 /// One host of the fleet. Its index among the members stands for it everywhere else.
 struct Member {
     name: Name,
-    /// Whether it ever answered the coordinator, as a host of its own.
+    /// Whether it answered the coordinator. Ranks on rank 0's own machine do not count if no other did.
     joined: bool,
     host_ports: Option<Inventory>,
     /// Why it never joined, or was lost.
@@ -93,9 +93,7 @@ pub fn run(launch: Launch, plan: &MeshPlan, progress: &dyn Fn(&str)) -> (Fleet, 
         Launch::Ranks(rank_0, _) => rank_0.nodes.iter().map(|node| Name::new(node)).collect(),
     };
     coordinate(launch, &listed, plan, progress).unwrap_or_else(|why| {
-        let absent = |name| Member { gone: Some(why.clone()), ..Member::new(name) };
-        let members: Vec<_> = listed.into_iter().map(absent).collect();
-        (summary::without_verdicts(&members, &[]), vec![why])
+        summary::aborted(&listed.into_iter().map(Member::new).collect::<Vec<_>>(), &[], why)
     })
 }
 
@@ -123,8 +121,9 @@ fn coordinate(
     let rails = rails::find(&pool.members, &plan.rails);
     let matrices: Vec<_> =
         rails.into_iter().map(|rail| rail_test::run(&mut pool, rail, plan, target, progress)).collect();
+    pool.await_further_losses();
     if let Some(why) = pool.aborted.take() {
-        return Ok((summary::without_verdicts(&pool.members, &matrices), vec![why]));
+        return Ok(summary::aborted(&pool.members, &matrices, why));
     }
     let (members, warnings) = (std::mem::take(&mut pool.members), std::mem::take(&mut pool.warnings));
     drop(pool);

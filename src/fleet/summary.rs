@@ -23,13 +23,16 @@ struct Summary<'a> {
     findings: Vec<Finding>,
 }
 
-/// The record of a run that was aborted through no host's fault: the hosts and the figures, and no culprit.
-pub(super) fn without_verdicts(members: &[Member], matrices: &[RailResults]) -> Fleet {
+/// The result of a run that was aborted for `why`, which is no host's fault. It names no culprit, but wrong
+/// data or a failed adapter that was seen before is still reported.
+pub(super) fn aborted(members: &[Member], matrices: &[RailResults], why: Finding) -> (Fleet, Vec<Finding>) {
     // With no host counted as present, pairs that failed unconfirmed are left out.
     let present = vec![false; members.len()];
     let mut summary = Summary { members, matrices, present, fleet: Fleet::default(), findings: Vec::new() };
     summary.record();
-    summary.fleet
+    let of_rail = |matrix| hard_errors::findings(members, matrix, summary.rail_name(matrix), |_, _| false);
+    let findings = matrices.iter().flat_map(of_rail).map(|(finding, _)| finding).chain([why]).collect();
+    (summary.fleet, findings)
 }
 
 pub(super) fn of(
@@ -343,7 +346,7 @@ impl<'a> Summary<'a> {
         let has_met = self.members.iter().filter(|member| member.joined).count() >= 2;
         for (why, hosts) in alike.into_values() {
             let summary = format!("{}: {}", folded(self.members, hosts.clone()), why.summary);
-            let is_their_fault = has_met && *why.kind != UNSUPPORTED;
+            let is_their_fault = has_met && !diagnose::connect::is_about_setup(why);
             self.blame_hosts(
                 if is_their_fault { &hosts } else { &[] },
                 None,

@@ -470,6 +470,15 @@ fn a_fleet_that_never_met_has_no_culprits() {
 }
 
 #[test]
+fn a_login_that_fails_on_the_coordinators_side_blames_nobody() {
+    for said in ["ssh: Could not resolve hostname", "Host key verification failed.", "sh: rdmakit: not found"]
+    {
+        let (fleet, findings) = without_logins(5, &[said]);
+        assert!(fleet.culprits.is_empty() && findings[0].summary.starts_with("n0: "), "{findings:?}");
+    }
+}
+
+#[test]
 fn logins_that_fail_differently_are_told_apart() {
     let (_, findings) = without_logins(8, &["Permission denied", "No route to host", "Permission denied"]);
     let reported: Vec<_> = findings

@@ -38,8 +38,13 @@ impl Destination {
         }
         let old = match path.metadata() {
             Ok(old) => old,
-            Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => {
-                return Ok(Self::File(in_real_folder(path)?, None));
+            // A link to a file that does not exist yet stands for that file. A loop gives another error.
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                let real = in_real_folder(path)?;
+                return match real.read_link() {
+                    Ok(target) => Self::of(&real.with_file_name("").join(target)),
+                    Err(_) => Ok(Self::File(real, None)),
+                };
             }
             Err(error) => return Err(error),
         };
@@ -85,7 +90,10 @@ fn same_file(a: &Path, b: &Path) -> bool {
         match path.metadata() {
             Ok(file) if file.is_file() || file.file_type().is_fifo() => Some(Ok((file.dev(), file.ino()))),
             Ok(_) => None,
-            Err(_) => in_real_folder(path).ok().map(Err),
+            Err(_) => match Destination::of(path) {
+                Ok(Destination::File(real, _)) => Some(Err(real)),
+                _ => None,
+            },
         }
     };
     identity(a).is_some_and(|a| Some(a) == identity(b))
@@ -162,7 +170,10 @@ fn replace(path: &Path, old: Option<&Metadata>, draft: (File, &Path), bytes: &[u
     if let Some(old) = old {
         // Only root can give a file away, so another user's file keeps its owner only if written in place.
         if fchown(&draft, Some(old.uid()), Some(old.gid())).is_err() {
-            return fs::write(path, bytes);
+            // The draft has shown that there is room, and gives it up to the file.
+            draft.set_len(0)?;
+            let mut file = File::options().write(true).open(path)?;
+            return file.write_all(bytes).and_then(|()| file.set_len(bytes.len() as u64));
         }
         draft.set_permissions(old.permissions())?;
     }

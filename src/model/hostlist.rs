@@ -42,11 +42,13 @@ pub fn parse(text: &str) -> Result<Vec<Target>, String> {
     let mut lines: Vec<_> = (1..).zip(lines).filter(|(_, words)| !words.is_empty()).collect();
     // Joining the output of two commands repeats the heading.
     lines.retain(|(_, words)| !matches!(&words[..], [word] if is_one_of(word, HEADINGS)));
-    if let Some((number, word)) = other_column(&lines, text.contains(['\n', '\r'])) {
+    let is_file = text.contains(['\n', '\r']);
+    let column = other_column(&lines, is_file).map(|(number, word)| (number, word.to_owned()));
+    if let Some((number, word)) = column.or_else(|| label_beside_hosts(&text).filter(|_| is_file)) {
         return Err(format!(
             "line {number}: `{}` looks like a heading or another column, and not a host; list only the \
              hosts, one a line, as `sinfo -h -N -o %N` or `awk '{{print $1}}'` gives them",
-            brief(word)
+            brief(&word)
         ));
     }
     for (number, words) in lines {
@@ -113,6 +115,18 @@ fn other_column(lines: &[(usize, Vec<String>)], is_file: bool) -> Option<(usize,
         }
     }
     None
+}
+
+/// The first word without a digit, such as a partition or a state, that a space parts from numbered hosts.
+/// Slurm joins the names of one list with commas alone.
+fn label_beside_hosts(text: &str) -> Option<(usize, String)> {
+    (1..).zip(text.split(['\n', '\r'])).find_map(|(number, line)| {
+        let line = line.split('#').next()?;
+        let fields = words(&line.split(',').map(str::trim).collect::<String>());
+        let (numbered, plain): (Vec<_>, Vec<_>) = (fields.into_iter().filter(|field| !field.contains('=')))
+            .partition(|field| field.contains(|c: char| c.is_ascii_digit()));
+        numbered.first().and(plain.into_iter().next()).map(|word| (number, word))
+    })
 }
 
 /// Splits a line at commas and spaces, except in brackets and around `=`.
@@ -248,6 +262,7 @@ mod tests {
             ("\u{feff}# rack 7\r\n\r\na slots=8 # new\r\nb slots = 4 max_slots=8\rA\n", "a b"),
             ("NODELIST\nn[1-2]\nNODELIST\nm1\n", "n1 n2 m1"),
             ("n1:8\nn2 SLOTS=4\n", "n1 n2"),
+            ("n[1-2], login\n", "n1 n2 login"),
             ("a b\nc,d\na b\n", "a b c d"),
             ("n1 n2 login1\nn3 n4\n", "n1 n2 login1 n3 n4"),
             ("login1 n[1-2]\nlogin2 n[3-4]\n", "login1 n1 n2 login2 n3 n4"),
@@ -305,6 +320,9 @@ mod tests {
             ("node01,rack1\ngpu01,rack2\n", "line 1: `rack1`"),
             ("node01\talice\nnode02\tbob\n", "line 1: `alice`"),
             ("node00\n10.0.0.1 node01.lan node01\n", "line 2: `node01.lan`"),
+            ("gpu1 gpu\ngpu2 gpu\n", "line 1: `gpu`"),
+            ("idle n[1-2]\n", "line 1: `idle`"),
+            ("n[1-2] batch\n", "line 1: `batch`"),
             ("node01 10.0.0.1\n", "line 1: `10.0.0.1`"),
         ] {
             let error = parse(text).unwrap_err();

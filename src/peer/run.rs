@@ -114,7 +114,7 @@ impl ClientSession {
             all_stats.next().ok_or_else(|| ControlError::Protocol("the server reported no result".into()))?;
         Ok(Measurement {
             partial,
-            other_clients: other_clients,
+            other_clients,
             ..Measurement::new(plan, first, all_stats.next()).without_lost(lost)
         })
     }

@@ -53,7 +53,8 @@ impl Metrics {
             let rail = fleet.rails.iter().find(|rail| rail.name == name);
             ("software", rail.map_or("", |rail| if rail.software { "true" } else { "false" }))
         };
-        for host in &fleet.hosts {
+        // A run with no rails ended before it tried any host.
+        for host in fleet.hosts.iter().filter(|_| !fleet.rails.is_empty()) {
             *self.at(HOST_UP, &[("host", &host.name)]) = f64::from(!host.lost);
         }
         for (rail, median) in fleet.rails.iter().filter_map(|rail| Some((&rail.name, rail.median_gbps?))) {

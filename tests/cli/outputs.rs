@@ -274,3 +274,14 @@ fn bad_usage_writes_no_file_and_an_unwritable_folder_is_found_before_the_run() {
         assert_refused(&folder, &format!("{command} --csv /proc/new.csv"), "its folder takes no new file");
     }
 }
+
+#[test]
+fn a_link_to_a_file_that_does_not_exist_yet_stands_for_that_file() {
+    let _machine = together();
+    let folder = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink("new.prom", folder.path().join("link.prom")).unwrap();
+    let ping = |words: &str| run(rdmakit(&format!("ping -d soft -c 1 --json {words}")).current_dir(&folder));
+    ping("--prometheus link.prom --html ./new.prom").reports(2, Some("bad-usage"));
+    ping("--prometheus link.prom").passes();
+    assert!(folder.path().join("link.prom").is_symlink() && folder.path().join("new.prom").is_file());
+}
