@@ -135,6 +135,7 @@ impl Job {
             cause.severity = cause.severity.max(slowness.unwrap_or(Severity::Note));
         }
         findings.extend(traffic.member_flap());
+        findings.extend(traffic.pcie_errors());
         findings.extend(slowness.and_then(|_| traffic.unread()));
         let timed_here = |judged: &JudgedMeasurement| {
             judged.measurement.latency.is_some() && judged.measurement.plan.initiates(Role::Client)

@@ -35,8 +35,11 @@ pub(super) fn weak_member(audit: &Audit, target: DevicePort) -> Option<Finding> 
     {
         let summary =
             format!("in {name} on {host}, {} runs at {} Gb/s and {} at {}", slow.0, slow.1, fast.0, fast.1);
-        let fix =
-            format!("compare `ethtool {}` with its switch port, and reseat or replace its cable", slow.0);
+        let fix = format!(
+            "compare `ethtool {}` with its switch port, and reseat or replace its cable, which interrupts \
+             the flows on that member",
+            slow.0
+        );
         return Some(LINK_RATE_LOW.warning(audit.side, summary).fix(fix));
     }
     (!bond.unaggregated.is_empty()).then(|| {

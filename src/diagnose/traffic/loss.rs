@@ -175,7 +175,7 @@ impl Traffic<'_> {
                 .evidence(format!("{count} packets reached {} and failed their checksum", self.name(to)))
                 .fix(
                     "look for CRC errors on each interface and switch port of the path, and replace the \
-                     cable or module where they start",
+                     cable or module where they start, which interrupts its traffic",
                 ),
             Some((_, ..=0.15)) if self.sum(to, &[IcrcErrors, UdpBadChecksums]) < SEVERAL => lossy("lost"),
             _ => lossy("lost or damaged; the counters cannot tell loss from corruption")

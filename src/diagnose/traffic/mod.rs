@@ -5,6 +5,7 @@
 
 mod ethernet;
 mod loss;
+mod pcie;
 mod unread;
 
 use super::kinds::*;
@@ -99,7 +100,10 @@ impl Traffic<'_> {
         let finding = LINK_FLAP_ERRORS
             .warning(host, format!("the link of {port} on {name} went down and came back"))
             .evidence(self.grown(host, &[LinkFlaps])?)
-            .fix("reseat or replace the cable and its modules; see the switch's log for the same moment");
+            .fix(
+                "see the switch's log for the same moment; then reseat or replace the cable and its \
+                 modules, which interrupts its traffic",
+            );
         Some(finding)
     }
 
@@ -133,8 +137,8 @@ impl Traffic<'_> {
                     .at(severity, host, format!("{port} on {name} received damaged bits during the test"))
                     .all_evidence(self.grown(host, &[BitErrors]))
                     .fix(
-                        "clean, reseat or replace that port's cable and modules; if other ports show it \
-                         too, look further up the fabric",
+                        "clean, reseat or replace that port's cable and modules, which interrupts its \
+                         traffic; if other ports show it too, look further up the fabric",
                     )
             });
         // With one port, both hosts' counters are the same ones.

@@ -61,6 +61,10 @@ pub enum Meaning {
     FecCorrected,
     /// Good Ethernet frames that the port dropped on arrival. One drop can show in several counters.
     Discards,
+    /// PCIe errors that a replay on the link mended.
+    PcieCorrected,
+    /// PCIe errors that cost a transaction, and left the link working.
+    PcieUncorrected,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +92,8 @@ pub(super) enum Source {
     Carrier,
     BondMembers,
     BondActiveMember,
+    /// An AER file of the card and of every bridge above it, added up.
+    Pcie,
     /// This field of the UDP statistics in /proc/net.
     Udp(&'static str),
 }
@@ -139,6 +145,8 @@ pub(super) const CATALOGUE: &[Counter] = {
         row("socket_overruns", Driver, 32, Packets, SocketOverruns),
         row("bond_link_failures", BondMembers, 64, Events, BondFailures),
         row("bond_active_link_failures", BondActiveMember, 32, Events, ActiveMemberFailures),
+        row("aer_dev_correctable", Pcie, 64, Events, PcieCorrected),
+        row("aer_dev_nonfatal", Pcie, 64, Events, PcieUncorrected),
         row("udp_in_datagrams", Udp("InDatagrams"), 64, Packets, UdpDelivered),
         row("udp_in_csum_errors", Udp("InCsumErrors"), 64, Packets, UdpBadChecksums),
         row("np_cnp_sent", Driver, 64, Packets, CongestionSignals),

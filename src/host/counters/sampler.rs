@@ -6,7 +6,7 @@ use super::catalogue::{CATALOGUE, Counter, Source};
 use crate::host::netlink::rdma;
 use crate::host::timeout::{DEVICE_TIMEOUT, run_one};
 use crate::host::tree::Node;
-use crate::host::{ethtool, wires};
+use crate::host::{ethtool, reader, wires};
 use crate::name::Name;
 use std::time::Instant;
 
@@ -60,6 +60,7 @@ impl Sampler {
             },
             Source::WholeDevice => whole_device.at("hw_counters").at(counter.name).number(),
             Source::Ethernet => None,
+            Source::Pcie => reader::errors_towards_cpu(&whole_device.at("device"), counter.name),
             Source::Carrier => own.as_ref()?.at(counter.name).number(),
             Source::BondMembers => bond_setting("slaves")?
                 .split(' ')
@@ -169,6 +170,15 @@ mod tests {
         assert_eq!(serde_json::from_value::<Sample>(sent).unwrap().bond_active_member, Some(4));
 
         let (words, failures) = ("PORT/counters/port_xmit_data", format!("sys/class/net/v0/{LINK_FAILURES}"));
+        let bridge = "sys/devices/pci0000:00/0000:00:01.0";
+        let card = format!("{bridge}/0000:01:00.0");
+        let [of_bridge, of_card] = [bridge, &card].map(|hop| format!("{hop}/aer_dev_correctable"));
+        let link = tree.path().join("sys/class/infiniband/mlx5_0/device");
+        std::os::unix::fs::symlink(tree.path().join(&card), link).unwrap();
+        let before = sample(&[(&of_bridge, "RxErr 1\nTOTAL_ERR_COR 1\n"), (&of_card, "TOTAL_ERR_COR 0\n")]);
+        let after = sample(&[(&of_bridge, "RxErr 5\nTOTAL_ERR_COR 5\n"), (&of_card, "TOTAL_ERR_COR 2\n")]);
+        assert_eq!(after.since(&before).total(&[PcieCorrected]), Some(6));
+
         let marks = "sys/class/infiniband/mlx5_0/hw_counters/received_ecns";
         let before = sample(&[(words, "100\n"), (&failures, "2\n"), (marks, "1\n")]);
         let growth = sample(&[(words, "350\n"), (&failures, "3\n"), (marks, "8\n")]).since(&before);

@@ -112,7 +112,7 @@ pub(super) fn function(sysfs_link: &Node, depth: Depth) -> Option<Function> {
         iommu: node.at("iommu_group/type").first_line().map(Name::from),
         relaxed_ordering: relaxed_ordering(&config),
         off_the_bus: config.len() >= 64 && config.iter().all(|&byte| byte == 0xff),
-        fatal_errors: error_total(node, "fatal"),
+        fatal_errors: error_total(node, "aer_dev_fatal"),
         hops: hops.take(16).collect(),
         switchdev: depth != Depth::Quick && node.children().iter().any(is_representor_device),
         devlink: None,
@@ -120,14 +120,19 @@ pub(super) fn function(sysfs_link: &Node, depth: Depth) -> Option<Function> {
 }
 
 fn errors(function: &Node) -> PcieErrors {
-    let [corrected, nonfatal, fatal] =
-        ["correctable", "nonfatal", "fatal"].map(|kind| error_total(function, kind).unwrap_or(0));
+    let [corrected, nonfatal, fatal] = ["aer_dev_correctable", "aer_dev_nonfatal", "aer_dev_fatal"]
+        .map(|file| error_total(function, file).unwrap_or(0));
     PcieErrors { corrected, nonfatal, fatal }
 }
 
+/// The sum of one of AER's files over the function that `sysfs_link` leads to, and the bridges above it.
+pub(in crate::host) fn errors_towards_cpu(sysfs_link: &Node, file: &str) -> Option<u64> {
+    sysfs_link.ancestry().iter().filter_map(|hop| error_total(hop, file)).reduce(u64::saturating_add)
+}
+
 /// The last line of one of AER's files, such as `TOTAL_ERR_FATAL 2`.
-fn error_total(function: &Node, kind: &str) -> Option<u64> {
-    let text = function.at(format!("aer_dev_{kind}")).text()?;
+fn error_total(function: &Node, file: &str) -> Option<u64> {
+    let text = function.at(file).text()?;
     text.lines().find_map(|line| line.strip_prefix("TOTAL_ERR_")?.split_once(' ')?.1.parse().ok())
 }
 
