@@ -2,8 +2,9 @@
 
 use super::Usage;
 use super::doctor::HostSource;
-use crate::diagnose::audit::{self, audit_pick};
-use crate::host::net;
+use crate::diagnose::audit::{self, KernelRoutes, audit_pick};
+use crate::diagnose::kinds::ROUTE_MISSING;
+use crate::host::routing::{self, UnboundRoute};
 use crate::model::{IpAndPort, Severity};
 use crate::path::PortFilter;
 use crate::report::{Report, Style};
@@ -48,22 +49,30 @@ impl Devices {
                 }
             }
             Some(address) => {
-                let source_address = self.source.is_this_machine().then(|| net::source_towards(address));
-                match audit::egress_to(&snapshot, address, source_address) {
+                let asked = self.source.is_this_machine().then(|| KernelRoutes {
+                    unbound: UnboundRoute::towards(address),
+                    by_gid: routing::look_up(&audit::egress_sources(&snapshot), &[address]),
+                });
+                match audit::egress_to(&snapshot, address, asked.as_ref()) {
                     Ok(egress) => {
                         report.egress(&snapshot, address, &egress);
-                        report.add(errors(PortFilter {
-                            device: Some(egress.device.name.clone()),
-                            port: Some(egress.port.number),
-                            gid_index: None,
-                        }));
+                        report.add(
+                            errors(PortFilter {
+                                device: Some(egress.device.name.clone()),
+                                port: Some(egress.port.number),
+                                gid_index: None,
+                            })
+                            .filter(|finding| *finding.kind != ROUTE_MISSING),
+                        );
                     }
                     Err(finding) => {
                         report.devices(&snapshot);
                         // With no device at all, advice about routes would mislead.
                         let explained =
                             snapshot.devices.is_empty() && errors(PortFilter::default()).count() > 0;
-                        report.add(errors(PortFilter::default()).chain((!explained).then_some(*finding)));
+                        let others =
+                            errors(PortFilter::default()).filter(|other| *other.kind != ROUTE_MISSING);
+                        report.add(others.chain((!explained).then_some(*finding)));
                     }
                 }
             }

@@ -39,7 +39,7 @@ impl PortCandidates {
                 port.gids.retain(|slot| fits(slot.gid));
             }
         }
-        let view = HostView { inventory, pick: pick.clone(), control: None, routes: [].into() };
+        let view = HostView { inventory, pick: pick.clone(), control: None, routes: Default::default() };
         let candidates = Self { view, through_cm };
         candidates.best(candidates.view.clone()).map(|_| candidates)
     }

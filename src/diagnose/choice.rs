@@ -1,13 +1,13 @@
 //! Findings about the choice of a path: why none exists, and what is worth saying about the one chosen.
 
 use super::kinds::*;
-use super::wording::{self, describe, interface_mtu};
+use super::wording::{self, describe};
 use crate::host::inventory::{Inventory, UsablePort};
 use crate::host::net::{is_link_local, same_subnet};
 use crate::host::{DeviceKind, GidSlot};
 use crate::model::{Finding, Host, Pair, Severity, Side, Subject};
 use crate::name::Name;
-use crate::path::{Ceiling, HostView, NoPath, Path};
+use crate::path::{Ceiling, End, HostView, NoPath, Path};
 use crate::units::figure;
 use rdmakit_verbs::ranking::pkeys_match;
 use rdmakit_verbs::{GidType, LinkLayer, PortState, Transport};
@@ -358,12 +358,18 @@ fn inferior_gid(path: &Path, unforced: &Path) -> Option<Finding> {
         let summary =
             "the GID that was asked for is link-local, so it works only within one Ethernet segment";
         Some(GID_WRONG_KIND.note(Side::Both, summary).all_evidence(gids(path)).fix(better))
-    } else if link_local(path) {
+    } else if path.ends.any(|end| end.gid.is_ipv6_link_local()) {
         let consequence = "the test uses link-local GIDs, which applications do not";
         Some(no_routable_address(path, Severity::Warning, consequence))
     } else {
         None
     }
+}
+
+/// The GID's interface, after the port's own if it is a VLAN on that.
+fn interfaces(end: &End) -> Option<Vec<&Name>> {
+    let own = end.gid.netdev.as_ref()?;
+    Some(end.port.netdev().filter(|&parent| end.gid.vlan && parent != own).into_iter().chain([own]).collect())
 }
 
 fn mtu_mismatch(path: &Path) -> Option<Finding> {
@@ -382,12 +388,12 @@ fn mtu_mismatch(path: &Path) -> Option<Finding> {
             "the ports' MTUs differ, so the test uses {}; a program that assumes {high} will fail",
             path.mtu
         );
-        let fix = match &small.gid.netdev {
-            Some(netdev) => format!(
-                "if the switches allow it, on {}: `ip link set {netdev} mtu {}`; otherwise lower the MTU on \
+        let fix = match interfaces(small) {
+            Some(interfaces) => format!(
+                "if the switches allow it, on {}: {}, which interrupts traffic; otherwise lower the MTU on \
                  {}",
                 small.host,
-                interface_mtu(high),
+                wording::set_mtu(&interfaces, high),
                 large.host
             ),
             None => "give both ports the same MTU in the subnet manager and on their switch ports".into(),
@@ -419,15 +425,14 @@ fn mtu_small(path: &Path, size: u32, ceiling: Ceiling) -> Option<Finding> {
     let most = local.port.max_mtu.min(remote.port.max_mtu);
     let raised =
         Ceiling::of(&Path { mtu: most, ..path.clone() }, size).filter(|raised| raised.gbps > ceiling.gbps)?;
-    let netdev =
-        local.gid.netdev.as_ref().filter(|_| !path.ends.any(|end| end.port.active_mtu != path.mtu))?;
+    let interfaces = interfaces(local).filter(|_| !path.ends.any(|end| end.port.active_mtu != path.mtu))?;
     let summary = format!(
         "RoCE packets carry {} bytes; {most} would raise the ceiling from {} to {} Gb/s",
         path.mtu,
         figure(ceiling.gbps),
         figure(raised.gbps)
     );
-    Some(MTU_SMALL.note(Side::Both, summary).fix(wording::raise_mtu(netdev, most, &remote.host)))
+    Some(MTU_SMALL.note(Side::Both, summary).fix(wording::raise_mtu(&interfaces, most, &remote.host)))
 }
 
 #[cfg(test)]

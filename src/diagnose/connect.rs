@@ -136,7 +136,10 @@ fn not_connected(address: SocketAddr, error: &io::Error) -> Finding {
         ErrorKind::TimedOut => (
             Side::Remote,
             format!("connecting to {address} timed out: a firewall drops the packets, or the host is down"),
-            format!("if `ping {ip}` works, {open}"),
+            format!(
+                "if `ping {ip}` works, {open}. If that is an RDMA address, name the host by its management \
+                 address, and the test can tell what is wrong with that network"
+            ),
         ),
         ErrorKind::HostUnreachable => (
             Side::Remote,

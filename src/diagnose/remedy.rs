@@ -50,7 +50,10 @@ pub fn fix_for(kind: &Kind, subject: &Subject) -> Option<String> {
             "{on}: give {port} its address again, as with `ip address add ADDRESS/LENGTH dev {interface}`"
         )
     } else if is(&[&ROUTE_MISSING]) {
-        format!("{on}: add a route to the other host's RDMA address that leaves by the interface of {port}")
+        format!(
+            "{on}: add a route to the other host's RDMA address that leaves by the interface of {port}, in \
+             that interface's VRF or its rule's table (`ip rule`) if it has one"
+        )
     } else if is(&[&NO_SUBNET_MANAGER]) {
         subnet_manager_fix(false).into()
     } else if is(&[&NEIGHBOUR_UNRESOLVED, &RAILS_NOT_CONNECTED]) {

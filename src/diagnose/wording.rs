@@ -3,6 +3,7 @@
 use super::kinds::*;
 use crate::host::GidSlot;
 use crate::host::net::is_link_local;
+use crate::host::routing::Table;
 use crate::model::{Finding, Host};
 use crate::name::Name;
 use crate::path;
@@ -81,11 +82,24 @@ pub fn interface_mtu(mtu: Mtu) -> u32 {
     (mtu.bytes() + 104).max(1500)
 }
 
-pub fn raise_mtu(netdev: &Name, mtu: Mtu, peers: impl Display) -> String {
+/// The commands that give each of `interfaces`, in order, room for `mtu`.
+pub fn set_mtu(interfaces: &[&Name], mtu: Mtu) -> String {
+    let set = |netdev| format!("ip link set {netdev} mtu {}", interface_mtu(mtu));
+    format!("`{}`", interfaces.iter().map(set).collect::<Vec<_>>().join("; "))
+}
+
+/// A VLAN's MTU cannot exceed its parent's, so `interfaces` starts with the lowest.
+pub fn raise_mtu(interfaces: &[&Name], mtu: Mtu, peers: impl Display) -> String {
     format!(
-        "`ip link set {netdev} mtu {}`, and the same on {peers} and on every switch between them",
-        interface_mtu(mtu)
+        "first on every switch between the hosts, then here and on {peers}: {}, which interrupts traffic",
+        set_mtu(interfaces, mtu)
     )
+}
+
+/// The command that adds a route, in `table` if the source address has one of its own.
+pub fn add_route(to: impl Display, interface: &Name, table: Option<&Table>) -> String {
+    let table = table.map(|table| format!(" {table}")).unwrap_or_default();
+    format!("`ip route add {to} via GATEWAY dev {interface}{table}`")
 }
 
 pub const SPREAD_OVER_BOND: &str = "during `rdmakit bw -q 16 -D 60`, see which members carry traffic \

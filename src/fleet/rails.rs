@@ -69,8 +69,12 @@ pub(super) fn in_use<'a>(member: &'a Member, filter: &RailFilter) -> Vec<&'a Usa
     let mut active: Vec<_> =
         ports(member).iter().filter(|port| port.state == PortState::Active && filter.allows(port)).collect();
     let addressed = |port: &&UsablePort| port.link_layer != LinkLayer::Ethernet || has_address(port);
+    let has_ipv4 = |port: &&UsablePort| port.gids.iter().any(|slot| slot.gid.ip().is_ipv4());
     if active.iter().any(addressed) {
         active.retain(addressed);
+    } else if active.iter().any(has_ipv4) {
+        // Two hosts may be joined by addresses in 169.254/16 alone.
+        active.retain(has_ipv4);
     }
     active.sort_by_cached_key(|port| natural(&port.to_string()));
     active

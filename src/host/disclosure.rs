@@ -3,6 +3,7 @@
 
 use super::counters::{Meaning, Sample};
 use super::inventory::Inventory;
+use super::routing::{self, Source, SourceRoutes};
 use super::snapshot::Snapshot;
 use super::{DeviceKind, net};
 use crate::name::Name;
@@ -53,6 +54,15 @@ impl Disclosure {
         destinations.map(|to| (to, source(to).unwrap_or(Ipv4Addr::UNSPECIFIED.into()))).collect()
     }
 
+    /// The routes of those `sources` that the client may know about.
+    pub fn routes_by_gid(self, mut sources: Vec<Source>, destinations: &[IpAddr]) -> Vec<SourceRoutes> {
+        if matches!(self, Self::RdmaOnly { .. }) && !sources.is_empty() {
+            let of_ports = Inventory::system().sources(|_, _| true);
+            sources.retain(|source| of_ports.contains(source));
+        }
+        routing::look_up(&sources, destinations)
+    }
+
     /// UDP's counters are the whole host's. Only a software device needs one of them, the count of bad
     /// checksums, without which damaged packets would be blamed on a slow receiver.
     pub fn counters(self, mut sample: Sample, kind: DeviceKind) -> Sample {
@@ -87,6 +97,8 @@ fn rdma_only(mut snapshot: Snapshot) -> Snapshot {
     snapshot.gpus.clear();
     snapshot.data_direct.clear();
     snapshot.routes.clear();
+    // Without the main table, which may serve in its place, an empty table would be misjudged.
+    snapshot.interfaces.iter_mut().for_each(|interface| interface.tables.clear());
     snapshot.library.iter_mut().for_each(|library| library.path = None);
     for quota in snapshot.devices.iter_mut().filter_map(|device| device.exhausted.as_mut()) {
         quota.cgroup = "the server's cgroup".into();

@@ -2,6 +2,7 @@
 //! This is a released message, so add optional fields and change nothing.
 
 use super::reader::{self, Depth};
+use super::routing::Source;
 use super::timeout::DEVICE_TIMEOUT;
 use super::tree::Node;
 use super::{Device, DeviceKind, Function, GidSlot, Limits, Port, VerbsAccess, net};
@@ -9,6 +10,7 @@ use crate::model::{PcieCause, PcieLink, Subject};
 use crate::name::Name;
 use rdmakit_verbs::{Context, GidType, Lid, LinkLayer, Mtu, PortState, SoftConfig, Transport};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 
 /// What `-d` calls the built-in device.
@@ -54,6 +56,9 @@ pub struct UsablePort {
     pub pkeys: Vec<(u16, u16)>,
     /// The IP addresses that the GIDs do not show: those of IPoIB interfaces, or of an iWARP port.
     pub addresses: Vec<IpAddr>,
+    /// The P_Key of each IPoIB address.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub partitions: Vec<(IpAddr, u16)>,
     pub limits: Limits,
     /// The slowest PCIe link between the card and the CPU.
     pub pcie: Option<PcieLink>,
@@ -86,7 +91,8 @@ impl UsablePort {
             sm_lid: Lid(port.sm_lid.unwrap_or(0)),
             global_route_required: opened.global_route_required,
             gids: port.gids.clone(),
-            pkeys: opened.pkeys,
+            pkeys: port.pkeys.clone(),
+            partitions: opened.partitions,
             addresses: opened.addresses,
             limits: opened.limits,
             pcie: device.pcie_link(virtual_machine).cloned(),
@@ -175,6 +181,15 @@ impl Inventory {
             (port.gids, port.state, port.active_mtu) = (gids.clone(), PortState::Active, Mtu::B4096);
         }
         inventory
+    }
+
+    /// The address and interface of each RoCE GID that `keep` accepts, once each.
+    pub fn sources(&self, keep: impl Fn(&UsablePort, &GidSlot) -> bool) -> Vec<Source> {
+        let mut sources = BTreeSet::new();
+        for port in self.ports.iter().filter(|port| port.is_roce()) {
+            sources.extend(port.gids.iter().filter(|slot| keep(port, slot)).filter_map(GidSlot::source));
+        }
+        sources.into_iter().collect()
     }
 
     pub(super) fn has_address(&self, ip: IpAddr) -> bool {

@@ -24,6 +24,7 @@ pub mod priorities;
 pub mod process;
 mod reader;
 pub mod resources;
+pub mod routing;
 pub mod snapshot;
 mod timeout;
 pub mod tree;

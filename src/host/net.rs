@@ -53,6 +53,11 @@ pub(super) fn is_vlan(interface: &Name) -> bool {
     uevent.is_some_and(|text| text.lines().any(|line| line == "DEVTYPE=vlan"))
 }
 
+/// The P_Key of an IPoIB interface.
+pub(super) fn pkey(interface: &Name) -> Option<u16> {
+    sysfs_entry(interface).at("pkey").hex()
+}
+
 /// An interface with no link shows 0, -1 or all ones as its speed.
 pub(super) fn speed_gbps(sysfs_entry: &Node) -> Option<f64> {
     let mbps = sysfs_entry.at("speed").number::<u32>().filter(|mbps| (1..1 << 24).contains(mbps))?;
@@ -88,11 +93,24 @@ pub fn is_link_local(ip: IpAddr) -> bool {
     }
 }
 
+/// How many leading bits two addresses share, if they are of one family.
+pub fn common_prefix(a: IpAddr, b: IpAddr) -> Option<u32> {
+    match (a, b) {
+        (IpAddr::V4(a), IpAddr::V4(b)) => Some((a.to_bits() ^ b.to_bits()).leading_zeros()),
+        (IpAddr::V6(a), IpAddr::V6(b)) => Some((a.to_bits() ^ b.to_bits()).leading_zeros()),
+        _ => None,
+    }
+}
+
 pub fn same_subnet(a: IpAddr, b: IpAddr, prefix_len: u8) -> bool {
-    let common = match (a, b) {
-        (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-        (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-        _ => return false,
-    };
-    common >= prefix_len.into()
+    common_prefix(a, b) >= Some(prefix_len.into())
+}
+
+/// The first address of the subnet that `ip` is in.
+pub fn network_of(ip: IpAddr, prefix_len: u8) -> IpAddr {
+    let host_bits = u128::MAX.checked_shr(prefix_len.into()).unwrap_or(0);
+    match ip {
+        IpAddr::V4(v4) => Ipv4Addr::from_bits(v4.to_bits() & !(host_bits >> 96) as u32).into(),
+        IpAddr::V6(v6) => Ipv6Addr::from_bits(v6.to_bits() & !host_bits).into(),
+    }
 }

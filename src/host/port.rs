@@ -2,6 +2,7 @@
 //! fields with defaults, and never rename, remove or retype one. `None` means unknown, never absent.
 
 use super::bounded::at_most;
+use super::routing::Source;
 use crate::name::Name;
 use rdmakit_verbs::ranking::GidRank;
 use rdmakit_verbs::{Gid, GidType, LinkLayer, Mtu, PortState, Transport};
@@ -45,6 +46,9 @@ pub struct Port {
     /// The GID table has no slots at all, as when RoCE is switched off. Empty slots are another matter.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub no_gid_slots: bool,
+    /// InfiniBand's P_Keys that are in use, as pairs of table index and P_Key.
+    #[serde(deserialize_with = "at_most::<256, _, _>", skip_serializing_if = "Vec::is_empty")]
+    pub pkeys: Vec<(u16, u16)>,
     /// The link's error counters since they were last reset, without those at 0.
     pub errors: BTreeMap<Name, u64>,
     /// Set if verbs opened the device. Snapshots leave it out, since only a test needs it.
@@ -57,7 +61,7 @@ pub struct Port {
 pub(super) struct OpenedDetails {
     pub(super) transport: Transport,
     pub(super) global_route_required: bool,
-    pub(super) pkeys: Vec<(u16, u16)>,
+    pub(super) partitions: Vec<(IpAddr, u16)>,
     pub(super) addresses: Vec<IpAddr>,
     pub(super) limits: Limits,
 }
@@ -102,6 +106,24 @@ impl GidSlot {
 
     pub fn is_link_local(&self) -> bool {
         self.rank().class.link_local
+    }
+
+    /// Whether this is the fe80:: GID that a port has even without an address. Unlike that one, an address in
+    /// 169.254/16 is usable by applications, within its segment.
+    pub fn is_ipv6_link_local(&self) -> bool {
+        self.is_link_local() && self.gid.ip().is_ipv6()
+    }
+
+    /// Whether no interface here has this RoCE GID's address, as when a container sees the host's GIDs.
+    /// Loopback answers on all of 127.0.0.0/8, but lists only one address.
+    pub fn is_foreign(&self) -> bool {
+        self.gid_type != GidType::Infiniband && self.prefix_len.is_none() && !self.gid.ip().is_loopback()
+    }
+
+    /// The address and interface with which the kernel looks up routes for this GID.
+    pub fn source(&self) -> Option<Source> {
+        let interface = self.netdev.clone().filter(|_| !self.is_ipv6_link_local())?;
+        Some(Source { ip: self.gid.ip(), interface })
     }
 }
 

@@ -54,9 +54,7 @@ pub struct Job {
 
 impl Job {
     pub fn start(spec: &JobSpec) -> Result<Self, Findings> {
-        let session =
-            ClientSession::open(&spec.peer).map_err(|error| vec![diagnose::connect::unreached(&error)])?;
-        path_choice::choose_path(session, spec)
+        path_choice::connect_and_choose(spec)
     }
 
     /// Runs one measurement, or diagnoses why it failed. `progress` follows the number of messages completed.

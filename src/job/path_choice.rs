@@ -4,22 +4,31 @@
 use super::{Findings, Job, JobSpec, describe};
 use crate::diagnose;
 use crate::diagnose::kinds::{
-    ADAPTER_FAULT, NO_RDMA_DEVICE, ROCE_DISABLED, SERVER_LIMIT, UNSUPPORTED, VF_NOT_PROVISIONED,
+    ADAPTER_FAULT, NO_RDMA_DEVICE, ROCE_DISABLED, ROUTE_MISSING, SERVER_LIMIT, UNSUPPORTED,
+    VF_NOT_PROVISIONED,
 };
 use crate::host::inventory::{Inventory, SOFT};
+use crate::host::snapshot::Snapshot;
 use crate::host::tree::Node;
-use crate::model::{Finding, Pair, Severity, Side};
+use crate::model::{ConnectError, Finding, Pair, Severity, Side};
 use crate::name::Name;
 use crate::path::{self, Candidates, HostView, NoPath, Path, PortFilter};
-use crate::peer::{ClientSession, PeerSpec, RunError};
+use crate::peer::{ClientSession, LocalSources, PeerSpec, RunError};
+use std::io::ErrorKind;
 
 /// The most paths to probe: enough for every pair of four rails, and for the likely pairs of more.
 const MOST_TRIED: usize = 16;
 /// The size of a probe that holds only its nonce, and so passes under any MTU.
 pub(super) const SMALL_PROBE: u32 = 16;
 
-pub(super) fn choose_path(mut session: ClientSession, spec: &JobSpec) -> Result<Job, Findings> {
+pub(super) fn connect_and_choose(spec: &JobSpec) -> Result<Job, Findings> {
     let (local, picks, fallback) = local_inventory(spec);
+    let sources = LocalSources {
+        gids: local.sources(|port, slot| picks.local.allows(port, slot)),
+        named: picks.local != PortFilter::default(),
+    };
+    let mut session =
+        ClientSession::open(&spec.peer, &sources).map_err(|error| unreached(&error, &picks.local))?;
     let views = session.survey(local, picks).map_err(|error| match error {
         RunError::Control(error) => vec![diagnose::connect::lost(&error)],
         RunError::Fault(host, fault) => {
@@ -64,6 +73,22 @@ pub(super) fn choose_path(mut session: ClientSession, spec: &JobSpec) -> Result<
         shared: false,
         audits: Default::default(),
     })
+}
+
+/// Explains why the peer was not reached. A named port that has lost its routes is likelier than a firewall.
+fn unreached(error: &ConnectError, pick: &PortFilter) -> Findings {
+    let mut findings = Vec::new();
+    if let ConnectError::Connect { error, .. } = error
+        && error.kind() != ErrorKind::ConnectionRefused
+        && pick.device.is_some()
+    {
+        findings = diagnose::audit::audit_pick(&Snapshot::take(), pick);
+        findings.retain(|finding| *finding.kind == ROUTE_MISSING && finding.severity > Severity::Note);
+    }
+    if findings.iter().all(|finding| finding.severity != Severity::Error) {
+        findings.insert(0, diagnose::connect::unreached(error));
+    }
+    findings
 }
 
 /// Explains why no path exists. If the user's options rule one out, a probe shows whether it would have

@@ -54,12 +54,20 @@ pub struct PortRecord {
     /// The GID that a test would choose.
     pub gid_index: Option<u8>,
     pub gids: Vec<GidRecord>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pkeys: Vec<PkeyRecord>,
     pub errors: BTreeMap<Name, u64>,
     /// The traffic class that the interface's settings make likely to be lossless.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lossless_tclass: Option<u8>,
     #[serde(flatten)]
     pub unknown: Fields,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PkeyRecord {
+    pub index: u16,
+    pub pkey: u16,
 }
 
 #[derive(Serialize, Deserialize)]

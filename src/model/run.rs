@@ -89,6 +89,10 @@ sparse_record! {
         pub remote: Option<EndRecord>,
         /// From `devices --for`: true if the port is a guess, and no route says so.
         pub assumed: Option<bool>,
+        /// From `devices --for`: the number of the routing table that has the route.
+        pub table: Option<u32>,
+        pub vrf: Option<Name>,
+        pub gateway: Option<std::net::IpAddr>,
     }
 }
 

@@ -1,17 +1,16 @@
 //! Lists the possible paths between two hosts, best first. It ranks every pair of GIDs that could talk, by
 //! their kind and by the hosts' routes. A GID's index says nothing by itself.
 
-use super::{End, Path};
+use super::{End, Path, Routes};
 use crate::host::GidSlot;
 use crate::host::inventory::{Inventory, UsablePort};
 use crate::host::net::{is_link_local, same_subnet};
 use crate::model::{Host, Pair};
 use crate::name::Name;
-use rdmakit_verbs::ranking::{GidClass, pkey_indexes};
+use rdmakit_verbs::ranking::{FULL_MEMBER, GidClass, pkey_indexes};
 use rdmakit_verbs::{LinkLayer, PortState, Transport};
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 /// More paths than this are never tried, so they are not built.
@@ -25,6 +24,14 @@ pub struct PortFilter {
     pub gid_index: Option<u8>,
 }
 
+impl PortFilter {
+    pub fn allows(&self, port: &UsablePort, slot: &GidSlot) -> bool {
+        self.device.as_ref().is_none_or(|device| *device == port.device)
+            && self.port.is_none_or(|number| number == port.number)
+            && self.gid_index.is_none_or(|index| index == slot.index)
+    }
+}
+
 /// What the choice of a path needs to know about one host.
 #[derive(Clone, Debug)]
 pub struct HostView {
@@ -32,8 +39,7 @@ pub struct HostView {
     pub pick: PortFilter,
     /// The host's address on the control connection.
     pub control: Option<IpAddr>,
-    /// For each of the other host's addresses, the one that this host would send from.
-    pub routes: BTreeMap<IpAddr, IpAddr>,
+    pub routes: Routes,
 }
 
 /// Why no path exists.
@@ -71,15 +77,21 @@ struct Rank {
     class: GidClass,
     /// The control connection does not run between these very addresses.
     unnamed: bool,
+    /// A GID belongs to another network namespace.
+    foreign: bool,
     /// Nothing suggests that the two GIDs are on one network.
     unrelated: bool,
     mbps: Reverse<u32>,
-    /// In how many directions the route leaves from another address.
+    /// In how many directions no route is known to leave by the GID's interface.
     detours: u8,
     other_subnet: bool,
     ipv6: bool,
+    /// The user named the peer by an address of another port.
+    other_peer_port: bool,
     /// Rails usually join ports of the same name.
     other_name: bool,
+    /// In how many directions an unbound socket would send from another address.
+    other_default_source: u8,
 }
 
 type Choice<'a> = (&'a UsablePort, &'a GidSlot);
@@ -123,7 +135,7 @@ fn candidates_over(transport: Transport, views: &Pair<HostView>) -> Result<Candi
                 if matches!(closest, NoPath::LinkLayers) {
                     closest = NoPath::GidKinds(Box::new(pair.map(|(_, slot)| (*slot).clone())));
                 }
-            } else if let Some(pkeys) = shared_partition(local.0, remote.0) {
+            } else if let Some(pkeys) = shared_partition(views, local.0, remote.0) {
                 ranked.push((rank(views, &pair), pair, pkeys));
             } else {
                 closest = NoPath::Partitions;
@@ -132,7 +144,7 @@ fn candidates_over(transport: Transport, views: &Pair<HostView>) -> Result<Candi
     }
     ranked.sort_by_key(|(rank, ..)| *rank);
     ranked.truncate(MOST_PATHS);
-    let class = |rank: &Rank| (rank.class, rank.unnamed);
+    let class = |rank: &Rank| (rank.class, rank.unnamed, rank.foreign);
     let best = class(&ranked.first().ok_or(closest)?.0);
     let of_best_class = ranked.iter().take_while(|(rank, ..)| class(rank) == best).count();
     Ok(Candidates {
@@ -186,12 +198,20 @@ fn has_address(port: &UsablePort, ip: Option<IpAddr>) -> bool {
     ip.is_some_and(|ip| port.has_address(ip))
 }
 
-/// Each port's P_Key index for the partition that the channel would use between them.
-fn shared_partition(local: &UsablePort, remote: &UsablePort) -> Option<Pair<u16>> {
+/// Each port's P_Key index for the partition of the IPoIB address that the user named, or else for the one
+/// that the channel would use between them.
+fn shared_partition(views: &Pair<HostView>, local: &UsablePort, remote: &UsablePort) -> Option<Pair<u16>> {
     if local.link_layer == LinkLayer::Ethernet {
         return Some(Pair::default());
     }
-    pkey_indexes(&local.pkeys, &remote.pkeys).map(|(local, remote)| Pair { local, remote })
+    let in_partition_of = |port: &UsablePort, view: &HostView| {
+        let (_, named) = port.partitions.iter().find(|(ip, _)| Some(*ip) == view.control)?;
+        let mut ours = local.pkeys.clone();
+        ours.retain(|(_, pkey)| (pkey ^ named) & !FULL_MEMBER == 0);
+        pkey_indexes(&ours, &remote.pkeys)
+    };
+    let named = in_partition_of(remote, &views.remote).or_else(|| in_partition_of(local, &views.local));
+    named.or_else(|| pkey_indexes(&local.pkeys, &remote.pkeys)).map(|(local, remote)| Pair { local, remote })
 }
 
 fn subnet_prefix(slot: &GidSlot) -> u64 {
@@ -209,8 +229,14 @@ fn rank(views: &Pair<HostView>, pair: &Pair<Choice<'_>>) -> Rank {
             has_address(ports[host], views[host].control)
         }
     };
-    let routed = |from, to| views[from].routes.get(&ips[to]) == Some(&ips[from]);
-    let detours = u8::from(!routed(Host::Local, Host::Remote)) + u8::from(!routed(Host::Remote, Host::Local));
+    let count = |holds: &dyn Fn(Host) -> bool| u8::from(holds(Host::Local)) + u8::from(holds(Host::Remote));
+    // A server that tells only an unbound socket's routes is taken to route by source if this host does.
+    let by_source = views.local.routes.own_table(slots.local).is_some();
+    let detours = count(&|from| {
+        let (routes, to) = (&views[from].routes, ips[from.other()]);
+        let assumed = from == Host::Remote && by_source && routes.answer(slots[from], to).is_none();
+        !assumed && !routes.leaves_from(slots[from], to)
+    });
     let one_subnet = match roce {
         true => slots.local.prefix_len.is_some_and(|len| same_subnet(ips.local, ips.remote, len)),
         // Most fabrics keep the default prefix, so this is a hint and no proof.
@@ -228,12 +254,17 @@ fn rank(views: &Pair<HostView>, pair: &Pair<Choice<'_>>) -> Rank {
     Rank {
         class: gid_rank.class,
         unnamed: !(named(Host::Local) && named(Host::Remote)),
+        foreign: roce && slots.any(|slot| slot.is_foreign()),
         unrelated: !one_subnet && detours > 0,
         mbps: Reverse((rate * 1e3) as u32),
         detours,
         other_subnet: !one_subnet,
         ipv6: gid_rank.ipv6,
+        other_peer_port: !named(Host::Remote),
         other_name: (&ports.local.device, ports.local.number) != (&ports.remote.device, ports.remote.number),
+        other_default_source: count(&|from| {
+            !views[from].routes.is_default_source(slots[from], ips[from.other()])
+        }),
     }
 }
 

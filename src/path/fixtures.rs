@@ -3,6 +3,7 @@
 use super::{HostView, Path, PortFilter, candidates};
 use crate::host::inventory::{Inventory, UsablePort};
 use crate::host::priorities::{DscpMap, Priorities};
+use crate::host::routing::{MatchedRoute, Source, SourceRoutes, Table};
 use crate::host::{DeviceKind, GidSlot, Limits};
 use crate::model::Pair;
 use crate::name::Name;
@@ -49,6 +50,7 @@ pub fn roce(device: &str, id: u8, addresses: &[&str]) -> UsablePort {
         gids: (0..).zip(slots).map(|(index, (address, gid_type))| slot(index, address, gid_type)).collect(),
         pkeys: Vec::new(),
         addresses: Vec::new(),
+        partitions: Vec::new(),
         limits: Limits { queue_depth: 32_768, cq_entries: 1 << 22, message_size: 1 << 30, atomics: true },
         pcie: None,
         pcie_cause: Default::default(),
@@ -96,4 +98,25 @@ pub fn pfc_on(priority: u8) -> Priorities {
 
 pub fn best(views: &Pair<HostView>) -> Path {
     candidates(views).unwrap().paths.remove(0)
+}
+
+/// Two hosts with two routed rails. Each rail's address has a table with a route to all the other host's.
+pub fn policy_routed_hosts() -> Pair<HostView> {
+    let address = |rail: u8, host: u8| format!("10.1{rail}.{host}.2");
+    let host = |name, own: u8| {
+        let port = |rail| roce(&format!("mlx5_{rail}"), 2 * own + rail, &[&address(rail, own)]);
+        let mut view = view(name, &format!("192.0.2.{own}"), vec![port(0), port(1)]);
+        for rail in 0..2 {
+            let table = Table { id: 100 + u32::from(rail), vrf: None };
+            let route = MatchedRoute { table: table.clone(), prefix_len: 8, gateway: None };
+            view.routes.by_gid.push(SourceRoutes {
+                source: Source { ip: ip(&address(rail, own)), interface: Name::new("bond0") },
+                own_table: Some(table),
+                to: [0, 1].map(|to| (ip(&address(to, 3 - own)), Some(route.clone()))).into(),
+            });
+            view.routes.unbound.insert(ip(&address(rail, 3 - own)), ip(&address(0, own)));
+        }
+        view
+    };
+    Pair { local: host("node1", 1), remote: host("node2", 2) }
 }

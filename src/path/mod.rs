@@ -4,11 +4,13 @@ mod ceiling;
 mod choose;
 #[cfg(test)]
 pub mod fixtures;
+mod routes;
 #[cfg(test)]
 mod tests;
 
 pub use ceiling::{Ceiling, raise_disproved_rates};
 pub use choose::{Candidates, HostView, NoPath, PortFilter, candidates, candidates_through_cm};
+pub use routes::Routes;
 
 use crate::host::inventory::UsablePort;
 use crate::host::priorities::Priorities;

@@ -37,8 +37,8 @@ fn over_a_management_network_the_routes_find_the_rdma_one() {
             vec![roce("mlx5_0", 3, &["10.3.0.2"]), roce("mlx5_1", 4, &["10.4.0.2"])],
         ),
     };
-    views.local.routes.insert(ip("10.3.0.2"), ip("10.2.0.1"));
-    views.remote.routes.insert(ip("10.2.0.1"), ip("10.3.0.2"));
+    views.local.routes.unbound.insert(ip("10.3.0.2"), ip("10.2.0.1"));
+    views.remote.routes.unbound.insert(ip("10.2.0.1"), ip("10.3.0.2"));
     assert_eq!(chosen(&views), on(("mlx5_1", 3), ("mlx5_0", 3)));
     assert_eq!(candidates(&views).unwrap().eligible, 4, "v1 and link-local pairs are not tried");
 }
@@ -191,4 +191,46 @@ fn the_partition_is_the_one_that_the_channel_takes() {
     assert_eq!(chosen, (1, 4), "the highest shared partition, and not the first");
     let of_channel = rdmakit_verbs::ranking::pkey_index(&ours, theirs.iter().map(|&(_, pkey)| pkey));
     assert_eq!(of_channel, Some(chosen.0));
+}
+
+#[test]
+fn a_rail_with_its_own_table_goes_to_its_counterpart() {
+    let mut views = policy_routed_hosts();
+    views.local.pick.device = Some(Name::new("mlx5_1"));
+    assert_eq!(chosen(&views), on(("mlx5_1", 3), ("mlx5_1", 3)), "although the main tables lead to rail 0");
+    views.remote.routes.by_gid.clear();
+    assert_eq!(chosen(&views), on(("mlx5_1", 3), ("mlx5_1", 3)), "with a server that tells only those");
+
+    let mut views = policy_routed_hosts();
+    views.remote.control = Some(ip("10.11.2.2"));
+    assert_eq!(chosen(&views), on(("mlx5_1", 3), ("mlx5_1", 3)));
+}
+
+#[test]
+fn a_gid_of_another_namespace_comes_last() {
+    let mut views = two_roce_hosts();
+    views.local.control = None;
+    views.remote.inventory.ports = vec![roce("mlx5_0", 2, &["10.0.0.9", "10.7.0.2"])];
+    views.remote.inventory.ports[0].gids[3].prefix_len = None;
+    assert_eq!((best(&views).ends.remote.gid.index, candidates(&views).unwrap().eligible), (5, 1));
+}
+
+#[test]
+fn an_ipoib_childs_address_names_its_partition() {
+    let host = |name, control, lid| {
+        let (addresses, partitions) = (vec![ip(control)], vec![(ip(control), 0x8005)]);
+        let pkeys = vec![(0, 0xffff), (lid, 0x8005)];
+        view(
+            name,
+            control,
+            vec![UsablePort { addresses, partitions, pkeys, ..infiniband("mlx5_0", lid as u8, 7) }],
+        )
+    };
+    let mut views = Pair { local: host("a", "10.5.0.1", 1), remote: host("b", "10.5.0.2", 2) };
+    let indexes = |views: &Pair<HostView>| best(views).ends.each().map(|(_, end)| end.pkey_index);
+    assert_eq!(indexes(&views), [1, 2]);
+    views.remote.inventory.ports[0].partitions.clear();
+    assert_eq!(indexes(&views), [1, 2], "this host's address tells, if the server's does not");
+    views.local.control = None;
+    assert_eq!(indexes(&views), [0, 0]);
 }

@@ -23,7 +23,7 @@ pub struct AgentConnection(Connection);
 
 impl AgentConnection {
     pub fn dial(host: &str, port: u16, auth: &Auth) -> Result<Self, ConnectError> {
-        connect::to_server(host, port, auth).map(Self)
+        connect::to_server(host, port, auth, &Default::default()).map(Self)
     }
 
     /// Answers a rank's call. The caller has shown that it holds the key only once a message has come from

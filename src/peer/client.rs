@@ -4,14 +4,14 @@ use super::connect::Connection;
 use super::control::ControlConnection;
 use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
 use super::pipe::Deadline;
-use super::{Capabilities, PeerSpec, RunError};
+use super::{Capabilities, LocalSources, PeerSpec, RunError};
 use crate::bench::{Adapters, ConnectionParams, PortSelection, Probe};
 use crate::host::counters::Sample;
 use crate::host::inventory::Inventory;
 use crate::host::snapshot::Snapshot;
-use crate::host::{DeviceKind, Disclosure, net};
+use crate::host::{DeviceKind, Disclosure, net, routing};
 use crate::model::{ConnectError, ControlError, Fault, Host, Pair, Plan, ProbeOutcome, ProbeResult};
-use crate::path::{HostView, Path, PortFilter};
+use crate::path::{HostView, Path, PortFilter, Routes};
 use rdmakit_verbs::LinkLayer;
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -38,8 +38,8 @@ pub(super) fn unexpected(reply: Reply) -> RunError {
 }
 
 impl ClientSession {
-    pub fn open(peer: &PeerSpec) -> Result<Self, ConnectError> {
-        let connection = peer.connect()?;
+    pub fn open(peer: &PeerSpec, sources: &LocalSources) -> Result<Self, ConnectError> {
+        let connection = peer.connect(sources)?;
         let hello =
             Request::Hello { program: message::program(), capabilities: Capabilities::of_this_program() };
         let reply = connection
@@ -84,8 +84,9 @@ impl ClientSession {
                 Reply::Inventory { inventory, pick } => (inventory, pick),
                 other => return Err(unexpected(other)),
             };
-        let routes = match self.ask(&Request::Routes { to: routable(&local) })? {
-            Reply::Routes { routes } => routes.into_iter().collect(),
+        let from = remote.sources(|_, _| true).into_iter().take(MAX_ROUTES).collect();
+        let routes = match self.ask(&Request::Routes { to: routable(&local), from })? {
+            Reply::Routes { routes, by_gid } => Routes { unbound: routes.into_iter().collect(), by_gid },
             other => return Err(unexpected(other)),
         };
         // The options that `serve` was started with apply only if the client names the same device, or none.
@@ -98,8 +99,11 @@ impl ClientSession {
             port: picks.remote.port.or(preset.port),
             gid_index: picks.remote.gid_index.or(preset.gid_index),
         };
-        let ours =
-            routable(&remote).into_iter().filter_map(|to| Some((to, net::source_towards(to)?))).collect();
+        let theirs = routable(&remote);
+        let ours = Routes {
+            unbound: theirs.iter().filter_map(|&to| Some((to, net::source_towards(to)?))).collect(),
+            by_gid: routing::look_up(&local.sources(|_, _| true), &theirs),
+        };
         Ok(Pair {
             local: HostView {
                 inventory: local,

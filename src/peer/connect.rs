@@ -5,6 +5,7 @@ use super::handshake;
 use super::key::Key;
 use super::pipe::{Deadline, Duplex};
 use super::server::{self, ControlAddresses};
+use super::source::{self, LocalSources};
 use super::ssh::{self, RemoteCommand, Ssh};
 use crate::model::{ConnectError, ControlError, HandshakeError, Target};
 use std::io;
@@ -72,13 +73,13 @@ impl Drop for JoinOnDrop {
 }
 
 impl PeerSpec {
-    pub(super) fn connect(&self) -> Result<Connection, ConnectError> {
+    pub(super) fn connect(&self, sources: &LocalSources) -> Result<Connection, ConnectError> {
         match self {
             Self::Here => here().map_err(|rejection| match rejection {
                 HandshakeError::Control(error) => ConnectError::Control(error),
                 other => ConnectError::Control(ControlError::Protocol(other.to_string())),
             }),
-            Self::Serve { target, port, auth } => to_server(&target.host, *port, auth),
+            Self::Serve { target, port, auth } => to_server(&target.host, *port, auth, sources),
             Self::Ssh { target, copy } => through_ssh(target, *copy),
             Self::Relayed(stream) => relayed(stream),
         }
@@ -126,14 +127,15 @@ fn within<T: Send + 'static>(
     }
 }
 
-fn dial(host: &str, port: u16) -> Result<(TcpStream, SocketAddr), ConnectError> {
+fn dial(host: &str, port: u16, sources: &LocalSources) -> Result<(TcpStream, SocketAddr), ConnectError> {
     let name = host.to_owned();
     let unresolved = |error| ConnectError::Resolve { host: host.into(), error };
     let addresses =
         within(crate::host::net::RESOLVING, move || (name, port).to_socket_addrs())?.map_err(unresolved)?;
     let mut failure = None;
-    for address in addresses.take(4) {
-        match within(2 * CONNECT, move || TcpStream::connect_timeout(&address, CONNECT))? {
+    let ways = |address| sources.bindings(address).into_iter().map(move |binding| (address, binding));
+    for (address, binding) in addresses.take(4).flat_map(ways) {
+        match within(2 * CONNECT, move || source::connect(address, binding, CONNECT))? {
             Ok(stream) => return Ok((stream, address)),
             // A refusal shows that the host is there, which says more than another address's silence.
             Err(error) if failure.is_none() || error.kind() == io::ErrorKind::ConnectionRefused => {
@@ -157,8 +159,13 @@ pub(super) fn relayed(stream: &UnixStream) -> Result<Connection, ConnectError> {
     }
 }
 
-pub(super) fn to_server(host: &str, port: u16, auth: &Auth) -> Result<Connection, ConnectError> {
-    let (stream, address) = dial(host, port)?;
+pub(super) fn to_server(
+    host: &str,
+    port: u16,
+    auth: &Auth,
+    sources: &LocalSources,
+) -> Result<Connection, ConnectError> {
+    let (stream, address) = dial(host, port, sources)?;
     let local_address = stream.local_addr().ok().map(|local| local.ip().to_canonical());
     let duplex = stream
         .set_nodelay(true)

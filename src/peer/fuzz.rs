@@ -191,7 +191,7 @@ proptest! {
             while let Ok(Some(_)) = control.poll::<Reply>(Duration::from_millis(2)) {}
         }
         // Once this is answered, or has ended the session, all before it has been dealt with.
-        let _ = control.send(&Request::Routes { to: Vec::new() });
+        let _ = control.send(&Request::Routes { to: Vec::new(), from: Vec::new() });
         while control.receive(deadline()).is_ok_and(|reply| !matches!(reply, Reply::Routes { .. })) {}
         drop(control);
         server.join().expect("the server panicked");
@@ -200,7 +200,7 @@ proptest! {
     #[test]
     fn a_plan_that_passes_its_check_runs_to_its_count(plan in plan()) {
         assert_eq!(plan.check(), Ok(()));
-        let mut session = super::ClientSession::open(&PeerSpec::Here).unwrap();
+        let mut session = super::ClientSession::open(&PeerSpec::Here, &Default::default()).unwrap();
         let views =
             session.survey(crate::host::inventory::Inventory::soft(), spec(PeerSpec::Here).picks).unwrap();
         let mut path = crate::path::fixtures::best(&views);

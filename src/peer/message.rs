@@ -10,6 +10,7 @@ use crate::bench::{Address, ConnectionParams, Nonce, PortSelection};
 use crate::host::counters::Sample;
 use crate::host::inventory::Inventory;
 use crate::host::priorities::Priorities;
+use crate::host::routing::{Source, SourceRoutes};
 use crate::host::snapshot::Snapshot;
 use crate::model::{Fault, InitiatorStats, Plan};
 use crate::name::Name;
@@ -38,6 +39,9 @@ pub(super) enum Request {
     },
     Routes {
         to: Vec<IpAddr>,
+        /// The server's GIDs whose own routes are wanted too.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        from: Vec<Source>,
     },
     Snapshot,
     Attach {
@@ -113,6 +117,8 @@ pub(super) enum Reply {
     /// For each address that was asked about and has a route: that address, and the route's source.
     Routes {
         routes: Vec<(IpAddr, IpAddr)>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        by_gid: Vec<SourceRoutes>,
     },
     Snapshot {
         snapshot: Box<Snapshot>,

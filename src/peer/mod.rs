@@ -15,6 +15,7 @@ mod pipe;
 mod port_loads;
 mod run;
 mod server;
+mod source;
 mod ssh;
 mod stream;
 
@@ -25,6 +26,7 @@ pub use connect::{Auth, PeerSpec};
 pub use control::ControlSender;
 pub use run::RunError;
 pub use server::{Caps, serve_stdio};
+pub use source::LocalSources;
 pub use stream::Sink;
 
 /// The TCP port of `serve`, beside perftest's 18515.

@@ -180,8 +180,11 @@ impl ServerSession<'_> {
                 capabilities: Capabilities::of_this_program(),
             }),
             Request::Survey { device, soft_if_none } => Ok(self.survey(device.as_ref(), soft_if_none)),
-            Request::Routes { to } => {
-                Ok(Reply::Routes { routes: self.disclosure.routes(to.into_iter().take(MAX_ROUTES)) })
+            Request::Routes { mut to, mut from } => {
+                to.truncate(MAX_ROUTES);
+                from.truncate(MAX_ROUTES);
+                let by_gid = self.disclosure.routes_by_gid(from, &to);
+                Ok(Reply::Routes { routes: self.disclosure.routes(to.into_iter()), by_gid })
             }
             Request::Snapshot => Ok(Reply::Snapshot { snapshot: Box::new(self.disclosure.snapshot()) }),
             Request::Attach { at } => self.adapters.attach(&at).map(|adapter| Reply::Attached {

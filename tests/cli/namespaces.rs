@@ -160,3 +160,28 @@ fn a_gid_that_an_open_server_withholds_is_not_called_empty() {
     ping("", "-x 1 --remote-gid-index 1").reports(3, Some("server-limit"));
     assert_eq!(ping("-x 1", "-x 1").passes()["path"]["remote"]["gid"], "::ffff:198.51.100.7");
 }
+
+#[test]
+fn the_control_connection_leaves_by_the_gid_that_has_a_route() {
+    if !inside_namespace() {
+        return;
+    }
+    let far_end = format!(
+        "ip link add far0 up type veth peer name rail0 netns {}
+        ip addr add 10.2.0.2/8 dev far0; exec \"$0\" \"$@\"",
+        std::process::id()
+    );
+    let mut server = Command::new("unshare");
+    server.args(["-n", "sh", "-ec", &far_end, PROGRAM, "serve", "-d", "soft", "-p", "0"]);
+    let mut server = start(server.env("RDMAKIT_KEY", KEY));
+    let host = format!("10.2.0.2 -p {}", server.port());
+    let rail = "ip link set rail0 up; ip addr add 10.1.0.2/24 dev rail0
+        ip route add 10.0.0.0/8 dev rail0 table 101; ip rule add from 10.1.0.2 table 101";
+    assert!(Command::new("sh").args(["-ec", rail]).status().unwrap().success());
+    // First the main table has no route, and then one that leads nowhere.
+    for (main_table, options) in [("true", ""), ("ip route add default via 198.51.100.1", "-x 3")] {
+        assert!(Command::new("sh").args(["-ec", main_table]).status().unwrap().success());
+        let report = run(&mut client(&host, &format!("ping -c 3 {options}"))).passes();
+        assert_eq!(report["path"]["local"]["gid"], "::ffff:10.1.0.2");
+    }
+}

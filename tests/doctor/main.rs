@@ -8,4 +8,5 @@ mod fuzz;
 mod limits;
 mod lossless;
 mod rates;
+mod routes;
 mod tree;

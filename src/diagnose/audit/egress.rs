@@ -2,15 +2,25 @@
 
 use super::{DevicePort, gids, list};
 use crate::diagnose::kinds::*;
-use crate::host::net::{is_link_local, same_subnet};
-use crate::host::snapshot::Snapshot;
+use crate::diagnose::wording::add_route;
+use crate::host::net::{common_prefix, is_link_local, same_subnet};
+use crate::host::routing::{MatchedRoute, OwnTable, Source, SourceRoutes, Table, UnboundRoute};
+use crate::host::snapshot::{Route, Snapshot};
 use crate::host::{Device, GidSlot, Port};
 use crate::model::{Finding, Kind, Side, Subject};
 use crate::name::Name;
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+/// What the kernel says about the routes to one address.
+pub struct KernelRoutes {
+    pub unbound: Option<UnboundRoute>,
+    pub by_gid: Vec<SourceRoutes>,
+}
+
 /// A port, GID and interface by which traffic can leave the host.
+#[derive(Clone)]
 pub struct Egress<'a> {
     pub device: &'a Device,
     pub port: &'a Port,
@@ -18,6 +28,9 @@ pub struct Egress<'a> {
     pub netdev: Option<&'a Name>,
     /// No route was recorded, but no other address of the host's ports could serve.
     pub assumed: bool,
+    pub route: Option<MatchedRoute>,
+    /// A program that names no source address would not get this route.
+    pub needs_source: bool,
 }
 
 impl Egress<'_> {
@@ -30,13 +43,110 @@ impl Egress<'_> {
             }
         }
     }
+
+    fn sources(&self, snapshot: &Snapshot) -> Vec<Source> {
+        let source = |ip| Some(Source { ip, interface: self.netdev?.clone() });
+        self.addresses(snapshot).into_iter().filter_map(source).collect()
+    }
+}
+
+/// The sources whose routes `egress_to` needs from the kernel.
+pub fn egress_sources(snapshot: &Snapshot) -> Vec<Source> {
+    let sources: BTreeSet<_> =
+        egresses(snapshot).iter().flat_map(|egress| egress.sources(snapshot)).collect();
+    sources.into_iter().collect()
+}
+
+fn best_route(routes: &[Route], to: IpAddr) -> Option<&Route> {
+    let matching = routes.iter().filter(|route| same_subnet(route.network, to, route.prefix_len));
+    matching.min_by_key(|route| (Reverse(route.prefix_len), route.metric))
+}
+
+fn matched(route: &Route, table: Table) -> MatchedRoute {
+    MatchedRoute { table, prefix_len: route.prefix_len, gateway: route.gateway }
+}
+
+fn own_table<'a>(snapshot: &'a Snapshot, source: &Source) -> Option<&'a OwnTable> {
+    snapshot.interface(&source.interface)?.tables.iter().find(|own| own.address == source.ip)
+}
+
+/// The egress whose own route is the most specific. Where every rail has the same route, the nearest address
+/// marks the peer's rail. `None` leaves the choice to the route of an unbound socket.
+fn by_source<'a>(
+    snapshot: &Snapshot,
+    egresses: &[Egress<'a>],
+    address: IpAddr,
+    asked: Option<&KernelRoutes>,
+) -> Result<Option<Egress<'a>>, Box<Finding>> {
+    let route_of = |source: &Source| match asked {
+        Some(asked) => asked.by_gid.iter().find(|routes| routes.source == *source)?.to.get(&address)?.clone(),
+        None => own_table(snapshot, source)
+            .and_then(|own| Some(matched(best_route(&own.routes, address)?, own.table.clone()))),
+    };
+    let (unbound_source, unbound_len) = match asked {
+        Some(asked) => asked.unbound.map(|unbound| (unbound.source, unbound.prefix_len)).unzip(),
+        None => (None, best_route(&snapshot.routes, address).map(|route| route.prefix_len)),
+    };
+    let nearness = |source: &Source| common_prefix(source.ip, address);
+    let all: Vec<_> = egresses
+        .iter()
+        .flat_map(|egress| egress.sources(snapshot).into_iter().map(move |source| (egress, source)))
+        .filter(|(_, source)| nearness(source).is_some())
+        .map(|(egress, source)| (egress, route_of(&source), source))
+        .collect();
+    let routed = all.iter().filter_map(|(egress, route, source)| Some((egress, route.as_ref()?, source)));
+    let best = routed.filter(|(_, route, _)| Some(route.prefix_len) >= unbound_len).min_by_key(
+        |(_, route, source)| {
+            let (main, unbound) = (route.table.is_main(), Some(source.ip) == unbound_source);
+            (Reverse(route.prefix_len), main, !(main && unbound), Reverse(nearness(source)))
+        },
+    );
+
+    // If the peer's own rail has lost its routes, the answer must not quietly be another rail.
+    let is_likelier = |source: &Source| match best {
+        Some((_, route, other)) => route.gateway.is_some() && nearness(source) > nearness(other),
+        None => unbound_len.is_none(),
+    };
+    let unrouted = all.iter().filter(|(_, route, source)| route.is_none() && is_likelier(source));
+    let lost = unrouted
+        .filter_map(|(egress, _, source)| Some((egress, source, own_table(snapshot, source)?)))
+        .filter(|(.., own)| best.is_none() || !own.has_gateway())
+        .min_by_key(|(_, source, _)| Reverse(nearness(source)));
+    if let Some((egress, Source { ip, interface }, OwnTable { table, .. })) = lost {
+        let (host, target) = (&snapshot.host, DevicePort { device: egress.device, port: egress.port });
+        let summary = format!(
+            "{target} on {host} has the address nearest to {address}, but its {table} has no route there"
+        );
+        let other =
+            best.map(|(_, route, from)| format!("{} has a route, in {}", from.interface, route.table));
+        let finding = ROUTE_MISSING
+            .error(Side::Local, summary)
+            .evidence(format!("{interface} has {ip}"))
+            .all_evidence(other)
+            .fix(format!("on {host}: {}", add_route(address, interface, Some(table))))
+            .about(Subject { host: Some(host.clone()), ..target.subject() });
+        return Err(finding.into());
+    }
+    Ok(best.map(|(&egress, route, source)| Egress {
+        route: Some(route.clone()),
+        needs_source: asked.is_some() && Some(source.ip) != unbound_source,
+        ..egress.clone()
+    }))
 }
 
 /// Every egress of the host, best first.
 fn egresses(snapshot: &Snapshot) -> Vec<Egress<'_>> {
     let mut egresses = Vec::new();
     for DevicePort { device, port } in DevicePort::all(snapshot) {
-        let egress = |gid, netdev| Egress { device, port, gid, netdev, assumed: false };
+        let egress = |gid, netdev| Egress {
+            device,
+            port,
+            gid,
+            netdev,
+            assumed: false,
+            route: None,
+            needs_source: false,
+        };
         if port.is_ethernet() {
             egresses.extend(
                 port.gids.iter().map(|gid| egress(gid, gid.netdev.as_ref().or(port.netdev.as_ref()))),
@@ -53,16 +163,24 @@ fn egresses(snapshot: &Snapshot) -> Vec<Egress<'_>> {
     egresses
 }
 
-/// The egress towards `address`. If the kernel could be asked, `asked` holds its answer: the address that it
-/// would send from, or `None` without a route. Otherwise the snapshot's main routing table decides.
-pub fn egress_to(
-    snapshot: &Snapshot,
+/// The egress towards `address`, by the kernel's answers if it could be `asked`, and else by the snapshot's
+/// routing tables.
+pub fn egress_to<'a>(
+    snapshot: &'a Snapshot,
     address: IpAddr,
-    asked: Option<Option<IpAddr>>,
-) -> Result<Egress<'_>, Box<Finding>> {
+    asked: Option<&KernelRoutes>,
+) -> Result<Egress<'a>, Box<Finding>> {
     let (host, mut egresses) = (&snapshot.host, egresses(snapshot));
     let holder = |ip| egresses.iter().position(|egress| egress.addresses(snapshot).contains(&ip));
-    if let Some(index) = holder(address).or_else(|| holder(asked??)) {
+    if let Some(index) = holder(address) {
+        return Ok(egresses.swap_remove(index));
+    } else if !(address.is_ipv6() && is_link_local(address))
+        && let Some(egress) = by_source(snapshot, &egresses, address, asked)?
+    {
+        return Ok(egress);
+    }
+    let asked = asked.map(|asked| asked.unbound.map(|unbound| unbound.source));
+    if let Some(index) = asked.flatten().and_then(holder) {
         return Ok(egresses.swap_remove(index));
     }
     let alike = |ip: IpAddr| ip.is_ipv4() == address.is_ipv4() && is_link_local(ip) == is_link_local(address);
@@ -93,10 +211,7 @@ pub fn egress_to(
             failure(&UNSUPPORTED, summary, fix)
         });
     }
-    let matching =
-        snapshot.routes.iter().filter(|route| same_subnet(route.network, address, route.prefix_len));
-    let route = matching.min_by_key(|route| (Reverse(route.prefix_len), route.metric));
-    let exit = match (asked, route) {
+    let exit = match (asked, best_route(&snapshot.routes, address)) {
         (Some(Some(source)), _) => {
             let owner = snapshot
                 .interfaces
@@ -114,7 +229,7 @@ pub fn egress_to(
                 .filter(|egress| egress.netdev == Some(&route.interface))
                 .min_by_key(far)
             {
-                Some(egress) => return Ok(egress),
+                Some(egress) => return Ok(Egress { route: Some(matched(route, Table::MAIN)), ..egress }),
                 None => route.interface.to_string(),
             }
         }

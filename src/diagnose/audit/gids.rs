@@ -14,7 +14,7 @@ const JOIN_NETWORK: &str = "use the host's network (`--network host`, `hostNetwo
 
 /// The order in which a test ranks GIDs before it knows the peer. Lower is better.
 pub(super) fn rank(slot: &GidSlot) -> impl Ord + use<> {
-    (slot.rank(), slot.index)
+    (slot.rank().class, slot.is_foreign(), slot.rank().ipv6, slot.index)
 }
 
 /// The GID that a test takes unless the route to its peer asks for another.
@@ -28,10 +28,12 @@ fn is_routable(port: &Port) -> bool {
 
 fn add_address(audit: &Audit, port: &Port) -> String {
     let interface = audit.snapshot.interface_of(port);
-    match (&port.netdev, interface.and_then(|interface| interface.master.as_ref())) {
+    // A VRF's member keeps its own address, unlike that of a bond or a bridge.
+    let enslaved = interface.filter(|interface| audit.snapshot.vrf_of(interface).is_none());
+    match (&port.netdev, enslaved.and_then(|interface| interface.master.as_ref())) {
         (Some(netdev), Some(master)) => format!(
             "{netdev} is part of {master}: give {master} an address, and if no GID appears, take {netdev} \
-             out of it"
+             out of it, which interrupts its traffic"
         ),
         (Some(netdev), None) => format!("on {}: `ip addr add ADDRESS/PREFIX dev {netdev}`", audit.host),
         (None, _) => "give its interface an address; in a container, use the host's network or a macvlan of \
@@ -70,15 +72,31 @@ pub(super) fn gap(audit: &Audit, target: DevicePort) -> Option<Gap> {
 }
 
 pub(super) fn only_link_local(audit: &Audit, target: DevicePort) -> Option<Finding> {
-    let bare = |target: &DevicePort| target.is_roce() && target.port.gids_read && !is_routable(target.port);
+    // A port also gets GIDs for the addresses of its VRF's own interface, from which no packet leaves.
+    let of_vrf = |slot: &GidSlot| {
+        slot.netdev.as_ref().and_then(|name| audit.snapshot.interface(name)).is_some_and(|own| own.is_vrf)
+    };
+    let has_only = |target: &DevicePort, kind: fn(&GidSlot) -> bool| {
+        target.is_roce()
+            && target.port.gids_read
+            && target.port.gids.iter().all(|slot| kind(slot) || of_vrf(slot))
+    };
+    // Addresses in 169.254/16 join two hosts well. Beside a routable address, they suggest that DHCP failed.
+    let none_routable = audit.usable.iter().all(|other| has_only(other, GidSlot::is_link_local));
+    let lacking = if none_routable { GidSlot::is_ipv6_link_local } else { GidSlot::is_link_local };
+    let bare = |target: &DevicePort| has_only(target, lacking);
     bare(&target).then(|| {
         // Beside a port that has an address, one that is only cabled is probably a spare.
         let severity = if audit.usable.iter().all(bare) { Severity::Warning } else { Severity::Note };
         let summary =
             format!("{target} on {} has only link-local GIDs, which applications do not use", audit.host);
+        let on_vrf = target.port.gids.iter().find(|slot| of_vrf(slot) && !slot.is_link_local());
         NO_IP_ADDRESS
             .at(severity, audit.side, summary)
             .all_evidence(target.port.gids.iter().take(4).map(describe))
+            .all_evidence(
+                on_vrf.map(|slot| format!("{}, a VRF, from which no packet leaves", describe(slot))),
+            )
             .fix(add_address(audit, target.port))
     })
 }
@@ -113,7 +131,7 @@ pub(super) fn foreign_gids(audit: &Audit, target: DevicePort) -> Option<Finding>
     let listed = snapshot.interfaces_withheld
         || snapshot.interfaces.iter().any(|interface| !interface.addresses.is_empty());
     let unnamed = target.port.gids.iter().all(|slot| slot.netdev.is_none());
-    let foreign = (listed || unnamed) && target.port.gids.iter().all(|slot| slot.prefix_len.is_none());
+    let foreign = (listed || unnamed) && best.is_foreign();
     (foreign && device.in_sysfs && device.verbs == Some(VerbsAccess::Opens)).then(|| {
         let summary = format!(
             "the GIDs of {target} on {} belong to another network namespace, so librdmacm cannot use them, \

@@ -6,6 +6,7 @@
 
 mod access;
 mod adapter;
+mod arp;
 mod bond;
 mod defaults;
 mod egress;
@@ -15,11 +16,13 @@ mod health;
 mod kernel;
 mod link;
 mod network;
+mod partitions;
 mod process;
 mod roce_switch;
+mod routes;
 mod virtual_function;
 
-pub use egress::{Egress, egress_to};
+pub use egress::{Egress, KernelRoutes, egress_sources, egress_to};
 pub use gids::preferred;
 
 use super::kinds::*;
@@ -37,8 +40,15 @@ const MOST_PORTS: usize = 512;
 type PortRule = fn(&Audit, DevicePort) -> Option<Finding>;
 
 /// Applied to each working port.
-const PORT_RULES: &[PortRule] =
-    &[gids::foreign_gids, gids::only_link_local, network::arp, bond::weak_member, process::cgroup_quota];
+const PORT_RULES: &[PortRule] = &[
+    gids::foreign_gids,
+    gids::only_link_local,
+    routes::emptied_table,
+    arp::shared_subnet,
+    partitions::limited_at_index_0,
+    bond::weak_member,
+    process::cgroup_quota,
+];
 
 /// Applied to each working port of a real adapter. A software device's speed is that of the CPU.
 const ADAPTER_RULES: &[PortRule] = &[

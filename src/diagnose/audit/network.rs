@@ -1,10 +1,9 @@
-//! Audit rules for the network interfaces under the ports: ARP, MTU and flow control.
+//! Audit rules for the network interfaces under the ports: MTU and flow control.
 
-use super::{Audit, DevicePort, list};
+use super::{Audit, DevicePort};
 use crate::diagnose::kinds::*;
 use crate::diagnose::wording;
-use crate::host::net::{is_link_local, same_subnet};
-use crate::host::snapshot::Interface;
+use crate::host::snapshot::{Interface, ROCE_HEADERS};
 use crate::model::Finding;
 use rdmakit_verbs::Mtu;
 
@@ -13,53 +12,35 @@ pub(super) fn members<'a>(audit: &Audit<'a>, interface: &'a Interface) -> Vec<&'
     names.filter_map(|name| audit.snapshot.interface(name)).collect()
 }
 
-/// By default Linux answers ARP for any of its addresses on every interface, so a peer may learn the wrong
-/// port.
-pub(super) fn arp(audit: &Audit, target: DevicePort) -> Option<Finding> {
-    let own = audit.snapshot.interface_of(target.port)?;
-    let &(ip, len) =
-        own.addresses.iter().find(|(ip, len)| ip.is_ipv4() && *len < 32 && !is_link_local(*ip))?;
-    let answers_in_its_place = |other: &&Interface| {
-        // An interface with GIDs on this port leads to the same adapter. One with another master is in
-        // another VRF.
-        other.answers_any_arp == Some(true)
-            && (other.physical || other.bond.is_some())
-            && other.name != own.name
-            && other.master == own.master
-            && other.carrier != Some(false)
-            && other.addresses.iter().any(|(theirs, _)| same_subnet(ip, *theirs, len))
-            && !target.port.gids.iter().any(|slot| slot.netdev.as_ref() == Some(&other.name))
-    };
-    let mut names: Vec<_> =
-        audit.snapshot.interfaces.iter().filter(answers_in_its_place).map(|other| &other.name).collect();
-    names.first()?;
-    names.push(&own.name);
-    names.sort();
-    let summary = format!(
-        "{} on {} share a subnet and answer ARP for one another, so RDMA packets can reach the wrong port",
-        list(names),
-        audit.host
-    );
-    let finding = SAME_SUBNET_ARP
-        .warning(audit.side, summary)
-        .evidence(format!("{} has {ip}/{len}; arp_ignore and arp_filter are 0", own.name))
-        .fix(
-            "give each its own subnet; or `sysctl -w net.ipv4.conf.all.arp_ignore=1 \
-             net.ipv4.conf.all.arp_announce=2`, with a routing rule for each source address",
-        );
-    Some(finding)
-}
-
+/// Verbs take a port's MTU from its own interface, and librdmacm from the one with the address, such as a
+/// VLAN.
 pub(super) fn mtu(audit: &Audit, target: DevicePort) -> Option<Finding> {
-    let interface_mtu = audit.snapshot.interface_of(target.port).and_then(|interface| interface.mtu);
-    let (active, most) = (target.port.active_mtu?, target.port.max_mtu.unwrap_or(Mtu::B4096));
-    let netdev = target.port.netdev.as_ref().filter(|_| target.is_roce() && active < most)?;
-    let summary =
-        format!("RoCE packets of {target} on {} carry {active} bytes, and could carry {most}", audit.host);
+    let (snapshot, port) = (audit.snapshot, target.port);
+    let (active, most) = (port.active_mtu.filter(|_| target.is_roce())?, port.max_mtu.unwrap_or(Mtu::B4096));
+    let addressed = super::preferred(port).and_then(|slot| snapshot.interface(slot.netdev.as_ref()?));
+    let parent = |upper: &&Interface| snapshot.interface(upper.parent.as_ref()?);
+    let mut small: Vec<_> = std::iter::successors(addressed, parent).take(8).collect();
+    small.retain(|interface| interface.mtu.is_some_and(|mtu| mtu < most.bytes() + ROCE_HEADERS));
+    small.reverse();
+    let mut names: Vec<_> = small.iter().map(|interface| &interface.name).collect();
+    let what = if active < most {
+        names.splice(..0, port.netdev.as_ref().filter(|own| !names.contains(own)));
+        format!("carry {active} bytes")
+    } else {
+        "are smaller when librdmacm connects".into()
+    };
+    names.first()?;
     let finding = MTU_SMALL
-        .note(audit.side, summary)
-        .all_evidence(interface_mtu.map(|mtu| format!("{netdev} has MTU {mtu}")))
-        .fix(wording::raise_mtu(netdev, most, "every peer"));
+        .note(
+            audit.side,
+            format!("RoCE packets of {target} on {} {what}, and could carry {most}", audit.host),
+        )
+        .all_evidence(
+            names
+                .iter()
+                .filter_map(|name| Some(format!("{name} has MTU {}", snapshot.interface(name)?.mtu?))),
+        )
+        .fix(wording::raise_mtu(&names, most, "every peer"));
     Some(finding)
 }
 

@@ -4,7 +4,7 @@
 use super::choice::{self, flags_for};
 use super::kinds::*;
 use super::traffic::Traffic;
-use super::wording::interface_mtu;
+use super::wording::{add_route, interface_mtu};
 use crate::host::DeviceKind;
 use crate::host::net::{is_link_local, same_subnet};
 use crate::model::{Fault, Finding, Host, Pair, ProbeOutcome, ProbeResult, Severity, Side};
@@ -221,6 +221,8 @@ impl DeadPathEvidence<'_> {
     fn missing_address(&self) -> Option<Finding> {
         let any_arrived = self.small.result.any(|fate| fate.arrived);
         let lacking = self.path().ends.any(|end| end.port.lacks_address());
+        // Two hosts may be joined by addresses in 169.254/16 on purpose.
+        let lacking = lacking && self.path().ends.any(|end| end.gid.gid.ip().is_ipv6());
         (lacking && !any_arrived).then(|| self.no_routable_address().all_evidence(self.alternative()))
     }
 
@@ -254,6 +256,10 @@ impl DeadPathEvidence<'_> {
             let why = match (gid.gid_type, path.ends.any(|end| is_link_local(end.gid.gid.ip()))) {
                 (GidType::RoceV1, _) => "is RoCE v1, which crosses no router",
                 (_, true) => "is link-local, which crosses no router",
+                // Any other GID could have worked, so the reason why it did not connect comes first.
+                _ if self.small.unconnected().is_some() || self.host_without_route().is_some() => {
+                    return None;
+                }
                 _ => "is on a network where RoCE does not reach the peer",
             };
             GID_WRONG_KIND.error(side, format!("the GID that was asked for {why}"))
@@ -270,21 +276,53 @@ impl DeadPathEvidence<'_> {
         match local.port.link_layer {
             LinkLayer::Infiniband => local.port.sm_lid == remote.port.sm_lid,
             _ => {
-                self.views.local.routes.get(&to) == Some(&from)
+                // A port with a table of its own is a routed rail, even if that table has lost its routes.
+                let routes = &self.views.local.routes;
+                routes.leaves_from(&local.gid, to)
+                    || routes.own_table(&local.gid).is_some_and(|_| self.is_same_rail())
                     || !is_link_local(to)
                         && local.gid.prefix_len.is_some_and(|len| same_subnet(from, to, len))
             }
         }
     }
 
+    fn is_same_rail(&self) -> bool {
+        let Pair { local, remote } = &self.path().ends;
+        local.port.device == remote.port.device
+    }
+
+    /// Whether `host` has a route to the peer. The soft device is not tied to its interface, so any route
+    /// serves it. Where only an unbound socket's routes are known, those decide.
+    fn has_route(&self, host: Host) -> bool {
+        let (end, peer) = (&self.path().ends[host], self.path().ends[host.other()].gid.gid.ip());
+        let routes = &self.views[host].routes;
+        match routes.answer(&end.gid, peer) {
+            Some(Some(_)) => true,
+            Some(None) if end.port.kind != DeviceKind::Soft => false,
+            _ => routes.unbound.contains_key(&peer) || is_link_local(peer),
+        }
+    }
+
+    /// A host whose probe did not arrive, and whose kernel says that its GID has no route to the peer.
+    fn host_without_route(&self) -> Option<Host> {
+        let ends = &self.path().ends;
+        let asked =
+            |host: Host| self.views[host].routes.answer(&ends[host].gid, ends[host.other()].gid.gid.ip());
+        [Host::Local, Host::Remote]
+            .into_iter()
+            .find(|&host| !self.small.result[host].arrived && asked(host).is_some() && !self.has_route(host))
+    }
+
     fn unconnected(&self) -> Option<Finding> {
         let (host, errno, fault) = self.small.unconnected()?;
         let (end, peer) = (&self.path().ends[host], self.path().ends[host.other()].gid.gid.ip());
         let (name, interface) = (&end.host, end.interface());
-        let routed = self.views[host].routes.contains_key(&peer) || is_link_local(peer);
         let finding = match errno {
             libc::ENETUNREACH => self.no_route(host),
-            libc::ETIMEDOUT | libc::EHOSTUNREACH if !routed => self.no_route(host),
+            libc::ETIMEDOUT | libc::EHOSTUNREACH if !self.has_route(host) => self.no_route(host),
+            libc::ETIMEDOUT | libc::EHOSTUNREACH if self.host_without_route().is_some() => {
+                self.no_route(host.other())
+            }
             libc::ETIMEDOUT | libc::EHOSTUNREACH => NEIGHBOUR_UNRESOLVED
                 .error(
                     Side::Path,
@@ -294,8 +332,9 @@ impl DeadPathEvidence<'_> {
                     ),
                 )
                 .fix(format!(
-                    "on {name}, see `ip route get {peer} oif {interface}` and `ip neigh show dev \
-                     {interface}`; then compare the two switch ports' VLANs"
+                    "on {name}, see `ip route get {peer} from {} oif {interface}` and `ip neigh show dev \
+                     {interface}`; then compare the two switch ports' VLANs",
+                    end.gid.gid.ip()
                 )),
             libc::ENODATA => super::run::fault(self.path(), host, &Fault::GidGone),
             _ => super::run::fault(self.path(), host, fault),
@@ -316,9 +355,19 @@ impl DeadPathEvidence<'_> {
                 .error(side, "the GID that was asked for is link-local, and does not reach the peer")
                 .fix("leave the GID index out");
         }
+        let (name, source, routes) = (&end.host, end.gid.gid.ip(), &self.views[host].routes);
+        let table = routes.own_table(&end.gid);
+        let looked_up = match routes.answer(&end.gid, peer) {
+            None => Some(format!(
+                "{name} did not tell this GID's own routes; `ip route get {peer} from {source} oif \
+                 {interface} fibmatch` there does"
+            )),
+            Some(_) => table.map(|table| format!("{name} routes from {source} by {table}")),
+        };
         ROUTE_MISSING
-            .error(host, format!("{} has no route to {peer} that leaves by {interface}", end.host))
-            .fix(format!("on {}: `ip route add {peer} via GATEWAY dev {interface}`", end.host))
+            .error(host, format!("{name} has no route to {peer} that leaves by {interface}"))
+            .all_evidence(looked_up)
+            .fix(format!("on {name}: {}", add_route(peer, interface, table)))
     }
 
     fn alternative(&self) -> Option<String> {
@@ -335,11 +384,13 @@ impl DeadPathEvidence<'_> {
         // link. The soft device connects without that.
         let neighbours = !path.ends.local.port.kind.eq(&DeviceKind::Soft)
             && path.ends.local.gid.prefix_len.is_some_and(|len| same_subnet(ips.local, ips.remote, len));
-        let unrouted = |&host: &Host| !self.views[host].routes.contains_key(&ips[host.other()]);
+        let unrouted = |&host: &Host| !self.has_route(host) || is_link_local(ips[host.other()]);
         let finding = if result.local.arrived && result.remote.arrived {
             return self.transient_fault();
         } else if path.ends.local.port.link_layer == LinkLayer::Infiniband {
             self.blocked_on_infiniband()
+        } else if let Some(host) = self.host_without_route() {
+            self.no_route(host)
         } else if tcp_passes || neighbours || result.any(|fate| fate.arrived) {
             self.filtered().all_evidence(tcp_passes.then(|| "TCP passes between the same addresses".into()))
         } else if let Some(host) = [Host::Local, Host::Remote].into_iter().find(unrouted) {

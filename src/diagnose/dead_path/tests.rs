@@ -78,8 +78,8 @@ fn routed_hosts() -> Pair<HostView> {
         local: view("node1", "192.168.0.1", vec![roce("mlx5_0", 1, &["10.1.0.1"])]),
         remote: view("node2", "192.168.0.2", vec![roce("mlx5_0", 2, &["10.2.0.2"])]),
     };
-    views.local.routes.insert(ip("10.2.0.2"), ip("10.1.0.1"));
-    views.remote.routes.insert(ip("10.1.0.1"), ip("10.2.0.2"));
+    views.local.routes.unbound.insert(ip("10.2.0.2"), ip("10.1.0.1"));
+    views.remote.routes.unbound.insert(ip("10.1.0.1"), ip("10.2.0.2"));
     views
 }
 
@@ -283,4 +283,25 @@ fn an_address_that_an_open_server_withholds_is_no_fault_of_the_network() {
     };
     assert_eq!(first_id(routed_hosts()), "server-limit");
     assert_eq!(first_id(two_roce_hosts()), "data-path-filtered", "a keyed client would take the same path");
+}
+
+#[test]
+fn a_rail_whose_table_is_empty_is_no_wrong_choice() {
+    for (host, name) in [(Host::Local, "node1"), (Host::Remote, "node2")] {
+        let mut views = policy_routed_hosts();
+        let flushed = if host == Host::Local { &mut views.local } else { &mut views.remote };
+        flushed.routes.by_gid[1].to.values_mut().for_each(|route| *route = None);
+        views.local.pick =
+            crate::path::PortFilter { device: Some(Name::new("mlx5_1")), port: None, gid_index: Some(3) };
+        views.remote.pick.device = Some(Name::new("mlx5_1"));
+        let on_rail_0 = |path: &Path, _, _| !path.ends.any(|end| end.port.device.as_str() == "mlx5_1");
+        for errno in [None, Some(libc::ETIMEDOUT)] {
+            let finding = diagnose(&views, 0, errno, on_rail_0);
+            assert_says(
+                finding,
+                "route-missing",
+                &[&format!("on {name}: `ip route add"), "bond0 table 101`"],
+            );
+        }
+    }
 }

@@ -38,7 +38,7 @@ kinds! {
     CONTAINER_NO_ROCE_NETDEV = "container-no-roce-netdev", Broken;
     /// An address is reached through no RDMA port, or a port lacks the IP address that librdmacm needs.
     CM_ADDRESS_NOT_RDMA = "cm-address-not-rdma", Broken;
-    /// Interfaces share a subnet and answer ARP for one another.
+    /// Interfaces share a subnet, and a peer that asks by ARP learns the wrong one's MAC address, or none.
     SAME_SUBNET_ARP = "same-subnet-arp", Broken;
     /// The locked-memory limit of this process is too small.
     MEMLOCK_LIMIT = "memlock-limit", Broken;

@@ -25,7 +25,7 @@ kinds! {
     CM_CONNECT_FAILED = "cm-connect-failed", Broken;
     /// No packet passes between the ports, and nothing shows that a wire joins them.
     RAILS_NOT_CONNECTED = "rails-not-connected", Broken;
-    /// No route to the peer leaves by the RDMA interface.
+    /// No route to the peer leaves by the RDMA interface, or the routing table of a port's address is empty.
     ROUTE_MISSING = "route-missing", Broken;
     /// The peer or its gateway does not answer ARP or neighbour discovery.
     NEIGHBOUR_UNRESOLVED = "neighbour-unresolved", Broken;

@@ -4,6 +4,7 @@
 pub(super) mod dcb;
 pub(super) mod devlink;
 pub(super) mod rdma;
+pub(super) mod route;
 
 use netlink_packet_core::{
     DefaultMessage, Emitable, NLM_F_MULTIPART, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload, NlasIterator,

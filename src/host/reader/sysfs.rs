@@ -7,6 +7,7 @@ use crate::host::timeout::{DEVICE_TIMEOUT, run_all};
 use crate::host::tree::Node;
 use crate::host::{Device, DeviceKind, GidSlot, NodeAccess, Port, Uverbs, process};
 use crate::name::Name;
+use rdmakit_verbs::ranking::FULL_MEMBER;
 use rdmakit_verbs::{Gid, GidType, LinkLayer, PortState};
 use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
@@ -154,7 +155,16 @@ pub(super) fn add_gids(root: &Node, device: &mut Device) {
     for port in &mut device.ports {
         let (gids, is_whole) = gid_table(&ports.at(port.number.to_string()), port.is_infiniband());
         port.set_gids(gids, is_whole || port.no_gid_slots);
+        if port.is_infiniband() {
+            port.pkeys = pkey_table(&ports.at(port.number.to_string()));
+        }
     }
+}
+
+/// The slots in use. The bits that name the partition are 0 in an empty slot.
+fn pkey_table(port: &Node) -> Vec<(u16, u16)> {
+    let slot = |index: u16| Some((index, port.at(format!("pkeys/{index}")).hex::<u16>()?));
+    (0..256).map_while(slot).filter(|(_, pkey)| pkey & !FULL_MEMBER != 0).collect()
 }
 
 /// The slots in use, and whether every slot could be read.

@@ -96,6 +96,10 @@ fn query_port(device: &Device, context: &Context, number: u8, addresses: &[net::
         // Verbs name no interface for an iWARP port. VLANs share its MAC address, and have longer names.
         slot.netdev = own.iter().map(|own| &own.interface).min_by_key(|name| name.as_str().len()).cloned();
     }
+    // A GID of another network namespace has that namespace's interface index, which may equal one of ours.
+    for slot in gids.iter_mut().filter(|slot| !device.iwarp && slot.is_foreign() && !slot.is_link_local()) {
+        (slot.netdev, slot.vlan) = (None, false);
+    }
     port.set_gids(gids, true);
 
     // On InfiniBand, only sysfs has the advertised rate, and an older libibverbs takes XDR for NDR.
@@ -107,10 +111,12 @@ fn query_port(device: &Device, context: &Context, number: u8, addresses: &[net::
     super::rate::correct(&Node::this_machine(), &device.name, &mut port);
 
     let pkeys = if infiniband { context.pkey_table(number)? } else { Vec::new() };
+    port.pkeys = pkeys.iter().map(|entry| (entry.index, entry.pkey)).collect();
+    let partitions = own.iter().filter_map(|address| Some((address.ip, net::pkey(&address.interface)?)));
     port.opened = Some(OpenedDetails {
         transport: device_attr.transport,
         global_route_required: attr.global_route_required,
-        pkeys: pkeys.iter().map(|entry| (entry.index, entry.pkey)).collect(),
+        partitions: partitions.collect(),
         addresses: own.iter().map(|address| address.ip).collect(),
         limits: Limits {
             queue_depth: device_attr.max_queue_depth,

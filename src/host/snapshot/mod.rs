@@ -5,9 +5,11 @@ mod file;
 mod library;
 mod model;
 mod network;
+mod policy;
 mod system;
 
 pub use model::*;
+pub use network::ROCE_HEADERS;
 
 use super::netlink::devlink;
 use super::reader::{self, Depth};
@@ -58,6 +60,7 @@ impl Snapshot {
         if live {
             snapshot.add_devlink();
         }
+        policy::add(&mut snapshot, root);
         snapshot.note_unread()
     }
 

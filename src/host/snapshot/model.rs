@@ -6,6 +6,7 @@
 
 use crate::host::bounded::{FEW, MOST_DEVICES, MOST_INTERFACES, at_most};
 use crate::host::priorities::{DscpMap, likely_class};
+use crate::host::routing::OwnTable;
 use crate::host::{Device, Function, Port};
 use crate::name::Name;
 use serde::{Deserialize, Serialize};
@@ -125,6 +126,19 @@ pub struct Interface {
     pub addresses: Vec<(IpAddr, u8)>,
     /// Whether the interface answers ARP for other interfaces' addresses too.
     pub answers_any_arp: Option<bool>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub arp: Option<ArpSettings>,
+    /// Whether what the host sends from this interface's address to its subnet leaves by this interface.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replies_by_itself: Option<bool>,
+    /// The routing tables that rules or a VRF give the addresses of an RDMA port's interface.
+    #[serde(default, deserialize_with = "at_most::<FEW, _, _>", skip_serializing_if = "Vec::is_empty")]
+    pub tables: Vec<OwnTable>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_vrf: bool,
+    /// The interface that this VLAN, macvlan or IPoIB partition is made from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Name>,
     /// A bit for each priority that has priority flow control.
     pub pfc: Option<u8>,
     #[serde(default, skip_serializing_if = "DscpMap::is_empty")]
@@ -146,6 +160,15 @@ pub struct Bond {
     /// The members on which the switch has not answered LACP.
     #[serde(deserialize_with = "at_most::<16, _, _>", skip_serializing_if = "Vec::is_empty")]
     pub unanswered: Vec<Name>,
+}
+
+/// The values of these sysctls that hold for an interface.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ArpSettings {
+    pub arp_ignore: u8,
+    pub arp_filter: u8,
+    pub arp_announce: u8,
+    pub rp_filter: u8,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -176,12 +199,17 @@ impl Snapshot {
         likely_class(members.reduce(|a, b| a & b)?)
     }
 
+    pub fn vrf_of(&self, member: &Interface) -> Option<&Interface> {
+        self.interface(member.master.as_ref()?).filter(|master| master.is_vrf)
+    }
+
     /// The port's own interface. On InfiniBand, also those of its IPoIB partitions and the bond above it.
     pub fn interfaces_of<'a>(&'a self, port: &'a Port) -> impl Iterator<Item = &'a Interface> {
         let own = self.interface_of(port);
         self.interfaces.iter().filter(move |other| {
             let Some(own) = own else { return false };
-            let is_partition = other.name.as_str().starts_with(&format!("{}.", own.name));
+            let is_partition = other.parent.as_ref() == Some(&own.name)
+                || other.name.as_str().starts_with(&format!("{}.", own.name));
             other.name == own.name
                 || !port.is_ethernet() && (is_partition || own.master.as_ref() == Some(&other.name))
         })

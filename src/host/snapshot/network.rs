@@ -1,6 +1,6 @@
 //! Reads network interfaces and routes for a snapshot, and derives from them what sysfs omits about a port.
 
-use super::{Bond, Interface, Route, Snapshot};
+use super::{Bond, Interface, Route, Snapshot, policy};
 use crate::host::bounded::{FEW, MOST_INTERFACES};
 use crate::host::net::{self, same_subnet};
 use crate::host::netlink::dcb;
@@ -13,7 +13,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 /// The bytes of an interface's MTU that the kernel reserves for RoCE's longest headers.
-const ROCE_HEADERS: u32 = 96;
+pub const ROCE_HEADERS: u32 = 96;
 
 pub(super) fn add(snapshot: &mut Snapshot, root: &Node) {
     let ports = || snapshot.devices.iter().flat_map(|device| &device.ports);
@@ -77,13 +77,7 @@ fn interface(root: &Node, node: &Node, addresses: &[net::Address]) -> Interface 
     let name = Name::new(node.name());
     let (physical, bonding) = (node.at("device").exists(), node.at("bonding"));
     let bond = bonding.exists().then(|| bond(root, &bonding));
-    // For arp_ignore and arp_filter, the kernel takes the larger of the interface's value and that of `all`.
-    let setting = |key| {
-        ["all", node.name()]
-            .map(|scope| root.at("proc/sys/net/ipv4/conf").at(scope).at(key).number::<u8>())
-            .into_iter()
-            .max()?
-    };
+    let arp = policy::arp_settings(root, node.name());
     let operating =
         node.at("operstate").first_line().filter(|state| state != "unknown").map(|state| state == "up");
     let own = addresses.iter().filter(|address| address.interface == name);
@@ -97,8 +91,13 @@ fn interface(root: &Node, node: &Node, addresses: &[net::Address]) -> Interface 
         master: node.at("master").link_name().map(Name::from),
         bond,
         addresses: own.map(|address| (address.ip, address.prefix_len)).take(FEW).collect(),
-        answers_any_arp: setting("arp_ignore")
-            .map(|ignore| ignore == 0 && setting("arp_filter").unwrap_or(0) == 0),
+        // 3 only leaves out addresses of host scope, and 4 to 7 mean nothing.
+        answers_any_arp: arp.map(|arp| !matches!(arp.arp_ignore, 1 | 2 | 8) && arp.arp_filter == 0),
+        arp,
+        replies_by_itself: None,
+        tables: Vec::new(),
+        is_vrf: policy::is_vrf(node),
+        parent: parent(node),
         pfc: priorities.as_ref().map(|known| known.pfc),
         dscp_map: priorities.map(|known| known.dscp_map).unwrap_or_default(),
         ecn: ecn(&node.at("ecn")),
@@ -132,6 +131,17 @@ fn bond(root: &Node, bonding: &Node) -> Bond {
         unanswered: members.iter().filter(is_unanswered).cloned().collect(),
         members,
     }
+}
+
+/// An IPoIB partition names its parent in a file. A VLAN or a macvlan has one link, to a lower interface of
+/// which it is not the master.
+fn parent(node: &Node) -> Option<Name> {
+    let is_parent = |link: &Node| {
+        link.name().starts_with("lower_") && link.at("master").link_name().as_deref() != Some(node.name())
+    };
+    let linked =
+        || Some(Name::new(node.children().into_iter().find(is_parent)?.name().strip_prefix("lower_")?));
+    node.at("parent").first_line().map(Name::from).or_else(linked)
 }
 
 /// A bit for each priority that has ECN. Only NVIDIA's own driver shows this outside debugfs.

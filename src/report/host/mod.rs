@@ -21,7 +21,9 @@ impl Report {
     pub fn devices(&mut self, snapshot: &Snapshot) {
         self.run.host = Some(HostRecord::new(snapshot));
         if !snapshot.devices.is_empty() {
-            self.show(|| table::sections([table::ports(snapshot), table::gids(snapshot)]));
+            self.show(|| {
+                table::sections([table::ports(snapshot), table::gids(snapshot), table::pkeys(snapshot)])
+            });
         }
     }
 

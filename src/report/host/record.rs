@@ -3,12 +3,12 @@
 use crate::diagnose::audit::{Egress, preferred};
 use crate::host::snapshot::Snapshot;
 use crate::host::{Device, DeviceKind, GidSlot, Port};
-use crate::model::host_record::{DeviceRecord, GidRecord, HostRecord, PortRecord};
+use crate::model::host_record::{DeviceRecord, GidRecord, HostRecord, PkeyRecord, PortRecord};
 use crate::model::run::{EndRecord, Fields, PathRecord};
 use rdmakit_verbs::{LinkLayer, PortState};
 
 /// The local end of the path to an address.
-pub(super) fn path(&Egress { device, port, gid, netdev, assumed }: &Egress) -> PathRecord {
+pub(super) fn path(&Egress { device, port, gid, netdev, assumed, ref route, .. }: &Egress) -> PathRecord {
     let local = EndRecord {
         device: Some(device.name.clone()),
         port: Some(port.number),
@@ -17,7 +17,14 @@ pub(super) fn path(&Egress { device, port, gid, netdev, assumed }: &Egress) -> P
         netdev: Some(netdev.cloned()),
         ..EndRecord::default()
     };
-    PathRecord { local: Some(local), assumed: Some(assumed), ..PathRecord::default() }
+    PathRecord {
+        local: Some(local),
+        assumed: Some(assumed),
+        table: route.as_ref().map(|route| route.table.id),
+        vrf: route.as_ref().and_then(|route| route.table.vrf.clone()),
+        gateway: route.as_ref().and_then(|route| route.gateway),
+        ..PathRecord::default()
+    }
 }
 
 impl HostRecord {
@@ -93,6 +100,7 @@ impl PortRecord {
             netdev: port.netdev.clone(),
             gid_index: chosen.map(|slot| slot.index),
             gids: gids.iter().map(gid).collect(),
+            pkeys: port.pkeys.iter().map(|&(index, pkey)| PkeyRecord { index, pkey }).collect(),
             errors: port.errors.clone(),
             lossless_tclass: None,
             unknown: Fields::new(),

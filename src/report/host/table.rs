@@ -7,6 +7,7 @@ use crate::host::{Device, DriverFamily, Port};
 use crate::report::escape;
 use crate::report::terminal::BOLD;
 use crate::{path, units};
+use rdmakit_verbs::ranking::FULL_MEMBER;
 use rdmakit_verbs::{GidType, LinkLayer, PortState};
 use std::fmt::Display;
 use std::net::IpAddr;
@@ -144,6 +145,20 @@ pub(in crate::report) fn gids(snapshot: &Snapshot) -> String {
     table(["port", "index", "GID", "type", "netdev", ""], rows)
 }
 
+pub(in crate::report) fn pkeys(snapshot: &Snapshot) -> String {
+    let rows = each_port(snapshot).flat_map(|(name, port)| {
+        port.pkeys.iter().map(move |&(index, pkey)| {
+            let member = if pkey & FULL_MEMBER == 0 { "limited" } else { "full" };
+            [name.clone(), index.to_string(), format!("{pkey:#06x}"), member.into()]
+        })
+    });
+    table(["port", "index", "P_Key", "member"], rows)
+}
+
+fn next_hop(gateway: Option<IpAddr>) -> String {
+    gateway.map_or("no gateway".into(), |gateway| format!("via {gateway}"))
+}
+
 fn fact(label: &str, text: &str) -> String {
     format!("{BOLD}{label:<10}{BOLD:#}{}\n", escape(text))
 }
@@ -200,6 +215,16 @@ pub(in crate::report) fn settings(snapshot: &Snapshot) -> String {
     let members = under.iter().flat_map(|interface| &interface.bond).flat_map(|bond| &bond.members);
     under.extend(members.filter_map(|name| snapshot.interface(name)).collect::<Vec<_>>());
     lines.extend(under.into_iter().filter_map(interface));
+    for interface in &snapshot.interfaces {
+        lines.extend(interface.tables.iter().map(|own| {
+            let first = own.routes.first().map_or("no route".into(), |route| next_hop(route.gateway));
+            fact("route", &format!("{} ({}): {}, {first}", interface.name, own.address, own.table))
+        }));
+    }
+    lines.extend(each_port(snapshot).filter(|(_, port)| !port.pkeys.is_empty()).map(|(name, port)| {
+        let pkeys = join(port.pkeys.iter().map(|(index, pkey)| format!("{pkey:#06x} at index {index}")));
+        fact("P_Keys", &format!("{name}: {pkeys}"))
+    }));
     lines.extend(each_port(snapshot).filter(|(_, port)| !port.errors.is_empty()).map(|(name, port)| {
         let counts = join(port.errors.iter().map(|(name, count)| format!("{name} {count}")));
         fact("counters", &format!("{name}, since their last reset: {counts}"))
@@ -210,7 +235,7 @@ pub(in crate::report) fn settings(snapshot: &Snapshot) -> String {
 
 pub(in crate::report) fn egress(
     address: IpAddr,
-    &Egress { device, port, gid, netdev, assumed }: &Egress,
+    &Egress { device, port, gid, netdev, assumed, ref route, needs_source }: &Egress,
 ) -> String {
     let through = cell(netdev.map(|netdev| format!("{netdev}, ")));
     let (name, number, index) = (&device.name, port.number, gid.index);
@@ -221,8 +246,14 @@ pub(in crate::report) fn egress(
     [
         fact("to", &address.to_string()),
         fact("from", &egress),
+        cell(
+            route
+                .as_ref()
+                .map(|route| fact("route", &format!("{}, {}", route.table, next_hop(route.gateway)))),
+        ),
         fact("options", &format!("-d {name} -i {number}{index}")),
         cell(caveat),
+        cell(needs_source.then(|| fact("librdmacm", "takes this route only if given the source address"))),
     ]
     .concat()
 }
