@@ -229,6 +229,7 @@ impl TestOptions {
                 report.path(&job.path);
                 report.add(job.remarks.clone());
                 measure(&mut job, &mut report);
+                report.add(job.unread_counters.filter(|_| report.says_broken()));
             }
             Err(findings) => report.add(findings),
         }

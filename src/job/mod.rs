@@ -41,6 +41,9 @@ pub struct Job {
     pub path: Path,
     /// What is worth saying about the path before anything has been measured.
     pub remarks: Findings,
+    /// The note about unread counters, if the review found no slow figure to give it with. A figure may yet
+    /// miss a threshold of the user's.
+    pub unread_counters: Option<Finding>,
     /// The failure of the probe that was sent while choosing the path. The first measurement reports it.
     probe_failure: Option<RunError>,
     baseline: Pair<Sample>,
@@ -134,7 +137,8 @@ impl Job {
         }
         findings.extend(traffic.member_flap());
         findings.extend(traffic.pcie_errors());
-        findings.extend(slowness.and_then(|_| traffic.unread()));
+        self.unread_counters = traffic.unread();
+        findings.extend(self.unread_counters.take_if(|_| slowness.is_some()));
         let timed_here = |judged: &JudgedMeasurement| {
             judged.measurement.latency.is_some() && judged.measurement.plan.initiates(Role::Client)
         };

@@ -67,6 +67,7 @@ pub(super) fn connect_and_choose(spec: &JobSpec) -> Result<Job, Findings> {
         views,
         path,
         remarks,
+        unread_counters: None,
         probe_failure,
         baseline,
         packets: 0,

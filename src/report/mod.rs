@@ -147,6 +147,13 @@ impl Report {
         }));
     }
 
+    /// Whether an error so far says that RDMA is broken or too slow.
+    pub fn says_broken(&self) -> bool {
+        self.findings
+            .iter()
+            .any(|found| found.severity == Severity::Error && found.kind.outcome == Outcome::Broken)
+    }
+
     /// Gives the verdict and writes the files. The gravest findings come first, and those of one severity
     /// stay in the order in which they were added, which is root cause first.
     pub fn finish(self) -> ExitCode {

@@ -73,3 +73,13 @@ fn tune_credits_queue_pairs_when_one_cannot_fill_the_link() {
     }
     panic!("queue pairs were never credited: {seen:#?}");
 }
+
+#[test]
+fn a_missed_threshold_says_that_the_adapter_gave_no_counters() {
+    let _machine = together();
+    // Messages this small are not judged against the ceiling, so only the threshold can fail them.
+    let bw = |words| between(&link(92.0), &link(92.0), &format!("bw --json -s 512 -n 200 {words}"));
+    let report = bw("--min-gbps 1000").reports(1, Some("below-min-gbps"));
+    assert!(has_finding(&report, "counters-unread"), "{report}");
+    assert!(!has_finding(&bw("--min-gbps 1e-9").json(), "counters-unread"));
+}
