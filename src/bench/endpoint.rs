@@ -257,8 +257,8 @@ impl Endpoint {
         for (qp_index, (qp, &(remote_qp, remote_psn))) in self.qps.iter_mut().zip(&peer.qps).enumerate() {
             let mut route = GlobalRoute::new(self.adapter.at.gid_index, peer.gid);
             route.traffic_class = params.traffic_class;
-            // Bonds and equal-cost routes hash on the label. The index spreads the queue pairs, and the
-            // random PSN keeps runs from always taking the same path.
+            // Bonds and equal-cost routes hash on the label. The random PSN keeps runs from always taking
+            // the same path. Only an older client leaves the label of several queue pairs open.
             route.flow_label =
                 params.flow_label.unwrap_or((self.first_psns[0].get() & 0x3_ffff) + 1 + qp_index as u32);
             self.flow_labels.extend(params.global.then_some(route.flow_label));

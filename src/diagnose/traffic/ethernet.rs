@@ -163,7 +163,9 @@ impl Traffic<'_> {
     fn pausing_that_explains(&self, from: Host, judged: &JudgedMeasurement) -> Option<f64> {
         let directions = if judged.measurement.plan.direction == Direction::Both { 2.0 } else { 1.0 };
         // A healthy lossless fabric pauses a port that is faster than the path's ceiling.
-        let port_gbps = PAYLOAD * self.path.ends[from].port.data_gbps?;
+        let port = &self.path.ends[from].port;
+        let port_gbps =
+            PAYLOAD * if judged.measurement.plan.qps > 1 { port.full_gbps() } else { port.data_gbps }?;
         let unpaused = (judged.ceiling_gbps? / directions / port_gbps).min(1.0);
         Some(1.0 - unpaused + unpaused * (1.0 - judged.share()?) * EXPLAINS)
     }
