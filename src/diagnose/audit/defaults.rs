@@ -1,5 +1,5 @@
-//! Audit rules for working ports that mislead other programs, which take every device, one GID index for all
-//! of them, or P_Key index 0. A host does not show what its programs are told, so these are only notes.
+//! Audit rules for working ports that mislead other programs, which take every device, or one GID index for
+//! all of them. A host does not show what its programs are told, so these are only notes.
 
 use super::gids::preferred;
 use super::{Audit, list};
