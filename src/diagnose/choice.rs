@@ -7,7 +7,7 @@ use crate::host::net::{is_link_local, same_subnet};
 use crate::host::{DeviceKind, GidSlot};
 use crate::model::{Finding, Host, Pair, Severity, Side, Subject};
 use crate::name::Name;
-use crate::path::{Ceiling, End, HostView, NoPath, Path};
+use crate::path::{Ceiling, End, HostView, NoPath, Path, Routes};
 use crate::units::figure;
 use rdmakit_verbs::ranking::pkeys_match;
 use rdmakit_verbs::{GidType, LinkLayer, PortState, Transport};
@@ -272,20 +272,22 @@ pub fn remarks(path: &Path, unforced: &Path) -> Vec<Finding> {
 /// Warns of a path that should have worked, among those that `failed` a probe before `chosen` passed. Nothing
 /// says that InfiniBand ports or different subnets are connected. Nor need every address of the chosen ports
 /// carry RDMA, which is often kept to one VLAN.
-pub fn passed_over(failed: &[Path], chosen: &Path) -> Option<Finding> {
+pub fn passed_over(failed: &[Path], chosen: &Path, routes: &Routes) -> Option<Finding> {
     let should_pass = |path: &&Path| {
         let Pair { local, remote } = path.ends.map(|end| end.gid.gid.ip());
         let one_subnet = path.ends.local.gid.prefix_len.is_some_and(|len| same_subnet(local, remote, len));
+        let routed_rail = path.ends.local.port.device == path.ends.remote.port.device
+            && routes.own_table(&path.ends.local.gid).is_some();
         path.ends.local.port.is_roce()
             && !is_link_local(local)
-            && one_subnet
+            && (one_subnet || routed_rail)
             && path.rate_gbps() <= chosen.rate_gbps()
     };
     let ports = |path: &Path| path.ends.each().map(|(_, end)| end.port.to_string());
     let path = failed.iter().filter(|path| ports(path) != ports(chosen)).find(should_pass)?;
     let finding = OTHER_PATH_FAILED.warning(
         Side::Path,
-        "a probe failed between two other ports that share a subnet, so the test took the next pair",
+        "a probe failed between two ports that share a subnet or a rail, so the test took the next pair",
     );
     Some(finding.evidence(path.to_string()).fix(format!("find the cause with {}", flags_for(path))))
 }
@@ -491,9 +493,19 @@ mod tests {
             crate::path::fixtures::best(&views)
         };
         let chosen = rail("mlx5_1", "10.0.0.2");
-        let finding = |device, address| passed_over(&[rail(device, address)], &chosen);
+        let finding = |device, address| passed_over(&[rail(device, address)], &chosen, &Routes::default());
         assert_eq!(finding("mlx5_0", "10.0.0.3").unwrap().kind.id, "other-path-failed");
         assert!(finding("mlx5_0", "10.9.0.3").is_none() && finding("mlx5_1", "10.0.0.3").is_none());
+    }
+
+    #[test]
+    fn a_routed_rail_that_has_lost_its_routes_is_tried_first_and_not_passed_over_in_silence() {
+        let mut views = crate::path::fixtures::policy_routed_hosts();
+        views.local.pick.device = Some(Name::new("mlx5_1"));
+        views.remote.routes.by_gid[1].to.values_mut().for_each(|route| *route = None);
+        let paths = crate::path::candidates(&views).unwrap().paths;
+        let finding = passed_over(&paths[..1], &paths[1], &views.local.routes).unwrap();
+        assert!(finding.fix.contains("--remote-device mlx5_1"), "{}", finding.fix);
     }
 
     #[test]

@@ -44,7 +44,7 @@ pub(super) fn connect_and_choose(spec: &JobSpec) -> Result<Job, Findings> {
     let (chosen, probe_failure) = first_that_works(&mut session, &found)?;
     let mut path = found.paths[chosen].clone();
     let faster = diagnose::choice::faster_path(&found.paths, chosen).filter(|_| probe_failure.is_none());
-    let passed_over = diagnose::choice::passed_over(&found.paths[..chosen], &path);
+    let passed_over = diagnose::choice::passed_over(&found.paths[..chosen], &path, &views.local.routes);
     if let Some(obstacle) = diagnose::cm::obstacle(&path) {
         return Err(vec![obstacle]);
     }

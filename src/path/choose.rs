@@ -235,7 +235,10 @@ fn rank(views: &Pair<HostView>, pair: &Pair<Choice<'_>>) -> Rank {
     let detours = count(&|from| {
         let (routes, to) = (&views[from].routes, ips[from.other()]);
         let assumed = from == Host::Remote && by_source && routes.answer(slots[from], to).is_none();
-        !assumed && !routes.leaves_from(slots[from], to)
+        // A rail whose table has lost its routes keeps its rank, so that it is probed and its failure is
+        // seen.
+        let own_rail = ports.local.device == ports.remote.device && routes.own_table(slots[from]).is_some();
+        !assumed && !own_rail && !routes.leaves_from(slots[from], to)
     });
     let one_subnet = match roce {
         true => slots.local.prefix_len.is_some_and(|len| same_subnet(ips.local, ips.remote, len)),
