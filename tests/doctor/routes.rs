@@ -36,7 +36,8 @@ fn rails() -> Option<Tree> {
     }
     let why = "`unshare -rnm`, veth interfaces or routing rules do not work here";
     assert!(std::env::var_os("RDMAKIT_NO_SKIP").is_none(), "{why}");
-    writeln!(std::io::stderr(), "SKIPPED: {why}").unwrap();
+    // Unlike `eprintln!`, this is not captured by the test runner.
+    std::io::stderr().write_all(format!("SKIPPED: {why}\n").as_bytes()).unwrap();
     None
 }
 
