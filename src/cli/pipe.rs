@@ -78,6 +78,7 @@ impl Pipe {
             key: server.key,
             caps: None,
             max_clients: 16,
+            free: crate::host::resources::free(),
             pick: self.test.local.filter(),
             sink: Some(Arc::clone(&sink)),
         };

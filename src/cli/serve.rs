@@ -80,13 +80,15 @@ impl Serve {
         let (_boost, lines) = (self.governor.apply()?, Log::start()?);
         let (address, port, key) = (server.address.ip(), server.address.port(), server.new_key());
         let json = serde_json::json!({ "schema": SCHEMA, "address": address, "port": port, "key": key });
-        print(&if self.json { format!("{json}\n") } else { server.announcement("check") });
         host::process::raise_descriptor_limit();
+        let free = host::resources::free();
+        print(&if self.json { format!("{json}\n") } else { server.announcement("check") });
         let caps = Some(Caps { memory: self.max_memory, qps: self.max_qps, time: self.max_time });
         let config = Config {
             key: server.key,
             caps,
             max_clients: self.max_clients.into(),
+            free,
             pick: self.local.filter(),
             sink: None,
         };

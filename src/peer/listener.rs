@@ -42,6 +42,8 @@ pub struct Config {
     pub key: Option<Key>,
     pub caps: Option<Caps>,
     pub max_clients: usize,
+    /// What the process's limits leave, which may hold fewer clients than that.
+    pub free: Resources,
     pub pick: PortFilter,
     /// Set by `pipe --listen`: the server takes one stream into this sink, and runs no tests.
     pub sink: Option<Arc<Sink>>,
@@ -131,7 +133,7 @@ pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + 
     let server = Arc::new(Server {
         key: config.key,
         policy,
-        capacity: Capacity::new(config.max_clients, crate::host::resources::free()),
+        capacity: Capacity::new(config.max_clients, config.free),
         clients: AtomicUsize::new(0),
         waiting: AtomicUsize::new(0),
         in_handshake: Mutex::default(),
