@@ -151,7 +151,7 @@ fn a_key_in_the_wrong_place_is_never_shown() {
             "rdmakit report KEY",
             "rdmakit ib_write_bw -s KEY",
             "rdmakit mesh --ssh --json --hosts a,KEY",
-            "echo a KEY >hosts; rdmakit mesh --ssh --json --hostfile hosts",
+            "echo a1 KEY >hosts; rdmakit mesh --ssh --json --hostfile hosts",
             "echo RDMAKIT_KEY=KEY >hosts; rdmakit mesh --ssh --json --hostfile hosts",
             r#"echo '{"schema": 1, "verdict": "fail", "target": "KEY"}' | rdmakit report - --html page.html"#,
         ] {
