@@ -158,7 +158,8 @@ impl Qp {
     /// # Safety
     /// The run's chain is alive. Its requests passed `Work::check` for this queue pair, and their
     /// memory stays registered until the queue pair is destroyed.
-    #[inline(always)]
+    // Not inlined, so that its loop is optimised as this crate is, whatever the caller's settings.
+    #[inline(never)]
     pub(crate) unsafe fn post(&mut self, run: Run, each: usize) -> Result<()> {
         // SAFETY: the caller vouches for the run, and each part is cut off from the rest for its call.
         unsafe {
