@@ -172,7 +172,8 @@ impl Runner for QpRunner {
             }
             (Mode::Bandwidth, Some(checks)) => {
                 let mut periodic = PeriodicChecks::new(plan, endpoint, control, true);
-                let mut verifier = Verifier::new(plan, checks, outgoing, goal);
+                let fence = endpoint.adapter.kind == DeviceKind::Adapter;
+                let mut verifier = Verifier::new(plan, checks, outgoing, goal, fence);
                 stream::send((plan, limit), &mut verifier, endpoint, receiver.as_mut(), &mut periodic)
             }
             (Mode::Bandwidth, None) => send((plan, limit), outgoing, endpoint, receiver.as_mut(), control),

@@ -91,14 +91,23 @@ pub(super) struct Verifier<'a> {
     queues: Vec<QpProgress>,
     depth: u64,
     reads_back: bool,
+    /// Whether reads are fenced. Software devices place data in order, and kernel Soft-RoCE stalls for good
+    /// when it has to send a fenced read again.
+    fence: bool,
     completed: u64,
 }
 
 impl<'a> Verifier<'a> {
-    pub(super) fn new(plan: &Plan, checks: PayloadChecks, outgoing: &'a mut Outgoing, goal: u64) -> Self {
+    pub(super) fn new(
+        plan: &Plan,
+        checks: PayloadChecks,
+        outgoing: &'a mut Outgoing,
+        goal: u64,
+        fence: bool,
+    ) -> Self {
         let queues = vec![QpProgress { goal, ..QpProgress::default() }; plan.qps as usize];
         let (depth, reads_back) = (plan.depth.into(), plan.reads_back());
-        Self { checks, outgoing, queues, depth, reads_back, completed: 0 }
+        Self { checks, outgoing, queues, depth, reads_back, fence, completed: 0 }
     }
 
     /// The slot that a write is read back into. Of the `2 * depth` slots, the one `depth` further on is free.
@@ -114,7 +123,8 @@ impl<'a> Verifier<'a> {
             let buffer = &self.outgoing.buffer;
             let source = self.outgoing.target.offset(buffer.layout.offset(qp_index, message) as u64);
             let read = SendRequest::read(buffer.slot(qp_index, self.read_back_slot(message))?, source);
-            qp.post_send(&read.fenced().signalled(WrId::send(qp_index, message | READ_BACK)))?;
+            let read = if self.fence { read.fenced() } else { read };
+            qp.post_send(&read.signalled(WrId::send(qp_index, message | READ_BACK)))?;
             self.queues[qp_index].reading = true;
         }
         Ok(())
