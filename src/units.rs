@@ -57,6 +57,11 @@ pub fn bytes(count: u64) -> String {
     unit.map_or_else(|| format!("{count} B"), |(shift, unit)| format!("{} {unit}", count >> shift))
 }
 
+/// A count with its noun, such as `1 rail` or `8 rails`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// A figure with at least three significant digits, so that a slow link does not read as 0.0.
 pub fn figure(value: f64) -> String {
     let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 9.0) } else { 0.0 };

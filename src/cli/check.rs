@@ -1,7 +1,8 @@
 //! `rdmakit check`: a ping, then the bandwidth of writes, reads and sends, judged against the path's ceiling.
 
 use super::options::{TestOptions, positive};
-use super::{Usage, ping, series};
+use super::rails::Rails;
+use super::{Usage, device_list, ping, series};
 use crate::bench::Settings;
 use crate::diagnose;
 use crate::diagnose::kinds::BOND_SINGLE_FLOW;
@@ -18,8 +19,9 @@ const SIZE: u32 = 64 << 10;
 const STEADY: Duration = Duration::from_millis(400);
 const LONGEST: Duration = Duration::from_millis(1200);
 
-/// Test the whole way to a host: choose the path, ping, measure, judge and explain
+/// Test every rail to a host: ping, measure, judge and explain
 #[derive(Args)]
+#[command(mut_arg("device", device_list::take_several))]
 #[command(after_help = "\
 Examples:
   rdmakit check                              both ends on this machine
@@ -33,12 +35,14 @@ pub struct Check {
     #[arg(long, value_name = "US", value_parser = positive, help_heading = "Test")]
     max_latency_us: Option<f64>,
     #[command(flatten)]
+    rails: Rails,
+    #[command(flatten)]
     test: TestOptions,
 }
 
 impl Check {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
-        self.test.run("check", |job, report| {
+        self.rails.run(&self.test, "check", &|job, report| {
             let Some(ping) = ping::step(job, report, &ping::default_settings(), self.max_latency_us) else {
                 return;
             };

@@ -21,6 +21,7 @@ use std::time::Duration;
 
 /// Test every pair of a fleet, under Slurm, MPI or ssh, and name the culprits
 #[derive(Args)]
+#[command(mut_arg("device", super::device_list::take_several))]
 #[command(group(ArgGroup::new("list").requires("ssh")), after_help = "\
 Examples:
   rdmakit mesh --hosts 'node[01-64]' --ssh --copy    nothing to install or start on the hosts
@@ -198,7 +199,11 @@ impl Mesh {
 
     fn coordinate(&self, mut report: Report, launch: Launch) -> ExitCode {
         let plan = MeshPlan {
-            rails: RailFilter { pick: self.local.filter(), subnets: self.rail.clone() },
+            rails: RailFilter {
+                pick: self.local.filter(),
+                devices: self.local.several(),
+                subnets: self.rail.clone(),
+            },
             load: Load {
                 size: self.size,
                 time: self.duration,

@@ -4,6 +4,7 @@
 mod bw;
 mod check;
 mod completions;
+mod device_list;
 mod devices;
 mod doctor;
 #[cfg(test)]
@@ -19,6 +20,7 @@ mod options;
 mod output_options;
 mod ping;
 mod pipe;
+mod rails;
 mod report;
 mod series;
 mod serve;

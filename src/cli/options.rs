@@ -2,9 +2,10 @@
 //! into a running job.
 
 use super::Usage;
+use super::device_list::{self, DeviceList};
 use super::output_options::OutputOptions;
 use crate::host::output::FileArgument;
-use crate::job::{Job, JobSpec};
+use crate::job::{Findings, Hosts, Job, JobSpec, RailOptions};
 use crate::model::{MAX_SIZE, Pair, Target};
 use crate::name::Name;
 use crate::path::PortFilter;
@@ -33,18 +34,12 @@ pub fn mtu(text: &str) -> Result<Mtu, String> {
     Mtu::try_from(u32::try_from(units::parse_bytes(text)?).unwrap_or(0)).map_err(|error| error.to_string())
 }
 
-fn device(text: &str) -> Result<Name, String> {
-    Some(Name::new(text))
-        .filter(|name| name.as_str() == text)
-        .ok_or_else(|| "expected one device's name, such as mlx5_0".into())
-}
-
 #[derive(Args)]
 #[command(next_help_heading = "Path (chosen from the route to the peer unless given)")]
 pub struct LocalPort {
-    /// This host's RDMA device, or `soft` for the built-in one
-    #[arg(short, long, alias = "ib-dev", value_parser = device)]
-    device: Option<Name>,
+    /// This host's RDMA device or its interface, or `soft` for the built-in one
+    #[arg(short, long, alias = "ib-dev", value_parser = device_list::one)]
+    device: Option<DeviceList>,
     /// The device's port
     #[arg(short, long, value_name = "N", value_parser = value_parser!(u8).range(1..))]
     ib_port: Option<u8>,
@@ -54,8 +49,15 @@ pub struct LocalPort {
 }
 
 impl LocalPort {
+    /// The filter has no device if `-d` names [`several`](Self::several).
     pub fn filter(&self) -> PortFilter {
-        PortFilter { device: self.device.clone(), port: self.ib_port, gid_index: self.gid_index }
+        let device = self.device.as_ref().filter(|list| list.0.len() == 1).map(|list| list.0[0].clone());
+        PortFilter { device, port: self.ib_port, gid_index: self.gid_index }
+    }
+
+    /// The devices, if `-d` names more than one. It can only where [`device_list::take_several`] allows.
+    pub fn several(&self) -> Vec<Name> {
+        self.device.clone().map(|list| list.0).filter(|names| names.len() > 1).unwrap_or_default()
     }
 }
 
@@ -107,8 +109,8 @@ pub struct TestOptions {
 
     #[command(flatten)]
     pub local: LocalPort,
-    /// The peer's device
-    #[arg(long, value_name = "DEVICE", value_parser = device)]
+    /// The peer's device or its interface [default: the counterpart of this host's]
+    #[arg(long, value_name = "DEVICE", value_parser = device_list::one_name)]
     remote_device: Option<Name>,
     /// The peer's GID index
     #[arg(long, value_name = "N")]
@@ -188,7 +190,7 @@ impl TestOptions {
             switches.iter().filter(|(set, _)| *set).map(|(_, word)| *word).collect(),
             option("-p", self.port.map(|port| port.to_string())),
             option("--key-file", key_file),
-            option("-d", self.local.device.as_ref().map(Name::to_string)),
+            option("-d", self.local.filter().device.as_ref().map(Name::to_string)),
             number("-i", self.local.ib_port),
             number("-x", self.local.gid_index),
             option("--remote-device", self.remote_device.as_ref().map(Name::to_string)),
@@ -200,39 +202,69 @@ impl TestOptions {
         .concat()
     }
 
-    /// Reaches the peer and chooses the path, lets `measure` fill the report, and gives the verdict.
-    pub fn run(
-        &self,
-        command: &'static str,
-        measure: impl FnOnce(&mut Job, &mut Report),
-    ) -> Result<ExitCode, Usage> {
+    pub fn spec(&self) -> Result<JobSpec, Usage> {
+        let devices = self.local.several();
+        if !devices.is_empty() && self.remote_device.is_some() {
+            return Err(Usage("--remote-device goes with one device in -d, and not with several".into()));
+        }
         let remote =
             PortFilter { device: self.remote_device.clone(), port: None, gid_index: self.remote_gid_index };
         let picks = Pair { local: self.local.filter(), remote };
-        let spec = JobSpec {
+        Ok(JobSpec {
             peer: self.peer()?,
             picks,
+            rails: RailOptions { devices, all: false },
             mtu: self.mtu,
             traffic_class: self.tclass,
             service_level: self.sl,
             flow_label: self.flow_label,
             cm: self.rdma_cm,
-        };
+        })
+    }
+
+    /// Reaches the peer and chooses one path, lets `measure` fill the report, and gives the verdict.
+    pub fn run(
+        &self,
+        command: &'static str,
+        measure: impl FnOnce(&mut Job, &mut Report),
+    ) -> Result<ExitCode, Usage> {
+        let spec = self.spec()?;
+        self.with_report(command, |report| {
+            let mut job = Hosts::connect(&spec).and_then(Hosts::one_path);
+            on_path(job.as_mut().map_err(std::mem::take), report, measure);
+        })
+    }
+
+    /// Starts the report, lets `test` fill it, and gives the verdict.
+    pub fn with_report(
+        &self,
+        command: &'static str,
+        test: impl FnOnce(&mut Report),
+    ) -> Result<ExitCode, Usage> {
         if self.host.is_none() {
             self.output.files.refuse_host_as_file()?;
         }
         let mut report = self.output.report(command, self.credentials.file().as_slice(), None)?;
         let _boost = self.governor.apply()?;
         report.target(self.host.as_ref());
-        match Job::start(&spec) {
-            Ok(mut job) => {
-                report.path(&job.path);
-                report.add(job.remarks.clone());
-                measure(&mut job, &mut report);
-                report.add(job.unread_counters.filter(|_| report.says_broken()));
-            }
-            Err(findings) => report.add(findings),
-        }
+        test(&mut report);
         Ok(report.finish())
+    }
+}
+
+/// Reports a job's path and lets `measure` test it, or reports why there is no job.
+pub fn on_path(
+    job: Result<&mut Job, Findings>,
+    report: &mut Report,
+    measure: impl FnOnce(&mut Job, &mut Report),
+) {
+    match job {
+        Ok(job) => {
+            report.path(&job.path);
+            report.add(job.remarks.clone());
+            measure(job, report);
+            report.add(job.unread_counters.take().filter(|_| report.says_broken()));
+        }
+        Err(findings) => report.add(findings),
     }
 }

@@ -1,7 +1,8 @@
 //! `rdmakit ping`: makes verified round trips. `check` starts with the same step.
 
 use super::options::{TestOptions, message_size, positive};
-use super::{Usage, series};
+use super::rails::Rails;
+use super::{Usage, device_list, series};
 use crate::bench::Settings;
 use crate::diagnose::speed::{self, JudgedMeasurement};
 use crate::job::Job;
@@ -14,8 +15,9 @@ use std::time::Duration;
 /// A message this small is inline and one packet on any device, so it shows whether anything works at all.
 const SIZE: u32 = 32;
 
-/// Make RDMA round trips, with every payload verified
+/// Make RDMA round trips on every rail, with every payload verified
 #[derive(Args)]
+#[command(mut_arg("device", device_list::take_several))]
 #[command(after_help = "\
 Examples:
   rdmakit ping node2 --ssh
@@ -32,6 +34,8 @@ pub struct Ping {
     /// Fail if the median is above this many microseconds
     #[arg(long, value_name = "US", value_parser = positive, help_heading = "Test")]
     max_latency_us: Option<f64>,
+    #[command(flatten)]
+    rails: Rails,
     #[command(flatten)]
     test: TestOptions,
 }
@@ -62,7 +66,7 @@ impl Ping {
             ..default_settings()
         };
         settings.check().map_err(Usage)?;
-        self.test.run("ping", |job, report| {
+        self.rails.run(&self.test, "ping", &|job, report| {
             if let Some(judged) = step(job, report, &settings, self.max_latency_us) {
                 report.add(judged.measurement.partial.then(series::stopped_early));
                 report.add(job.review(&[judged], false));

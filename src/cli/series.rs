@@ -125,13 +125,13 @@ impl Series {
 
 /// Makes one run, and shows its progress. It fails if it is stopped before any message completes.
 pub fn measure(job: &mut Job, settings: &Settings) -> Result<JudgedMeasurement, Findings> {
-    let judged = if interrupt::requested() {
-        None
-    } else {
+    let judged = job.in_turn(settings, |job, settings| {
         let &Settings { mode, op, size, qps, limit, .. } = settings;
-        Some(Progress { mode, op, size, qps, limit }.show_during(|count| job.measure(settings, count))?)
-    };
+        let progress = Progress { rail: job.name_among_rails(), mode, op, size, qps, limit };
+        (!interrupt::requested()).then(|| progress.show_during(|count| job.measure(settings, count)))
+    });
     judged
+        .transpose()?
         .filter(|judged| judged.measurement.span.messages > 0)
         .ok_or_else(|| vec![diagnose::connect::interrupted()])
 }

@@ -11,6 +11,7 @@ pub mod dead_path;
 pub mod kinds;
 pub mod lossless;
 pub mod pcie;
+pub mod rails;
 pub mod remedy;
 pub mod run;
 pub mod speed;

@@ -23,6 +23,7 @@ pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) 
     let spec = JobSpec {
         peer: PeerSpec::Relayed(stream),
         picks: Pair { local, remote },
+        rails: Default::default(),
         mtu: load.mtu,
         traffic_class: load.traffic_class,
         service_level: load.service_level,

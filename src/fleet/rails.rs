@@ -3,11 +3,12 @@
 use super::Member;
 use crate::host::DeviceKind;
 use crate::host::inventory::{SOFT, UsablePort};
-use crate::host::net::{is_link_local, same_subnet};
+use crate::host::net::same_subnet;
 use crate::model::hostlist::natural;
 use crate::name::Name;
 use crate::path::PortFilter;
-use rdmakit_verbs::{GidType, LinkLayer, PortState};
+use crate::path::rails::pick;
+use rdmakit_verbs::GidType;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
@@ -18,6 +19,8 @@ const MOST_RAILS: usize = 255;
 #[derive(Default)]
 pub struct RailFilter {
     pub pick: PortFilter,
+    /// The devices or interfaces, if the user has named several.
+    pub devices: Vec<Name>,
     /// A rail for each of these networks, as an address and a prefix length.
     pub subnets: Vec<(IpAddr, u8)>,
 }
@@ -27,10 +30,18 @@ impl RailFilter {
         self.pick.device.as_ref().is_some_and(|device| device.as_str() == SOFT)
     }
 
+    fn named(&self) -> impl Iterator<Item = &Name> {
+        self.pick.device.iter().chain(&self.devices)
+    }
+
     /// A management device leads to no other host, so it is allowed only if it is named.
     pub(super) fn allows(&self, port: &UsablePort) -> bool {
-        self.pick.device.as_ref().map_or(!port.management, |device| *device == port.device)
-            && self.pick.port.is_none_or(|number| number == port.number)
+        let mut named = self.named().peekable();
+        let is_allowed = match named.peek() {
+            Some(_) => named.any(|name| *name == port.device || port.has_interface(name)),
+            None => !port.management,
+        };
+        is_allowed && self.pick.port.is_none_or(|number| number == port.number)
     }
 }
 
@@ -57,31 +68,13 @@ pub(super) fn ports(member: &Member) -> &[UsablePort] {
     member.host_ports.as_ref().map_or(&[], |host_ports| &host_ports.ports)
 }
 
-/// Whether a port has an address that is not link-local, which shows that somebody means to use it.
-pub(super) fn has_address(port: &UsablePort) -> bool {
-    let of_gids =
-        port.gids.iter().filter(|_| port.link_layer == LinkLayer::Ethernet).map(|slot| slot.gid.ip());
-    of_gids.chain(port.addresses.iter().copied()).any(|ip| !is_link_local(ip))
-}
-
-/// A member's active ports, by name. RoCE ports without an address are left out, unless all are such.
+/// A member's ports that are in use and that `filter` allows, by name.
 pub(super) fn in_use<'a>(member: &'a Member, filter: &RailFilter) -> Vec<&'a UsablePort> {
-    let mut active: Vec<_> =
-        ports(member).iter().filter(|port| port.state == PortState::Active && filter.allows(port)).collect();
-    let addressed = |port: &&UsablePort| port.link_layer != LinkLayer::Ethernet || has_address(port);
-    let has_ipv4 = |port: &&UsablePort| port.gids.iter().any(|slot| slot.gid.ip().is_ipv4());
-    if active.iter().any(addressed) {
-        active.retain(addressed);
-    } else if active.iter().any(has_ipv4) {
-        // Two hosts may be joined by addresses in 169.254/16 alone.
-        active.retain(has_ipv4);
+    let allowed = ports(member).iter().filter(|port| filter.allows(port));
+    match filter.devices[..] {
+        [] => crate::path::rails::in_use(allowed),
+        _ => allowed.flat_map(|port| crate::path::rails::in_use([port])).collect(),
     }
-    active.sort_by_cached_key(|port| natural(&port.to_string()));
-    active
-}
-
-fn pick(port: &UsablePort, gid_index: Option<u8>) -> PortFilter {
-    PortFilter { device: Some(port.device.clone()), port: Some(port.number), gid_index }
 }
 
 pub(super) fn find(members: &[Member], filter: &RailFilter) -> Vec<Rail> {
@@ -89,7 +82,16 @@ pub(super) fn find(members: &[Member], filter: &RailFilter) -> Vec<Rail> {
         [] => by_name(members, filter),
         subnets => subnets.iter().map(|&subnet| by_subnet(members, filter, subnet)).collect(),
     };
-    // With no port in use, a test of the user's picks lets the diagnosis say why.
+    // Where a named device is on no rail, or no port is in use, a test of it lets the diagnosis say why.
+    for name in filter.devices.iter().filter(|_| filter.subnets.is_empty()) {
+        let named = PortFilter { device: Some(name.clone()), ..filter.pick.clone() };
+        let is_on_rail = |(member, pick): (&Member, &Option<PortFilter>)| {
+            pick.as_ref().is_some_and(|pick| pick.device == named.clone().on(ports(member)).device)
+        };
+        if !found.iter().any(|(_, picks)| members.iter().zip(picks).any(is_on_rail)) {
+            found.push((name.to_string(), vec![Some(named); members.len()]));
+        }
+    }
     if found.is_empty() {
         found.push((
             filter.pick.device.as_ref().map_or("any".into(), Name::to_string),

@@ -147,7 +147,7 @@ pub(super) fn untested_ports(
             match (port.state, port.link_layer) {
                 (PortState::Active | PortState::Unknown, _) => {}
                 (PortState::Init, LinkLayer::Infiniband) => unmanaged.add(port.to_string(), index),
-                _ if rails::has_address(port) => down.add(port.to_string(), index),
+                _ if crate::path::rails::has_address(port) => down.add(port.to_string(), index),
                 _ => {}
             }
         }

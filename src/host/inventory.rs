@@ -43,7 +43,8 @@ pub struct UsablePort {
     /// What many queue pairs can get together, if a bond or the driver says.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub total_gbps: Option<f64>,
-    /// A higher rate that the driver or an interface claims, which counts once a figure disproves the others.
+    /// A higher rate that the driver or an interface claims, which counts once a figure disproves the
+    /// others.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub highest_gbps: Option<f64>,
     pub active_mtu: Mtu,
@@ -69,11 +70,21 @@ pub struct UsablePort {
     pub management: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub firmware: Option<String>,
+    /// The port's interfaces that its GIDs do not name: IPoIB's, or that of a port without GIDs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub interfaces: Vec<Name>,
+    /// For a virtual function, the device of its physical one, if this host shows that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub physical_function: Option<Name>,
 }
 
 impl UsablePort {
-    fn of(device: &Device, port: &Port, virtual_machine: bool) -> Option<Self> {
+    fn of(device: &Device, port: &Port, all: &[Device], virtual_machine: bool) -> Option<Self> {
         let opened = port.opened.clone()?;
+        let parent = device.function.as_ref().and_then(|function| function.parent.as_ref());
+        let is_parent = |other: &&Device| other.function.as_ref().is_some_and(|f| Some(&f.address) == parent);
+        let mut interfaces: BTreeSet<_> = opened.interfaces.into_iter().chain(port.netdev.clone()).collect();
+        interfaces.retain(|name| port.gids.iter().all(|slot| slot.netdev.as_ref() != Some(name)));
         Some(Self {
             device: device.name.clone(),
             number: port.number,
@@ -99,7 +110,13 @@ impl UsablePort {
             pcie_cause: device.function.as_ref().map_or(PcieCause::Unknown, Function::pcie_cause),
             management: device.management,
             firmware: device.firmware.clone(),
+            interfaces: interfaces.into_iter().collect(),
+            physical_function: all.iter().find(is_parent).map(|parent| parent.name.clone()),
         })
+    }
+
+    pub fn has_interface(&self, name: &Name) -> bool {
+        self.interfaces.contains(name) || self.gids.iter().any(|slot| slot.netdev.as_ref() == Some(name))
     }
 
     /// The port's interface, as its first GID names it. That is the base interface, and not a VLAN on it.
@@ -199,8 +216,9 @@ impl Inventory {
     fn of(devices: &[Device], virtual_machine: bool) -> Self {
         let (mut ports, mut obstacles) = (Vec::new(), Vec::new());
         for device in devices {
-            ports
-                .extend(device.ports.iter().filter_map(|port| UsablePort::of(device, port, virtual_machine)));
+            ports.extend(
+                device.ports.iter().filter_map(|port| UsablePort::of(device, port, devices, virtual_machine)),
+            );
             if device.timed_out {
                 obstacles.push(format!("{}: no answer in {} s", device.name, DEVICE_TIMEOUT.as_secs()));
             } else if let Some(VerbsAccess::Fails { error, .. }) = &device.verbs {

@@ -63,6 +63,7 @@ pub(super) struct OpenedDetails {
     pub(super) global_route_required: bool,
     pub(super) partitions: Vec<(IpAddr, u16)>,
     pub(super) addresses: Vec<IpAddr>,
+    pub(super) interfaces: Vec<Name>,
     pub(super) limits: Limits,
 }
 

@@ -1,4 +1,4 @@
-//! How many more file descriptors and threads this process may have.
+//! How many more file descriptors and threads this process may have, and how many cores.
 
 use super::process::status_in;
 use super::tree::Node;
@@ -33,6 +33,11 @@ pub fn free() -> Resources {
         Some(group.at("pids.max").number::<u64>()?.saturating_sub(group.at("pids.current").number()?))
     });
     Resources { descriptors: left(Resource::RLIMIT_NOFILE, open), threads: of_groups.fold(of_user, u64::min) }
+}
+
+/// How many threads can run at once, within the process's affinity and its cgroup's quota.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, Into::into)
 }
 
 fn threads_of_this_user() -> u64 {

@@ -80,7 +80,8 @@ impl Job {
     fn audits(&self) -> &Findings {
         self.audits.get_or_init(|| {
             // A failure to get the snapshots is left for the test itself to report.
-            let Ok(snapshots) = self.session.snapshots() else { return Vec::new() };
+            let snapshots = self.group.snapshots.get_or_init(|| self.session.snapshots().ok());
+            let Some(snapshots) = snapshots else { return Vec::new() };
             let hosts =
                 if self.path.is_one_port() { &[Host::Local][..] } else { &[Host::Local, Host::Remote] };
             let audit = |&host: &Host| {

@@ -5,8 +5,10 @@ mod bandwidth;
 mod evidence;
 mod fleet;
 mod path_choice;
+mod rails;
 
 pub use bandwidth::BandwidthTest;
+pub use rails::{Hosts, RailOptions};
 
 use crate::bench::Settings;
 use crate::diagnose;
@@ -14,16 +16,19 @@ use crate::diagnose::speed::{self, JudgedMeasurement};
 use crate::host::counters::Sample;
 use crate::host::{clock, tree::Node};
 use crate::model::{Features, Finding, Host, Pair, ProcessLimit, Role, Severity, Side};
+use crate::path::rails::Rail;
 use crate::path::{HostView, Path, PortFilter};
 use crate::peer::{ClientSession, PeerSpec, RunError};
 use rdmakit_verbs::Mtu;
 use std::cell::OnceCell;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 /// The peer to test with, and the user's options for the path.
 pub struct JobSpec {
     pub peer: PeerSpec,
     pub picks: Pair<PortFilter>,
+    pub rails: RailOptions,
     pub mtu: Option<Mtu>,
     pub traffic_class: u8,
     pub service_level: u8,
@@ -39,6 +44,9 @@ pub struct Job {
     session: ClientSession,
     views: Pair<HostView>,
     pub path: Path,
+    /// The rail that the path is on, unless its ports are not each other's counterparts.
+    pub rail: Option<Rail>,
+    group: Arc<rails::Group>,
     /// What is worth saying about the path before anything has been measured.
     pub remarks: Findings,
     /// The note about unread counters, if the review found no slow figure to give it with. A figure may yet
@@ -56,8 +64,12 @@ pub struct Job {
 }
 
 impl Job {
+    /// Tests the best path that `spec`'s picks allow. [`Hosts`] is for tests that go by rails.
     pub fn start(spec: &JobSpec) -> Result<Self, Findings> {
-        path_choice::connect_and_choose(spec)
+        let path_choice::Survey { mut session, views, fallback } = path_choice::connect(spec)?;
+        let mut job = path_choice::choose(spec, &mut session, views, None, false)?(session);
+        job.remarks.splice(..0, fallback);
+        Ok(job)
     }
 
     /// Runs one measurement, or diagnoses why it failed. `progress` follows the number of messages completed.

@@ -10,8 +10,9 @@ use crate::diagnose::kinds::{
 use crate::host::inventory::{Inventory, SOFT};
 use crate::host::snapshot::Snapshot;
 use crate::host::tree::Node;
-use crate::model::{ConnectError, Finding, Pair, Severity, Side};
+use crate::model::{ConnectError, Finding, Host, Pair, Severity, Side};
 use crate::name::Name;
+use crate::path::rails::{self, Rail};
 use crate::path::{self, Candidates, HostView, NoPath, Path, PortFilter};
 use crate::peer::{ClientSession, LocalSources, PeerSpec, RunError};
 use std::io::ErrorKind;
@@ -21,27 +22,52 @@ const MOST_TRIED: usize = 16;
 /// The size of a probe that holds only its nonce, and so passes under any MTU.
 pub(super) const SMALL_PROBE: u32 = 16;
 
-pub(super) fn connect_and_choose(spec: &JobSpec) -> Result<Job, Findings> {
-    let (local, picks, fallback) = local_inventory(spec);
+/// A session with the peer, and what both hosts have.
+pub(super) struct Survey {
+    pub(super) session: ClientSession,
+    pub(super) views: Pair<HostView>,
+    /// The warning that soft stands in unasked.
+    pub(super) fallback: Option<Finding>,
+}
+
+pub(super) fn connect(spec: &JobSpec) -> Result<Survey, Findings> {
+    let (local, mut picks, fallback) = local_inventory(spec);
+    picks.local = picks.local.on(&local.ports);
     let sources = LocalSources {
         gids: local.sources(|port, slot| picks.local.allows(port, slot)),
         named: picks.local != PortFilter::default(),
     };
-    let mut session =
+    let session =
         ClientSession::open(&spec.peer, &sources).map_err(|error| unreached(&error, &picks.local))?;
-    let views = session.survey(local, picks).map_err(|error| match error {
+    let mut views = session.survey(local, picks).map_err(|error| match error {
         RunError::Control(error) => vec![diagnose::connect::lost(&error)],
         RunError::Fault(host, fault) => {
             vec![SERVER_LIMIT.error(host, fault.to_string()).fix("look at the server's output")]
         }
     })?;
+    views.remote.pick = views.remote.pick.on(&views.remote.inventory.ports);
+    Ok(Survey { session, views, fallback })
+}
+
+/// Chooses and opens a path, on `rail` if one is given, and returns what makes a job of it and the session.
+/// The picks in `asked` are those that a failure may be blamed on. With `probe`, even the only possible path
+/// is probed.
+pub(super) fn choose(
+    spec: &JobSpec,
+    session: &mut ClientSession,
+    asked: Pair<HostView>,
+    rail: Option<&Rail>,
+    probe: bool,
+) -> Result<impl FnOnce(ClientSession) -> Job + use<>, Findings> {
+    let views = rail.map_or_else(|| asked.clone(), |rail| on_rail(&asked, rail));
+    let is_choice = rail.is_none() || asked.any(|view| view.pick.device.is_some());
     let class = (spec.traffic_class, spec.service_level);
     let unforced = candidates(&without_gid_picks(&views), class).ok().map(|mut found| found.paths.remove(0));
     let found = if spec.cm { path::candidates_through_cm(&views) } else { path::candidates(&views) };
-    let found = found.map_err(|why| no_path(&mut session, &why, &views, unforced.as_ref()))?;
+    let found = found.map_err(|why| no_path(session, &why, &views, unforced.as_ref(), is_choice))?;
     let found = in_class(found, class);
     let unforced = unforced.filter(|_| !found.paths[0].is_iwarp());
-    let (chosen, probe_failure) = first_that_works(&mut session, &found)?;
+    let (chosen, probe_failure) = first_that_works(session, &found, probe)?;
     let mut path = found.paths[chosen].clone();
     let faster = diagnose::choice::faster_path(&found.paths, chosen).filter(|_| probe_failure.is_none());
     let passed_over = diagnose::choice::passed_over(&found.paths[..chosen], &path, &views.local.routes);
@@ -54,18 +80,25 @@ pub(super) fn connect_and_choose(spec: &JobSpec) -> Result<Job, Findings> {
         Some(mtu) if mtu > path.mtu => return Err(vec![mtu_too_large(&path, mtu)]),
         asked => asked.unwrap_or(path.mtu),
     };
-    let remarks = fallback
+    let lost_address = diagnose::rails::lost_address(&path).filter(|_| probe && probe_failure.is_none());
+    let is_new = |remark: &Finding| lost_address.as_ref().is_none_or(|lost| lost.kind != remark.kind);
+    let remarks = lost_address
+        .clone()
         .into_iter()
         .chain(faster)
         .chain(passed_over)
-        .chain(diagnose::choice::remarks(&path, unforced.as_ref().unwrap_or(&path)))
+        .chain(
+            diagnose::choice::remarks(&path, unforced.as_ref().unwrap_or(&path)).into_iter().filter(is_new),
+        )
         .chain(diagnose::lossless::outside_class(&path))
         .collect();
     let baseline = session.counters(&path).map_err(|error| vec![describe(&path, &error)])?;
-    Ok(Job {
+    Ok(move |session| Job {
         session,
-        views,
+        views: asked,
         path,
+        rail: None,
+        group: Default::default(),
         remarks,
         unread_counters: None,
         probe_failure,
@@ -93,14 +126,17 @@ fn unreached(error: &ConnectError, pick: &PortFilter) -> Findings {
 }
 
 /// Explains why no path exists. If the user's options rule one out, a probe shows whether it would have
-/// worked.
+/// worked. `is_choice` says that the user may have meant other ports.
 fn no_path(
     session: &mut ClientSession,
     why: &NoPath,
     views: &Pair<HostView>,
     unforced: Option<&Path>,
+    is_choice: bool,
 ) -> Findings {
-    if let NoPath::NoDevice(host) | NoPath::NoGid(host, _) | NoPath::NoSuchDevice(host, _) = why {
+    if let NoPath::NoDevice(host) | NoPath::NoGid(host, _) | NoPath::NoSuchDevice(host, _) = why
+        && rails::in_use(&views[*host].inventory.ports).iter().all(|port| port.gids.is_empty())
+    {
         // Verbs say only that nothing is there. The host's audit finds the first thing that is missing.
         let gaps = session
             .snapshots()
@@ -118,7 +154,7 @@ fn no_path(
     };
     let tried = unforced.map(|path| (path, matches!(why, NoPath::GidKinds(_)) && passes(path)));
     let mut findings = vec![cause.unwrap_or_else(|| diagnose::choice::no_path(why, views, tried))];
-    if let NoPath::Inactive(host, _) = why {
+    if let (NoPath::Inactive(host, _), true) = (why, is_choice) {
         let other = candidates(&without_picks(views), (0, 0)).ok().map(|mut found| found.paths.remove(0));
         findings
             .extend(other.filter(passes).map(|path| diagnose::choice::another_device_works(*host, &path)));
@@ -169,6 +205,22 @@ pub(super) fn without_picks(views: &Pair<HostView>) -> Pair<HostView> {
     views.map(|view| HostView { pick: PortFilter::default(), ..view.clone() })
 }
 
+/// Keeps of the picks only the GID indexes.
+pub(super) fn without_devices(views: &Pair<HostView>) -> Pair<HostView> {
+    let pick = |view: &HostView| PortFilter { gid_index: view.pick.gid_index, ..PortFilter::default() };
+    views.map(|view| HostView { pick: pick(view), ..view.clone() })
+}
+
+/// Narrows the picks to the ports of `rail`.
+pub(super) fn on_rail(views: &Pair<HostView>, rail: &Rail) -> Pair<HostView> {
+    let narrow = |host: Host| {
+        let (view, gid_index) = (&views[host], rail.gid_indexes[host].or(views[host].pick.gid_index));
+        let pick = rail.ports[host].as_ref().map_or(view.pick.clone(), |port| rails::pick(port, gid_index));
+        HostView { pick, ..view.clone() }
+    };
+    Pair { local: narrow(Host::Local), remote: narrow(Host::Remote) }
+}
+
 fn without_gid_picks(views: &Pair<HostView>) -> Pair<HostView> {
     views.map(|view| HostView { pick: PortFilter { gid_index: None, ..view.pick.clone() }, ..view.clone() })
 }
@@ -190,9 +242,10 @@ fn in_class(mut found: Candidates, class: (u8, u8)) -> Candidates {
 fn first_that_works(
     session: &mut ClientSession,
     found: &Candidates,
+    even_one: bool,
 ) -> Result<(usize, Option<RunError>), Findings> {
     let best = &found.paths[0];
-    if found.eligible == 1 && !session.needs_proof || best.is_iwarp() {
+    if found.eligible == 1 && !even_one && !session.needs_proof || best.is_iwarp() {
         return Ok((0, None));
     }
     let tried: Vec<_> =

@@ -82,6 +82,11 @@ pub struct Subject {
     pub rail: Option<String>,
 }
 
+/// What the rail of a port is called: the device's name, followed by the port's number unless that is 1.
+pub fn rail_name(device: &Name, port: u8) -> String {
+    if port == 1 { device.to_string() } else { format!("{device}/{port}") }
+}
+
 /// The summary and evidence may quote a peer, and are escaped when shown. The fix may be pasted into a shell,
 /// so it is built only from the program's own words, numbers, addresses and `Name`s.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -144,8 +149,9 @@ impl Finding {
             Side::Local => ends.local.clone(),
             Side::Remote => ends.remote.clone(),
             Side::Both | Side::Path => {
-                let port = ends.local.device.as_ref().zip(ends.local.port);
-                Subject { rail: port.map(|(device, port)| format!("{device}/{port}")), ..Subject::default() }
+                let Subject { device, port, .. } = ends.local.clone();
+                let rail = device.as_ref().zip(port).map(|(device, port)| rail_name(device, port));
+                Subject { device, port, rail, ..Subject::default() }
             }
         };
         self.about(subject)

@@ -130,7 +130,7 @@ fn label_beside_hosts(text: &str) -> Option<(usize, String)> {
 }
 
 /// Splits a line at commas and spaces, except in brackets and around `=`.
-fn words(line: &str) -> Vec<String> {
+pub fn words(line: &str) -> Vec<String> {
     let line = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
     let mut inside = false;
     let parts = line.split(|c: char| {
@@ -156,7 +156,8 @@ fn target(name: &str) -> Result<Target, String> {
     Ok(target)
 }
 
-fn expand(word: &str) -> Result<Vec<String>, String> {
+/// The names that a word such as `node[01-16]` stands for.
+pub fn expand(word: &str) -> Result<Vec<String>, String> {
     let (mut names, mut rest) = (vec![String::new()], word);
     let too_long = || format!("a name has at most {LONGEST_NAME} characters");
     if word.matches('[').count() > MOST_BRACKETS {

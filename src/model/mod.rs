@@ -22,7 +22,7 @@ pub mod tuning;
 pub use control_error::{ConnectError, ControlError, HandshakeError};
 pub use fault::Fault;
 pub use features::{Features, Memory, MemoryKinds, Service};
-pub use finding::{Finding, Kind, Outcome, Severity, Side, Subject, Verdict};
+pub use finding::{Finding, Kind, Outcome, Severity, Side, Subject, Verdict, rail_name};
 pub use finding_record::FindingRecord;
 pub use measurement::{InitiatorStats, Latency, Measurement, QpStats, Span};
 pub use pair::{Host, Pair};

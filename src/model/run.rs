@@ -33,9 +33,12 @@ pub struct Run {
     #[serde(flatten)]
     pub host: Option<HostRecord>,
     pub results: Vec<ResultRecord>,
-    /// Every path of a run that tested several. `path` and `results` are then those of the best.
+    /// From `check` and `ping`: each rail that was tested. `path` and `results` are those of the best.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub rails: Vec<RailRun>,
+    /// From `--cross-rail`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cross_rail: Vec<CrossRailRecord>,
     /// From `tune`, as is `best`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub steps: Option<Vec<StepRecord>>,
@@ -55,7 +58,7 @@ pub struct Run {
 macro_rules! sparse_record {
     ($(#[$doc:meta])* pub struct $name:ident { $($(#[$field_doc:meta])* pub $field:ident: $type:ty,)* }) => {
         $(#[$doc])*
-        #[derive(Default, Serialize, Deserialize)]
+        #[derive(Clone, Default, Serialize, Deserialize)]
         pub struct $name {
             $($(#[$field_doc])* #[serde(skip_serializing_if = "Option::is_none")] pub $field: $type,)*
             #[serde(flatten)]
@@ -65,12 +68,25 @@ macro_rules! sparse_record {
 }
 
 sparse_record! {
-    /// One of the paths of a run that tested several, with its own outcome.
+    /// One rail of a run, with its own outcome.
     pub struct RailRun {
         pub name: Option<String>,
         pub verdict: Option<Verdict>,
+        /// The id of the rail's first finding, unless that is a note.
+        pub finding: Option<String>,
+        /// True if the rail fell short beside the others, and was measured again by itself.
+        pub alone: Option<bool>,
         pub path: Option<PathRecord>,
         pub results: Option<Vec<ResultRecord>>,
+    }
+}
+
+sparse_record! {
+    /// A probe each way between ports of different rails, which are given by name.
+    pub struct CrossRailRecord {
+        pub local: Option<String>,
+        pub remote: Option<String>,
+        pub verdict: Option<Verdict>,
     }
 }
 
@@ -154,6 +170,7 @@ impl Run {
             host: None,
             results: Vec::new(),
             rails: Vec::new(),
+            cross_rail: Vec::new(),
             steps: None,
             best: None,
             findings: Vec::new(),
@@ -195,6 +212,7 @@ impl Run {
             host: host.transpose()?,
             results: take(fields, "results")?,
             rails: take(fields, "rails")?,
+            cross_rail: take(fields, "cross_rail")?,
             steps: take(fields, "steps")?,
             best: take(fields, "best")?,
             findings: take(fields, "findings")?,

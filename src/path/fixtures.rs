@@ -56,6 +56,8 @@ pub fn roce(device: &str, id: u8, addresses: &[&str]) -> UsablePort {
         pcie_cause: Default::default(),
         management: false,
         firmware: None,
+        interfaces: Vec::new(),
+        physical_function: None,
     }
 }
 

@@ -4,6 +4,7 @@ mod ceiling;
 mod choose;
 #[cfg(test)]
 pub mod fixtures;
+pub mod rails;
 mod routes;
 #[cfg(test)]
 mod tests;

@@ -10,6 +10,8 @@ use std::collections::BTreeSet;
 
 /// A plan may give the two ends different kinds of memory.
 const MEMORY_PER_END: &str = "memory-per-end";
+/// A client may open further sessions on its connection, to test several rails at once.
+pub(super) const SESSIONS: &str = "sessions";
 /// The messages between the ranks of `mesh`. Any change to them takes a new number.
 const MESH: &str = "mesh-2";
 
@@ -23,7 +25,11 @@ impl Capabilities {
     }
 
     pub fn of_this_program() -> Self {
-        Self::of([MEMORY_PER_END, MESH])
+        Self::of([MEMORY_PER_END, MESH, SESSIONS])
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.0.contains(name)
     }
 
     /// What a server must have to run `plan` as it is meant.

@@ -4,7 +4,7 @@ use super::connect::Connection;
 use super::control::ControlConnection;
 use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
 use super::pipe::Deadline;
-use super::{Capabilities, LocalSources, PeerSpec, RunError};
+use super::{Capabilities, LocalSources, PeerSpec, RunError, capabilities};
 use crate::bench::{Adapters, ConnectionParams, PortSelection, Probe};
 use crate::host::counters::Sample;
 use crate::host::inventory::Inventory;
@@ -60,6 +60,27 @@ impl ClientSession {
             Reply::Failed { fault } => Err(ConnectError::Declined(fault)),
             _ => Err(ConnectError::Control(ControlError::Protocol("no greeting".into()))),
         }
+    }
+
+    /// Opens up to `count` more sessions on this connection, which end with this one. Returns them and the
+    /// server's number of cores. They need no further login, and are one client to the server.
+    pub fn open_more(&self, count: usize) -> Result<(Vec<Self>, usize), RunError> {
+        if !self.server_capabilities.has(capabilities::SESSIONS) {
+            return Ok((Vec::new(), usize::MAX));
+        }
+        let wanted = count.min(message::MAX_MORE_SESSIONS.into()) as u8;
+        let (count, cores) = match self.ask(&Request::OpenSessions { count: wanted })? {
+            Reply::SessionsOpen { count, cores } => (count.min(wanted), cores),
+            other => return Err(unexpected(other)),
+        };
+        let session = |_| Self {
+            adapters: Adapters::default(),
+            connection: Connection::plain(self.control().next_session(), self.connection.local_address),
+            control_addresses: self.control_addresses,
+            needs_proof: self.needs_proof,
+            server_capabilities: self.server_capabilities.clone(),
+        };
+        Ok(((0..count).map(session).collect(), cores))
     }
 
     /// A capability that `plan` needs and the server lacks.

@@ -1,7 +1,8 @@
 //! An established control connection: encrypted JSON messages, and a heartbeat that finds a dead peer.
 //!
 //! A thread of its own reads and keeps the heartbeat going, so that both go on while the owner spins
-//! in a measuring loop or is blocked in a driver.
+//! in a measuring loop or is blocked in a driver. One connection can carry several sessions, each with an
+//! owner and messages of its own.
 
 use super::pipe::{Deadline, Duplex, Pipe};
 use crate::model::ControlError;
@@ -28,6 +29,7 @@ const TAG_LEN: usize = 16;
 /// message.
 const RECORD_LEN: usize = u16::MAX as usize - TAG_LEN - 1;
 const MORE: u8 = 0;
+/// Ends a message of the first session. A further session adds its number.
 const LAST: u8 = 1;
 
 impl From<snow::Error> for ControlError {
@@ -44,13 +46,18 @@ struct Shared {
     last_received: Mutex<Instant>,
     /// Why the reader stopped.
     ended: OnceLock<ControlError>,
+    /// Where each session's messages go, by its number. The reader empties it when it stops.
+    inboxes: Mutex<Vec<SyncSender<Vec<u8>>>>,
+    /// A pipe that stops the reader when it is closed.
+    stop: Mutex<Option<PipeWriter>>,
 }
 
 pub(super) struct ControlConnection {
     shared: Arc<Shared>,
     inbox: Receiver<Vec<u8>>,
-    /// The reader thread, and a pipe that stops it when closed.
-    reader: Option<(PipeWriter, JoinHandle<()>)>,
+    session: u8,
+    /// The reader thread, which the first session owns.
+    reader: Option<JoinHandle<()>>,
 }
 
 impl ControlConnection {
@@ -58,24 +65,41 @@ impl ControlConnection {
         Duplex(from, to): Duplex,
         noise: StatelessTransportState,
     ) -> Result<Self, ControlError> {
+        let (deliver, inbox) = mpsc::sync_channel(MOST_WAITING);
+        let (stopped, stop) = io::pipe()?;
         let shared = Arc::new(Shared {
             noise,
             to: Mutex::new((to, 0)),
             last_received: Instant::now().into(),
             ended: OnceLock::new(),
+            inboxes: Mutex::new(vec![deliver]),
+            stop: Mutex::new(Some(stop)),
         });
-        let (deliver, inbox) = mpsc::sync_channel(MOST_WAITING);
-        let (stopped, stop) = io::pipe()?;
         let theirs = Arc::clone(&shared);
         let thread = std::thread::Builder::new().name("control".into()).spawn(move || {
-            let Err(error) = theirs.read(from, &stopped, &deliver);
+            let Err(error) = theirs.read(from, &stopped);
             theirs.ended.get_or_init(|| error);
+            theirs.inboxes.lock().clear();
         })?;
-        Ok(Self { shared, inbox, reader: Some((stop, thread)) })
+        Ok(Self { shared, inbox, session: 0, reader: Some(thread) })
+    }
+
+    /// A further session on this connection. Both ends number theirs in the order in which they make them.
+    pub(super) fn next_session(&self) -> Self {
+        let (deliver, inbox) = mpsc::sync_channel(MOST_WAITING);
+        let mut inboxes = self.shared.inboxes.lock();
+        let session = inboxes.len() as u8;
+        inboxes.extend(self.shared.ended.get().is_none().then_some(deliver));
+        Self { shared: Arc::clone(&self.shared), inbox, session, reader: None }
+    }
+
+    /// Ends the connection, for all of its sessions.
+    pub(super) fn close(&self) {
+        self.shared.stop.lock().take();
     }
 
     pub(super) fn send(&self, message: &impl Serialize) -> Result<(), ControlError> {
-        self.shared.send(message)
+        self.shared.send(self.session, message)
     }
 
     pub(super) fn sender(&self) -> ControlSender {
@@ -108,8 +132,8 @@ impl ControlConnection {
 
 impl Drop for ControlConnection {
     fn drop(&mut self) {
-        if let Some((stop, thread)) = self.reader.take() {
-            drop(stop);
+        if let Some(thread) = self.reader.take() {
+            self.close();
             // A panic in the thread has been printed already.
             let _ = thread.join();
         }
@@ -122,7 +146,7 @@ pub struct ControlSender(Weak<Shared>);
 
 impl ControlSender {
     pub fn send(&self, message: &impl Serialize) -> Result<(), ControlError> {
-        self.0.upgrade().ok_or(ControlError::Closed)?.send(message)
+        self.0.upgrade().ok_or(ControlError::Closed)?.send(0, message)
     }
 
     /// How long nothing has arrived, not even a heartbeat, or `None` if the connection is gone.
@@ -144,12 +168,18 @@ fn deliver_message(deliver: &SyncSender<Vec<u8>>, mut message: Vec<u8>) -> bool 
 }
 
 impl Shared {
-    fn send(&self, message: &impl Serialize) -> Result<(), ControlError> {
+    /// Hands a message to its session, and fails if there is none or it takes no more.
+    fn deliver(&self, session: u8, message: Vec<u8>) -> bool {
+        let inbox = self.inboxes.lock().get(usize::from(session)).cloned();
+        inbox.is_some_and(|inbox| deliver_message(&inbox, message))
+    }
+
+    fn send(&self, session: u8, message: &impl Serialize) -> Result<(), ControlError> {
         let bytes = serde_json::to_vec(message).map_err(|error| ControlError::Protocol(error.to_string()))?;
         let (mut to, deadline) = (self.to.lock(), Deadline::of(SILENCE));
         let mut parts = bytes.chunks(RECORD_LEN).peekable();
         while let Some(part) = parts.next() {
-            self.write(&mut to, if parts.peek().is_some() { MORE } else { LAST }, part, deadline)?;
+            self.write(&mut to, if parts.peek().is_some() { MORE } else { LAST + session }, part, deadline)?;
         }
         Ok(())
     }
@@ -167,12 +197,7 @@ impl Shared {
         pipe.write_frame(&frame, deadline)
     }
 
-    fn read(
-        &self,
-        mut from: Pipe,
-        stopped: &PipeReader,
-        deliver: &SyncSender<Vec<u8>>,
-    ) -> Result<std::convert::Infallible, ControlError> {
+    fn read(&self, mut from: Pipe, stopped: &PipeReader) -> Result<std::convert::Infallible, ControlError> {
         let (mut unread, mut message, mut chunk) = (Vec::new(), Vec::new(), vec![0; 1 << 16]);
         let (mut number, mut last_sent) = (0, Instant::now());
         loop {
@@ -193,7 +218,7 @@ impl Shared {
                 let Some((&kind, part)) = chunk[..len].split_first() else { continue };
                 message.extend_from_slice(part);
                 if message.len() > LONGEST_MESSAGE
-                    || kind == LAST && !deliver_message(deliver, std::mem::take(&mut message))
+                    || kind >= LAST && !self.deliver(kind - LAST, std::mem::take(&mut message))
                 {
                     return Err(ControlError::Protocol("too much was sent".into()));
                 }

@@ -134,7 +134,16 @@ fn plan() -> impl Strategy<Value = Plan> {
 fn spec(peer: PeerSpec) -> JobSpec {
     let pick = PortFilter { device: Some(Name::new("soft")), ..PortFilter::default() };
     let picks = Pair { local: pick.clone(), remote: pick };
-    JobSpec { peer, picks, mtu: None, traffic_class: 0, service_level: 0, flow_label: None, cm: false }
+    JobSpec {
+        peer,
+        picks,
+        rails: Default::default(),
+        mtu: None,
+        traffic_class: 0,
+        service_level: 0,
+        flow_label: None,
+        cm: false,
+    }
 }
 
 /// Passes messages between a client and a server until either leaves, and mutates the answer at `turn`.

@@ -21,6 +21,8 @@ use std::net::IpAddr;
 
 /// The most probes in one request.
 pub(super) const MAX_PROBES: usize = 32;
+/// The most sessions that a client may open beside its first.
+pub(super) const MAX_MORE_SESSIONS: u8 = 31;
 /// The most addresses in one request for routes.
 pub(super) const MAX_ROUTES: usize = 1024;
 
@@ -42,6 +44,11 @@ pub(super) enum Request {
         /// The server's GIDs whose own routes are wanted too.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         from: Vec<Source>,
+    },
+    /// Opens up to `count` more sessions on this connection, numbered from 1. Only the first session may ask,
+    /// and only once.
+    OpenSessions {
+        count: u8,
     },
     Snapshot,
     Attach {
@@ -119,6 +126,11 @@ pub(super) enum Reply {
         routes: Vec<(IpAddr, IpAddr)>,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         by_gid: Vec<SourceRoutes>,
+    },
+    /// How many sessions the server has opened, and how many cores it has for them.
+    SessionsOpen {
+        count: u8,
+        cores: usize,
     },
     Snapshot {
         snapshot: Box<Snapshot>,

@@ -3,6 +3,7 @@
 mod agent_connection;
 mod capabilities;
 mod client;
+mod client_usage;
 mod connect;
 mod control;
 #[cfg(test)]

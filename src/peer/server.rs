@@ -1,5 +1,6 @@
 //! The server's side of one session. Everything that it holds is freed when the session ends.
 
+use super::client_usage::{ClientUsage, Reservation};
 use super::control::ControlConnection;
 use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
 use super::pipe::{Deadline, Duplex};
@@ -16,7 +17,6 @@ use crate::host::inventory::{Inventory, SOFT};
 use crate::model::{ControlError, Fault, HandshakeError, Plan, ProcessLimit, Role};
 use crate::name::Name;
 use crate::path::PortFilter;
-use crate::units;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
@@ -25,6 +25,8 @@ use std::time::{Duration, Instant};
 
 /// The longest that a client may think between two requests, which includes setting up its own queue pairs.
 const IDLE: Duration = Duration::from_secs(120);
+/// How long a client that is out of time has to hear so on each of its sessions.
+const OVERTIME_GRACE: Duration = Duration::from_secs(10);
 /// The most probes that a client may have sent to addresses that it has not shown to be its own.
 const UNPROVEN_PROBES: usize = 128;
 
@@ -97,7 +99,8 @@ pub(super) fn serve(
         true => Disclosure::RdmaOnly { reached: ends.server, gid_index: policy.pick.gid_index },
         false => Disclosure::Everything,
     };
-    let mut session = ServerSession {
+    let usage = &ClientUsage::new();
+    let session = |control| ServerSession {
         control,
         policy,
         ends,
@@ -106,20 +109,25 @@ pub(super) fn serve(
         adapters: Adapters::limited_to(disclosure),
         proven: Vec::new(),
         unproven_probes: 0,
-        runs: 0,
+        usage,
+        reserved: None,
     };
-    let mut request = first;
-    loop {
-        let reply = session.answer(request)?.unwrap_or_else(refusal);
-        session.control.send(&reply)?;
-        if overtime(policy, deadline).is_some() && matches!(reply, Reply::Failed { .. }) {
-            return Ok(session.runs);
-        }
-        request = match session.next() {
-            Err(ControlError::Closed) => return Ok(session.runs),
-            next => next?,
+    std::thread::scope(|scope| {
+        let open = |control: &ControlConnection, count: u8| {
+            let start = |_: &u8| {
+                let control = control.next_session();
+                let serve = move || {
+                    let further = session(control);
+                    // Whatever ends it closes the connection, which the first session reports.
+                    let _ = further.next().and_then(|first| further.answer_all(first, None));
+                };
+                std::thread::Builder::new().name("rail".into()).spawn_scoped(scope, serve).is_ok()
+            };
+            (0..count.min(message::MAX_MORE_SESSIONS)).take_while(start).count() as u8
         };
-    }
+        session(control).answer_all(first, Some(&open))
+    })?;
+    Ok(usage.runs())
 }
 
 /// A server that has run out of descriptors is at its limit, and neither its device nor the path is at fault.
@@ -149,8 +157,19 @@ struct ServerSession<'a> {
     /// The ports and destinations over which a probe's nonce has reached this client.
     proven: Vec<(PortSelection, Destination)>,
     unproven_probes: usize,
-    runs: u64,
+    usage: &'a ClientUsage,
+    /// What the run that is set up or under way takes, and its number of queue pairs.
+    reserved: Option<(Reservation<'a>, u32)>,
 }
+
+impl Drop for ServerSession<'_> {
+    fn drop(&mut self) {
+        self.control.close();
+    }
+}
+
+/// Starts up to so many further sessions on a connection, and returns how many that was.
+type OpenSessions<'a> = &'a dyn Fn(&ControlConnection, u8) -> u8;
 
 /// The server's end of a run that is set up and has yet to start.
 struct Ready {
@@ -163,8 +182,49 @@ struct Ready {
 type Answer = Result<Result<Reply, Fault>, ControlError>;
 
 impl ServerSession<'_> {
+    /// The next request. A session may wait for as long as the client is busy on another.
     fn next(&self) -> Result<Request, ControlError> {
-        self.control.receive(Deadline::of(IDLE))
+        while self.usage.idle_time(self.reserved.as_ref().map_or(0, |(_, qps)| *qps)) < IDLE {
+            if let Some(request) = self.control.poll(Duration::from_secs(1))? {
+                self.usage.note_request();
+                return Ok(request);
+            } else if self.deadline.is_some_and(|end| end.elapsed() > IDLE) {
+                break;
+            }
+        }
+        Err(ControlError::Silent)
+    }
+
+    fn is_past_grace(&self) -> bool {
+        self.deadline.is_some_and(|deadline| deadline.elapsed() > OVERTIME_GRACE)
+    }
+
+    /// Answers `request` and all that follow. Only a client's first session can `open` others.
+    fn answer_all(
+        mut self,
+        mut request: Request,
+        mut open: Option<OpenSessions<'_>>,
+    ) -> Result<(), ControlError> {
+        loop {
+            let reply = match request {
+                Request::OpenSessions { count } => Reply::SessionsOpen {
+                    count: open.take().ok_or_else(out_of_turn)?(&self.control, count),
+                    cores: crate::host::resources::cores(),
+                },
+                other => self.answer(other)?.unwrap_or_else(refusal),
+            };
+            self.reserved = None;
+            self.control.send(&reply)?;
+            let is_refused =
+                overtime(self.policy, self.deadline).is_some() && matches!(reply, Reply::Failed { .. });
+            if is_refused && (open.is_some() || self.is_past_grace()) {
+                return Ok(());
+            }
+            request = match self.next() {
+                Err(ControlError::Closed) => return Ok(()),
+                next => next?,
+            };
+        }
     }
 
     fn answer(&mut self, request: Request) -> Answer {
@@ -291,25 +351,17 @@ impl ServerSession<'_> {
         } else if self.policy.sink.is_some() {
             return refuse("this is `rdmakit pipe --listen`; tests need `rdmakit serve`".into());
         }
-        if let Some(caps) = self.policy.caps {
-            let memory = bench::memory_needed(plan, Role::Server);
-            if plan.qps > caps.qps {
-                return refuse(format!("the server gives a client {} queue pairs (its --max-qps)", caps.qps));
-            } else if memory > caps.memory {
-                let (needed, allowed) =
-                    (units::bytes(memory.next_multiple_of(1 << 10)), units::bytes(caps.memory));
-                return refuse(format!(
-                    "the run needs {needed}, and the server gives a client {allowed} (its --max-memory)"
-                ));
-            } else if plan.limit.steady.is_none()
-                && plan.limit.count.is_none()
-                && plan.limit.time > Some(caps.time)
-            {
-                return refuse(format!(
-                    "the server gives a client {} s (its --max-time)",
-                    caps.time.as_secs_f64()
-                ));
-            }
+        let memory = bench::memory_needed(plan, Role::Server);
+        self.reserved = Some((self.usage.reserve(self.policy.caps, memory, plan.qps)?, plan.qps));
+        if let Some(caps) = self.policy.caps
+            && plan.limit.steady.is_none()
+            && plan.limit.count.is_none()
+            && plan.limit.time > Some(caps.time)
+        {
+            return refuse(format!(
+                "the server gives a client {} s (its --max-time)",
+                caps.time.as_secs_f64()
+            ));
         }
         // Through librdmacm, traffic goes only to whoever has asked for the connection.
         let adapter = if cm.is_some() { self.adapters.attach(at) } else { self.proven_adapter(at, client) }?;
@@ -335,7 +387,7 @@ impl ServerSession<'_> {
         let routes =
             awaiting.map(|awaiting| awaiting.accept(runner.unconnected(), &adapter, given_up)).transpose();
         match early.unwrap_or_else(|| self.next())? {
-            Request::Start => self.runs += 1,
+            Request::Start => self.usage.note_run(),
             Request::Finish { .. } => {
                 return Ok(Ok(Reply::Finished { fault: routes.err(), other_clients: 0 }));
             }

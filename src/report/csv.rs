@@ -4,13 +4,14 @@ use super::escape;
 use super::tables::{self, json_name};
 use crate::model::FindingRecord;
 use crate::model::fleet::Pairs;
-use crate::model::run::{ResultRecord, Run};
+use crate::model::run::{RailRun, ResultRecord, Run};
 use serde_json::{Value, json};
 use std::fmt::Write;
 
 pub(super) fn table(run: &Run) -> String {
     match &run.fleet {
         Some(fleet) => pairs(&fleet.pairs),
+        None if run.rails.len() > 1 => rails(&run.rails),
         None if run.results.is_empty() => findings(&run.findings),
         None => results(&run.results),
     }
@@ -50,6 +51,24 @@ fn findings(findings: &[FindingRecord]) -> String {
         )
     });
     rows.fold("id,severity,side,summary,evidence,fix\n".into(), |table, row| table + &row)
+}
+
+/// The results of every rail, each followed by its rail's name and outcome. A rail that has none gets one row
+/// with only those.
+fn rails(rails: &[RailRun]) -> String {
+    let rows = rails.iter().flat_map(|rail| {
+        let own = rail.results.clone().filter(|own| !own.is_empty()).unwrap_or(vec![ResultRecord::default()]);
+        own.into_iter().map(move |result| (result, rail))
+    });
+    let (all, rails): (Vec<_>, Vec<_>) = rows.unzip();
+    let outcome = |rail: &RailRun| {
+        line(
+            [json_name(&rail.name), json_name(rail.verdict), json_name(&rail.finding)]
+                .map(|cell| text(&cell)),
+        )
+    };
+    let endings = ["rail,verdict,finding\n".into()].into_iter().chain(rails.into_iter().map(outcome));
+    results(&all).lines().zip(endings).map(|(row, ending)| format!("{row},{ending}")).collect()
 }
 
 fn results(results: &[ResultRecord]) -> String {

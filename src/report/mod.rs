@@ -14,6 +14,8 @@ mod html;
 mod log;
 mod progress;
 mod prometheus;
+mod rail_table;
+mod rails;
 mod records;
 pub mod saved;
 mod status_line;
@@ -26,6 +28,7 @@ mod tests;
 pub use files::Files;
 pub use log::Log;
 pub use progress::Progress;
+pub use rails::RailReport;
 pub use status_line::StatusLine;
 pub use stdio::{escape, print, print_error};
 #[cfg(test)]
@@ -57,12 +60,14 @@ pub struct Report {
     /// The two ends of the path, once there is one. They are the subjects of findings that name none.
     ends: Option<Pair<Subject>>,
     has_shown_anything: bool,
+    /// True for the report of one of several rails, which only records.
+    quiet: bool,
 }
 
 impl Report {
     pub fn new(command: &str, style: Style) -> Self {
         let (run, files) = (Run::new(command), Files::default());
-        Self { style, files, run, findings: Vec::new(), ends: None, has_shown_anything: false }
+        Self { style, files, run, findings: Vec::new(), ends: None, has_shown_anything: false, quiet: false }
     }
 
     pub fn with_files(self, files: Files) -> Self {
@@ -71,7 +76,7 @@ impl Report {
 
     /// Prints text for people, unless a document has standard output.
     fn show(&mut self, text: impl FnOnce() -> String) {
-        if !self.style.json && !self.files.stdout_is_taken {
+        if !self.quiet && !self.style.json && !self.files.stdout_is_taken {
             self.has_shown_anything = true;
             print(&text());
         }
@@ -154,17 +159,10 @@ impl Report {
             .any(|found| found.severity == Severity::Error && found.kind.outcome == Outcome::Broken)
     }
 
-    /// Gives the verdict and writes the files. The gravest findings come first, and those of one severity
-    /// stay in the order in which they were added, which is root cause first.
+    /// Gives the verdict and writes the files.
     pub fn finish(self) -> ExitCode {
         let Self { style, files, mut run, mut findings, has_shown_anything, .. } = self;
-        findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
-        let (verdict, outcome) = match findings.first().map(|first| (first.severity, first.kind.outcome)) {
-            Some((Severity::Error, outcome)) => (Verdict::Fail, Some(outcome)),
-            Some((Severity::Warning, _)) if style.strict => (Verdict::Fail, Some(Outcome::Broken)),
-            Some((Severity::Warning, _)) => (Verdict::Warn, None),
-            _ => (Verdict::Pass, None),
-        };
+        let (verdict, outcome) = judge(&mut findings, style);
         let is_bad_usage = findings.iter().any(Finding::is_bad_usage);
         run.verdict = verdict;
         run.findings = findings.into_iter().map(Into::into).collect();
@@ -182,6 +180,18 @@ impl Report {
         // Bad usage that shows only during the run must not replace the files of a good one.
         let failed_to_write = !is_bad_usage && !files.write(&run);
         stdio::exit_code(outcome.or(failed_to_write.then_some(Outcome::Untested)))
+    }
+}
+
+/// The verdict on `findings`, and what a failure means. It puts the gravest first, and leaves those of one
+/// severity in the order in which they were added, which is root cause first.
+fn judge(findings: &mut [Finding], style: Style) -> (Verdict, Option<Outcome>) {
+    findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
+    match findings.first().map(|first| (first.severity, first.kind.outcome)) {
+        Some((Severity::Error, outcome)) => (Verdict::Fail, Some(outcome)),
+        Some((Severity::Warning, _)) if style.strict => (Verdict::Fail, Some(Outcome::Broken)),
+        Some((Severity::Warning, _)) => (Verdict::Warn, None),
+        _ => (Verdict::Pass, None),
     }
 }
 

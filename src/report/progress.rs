@@ -13,6 +13,8 @@ pub(super) const ERASE_LINE: &str =
 
 /// What the progress line needs to know of a measurement.
 pub struct Progress {
+    /// The rail's name, where several are tested.
+    pub rail: Option<String>,
     pub mode: Mode,
     pub op: Op,
     pub size: u32,
@@ -59,7 +61,8 @@ impl Progress {
     }
 
     fn describe(&self, messages: u64, elapsed: Duration, per_second: f64) -> String {
-        let mut line = format!("{} {}: {} s", self.op, bytes(self.size.into()), elapsed.as_secs());
+        let rail = self.rail.as_ref().map(|rail| format!("{rail} ")).unwrap_or_default();
+        let mut line = format!("{rail}{} {}: {} s", self.op, bytes(self.size.into()), elapsed.as_secs());
         if let Limit { time: Some(time), steady: None, count: None, .. } = self.limit {
             line += &format!(" of {}", time.as_secs_f64());
         }

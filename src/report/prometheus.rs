@@ -3,9 +3,9 @@
 
 use super::escape;
 use super::tables::{clip, json_name};
-use crate::model::Verdict;
 use crate::model::fleet::Fleet;
-use crate::model::run::Run;
+use crate::model::run::{PathRecord, ResultRecord, Run};
+use crate::model::{Verdict, hostlist};
 use std::collections::BTreeMap;
 
 const BYTES_PER_GIGABIT: f64 = 1e9 / 8.0;
@@ -19,6 +19,8 @@ const FINDINGS: Gauge = ("findings", "How many findings of this kind the run had
 const BANDWIDTH: Gauge = ("bandwidth_bytes_per_second", "Payload bandwidth.");
 const CEILING: Gauge = ("ceiling_bytes_per_second", "The most payload that the path can carry.");
 const ROUND_TRIP: Gauge = ("round_trip_seconds", "A full round trip.");
+const RAIL_VERDICT: Gauge = ("rail_verdict", "1 for the verdict of the rail, and 0 for the others.");
+const CROSS_RAIL: Gauge = ("cross_rail_pairs", "Pairs of unlike rails with this verdict.");
 const HOST_UP: Gauge = ("mesh_host_up", "Whether the host took part to the end.");
 const PAIRS: Gauge = ("mesh_pairs", "Directed pairs with this verdict.");
 const MEDIAN: Gauge = ("mesh_median_bytes_per_second", "The fleet's median bandwidth.");
@@ -44,6 +46,57 @@ impl Metrics {
         let given = labels.iter().filter(|(_, value)| !value.is_empty());
         let labels = given.fold(self.common.clone(), |all, (name, value)| all + "," + &label(name, value));
         self.series.entry(gauge).or_default().entry(labels).or_default()
+    }
+
+    /// Adds the figures of one path, each with the labels of its `rail`.
+    fn results(&mut self, results: &[ResultRecord], path: Option<&PathRecord>, rail: &[(&str, &str)]) {
+        let software = path.and_then(|path| path.software).map(|is| is.to_string()).unwrap_or_default();
+        for result in results.iter().filter(|result| result.partial != Some(true)) {
+            let (op, size, direction) =
+                (json_name(&result.op), json_name(result.size), json_name(result.direction));
+            for (value, gauge, scale, statistic) in [
+                (result.gbps, BANDWIDTH, BYTES_PER_GIGABIT, ""),
+                (result.ceiling_gbps.flatten(), CEILING, BYTES_PER_GIGABIT, ""),
+                (result.min_us, ROUND_TRIP, 1e-6, "min"),
+                (result.p50_us, ROUND_TRIP, 1e-6, "p50"),
+                (result.p99_us, ROUND_TRIP, 1e-6, "p99"),
+                (result.max_us, ROUND_TRIP, 1e-6, "max"),
+            ] {
+                if let Some(value) = value {
+                    let labels = [
+                        ("op", &*op),
+                        ("size", &size),
+                        ("direction", &direction),
+                        ("statistic", statistic),
+                        ("software", &software),
+                    ];
+                    *self.at(gauge, &[rail, &labels].concat()) = value * scale;
+                }
+            }
+        }
+    }
+
+    /// Adds each rail's verdict and figures. A rail's `device` and `port` come from its name, since one that
+    /// is down has no path.
+    fn rails(&mut self, run: &Run) {
+        for rail in &run.rails {
+            let name = clip(rail.name.as_deref().unwrap_or_default());
+            let (device, port) = name.split_once('/').unwrap_or((&name, "1"));
+            let labels = [("device", device), ("port", port)];
+            // With one rail, all the series have these labels already.
+            let labels = if run.rails.len() > 1 { &labels[..] } else { &[] };
+            for verdict in [Verdict::Pass, Verdict::Warn, Verdict::Fail] {
+                let own = [("rail", &*name), ("verdict", &json_name(verdict))];
+                *self.at(RAIL_VERDICT, &[labels, &own].concat()) = f64::from(rail.verdict == Some(verdict));
+            }
+            if run.rails.len() > 1 {
+                self.results(rail.results.as_deref().unwrap_or_default(), rail.path.as_ref(), labels);
+            }
+        }
+        for verdict in [Verdict::Pass, Verdict::Fail].into_iter().filter(|_| !run.cross_rail.is_empty()) {
+            let count = run.cross_rail.iter().filter(|probe| probe.verdict == Some(verdict)).count();
+            *self.at(CROSS_RAIL, &[("verdict", &json_name(verdict))]) = count as f64;
+        }
     }
 
     /// Adds a fleet's series. They go by host, since a series for each pair would swamp the server.
@@ -101,17 +154,18 @@ impl Metrics {
 
 pub(super) fn metrics(run: &Run) -> String {
     // `target` tells checks of different hosts apart, even if they were never reached. The device and the
-    // port tell those of two rails apart.
-    let local = run.path.as_ref().and_then(|path| path.local.as_ref());
+    // port tell those of two rails apart, and `rails` those of two lists of rails.
+    let several = run.rails.len() > 1;
+    let local = run.path.as_ref().and_then(|path| path.local.as_ref()).filter(|_| !several);
     let common = [
         ("command", Some(run.command.clone())),
         ("target", run.target.clone()),
+        ("rails", several.then(|| hostlist::fold(run.rails.iter().filter_map(|rail| rail.name.as_deref())))),
         ("device", local.and_then(|end| Some(end.device.as_ref()?.to_string()))),
         ("port", local.and_then(|end| Some(end.port?.to_string()))),
     ];
     let common: Vec<_> =
         common.into_iter().filter_map(|(name, text)| Some(label(name, &clip(&text?)))).collect();
-    let software = run.is_software().map(|software| software.to_string()).unwrap_or_default();
     let mut metrics = Metrics { common: common.join(","), series: BTreeMap::new() };
     for verdict in [Verdict::Pass, Verdict::Warn, Verdict::Fail] {
         *metrics.at(VERDICT, &[("verdict", &json_name(verdict))]) = f64::from(verdict == run.verdict);
@@ -121,31 +175,15 @@ pub(super) fn metrics(run: &Run) -> String {
     }
     for finding in &run.findings {
         let (severity, side) = (json_name(finding.severity), json_name(finding.side));
-        *metrics.at(FINDINGS, &[("id", &finding.id), ("severity", &severity), ("side", &side)]) += 1.0;
+        let rail = finding.subject.as_ref().and_then(|subject| subject.rail.as_deref()).filter(|_| several);
+        let labels =
+            [("id", &*finding.id), ("severity", &severity), ("side", &side), ("rail", rail.unwrap_or(""))];
+        *metrics.at(FINDINGS, &labels) += 1.0;
     }
-    for result in run.results.iter().filter(|result| result.partial != Some(true)) {
-        let (op, size, direction) =
-            (json_name(&result.op), json_name(result.size), json_name(result.direction));
-        for (value, gauge, scale, statistic) in [
-            (result.gbps, BANDWIDTH, BYTES_PER_GIGABIT, ""),
-            (result.ceiling_gbps.flatten(), CEILING, BYTES_PER_GIGABIT, ""),
-            (result.min_us, ROUND_TRIP, 1e-6, "min"),
-            (result.p50_us, ROUND_TRIP, 1e-6, "p50"),
-            (result.p99_us, ROUND_TRIP, 1e-6, "p99"),
-            (result.max_us, ROUND_TRIP, 1e-6, "max"),
-        ] {
-            if let Some(value) = value {
-                let labels = [
-                    ("op", &*op),
-                    ("size", &size),
-                    ("direction", &direction),
-                    ("statistic", statistic),
-                    ("software", &software),
-                ];
-                *metrics.at(gauge, &labels) = value * scale;
-            }
-        }
+    if !several {
+        metrics.results(&run.results, run.path.as_ref(), &[]);
     }
+    metrics.rails(run);
     run.fleet.iter().for_each(|fleet| metrics.fleet(fleet));
     let mut text = String::new();
     for ((name, help), series) in metrics.series {

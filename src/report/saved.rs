@@ -19,6 +19,7 @@ const MAX_VALUES: u64 = 2_000_000;
 const MAX_PAIR_BYTES: u64 = 2048;
 /// A table has results times columns cells, however few of them the file fills.
 const MAX_RESULTS: usize = 4096;
+const MAX_RAILS: usize = 1024;
 const MAX_COLUMNS: usize = 128;
 /// How much other text may come before or after the document.
 const MAX_OTHER_TEXT: u64 = 16 << 20;
@@ -47,8 +48,13 @@ pub fn read(mut from: impl BufRead) -> io::Result<Run> {
         return Err(io::Error::other(format!("the run has schema {schema}, which needs a later rdmakit")));
     }
     let run = Run::from_fields(fields, pairs).map_err(malformed)?;
-    if run.results.len() > MAX_RESULTS || tables::columns(&run.results).len() > MAX_COLUMNS {
-        let limit = format!("a run has at most {MAX_RESULTS} results, of {MAX_COLUMNS} fields in all");
+    let of_rails: Vec<_> =
+        run.rails.iter().flat_map(|rail| rail.results.clone().unwrap_or_default()).collect();
+    let is_too_large = |results| tables::columns(results).len() > MAX_COLUMNS || results.len() > MAX_RESULTS;
+    if is_too_large(&run.results) || is_too_large(&of_rails) || run.rails.len() > MAX_RAILS {
+        let limit = format!(
+            "a run has at most {MAX_RAILS} rails and {MAX_RESULTS} results, of {MAX_COLUMNS} fields in all"
+        );
         return Err(io::Error::other(limit));
     }
     Ok(run)

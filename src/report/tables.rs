@@ -1,7 +1,8 @@
 //! The parts of a run as rows of plain text, for the terminal, the HTML page and CSV to lay out. The rows go
 //! by the JSON fields' names, so that a field from a later release is shown too.
 
-use crate::model::run::{ResultRecord, Run};
+use crate::model::Verdict;
+use crate::model::run::{RailRun, ResultRecord, Run};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use std::time::{Duration, UNIX_EPOCH};
@@ -30,10 +31,16 @@ pub(super) fn results(results: &[ResultRecord]) -> Vec<Vec<String>> {
 /// All that has no layout of its own, as a line for each JSON object: where it is, such as `path.local`, and
 /// its plain fields.
 pub(super) fn details(run: &Run) -> Vec<(String, String)> {
-    let rails = (!run.rails.is_empty()).then_some(&run.rails);
+    // The table of rails shows the rest. `path` is one of theirs.
+    let rail = |rail: &RailRun| json!(RailRun { results: None, verdict: None, ..rail.clone() });
+    let has_news = |rail: &RailRun| !rail.unknown.is_empty();
+    let rails = (run.rails.len() > 1 || run.rails.iter().any(has_news))
+        .then(|| run.rails.iter().map(rail).collect::<Vec<_>>());
+    let failed: Vec<_> = run.cross_rail.iter().filter(|probe| probe.verdict != Some(Verdict::Pass)).collect();
     let parts = json!([
         run.host,
-        { "path": run.path, "rails": rails, "target": run.target },
+        { "path": run.path.as_ref().filter(|_| run.rails.len() < 2), "rails": rails, "target": run.target },
+        { "cross_rail": (!failed.is_empty()).then_some(failed) },
         { "best": run.best, "steps": run.steps },
     ]);
     let known = parts.as_array().into_iter().flatten().filter_map(Value::as_object).flatten();

@@ -10,7 +10,7 @@ fn roce() -> Adapter {
 }
 
 fn infiniband() -> Adapter {
-    Adapter::new(&Profile::CONNECTX_IB)
+    Adapter::new(&Profile::CONNECTX_IB).set("rails", 1)
 }
 
 fn first_finding(report: &Value) -> String {
@@ -57,9 +57,9 @@ fn roce_v2_is_found_at_whatever_index_each_host_has_it() {
 #[test]
 fn infiniband_probes_for_the_pair_that_is_cabled() {
     let _machine = together();
-    let here = infiniband().pkeys(&[0x7fff, 0x8005]);
+    let here = Adapter::new(&Profile::CONNECTX_IB).pkeys(&[0x7fff, 0x8005]);
     let there = here.clone().pkeys(&[0x0005]).set("subnet", 1);
-    let path = &between(&here, &there, "ping -c 3 --json").passes()["path"];
+    let path = &between(&here, &there, "lat -n 3 --json").passes()["path"];
     assert_eq!([&path["local"]["device"], &path["remote"]["device"]], ["mlx5_1", "mlx5_1"]);
     let report = between(&here, &there, "ping -d mlx5_0 --json").reports(1, Some("rails-not-connected"));
     assert!(first_finding(&report).contains("-d mlx5_1"));

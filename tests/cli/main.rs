@@ -15,6 +15,7 @@ mod modelled;
 mod namespaces;
 mod outputs;
 mod pipe;
+mod rails;
 mod rates;
 mod released;
 mod serving;

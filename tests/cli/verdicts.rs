@@ -42,7 +42,7 @@ fn a_healthy_link_passes_on_every_profile_that_has_reliable_connections() {
         (&Profile::MANA, 2.315),
         (&Profile::MINIMAL, 2.315),
     ] {
-        let report = check(&Adapter::new(profile).set("reorder", true), 95).passes();
+        let report = check(&Adapter::new(profile).set("rails", 1).set("reorder", true), 95).passes();
         assert!((report["results"][1]["ceiling_gbps"].as_f64().unwrap() - ceiling).abs() < 0.001, "{report}");
     }
 }

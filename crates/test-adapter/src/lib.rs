@@ -28,6 +28,7 @@ mod no_data;
 mod port;
 mod process;
 mod profile;
+mod rails;
 mod rule;
 mod settings;
 mod wire;

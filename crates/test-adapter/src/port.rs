@@ -28,12 +28,14 @@ pub(crate) struct Port {
 
 impl Port {
     pub(crate) fn new(settings: &'static Settings, device: usize) -> Self {
-        let member_rate = settings.profile.data_rate() * settings.delivers / settings.reports;
+        let rails = &settings.rails;
+        let delivers = if rails.slow == Some(device) { settings.delivers / 2.0 } else { settings.delivers };
+        let member_rate = settings.profile.data_rate() * delivers / settings.reports;
         let link = Link::new(member_rate, settings.bond, settings.bond_hash);
         Self {
             settings,
             device,
-            state: settings.state,
+            state: if rails.down == Some(device) { PortState::Down } else { settings.state },
             link,
             carried: 0,
             first_packet: None,
@@ -42,7 +44,12 @@ impl Port {
     }
 
     fn cabled(&self) -> bool {
-        self.settings.profile.devices[self.device].cabled
+        self.settings.rails.count.is_some() || self.settings.profile.devices[self.device].cabled
+    }
+
+    /// The number of the port's rail, which is 0 on a host without rails.
+    fn rail(&self) -> u8 {
+        self.settings.rails.count.map_or(0, |_| self.device as u8)
     }
 
     pub(crate) fn is_infiniband(&self) -> bool {
@@ -51,7 +58,9 @@ impl Port {
 
     /// Identifies the port's network. Ports reach each other only if this is equal.
     pub(crate) fn network(&self) -> [u8; 2] {
-        [self.settings.profile.fabric as u8, if self.cabled() { 0 } else { self.settings.host }]
+        let Settings { profile, rails, host, .. } = self.settings;
+        let is_cut_off = !self.cabled() || rails.dead == Some(self.device);
+        [profile.fabric as u8 | rails.switch_of(self.rail()) << 2, if is_cut_off { *host } else { 0 }]
     }
 
     pub(crate) fn guid(&self) -> u64 {
@@ -78,9 +87,10 @@ impl Port {
                 Origin::Guid => {
                     (slot, (u128::from(self.subnet_prefix()) << 64 | u128::from(self.guid())).into())
                 }
-                Origin::Ipv4 => {
-                    (slot + settings.gid_shift, Ipv4Addr::new(127, 0, 0, settings.host).to_ipv6_mapped())
-                }
+                Origin::Ipv4 => (
+                    slot + settings.gid_shift,
+                    Ipv4Addr::new(127, self.rail(), 0, settings.host).to_ipv6_mapped(),
+                ),
             };
             (u32::from(slot) == index).then_some((gid, gid_type))
         })
@@ -165,7 +175,8 @@ impl Port {
         )?;
         let up = self.state == PortState::Active;
         Rule::PortDown.require_or(Errno::ENETUNREACH, up, format_args!("no route to {target}"))?;
-        let on_link = source.octets()[..15] == target.octets()[..15];
+        // Between rails there is always a neighbour, and their switches decide what arrives.
+        let on_link = self.settings.rails.count.is_some() || source.octets()[..15] == target.octets()[..15];
         Rule::Unreachable.require_or(Errno::ETIMEDOUT, on_link, format_args!("no neighbour has {target}"))
     }
 }

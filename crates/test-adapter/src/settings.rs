@@ -3,6 +3,7 @@
 use crate::link::BondHash;
 use crate::no_data::{Model, NANOSECOND};
 use crate::profile::{GidType, Profile};
+use crate::rails::Rails;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
@@ -59,6 +60,7 @@ pub(crate) struct Settings {
     /// Takes the place of `delivers` for a request whose buffer has no relaxed ordering.
     pub(crate) strict_delivers: Option<f64>,
     pub(crate) model: Model,
+    pub(crate) rails: Rails,
 }
 
 impl FromStr for Settings {
@@ -95,6 +97,7 @@ impl FromStr for Settings {
             corrupt: None,
             strict_delivers: None,
             model: Model::default(),
+            rails: Rails::default(),
         };
         for word in words {
             let known = word.split_once('=').and_then(|(key, value)| settings.set(key, value));
@@ -158,13 +161,14 @@ impl Settings {
             ("reorder", "first") => self.reorder = Reorder::First,
             ("corrupt", _) => self.corrupt = Some(within(value, 1..=u64::MAX)?),
             ("strict-delivers", _) => self.strict_delivers = Some(within(value, 0.1..=1000.0)?),
+            _ if profile.moves_data => self.rails.set(key, value)?,
             _ => return None,
         }
         Some(())
     }
 }
 
-fn within<T: FromStr + PartialOrd>(text: &str, range: RangeInclusive<T>) -> Option<T> {
+pub(crate) fn within<T: FromStr + PartialOrd>(text: &str, range: RangeInclusive<T>) -> Option<T> {
     text.parse().ok().filter(|value| range.contains(value))
 }
 

@@ -118,6 +118,7 @@ fn query_port(device: &Device, context: &Context, number: u8, addresses: &[net::
         global_route_required: attr.global_route_required,
         partitions: partitions.collect(),
         addresses: own.iter().map(|address| address.ip).collect(),
+        interfaces: own.iter().map(|address| address.interface.clone()).collect(),
         limits: Limits {
             queue_depth: device_attr.max_queue_depth,
             cq_entries: device_attr.max_cq_entries,

@@ -3,13 +3,14 @@
 //! maud escapes markup in every value. Outside text also goes through [`escape`], for control characters.
 
 mod plot;
+mod rails;
 
 use super::escape;
 use super::grid::{Grid, Shade, worst_first};
 use super::tables::{self, gbps, json_name};
 use crate::model::fleet::{Cell, Fleet};
 use crate::model::hostlist::fold;
-use crate::model::run::Run;
+use crate::model::run::{ResultRecord, Run};
 use crate::model::{FindingRecord, Verdict};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use std::collections::BTreeMap;
@@ -23,8 +24,7 @@ const MAX_LISTED_PAIRS: usize = 200;
 
 pub(super) fn page(run: &Run) -> String {
     let (title, verdict) = (format!("rdmakit {}", escape(&run.command)), json_name(run.verdict));
-    let mut results = tables::results(&run.results).into_iter();
-    let result_heading = results.next().unwrap_or_default();
+    let results = if run.rails.len() > 1 { rails::results(run) } else { results(&run.results) };
     let details = tables::details(run).into_iter().map(|(place, facts)| vec![place, facts]);
     let page = html! {
         (DOCTYPE)
@@ -43,9 +43,10 @@ pub(super) fn page(run: &Run) -> String {
                 (culprits(fleet))
                 @for grid in &Grid::all(fleet, MAX_SQUARES) { (matrix(fleet, grid)) }
             }
+            (section("Rails", rails::table(run)))
             (section("Findings", html! { @for each in &run.findings { (finding(each)) } }))
             (section("Curves", plot::curves(&run.results)))
-            (section("Results", table(&result_heading, results)))
+            (section("Results", results))
             @if let Some(fleet) = &run.fleet { (many_to_one(fleet)) (worst_pairs(fleet)) (ports(fleet)) }
             (section("Details", table(&["field", "value"], details)))
         }
@@ -68,6 +69,11 @@ fn table(heading: &[impl AsRef<str>], rows: impl ExactSizeIterator<Item = Vec<St
             } }
         }
     }
+}
+
+fn results(results: &[ResultRecord]) -> Markup {
+    let mut rows = tables::results(results).into_iter();
+    table(&rows.next().unwrap_or_default(), rows)
 }
 
 fn finding(finding: &FindingRecord) -> Markup {

@@ -2,6 +2,7 @@
 
 pub mod curve;
 pub mod heat_map;
+pub mod rails;
 pub mod saved_run;
 pub mod tuning;
 

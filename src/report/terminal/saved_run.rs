@@ -1,6 +1,6 @@
 //! A saved run as `rdmakit report` shows it in the terminal.
 
-use super::{BOLD, ending, heat_map};
+use super::{BOLD, ending, heat_map, rails};
 use crate::model::FindingRecord;
 use crate::model::run::Run;
 use crate::report::{escape, tables};
@@ -14,7 +14,10 @@ pub fn text(run: &Run) -> String {
     for (place, facts) in tables::details(run) {
         text += &format!("{BOLD}{:<7}{BOLD:#} {}\n", escape(&place), escape(&facts));
     }
-    if !run.results.is_empty() {
+    if !run.rails.is_empty() {
+        text += &(rails::table(&run.rails) + &rails::across(&run.cross_rail));
+    }
+    if !run.results.is_empty() && run.rails.len() < 2 {
         text += &format!("\n{}", aligned(&tables::results(&run.results)));
     }
     text.extend(run.fleet.as_ref().map(heat_map::draw));

@@ -6,7 +6,7 @@ use crate::abi::*;
 use crate::port::Port;
 use crate::profile::{Fabric, Profile};
 use crate::rule::{Rule, Verb};
-use crate::settings::PortState;
+use crate::settings::{PortState, Settings};
 use nix::errno::Errno;
 use std::mem::offset_of;
 
@@ -30,12 +30,13 @@ pub(super) fn mtu_code(bytes: u32) -> u32 {
 }
 
 /// The `ibv_device` of a profile's device. Its sysfs paths are empty, so no real device's files are read.
-pub(super) fn describe(profile: &Profile, index: usize) -> ibv_device {
+pub(super) fn describe(Settings { profile, rails, .. }: &Settings, index: usize) -> ibv_device {
     let (node_type, transport_type) = match profile.fabric {
         Fabric::Efa => (IBV_NODE_UNSPECIFIED, IBV_TRANSPORT_UNSPECIFIED),
         _ => (IBV_NODE_CA, IBV_TRANSPORT_IB),
     };
-    let (name, dev_name) = (text(profile.devices[index].name), text(&format!("uverbs{index}")));
+    let name = rails.device_name(index).unwrap_or_else(|| profile.devices[index].name.into());
+    let (name, dev_name) = (text(&name), text(&format!("uverbs{index}")));
     ibv_device { node_type, transport_type, name, dev_name, ..Default::default() }
 }
 

@@ -53,15 +53,13 @@ impl Nic {
     fn start() -> Result<Self, String> {
         let words = std::env::var(VARIABLE).map_err(|error| format!("{VARIABLE}: {error}"))?;
         let settings: &Settings = Box::leak(Box::new(words.parse()?));
-        let devices = 0..if settings.has_devices { settings.profile.devices.len() } else { 0 };
+        let count = settings.rails.count.unwrap_or(settings.profile.devices.len());
+        let devices = 0..if settings.has_devices { count } else { 0 };
         Ok(Self {
             settings,
             epoch: Instant::now(),
             core: Core::default(),
-            devices: devices
-                .clone()
-                .map(|index| Owned::new(device::describe(settings.profile, index)))
-                .collect(),
+            devices: devices.clone().map(|index| Owned::new(device::describe(settings, index))).collect(),
             ports: devices.map(|index| Port::new(settings, index)).collect(),
             contexts: Table::new("context"),
             domains: Table::new("protection domain"),

@@ -162,7 +162,8 @@ impl Nic {
             }
             let direction = if opcode == IBV_WC_RDMA_READ { Direction::In } else { Direction::Out };
             let bytes = (route.envelope.wire_bytes(len) as f64 * slowdown) as u64;
-            self.ports[qp.device].link.book(now, &route.flow, direction, bytes)
+            let port = if self.settings.rails.share_one_link { 0 } else { qp.device };
+            self.ports[port].link.book(now, &route.flow, direction, bytes)
         });
         // An adapter gives a length only for what it has fetched.
         let byte_len = if request.fetches() { len } else { 0 };
