@@ -46,6 +46,16 @@ fn culprits(report: &Value) -> Vec<(&str, &str)> {
 }
 
 #[test]
+fn efa_hosts_are_measured_with_the_operation_that_each_pair_has() {
+    let (_machine, efa) = (together(), Adapter::new(&Profile::EFA));
+    let hosts = [efa.clone(), efa.clone().host(2), efa.host(3).set("efa-rdma", "none")];
+    let commands = hosts.iter().map(|host| on(host, "mesh -D 20ms --min-gbps 0.001 --retests 0 --json"));
+    let report = launch(3, commands)[0].json();
+    assert_eq!(list(&report, "pairs").iter().filter(|pair| pair["gbps"].as_f64() > Some(0.0)).count(), 6);
+    assert!(list(&report, "findings").iter().all(|finding| finding["severity"] != "error"), "{report:#}");
+}
+
+#[test]
 fn a_rank_with_another_key_is_missing_and_the_rest_finish() {
     let _machine = together();
     let mut commands = [(); 4].map(|()| rdmakit("mesh -d soft -D 20ms --timeout 4 --retests 0 --json"));

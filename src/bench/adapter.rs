@@ -5,7 +5,7 @@ use crate::host::inventory::SOFT;
 use crate::host::priorities::Priorities;
 use crate::host::tree::Node;
 use crate::host::{self, DeviceKind, Disclosure, net, process};
-use crate::model::{Fault, Host, Op, Plan};
+use crate::model::{Fault, Host, Op, Plan, Service};
 use crate::name::Name;
 use crate::path::Path;
 use rdmakit_verbs::{
@@ -144,6 +144,11 @@ impl Adapter {
     /// Whether NVIDIA (Mellanox) made the device.
     pub fn is_connectx(&self) -> bool {
         [0x02c9, 0x15b3].contains(&self.context.attr().vendor_id)
+    }
+
+    /// The reliable service that the device has.
+    pub(super) fn reliable_service(&self) -> Service {
+        if matches!(self.context.query_srd(), Ok(Some(_))) { Service::Srd } else { Service::Rc }
     }
 
     pub fn deepest_queue(&self) -> u32 {

@@ -1,6 +1,7 @@
 //! The buffers of a run: where each message lies in registered memory, and the work request that moves it.
 
 use super::Alignment;
+use super::greeting::GREETING_LEN;
 use super::memory::{self, MemorySource};
 use super::pattern::{Pattern, first_difference};
 use crate::model::{Fault, Mode, Op, Plan, Role};
@@ -56,10 +57,13 @@ impl Layout {
     /// a page, within which the small messages of a bandwidth test take turns.
     pub(super) fn aligned(largest: &Plan, size: u32, alignment: Alignment) -> Self {
         let (size, header) = (size as usize, largest.features.service.receive_header());
+        // A datagram's receive must also hold a greeting, however small the test's messages are.
+        let header = if header > 0 { header + GREETING_LEN.saturating_sub(size) } else { 0 };
         let stride = (size + header).next_multiple_of(alignment.line);
         let pitch = (largest.size as usize + header).max(alignment.page).next_multiple_of(alignment.line);
         let slots = if largest.mode == Mode::Bandwidth { (alignment.page / stride).max(1) } else { 1 };
-        let areas = (largest.qps as usize).min(SHARE_ABOVE / pitch).max(1);
+        let sharing = if largest.features.region_per_qp { 1 } else { largest.qps as usize };
+        let areas = sharing.min(SHARE_ABOVE / pitch).max(1);
         Self { size, stride, slots, areas, pitch, header }
     }
 
@@ -83,6 +87,8 @@ type Slot = (usize, u64);
 /// A memory region and its layout.
 pub(super) struct Buffer {
     pub(super) region: MemoryRegion,
+    /// The regions of the queue pairs after the first, if each has its own. No payload in them is checked.
+    other_regions: Vec<MemoryRegion>,
     pub(super) layout: Layout,
     source: Box<dyn MemorySource>,
 }
@@ -97,7 +103,20 @@ impl Buffer {
     ) -> Result<Self, Fault> {
         let source = memory::source(plan.features.memory.of(role));
         let len = usize::try_from(layout.len()).unwrap_or(usize::MAX);
-        Ok(Self { region: source.allocate(pd, len, access | Access::LOCAL_WRITE)?, layout, source })
+        let allocate = || source.allocate(pd, len, access | Access::LOCAL_WRITE);
+        let others = if plan.features.region_per_qp { 1..plan.qps } else { 0..0 };
+        let other_regions = others.map(|_| allocate()).collect::<Result<_, _>>()?;
+        Ok(Self { region: allocate()?, other_regions, layout, source })
+    }
+
+    #[inline(always)]
+    pub(super) fn region_of(&self, qp_index: usize) -> &MemoryRegion {
+        self.other_regions.get(qp_index.wrapping_sub(1)).unwrap_or(&self.region)
+    }
+
+    /// Reads the start of a slot.
+    pub(super) fn read_slot(&self, (qp_index, slot): Slot, out: &mut [u8]) -> Result<(), Fault> {
+        self.source.read(self.region_of(qp_index), self.layout.offset(qp_index, slot), out)
     }
 
     pub(super) fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), Fault> {
@@ -115,14 +134,14 @@ impl Buffer {
     #[inline(always)]
     pub(super) fn slot(&self, qp_index: usize, slot: u64) -> Result<Slice<'_>, Fault> {
         let offset = self.layout.offset(qp_index, slot);
-        Ok(self.region.slice(offset..offset + self.layout.size)?)
+        Ok(self.region_of(qp_index).slice(offset..offset + self.layout.size)?)
     }
 
     /// A slot with room for a datagram's header, as a receive needs it.
     #[inline(always)]
     pub(super) fn receive_slot(&self, qp_index: usize, slot: u64) -> Result<Slice<'_>, Fault> {
         let offset = self.layout.offset(qp_index, slot);
-        Ok(self.region.slice(offset..offset + self.layout.size + self.layout.header)?)
+        Ok(self.region_of(qp_index).slice(offset..offset + self.layout.size + self.layout.header)?)
     }
 
     /// Writes `len` bytes of `pattern` at the start of a slot.
@@ -183,6 +202,8 @@ pub(super) struct Outgoing {
     pub(super) buffer: Buffer,
     pub(super) op: Op,
     pub(super) inline: bool,
+    /// Whether a send carries its message's number.
+    numbered: bool,
     /// The peer's buffer, once connected.
     pub(super) target: RemoteAddress,
     /// Used in place of `target` with a peer that names a buffer for each queue pair.
@@ -190,9 +211,16 @@ pub(super) struct Outgoing {
 }
 
 impl Outgoing {
-    pub(super) fn new(buffer: Buffer, op: Op, inline: bool) -> Self {
+    pub(super) fn new(buffer: Buffer, plan: &Plan, inline: bool) -> Self {
         let target = RemoteAddress { address: 0, key: RemoteKey(0) };
-        Self { buffer, op, inline, target, qp_targets: Vec::new() }
+        Self {
+            buffer,
+            op: plan.op,
+            inline,
+            numbered: plan.numbers_messages(),
+            target,
+            qp_targets: Vec::new(),
+        }
     }
 
     /// The request that moves `local` to or from `remote`. `message` is the immediate value, and the value
@@ -207,6 +235,7 @@ impl Outgoing {
         let request = match self.op {
             Op::Write => SendRequest::write(local, remote),
             Op::WriteImm => SendRequest::write(local, remote).immediate(message as u32),
+            Op::Send if self.numbered => SendRequest::send(local).immediate(message as u32),
             Op::Send | Op::Channel => SendRequest::send(local),
             Op::Read => SendRequest::read(local, remote),
             Op::FetchAdd => SendRequest::fetch_add(local, remote, 1),

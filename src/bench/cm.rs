@@ -74,11 +74,12 @@ pub fn resolve(
     tos: Option<u8>,
     timeout: Duration,
     attempts: u32,
+    datagrams: bool,
 ) -> rdmakit_verbs::Result<CmConnection> {
-    match CmConnection::resolve(from, to, tos, timeout) {
+    match CmConnection::resolve_for(from, to, tos, timeout, datagrams) {
         Err(error) if attempts > 1 && error.raw_os_error() == Some(libc::ETIMEDOUT) => {
             std::thread::sleep(POLL_INTERVAL);
-            resolve(from, to, tos, timeout, attempts - 1)
+            resolve(from, to, tos, timeout, attempts - 1, datagrams)
         }
         outcome => outcome,
     }
@@ -87,8 +88,8 @@ pub fn resolve(
 /// Connects the client's queue pairs to the server's listener on `port`.
 pub fn dial(qps: &mut [QueuePair], adapter: &Adapter, ends: &CmEnds, port: u16) -> Result<Routes, Fault> {
     let one = |qp| {
-        let route =
-            resolve(Some(ends.client), SocketAddr::new(ends.server, port), ends.tos(), RESOLVE_TIMEOUT, 3);
+        let server = SocketAddr::new(ends.server, port);
+        let route = resolve(Some(ends.client), server, ends.tos(), RESOLVE_TIMEOUT, 3, false);
         if crate::interrupt::requested() {
             return Err(Fault::Abandoned);
         }

@@ -7,8 +7,7 @@ use super::endpoint::{Endpoint, QueueSpec, Ticks};
 use super::latency::LatencyLoop;
 use super::periodic_checks::PeriodicChecks;
 use super::receiver::Receiver;
-use super::{Address, ConnectionParams, RunControl, qp_runner, stream};
-use crate::host::numa;
+use super::{Address, ConnectionParams, RunControl, greeting, qp_runner, stream};
 use crate::model::{Fault, Mode, Op, Plan, Role, Span};
 use rdmakit_verbs::{Access, QueuePair, RemoteAddress};
 use std::cell::Cell;
@@ -40,22 +39,23 @@ impl CompatRunner {
         alignment: Alignment,
         inline: u32,
     ) -> Result<Self, Fault> {
-        numa::bind_to_device_node(&adapter.at.device);
         let spec = QueueSpec { inline, ..qp_runner::queue_spec(largest, role) };
         let layout = Layout::aligned(largest, largest.size, alignment);
         let build = || {
             let mut endpoint = Endpoint::new(adapter.clone(), &spec)?;
             // perftest relaxes ordering in every test, even where it polls a write's last byte.
-            let register =
-                |access| Buffer::new(&adapter.pd, (largest, role), layout, access | Access::RELAXED_ORDERING);
-            let outgoing = Outgoing::new(register(adapter.sink_access(largest))?, largest.op, false);
+            let ordering =
+                if largest.features.strict_ordering { Access::NONE } else { Access::RELAXED_ORDERING };
+            let register = |access| Buffer::new(&adapter.pd, (largest, role), layout, access | ordering);
+            let outgoing = Outgoing::new(register(adapter.sink_access(largest))?, largest, false);
             let idle = Plan { recv_depth: 0, ..largest.clone() };
             let plan = if largest.posts(role.peer()) { largest } else { &idle };
             let receiver = Receiver::new(plan, role, register(spec.remote_access)?, &mut endpoint)?;
             let inline = endpoint.qps.iter().map(|qp| qp.capacity().max_inline).fold(inline, u32::min);
             Ok(Self { largest: largest.clone(), alignment, endpoint, outgoing, receiver, inline })
         };
-        build().map_err(|fault| adapter.or_memlock(fault, 2 * layout.len() + spec.memory()))
+        let regions = if largest.features.region_per_qp { 2 * u64::from(largest.qps) } else { 2 };
+        build().map_err(|fault| adapter.or_memlock(fault, regions * layout.len() + spec.memory()))
     }
 
     /// The largest message that goes inline.
@@ -74,7 +74,7 @@ impl CompatRunner {
     /// The address that the peer's operations on one queue pair are to use.
     pub fn target(&self, qp_index: usize) -> RemoteAddress {
         let buffer = &self.receiver.buffer;
-        buffer.region.remote_address().offset(buffer.layout.offset(qp_index, 0) as u64)
+        buffer.region_of(qp_index).remote_address().offset(buffer.layout.offset(qp_index, 0) as u64)
     }
 
     /// Sets the address in the peer's memory for each queue pair.
@@ -89,6 +89,14 @@ impl CompatRunner {
     /// The queue pairs, for librdmacm to connect in place of `connect`.
     pub fn queue_pairs(&mut self) -> &mut [QueuePair] {
         &mut self.endpoint.qps
+    }
+
+    /// Sends or awaits the greeting of a UD queue pair that librdmacm has just set up.
+    pub fn greet(&mut self, qp_index: usize, role: Role) -> Result<(), Fault> {
+        match role {
+            Role::Client => greeting::send(&mut self.endpoint, &self.outgoing, qp_index),
+            Role::Server => greeting::receive(&mut self.endpoint, &mut self.receiver, qp_index),
+        }
     }
 
     /// Fills the send buffer with copies of `sent`, and the receive buffer with `blank`.

@@ -114,8 +114,8 @@ impl WrId {
     }
 
     #[inline(always)]
-    pub(super) fn receive(qp_index: usize) -> u64 {
-        Self::RECEIVE | Self::send(qp_index, 0)
+    pub(super) fn receive(qp_index: usize, number: u64) -> u64 {
+        Self::RECEIVE | Self::send(qp_index, number)
     }
 
     #[inline(always)]
@@ -173,6 +173,7 @@ pub(super) struct Endpoint {
     pub(super) shared_receives: Option<SharedReceiveQueue>,
     pub(super) ticks: Option<Ticks>,
     most_reads: u8,
+    retries: u8,
     first_psns: Vec<Psn>,
     /// The flow label that `connect` gave each queue pair. Empty if their packets carry none.
     flow_labels: Vec<u32>,
@@ -218,8 +219,22 @@ impl Endpoint {
         })?;
         let first_psns = (0..spec.qps).map(|_| Psn::new(crate::random::word() as u32)).collect();
         let most_reads = features.reads.unwrap_or(u8::MAX);
+        // Kernel Soft-RoCE takes 7 retries for no limit, which leaves the limit to our own deadline. With
+        // fewer, slight loss ends a run: it counts a long message's NAKs although each shows progress.
+        let retries = features.retries.unwrap_or(7);
         let (ticks, flow_labels) = (features.timestamps.then(Ticks::default), Vec::new());
-        Ok(Self { qps, cq, channel, adapter, shared_receives, ticks, most_reads, first_psns, flow_labels })
+        Ok(Self {
+            qps,
+            cq,
+            channel,
+            adapter,
+            shared_receives,
+            ticks,
+            most_reads,
+            retries,
+            first_psns,
+            flow_labels,
+        })
     }
 
     /// Each queue pair's result, given how many messages have `completed` on it.
@@ -268,9 +283,7 @@ impl Endpoint {
             let mut connection = Connection::new(path, mtu, remote_qp, self.first_psns[qp_index], remote_psn);
             (connection.initiator_depth, connection.responder_resources) =
                 (initiator_depth, responder_resources);
-            // Kernel Soft-RoCE takes 7 retries for no limit, which leaves the limit to our own deadline. With
-            // fewer, slight loss ends a run: it counts a long message's NAKs although each shows progress.
-            (connection.ack_timeout, connection.retries) = (params.ack_timeout, 7);
+            (connection.ack_timeout, connection.retries) = (params.ack_timeout, self.retries);
             qp.connect(&connection)
                 .map_err(|error| Fault::Connect { errno: error.raw_os_error(), text: error.to_string() })?;
         }

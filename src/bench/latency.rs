@@ -32,7 +32,8 @@ pub(super) struct LatencyLoop<'a, 'w> {
     message: u64,
     /// For each queue pair, how many of its requests are known to have completed.
     completed: Vec<u64>,
-    /// This round's receive completion. It is handled only once the clock has stopped or the answer has left.
+    /// This round's receive completion. It is handled only once the clock has stopped or the answer has
+    /// left.
     arrival: Option<Completion>,
     /// Whether a write is marked with the low byte of its round, as perftest does.
     counts_rounds: bool,
@@ -207,6 +208,8 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
             for completion in self.periodic.count_poll(found?) {
                 match WrId::of(completion) {
                     id if id.is_receive() => self.arrival = Some(*completion),
+                    // On SRD, where every request is signalled, completions come in any order.
+                    id if self.plan.signal_every == 1 => self.completed[id.qp_index()] += 1,
                     id => self.completed[id.qp_index()] = id.message(),
                 }
             }

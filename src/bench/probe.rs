@@ -1,12 +1,13 @@
 //! `Probe`: the smallest test of a path. Each end writes a nonce to the other, on a queue pair of its own.
 //!
 //! A write that completed shows that both directions work. One that did not may still have arrived, which the
-//! other end can see, so one probe also tells which direction is at fault.
+//! other end can see, so one probe also tells which direction is at fault. Not every EFA device has writes,
+//! so on SRD the nonce is sent into a receive at the same place.
 
 use super::adapter::Adapter;
-use super::endpoint::{Endpoint, QueueSpec};
+use super::endpoint::{Endpoint, QueueSpec, WrId};
 use super::{Address, ConnectionParams};
-use crate::model::{Fault, Features};
+use crate::model::{Fault, Features, Service};
 use rdmakit_verbs::{Access, Completion, MemoryRegion, RemoteAddress, SendRequest};
 use std::time::{Duration, Instant};
 
@@ -24,6 +25,7 @@ pub struct Probe {
     /// The bytes to send, followed by room for the peer's. Each half ends with its nonce.
     region: MemoryRegion,
     size: usize,
+    service: Service,
     nonce: Nonce,
     target: Option<RemoteAddress>,
 }
@@ -31,6 +33,8 @@ pub struct Probe {
 impl Probe {
     pub fn new(adapter: Adapter, size: u32) -> Result<Self, Fault> {
         let size = size.clamp(NONCE_LEN as u32, MAX_PROBE_SIZE) as usize;
+        let service = adapter.reliable_service();
+        let access = if service == Service::Srd { Access::LOCAL_WRITE } else { Access::REMOTE_WRITE };
         let spec = QueueSpec {
             qps: 1,
             send_depth: 1,
@@ -38,13 +42,17 @@ impl Probe {
             inline: 0,
             remote_access: Access::REMOTE_WRITE,
             events: false,
-            features: Features::default(),
+            features: Features { service, ..Features::default() },
         };
         let build = || {
-            let mut region = adapter.pd.register(2 * size, Access::REMOTE_WRITE)?;
+            let mut region = adapter.pd.register(2 * size, access)?;
             let nonce = [crate::random::word() | 1, crate::random::word()];
             region.write_at(size - NONCE_LEN, nonce.map(u64::to_be_bytes).as_flattened())?;
-            Ok(Self { endpoint: Endpoint::new(adapter.clone(), &spec)?, region, size, nonce, target: None })
+            let mut endpoint = Endpoint::new(adapter.clone(), &spec)?;
+            if service == Service::Srd {
+                endpoint.qps[0].post_recv(WrId::receive(0, 0), region.slice(size..2 * size)?)?;
+            }
+            Ok(Self { endpoint, region, size, service, nonce, target: None })
         };
         build().map_err(|fault| adapter.or_memlock(fault, spec.memory() + 2 * size as u64))
     }
@@ -112,12 +120,19 @@ impl Probe {
     }
 
     fn post(&mut self) -> Result<(), Fault> {
-        let request =
-            SendRequest::write(self.region.slice(0..self.size)?, self.target.ok_or(Fault::Abandoned)?);
+        let (source, target) = (self.region.slice(0..self.size)?, self.target.ok_or(Fault::Abandoned)?);
+        let request = match self.service {
+            Service::Srd => SendRequest::send(source),
+            _ => SendRequest::write(source, target),
+        };
         Ok(self.endpoint.qps[0].post_send(&request.signalled(0))?)
     }
 
     fn poll(&mut self) -> Option<Result<(), Fault>> {
-        self.endpoint.poll(&mut [Completion::default()]).map(|found| found.first().map(drop)).transpose()
+        let was_sent = |found: &[Completion]| found.iter().any(|done| !WrId::of(done).is_receive());
+        self.endpoint
+            .poll(&mut [Completion::default(); 2])
+            .map(|found| was_sent(found).then_some(()))
+            .transpose()
     }
 }

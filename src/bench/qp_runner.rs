@@ -12,7 +12,7 @@ use super::verifier::{PayloadChecks, Verifier};
 use super::{Address, ConnectionParams, RunControl, Runner, stream};
 use crate::host::DeviceKind;
 use crate::host::numa;
-use crate::model::{Fault, InitiatorStats, Inline, Limit, Mode, Plan, Role};
+use crate::model::{Fault, InitiatorStats, Inline, Limit, Mode, Plan, Role, Service};
 use rdmakit_verbs::{Access, Completion, QueuePair};
 use std::time::Duration;
 
@@ -115,7 +115,7 @@ impl QpRunner {
                 return Err(Fault::Unsupported { what });
             }
             let inline = plan.inline != Inline::No && granted >= plan.size;
-            outgoing = Some(Outgoing::new(buffer(adapter.sink_access(plan))?, plan.op, inline));
+            outgoing = Some(Outgoing::new(buffer(adapter.sink_access(plan))?, plan, inline));
         }
         if plan.posts(role.peer()) {
             receiver = Some(Receiver::new(plan, role, buffer(spec.remote_access)?, &mut endpoint)?);
@@ -151,7 +151,8 @@ impl Runner for QpRunner {
         }
         // Adapters take a limit of 0 for 1. librdmacm arrives at the same number.
         let reads = u32::from(self.endpoint.initiator_depth(peer)).clamp(1, self.plan.depth);
-        self.outstanding_reads = self.plan.op.fetches().then_some(reads);
+        let is_limited = self.plan.op.fetches() && self.plan.features.service == Service::Rc;
+        self.outstanding_reads = is_limited.then_some(reads);
         if self.plan.features.cm { Ok(()) } else { self.endpoint.connect(peer, params) }
     }
 
@@ -172,7 +173,8 @@ impl Runner for QpRunner {
             }
             (Mode::Bandwidth, Some(checks)) => {
                 let mut periodic = PeriodicChecks::new(plan, endpoint, control, true);
-                let fence = endpoint.adapter.kind == DeviceKind::Adapter;
+                let fence =
+                    endpoint.adapter.kind == DeviceKind::Adapter && plan.features.service == Service::Rc;
                 let mut verifier = Verifier::new(plan, checks, outgoing, goal, fence);
                 stream::send((plan, limit), &mut verifier, endpoint, receiver.as_mut(), &mut periodic)
             }

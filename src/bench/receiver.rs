@@ -3,17 +3,25 @@
 use super::buffers::Buffer;
 use super::endpoint::{Endpoint, WrId};
 use super::pattern::Pattern;
-use crate::model::{Fault, Op, Plan, Role};
+use super::reorder::ReorderWindow;
+use crate::model::{Fault, Op, Plan, Role, Service};
 use rdmakit_verbs::{Completion, QueuePair, SharedReceiveQueue, Slice};
 
 pub(super) struct Receiver {
     pub(super) buffer: Buffer,
     /// Messages received over all queue pairs.
     pub(super) total: u64,
-    received: Vec<u64>,
+    /// For each queue pair, how many receives have been used up and are done with.
+    retired: Vec<u64>,
     op: Op,
     depth: u64,
+    /// How many receives are posted with one call.
+    list: u64,
+    /// Whether a receive names a buffer. Only a send fills one, but EFA ignores a receive that has none.
+    needs_buffers: bool,
     verify: Option<u64>,
+    /// For each queue pair of a checked run on SRD, the messages that have overtaken an earlier one.
+    windows: Vec<ReorderWindow>,
     peer: Role,
     shared: Option<SharedReceiveQueue>,
 }
@@ -34,53 +42,95 @@ impl Receiver {
             }
         }
         let depth = if plan.op.is_two_sided() { plan.recv_depth.into() } else { 0 };
+        let numbered = if plan.numbers_messages() { qps.len() } else { 0 };
         let mut receiver = Self {
             buffer,
             total: 0,
-            received: vec![0; qps.len()],
+            retired: vec![0; qps.len()],
             op: plan.op,
             depth,
+            list: plan.features.recv_list.unwrap_or(1).into(),
+            needs_buffers: plan.op == Op::Send || plan.features.service == Service::Srd,
             verify: plan.verify,
+            windows: vec![ReorderWindow::new(plan.depth); numbered],
             peer: role.peer(),
             shared,
         };
         for (qp_index, qp) in qps.iter_mut().enumerate().take(queues) {
-            (0..depth).try_for_each(|message| receiver.post(qp, qp_index, message))?;
+            (0..depth).try_for_each(|number| receiver.post(qp, qp_index, number))?;
         }
         Ok(receiver)
     }
 
+    /// Posts a queue pair's receive of this `number`, which decides its slot.
     #[inline(always)]
-    fn post(&mut self, qp: &mut QueuePair, qp_index: usize, message: u64) -> Result<(), Fault> {
-        let buffer =
-            if self.op == Op::Send { self.buffer.receive_slot(qp_index, message)? } else { Slice::EMPTY };
+    pub(super) fn post(&mut self, qp: &mut QueuePair, qp_index: usize, number: u64) -> Result<(), Fault> {
+        let (id, buffer) = receive(&self.buffer, self.needs_buffers, qp_index, number)?;
         Ok(match &mut self.shared {
-            Some(shared) => shared.post_recv(WrId::receive(qp_index), buffer),
-            None => qp.post_recv(WrId::receive(qp_index), buffer),
+            Some(shared) => shared.post_recv(id, buffer),
+            None => qp.post_recv(id, buffer),
+        }?)
+    }
+
+    /// Replaces a receive that is done with, at once or when there is a whole list of them.
+    #[inline(always)]
+    fn retire(&mut self, qp: &mut QueuePair, qp_index: usize) -> Result<(), Fault> {
+        self.retired[qp_index] += 1;
+        let end = self.retired[qp_index] + self.depth;
+        if self.list == 1 {
+            return self.post(qp, qp_index, end - 1);
+        } else if !self.retired[qp_index].is_multiple_of(self.list) {
+            return Ok(());
+        }
+        let one = |number| receive(&self.buffer, self.needs_buffers, qp_index, number);
+        let list = (end - self.list..end).map(one).collect::<Result<Vec<_>, _>>()?;
+        Ok(match &mut self.shared {
+            Some(shared) => shared.post_recv_list(&list),
+            None => qp.post_recv_list(&list),
         }?)
     }
 
     /// Counts and checks a received message, and posts its receive again.
     ///
     /// A checked run has fewer receives than slots. So not even a write, which needs a receive only for its
-    /// last packet, can overwrite the slot before this returns.
+    /// last packet, can overwrite the slot before this returns. Where messages overtake each other, that
+    /// holds because a receive is replaced only once all earlier messages have been checked too.
     #[inline(always)]
     pub(super) fn complete(&mut self, completion: &Completion, qps: &mut [QueuePair]) -> Result<(), Fault> {
         let qp_index = WrId::of(completion).qp_index();
-        let message = self.received[qp_index];
-        if let Some(seed) = self.verify {
-            let layout = self.buffer.layout;
-            let len = completion.received_bytes().unwrap_or(0) as usize;
-            if len != layout.size
-                || completion.immediate() != (self.op == Op::WriteImm).then_some(message as u32)
-            {
-                return Err(Fault::WrongData { message, offset: len.min(layout.size) as u64 });
-            }
-            let pattern = Pattern::new(seed, self.peer, qp_index, message);
-            self.buffer.check((qp_index, message), len, pattern, message)?;
-        }
-        self.received[qp_index] += 1;
         self.total += 1;
-        self.post(&mut qps[qp_index], qp_index, message + self.depth)
+        let Some(seed) = self.verify else { return self.retire(&mut qps[qp_index], qp_index) };
+        self.check(completion, seed)?;
+        if self.windows.is_empty() {
+            return self.retire(&mut qps[qp_index], qp_index);
+        }
+        while self.windows[qp_index].pop().is_some() {
+            self.retire(&mut qps[qp_index], qp_index)?;
+        }
+        Ok(())
     }
+
+    fn check(&mut self, completion: &Completion, seed: u64) -> Result<(), Fault> {
+        let (id, immediate) = (WrId::of(completion), completion.immediate());
+        let (qp_index, size) = (id.qp_index(), self.buffer.layout.size);
+        let next = self.retired[qp_index];
+        let (message, is_expected) = match (self.windows.get_mut(qp_index), immediate) {
+            (Some(window), Some(low)) => (window.widen(low), window.insert(window.widen(low))),
+            (Some(_), None) => (next, false),
+            (None, _) => (next, immediate == (self.op == Op::WriteImm).then_some(next as u32)),
+        };
+        let len = completion.received_bytes().unwrap_or(0) as usize;
+        if len != size || !is_expected {
+            return Err(Fault::WrongData { message, offset: len.min(size) as u64 });
+        }
+        let slot = (qp_index, if self.op == Op::Send { id.message() } else { message });
+        self.buffer.check(slot, len, Pattern::new(seed, self.peer, qp_index, message), message)
+    }
+}
+
+/// The id and the buffer of a queue pair's receive of this `number`.
+#[inline(always)]
+fn receive(buffer: &Buffer, fills: bool, qp_index: usize, number: u64) -> Result<(u64, Slice<'_>), Fault> {
+    let slice = if fills { buffer.receive_slot(qp_index, number)? } else { Slice::EMPTY };
+    Ok((WrId::receive(qp_index, number), slice))
 }

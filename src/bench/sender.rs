@@ -33,7 +33,8 @@ impl SignalPolicy {
 }
 
 struct QpProgress {
-    /// The prepared requests, posted in a circle: a whole number of lists, which between them use every slot.
+    /// The prepared requests, posted in a circle: a whole number of lists, which between them use every
+    /// slot.
     ring: SendList,
     cursor: usize,
     posted: u64,
@@ -143,8 +144,10 @@ impl SendSource for Sender {
     #[inline(always)]
     fn complete(&mut self, id: WrId) -> Result<(), Fault> {
         let queue = &mut self.queues[id.qp_index()];
-        self.completed += id.message() - queue.completed;
-        queue.completed = id.message();
+        // Where every message is signalled, each completion counts one, since on SRD they come in any order.
+        let finished = if self.policy.interval == 1 { 1 } else { id.message() - queue.completed };
+        self.completed += finished;
+        queue.completed += finished;
         Ok(())
     }
 

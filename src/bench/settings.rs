@@ -1,7 +1,7 @@
 //! `Settings`: what the user asked of a measurement. What was left open is fitted to the devices in a plan.
 
 use crate::host::Limits;
-use crate::model::{Direction, Fault, Features, Inline, Limit, Mode, Op, Plan};
+use crate::model::{Direction, Fault, Features, Inline, Limit, Mode, Op, Plan, Service};
 use crate::units;
 
 const USUAL_DEPTH: u32 = 128;
@@ -19,6 +19,10 @@ pub struct Settings {
     pub mode: Mode,
     pub op: Op,
     pub size: u32,
+    /// Whether `size` is only a default, which gives way to the largest message that the devices carry.
+    pub size_may_shrink: bool,
+    /// Whether the user named the service. If not, EFA's SRD takes the place of RC.
+    pub service_is_named: bool,
     pub direction: Direction,
     pub limit: Limit,
     pub qps: u32,
@@ -41,6 +45,8 @@ impl Settings {
             mode,
             op,
             size,
+            size_may_shrink: false,
+            service_is_named: false,
             direction: Direction::Forward,
             limit,
             qps: 1,
@@ -58,8 +64,13 @@ impl Settings {
 
     /// Refuses settings that no device could run, before any is opened.
     pub fn check(&self) -> Result<(), String> {
-        let unlimited =
-            Limits { queue_depth: u32::MAX, cq_entries: u32::MAX, message_size: u32::MAX, atomics: true };
+        let unlimited = Limits {
+            queue_depth: u32::MAX,
+            cq_entries: u32::MAX,
+            message_size: u32::MAX,
+            atomics: true,
+            srd: None,
+        };
         if self.op == Op::Channel && self.signal_every.is_some() {
             return Err("the channel chooses for itself which messages are signalled".into());
         }
@@ -71,14 +82,28 @@ impl Settings {
 
     /// The plan for devices that both allow `limits`. `software` says that one of them runs on a CPU.
     pub fn plan(&self, limits: Limits, software: bool) -> Result<Plan, Fault> {
-        let plan = self.draft(limits, software);
         let lacks = |what: String| Err(Fault::Unsupported { what });
-        let (Limits { queue_depth, cq_entries, message_size, atomics }, slots) = (limits, plan.send_slots());
+        let (op, asked) = (self.op, self.features.service);
+        let service = match (limits.srd, asked) {
+            (None, Service::Srd) => return lacks("only EFA devices have SRD".into()),
+            (None, _) | (Some(_), Service::Srd) => asked,
+            (Some(_), _) if !self.service_is_named => Service::Srd,
+            (Some(_), _) => {
+                return lacks(format!("EFA is tested over SRD, not {}; leave out -c", asked.name()));
+            }
+        };
+        let Some(message_size) = limits.largest(op) else {
+            return lacks(format!("not both EFA devices have {op}s; use --op send"));
+        };
+        let size = if self.size_may_shrink { self.size.min(message_size) } else { self.size };
+        let features = Features { service, ..self.features };
+        let plan = Self { size, features, ..self.clone() }.draft(limits, software);
+        let (Limits { queue_depth, cq_entries, atomics, .. }, slots) = (limits, plan.send_slots());
         let receives = if plan.op.is_two_sided() { plan.recv_depth } else { 1 };
         let entries = u64::from(plan.qps) * u64::from(slots + receives);
         if self.op.is_atomic() && !atomics {
             lacks(format!("{} needs atomics, which not both devices have", self.op))
-        } else if self.size > message_size {
+        } else if size > message_size {
             lacks(format!("the devices carry messages of at most {}", units::bytes(message_size.into())))
         } else if slots > queue_depth {
             lacks(format!("this needs send queues of {slots}, and the devices allow {queue_depth}"))
@@ -113,7 +138,9 @@ impl Settings {
             .max(self.signal_every.unwrap_or(1));
         let depth =
             self.depth.unwrap_or(usual.min(if self.verify { deepest / 2 } else { deepest }).max(implied));
+        let is_srd = self.features.service == Service::Srd;
         let signal_every = match self.mode {
+            _ if is_srd => 1,
             Mode::Latency => depth / 2,
             // At a limited rate, a run would otherwise end long after its time.
             Mode::Bandwidth if self.features.rate.is_some_and(|rate| rate < 1e4) => self.post_list.min(depth),
@@ -129,6 +156,7 @@ impl Settings {
             threads: self.threads,
             depth,
             recv_depth: match (self.verify, self.mode) {
+                (true, _) if is_srd => depth,
                 (true, _) => depth.saturating_mul(2).saturating_sub(1),
                 (false, Mode::Latency) => depth,
                 // Nothing slows a UC or UD sender down, so the queue must outlast the receiver's pauses.
@@ -142,6 +170,7 @@ impl Settings {
             signal_every: self.signal_every.unwrap_or(if self.verify { 1 } else { signal_every.max(1) }),
             inline: match self.inline {
                 Some(most) if self.size <= most => Inline::Required,
+                None if is_srd && self.op != Op::Send => Inline::No,
                 None if self.mode == Mode::Latency && !self.op.fetches() && self.size <= USUAL_INLINE => {
                     Inline::IfGranted
                 }
@@ -158,7 +187,8 @@ impl Settings {
 mod tests {
     use super::*;
 
-    const SMALL: Limits = Limits { queue_depth: 32, cq_entries: 256, message_size: 1 << 20, atomics: false };
+    const SMALL: Limits =
+        Limits { queue_depth: 32, cq_entries: 256, message_size: 1 << 20, atomics: false, srd: None };
 
     fn bandwidth(op: Op, size: u32) -> Settings {
         Settings::new(Mode::Bandwidth, op, size, Limit::count(1))

@@ -4,6 +4,7 @@
 use super::buffers::Outgoing;
 use super::endpoint::WrId;
 use super::pattern::{Pattern, mix};
+use super::reorder::ReorderWindow;
 use super::stream::SendSource;
 use crate::model::{Fault, Op, Plan, Role};
 use rdmakit_verbs::{QueuePair, SendRequest};
@@ -89,10 +90,12 @@ pub(super) struct Verifier<'a> {
     checks: PayloadChecks,
     outgoing: &'a mut Outgoing,
     queues: Vec<QpProgress>,
+    /// For each queue pair, the messages that have completed ahead of an earlier one, as they may on SRD.
+    windows: Vec<ReorderWindow>,
     depth: u64,
     reads_back: bool,
     /// Whether reads are fenced. Software devices place data in order, and kernel Soft-RoCE stalls for good
-    /// when it has to send a fenced read again.
+    /// when it has to send a fenced read again. SRD has no fence.
     fence: bool,
     completed: u64,
 }
@@ -107,7 +110,8 @@ impl<'a> Verifier<'a> {
     ) -> Self {
         let queues = vec![QpProgress { goal, ..QpProgress::default() }; plan.qps as usize];
         let (depth, reads_back) = (plan.depth.into(), plan.reads_back());
-        Self { checks, outgoing, queues, depth, reads_back, fence, completed: 0 }
+        let windows = vec![ReorderWindow::new(plan.depth); plan.qps as usize];
+        Self { checks, outgoing, queues, windows, depth, reads_back, fence, completed: 0 }
     }
 
     /// The slot that a write is read back into. Of the `2 * depth` slots, the one `depth` further on is free.
@@ -167,17 +171,23 @@ impl SendSource for Verifier<'_> {
     fn complete(&mut self, id: WrId) -> Result<(), Fault> {
         let (qp_index, message) = (id.qp_index(), id.message() & !READ_BACK);
         if id.message() & READ_BACK != 0 {
-            if !self.check_read_back(qp_index, message)? {
-                return Ok(());
-            }
-        } else if self.reads_back {
-            self.queues[qp_index].written += 1;
+            let passed = u64::from(self.check_read_back(qp_index, message)?);
+            self.queues[qp_index].completed += passed;
+            self.completed += passed;
             return Ok(());
-        } else if self.outgoing.op.fetches() {
-            self.checks.check_answer(self.outgoing, qp_index, message)?;
+        } else if !self.windows[qp_index].insert(message) {
+            return Err(Fault::WrongData { message, offset: 0 });
         }
-        self.queues[qp_index].completed += 1;
-        self.completed += 1;
+        while let Some(message) = self.windows[qp_index].pop() {
+            if self.reads_back {
+                self.queues[qp_index].written += 1;
+                continue;
+            } else if self.outgoing.op.fetches() {
+                self.checks.check_answer(self.outgoing, qp_index, message)?;
+            }
+            self.queues[qp_index].completed += 1;
+            self.completed += 1;
+        }
         Ok(())
     }
 

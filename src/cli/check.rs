@@ -53,9 +53,14 @@ impl Check {
                     report.add([diagnose::cm::sends_left_out()]);
                     continue;
                 }
+                let Some(largest) = job.path.limits().largest(op) else {
+                    report.add([diagnose::efa::left_out(op)]);
+                    continue;
+                };
+                let size = if job.path.is_efa() { SIZE.min(largest) } else { SIZE };
                 let limit = Limit { time: Some(LONGEST), ..Limit::steady(STEADY) };
                 let test = BandwidthTest {
-                    settings: Settings::new(Mode::Bandwidth, op, SIZE, limit),
+                    settings: Settings::new(Mode::Bandwidth, op, size, limit),
                     verified_messages: 4,
                     // Why one queue pair is slow need be found out only once.
                     other_flows: if explanations.iter().all(|known| *known.kind == BOND_SINGLE_FLOW) {

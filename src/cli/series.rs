@@ -57,9 +57,10 @@ pub struct Series {
     /// Check every byte, with payloads that differ by message and offset; this lowers the figure
     #[arg(long)]
     verify: bool,
-    /// The transport; on uc and ud the figure counts only what arrived, and loss is reported
-    #[arg(short, long, value_enum, ignore_case = true, default_value_t = Service::Rc)]
-    connection: Service,
+    /// The transport; on uc and ud the figure counts only what arrived, and loss is reported [default: rc,
+    /// or srd on EFA]
+    #[arg(short, long, value_enum, ignore_case = true)]
+    connection: Option<Service>,
     /// Receive through one queue that all queue pairs share
     #[arg(long)]
     use_srq: bool,
@@ -79,11 +80,11 @@ impl Series {
         }
         let default_size = if mode == Mode::Latency || self.op.is_atomic() { 8 } else { 64 << 10 };
         // A datagram is one packet, and which sizes fit depends on the path.
-        if self.connection == Service::Ud && (self.all || self.size.unwrap_or(default_size) > 4096) {
+        if self.connection == Some(Service::Ud) && (self.all || self.size.unwrap_or(default_size) > 4096) {
             return Err(Usage("-c ud needs -s with a size of at most the path's MTU".into()));
         }
         let features = Features {
-            service: self.connection,
+            service: self.connection.unwrap_or_default(),
             shared_receives: self.use_srq,
             memory: MemoryKinds::both(if self.use_hugepages { Memory::HugePages } else { Memory::Pinned }),
             ..Features::default()
@@ -104,6 +105,8 @@ impl Series {
         let one = |(size, &direction)| {
             let (qps, inline, events, verify) = (self.qp, self.inline, self.events, self.verify);
             let mut settings = Settings {
+                size_may_shrink: self.size.is_none() && !self.all,
+                service_is_named: self.connection.is_some(),
                 direction,
                 qps,
                 inline,
@@ -146,7 +149,12 @@ pub fn stopped_early() -> Finding {
 /// Makes and reports each run, until one fails or the user stops them, and returns what was measured.
 pub fn run(job: &mut Job, report: &mut Report, runs: &[Settings]) -> Vec<JudgedMeasurement> {
     let (mut results, mut failed) = (Vec::new(), false);
-    for settings in runs {
+    // EFA's sends are short, so a sweep ends at the last size that fits.
+    let limits = Some(job.path.limits()).filter(|_| job.path.is_efa() && runs.len() > 2);
+    let fits = |run: &&Settings| {
+        limits.and_then(|limits| limits.largest(run.op)).is_none_or(|most| run.size <= most)
+    };
+    for settings in runs.iter().filter(fits) {
         match measure(job, settings) {
             Ok(judged) => {
                 report.row(&judged);

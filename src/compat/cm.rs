@@ -22,15 +22,18 @@ const ATTEMPTS: u32 = 50;
 pub(super) struct CmConnector {
     rendezvous: Rendezvous,
     tos: Option<u8>,
+    /// Whether the queue pairs are UD, for which librdmacm has ports of their own.
+    datagrams: bool,
     listener: Option<CmListener>,
 }
 
 impl CmConnector {
-    pub(super) fn new(rendezvous: &Rendezvous, tos: Option<u8>) -> Result<Self> {
-        let listen = || CmListener::bind(rendezvous.listening_address(), tos);
+    pub(super) fn new(rendezvous: &Rendezvous, tos: Option<u8>, datagrams: bool) -> Result<Self> {
+        let listen = || CmListener::bind_for(rendezvous.listening_address(), tos, datagrams);
         Ok(Self {
             rendezvous: rendezvous.clone(),
             tos,
+            datagrams,
             listener: rendezvous.host.is_none().then(listen).transpose()?,
         })
     }
@@ -50,7 +53,14 @@ impl CmConnector {
         }
         let host = self.rendezvous.host.as_deref().unwrap_or_default();
         let address = self.rendezvous.addresses(host)?.into_iter().next().ok_or_else(control::peer_closed)?;
-        let route = crate::bench::cm::resolve(self.rendezvous.source, address, self.tos, RESOLVE_TIMEOUT, 4);
+        let route = crate::bench::cm::resolve(
+            self.rendezvous.source,
+            address,
+            self.tos,
+            RESOLVE_TIMEOUT,
+            4,
+            self.datagrams,
+        );
         route.map_err(|error| match error.raw_os_error() {
             Some(
                 libc::ENODEV | libc::EHOSTUNREACH | libc::ETIMEDOUT | libc::ENETUNREACH | libc::EADDRNOTAVAIL,
@@ -62,10 +72,11 @@ impl CmConnector {
         })
     }
 
-    pub(super) fn connect(&mut self, qp: &mut QueuePair, reads: u8) -> Result<CmConnection> {
+    pub(super) fn connect(&mut self, qp: &mut QueuePair, reads: u8, retries: u8) -> Result<CmConnection> {
         let mut attempts = 1;
         loop {
             let mut route = self.route(Some(peer_timeout()))?;
+            route.set_retries(retries);
             match route.connect(qp, reads, peer_timeout()) {
                 Err(error) if error.raw_os_error() == Some(libc::ECONNREFUSED) && attempts < ATTEMPTS => {
                     attempts += 1

@@ -15,6 +15,10 @@ pub(super) enum Failure {
     /// The help or the version has been printed, which the original programs count as a failure.
     Shown,
     Usage(String),
+    /// The command line asks for something that only the original program has.
+    Refused(String),
+    /// A figure is below the limit that the command line set.
+    BelowLimit(String),
     /// The peer is missing, silent, gone, or was given other options.
     Peer(String),
     NoPort(Box<Finding>),
@@ -44,6 +48,7 @@ pub(super) fn require(holds: bool, text: &str) -> Result<()> {
 /// What a command had chosen when it failed, which decides the diagnosis and the exit status.
 #[derive(Default)]
 pub(super) struct FailureContext {
+    pub(super) command: &'static str,
     pub(super) pick: PortFilter,
     /// The path, with this end in both places, since the peer's is not known.
     pub(super) path: Option<Path>,
@@ -59,7 +64,17 @@ impl Failure {
         match self {
             Self::Shown => {}
             Self::Interrupted => status = 130,
-            Self::Usage(text) => print_note(&text),
+            Self::Usage(text) | Self::BelowLimit(text) => print_note(&text),
+            Self::Refused(text) => {
+                print_note(&text);
+                if let Some(original) = super::original::on_path(context.command) {
+                    print_note(&format!(
+                        "the original {} is installed as {}",
+                        context.command,
+                        original.display()
+                    ));
+                }
+            }
             Self::Peer(text) => {
                 print_note(&text);
                 context.mention_reordering();

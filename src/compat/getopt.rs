@@ -28,6 +28,9 @@ impl Flag {
     }
 }
 
+/// The forms of some flags of the original program that rdmakit lacks, and what to do instead.
+pub(super) struct Refusal(pub(super) &'static [&'static str], pub(super) &'static str);
+
 pub(super) fn help(command: &str, flags: &[Flag]) -> String {
     let lines: String = flags.iter().map(|Flag(form, meaning)| format!("  {form:<28} {meaning}\n")).collect();
     format!(
@@ -45,8 +48,10 @@ pub(super) struct Args {
 
 impl Args {
     /// Parses `args`. `refused` are the original program's other flags, which get an error that names them.
-    pub(super) fn parse(words: &[OsString], flags: &[Flag], refused: &[&'static str]) -> Result<Self> {
-        let all: Vec<_> = flags.iter().copied().chain(refused.iter().map(|form| Flag(form, ""))).collect();
+    pub(super) fn parse(words: &[OsString], flags: &[Flag], refused: &[Refusal]) -> Result<Self> {
+        let refused =
+            refused.iter().flat_map(|Refusal(forms, advice)| forms.iter().map(|form| Flag(form, advice)));
+        let all: Vec<_> = flags.iter().copied().chain(refused).collect();
         let words: Option<Vec<_>> = words.iter().map(|word| word.to_str()).collect();
         let mut words =
             words.ok_or_else(|| Failure::Usage("an argument is not valid UTF-8".into()))?.into_iter();
@@ -57,8 +62,10 @@ impl Args {
                 break;
             }
             let mut take = |flag: Flag, attached: Option<&str>| {
+                if flags.iter().all(|taken| taken.0 != flag.0) {
+                    return Err(Failure::Refused(format!("{} is not supported; {}", flag.name(), flag.1)));
+                }
                 let value = match (flag.takes_value(), attached) {
-                    _ if flag.1.is_empty() => Err("is not supported"),
                     (true, _) => attached.or_else(|| words.next()).ok_or("needs a value"),
                     (false, None) => Ok(""),
                     (false, Some(_)) => Err("takes no value"),
@@ -183,7 +190,8 @@ mod tests {
         let flags =
             [Flag("-a --all", "."), Flag("-s --size N", "."), Flag("--sl N", "."), Flag("--sleep", ".")];
         let words: Vec<_> = line.split(' ').map(OsString::from).collect();
-        Args::parse(&words, &flags, &["-O --dualport"]).map_err(|failure| format!("{failure:?}"))
+        Args::parse(&words, &flags, &[Refusal(&["-O --dualport"], "run two")])
+            .map_err(|failure| format!("{failure:?}"))
     }
 
     #[test]
@@ -203,7 +211,7 @@ mod tests {
     #[test]
     fn a_mistake_is_named() {
         for (line, printed) in [
-            ("-aO", "-O (--dualport) is not supported"),
+            ("-aO", "-O (--dualport) is not supported; run two"),
             ("--s", "could be --size or --sl"),
             ("-é", "no flag -é"),
             ("-s", "needs a value"),

@@ -9,6 +9,7 @@ mod control;
 mod failure;
 mod getopt;
 mod opened_port;
+mod original;
 mod perftest;
 mod pingpong;
 mod run_monitor;
@@ -33,7 +34,7 @@ pub fn run(words: &[OsString]) -> Option<ExitCode> {
         .zip(candidates)
         .find_map(|(at, word)| Some((at, names().find(|name| word == Some(name.as_ref()))?)))?;
     let key_check = crate::model::secret::refuse_key_in_arguments(words).map_err(failure::Failure::Usage);
-    let mut context = failure::FailureContext::default();
+    let mut context = failure::FailureContext { command: name, ..Default::default() };
     let outcome = match perftest::COMMANDS.iter().find(|command| command.name == name) {
         _ if key_check.is_err() => key_check,
         Some(command) => perftest::run(command, &words[at + 1..], &mut context),

@@ -19,6 +19,8 @@ const USUAL_SOCKET_BUFFER: u32 = 208 << 10;
 pub(super) struct PortCandidates {
     view: HostView,
     through_cm: bool,
+    /// The P_Key index that the user named, in place of the chosen one.
+    pub(super) pkey_index: Option<u16>,
 }
 
 impl PortCandidates {
@@ -40,7 +42,7 @@ impl PortCandidates {
             }
         }
         let view = HostView { inventory, pick: pick.clone(), control: None, routes: Default::default() };
-        let candidates = Self { view, through_cm };
+        let candidates = Self { view, through_cm, pkey_index: None };
         candidates.best(candidates.view.clone()).map(|_| candidates)
     }
 
@@ -73,7 +75,21 @@ impl PortCandidates {
         self.attach(path, false, context)
     }
 
-    fn attach(&self, path: Path, any_udp_port: bool, context: &mut FailureContext) -> Result<OpenedPort> {
+    fn attach(&self, mut path: Path, any_udp_port: bool, context: &mut FailureContext) -> Result<OpenedPort> {
+        let end = &mut path.ends.local;
+        match (self.pkey_index, &end.port.pkeys[..]) {
+            (None, _) | (Some(0), []) => {}
+            (Some(_), []) => print_note(&format!("{} has no partitions, so --pkey_index is 0", end.port)),
+            (Some(index), pkeys) if pkeys.iter().any(|(used, _)| *used == index) => end.pkey_index = index,
+            (Some(index), pkeys) => {
+                let used: Vec<_> =
+                    pkeys.iter().map(|(index, pkey)| format!("{index} ({pkey:#06x})")).collect();
+                let (port, used) = (&end.port, used.join(", "));
+                return Err(Failure::Usage(format!(
+                    "{port} has no P_Key at --pkey_index {index}, only at {used}"
+                )));
+            }
+        }
         context.path = Some(path.clone());
         let at = PortSelection { peer_is_soft: any_udp_port, ..PortSelection::of(&path, Host::Local) };
         let adapter = Adapters::default().attach(&at)?;

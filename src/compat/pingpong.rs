@@ -127,7 +127,14 @@ pub(super) fn parse(arguments: &[OsString]) -> Result<()> {
 }
 
 pub(super) fn run(arguments: &[OsString], context: &mut FailureContext) -> Result<()> {
-    let args = Args::parse(arguments, FLAGS, &["-U --allow-cc-unprotected"])?;
+    let args = Args::parse(
+        arguments,
+        FLAGS,
+        &[getopt::Refusal(
+            &["-U --allow-cc-unprotected"],
+            "outside a confidential VM it changes nothing, so leave it out",
+        )],
+    )?;
     if args.has("help") {
         print(&getopt::help(NAME, FLAGS));
         return Err(Failure::Shown);
@@ -196,6 +203,7 @@ fn make_runner(opened: &OpenedPort, plan: &Plan, args: &Args) -> Result<CompatRu
     let pinned = plan.features.memory.of(Role::Client) == Memory::Pinned;
     let inline = if pinned && plan.size <= 220 { plan.size } else { 0 };
     let (adapter, alignment) = (opened.adapter.clone(), Alignment { page: PAGE, line: 64 });
+    crate::host::numa::bind_to_device_node(&opened.path.ends.local.port.device);
     let mut runner = CompatRunner::new(adapter, plan, Role::Client, alignment, inline).map_err(|fault| {
         if plan.features.timestamps && is_lack(&fault) { lacks("completion timestamps (-t)") } else { fault }
     })?;

@@ -126,8 +126,8 @@ fn explain_no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path
             let (what, tool) = match port.transport {
                 Transport::Iwarp => ("is iWARP, which connects only through librdmacm", "`rdmakit check -R`"),
                 _ => (
-                    "has no reliable connections (RC), as EFA has none",
-                    "its maker's tools, such as fi_pingpong",
+                    "has no reliable connections (RC)",
+                    "a newer rdmakit on that host if it is EFA, and otherwise with its maker's tools",
                 ),
             };
             UNSUPPORTED
@@ -161,10 +161,13 @@ fn explain_no_path(why: &NoPath, views: &Pair<HostView>, unforced: Option<(&Path
                 None => format!("leave out {}", gid_flag(*host)),
             }),
         NoPath::LinkLayers => LINK_LAYER_MISMATCH
-            .error(Side::Both, "the hosts' active ports are InfiniBand on one side and Ethernet on the other")
+            .error(Side::Both, "the hosts' active ports have no kind of link in common")
             .all_evidence([Host::Local, Host::Remote].iter().flat_map(|host| {
                 let active = ports(host).filter(|port| port.state == PortState::Active);
-                active.map(move |port| format!("{} {port} is {:?}", name(host), port.link_layer))
+                active.map(move |port| match port.is_efa() {
+                    true => format!("{} {port} is EFA", name(host)),
+                    false => format!("{} {port} is {:?}", name(host), port.link_layer),
+                })
             }))
             .fix(
                 "name ports of one kind with -d and --remote-device; only if a port is set to the wrong \

@@ -14,6 +14,10 @@ pub fn obstacle(path: &Path) -> Option<Finding> {
             let summary = format!("unsupported: librdmacm does not know the soft device on {name}");
             return Some(UNSUPPORTED.error(host, summary).fix("leave out -R"));
         }
+        if port.is_efa() {
+            let summary = format!("unsupported: librdmacm does not know EFA, which {port} on {name} is");
+            return Some(UNSUPPORTED.error(host, summary).fix("leave out -R"));
+        }
         let fix = match port.link_layer {
             LinkLayer::Infiniband => "`modprobe ib_ipoib`, and give the new interface an address",
             _ => "give its interface an address that is not link-local",

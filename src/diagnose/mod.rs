@@ -8,6 +8,7 @@ pub mod clock;
 pub mod cm;
 pub mod connect;
 pub mod dead_path;
+pub mod efa;
 pub mod kinds;
 pub mod lossless;
 pub mod pcie;

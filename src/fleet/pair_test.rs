@@ -47,11 +47,14 @@ pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) 
 fn settings(job: &Job, load: Load, direction: Direction) -> Settings {
     // Hosts with software devices often share their processors, so these must not spin.
     let software = job.path.is_software();
+    // Older EFA devices have no writes, and their sends are short.
+    let op = if job.path.limits().largest(Op::Write).is_some() { Op::Write } else { Op::Send };
     Settings {
         direction,
+        size_may_shrink: op == Op::Send,
         events: software,
         depth: software.then_some(SOFTWARE_DEPTH),
-        ..Settings::new(Mode::Bandwidth, Op::Write, load.size, Limit::time(load.time))
+        ..Settings::new(Mode::Bandwidth, op, load.size, Limit::time(load.time))
     }
 }
 
@@ -140,7 +143,7 @@ fn run_incast(
     await_others();
     let judged = measure(job, &settings)?;
     outcome.results[0] = direction_result(&judged);
-    outcome.bytes = judged.measurement.completed.saturating_mul(load.size.into());
+    outcome.bytes = judged.measurement.completed.saturating_mul(judged.measurement.plan.size.into());
     Ok(())
 }
 

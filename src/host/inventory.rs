@@ -143,6 +143,10 @@ impl UsablePort {
         self.transport == Transport::Infiniband && self.link_layer == LinkLayer::Ethernet
     }
 
+    pub fn is_efa(&self) -> bool {
+        self.limits.srd.is_some()
+    }
+
     /// Whether this is an InfiniBand port for data that a subnet manager has made active.
     pub fn has_subnet_manager(&self) -> bool {
         (self.link_layer, self.state) == (LinkLayer::Infiniband, PortState::Active) && !self.management

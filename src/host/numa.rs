@@ -12,27 +12,46 @@ const THIS_THREAD: Pid = Pid::from_raw(0);
 const MPOL_DEFAULT: libc::c_int = 0;
 const MPOL_PREFERRED: libc::c_int = 1;
 
+/// The CPUs that the process started with, and whether its memory policy was the default.
+fn at_start() -> &'static (Option<CpuSet>, bool) {
+    static AT_START: OnceLock<(Option<CpuSet>, bool)> = OnceLock::new();
+    AT_START.get_or_init(|| (sched_getaffinity(THIS_THREAD).ok(), policy_is_default()))
+}
+
+/// Moves the calling thread to those CPUs of the kernel's `list` that the process started with, if any.
+fn move_to_cpus(list: &Node) -> bool {
+    let (allowed, mut cpus) = (at_start().0, CpuSet::new());
+    let near = list.text().map(|list| parse_cpu_list(&list)).unwrap_or_default();
+    let usable =
+        near.into_iter().filter(|&cpu| allowed.is_some_and(|allowed| allowed.is_set(cpu) == Ok(true)));
+    usable.filter(|&cpu| cpus.set(cpu).is_ok()).count() > 0 && sched_setaffinity(THIS_THREAD, &cpus).is_ok()
+}
+
 /// Moves the calling thread to the device's NUMA node, within the CPUs that the process started with, and
 /// takes its new pages from there. Failures are ignored, since they only cost speed.
 pub fn bind_to_device_node(device: &Name) {
-    static AT_START: OnceLock<(Option<CpuSet>, bool)> = OnceLock::new();
-    let (allowed, policy_was_default) =
-        AT_START.get_or_init(|| (sched_getaffinity(THIS_THREAD).ok(), policy_is_default()));
     let function = Node::this_machine().at("sys/class/infiniband").at(device.as_str()).at("device");
     // -1 means that the firmware did not say.
     let Some(node) = function.at("numa_node").number::<u16>() else { return };
-
-    let near = function.at("local_cpulist").text().map(|list| parse_cpu_list(&list)).unwrap_or_default();
-    let mut cpus = CpuSet::new();
-    let usable =
-        near.into_iter().filter(|&cpu| allowed.is_some_and(|allowed| allowed.is_set(cpu) == Ok(true)));
-    if usable.filter(|&cpu| cpus.set(cpu).is_ok()).count() > 0 {
-        let _ = sched_setaffinity(THIS_THREAD, &cpus);
-    }
+    move_to_cpus(&function.at("local_cpulist"));
     // A policy from numactl is the user's experiment, and stays.
-    if *policy_was_default {
+    if at_start().1 {
         prefer_node(node.into());
     }
+}
+
+/// Moves the calling thread and its new pages to the NUMA node that the user named.
+pub fn bind_to_node(node: u16) -> Result<(), String> {
+    let nodes = Node::this_machine().at("sys/devices/system/node");
+    let folder = nodes.at(format!("node{node}"));
+    if !folder.exists() {
+        let online = nodes.at("online").first_line().unwrap_or_else(|| "none".into());
+        return Err(format!("this host has no NUMA node {node}; its nodes are {online}"));
+    } else if !move_to_cpus(&folder.at("cpulist")) {
+        return Err(format!("this process may use no CPU of NUMA node {node}"));
+    }
+    prefer_node(node.into());
+    Ok(())
 }
 
 fn policy_is_default() -> bool {

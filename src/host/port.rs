@@ -3,6 +3,7 @@
 
 use super::bounded::at_most;
 use super::routing::Source;
+use crate::model::Op;
 use crate::name::Name;
 use rdmakit_verbs::ranking::GidRank;
 use rdmakit_verbs::{Gid, GidType, LinkLayer, Mtu, PortState, Transport};
@@ -135,9 +136,27 @@ pub struct Limits {
     pub cq_entries: u32,
     pub message_size: u32,
     pub atomics: bool,
+    /// Set on EFA, where `message_size` holds for sends alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub srd: Option<SrdLimits>,
+}
+
+/// The largest read and write of an EFA device, if it has the operation.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SrdLimits {
+    pub read_size: Option<u32>,
+    pub write_size: Option<u32>,
 }
 
 impl Limits {
+    /// The largest message of `op`, or `None` if the device is EFA's and lacks that read or write.
+    pub fn largest(self, op: Op) -> Option<u32> {
+        match (self.srd, op) {
+            (Some(srd), Op::Read) => srd.read_size,
+            (Some(srd), Op::Write | Op::WriteImm) => srd.write_size,
+            _ => Some(self.message_size),
+        }
+    }
     /// What both ends can do.
     pub fn common(self, other: Self) -> Self {
         Self {
@@ -149,6 +168,11 @@ impl Limits {
                 (ours, theirs) => ours.min(theirs),
             },
             atomics: self.atomics && other.atomics,
+            // `None` is the smaller of two options.
+            srd: self.srd.zip(other.srd).map(|(ours, theirs)| SrdLimits {
+                read_size: ours.read_size.min(theirs.read_size),
+                write_size: ours.write_size.min(theirs.write_size),
+            }),
         }
     }
 }

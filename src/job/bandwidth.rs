@@ -47,8 +47,9 @@ impl BandwidthTest<'_> {
         let shortest_trip_us = self.round_trip.map_or(0.0, |trip| trip.min_us);
         let mut explanation = None;
         let has_room = settings.in_flight / SEVERAL_QPS >= size;
-        if falls_short(&best, job.path.is_software(), self.min_gbps) && !best.measurement.partial && has_room
-        {
+        // EFA has no ceiling by which to tell that one queue pair is enough.
+        let is_in_doubt = job.path.is_efa() || falls_short(&best, job.path.is_software(), self.min_gbps);
+        if is_in_doubt && !best.measurement.partial && has_room {
             let many = (self.measure)(job, &Settings { qps: SEVERAL_QPS, ..settings.clone() })?;
             let mut many = many.over(shortest_trip_us);
             let only_one_is_slow = many.slowness().is_none() && best.slowness().is_some();

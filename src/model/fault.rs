@@ -78,8 +78,13 @@ impl Fault {
     /// Whether the peer never answered, as opposed to refusing.
     pub fn is_silence(&self) -> bool {
         // Kernel Soft-RoCE flushes a queue pair when its own host drops one of its packets.
-        let unanswered =
-            matches!(self, Self::Completion { status: Status::RETRY_EXCEEDED | Status::FLUSHED, .. });
+        let unanswered = matches!(
+            self,
+            Self::Completion {
+                status: Status::RETRY_EXCEEDED | Status::RESPONSE_TIMEOUT | Status::FLUSHED,
+                ..
+            }
+        );
         unanswered || matches!(self, Self::Stalled { .. } | Self::Connect { .. } | Self::Cm { .. })
     }
 
@@ -88,7 +93,8 @@ impl Fault {
         match self {
             Self::PortDown { .. } | Self::DeviceFatal | Self::DeviceGone { .. } => 0,
             Self::Completion { status: Status::FLUSHED, .. } => 4,
-            Self::Completion { status: Status::RETRY_EXCEEDED, .. } | Self::Cm { refused: true, .. } => 2,
+            Self::Completion { status: Status::RETRY_EXCEEDED | Status::RESPONSE_TIMEOUT, .. }
+            | Self::Cm { refused: true, .. } => 2,
             Self::Stalled { .. } | Self::WrongCount { .. } => 3,
             Self::Abandoned => 5,
             _ => 1,

@@ -1,7 +1,7 @@
-//! The options of a plan beyond a reliable connection over ordinary memory: UC and UD, shared receives, a
-//! rate limit, other kinds of memory, and librdmacm.
+//! The options of a plan beyond a reliable connection over ordinary memory: UC, UD and SRD, shared
+//! receives, a rate limit, other kinds of memory, and librdmacm.
 
-use super::{Mode, Op, Plan, Role};
+use super::{Inline, Mode, Op, Plan, Role};
 use rdmakit_verbs::QpType;
 use serde::{Deserialize, Serialize};
 
@@ -17,19 +17,20 @@ pub enum Service {
     Rc,
     Uc,
     Ud,
+    Srd,
 }
 
 impl Service {
     pub fn name(self) -> &'static str {
-        ["RC", "UC", "UD"][self as usize]
+        ["RC", "UC", "UD", "SRD"][self as usize]
     }
 
     pub fn can_lose(self) -> bool {
-        self != Self::Rc
+        matches!(self, Self::Uc | Self::Ud)
     }
 
     pub fn qp_type(self) -> QpType {
-        [QpType::Rc, QpType::Uc, QpType::Ud { qkey: QKEY }][self as usize]
+        [QpType::Rc, QpType::Uc, QpType::Ud { qkey: QKEY }, QpType::Srd { qkey: QKEY }][self as usize]
     }
 
     pub fn receive_header(self) -> usize {
@@ -98,6 +99,18 @@ pub struct Features {
     /// Reads and atomics outstanding on each queue pair, in place of the devices' limit.
     #[serde(skip)]
     pub reads: Option<u8>,
+    /// How often a packet is sent again, in place of 7.
+    #[serde(skip)]
+    pub retries: Option<u8>,
+    /// How many receives are posted with one call, in place of 1.
+    #[serde(skip)]
+    pub recv_list: Option<u32>,
+    /// Register a memory region for each queue pair, rather than one for all.
+    #[serde(skip)]
+    pub region_per_qp: bool,
+    /// Never ask for relaxed ordering on PCIe.
+    #[serde(skip)]
+    pub strict_ordering: bool,
 }
 
 impl Features {
@@ -111,6 +124,21 @@ impl Features {
         rule(self.service != Service::Ud || plan.op == Op::Send, "UD carries only sends")?;
         rule(self.service != Service::Uc || !plan.op.fetches(), "UC carries only sends and writes")?;
         rule(!self.cm || self.service == Service::Rc, "-R connects only RC")?;
+        if self.service == Service::Srd {
+            rule(!plan.op.is_atomic(), "SRD has no atomics")?;
+            rule(plan.op != Op::Channel, "the channel needs messages in order, and SRD keeps none")?;
+            rule(!self.shared_receives, "SRD has no shared receive queue")?;
+            rule(plan.signal_every == 1, "SRD reports every completion, so -Q can only be 1")?;
+            rule(plan.op == Op::Send || plan.inline == Inline::No, "on SRD only sends can be inline")?;
+            rule(
+                plan.verify.is_none() || plan.recv_depth <= plan.depth,
+                "checked receives need two slots each",
+            )?;
+        }
+        rule(
+            self.recv_list.is_none_or(|list| list <= plan.recv_depth),
+            "a list of receives can be no longer than the receive depth",
+        )?;
         rule(
             !self.shared_receives || plan.op.is_two_sided(),
             "only sends and writes with an immediate value use a shared receive queue",
@@ -120,10 +148,9 @@ impl Features {
             !pingpong_only(Role::Client) && !pingpong_only(Role::Server),
             "device memory and implicit on-demand paging are for ibv_rc_pingpong alone",
         )?;
-        let in_order = !self.service.can_lose() && !self.shared_receives;
         rule(
-            plan.verify.is_none() || in_order,
-            "payloads are checked only on RC, without a shared receive queue",
+            plan.verify.is_none() || !self.service.can_lose() && !self.shared_receives,
+            "payloads are checked only on RC and SRD, without a shared receive queue",
         )?;
         rule(
             self.rate.is_none_or(|rate| {
@@ -132,7 +159,8 @@ impl Features {
             "a rate limit is for an unchecked bandwidth test, and allows at least one message in 100 s",
         )?;
         rule(
-            *self == Self::default() || plan.op != Op::Channel && plan.threads == 1,
+            !self.service.can_lose() && Self { service: Service::Rc, ..*self } == Self::default()
+                || plan.op != Op::Channel && plan.threads == 1,
             "the channel and several threads run only on RC, with no -R, shared receive queue, huge pages \
              or rate limit",
         )

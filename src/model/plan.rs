@@ -1,6 +1,6 @@
 //! `Plan`: every setting of one measurement. Both ends work from the same plan, so they cannot disagree.
 
-use super::Features;
+use super::{Features, Service};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::time::Duration;
@@ -162,6 +162,11 @@ impl Plan {
     /// Whether a checked write is followed by a read of the same bytes, as its target gets no completion.
     pub fn reads_back(&self) -> bool {
         self.verify.is_some() && self.mode == Mode::Bandwidth && self.op == Op::Write
+    }
+
+    /// Whether each message carries its number as an immediate value, because it is checked and may overtake.
+    pub fn numbers_messages(&self) -> bool {
+        self.verify.is_some() && self.op.is_two_sided() && self.features.service == Service::Srd
     }
 
     /// Whether the buffers may use relaxed ordering on PCIe. A completion still proves that data has arrived,

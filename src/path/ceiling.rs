@@ -22,8 +22,8 @@ pub struct Ceiling {
 
 impl Ceiling {
     /// The ceiling for messages of `size` bytes on many queue pairs. A path has none if a software device
-    /// sets its pace, if it loops back within one port, or on iWARP, whose overhead depends on how the
-    /// adapter cuts its TCP stream.
+    /// sets its pace, if it loops back within one port, on iWARP, whose overhead depends on how the
+    /// adapter cuts its TCP stream, or on EFA, whose overhead is not published.
     pub fn of(path: &Path, size: u32) -> Option<Self> {
         Self::of_run(path, size, u32::MAX, 0.0)
     }
@@ -31,7 +31,7 @@ impl Ceiling {
     /// The ceiling of a run on `qps` queue pairs that reached `gbps` in each direction. A limit that this
     /// figure disproves gives way to the next candidate for it; with none left, there is no ceiling.
     pub fn of_run(path: &Path, size: u32, qps: u32, gbps: f64) -> Option<Self> {
-        if path.is_software() || path.is_one_port() || path.is_iwarp() {
+        if path.is_software() || path.is_one_port() || path.is_iwarp() || path.is_efa() {
             return None;
         }
         let holds = |limit: &f64| gbps <= IMPOSSIBLE * limit;

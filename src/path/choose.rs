@@ -70,7 +70,7 @@ pub enum NoPath {
     Inactive(Host, Box<UsablePort>),
     NoGid(Host, Box<UsablePort>),
     GidIndexEmpty(Host, Box<UsablePort>, u8),
-    /// One host has only InfiniBand and the other only Ethernet.
+    /// The hosts have no kind of link in common, as when one has only InfiniBand and the other only Ethernet.
     LinkLayers,
     /// The InfiniBand ports share no partition.
     Partitions,
@@ -112,7 +112,7 @@ struct Rank {
 
 type Choice<'a> = (&'a UsablePort, &'a GidSlot);
 
-/// The paths over InfiniBand and RoCE.
+/// The paths over InfiniBand, RoCE and EFA.
 pub fn candidates(views: &Pair<HostView>) -> Result<Candidates, NoPath> {
     candidates_over(Transport::Infiniband, views)
 }
@@ -191,8 +191,10 @@ fn options(host: Host, view: &HostView, transport: Transport) -> Result<Vec<Choi
     if let Some(number) = pick.port {
         narrow(&|port| port.number == number, &|_| NoPath::NoSuchPort(host, number))?;
     }
-    let connectable =
-        |port: &UsablePort| port.transport == transport && port.link_layer != LinkLayer::Unknown;
+    let connectable = |port: &UsablePort| match port.is_efa() {
+        true => transport == Transport::Infiniband,
+        false => port.transport == transport && port.link_layer != LinkLayer::Unknown,
+    };
     narrow(&connectable, &|port| NoPath::Transport(host, port))?;
     narrow(&|port| port.state == PortState::Active, &|port| NoPath::Inactive(host, port))?;
     narrow(&|port| !port.gids.is_empty(), &|port| NoPath::NoGid(host, port))?;
@@ -217,7 +219,7 @@ fn has_address(port: &UsablePort, ip: Option<IpAddr>) -> bool {
 /// Each port's P_Key index for the partition of the IPoIB address that the user named, or else for the one
 /// that the channel would use between them.
 fn shared_partition(views: &Pair<HostView>, local: &UsablePort, remote: &UsablePort) -> Option<Pair<u16>> {
-    if local.link_layer == LinkLayer::Ethernet {
+    if local.link_layer != LinkLayer::Infiniband {
         return Some(Pair::default());
     }
     let in_partition_of = |port: &UsablePort, view: &HostView| {
@@ -312,7 +314,7 @@ fn path(views: &Pair<HostView>, pair: &Pair<Choice<'_>>, pkeys: &Pair<u16>) -> P
         priorities: Pair::default(),
         flow_label: None,
         cm: false,
-        global: pair.any(|(port, _)| port.global_route_required)
+        global: pair.any(|(port, _)| port.global_route_required || port.is_efa())
             || views.any(|view| view.pick.gid_index.is_some())
             || subnet_prefix(pair.local.1) != subnet_prefix(pair.remote.1),
     }

@@ -15,7 +15,7 @@ pub use routes::Routes;
 
 use crate::host::inventory::UsablePort;
 use crate::host::priorities::Priorities;
-use crate::host::{DeviceKind, GidSlot};
+use crate::host::{DeviceKind, GidSlot, Limits};
 use crate::model::{Finding, Host, Pair, Side, Subject};
 use crate::name::Name;
 use rdmakit_verbs::{GidType, LinkLayer, Mtu, Transport};
@@ -84,7 +84,20 @@ impl Path {
         }
     }
     pub fn protocol(&self) -> &'static str {
-        if self.is_iwarp() { "iWARP" } else { protocol(self.ends.local.gid.gid_type) }
+        match () {
+            () if self.is_iwarp() => "iWARP",
+            () if self.is_efa() => "EFA over SRD",
+            () => protocol(self.ends.local.gid.gid_type),
+        }
+    }
+
+    pub fn is_efa(&self) -> bool {
+        self.ends.local.port.is_efa()
+    }
+
+    /// What both ends can do.
+    pub fn limits(&self) -> Limits {
+        self.ends.local.port.limits.common(self.ends.remote.port.limits)
     }
 
     pub fn is_iwarp(&self) -> bool {

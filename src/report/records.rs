@@ -20,6 +20,8 @@ pub(super) fn path(path: &Path) -> PathRecord {
         mtu: Some(path.mtu),
         protocol: Some(if path.is_iwarp() {
             "iwarp".into()
+        } else if path.is_efa() {
+            "efa".into()
         } else {
             json_name(path.ends.local.gid.gid_type)
         }),

@@ -66,15 +66,6 @@ fn infiniband_probes_for_the_pair_that_is_cabled() {
 }
 
 #[test]
-fn efa_is_unsupported_and_not_broken() {
-    let _machine = together();
-    let efa = Adapter::new(&Profile::EFA);
-    between(&efa, &efa, "check --json").reports(3, Some("unsupported"));
-    let ended = run(&mut on(&efa, "check"));
-    assert!(ended.status == Some(3) && ended.stdout.contains("unsupported"), "{ended:?}");
-}
-
-#[test]
 fn what_is_beyond_a_device_is_unsupported() {
     let _machine = together();
     for words in ["-t 65", "-s 9M", "-s 64 -I 64", "-m 4096"] {

@@ -30,7 +30,7 @@ pub fn on_soft(client: &str, server: &str) -> [Ended; 2] {
     [run(&mut rdmakit(&format!("{client} -d soft -p {port} 127.0.0.1"))), server.wait()]
 }
 
-fn rows(text: &str) -> Vec<Vec<f64>> {
+pub fn rows(text: &str) -> Vec<Vec<f64>> {
     let numbers =
         |line: &str| line.split_whitespace().map(|word| word.parse().ok()).collect::<Option<Vec<f64>>>();
     text.lines().filter_map(numbers).filter(|row| !row.is_empty()).collect()
@@ -51,7 +51,7 @@ fn outline(text: &str) -> Vec<String> {
 }
 
 /// Runs `line` with rdmakit in each role, and compares what it prints with what the original does there.
-fn matches_stock(profile: &Profile, line: &str) {
+pub fn matches_stock(profile: &Profile, line: &str) {
     let program = line.split(' ').next().unwrap();
     if !std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
         .any(|dir| dir.join(program).exists())

@@ -2,7 +2,9 @@
 
 mod adapter;
 mod compat;
+mod compat_flags;
 mod connectx;
+mod efa;
 mod fuzz;
 mod harness;
 mod inputs;

@@ -155,7 +155,7 @@ impl Port {
             Rule::GidIndex.refuse(Errno::ENODATA, format_args!("GID slot {} is empty", route.sgid_index))
         })?;
         let target = Ipv6Addr::from(route.dgid.raw);
-        if !self.is_infiniband() {
+        if settings.profile.fabric == Fabric::Roce {
             self.find_neighbour(source, target)?;
         }
         if gid_type == GidType::RoceV2 && route.hop_limit < 64 {

@@ -5,7 +5,7 @@
 pub(crate) enum Fabric {
     Roce,
     Infiniband,
-    /// Amazon's EFA, which has no reliable connections.
+    /// Amazon's EFA, which has SRD in place of reliable connections.
     Efa,
 }
 
@@ -175,7 +175,7 @@ impl Profile {
         ..Self::CONNECTX_ROCE
     };
 
-    /// Amazon's Elastic Fabric Adapter: an active port, and no reliable connections.
+    /// Amazon's Elastic Fabric Adapter: SRD, and no reliable connections.
     pub const EFA: Self = Self {
         name: "efa",
         fabric: Fabric::Efa,

@@ -29,6 +29,14 @@ pub(crate) enum Reorder {
     First,
 }
 
+/// The generations of EFA devices, by the operations that each adds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum EfaOperations {
+    Sends,
+    Reads,
+    Writes,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) profile: &'static Profile,
@@ -55,6 +63,7 @@ pub(crate) struct Settings {
     /// Whether a port that goes down raises `IBV_EVENT_DEVICE_FATAL` in place of `IBV_EVENT_PORT_ERR`.
     pub(crate) down_is_fatal: bool,
     pub(crate) reorder: Reorder,
+    pub(crate) efa_operations: EfaOperations,
     /// One in this many arriving data packets is damaged.
     pub(crate) corrupt: Option<u64>,
     /// Takes the place of `delivers` for a request whose buffer has no relaxed ordering.
@@ -94,6 +103,7 @@ impl FromStr for Settings {
             has_devices: true,
             down_is_fatal: false,
             reorder: Reorder::None,
+            efa_operations: EfaOperations::Writes,
             corrupt: None,
             strict_delivers: None,
             model: Model::default(),
@@ -156,6 +166,9 @@ impl Settings {
             ("devices", "none") => self.has_devices = false,
             ("down-event", "port") => self.down_is_fatal = false,
             ("down-event", "fatal") => self.down_is_fatal = true,
+            ("efa-rdma", "none") => self.efa_operations = EfaOperations::Sends,
+            ("efa-rdma", "read") => self.efa_operations = EfaOperations::Reads,
+            ("efa-rdma", "write") => self.efa_operations = EfaOperations::Writes,
             ("reorder", "false") => self.reorder = Reorder::None,
             ("reorder", "true") => self.reorder = Reorder::Unordered,
             ("reorder", "first") => self.reorder = Reorder::First,

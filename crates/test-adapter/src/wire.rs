@@ -33,6 +33,9 @@ pub(crate) struct Envelope {
     pub(crate) packet_len: u32,
     pub(crate) mtu: u32,
     pub(crate) black_hole_above: u32,
+    /// On SRD: the Q_Key, and whether the sender has posted a read or a write.
+    pub(crate) qkey: u32,
+    pub(crate) one_sided: u32,
     pub(crate) lid: u16,
     pub(crate) pkey: u16,
     pub(crate) network: [u8; 2],

@@ -46,6 +46,20 @@ pub struct DeviceAttr {
     pub atomics: bool,
 }
 
+/// What an EFA device offers over [`QpType::Srd`](crate::QpType::Srd) beside sends, whose limit is the port's
+/// [`max_message_size`](PortAttr::max_message_size).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SrdAttr {
+    /// Whether the device has RDMA reads.
+    pub reads: bool,
+    /// Whether the device has RDMA writes.
+    pub writes: bool,
+    /// The largest read or write, in bytes.
+    pub max_rdma_size: u32,
+    pub(crate) rnr_retries: bool,
+}
+
 /// A port's logical state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "kebab-case"))]
@@ -101,8 +115,8 @@ pub struct PortAttr {
     /// The link's data rate in Gb/s, after line coding: 32 for QDR's nominal 40. Kernel software
     /// devices make one up.
     pub rate_gbps: Option<f64>,
-    /// The data rate in Gb/s of all the port's links together, as in a bond. Only newer drivers say, and they
-    /// may already allow for PCIe.
+    /// The data rate in Gb/s of all the port's links together, as in a bond. Only newer drivers say, and
+    /// they may already allow for PCIe.
     pub total_gbps: Option<f64>,
 }
 

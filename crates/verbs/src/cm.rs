@@ -13,8 +13,14 @@ pub struct CmListener {
 
 impl CmListener {
     /// Listens on `address`; port 0 picks a free one. `tos` is the IP type of service of its connections.
-    pub fn bind(mut address: SocketAddr, tos: Option<u8>) -> Result<Self> {
-        let id = system::CmId::listen(address, tos)?;
+    pub fn bind(address: SocketAddr, tos: Option<u8>) -> Result<Self> {
+        Self::bind_for(address, tos, false)
+    }
+
+    /// As [`bind`](Self::bind). With `datagrams`, it takes requests for UD queue pairs instead.
+    #[doc(hidden)]
+    pub fn bind_for(mut address: SocketAddr, tos: Option<u8>, datagrams: bool) -> Result<Self> {
+        let id = system::CmId::listen(address, tos, datagrams)?;
         address.set_port(id.bound_port());
         Ok(Self { id, address })
     }
@@ -50,7 +56,27 @@ impl CmConnection {
 
     /// Resolves the address of a listener at `to`, and then the route to it. Each step may take `timeout`.
     pub fn resolve(from: Option<IpAddr>, to: SocketAddr, tos: Option<u8>, timeout: Duration) -> Result<Self> {
-        system::CmId::resolve(from, to, tos, timeout).map(Self::new)
+        Self::resolve_for(from, to, tos, timeout, false)
+    }
+
+    /// As [`resolve`](Self::resolve). With `datagrams`, the route is for a UD queue pair instead.
+    #[doc(hidden)]
+    pub fn resolve_for(
+        from: Option<IpAddr>,
+        to: SocketAddr,
+        tos: Option<u8>,
+        timeout: Duration,
+        datagrams: bool,
+    ) -> Result<Self> {
+        system::CmId::resolve(from, to, tos, timeout, datagrams).map(Self::new)
+    }
+
+    /// Sets how often packets are sent again, up to the default of 7. The connecting end's count holds for
+    /// both.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
+    pub fn set_retries(&mut self, retries: u8) {
+        self.id.retries = retries.min(7);
     }
 
     /// The name of the device that the queue pair must be made on.

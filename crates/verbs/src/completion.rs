@@ -30,6 +30,8 @@ impl Status {
     pub const RETRY_EXCEEDED: Self = Self(12);
     /// The peer had no receive posted.
     pub const RNR_RETRY_EXCEEDED: Self = Self(13);
+    /// The peer never answered. EFA reports this in place of [`Status::RETRY_EXCEEDED`].
+    pub const RESPONSE_TIMEOUT: Self = Self(20);
 
     /// Whether this is [`Status::SUCCESS`].
     #[inline(always)]

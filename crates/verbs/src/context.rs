@@ -52,6 +52,14 @@ impl Context {
         either!(&self.0, device => device.attr())
     }
 
+    /// What the device offers over SRD, or `None` if it is not an EFA device.
+    pub fn query_srd(&self) -> Result<Option<crate::SrdAttr>> {
+        match &self.0 {
+            Provider::System(context) => context.query_srd(),
+            Provider::Soft(_) => Ok(None),
+        }
+    }
+
     /// The state of `port`, counting from 1.
     pub fn query_port(&self, port: u8) -> Result<PortAttr> {
         either!(&self.0, device => device.query_port(port))

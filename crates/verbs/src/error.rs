@@ -19,6 +19,9 @@ pub enum Error {
     /// librdmacm is missing or unusable. Holds the dynamic loader's own words.
     #[error("cannot load librdmacm: {0}")]
     LoadCm(String),
+    /// libefa, which an EFA device needs, is missing or unusable. Holds the dynamic loader's own words.
+    #[error("cannot load libefa: {0}")]
+    LoadEfa(String),
     /// librdmacm is there, but the kernel's connection manager is not.
     #[error("librdmacm finds no /dev/infiniband/rdma_cm")]
     NoCm,

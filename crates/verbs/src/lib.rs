@@ -1,11 +1,11 @@
 //! One safe RDMA verbs API over two providers.
 //!
-//! - **system** drives real adapters through `libibverbs.so.1`, which is loaded on first use. Start
-//!   from [`Device::list`].
-//! - **soft** is a built-in device that speaks RoCEv2 from an ordinary UDP socket, with no root and
-//!   no kernel module. Start from [`Context::open_soft`].
+//! - **system** drives real adapters through `libibverbs.so.1`, which is loaded on first use. Start from
+//!   [`Device::list`].
+//! - **soft** is a built-in device that speaks RoCEv2 from an ordinary UDP socket, with no root and no kernel
+//!   module. Start from [`Context::open_soft`].
 //!
-//! Reliable connections are the same on both. UC, UD, shared receive queues, librdmacm and on-demand
+//! Reliable connections are the same on both. UC, UD, SRD, shared receive queues, librdmacm and on-demand
 //! paging are the system provider's alone; soft refuses them with [`Error::Unsupported`].
 //!
 //! # Memory
@@ -94,7 +94,7 @@ mod srq;
 mod system;
 
 pub use attr::{
-    AsyncEvent, DeviceAttr, GidEntry, GidType, LinkLayer, PkeyEntry, PortAttr, PortState, Transport,
+    AsyncEvent, DeviceAttr, GidEntry, GidType, LinkLayer, PkeyEntry, PortAttr, PortState, SrdAttr, Transport,
 };
 pub use cm::{CmConnection, CmListener};
 pub use completion::{Completion, CompletionKind, Status};

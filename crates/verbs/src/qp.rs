@@ -43,6 +43,15 @@ pub enum QpType {
         /// The same on both ends.
         qkey: u32,
     },
+    /// EFA's scalable reliable datagrams: sends, and the reads and writes that
+    /// [`Context::query_srd`](crate::Context::query_srd) offers. Requests arrive and complete in any order.
+    ///
+    /// Every request must be signalled, none solicited, and only sends can be inline. A receive needs a
+    /// buffer even for a write. As on UD, requests go to the peer that [`QueuePair::connect`] names.
+    Srd {
+        /// The same on both ends.
+        qkey: u32,
+    },
 }
 
 /// The settings of a new queue pair.
@@ -132,6 +141,7 @@ pub struct QueuePair {
     /// Ties a `SendList` to this queue pair. Unlike a number or an address, a serial is never reused.
     serial: u64,
     regions: RetainedRegions,
+    recv_chain: system::RecvChain,
     /// Whether the provider may take a small message from its completion, and have the processor copy it to
     /// the buffer's address. mlx5 does so up to 64 bytes.
     scatters_to_cqe: bool,
@@ -148,7 +158,9 @@ impl QueuePair {
         let scatters_to_cqe = std::env::var_os("MLX5_SCATTER_TO_CQE").is_none_or(|value| value != "0");
         let handle = match (&*pd.0, &config.send_cq.handle, &config.recv_cq.handle) {
             (System(pd), System(send), System(recv)) => System(system::Qp::new(pd, send, recv, config)?),
-            (Soft(_), ..) if config.kind != QpType::Rc => return Err(Error::unsupported("UC or UD on soft")),
+            (Soft(_), ..) if config.kind != QpType::Rc => {
+                return Err(Error::unsupported("UC, UD or SRD on soft"));
+            }
             (Soft(pd), Soft(send), Soft(recv)) => Soft(soft::Qp::new(pd, send, recv, config)?),
             _ => return Err(OTHER_CONTEXT),
         };
@@ -160,6 +172,7 @@ impl QueuePair {
             pd: pd.clone(),
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             regions: RetainedRegions::default(),
+            recv_chain: system::RecvChain::default(),
             scatters_to_cqe,
         })
     }
@@ -187,6 +200,17 @@ impl QueuePair {
         either!(&mut self.handle, qp => qp.connect(connection))
     }
 
+    /// Aims a UD queue pair that librdmacm has accepted at the sender of the datagram that completed with
+    /// `arrival`. `header` is the first 40 bytes of that receive.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
+    pub fn aim_at_sender(&mut self, arrival: &crate::Completion, header: [u8; 40]) -> Result<()> {
+        match (&mut self.handle, self.kind) {
+            (Provider::System(qp), QpType::Ud { .. }) => qp.aim_at_sender(arrival.0, header),
+            _ => Err(Error::Invalid("only a UD queue pair learns its peer from a datagram")),
+        }
+    }
+
     /// Moves the queue pair to the error state for good. Every request then completes as flushed.
     pub fn abort(&mut self) -> Result<()> {
         either!(&mut self.handle, qp => qp.flush())
@@ -195,14 +219,32 @@ impl QueuePair {
     /// Posts a buffer for the next message that arrives.
     #[inline]
     pub fn post_recv(&mut self, id: u64, buffer: Slice<'_>) -> Result<()> {
-        require(self.shared_receives.is_none(), "its receives are posted to the shared queue")?;
-        self.check_destination(buffer)?;
-        self.regions.retain(buffer, &self.pd)?;
+        self.check_and_retain_receive(buffer)?;
         match &mut self.handle {
             // SAFETY: the buffer lies in a region that is kept until the queue pair is destroyed.
             Provider::System(qp) => unsafe { qp.post_recv(id, buffer.sge) },
             Provider::Soft(qp) => qp.post_recv(id, buffer.sge),
         }
+    }
+
+    /// Posts several buffers, each with its id, in one call to the device.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
+    pub fn post_recv_list(&mut self, receives: &[(u64, Slice<'_>)]) -> Result<()> {
+        receives.iter().try_for_each(|&(_, buffer)| self.check_and_retain_receive(buffer))?;
+        let mut receives = receives.iter().map(|(id, buffer)| (*id, buffer.sge));
+        match &mut self.handle {
+            // SAFETY: the buffers lie in regions that are kept until the queue pair is destroyed.
+            Provider::System(qp) => unsafe { qp.post_recv_list(&mut self.recv_chain, receives) },
+            Provider::Soft(qp) => receives.try_for_each(|(id, buffer)| qp.post_recv(id, buffer)),
+        }
+    }
+
+    #[inline]
+    fn check_and_retain_receive(&mut self, buffer: Slice<'_>) -> Result<()> {
+        require(self.shared_receives.is_none(), "its receives are posted to the shared queue")?;
+        self.check_destination(buffer)?;
+        self.regions.retain(buffer, &self.pd)
     }
 
     /// Posts one request.
@@ -269,6 +311,13 @@ impl QueuePair {
             QpType::Rc => true,
             QpType::Uc => !request.work.operation.fetches(),
             QpType::Ud { .. } => matches!(request.work.operation, Operation::Send),
+            // The provider leaves the call for an operation that the device lacks null.
+            QpType::Srd { .. } => match (request.work.operation, &self.handle) {
+                (Operation::Send, _) => true,
+                (Operation::Read(_), Provider::System(qp)) => qp.srd.is_some_and(|srd| srd.reads),
+                (Operation::Write(_), Provider::System(qp)) => qp.srd.is_some_and(|srd| srd.writes),
+                _ => false,
+            },
         };
         require(carried, "this type of queue pair does not carry that operation")?;
         require(

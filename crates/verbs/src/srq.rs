@@ -33,6 +33,7 @@ pub struct SharedReceiveQueue {
     pub(crate) shared: Arc<SrqInner>,
     /// Kept here rather than in `shared`, so that posting takes no lock.
     regions: RetainedRegions,
+    chain: system::RecvChain,
 }
 
 impl SharedReceiveQueue {
@@ -44,17 +45,33 @@ impl SharedReceiveQueue {
         Ok(Self {
             shared: Arc::new(SrqInner { handle, pd: pd.clone(), regions: Mutex::default() }),
             regions: RetainedRegions::default(),
+            chain: system::RecvChain::default(),
         })
     }
 
     /// Posts a buffer for the next message that arrives on any of its queue pairs.
     #[inline]
     pub fn post_recv(&mut self, id: u64, buffer: Slice<'_>) -> Result<()> {
-        // Any queue pair may use this receive, including one that scatters to its completions.
-        require(buffer.is_cpu_reachable(), "a shared receive needs memory that the processor can reach")?;
-        self.regions.retain(buffer, &self.shared.pd)?;
+        self.check_and_retain(buffer)?;
         // SAFETY: the buffer lies in a region that is kept until the queue is destroyed.
         unsafe { self.shared.handle.post_recv(id, buffer.sge) }
+    }
+
+    /// Posts several buffers, each with its id, in one call to the device.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
+    pub fn post_recv_list(&mut self, receives: &[(u64, Slice<'_>)]) -> Result<()> {
+        receives.iter().try_for_each(|&(_, buffer)| self.check_and_retain(buffer))?;
+        let receives = receives.iter().map(|(id, buffer)| (*id, buffer.sge));
+        // SAFETY: the buffers lie in regions that are kept until the queue is destroyed.
+        unsafe { self.shared.handle.post_recv_list(&mut self.chain, receives) }
+    }
+
+    #[inline]
+    fn check_and_retain(&mut self, buffer: Slice<'_>) -> Result<()> {
+        // Any queue pair may use this receive, including one that scatters to its completions.
+        require(buffer.is_cpu_reachable(), "a shared receive needs memory that the processor can reach")?;
+        self.regions.retain(buffer, &self.shared.pd)
     }
 }
 

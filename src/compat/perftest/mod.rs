@@ -6,6 +6,7 @@ mod flags;
 mod latency;
 mod negotiation;
 mod options;
+mod port_counters;
 mod session;
 mod table;
 mod wire;
@@ -14,7 +15,7 @@ pub(super) use options::mtu;
 
 use super::failure::{Failure, FailureContext, Result};
 use super::getopt::{self, Args};
-use crate::model::{Mode, Op};
+use crate::model::{Mode, Op, Role};
 use crate::report::print;
 use std::ffi::OsString;
 
@@ -55,7 +56,7 @@ pub(super) fn run(command: &Command, arguments: &[OsString], context: &mut Failu
     let json_file = options.style.json.as_deref().map(|path| ("--out_json_file", path));
     crate::host::output::check(json_file.as_slice(), &[]).map_err(Failure::Usage)?;
     let mut session = session::PerftestSession::open(&options, context)?;
-    let table = table::Table::start(&options, &session);
+    let table = table::Table::start(&options, &session)?;
     let (op, sweep) = (options.test.op, options.test.size == options::Size::All);
     if op == Op::Send || op.fetches() && command.mode == Mode::Latency || op == Op::Read && sweep {
         context.status = Some(17);
@@ -70,5 +71,8 @@ pub(super) fn run(command: &Command, arguments: &[OsString], context: &mut Failu
     outcome.map_err(|failure| match failure {
         Failure::Fault(_) | Failure::Peer(_) => session.runner.port_fault().map_or(failure, Failure::Fault),
         other => other,
-    })
+    })?;
+    // As in perftest, a server that only repeats its client's figure leaves the verdict to the client.
+    let measures = op.is_two_sided() || session.plans[0].initiates(options.role());
+    if measures || options.role() == Role::Client { table.check_limits() } else { Ok(()) }
 }

@@ -3,7 +3,7 @@
 use super::options::{CmUse, Options, Size};
 use super::wire::Version;
 use crate::compat::run_monitor::Length;
-use crate::model::{Mode, Op};
+use crate::model::{Mode, Op, Service};
 
 /// The block's length without and with its last member, which depends on how the peer was built.
 pub(super) const LENGTHS: [usize; 2] = [312, 320];
@@ -40,7 +40,7 @@ fn fields(options: &Options, largest: u32) -> [(&'static str, usize, usize, u64)
     };
     [
         ("-a or --run_infinitely", 0, 4, method),
-        ("-c", 4, 4, test.service as u64),
+        ("-c", 4, 4, if test.service == Service::Srd { 6 } else { test.service as u64 }),
         ("the operation", 8, 4, verb),
         ("bandwidth or latency", 12, 4, (test.mode == Mode::Bandwidth).into()),
         ("-A", 16, 4, (test.op == Op::FetchAdd).into()),

@@ -1,6 +1,6 @@
 //! Checks perftest's flags, groups them as `Options`, and turns those into a plan.
 
-use super::Command;
+use super::{Command, port_counters};
 use crate::compat::control::Rendezvous;
 use crate::compat::failure::{Failure, Result, require};
 use crate::compat::getopt::{Args, integer};
@@ -60,6 +60,15 @@ pub(super) struct PathOptions {
     pub(super) tos: Option<u8>,
     pub(super) flow_label: u32,
     pub(super) ack_timeout: Option<u8>,
+    pub(super) pkey_index: Option<u16>,
+}
+
+/// The NUMA node of the measuring thread and its buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Placement {
+    NearDevice,
+    Node(u16),
+    Anywhere,
 }
 
 #[derive(Clone, Copy)]
@@ -77,6 +86,7 @@ pub(super) struct Queues {
     pub(super) inline: Option<u32>,
     pub(super) reads: Option<u8>,
     pub(super) warm_up: bool,
+    pub(super) placement: Placement,
     events: bool,
     rate: Option<Rate>,
     features: Features,
@@ -103,6 +113,13 @@ pub(super) struct Style {
     pub(super) samples: Option<Listing>,
     pub(super) only: Option<Only>,
     pub(super) json: Option<PathBuf>,
+    /// Whether latencies are given in cycles.
+    pub(super) cycles: bool,
+    /// The files of the port's counters whose growth follows each row.
+    pub(super) counters: Vec<String>,
+    /// The least average bandwidth that passes, in the unit that is shown.
+    pub(super) least_bandwidth: Option<f64>,
+    pub(super) least_mpps: Option<f64>,
 }
 
 pub(in crate::compat) fn mtu(args: &Args) -> Result<Option<Mtu>> {
@@ -138,11 +155,12 @@ impl Test {
         )?;
         let qps = args.number("qp", 1..=MAX_QPS)?.unwrap_or(1);
         args.only(&["qp"], bandwidth || qps == 1, "in bandwidth tests")?;
-        if let Some(kind @ ("XRC" | "DC" | "SRD")) = args.text("connection") {
-            return Err(Failure::Usage(format!("-c {kind} is not supported")));
+        if let Some(kind @ ("XRC" | "DC")) = args.text("connection") {
+            let advice = "leave out -c to test the same path over RC";
+            return Err(Failure::Refused(format!("-c {kind} is not supported; {advice}")));
         }
         let directions = [("bidirectional", Direction::Both), ("reversed", Direction::Reverse)];
-        let services = [("RC", Service::Rc), ("UC", Service::Uc), ("UD", Service::Ud)];
+        let services = [("RC", Service::Rc), ("UC", Service::Uc), ("UD", Service::Ud), ("SRD", Service::Srd)];
         Ok(Self {
             mode: command.mode,
             op,
@@ -176,13 +194,21 @@ impl Test {
         if let Length::Count(count) = self.length { Some(count) } else { None }
     }
 
-    /// The message sizes to run, smallest first.
-    pub(super) fn sizes(&self, mtu: Mtu) -> Result<Vec<u32>> {
-        let most = if self.service == Service::Ud { mtu.bytes() } else { MAX_SIZE };
+    /// The size that perftest makes its buffers for, where the port carries messages of at most `most` bytes.
+    pub(super) fn largest_size(&self, most: u32) -> Result<u32> {
+        let last = self.sizes(most)?.pop().unwrap_or_default();
+        Ok(if self.size == Size::All { most.min(8 << 20) } else { last })
+    }
+
+    /// The message sizes to run, smallest first, where the port carries messages of at most `most` bytes.
+    pub(super) fn sizes(&self, most: u32) -> Result<Vec<u32>> {
         Ok(match self.size {
             Size::All => (1..=23).map(|power| 1 << power).filter(|&size| size <= most).collect(),
             Size::Given(size) if size > most => {
-                return Err(Failure::Usage(format!("-s {size} is more than UD carries at the MTU of {mtu}")));
+                let service = self.service.name();
+                return Err(Failure::Usage(format!(
+                    "-s {size} is more than the {most} bytes that {service} carries here"
+                )));
             }
             Size::Given(size) => vec![size],
             Size::Usual if self.op.is_atomic() => vec![8],
@@ -196,10 +222,25 @@ impl PathOptions {
         let cm = [("rdma_cm", CmUse::Everything), ("comm_rdma_cm", CmUse::SideChannel)];
         let cm = args.first_of(&cm).unwrap_or(CmUse::None);
         args.only(&["tos"], cm == CmUse::Everything, "with -R")?;
-        args.only(&["rdma_cm"], test.service == Service::Rc, "with -c RC; -z works with UC and UD")?;
+        let connectable = matches!(test.service, Service::Rc | Service::Ud);
+        args.only(&["rdma_cm"], connectable, "with -c RC and -c UD; -z works with UC")?;
+        args.only(&["retry_count"], test.service == Service::Rc, "with -c RC")?;
+        if args.text("flow_label").is_some_and(|labels| labels.contains(',')) {
+            let text = "a list for --flow_label is not supported; `rdmakit paths HOST` tests many flows";
+            return Err(Failure::Refused(text.into()));
+        }
         let soft = args.text("ib-dev") == Some("soft");
         args.only(&["rdma_cm", "comm_rdma_cm"], !soft, "on a device other than soft")?;
-        let overruled = args.named(&["gid-index", "ipv6", "mtu", "sl", "tclass", "flow_label", "qp-timeout"]);
+        let overruled = args.named(&[
+            "gid-index",
+            "ipv6",
+            "mtu",
+            "sl",
+            "tclass",
+            "flow_label",
+            "qp-timeout",
+            "pkey_index",
+        ]);
         if cm == CmUse::Everything && !overruled.is_empty() {
             print_note(&format!("with -R, librdmacm chooses the path in place of {}", overruled.join(", ")));
         }
@@ -224,6 +265,7 @@ impl PathOptions {
             tos: args.number("tos", 0..=u8::MAX)?,
             flow_label: args.number("flow_label", 0..=0xf_ffff)?.unwrap_or(0),
             ack_timeout: args.number("qp-timeout", 0..=31)?,
+            pkey_index: args.number("pkey_index", 0..=u16::MAX)?.filter(|_| cm != CmUse::Everything),
         })
     }
 }
@@ -242,12 +284,32 @@ impl Queues {
         let receives = test.op.is_two_sided();
         args.only(&["perform_warm_up"], bandwidth && !receives, "in bandwidth tests that use no receives")?;
         args.only(&["inline_size"], !test.op.fetches() || inline == Some(0), "in write and send tests")?;
+        let srd = test.service == Service::Srd;
+        args.only(
+            &["inline_size"],
+            !srd || test.op == Op::Send || inline == Some(0),
+            "in send tests on SRD",
+        )?;
+        args.only(&["use_old_post_send"], !srd, "outside SRD")?;
         args.only(&["outs"], test.op.fetches(), "in read and atomic tests")?;
         args.only(&["rx-depth"], receives || recv_depth == Some(1), "in tests that use receives")?;
         let raises_events = bandwidth || test.op != Op::Write;
         args.only(&["events"], raises_events, "where a write raises one, as with --write_with_imm")?;
         args.only(&["odp"], !args.has("use_hugepages"), "without --use_hugepages")?;
-        args.choice("rate_limit_type", &[("SW", ())])?;
+        if args.choice("rate_limit_type", &[("SW", false), ("HW", true), ("PP", true)])? == Some(true) {
+            let text = "a rate limit in hardware is not supported; give --rate_limit_type=SW";
+            return Err(Failure::Refused(text.into()));
+        }
+        let recv_list = args.number("recv_post_list", 1..=16_384)?.filter(|&list| list > 1);
+        let lists_receives = bandwidth && receives || recv_list.is_none();
+        args.only(&["recv_post_list"], lists_receives, "in bandwidth tests that use receives")?;
+        args.only(&["disable_numa"], !args.has("numa_node"), "without --numa_node")?;
+        let usual_placement =
+            if args.has("disable_numa") { Placement::Anywhere } else { Placement::NearDevice };
+        let retries = args.number("retry_count", 0..=u32::MAX)?;
+        if retries.is_some_and(|retries| retries > 7) {
+            print_note("--retry_count is 7, which is the most that its field holds");
+        }
         let amount = args.value("rate_limit", "a number above 0", |text| {
             text.parse().ok().filter(|&rate: &f64| rate > 0.0)
         })?;
@@ -263,6 +325,7 @@ impl Queues {
             inline,
             reads: args.number("outs", 1..=u8::MAX)?,
             warm_up: args.has("perform_warm_up"),
+            placement: args.number("numa_node", 0..=u16::MAX)?.map_or(usual_placement, Placement::Node),
             events: args.has("events"),
             rate: amount.map(|amount| match unit {
                 Rate::Bytes(unit) => Rate::Bytes(amount * unit),
@@ -273,6 +336,10 @@ impl Queues {
                 shared_receives: args.has("use-srq"),
                 memory: MemoryKinds::both(args.first_of(&memory).unwrap_or_default()),
                 classic_post: args.has("use_old_post_send"),
+                retries: retries.map(|retries| retries.min(7) as u8),
+                recv_list,
+                region_per_qp: args.has("mr_per_qp"),
+                strict_ordering: args.has("disable_pcie_relaxed"),
                 ..Features::default()
             },
         })
@@ -288,6 +355,19 @@ impl Style {
         let both_at_one_size = test.direction == Direction::Both && test.size != Size::All;
         args.only(&["report-both"], both_at_one_size, "with -b, at one size")?;
         args.only(&["out_json_file"], args.has("out_json"), "with --out_json")?;
+        args.only(&["report-cycles"], !bandwidth && test.count().is_some(), "in latency tests without -D")?;
+        let ends = !matches!(test.length, Length::Endless(_));
+        args.only(&["limit_bw", "limit_msgrate"], bandwidth && ends, "in bandwidth tests that end")?;
+        let least = |flag| {
+            args.value(flag, "a number of 0 or more", |text| {
+                text.parse().ok().filter(|least: &f64| least.is_finite() && *least >= 0.0)
+            })
+        };
+        let counters = args.value(
+            "report-counters",
+            "files below the port's folder in sysfs",
+            port_counters::parse_names,
+        )?;
         let outputs: &[_] = if bandwidth {
             &[("bandwidth", Only::Bandwidth), ("message_rate", Only::MessageRate)]
         } else {
@@ -295,6 +375,10 @@ impl Style {
         };
         let listing = if args.has("report-unsorted") { Listing::InOrder } else { Listing::Sorted };
         Ok(Self {
+            cycles: args.has("report-cycles"),
+            counters: counters.unwrap_or_default(),
+            least_bandwidth: least("limit_bw")?,
+            least_mpps: least("limit_msgrate")?,
             gbits: args.has("report_gbits"),
             peak: !args.has("noPeak") && test.count().is_some_and(|count| count <= 20_000),
             each_direction: args.has("report-both"),
@@ -317,7 +401,8 @@ impl Options {
             style: Style::read(args, &test)?,
             test,
         };
-        for size in options.test.sizes(Mtu::B4096)? {
+        let most = if options.test.service == Service::Ud { Mtu::B4096.bytes() } else { MAX_SIZE };
+        for size in options.test.sizes(most)? {
             options.plan(size, u32::MAX, 1).check().map_err(Failure::Usage)?;
         }
         Ok(options)
@@ -331,6 +416,8 @@ impl Options {
     /// The largest message to send inline, if the device agrees.
     pub(super) fn inline(&self) -> u32 {
         self.queues.inline.unwrap_or(match (self.test.mode, self.test.op, self.test.service) {
+            (Mode::Latency, Op::Send, Service::Srd) => 32,
+            (_, _, Service::Srd) => 0,
             (Mode::Latency, Op::Send, Service::Ud) => 188,
             (Mode::Latency, Op::Send, _) => 236,
             (Mode::Latency, Op::Write | Op::WriteImm, _) => 220,
@@ -345,10 +432,12 @@ impl Options {
         let usual_depth = if test.mode == Mode::Latency { 1 } else { 128.max(queues.post_list) };
         let depth = queues.depth.unwrap_or(usual_depth.min(deepest)).min(count.max(queues.post_list));
         let total = count.saturating_mul(if queues.features.shared_receives { test.qps } else { 1 });
-        let usual_recv_depth = if test.service.can_lose() { 16_000 } else { 512 };
+        let recv_list = queues.features.recv_list.unwrap_or(1);
+        let usual_recv_depth = recv_list.max(if test.service.can_lose() { 16_000 } else { 512 });
         let each_alone =
             size > 8192 && test.size != Size::All && test.service != Service::Ud && !queues.events;
         let usual_signal = match queues.post_list {
+            _ if test.service == Service::Srd => 1,
             1 if test.mode == Mode::Latency || each_alone || queues.rate.is_some() => 1,
             1 => 100,
             list => list,
@@ -367,7 +456,7 @@ impl Options {
             qps: test.qps,
             threads: 1,
             depth,
-            recv_depth: queues.recv_depth.unwrap_or(usual_recv_depth.min(deepest)).min(total),
+            recv_depth: queues.recv_depth.unwrap_or(usual_recv_depth.min(deepest)).min(total.max(recv_list)),
             post_list: queues.post_list,
             signal_every: queues.signal_every.unwrap_or(usual_signal).min(depth),
             inline: Inline::No,

@@ -2,7 +2,7 @@
 
 use super::figures::Throughput;
 use super::negotiation;
-use super::options::{CmUse, Options};
+use super::options::{CmUse, Options, Placement};
 use super::wire::{Form, QpInfo, Version};
 use crate::bench::{Alignment, CompatRunner, ConnectionParams};
 use crate::compat::cm::{CmConnector, CmSideChannel};
@@ -12,7 +12,8 @@ use crate::compat::opened_port::{OpenedPort, PortCandidates};
 use crate::compat::pingpong::LINGER;
 use crate::compat::print_note;
 use crate::compat::run_monitor::PeerWaiter;
-use crate::model::{Fault, Mode, Op, Plan, Role, Service};
+use crate::host::numa;
+use crate::model::{Fault, MAX_SIZE, Mode, Op, Plan, Role, Service};
 use nix::unistd::{SysconfVar, sysconf};
 use rdmakit_verbs::{CmConnection, Mtu};
 use std::time::Duration;
@@ -53,9 +54,11 @@ fn connect_and_open(
     context: &mut FailureContext,
 ) -> Result<(Control, OpenedPort, Option<CmConnector>)> {
     let path = &options.path;
-    let candidates = PortCandidates::take(&path.pick, path.ipv6_gid, path.cm == CmUse::Everything, context)?;
+    let mut candidates =
+        PortCandidates::take(&path.pick, path.ipv6_gid, path.cm == CmUse::Everything, context)?;
+    candidates.pkey_index = path.pkey_index;
     let connector =
-        (path.cm != CmUse::None).then(|| CmConnector::new(&path.rendezvous, path.tos)).transpose()?;
+        (path.cm != CmUse::None).then(|| CmConnector::new(&path.rendezvous, path.tos, false)).transpose()?;
     super::table::announce_waiting(options);
     let Some(mut connector) = connector else {
         let (control, ours, theirs) = Control::over_tcp(&path.rendezvous)?;
@@ -70,7 +73,11 @@ fn connect_and_open(
     } else {
         candidates.open(link.route.gid().ip(), None, context)?
     };
-    let connector = Some(connector).filter(|_| path.cm == CmUse::Everything);
+    let connector = match (path.cm, options.test.service) {
+        (CmUse::Everything, Service::Ud) => Some(CmConnector::new(&path.rendezvous, path.tos, true)?),
+        (CmUse::Everything, _) => Some(connector),
+        _ => None,
+    };
     Ok((Control::over_cm(link, &path.rendezvous), opened, connector))
 }
 
@@ -103,13 +110,28 @@ fn preamble(control: &mut Control, options: &Options, opened: &OpenedPort) -> Re
         print_note(&format!("the MTU is {mtu}, since one of the two sides does not allow -m {asked}"));
     }
     if negotiation::takes_place(peer, control.is_client) {
-        negotiate(control, options, mtu, opened.adapter.most_reads())?;
+        let largest = options.test.largest_size(largest_message(options, opened, mtu)?)?;
+        negotiate(control, options, largest, opened.adapter.most_reads())?;
     }
     Ok(Agreed { peer, mtu, alignment })
 }
 
-fn negotiate(control: &mut Control, options: &Options, mtu: Mtu, reads: u8) -> Result<()> {
-    let ([short, long], largest) = (negotiation::LENGTHS, options.test.sizes(mtu)?.pop().unwrap_or_default());
+/// The largest message of the test's operation that the port carries, or why it carries none.
+fn largest_message(options: &Options, opened: &OpenedPort, mtu: Mtu) -> Result<u32> {
+    let (test, port) = (&options.test, &opened.path.ends.local.port);
+    let what = match (test.service, port.is_efa(), port.limits.largest(test.op)) {
+        (Service::Srd, true, Some(largest)) => return Ok(largest),
+        (Service::Srd, true, None) => format!("this EFA device, {}, has no {}s", port.device, test.op),
+        (Service::Srd, false, _) => format!("-c SRD needs an EFA device, which {} is not", port.device),
+        (_, true, _) => format!("{} is an EFA device; give -c SRD to both sides", port.device),
+        (Service::Ud, ..) => return Ok(mtu.bytes()),
+        _ => return Ok(MAX_SIZE),
+    };
+    Err(Fault::Unsupported { what }.into())
+}
+
+fn negotiate(control: &mut Control, options: &Options, largest: u32, reads: u8) -> Result<()> {
+    let [short, long] = negotiation::LENGTHS;
     control.send_as(Role::Client, &negotiation::encode(options, largest, reads, long))?;
     control.peek(short)?;
     let theirs = control.receive(if control.waiting() >= long { long } else { short })?;
@@ -122,6 +144,9 @@ fn negotiate(control: &mut Control, options: &Options, mtu: Mtu, reads: u8) -> R
 
 impl<'a> PerftestSession<'a> {
     pub(super) fn open(options: &'a Options, context: &mut FailureContext) -> Result<Self> {
+        if let Placement::Node(node) = options.queues.placement {
+            numa::bind_to_node(node).map_err(|why| Failure::Usage(format!("--numa_node: {why}")))?;
+        }
         let (mut control, opened, connector) = connect_and_open(options, context)?;
         let (test, port) = (&options.test, &opened.path.ends.local.port);
         let lacks = |what: String| Err(Fault::Unsupported { what }.into());
@@ -130,7 +155,7 @@ impl<'a> PerftestSession<'a> {
             if test.op.fetches() { options.queues.reads.unwrap_or(most_reads) } else { most_reads.min(1) };
         if test.op.is_atomic() && !port.limits.atomics {
             return lacks(format!("{} has no atomics", port.device));
-        } else if reads > most_reads {
+        } else if reads > most_reads && test.service != Service::Srd {
             return lacks(format!("-o {reads} is more than the {most_reads} of {}", port.device));
         }
         let agreed = preamble(&mut control, options, &opened)?;
@@ -139,12 +164,15 @@ impl<'a> PerftestSession<'a> {
             "--write_with_imm needs perftest 6.20 or later on the other side",
         )?;
         let deepest = port.limits.queue_depth.min(port.limits.cq_entries / test.qps / 2).max(1);
-        let plans: Vec<_> =
-            test.sizes(agreed.mtu)?.into_iter().map(|size| options.plan(size, deepest, reads)).collect();
+        let sizes = test.sizes(largest_message(options, &opened, agreed.mtu)?)?;
+        let plans: Vec<_> = sizes.into_iter().map(|size| options.plan(size, deepest, reads)).collect();
         plans.iter().try_for_each(Plan::check).map_err(Failure::Usage)?;
         let largest = &plans[plans.len() - 1];
         if let Some(why) = largest.beyond_iwarp().filter(|_| opened.path.is_iwarp()) {
             return lacks(why.into());
+        }
+        if options.queues.placement == Placement::NearDevice {
+            numa::bind_to_device_node(&port.device);
         }
         let (adapter, inline) = (opened.adapter.clone(), options.inline());
         let runner = CompatRunner::new(adapter, largest, options.role(), agreed.alignment, inline)?;
@@ -175,8 +203,18 @@ impl<'a> PerftestSession<'a> {
         if let Some(mut connector) = connector {
             self.exchange_qp_info(0, false)?;
             let reads = if test.op.fetches() { self.ours[0].reads } else { 0 };
-            let qps = self.runner.queue_pairs().iter_mut();
-            self.routes = qps.map(|qp| connector.connect(qp, reads)).collect::<Result<_>>()?;
+            let retries = self.plans[0].features.retries.unwrap_or(7);
+            let greets = test.service == Service::Ud && self.plans[0].posts(Role::Server);
+            for qp_index in 0..qp_count {
+                self.routes.push(connector.connect(
+                    &mut self.runner.queue_pairs()[qp_index],
+                    reads,
+                    retries,
+                )?);
+                if greets {
+                    self.runner.greet(qp_index, self.options.role())?;
+                }
+            }
             self.exchange_qp_info(0, false)?;
         }
         if test.mode == Mode::Latency && test.op != Op::Send {

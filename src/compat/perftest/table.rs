@@ -2,13 +2,16 @@
 
 use super::figures::{Latencies, Throughput, six_digits};
 use super::options::{CmUse, Listing, Only, Options};
+use super::port_counters::PortCounters;
 use super::session::PerftestSession;
 use super::wire::{QpInfo, Version};
 use crate::compat::failure::{Failure, Result};
 use crate::compat::print_note;
+use crate::host::{clock, tree::Node};
 use crate::model::{Direction, Mode, Op, Role, Span};
 use crate::report::print;
-use rdmakit_verbs::LinkLayer;
+use rdmakit_verbs::{LinkLayer, Transport};
+use std::cell::Cell;
 
 const RULE: &str =
     "---------------------------------------------------------------------------------------\n";
@@ -63,26 +66,33 @@ fn settings(options: &Options, session: &PerftestSession<'_>) -> (String, Vec<Me
             members.push((name, if is_number { value } else { quoted(&value) }));
         }
     };
-    let (bandwidth, ethernet) = (plan.mode == Mode::Bandwidth, end.port.link_layer == LinkLayer::Ethernet);
+    let bandwidth = plan.mode == Mode::Bandwidth;
+    let link = if end.port.link_layer == LinkLayer::Ethernet { "Ethernet" } else { "IB" };
     let since = |version, text| if peer >= Version(version) { text } else { "\n" };
     field(true, " Dual-port       ", "Dual_port", &"OFF", "\t\t");
     field(true, "Device         ", "Device", &end.port.device, "\n");
     field(true, " Number of qps   ", "Number_of_qps", &plan.qps, "\t\t");
-    let transport = if session.opened.path.is_iwarp() { "IW" } else { "IB" };
+    let transport = match end.port.transport {
+        Transport::Infiniband => "IB",
+        Transport::Iwarp => "IW",
+        _ => "Unknown",
+    };
     field(true, "Transport type ", "Transport_type", &transport, "\n");
     field(true, " Connection type ", "Connection_type", &plan.features.service.name(), "\t\t");
     field(true, "Using SRQ      ", "Using_SRQ", &switch(plan.features.shared_receives), "\n");
     let (lock_free, ddp) =
         (since(623, "\t\tLock-free      : OFF\n"), since(624, "\t\tUsing DDP      : OFF\n"));
-    field(true, " PCIe relax order", "PCIe_relax_order", &switch(true), lock_free);
+    field(true, " PCIe relax order", "PCIe_relax_order", &switch(!plan.features.strict_ordering), lock_free);
     field(true, " ibv_wr* API     ", "ibv_wr_API", &switch(session.runner.posts_extended()), ddp);
     field(plan.initiates(role), " TX depth        ", "TX_depth", &plan.depth, "\n");
     field(plan.post_list > 1, " Post List       ", "Post_List", &plan.post_list, "\n");
+    let recv_list = plan.features.recv_list;
+    field(recv_list.is_some(), " Recv Post List  ", "Recv_Post_List", &recv_list.unwrap_or(1), "\n");
     let receives = plan.op.is_two_sided() && plan.initiates(role.peer());
     field(receives, " RX depth        ", "RX_depth", &plan.recv_depth, "\n");
     field(bandwidth, " CQ Moderation   ", "CQ_Moderation", &plan.signal_every, "\n");
     field(true, " Mtu             ", "Mtu", &session.agreed.mtu, "[B]\n");
-    field(true, " Link type       ", "Link_type", &if ethernet { "Ethernet" } else { "IB" }, "\n");
+    field(true, " Link type       ", "Link_type", &link, "\n");
     field(session.opened.path.global, " GID index       ", "GID_index", &end.gid.index, "\n");
     field(!plan.op.fetches(), " Max inline data ", "Max_inline_data", &session.runner.inline(), "[B]\n");
     field(plan.op.fetches(), " Outstand reads  ", "Outstand_reads", &session.ours[0].reads, "\n");
@@ -133,13 +143,26 @@ pub(super) struct Table<'a> {
     options: &'a Options,
     peer: Version,
     test_info: Vec<Member>,
+    counters: PortCounters,
+    /// What a latency in microseconds is multiplied by, to give it in cycles.
+    cycles_per_us: Option<f64>,
+    /// The best average bandwidth and the best message rate of the rows so far.
+    best: Cell<(f64, f64)>,
 }
 
 impl<'a> Table<'a> {
     /// Prints everything above the first row.
-    pub(super) fn start(options: &'a Options, session: &PerftestSession<'_>) -> Self {
+    pub(super) fn start(options: &'a Options, session: &PerftestSession<'_>) -> Result<Self> {
         let (mut text, test_info) = settings(options, session);
-        let table = Self { options, peer: session.agreed.peer, test_info };
+        let port = &session.opened.path.ends.local.port;
+        let counters = PortCounters::open(&Node::this_machine(), port, &options.style.counters)?;
+        let no_counter = || Failure::Refused("-C is not supported on this processor; leave it out".into());
+        let cycles_per_us = options.style.cycles.then(|| clock::cycle_counter_mhz().ok_or_else(no_counter));
+        let (peer, cycles_per_us) = (session.agreed.peer, cycles_per_us.transpose()?);
+        if let Some(mhz) = cycles_per_us {
+            print_note(&format!("the figures are in cycles of {mhz:.0} MHz, under perftest's headings"));
+        }
+        let table = Self { options, peer, test_info, counters, cycles_per_us, best: Cell::default() };
         text += RULE;
         for (whose, keys) in [("local", &session.ours), ("remote", &session.theirs)] {
             text.extend(keys.iter().map(|key| address(options, whose, key, session.opened.path.global)));
@@ -149,7 +172,21 @@ impl<'a> Table<'a> {
             text += &format!("{RULE}{}", table.heading());
         }
         table.decorate(&text);
-        table
+        Ok(table)
+    }
+
+    /// Fails if no row has reached the limit of `-w`, or none that of `-y`.
+    pub(super) fn check_limits(&self) -> Result<()> {
+        let (style, (bandwidth, mpps)) = (&self.options.style, self.best.get());
+        let unit = if style.gbits { "Gb/sec" } else { "MiB/sec" };
+        let below = |what: &str, best: f64, least: Option<f64>, unit: &str, flag: &str| match least {
+            Some(least) if best < least => Err(Failure::BelowLimit(format!(
+                "the {what} of {best:.6} {unit} is below the {least} of {flag}"
+            ))),
+            _ => Ok(()),
+        };
+        below("average bandwidth", bandwidth, style.least_bandwidth, unit, "-w (--limit_bw)")?;
+        below("message rate", mpps, style.least_mpps, "Mpps", "-y (--limit_msgrate)")
     }
 
     /// Prints `text` unless `--output` asks for a single figure.
@@ -200,7 +237,7 @@ impl<'a> Table<'a> {
             row = format!("{:.6}", single.1);
             results = vec![(single.0, row.clone())];
         }
-        print(&(row + "\n"));
+        print(&(row + "\n" + &self.counters.growth()));
         let Some(path) = &style.json else { return Ok(()) };
         let object = |members: &[Member]| {
             members.iter().map(|(name, value)| format!("\"{name}\": {value}")).collect::<Vec<_>>().join(",\n")
@@ -233,6 +270,7 @@ impl<'a> Table<'a> {
     pub(super) fn throughput(&self, row: Throughput, cpu: Option<f64>) -> Result<()> {
         let style = &self.options.style;
         let (average, mpps) = (row.bandwidth(row.rate, style.gbits), row.rate / 1e6);
+        self.best.update(|best| (best.0.max(average), best.1.max(mpps)));
         let results = vec![
             ("MsgSize", row.size.to_string()),
             ("n_iterations", row.messages.to_string()),
@@ -272,12 +310,13 @@ impl<'a> Table<'a> {
                 .zip(samples)
                 .map(|(number, sample): (u64, _)| format!("{number}, {}\n", six_digits(*sample)))
                 .collect();
-            print(&format!("#, usec\n{lines}"));
+            print(&format!("#, {}\n{lines}", if self.cycles_per_us.is_some() { "cycles" } else { "usec" }));
             self.decorate(&format!("{RULE}{}", self.heading()));
         }
     }
 
     pub(super) fn latencies(&self, size: u32, count: u64, mut samples: Vec<f64>) -> Result<()> {
+        samples.iter_mut().for_each(|sample| *sample *= self.cycles_per_us.unwrap_or(1.0));
         self.list(Listing::InOrder, &samples);
         samples.sort_unstable_by(f64::total_cmp);
         self.list(Listing::Sorted, &samples);

@@ -274,6 +274,7 @@ impl DeadPathEvidence<'_> {
         let Pair { local, remote } = &self.path().ends;
         let (from, to) = (local.gid.gid.ip(), remote.gid.gid.ip());
         match local.port.link_layer {
+            _ if local.port.is_efa() => true,
             LinkLayer::Infiniband => local.port.sm_lid == remote.port.sm_lid,
             _ => {
                 // A port with a table of its own is a routed rail, even if that table has lost its routes.
@@ -387,6 +388,8 @@ impl DeadPathEvidence<'_> {
         let unrouted = |&host: &Host| !self.has_route(host) || is_link_local(ips[host.other()]);
         let finding = if result.local.arrived && result.remote.arrived {
             return self.transient_fault();
+        } else if path.is_efa() {
+            super::efa::silent(path)
         } else if path.ends.local.port.link_layer == LinkLayer::Infiniband {
             self.blocked_on_infiniband()
         } else if let Some(host) = self.host_without_route() {

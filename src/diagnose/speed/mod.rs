@@ -91,6 +91,8 @@ pub fn not_judged(path: &Path, results: &[JudgedMeasurement]) -> Option<Finding>
         "it is above every rate that the hosts report, so the link's true rate is unknown"
     } else if path.is_iwarp() {
         "no ceiling is derived for iWARP"
+    } else if path.is_efa() {
+        "no ceiling is derived for EFA"
     } else {
         "a port does not report its rate"
     };

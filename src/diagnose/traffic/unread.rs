@@ -24,7 +24,7 @@ impl Traffic<'_> {
     fn unread_topics(&self, host: Host) -> Vec<&'static str> {
         let port = &self.path.ends[host].port;
         let of_link = match port.link_layer {
-            _ if port.kind != DeviceKind::Adapter || self.path.is_one_port() => &[],
+            _ if port.kind != DeviceKind::Adapter || self.path.is_one_port() || port.is_efa() => &[],
             LinkLayer::Infiniband => OF_INFINIBAND,
             _ => OF_ETHERNET,
         };

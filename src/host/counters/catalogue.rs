@@ -192,6 +192,8 @@ pub(super) const CATALOGUE: &[Counter] = {
         row("tcpRetransSegs", Driver, 64, Packets, Resent),
         // efa
         row("rx_drops", Driver, 64, Packets, AdapterDrops),
+        row("rdma_read_wr_err", Driver, 64, Events, AdapterDrops),
+        row("rdma_write_wr_err", Driver, 64, Events, AdapterDrops),
         row("retrans_pkts", Driver, 64, Packets, Resent),
         row("retrans_timeout_events", Driver, 64, Events, Retries),
         row("unresponsive_remote_events", Driver, 64, Events, Retries),

@@ -1,7 +1,7 @@
 //! Adds what libibverbs reports to the devices that sysfs showed.
 
 use crate::host::bounded::{MOST_DEVICES, MOST_PORTS};
-use crate::host::port::OpenedDetails;
+use crate::host::port::{OpenedDetails, SrdLimits};
 use crate::host::timeout::{DEVICE_TIMEOUT, run_all, run_one};
 use crate::host::tree::Node;
 use crate::host::{Device, DeviceKind, GidSlot, Limits, Port, VerbsAccess, net};
@@ -124,6 +124,10 @@ fn query_port(device: &Device, context: &Context, number: u8, addresses: &[net::
             cq_entries: device_attr.max_cq_entries,
             message_size: attr.max_message_size,
             atomics: device_attr.atomics,
+            srd: context.query_srd()?.map(|srd| SrdLimits {
+                read_size: srd.reads.then_some(srd.max_rdma_size),
+                write_size: srd.writes.then_some(srd.max_rdma_size),
+            }),
         },
     });
     Ok(port)

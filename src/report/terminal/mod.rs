@@ -23,7 +23,7 @@ pub(super) const DIM: Style = Style::new().dimmed();
 pub(super) fn path(path: &Path) -> String {
     let mut facts = vec![path.protocol().to_owned()];
     facts.extend(path.rate_gbps().map(|rate| format!("{} Gb/s", (rate * 10.0).round() / 10.0)));
-    facts.extend((!path.is_iwarp()).then(|| format!("MTU {}", path.mtu)));
+    facts.extend((!path.is_iwarp() && !path.is_efa()).then(|| format!("MTU {}", path.mtu)));
     facts.extend(path.cm.then(|| "through librdmacm".into()));
     facts.extend((path.traffic_class != 0).then(|| format!("traffic class {}", path.traffic_class)));
     facts.extend((path.service_level != 0).then(|| format!("service level {}", path.service_level)));
@@ -33,6 +33,8 @@ pub(super) fn path(path: &Path) -> String {
         "; one port, so the figures describe the adapter and not the network"
     } else if path.is_iwarp() {
         "; no ceiling is derived for iWARP, so the figures are not judged"
+    } else if path.is_efa() {
+        "; no ceiling is derived for EFA, so only --min-gbps judges the figures"
     } else {
         ""
     };

@@ -7,12 +7,18 @@ use std::process::Command;
 /// A struct's name and size, and each member's name, offset and size.
 pub(super) type Layout = (&'static str, usize, &'static [(&'static str, usize, usize)]);
 
-const HEADER: &str = "/usr/include/infiniband/verbs.h";
+/// EFA's header, which includes `verbs.h`.
+const HEADER: &str = "/usr/include/infiniband/efadv.h";
 /// rdma-core's releases add members to the end of these structs, so the adapter's may be shorter.
-const GROWING: [&str; 4] = ["ibv_port_attr", "ibv_device_attr_ex", "ibv_qp_ex", "ibv_dm"];
+const GROWING: [&str; 6] =
+    ["efadv_device_attr", "efadv_qp_init_attr", "ibv_port_attr", "ibv_device_attr_ex", "ibv_qp_ex", "ibv_dm"];
 
 fn claims() -> Vec<String> {
-    let constants = super::constants::ALL.iter().map(|(name, value)| format!("{name} == {value}"));
+    // EFA's writes came with rdma-core 46.
+    let header = std::fs::read_to_string(HEADER).unwrap();
+    let known =
+        super::constants::ALL.iter().filter(|(name, _)| !name.starts_with("EFADV") || header.contains(name));
+    let constants = known.map(|(name, value)| format!("{name} == {value}"));
     let mut claims: Vec<_> = constants.collect();
     for &(name, size, members) in [super::device::LAYOUTS, super::queues::LAYOUTS].concat().iter() {
         let c = format!("{} {name}", if name == "ibv_gid" { "union" } else { "struct" });

@@ -56,6 +56,7 @@ constants! {
         IBV_WC_REM_ACCESS_ERR = 10,
         IBV_WC_RETRY_EXC_ERR = 12,
         IBV_WC_RNR_RETRY_EXC_ERR = 13,
+        IBV_WC_RESP_TIMEOUT_ERR = 20,
 
         IBV_WC_SEND = 0,
         IBV_WC_RDMA_WRITE = 1,
@@ -66,7 +67,13 @@ constants! {
         IBV_WC_RECV_RDMA_WITH_IMM = 129,
         IBV_WC_WITH_IMM = 1 << 1,
 
+        EFADV_QP_DRIVER_TYPE_SRD = 0,
+        EFADV_DEVICE_ATTR_CAPS_RDMA_READ = 1 << 0,
+        EFADV_DEVICE_ATTR_CAPS_RNR_RETRY = 1 << 1,
+        EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE = 1 << 3,
+
         IBV_QPT_RC = 2,
+        IBV_QPT_DRIVER = 0xff,
         IBV_QPS_RESET = 0,
         IBV_QPS_INIT = 1,
         IBV_QPS_RTR = 2,

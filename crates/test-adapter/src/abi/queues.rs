@@ -133,7 +133,9 @@ structs! {
         wr_rdma_write_imm: function!((*mut ibv_qp_ex, u32, u64, u32)),
         wr_send: function!((*mut ibv_qp_ex)),
         wr_send_imm: function!((*mut ibv_qp_ex, u32)),
-        _other_transports: [usize; 4],
+        _other_operations: [usize; 2],
+        wr_set_ud_addr: function!((*mut ibv_qp_ex, *mut ibv_ah, u32, u32)),
+        _xrc: usize,
         wr_set_inline_data: function!((*mut ibv_qp_ex, *mut c_void, usize)),
         wr_set_inline_data_list: function!((*mut ibv_qp_ex, usize, *const ibv_data_buf)),
         wr_set_sge: function!((*mut ibv_qp_ex, u32, u64, u32)),
@@ -159,6 +161,30 @@ structs! {
         static_rate: u8,
         is_global: u8,
         port_num: u8,
+    }
+
+    struct ibv_ah {
+        context: *mut ibv_context,
+        pd: *mut ibv_pd,
+        handle: u32,
+    }
+
+    struct efadv_device_attr {
+        comp_mask: u64,
+        max_sq_wr: u32,
+        max_rq_wr: u32,
+        max_sq_sge: u16,
+        max_rq_sge: u16,
+        inline_buf_size: u16,
+        _large_inline_size: u16,
+        device_caps: u32,
+        max_rdma_size: u32,
+    }
+
+    struct efadv_qp_init_attr {
+        comp_mask: u64,
+        driver_qp_type: u32,
+        _options: u32,
     }
 
     struct ibv_qp_attr {

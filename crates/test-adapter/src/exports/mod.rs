@@ -8,6 +8,7 @@
 
 mod completions;
 mod device;
+mod efa;
 mod memory;
 mod queue_pairs;
 mod unsupported;
@@ -15,6 +16,7 @@ mod work;
 
 pub use completions::*;
 pub use device::*;
+pub use efa::*;
 pub use memory::*;
 pub use queue_pairs::*;
 

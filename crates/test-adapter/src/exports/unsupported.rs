@@ -18,14 +18,12 @@ macro_rules! refusing {
 
 refusing! {
     *mut c_void = std::ptr::null_mut() => [
-        ibv_create_ah ibv_create_ah_from_wc ibv_create_srq ibv_reg_dmabuf_mr
-        efadv_create_qp_ex
+        ibv_create_ah_from_wc ibv_create_srq ibv_reg_dmabuf_mr
         mlx5dv_create_mkey mlx5dv_create_qp mlx5dv_dek_create mlx5dv_open_device mlx5dv_qp_ex_from_ibv_qp_ex
         rdma_create_event_channel rdma_event_str
     ]
     c_int = libc::EOPNOTSUPP => [
-        ibv_attach_mcast ibv_destroy_ah ibv_destroy_srq ibv_detach_mcast ibv_query_ece ibv_set_ece
-        efadv_query_device
+        ibv_attach_mcast ibv_destroy_srq ibv_detach_mcast ibv_query_ece ibv_set_ece
         mlx5dv_crypto_login mlx5dv_dek_destroy mlx5dv_destroy_mkey mlx5dv_devx_general_cmd mlx5dv_query_device
     ]
     c_int = -1 => [

@@ -2,7 +2,7 @@
 
 use super::{code, list};
 use crate::abi::*;
-use crate::nic::{Handle, Nic, Payload, Request};
+use crate::nic::{Destination, Handle, Nic, Payload, Request};
 use crate::rule::{Rule, Verb};
 use nix::errno::Errno;
 use std::ffi::{c_int, c_void};
@@ -60,6 +60,7 @@ unsafe fn read_request(nic: &mut Nic, qp: Handle, wr: &ibv_send_wr) -> Verb<Requ
         compare_add: wr.wr__atomic__compare_add,
         swap: wr.wr__atomic__swap,
         payload,
+        destination: None,
     })
 }
 
@@ -151,6 +152,10 @@ unsafe extern "C" fn set_entries(qp: *mut ibv_qp_ex, count: usize, first: *const
     code(|nic| nic.set_batch_payload(qp.into(), Payload::gather(unsafe { list(first, count) })));
 }
 
+extern "C" fn set_destination(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, number: u32, qkey: u32) {
+    code(|nic| nic.set_batch_destination(qp.into(), Destination { ah: ah.into(), qp: number, qkey }));
+}
+
 extern "C" fn start(qp: *mut ibv_qp_ex) {
     code(|nic| nic.start_batch(qp.into()));
 }
@@ -161,6 +166,16 @@ extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
 
 extern "C" fn abort(qp: *mut ibv_qp_ex) {
     code(|nic| nic.take_batch(qp.into()).map(drop));
+}
+
+/// The functions of an SRD queue pair.
+pub(super) fn srd_builders() -> ibv_qp_ex {
+    ibv_qp_ex {
+        wr_set_ud_addr: Some(set_destination),
+        wr_atomic_fetch_add: None,
+        wr_atomic_cmp_swp: None,
+        ..builders()
+    }
 }
 
 /// The functions of an extended queue pair.

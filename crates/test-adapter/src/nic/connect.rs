@@ -50,6 +50,7 @@ fn merge(mut old: ibv_qp_attr, given: &ibv_qp_attr, mask: c_int) -> ibv_qp_attr 
         IBV_QP_ACCESS_FLAGS => qp_access_flags,
         IBV_QP_PKEY_INDEX => pkey_index,
         IBV_QP_PORT => port_num,
+        IBV_QP_QKEY => qkey,
         IBV_QP_AV => ah_attr,
         IBV_QP_PATH_MTU => path_mtu,
         IBV_QP_TIMEOUT => timeout,
@@ -65,7 +66,8 @@ fn merge(mut old: ibv_qp_attr, given: &ibv_qp_attr, mask: c_int) -> ibv_qp_attr 
     old
 }
 
-fn check_transition(from: u32, to: u32, mask: c_int) -> Verb {
+fn check_transition(is_srd: bool, from: u32, to: u32, mask: c_int) -> Verb {
+    let attributes_of = if is_srd { super::srd::attributes_of } else { attributes_of };
     let names = format_args!("{} to {}", state_name(from), state_name(to));
     let (needed, allowed) = attributes_of(from, to).ok_or_else(|| {
         Rule::Transition.refuse(Errno::EINVAL, format_args!("there is no move from {names}"))
@@ -119,7 +121,7 @@ fn route(attr: &ibv_qp_attr, number: u32, port: &mut Port) -> Verb<Route> {
 
 impl Qp {
     /// Passes the checked attributes to the engine.
-    fn configure(&mut self) -> Verb {
+    pub(super) fn configure(&mut self) -> Verb {
         let attr = &self.queues.attr;
         self.endpoint.allow(attr.qp_access_flags);
         let Some(route) = &self.queues.route else { return Ok(()) };
@@ -147,7 +149,7 @@ impl Nic {
         let qp = self.qps.get(handle)?;
         let port = &mut self.ports[qp.device];
         let (from, attr) = (qp.queues.attr.qp_state, merge(qp.queues.attr, given, mask));
-        check_transition(from, attr.qp_state, mask)?;
+        check_transition(qp.is_srd, from, attr.qp_state, mask)?;
         match attr.qp_state {
             IBV_QPS_RESET => self.reset_qp(handle)?,
             IBV_QPS_ERR => {
@@ -155,6 +157,7 @@ impl Nic {
                 qp.endpoint.flush(&mut self.core);
                 self.advance(handle, Instant::now())?;
             }
+            _ if qp.is_srd => qp.queues.attr = attr,
             to => {
                 check_values(&attr, port)?;
                 if to == IBV_QPS_RTR {
@@ -180,7 +183,7 @@ impl Nic {
             recv_cq: qp.cqs[1].pointer(),
             srq: std::ptr::null_mut(),
             cap: qp.cap,
-            qp_type: IBV_QPT_RC,
+            qp_type: if qp.is_srd { IBV_QPT_DRIVER } else { IBV_QPT_RC },
             sq_sig_all: qp.signal_all.into(),
         };
         Ok((ibv_qp_attr { cur_qp_state: qp.queues.attr.qp_state, cap: qp.cap, ..qp.queues.attr }, init))

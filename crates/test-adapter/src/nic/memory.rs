@@ -41,6 +41,7 @@ impl Nic {
     pub(crate) fn dealloc_pd(&mut self, domain: Handle) -> Verb {
         self.qps.require_none(|qp| qp.domain == domain)?;
         self.regions.require_none(|region| region.domain == domain)?;
+        self.address_handles.require_none(|ah| ah.domain == domain)?;
         self.domains.remove(domain).map(drop)
     }
 

@@ -13,12 +13,14 @@ mod memory;
 mod post;
 mod qp;
 mod reorder;
+mod srd;
 mod table;
 mod traffic;
 
 pub(crate) use cq::Entry;
 pub(crate) use lock::Locked;
 pub(crate) use post::{Payload, Request};
+pub(crate) use srd::Destination;
 pub(crate) use table::{Handle, Owned};
 
 use crate::abi::ibv_device;
@@ -43,6 +45,7 @@ pub(crate) struct Nic {
     channels: Table<cq::Channel>,
     cqs: Table<cq::Cq>,
     qps: Table<qp::Qp>,
+    address_handles: Table<srd::AddressHandle>,
     next_qp: u32,
     /// The data packets that have arrived, counted for the setting `corrupt`.
     data_packets: u64,
@@ -68,6 +71,7 @@ impl Nic {
             channels: Table::new("completion channel"),
             cqs: Table::new("completion queue"),
             qps: Table::new("queue pair"),
+            address_handles: Table::new("address handle"),
             // Each process starts elsewhere, since equal numbers at both ends would hide a mix-up of the two.
             next_qp: std::process::id().wrapping_mul(1021),
             data_packets: 0,

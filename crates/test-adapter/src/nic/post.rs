@@ -2,7 +2,7 @@
 
 use super::memory::LOCAL_KEY;
 use super::qp::Qp;
-use super::{Handle, Nic};
+use super::{Destination, Handle, Nic};
 use crate::abi::*;
 use crate::link::{Booking, Direction};
 use crate::profile::Profile;
@@ -57,6 +57,7 @@ pub(crate) struct Request {
     pub(crate) compare_add: u64,
     pub(crate) swap: u64,
     pub(crate) payload: Payload,
+    pub(crate) destination: Option<Destination>,
 }
 
 impl Request {
@@ -64,12 +65,13 @@ impl Request {
         self.opcode >= IBV_WR_RDMA_READ
     }
 
-    fn check(&self, profile: &Profile) -> Verb {
+    /// Checks the request on a device that takes messages of at most `most` bytes of its kind.
+    pub(super) fn check(&self, profile: &Profile, most: u32) -> Verb {
         let modelled = self.opcode <= IBV_WR_ATOMIC_FETCH_AND_ADD
             && self.flags & !(IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE) == 0;
         let detail = format_args!("opcode {} with flags {:#x} is not modelled", self.opcode, self.flags);
         Rule::Unsupported.require_or(Errno::EOPNOTSUPP, modelled, detail)?;
-        let (len, most) = (self.payload.len(), profile.max_message);
+        let len = self.payload.len();
         Rule::WorkRequest.require(!matches!(self.payload, Payload::Missing), "its data was never set")?;
         let inline = matches!(self.payload, Payload::Inline(_));
         Rule::WorkRequest.require(!inline || !self.fetches(), "only sends and writes can be inline")?;
@@ -122,7 +124,7 @@ pub(super) struct Posted {
 pub(super) type Batch = Verb<Vec<Request>>;
 
 impl Qp {
-    fn require_send_slots(&self, count: usize) -> Verb {
+    pub(super) fn require_send_slots(&self, count: usize) -> Verb {
         let ready = matches!(self.queues.attr.qp_state, IBV_QPS_RTS | IBV_QPS_ERR);
         Rule::Start.require(ready, "a request was posted before RTS")?;
         let depth = self.cap.max_send_wr;
@@ -141,8 +143,16 @@ impl Nic {
 
     /// Queues a request, which leaves at the next [`ring_doorbell`](Self::ring_doorbell).
     pub(crate) fn post_send(&mut self, handle: Handle, request: &Request, now: Instant) -> Verb {
-        request.check(self.profile())?;
-        self.qps.get(handle)?.require_send_slots(1)?;
+        request.check(self.profile(), self.profile().max_message)?;
+        let qp = self.qps.get(handle)?;
+        let detail = "SRD is modelled only through the ibv_wr_* calls";
+        Rule::Unsupported.require_or(Errno::EOPNOTSUPP, !qp.is_srd, detail)?;
+        qp.require_send_slots(1)?;
+        self.enqueue(handle, request, now)
+    }
+
+    /// Gives the engine a request that has passed its checks.
+    pub(super) fn enqueue(&mut self, handle: Handle, request: &Request, now: Instant) -> Verb {
         let ((translated, opcode), len) = (request.translate(), request.payload.len());
         let (buffer, inline) = match &request.payload {
             Payload::Registered(buffer) => (*buffer, None),
@@ -181,6 +191,7 @@ impl Nic {
         Rule::Start.require(state != IBV_QPS_RESET, "a receive was posted before INIT")?;
         let detail = format_args!("all {depth} receive slots are in use until a completion is polled");
         Rule::QueueFull.require_or(Errno::ENOMEM, qp.queues.recv_slots < depth, detail)?;
+        Rule::Srd.require(!qp.is_srd || !entries.is_empty(), "EFA ignores a receive that has no buffer")?;
         qp.endpoint.post_recv(&mut self.core, id, buffer(entries)?).or(Err(Errno::EINVAL))?;
         qp.queues.recv_slots += 1;
         if state == IBV_QPS_ERR { self.advance(handle, Instant::now()) } else { Ok(()) }
@@ -221,6 +232,15 @@ impl Nic {
         })
     }
 
+    pub(crate) fn set_batch_destination(&mut self, qp: Handle, destination: Destination) -> Verb {
+        self.edit_batch(qp, |requests| {
+            let refused =
+                || Rule::WorkRequest.refuse(Errno::EINVAL, "an address was set with no request to take it");
+            requests.last_mut().ok_or_else(refused)?.destination = Some(destination);
+            Ok(())
+        })
+    }
+
     pub(crate) fn take_batch(&mut self, qp: Handle) -> Batch {
         self.qps.get(qp)?.queues.batch.take().ok_or_else(no_batch)?
     }
@@ -228,7 +248,10 @@ impl Nic {
     /// Posts all of the batch or none.
     pub(crate) fn complete_batch(&mut self, qp: Handle) -> Verb {
         let (requests, now) = (self.take_batch(qp)?, Instant::now());
-        requests.iter().try_for_each(|request| request.check(self.profile()))?;
+        if self.qps.get(qp)?.is_srd {
+            return self.post_srd(qp, requests, now);
+        }
+        requests.iter().try_for_each(|request| request.check(self.profile(), self.profile().max_message))?;
         let detail = "this provider writes a header for only the last request before ibv_wr_complete";
         Rule::ExtendedList.require(requests.len() < 2 || self.profile().extended_lists, detail)?;
         self.qps.get(qp)?.require_send_slots(requests.len())?;

@@ -2,6 +2,7 @@
 
 use super::post::{Batch, Posted};
 use super::reorder::UnreadWrites;
+use super::srd::HeldRequests;
 use super::{Handle, Locked, Nic, Owned};
 use crate::abi::*;
 use crate::link::Flow;
@@ -41,6 +42,7 @@ pub(super) struct Queues {
     pub(super) recv_slots: u32,
     pub(super) batch: Option<Batch>,
     pub(super) unread_writes: UnreadWrites,
+    pub(super) held: HeldRequests,
     /// The driver has more to send, as soon as the socket has room.
     pub(super) congested: bool,
 }
@@ -56,6 +58,7 @@ pub(super) struct Qp {
     pub(super) user: Handle,
     pub(super) cap: ibv_qp_cap,
     pub(super) signal_all: bool,
+    pub(super) is_srd: bool,
     /// The `send_ops_flags`, if the queue pair was made for the `ibv_wr_*` calls.
     pub(super) operations: Option<u64>,
     pub(super) socket: Arc<Socket>,
@@ -93,7 +96,7 @@ impl Nic {
             send_cq: attr.send_cq,
             recv_cq: attr.recv_cq,
             qp_num: number,
-            qp_type: IBV_QPT_RC,
+            qp_type: attr.qp_type,
             ..Default::default()
         };
         let qp = Qp {
@@ -106,6 +109,7 @@ impl Nic {
             user: attr.qp_context.into(),
             cap,
             signal_all: attr.sq_sig_all != 0,
+            is_srd: attr.qp_type == IBV_QPT_DRIVER,
             operations,
             socket: Arc::new(socket),
             endpoint: endpoint(&mut self.core, domain, &cap)?,
@@ -120,16 +124,17 @@ impl Nic {
     fn check_features(&self, attr: &ibv_qp_init_attr_ex) -> Verb<Option<u64>> {
         let profile = self.profile();
         let offered = |has, what: &str| Rule::Unsupported.require_or(Errno::EOPNOTSUPP, has, what);
-        offered(profile.fabric != Fabric::Efa, "this device has no reliable connections")?;
-        offered(
-            attr.qp_type == IBV_QPT_RC && attr.srq.is_null(),
-            "only RC with its own receive queue is modelled",
-        )?;
+        let (kind, possible) = match profile.fabric {
+            Fabric::Efa => (IBV_QPT_DRIVER, self.settings.efa_operations.send_ops_flags()),
+            _ => (IBV_QPT_RC, OPERATIONS),
+        };
+        let is_modelled = attr.qp_type == kind && attr.srq.is_null();
+        offered(is_modelled, "only RC, or SRD on EFA, with its own receive queue is modelled")?;
         let known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         offered(attr.comp_mask & !known == 0, "an extended attribute of the queue pair")?;
         let operations =
             (attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0).then_some(attr.send_ops_flags);
-        offered(operations.is_none_or(|wanted| wanted & !OPERATIONS == 0), "an operation in send_ops_flags")?;
+        offered(operations.is_none_or(|wanted| wanted & !possible == 0), "an operation in send_ops_flags")?;
         Ok(operations)
     }
 

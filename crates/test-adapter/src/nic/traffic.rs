@@ -39,7 +39,12 @@ impl Queues {
 
 impl Qp {
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.endpoint.deadline().into_iter().chain(self.queues.next_release()).min()
+        self.endpoint
+            .deadline()
+            .into_iter()
+            .chain(self.queues.next_release())
+            .chain(self.queues.held.due)
+            .min()
     }
 
     fn admit(&self, envelope: &Envelope, port: &Port) -> Verb {
@@ -112,11 +117,14 @@ fn received(done: &Completion) -> ibv_wc {
 impl Nic {
     /// Handles waiting packets and then the timer: after a stall, the acknowledgement may have arrived.
     pub(super) fn receive(&mut self, handle: Handle, now: Instant, buffer: &mut [u8]) -> Verb {
+        let knows_peer = self.knows_peer(handle)?;
         let qp = self.qps.get(handle)?;
         let port = &mut self.ports[qp.device];
         for _ in 0..BATCHES_PER_TURN {
             let Some((envelope, packets)) = qp.socket.receive(buffer) else { break };
-            if port.carry(now, packets.len()) && qp.admit(&envelope, port).is_ok() {
+            let passes = port.carry(now, packets.len())
+                && (!qp.is_srd || qp.admit_srd(port, &envelope, knows_peer).is_ok());
+            if passes && qp.admit(&envelope, port).is_ok() {
                 let packets = packets.chunks(envelope.packet_len.max(1) as usize);
                 for packet in packets.filter(|packet| envelope.fits(port, packet.len()).is_ok()) {
                     let mut packet = Cow::Borrowed(packet);
@@ -139,6 +147,7 @@ impl Nic {
 
     /// Sends what the engine has ready, and shows the program what has completed.
     pub(super) fn advance(&mut self, handle: Handle, now: Instant) -> Verb {
+        self.release_held(handle, now)?;
         let qp = self.qps.get(handle)?;
         if let Some(route) = &qp.queues.route {
             let port = &mut self.ports[qp.device];
@@ -186,6 +195,9 @@ impl Nic {
                 }
                 if !done.status().is_success() {
                     (posted.wc, posted.signalled) = (failure(posted.wc.wr_id, done.status().code()), true);
+                    if qp.is_srd && posted.wc.status == IBV_WC_RETRY_EXC_ERR {
+                        posted.wc.status = IBV_WC_RESP_TIMEOUT_ERR;
+                    }
                     posted.booking = None;
                 }
             }

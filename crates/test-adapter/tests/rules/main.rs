@@ -5,6 +5,7 @@ mod addressing;
 mod fixture;
 mod objects;
 mod requests;
+mod srd;
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use rdmakit_test_adapter::{Adapter, Process, Rule, broken_rules, notes};
@@ -46,7 +47,7 @@ fn run(case: &Case) -> Result<(), Failed> {
 }
 
 fn main() {
-    let cases = || [addressing::CASES, objects::CASES, requests::CASES].into_iter().flatten();
+    let cases = || [addressing::CASES, objects::CASES, requests::CASES, srd::CASES].into_iter().flatten();
     if let Ok(name) = env::var(CASE) {
         return (cases().find(|case| case.name == name).unwrap().body)();
     }

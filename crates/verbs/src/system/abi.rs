@@ -77,6 +77,11 @@ constants! {
     IBV_QPT_RC: u32 = 2;
     IBV_QPT_UC: u32 = 3;
     IBV_QPT_UD: u32 = 4;
+    IBV_QPT_DRIVER: u32 = 0xff;
+    EFADV_QP_DRIVER_TYPE_SRD: u32 = 0;
+    EFADV_DEVICE_ATTR_CAPS_RDMA_READ: u32 = 1;
+    EFADV_DEVICE_ATTR_CAPS_RNR_RETRY: u32 = 1 << 1;
+    EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE: u32 = 1 << 3;
     IBV_QPS_INIT: u32 = 1;
     IBV_QPS_RTR: u32 = 2;
     IBV_QPS_RTS: u32 = 3;
@@ -118,12 +123,14 @@ constants! {
     IBV_SEND_SOLICITED: u32 = 1 << 2;
     IBV_SEND_INLINE: u32 = 1 << 3;
     RDMA_PS_TCP: c_int = 0x106;
+    RDMA_PS_UDP: c_int = 0x111;
     RDMA_OPTION_ID: c_int = 0;
     RDMA_OPTION_ID_TOS: c_int = 0;
     RDMA_CM_EVENT_ADDR_RESOLVED: u32 = 0;
     RDMA_CM_EVENT_ROUTE_RESOLVED: u32 = 2;
     RDMA_CM_EVENT_CONNECT_REQUEST: u32 = 4;
     RDMA_CM_EVENT_CONNECT_RESPONSE: u32 = 5;
+    RDMA_CM_EVENT_UNREACHABLE: u32 = 7;
     RDMA_CM_EVENT_REJECTED: u32 = 8;
     RDMA_CM_EVENT_ESTABLISHED: u32 = 9;
     RDMA_CM_EVENT_DISCONNECTED: u32 = 10;
@@ -377,7 +384,7 @@ structs! {
         send_ops_flags: u64,
     }
 
-    #[derive(Default)]
+    #[derive(Clone, Copy, Default)]
     struct ibv_global_route {
         dgid: [u64; 2],
         flow_label: u32,
@@ -386,7 +393,7 @@ structs! {
         traffic_class: u8,
     }
 
-    #[derive(Default)]
+    #[derive(Clone, Copy, Default)]
     struct ibv_ah_attr {
         grh: ibv_global_route,
         dlid: u16,
@@ -397,7 +404,7 @@ structs! {
         port_num: u8,
     }
 
-    #[derive(Default)]
+    #[derive(Clone, Copy, Default)]
     struct ibv_qp_attr {
         qp_state: u32,
         cur_qp_state: u32,
@@ -458,7 +465,9 @@ structs! {
         wr_rdma_write_imm: unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u32),
         wr_send: unsafe extern "C" fn(*mut ibv_qp_ex),
         wr_send_imm: unsafe extern "C" fn(*mut ibv_qp_ex, u32),
-        _other_transports: [Unused; 4],
+        _other_operations: [Unused; 2],
+        wr_set_ud_addr: unsafe extern "C" fn(*mut ibv_qp_ex, *mut ibv_ah, u32, u32),
+        _xrc: Unused,
         wr_set_inline_data: unsafe extern "C" fn(*mut ibv_qp_ex, *mut c_void, usize),
         _inline_list: Unused,
         wr_set_sge: unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u32),
@@ -555,6 +564,21 @@ structs! {
         comp_mask: u32,
     }
 
+    #[derive(Default)]
+    struct efadv_device_attr {
+        comp_mask: u64,
+        _queue_limits: [u32; 4],
+        device_caps: u32,
+        max_rdma_size: u32,
+    }
+
+    #[derive(Default)]
+    struct efadv_qp_init_attr {
+        comp_mask: u64,
+        driver_qp_type: u32,
+        _options: u32,
+    }
+
     struct rdma_event_channel {
         fd: c_int,
     }
@@ -583,6 +607,16 @@ structs! {
         rnr_retry_count: u8,
         srq: u8,
         qp_num: u32,
+    }
+
+    /// Shares its place in an event with `rdma_conn_param`.
+    #[derive(Clone, Copy, Default)]
+    struct rdma_ud_param {
+        private_data: *const c_void,
+        private_data_len: u8,
+        ah_attr: ibv_ah_attr,
+        qp_num: u32,
+        qkey: u32,
     }
 
     struct rdma_cm_event {

@@ -22,16 +22,21 @@ pub(super) struct Field {
 
 const HEADER: &str = "/usr/include/infiniband/verbs.h";
 const CM_HEADER: &str = "/usr/include/rdma/rdma_cma.h";
+const EFA_HEADER: &str = "/usr/include/infiniband/efadv.h";
 
 /// Pairs of a C expression and the value that it must have.
 fn claims(header: &str) -> Vec<(String, i64)> {
-    let mut claims: Vec<_> = abi::CONSTANTS.iter().map(|&(name, value)| (name.to_owned(), value)).collect();
+    // EFA's writes came with rdma-core 46.
+    let is_known = |name: &str| !name.starts_with("EFADV") || header.contains(name);
+    let constants = abi::CONSTANTS.iter().filter(|(name, _)| is_known(name));
+    let mut claims: Vec<_> = constants.map(|&(name, value)| (name.to_owned(), value)).collect();
     let mut claim = |expression: String, value: usize| claims.push((expression, value as i64));
     for Layout { name, size, fields } in abi::STRUCTS {
-        // These sizes may differ: the library is told the size of the first, and allocates the others itself.
-        if !["ibv_port_attr", "ibv_qp_ex", "ibv_cq_ex", "ibv_dm", "rdma_cm_id", "rdma_cm_event"]
-            .contains(name)
-        {
+        // These sizes may differ: the library is told the size of the first three, and allocates the others
+        // itself.
+        let told = ["ibv_port_attr", "efadv_device_attr", "efadv_qp_init_attr"];
+        let allocated = ["ibv_qp_ex", "ibv_cq_ex", "ibv_dm", "rdma_cm_id", "rdma_cm_event"];
+        if !told.contains(name) && !allocated.contains(name) {
             claim(format!("sizeof(struct {name})"), *size);
         }
         for field in *fields {
@@ -96,6 +101,7 @@ fn claims(header: &str) -> Vec<(String, i64)> {
         ("REM_OP", Status::REMOTE_OPERATION),
         ("RETRY_EXC", Status::RETRY_EXCEEDED),
         ("RNR_RETRY_EXC", Status::RNR_RETRY_EXCEEDED),
+        ("RESP_TIMEOUT", Status::RESPONSE_TIMEOUT),
     ] {
         claim(format!("IBV_WC_{name}_ERR"), status.code() as usize);
     }
@@ -104,15 +110,18 @@ fn claims(header: &str) -> Vec<(String, i64)> {
 
 #[test]
 fn layouts_and_constants_match_the_real_headers() {
-    let header = std::fs::metadata(CM_HEADER).and_then(|_| std::fs::read_to_string(HEADER));
+    let header = std::fs::metadata(CM_HEADER)
+        .and_then(|_| Ok(std::fs::read_to_string(HEADER)? + &std::fs::read_to_string(EFA_HEADER)?));
     let (Ok(header), Ok(_)) = (header, Command::new("cc").arg("--version").output()) else {
         assert!(std::env::var_os("RDMAKIT_NO_SKIP").is_none(), "needs cc, {HEADER} and {CM_HEADER}");
         // Written directly to standard error, since the test harness hides what a passing test prints.
         writeln!(std::io::stderr(), "SKIPPED: the ABI check needs cc, {HEADER} and {CM_HEADER}").unwrap();
         return;
     };
-    let mut source =
-        String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n");
+    let mut source = String::new();
+    for header in ["stddef.h", HEADER, CM_HEADER, EFA_HEADER] {
+        writeln!(source, "#include <{header}>").unwrap();
+    }
     for (expression, value) in claims(&header) {
         writeln!(source, "_Static_assert(({expression}) == {value}, \"{expression} is not {value}\");")
             .unwrap();

@@ -5,7 +5,7 @@ use super::ece::{self, EceCalls};
 use super::library::CmLibrary;
 use super::{Qp, Raw, check, set_nonblocking, text};
 use crate::error::require;
-use crate::{Error, Gid, QpType, Result};
+use crate::{Error, Gid, QpNumber, QpType, Result};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
@@ -57,6 +57,8 @@ struct Event {
     id: *mut rdma_cm_id,
     /// The initiator depth and the responder resources that the peer can match.
     reads: (u8, u8),
+    /// Where the peer's UD queue pair is, in the answer to a request for one.
+    datagram_peer: rdma_ud_param,
 }
 
 /// An `rdma_cm_id`. Each has an event channel of its own, so that its events never wait behind another's.
@@ -65,17 +67,22 @@ pub(crate) struct Id {
     channel: Channel,
     /// The read depths in the peer's request, if the peer started this connection.
     requested: Option<(u8, u8)>,
+    /// Whether the identifier is for a UD queue pair, and so in librdmacm's UDP port space.
+    datagrams: bool,
+    /// How often the connection's packets are sent again.
+    pub(crate) retries: u8,
 }
 
 impl Id {
-    fn new() -> Result<Self> {
+    fn new(datagrams: bool) -> Result<Self> {
+        let port_space = if datagrams { RDMA_PS_UDP } else { RDMA_PS_TCP };
         let (channel, mut raw) = (Channel::new()?, ptr::null_mut());
         // SAFETY: the channel is open, and the call writes only the pointer.
         let code = unsafe {
-            (channel.library.rdma_create_id)(channel.raw.get(), &mut raw, ptr::null_mut(), RDMA_PS_TCP)
+            (channel.library.rdma_create_id)(channel.raw.get(), &mut raw, ptr::null_mut(), port_space)
         };
         check("rdma_create_id", code)?;
-        Ok(Self { raw: Raw::new("rdma_create_id", raw)?, channel, requested: None })
+        Ok(Self { raw: Raw::new("rdma_create_id", raw)?, channel, requested: None, datagrams, retries: 7 })
     }
 
     fn set_tos(&mut self, tos: Option<u8>) -> Result<()> {
@@ -85,8 +92,8 @@ impl Id {
         check("rdma_set_option", unsafe { set(self.raw.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, value, 1) })
     }
 
-    pub(crate) fn listen(address: SocketAddr, tos: Option<u8>) -> Result<Self> {
-        let mut id = Self::new()?;
+    pub(crate) fn listen(address: SocketAddr, tos: Option<u8>, datagrams: bool) -> Result<Self> {
+        let mut id = Self::new(datagrams)?;
         id.set_tos(tos)?;
         let (library, address) = (id.channel.library, SockaddrStorage::from(address));
         // SAFETY: the identifier is alive, and the address is whole.
@@ -101,8 +108,8 @@ impl Id {
         let channel = Channel::new()?;
         let migrate = channel.library.rdma_migrate_id.ok_or(Error::unsupported("rdma_migrate_id"))?;
         let Some(event) = await_request(timeout, |left| self.next_event(left))? else { return Ok(None) };
-        let id =
-            Self { raw: Raw::new("rdma_get_cm_event", event.id)?, channel, requested: Some(event.reads) };
+        let (raw, datagrams) = (Raw::new("rdma_get_cm_event", event.id)?, self.datagrams);
+        let id = Self { raw, channel, requested: Some(event.reads), datagrams, retries: 7 };
         // SAFETY: a request brings a new identifier, which is ours, and whose one event is acknowledged.
         check("rdma_migrate_id", unsafe { migrate(id.raw.get(), id.channel.raw.get()) })?;
         Ok(Some(id))
@@ -113,8 +120,9 @@ impl Id {
         to: SocketAddr,
         tos: Option<u8>,
         timeout: Duration,
+        datagrams: bool,
     ) -> Result<Self> {
-        let mut id = Self::new()?;
+        let mut id = Self::new(datagrams)?;
         id.set_tos(tos)?;
         let (from, to) =
             (from.map(|ip| SockaddrStorage::from(SocketAddr::new(ip, 0))), SockaddrStorage::from(to));
@@ -156,7 +164,8 @@ impl Id {
     }
 
     pub(crate) fn connect(&mut self, qp: &mut Qp, reads: u8, timeout: Duration) -> Result<()> {
-        require(qp.kind == QpType::Rc, "librdmacm connects only RC queue pairs here")?;
+        let fits = if self.datagrams { matches!(qp.kind, QpType::Ud { .. }) } else { qp.kind == QpType::Rc };
+        require(fits, "librdmacm connects only RC queue pairs here")?;
         require(
             qp.pd.context.name() == self.local_end().0,
             "the queue pair is on another device than the route",
@@ -166,14 +175,17 @@ impl Id {
         let mut params = rdma_conn_param {
             initiator_depth: reads.min(attr.max_initiator_depth).min(most.0),
             responder_resources: reads.min(attr.max_responder_resources).min(most.1),
-            retry_count: 7,
+            retry_count: self.retries,
             rnr_retry_count: 7,
             // SAFETY: the queue pair is alive.
             srq: unsafe { !(*qp.raw.get()).srq.is_null() }.into(),
             qp_num: qp.number().get(),
             ..Default::default()
         };
-        self.move_to(IBV_QPS_INIT, qp, &params)?;
+        let qkey = self.move_to(IBV_QPS_INIT, qp, &params)?.qkey;
+        if self.datagrams {
+            return self.introduce(qp, qkey, params, timeout);
+        }
         if self.requested.is_some() {
             self.make_ready(qp, &params)?;
             // SAFETY: the identifier is alive, and the parameters hold no pointer.
@@ -199,14 +211,46 @@ impl Id {
         check("rdma_establish", unsafe { establish(self.raw.get()) })
     }
 
+    /// For a UD queue pair with librdmacm's `qkey`: tells the client where it is, or asks the server where
+    /// its own is. There is no connection, so the server learns nothing of the client.
+    fn introduce(
+        &mut self,
+        qp: &mut Qp,
+        qkey: u32,
+        mut params: rdma_conn_param,
+        timeout: Duration,
+    ) -> Result<()> {
+        let (library, state) =
+            (self.channel.library, |qp_state| ibv_qp_attr { qp_state, ..Default::default() });
+        qp.kind = QpType::Ud { qkey };
+        // A client that was refused tries again with the same queue pair, which must still be in INIT then.
+        let peer = match self.requested {
+            Some(_) => None,
+            None => {
+                // SAFETY: the identifier is alive, and the parameters hold no pointer.
+                check("rdma_connect", unsafe { (library.rdma_connect)(self.raw.get(), &mut params) })?;
+                Some(self.expect("rdma_connect", &[RDMA_CM_EVENT_ESTABLISHED], timeout)?.datagram_peer)
+            }
+        };
+        qp.modify("ibv_modify_qp to RTR", state(IBV_QPS_RTR), 0)?;
+        qp.modify("ibv_modify_qp to RTS", state(IBV_QPS_RTS), IBV_QP_SQ_PSN)?;
+        let Some(peer) = peer else {
+            // SAFETY: as above.
+            return check("rdma_accept", unsafe { (library.rdma_accept)(self.raw.get(), &mut params) });
+        };
+        qp.kind = QpType::Ud { qkey: peer.qkey };
+        qp.aim(peer.ah_attr, QpNumber::new(peer.qp_num))
+    }
+
     /// Moves the queue pair to RTS, once the peer's request or reply has arrived.
     fn make_ready(&mut self, qp: &mut Qp, params: &rdma_conn_param) -> Result<()> {
         let accepting = self.requested.is_some();
         ece::agree_and_move_to_rtr(&mut Connecting { id: self, qp, params }, accepting)?;
-        self.move_to(IBV_QPS_RTS, qp, params)
+        self.move_to(IBV_QPS_RTS, qp, params).map(drop)
     }
 
-    fn move_to(&mut self, qp_state: u32, qp: &mut Qp, params: &rdma_conn_param) -> Result<()> {
+    /// Moves the queue pair with the attributes that librdmacm supplies, and returns those.
+    fn move_to(&mut self, qp_state: u32, qp: &mut Qp, params: &rdma_conn_param) -> Result<ibv_qp_attr> {
         let init_qp_attr =
             self.channel.library.rdma_init_qp_attr.ok_or(Error::unsupported("rdma_init_qp_attr"))?;
         let (mut attr, mut mask) = (ibv_qp_attr { qp_state, ..Default::default() }, 0);
@@ -215,7 +259,7 @@ impl Id {
         (attr.max_rd_atomic, attr.max_dest_rd_atomic) = (params.initiator_depth, params.responder_resources);
         attr.min_rnr_timer = MIN_RNR_TIMER;
         // The access flags are left out, so the peer keeps the rights that the queue pair was made with.
-        qp.set("ibv_modify_qp for librdmacm", attr, mask & !IBV_QP_ACCESS_FLAGS)
+        qp.set("ibv_modify_qp for librdmacm", attr, mask & !IBV_QP_ACCESS_FLAGS).map(|()| attr)
     }
 
     pub(crate) fn saw_disconnect(&mut self) -> Result<bool> {
@@ -228,6 +272,8 @@ impl Id {
         let errno = match self.next_event(timeout)? {
             Some(event) if kinds.contains(&event.kind) => return Ok(event),
             Some(Event { kind: RDMA_CM_EVENT_REJECTED, .. }) => libc::ECONNREFUSED,
+            // A request for a UD queue pair is refused with a status of the protocol's own.
+            Some(Event { kind: RDMA_CM_EVENT_UNREACHABLE, status: 0.., .. }) => libc::ECONNREFUSED,
             Some(Event { status: status @ ..0, .. }) => status.saturating_abs(),
             Some(_) => libc::ECONNABORTED,
             None => libc::ETIMEDOUT,
@@ -240,6 +286,7 @@ impl Id {
         loop {
             let mut raw = ptr::null_mut();
             // SAFETY: the channel is open. The event is valid until it is acknowledged, which is done last.
+            // Its parameters are a union of plain data, with room for either form.
             unsafe {
                 match check(
                     "rdma_get_cm_event",
@@ -249,7 +296,9 @@ impl Id {
                     Err(error) => return Err(error),
                     Ok(()) => {
                         let reads = ((*raw).conn.initiator_depth, (*raw).conn.responder_resources);
-                        let event = Event { kind: (*raw).event, status: (*raw).status, id: (*raw).id, reads };
+                        let datagram_peer = (&raw const (*raw).conn).cast::<rdma_ud_param>().read();
+                        let (kind, status, id) = ((*raw).event, (*raw).status, (*raw).id);
+                        let event = Event { kind, status, id, reads, datagram_peer };
                         (library.rdma_ack_cm_event)(raw);
                         return Ok(Some(event));
                     }
@@ -311,7 +360,7 @@ impl EceCalls for Connecting<'_> {
     }
 
     fn move_to_rtr(&mut self) -> Result<()> {
-        self.id.move_to(IBV_QPS_RTR, self.qp, self.params)
+        self.id.move_to(IBV_QPS_RTR, self.qp, self.params).map(drop)
     }
 }
 
@@ -351,8 +400,13 @@ mod tests {
     #[test]
     fn a_listener_waits_through_other_events_but_not_the_loss_of_its_device() {
         let after = |kinds: &[u32]| {
-            let mut events =
-                kinds.iter().map(|&kind| Event { kind, status: 0, id: ptr::null_mut(), reads: (0, 0) });
+            let mut events = kinds.iter().map(|&kind| Event {
+                kind,
+                status: 0,
+                id: ptr::null_mut(),
+                reads: (0, 0),
+                datagram_peer: Default::default(),
+            });
             let outcome = await_request(Duration::from_secs(1), |_| Ok(events.next()));
             outcome.map(|request| request.is_some()).map_err(|error| error.raw_os_error())
         };

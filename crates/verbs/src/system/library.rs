@@ -1,4 +1,4 @@
-//! Loads libibverbs and librdmacm, and finds their functions.
+//! Loads libibverbs, librdmacm and libefa, and finds their functions.
 
 use super::abi::*;
 use crate::{Error, Result};
@@ -81,6 +81,7 @@ functions! {
     optional {
         fn ibv_query_port_speed(*mut ibv_context, u32, *mut u64) -> c_int;
         fn ibv_qp_to_qp_ex(*mut ibv_qp) -> *mut ibv_qp_ex;
+        fn ibv_create_ah_from_wc(*mut ibv_pd, *mut ibv_wc, *mut [u64; 5], u8) -> *mut ibv_ah;
         fn ibv_query_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
         fn ibv_set_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
         fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
@@ -113,6 +114,16 @@ functions! {
         fn rdma_set_local_ece(*mut rdma_cm_id, *mut ibv_ece) -> c_int;
         fn rdma_get_remote_ece(*mut rdma_cm_id, *mut ibv_ece) -> c_int;
     }
+}
+
+functions! {
+    EfaLibrary from "libefa.so.1", failing as Error::LoadEfa;
+    required {
+        fn efadv_query_device(*mut ibv_context, *mut efadv_device_attr, u32) -> c_int;
+        fn efadv_create_qp_ex(*mut ibv_context, *mut ibv_qp_init_attr_ex, *mut efadv_qp_init_attr, u32)
+            -> *mut ibv_qp;
+    }
+    optional {}
 }
 
 /// The loader's own text tells a missing library from a broken one and from a missing symbol.

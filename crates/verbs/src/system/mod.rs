@@ -14,11 +14,13 @@ mod cq;
 mod device;
 mod device_memory;
 mod ece;
+mod efa;
 mod library;
 mod memory;
 mod port;
 mod post;
 mod qp;
+mod receives;
 mod srq;
 
 pub(crate) use cm::Id as CmId;
@@ -29,6 +31,7 @@ pub(crate) use device_memory::DeviceMemory;
 pub(crate) use memory::{Mr, Pd};
 pub(crate) use post::Chain;
 pub(crate) use qp::Qp;
+pub(crate) use receives::RecvChain;
 pub(crate) use srq::Srq;
 
 use crate::{Error, Result};

@@ -1,13 +1,15 @@
 //! The hot path: posting work requests through libibverbs, with `ibv_post_send` or the `ibv_wr_*` calls.
 
 use super::abi::*;
-use super::{Qp, check};
+use super::{Qp, RecvChain, check};
 use crate::error::require;
 use crate::request::{Atomic, Operation, Sge, Work};
 use crate::{Error, QpType, Result};
 use std::ffi::c_int;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
+
+const NOT_CONNECTED: Error = Error::Invalid("the queue pair is not connected");
 
 /// An `ibv_send_wr` together with its one scatter entry.
 #[repr(C)]
@@ -141,6 +143,22 @@ impl Qp {
     }
 
     /// # Safety
+    /// As for [`Qp::post_recv`], for each buffer.
+    pub(crate) unsafe fn post_recv_list(
+        &mut self,
+        chain: &mut RecvChain,
+        receives: impl Iterator<Item = (u64, Sge)>,
+    ) -> Result<()> {
+        let Some(first) = chain.link(receives) else { return Ok(()) };
+        let mut refused = ptr::null_mut();
+        // SAFETY: the caller vouches for the buffers, and the requests are copied during the call.
+        match unsafe { (self.post_recv)(self.raw.get(), first, &mut refused) } {
+            0 => Ok(()),
+            code => refusal("ibv_post_recv", code, chain.position(refused)),
+        }
+    }
+
+    /// # Safety
     /// As for [`Qp::post`].
     #[inline(always)]
     pub(crate) unsafe fn post_one(&mut self, work: &Work) -> Result<()> {
@@ -164,7 +182,15 @@ impl Qp {
         // SAFETY: the caller vouches for the run, and each part is cut off from the rest for its call.
         unsafe {
             if let Some(extended) = &self.extended {
-                return self.post_extended(extended.get(), run, each);
+                return match self.kind {
+                    QpType::Srd { qkey } => {
+                        let (ah, qp) = self.destination.as_ref().ok_or(NOT_CONNECTED)?;
+                        let address =
+                            |ex: *mut ibv_qp_ex| ((*ex).wr_set_ud_addr)(ex, ah.get(), qp.get(), qkey);
+                        self.post_extended(extended.get(), run, each, address)
+                    }
+                    _ => self.post_extended(extended.get(), run, each, |_| {}),
+                };
             }
             if let QpType::Ud { qkey } = self.kind {
                 self.address_datagrams(&run, qkey)?;
@@ -193,7 +219,7 @@ impl Qp {
     /// The run's chain is alive.
     #[inline(never)]
     unsafe fn address_datagrams(&self, run: &Run, qkey: u32) -> Result<()> {
-        let (ah, qp) = self.destination.as_ref().ok_or(Error::Invalid("the queue pair is not connected"))?;
+        let (ah, qp) = self.destination.as_ref().ok_or(NOT_CONNECTED)?;
         // SAFETY: the requests lie within the run, and the device reads them only while they are posted.
         unsafe {
             for index in 0..=run.last.offset_from_unsigned(run.first) {
@@ -204,10 +230,18 @@ impl Qp {
         Ok(())
     }
 
+    /// `address` finishes each request, on a queue pair whose requests each name their peer.
+    ///
     /// # Safety
     /// As for [`Qp::post`], and `qp` is this queue pair's extended form.
     #[inline(never)]
-    unsafe fn post_extended(&self, qp: *mut ibv_qp_ex, run: Run, each: usize) -> Result<()> {
+    unsafe fn post_extended(
+        &self,
+        qp: *mut ibv_qp_ex,
+        run: Run,
+        each: usize,
+        address: impl Fn(*mut ibv_qp_ex),
+    ) -> Result<()> {
         // SAFETY: the queue pair was made with every operation used here, so those calls are set.
         // Each opcode reads the member of the union that `SendWr::new` wrote for it.
         unsafe {
@@ -253,6 +287,7 @@ impl Qp {
                     } else {
                         ((*qp).wr_set_sge)(qp, sge.lkey, sge.addr, sge.length);
                     }
+                    address(qp);
                 }
                 // On failure none of this part has been posted.
                 match ((*qp).wr_complete)(qp) {

@@ -5,7 +5,7 @@ use super::{Cq, Pd, Raw, check};
 use crate::error::require;
 use crate::provider::OTHER_CONTEXT;
 use crate::qp::Posting;
-use crate::{Connection, Error, QpCapacity, QpConfig, QpNumber, QpType, Result};
+use crate::{Connection, Error, QpCapacity, QpConfig, QpNumber, QpType, Result, SrdAttr};
 use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -26,7 +26,9 @@ pub(crate) struct Qp {
     pub(super) post_recv: abi::PostRecv,
     pub(super) atomics: bool,
     pub(super) kind: QpType,
-    /// Where a UD queue pair's datagrams go, once it is connected.
+    /// What the device offers, if this is an SRD queue pair.
+    pub(crate) srd: Option<SrdAttr>,
+    /// Where a UD or SRD queue pair's datagrams go, once it is connected.
     pub(super) destination: Option<(Raw<ibv_ah>, QpNumber)>,
     capacity: QpCapacity,
     port: u8,
@@ -54,6 +56,10 @@ impl Qp {
         else {
             return Err(Error::errno("ibv_create_qp", libc::EOPNOTSUPP));
         };
+        let srd = match config.kind {
+            QpType::Srd { .. } => Some(context.query_srd()?.ok_or(Error::unsupported("SRD outside EFA"))?),
+            _ => None,
+        };
         let attempt = |max_inline_data| {
             let cap = ibv_qp_cap {
                 max_send_wr: wanted.send_depth,
@@ -71,9 +77,15 @@ impl Qp {
                     QpType::Rc => IBV_QPT_RC,
                     QpType::Uc => IBV_QPT_UC,
                     QpType::Ud { .. } => IBV_QPT_UD,
+                    QpType::Srd { .. } => IBV_QPT_DRIVER,
                 },
                 ..Default::default()
             };
+            if let Some(srd) = srd {
+                let mut attr = attr();
+                let (raw, extended) = super::efa::create_qp(pd, srd, &mut attr)?;
+                return Ok(Created { raw, extended: Some(extended), cap: attr.cap });
+            }
             let classic = config.kind != QpType::Rc
                 || match config.posting {
                     Posting::Classic => true,
@@ -96,6 +108,7 @@ impl Qp {
             post_recv,
             atomics: context.attr().atomics,
             kind: config.kind,
+            srd,
             destination: None,
             capacity: QpCapacity {
                 send_depth: cap.max_send_wr,
@@ -132,7 +145,7 @@ impl Qp {
     fn init(&mut self, config: &QpConfig<'_>) -> Result<()> {
         let remote = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
         let (qkey, rights) = match self.kind {
-            QpType::Ud { qkey } => (qkey, IBV_QP_QKEY),
+            QpType::Ud { qkey } | QpType::Srd { qkey } => (qkey, IBV_QP_QKEY),
             _ => (0, IBV_QP_ACCESS_FLAGS),
         };
         let attr = ibv_qp_attr {
@@ -162,7 +175,7 @@ impl Qp {
             port_num: self.port,
             ..Default::default()
         };
-        let mut receive = ibv_qp_attr {
+        let receive = ibv_qp_attr {
             qp_state: IBV_QPS_RTR,
             ah_attr,
             path_mtu: connection.mtu.code(),
@@ -179,13 +192,9 @@ impl Qp {
                 (peer | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER, retries | IBV_QP_MAX_QP_RD_ATOMIC)
             }
             QpType::Uc => (peer, 0),
-            QpType::Ud { .. } => {
-                require(self.destination.is_none(), "the queue pair is connected already")?;
-                // SAFETY: the domain is alive, and the attributes hold no pointers.
-                let ah =
-                    unsafe { (self.pd.context.library().ibv_create_ah)(self.pd.raw(), &mut receive.ah_attr) };
-                self.destination = Some((Raw::new("ibv_create_ah", ah)?, connection.remote_qp));
-                (0, 0)
+            QpType::Ud { .. } | QpType::Srd { .. } => {
+                self.aim(ah_attr, connection.remote_qp)?;
+                (0, if self.srd.is_some_and(|srd| srd.rnr_retries) { IBV_QP_RNR_RETRY } else { 0 })
             }
         };
         self.modify("ibv_modify_qp to RTR", receive, to_receive)?;
@@ -201,11 +210,32 @@ impl Qp {
         self.modify("ibv_modify_qp to RTS", send, IBV_QP_SQ_PSN | to_send)
     }
 
+    /// Sets where a datagram queue pair's requests go.
+    pub(super) fn aim(&mut self, mut path: ibv_ah_attr, remote_qp: QpNumber) -> Result<()> {
+        require(self.destination.is_none(), "the queue pair is connected already")?;
+        // SAFETY: the domain is alive, and the attributes hold no pointers.
+        let ah = unsafe { (self.pd.context.library().ibv_create_ah)(self.pd.raw(), &mut path) };
+        self.destination = Some((Raw::new("ibv_create_ah", ah)?, remote_qp));
+        Ok(())
+    }
+
+    /// Aims a UD queue pair at the sender of a datagram, given its completion and its routing header.
+    pub(crate) fn aim_at_sender(&mut self, mut arrival: ibv_wc, header: [u8; 40]) -> Result<()> {
+        require(self.destination.is_none(), "the queue pair is connected already")?;
+        let create = self.pd.context.library().ibv_create_ah_from_wc;
+        let create = create.ok_or(Error::unsupported("ibv_create_ah_from_wc"))?;
+        let mut header: [u64; 5] = transmute!(header);
+        // SAFETY: the domain is alive, and the call only reads the completion and the whole header.
+        let ah = unsafe { create(self.pd.raw(), &mut arrival, &mut header, self.port) };
+        self.destination = Some((Raw::new("ibv_create_ah_from_wc", ah)?, QpNumber::new(arrival.src_qp)));
+        Ok(())
+    }
+
     pub(crate) fn flush(&mut self) -> Result<()> {
         self.modify("ibv_modify_qp to ERR", ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, 0)
     }
 
-    fn modify(&mut self, verb: &'static str, attr: ibv_qp_attr, mask: c_int) -> Result<()> {
+    pub(super) fn modify(&mut self, verb: &'static str, attr: ibv_qp_attr, mask: c_int) -> Result<()> {
         self.set(verb, attr, IBV_QP_STATE | mask)
     }
 

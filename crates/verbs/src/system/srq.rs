@@ -1,7 +1,7 @@
 //! libibverbs' shared receive queues.
 
 use super::abi::{self, ibv_recv_wr, ibv_srq, ibv_srq_init_attr};
-use super::{Pd, Raw, post};
+use super::{Pd, Raw, RecvChain, post};
 use crate::request::Sge;
 use crate::{Error, Result};
 use std::ptr;
@@ -38,6 +38,22 @@ impl Srq {
         match unsafe { (self.post)(self.raw(), &mut wr, &mut ptr::null_mut()) } {
             0 => Ok(()),
             code => post::refusal("ibv_post_srq_recv", code, 0),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Srq::post_recv`], for each buffer.
+    pub(crate) unsafe fn post_recv_list(
+        &self,
+        chain: &mut RecvChain,
+        receives: impl Iterator<Item = (u64, Sge)>,
+    ) -> Result<()> {
+        let Some(first) = chain.link(receives) else { return Ok(()) };
+        let mut refused = ptr::null_mut();
+        // SAFETY: the caller vouches for the buffers, and the requests are copied during the call.
+        match unsafe { (self.post)(self.raw(), first, &mut refused) } {
+            0 => Ok(()),
+            code => post::refusal("ibv_post_srq_recv", code, chain.position(refused)),
         }
     }
 

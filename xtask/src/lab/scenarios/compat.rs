@@ -34,7 +34,9 @@ const COMMANDS: [&str; 8] = [
     "ib_atomic_lat",
 ];
 /// One command line for each main option.
-const OPTIONS: [&str; 8] = [
+const OPTIONS: [&str; 10] = [
+    "ib_send_lat -n 20 -c UD -R",
+    "ib_send_lat -n 20 -c UD -R -s 64",
     "ib_write_bw -s 4096 -n 20 -b -q 4",
     "ib_send_bw -s 4096 -D 2",
     "ib_send_lat -n 20 -e",
@@ -140,6 +142,10 @@ fn full_flags(lab: &Lab) -> Result<()> {
         "ib_write_bw -s 4096 -n 20 --reversed -u 18",
         "ib_write_bw -s 4096 -n 20 -b --report-both",
         "ib_send_bw -s 1024 -n 50 -r 64 --rate_limit 0.001 --rate_limit_type SW",
+        "ib_send_bw -s 512 -n 20 -c UD -R",
+        "ib_send_bw -s 512 -n 20 -c UD -R -b",
+        "ib_send_bw -s 512 -n 64 -q 2 --use-srq -r 32 --recv_post_list 4",
+        "ib_write_bw -s 4096 -n 20 -R --retry_count 6 -W hw_counters/sent_pkts",
         "ib_read_bw -s 4096 -n 20 -o 2",
         "ib_atomic_bw -n 20 -A CMP_AND_SWAP",
         "ib_write_lat -n 20 -H",
