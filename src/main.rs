@@ -7,6 +7,7 @@ mod bench;
 mod cli;
 mod compat;
 mod diagnose;
+mod explain;
 mod fleet;
 #[cfg(test)]
 mod fuzz;

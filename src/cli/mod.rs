@@ -9,6 +9,7 @@ mod devices;
 mod doctor;
 #[cfg(test)]
 mod examples;
+mod explain;
 mod governor;
 mod key;
 mod lat;
@@ -54,6 +55,7 @@ Exit status: 0 works, 1 RDMA is broken or too slow, 2 bad usage, 3 could not tes
 #[derive(Subcommand)]
 enum Command {
     Check(check::Check),
+    Explain(explain::Explain),
     Ping(ping::Ping),
     Bw(bw::Bw),
     Lat(lat::Lat),
@@ -105,6 +107,7 @@ pub fn run(arguments: Vec<OsString>) -> ExitCode {
     };
     let outcome = match command {
         Command::Check(command) => command.run(),
+        Command::Explain(command) => command.run(),
         Command::Ping(command) => command.run(),
         Command::Bw(command) => command.run(),
         Command::Lat(command) => command.run(),

@@ -45,12 +45,22 @@ pub struct Run {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub best: Option<Best>,
     pub findings: Vec<FindingRecord>,
+    /// From `explain`. Those of `mesh` are in `fleet`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub culprits: Option<Vec<CommonFactor>>,
     /// From `mesh`, which has `rails` of its own.
     #[serde(flatten)]
     pub fleet: Option<Fleet>,
     /// The fields that a later release added.
     #[serde(flatten)]
     pub unknown: Fields,
+}
+
+/// The host that the failures in a job's log have in common, and the id of the finding that says so.
+#[derive(Serialize, Deserialize)]
+pub struct CommonFactor {
+    pub host: String,
+    pub finding: String,
 }
 
 /// Declares a JSON object whose fields may each be absent, and which keeps the fields it does not know.
@@ -174,6 +184,7 @@ impl Run {
             steps: None,
             best: None,
             findings: Vec::new(),
+            culprits: None,
             fleet: None,
             unknown: Fields::new(),
         }
@@ -183,6 +194,8 @@ impl Run {
     /// hold as JSON values. Only `schema` and `verdict` are required, and old files need that to stay so.
     pub fn from_fields(mut unknown: Fields, pairs: Option<Pairs>) -> Result<Self, String> {
         let fields = &mut unknown;
+        let is_of_logs = fields.get("command").is_some_and(|command| command == "explain");
+        let culprits = if is_of_logs { take(fields, "culprits")? } else { None };
         let has_culprits = fields.get("culprits").is_some_and(|culprits| culprits.get(0).is_some());
         let fleet = (pairs.is_some() || has_culprits).then(|| -> Result<_, String> {
             Ok(Fleet {
@@ -216,6 +229,7 @@ impl Run {
             steps: take(fields, "steps")?,
             best: take(fields, "best")?,
             findings: take(fields, "findings")?,
+            culprits,
             fleet: fleet.transpose()?,
             unknown,
         })

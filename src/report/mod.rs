@@ -5,6 +5,7 @@
 //! of a saved one, so `rdmakit report` writes the same files as the run itself did.
 
 mod csv;
+mod explanation;
 mod files;
 #[cfg(test)]
 mod fuzz;

@@ -5,6 +5,7 @@ mod compat;
 mod compat_flags;
 mod connectx;
 mod efa;
+mod explain;
 mod fuzz;
 mod harness;
 mod inputs;

@@ -8,6 +8,7 @@ const LAYERS: &[(&str, &str)] = &[
     ("host", "model"),
     ("path", "model host"),
     ("diagnose", "model host path"),
+    ("explain", "model host diagnose"),
     ("bench", "model host path"),
     ("report", "model host path diagnose"),
     ("peer", "model host path bench"),
@@ -15,7 +16,7 @@ const LAYERS: &[(&str, &str)] = &[
     ("tune", "model host path diagnose bench job"),
     ("fleet", "model host path diagnose bench peer job"),
     ("compat", "model host path diagnose bench report"),
-    ("cli", "model host path tune diagnose bench report peer job fleet compat"),
+    ("cli", "model host path tune diagnose explain bench report peer job fleet compat"),
 ];
 
 /// Every Rust file at or below `path`, with its text.

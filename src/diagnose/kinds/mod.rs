@@ -10,11 +10,13 @@ macro_rules! kinds {
     };
 }
 
+mod application;
 mod fleet;
 mod host;
 mod path;
 mod session;
 
+pub use application::*;
 pub use fleet::*;
 pub use host::*;
 pub use path::*;
@@ -23,8 +25,13 @@ pub use session::*;
 use crate::model::Kind;
 
 pub fn by_id(id: &str) -> Option<&'static Kind> {
-    let mut all = [host::ALL, path::ALL, fleet::ALL, session::ALL].into_iter().flatten();
-    all.find_map(|&(kind, _)| (kind.id == id).then_some(kind))
+    described(id).map(|(kind, _)| kind)
+}
+
+/// The kind with this id, and what it means.
+pub fn described(id: &str) -> Option<(&'static Kind, &'static str)> {
+    let mut all = [host::ALL, path::ALL, fleet::ALL, application::ALL, session::ALL].into_iter().flatten();
+    all.find_map(|&(kind, about)| (kind.id == id).then(|| (kind, about.trim())))
 }
 
 /// Whether `doctor` can find this kind on a host by itself.
@@ -46,6 +53,7 @@ mod tests {
             ("On one host", super::host::ALL),
             ("Between two hosts", super::path::ALL),
             ("Across a fleet", super::fleet::ALL),
+            ("About a job", super::application::ALL),
             ("About the test", super::session::ALL),
         ] {
             let mut table = format!("## {heading}\n\n| Id | Status as an error | Meaning |\n|---|---|---|\n");

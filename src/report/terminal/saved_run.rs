@@ -21,6 +21,7 @@ pub fn text(run: &Run) -> String {
         text += &format!("\n{}", aligned(&tables::results(&run.results)));
     }
     text.extend(run.fleet.as_ref().map(heat_map::draw));
+    text.extend(run.culprits.iter().flatten().map(crate::report::explanation::culprit));
     let findings: Vec<_> = run.findings.iter().cloned().map(quote_fix).collect();
     text + &ending(&findings, run.verdict, true)
 }

@@ -2,6 +2,7 @@
 
 mod child;
 mod figures;
+mod logs;
 mod rows;
 mod runner;
 mod table;
@@ -63,8 +64,20 @@ fn prepare(args: &Args, rows: &[Row]) -> Result<Runner> {
     let rdmakit = path::absolute(args.program.clone().map_or_else(cargo::build_rdmakit, Ok)?)?;
     ensure!(rdmakit.is_file(), "there is no program {}", rdmakit.display());
     let key = Command::new(&rdmakit).arg("key").quick()?.trim().to_owned();
-    let runner =
-        Runner { rdmakit, key, nic, udp_limit: args.udp_limit.clone(), lab: None, udp_output: None.into() };
+    let mut log = None;
+    if needs(Environment::Logs) {
+        lab::debian::install_packages(vec!["time"], &["time"])?;
+        log = Some(logs::Log::write(logs::GB)?);
+    }
+    let runner = Runner {
+        rdmakit,
+        key,
+        nic,
+        log,
+        udp_limit: args.udp_limit.clone(),
+        lab: None,
+        udp_output: None.into(),
+    };
     if runner.nic.is_some() {
         // Run the wrapper once now, so that whatever it sets up on first use is not timed.
         Child::start(&mut runner.on_model(Link::Infinite, "true")?)?.wait()?;

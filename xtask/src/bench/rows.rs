@@ -16,6 +16,7 @@ pub enum Environment {
     Model,
     Soft,
     Lab,
+    Logs,
 }
 
 pub type Probe = Box<dyn Fn(&Runner) -> Result<Sample>>;
@@ -91,6 +92,14 @@ pub fn all() -> Vec<Row> {
             .versus("`--op send`", Target::AtMost(1.2), send("lat --op send -s 8", "p50_us")),
         memory("memory-bw", "bw -s 8 -l 32", 32_000),
         memory("memory-lat", "lat", 4000),
+        Row::new(Environment::Logs, "explain-speed", "`explain` on a 1 GB log with few errors", "s",
+                 probe(|runner| runner.log()?.explain_seconds(&runner.rdmakit)))
+            .versus("`grep -c`", Target::AtMost(3.0), |runner| runner.log()?.grep_seconds()),
+        log_memory("explain-pipe", "10 GB through a pipe", "for _ in {1..10}; do cat job.log; done"),
+        log_memory("explain-copies", "a million copies of one error", r#"yes "$ERROR" | head -n 1000000"#),
+        log_memory("explain-hosts", "an error of each of a million hosts",
+                   r#"seq -f "${ERROR/N/%.0f}" 1000000"#),
+        log_memory("explain-line", "one line of 1 GB", r"tr -d '\n' < job.log"),
         kernel_bandwidth("kernel-write", "write"),
         kernel_bandwidth("kernel-read", "read"),
         kernel_bandwidth("kernel-send", "send"),
@@ -146,6 +155,13 @@ fn memory(name: &'static str, words: &'static str, count: u32) -> Row {
     let ours = probe(move |runner| peak(runner, 10 * count));
     let peer = move |runner: &Runner| peak(runner, count);
     Row::new(Soft, name, &work, "MiB", ours).versus("a tenth of the iterations", Target::AtMost(1.02), peer)
+}
+
+/// A row that checks that `explain` reads what the shell command `source` prints in bounded memory.
+fn log_memory(name: &'static str, work: &str, source: &'static str) -> Row {
+    let ours = probe(move |runner| runner.log()?.peak_mb(&runner.rdmakit, source));
+    let work = format!("peak memory of `explain` on {work}");
+    Row::new(Environment::Logs, name, &work, "MB", ours).versus("the limit", Target::Below, |_| Ok(100.0))
 }
 
 fn kernel_bandwidth(name: &'static str, op: &'static str) -> Row {

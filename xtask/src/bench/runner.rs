@@ -43,6 +43,7 @@ pub struct Runner {
     pub nic: Option<Nic>,
     pub udp_limit: Option<PathBuf>,
     pub lab: Option<Lab>,
+    pub log: Option<super::logs::Log>,
     /// The bare UDP run's output, cached for the round since two rows take their figures from it.
     pub udp_output: RefCell<Option<String>>,
 }
@@ -60,6 +61,10 @@ fn pair(command: impl Fn() -> Result<Command>, server: &str, client: &str) -> Re
 }
 
 impl Runner {
+    pub fn log(&self) -> Result<&super::logs::Log> {
+        self.log.as_ref().context("no log was written")
+    }
+
     fn with_server(&self, command: impl Fn() -> Result<Command>, device: &str, words: &str) -> Result<Ended> {
         let keyed = || {
             let mut command = command()?;
