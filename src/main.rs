@@ -25,6 +25,11 @@ mod tune;
 mod units;
 
 fn main() -> std::process::ExitCode {
+    // SAFETY: the program has started no other thread yet.
+    #[allow(unsafe_code)]
+    unsafe {
+        bench::install_scatter_switch()
+    };
     interrupt::install();
     let words: Vec<_> = std::env::args_os().collect();
     compat::run(&words).unwrap_or_else(|| cli::run(words))

@@ -1,5 +1,7 @@
 //! Opens the device, port and GID that a path starts from, and checks the port's health during a run.
 
+use crate::model::gpu::{Gpu, GpuChoice};
+use super::memory::OpenGpus;
 use crate::host::counters::{Sample, SampledPort, Sampler};
 use crate::host::inventory::SOFT;
 use crate::host::priorities::Priorities;
@@ -71,12 +73,19 @@ pub struct Adapters {
     /// The ports and GIDs that this session has seen working.
     were_active: HashSet<(Name, u8, Gid)>,
     disclosure: Disclosure,
+    gpus: OpenGpus,
 }
 
 impl Adapters {
     /// For a server's session, whose client may use only what it is allowed to see.
     pub fn limited_to(disclosure: Disclosure) -> Self {
         Self { disclosure, ..Self::default() }
+    }
+
+    /// Opens a GPU for the rest of the session, and finds how the port `at` can register its memory.
+    pub fn open_gpu(&mut self, at: &PortSelection, choice: GpuChoice) -> Result<Gpu, Fault> {
+        let adapter = self.attach(at)?;
+        self.gpus.open(&adapter, choice.into())
     }
 
     /// Opens the device unless it is open, and checks that the port is active and still has the GID.

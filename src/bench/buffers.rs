@@ -164,6 +164,10 @@ impl Buffer {
             let part = CHUNK.min(len - at);
             self.read(offset + at, &mut found[..part])?;
             pattern.skip(at / 8).fill(&mut expected[..part]);
+            if let Some(wait) = self.source.late_data_wait().filter(|_| found[..part] != expected[..part]) {
+                std::thread::sleep(wait);
+                self.read(offset + at, &mut found[..part])?;
+            }
             if found[..part] != expected[..part] {
                 let wrong = first_difference(&found, &expected);
                 return Err(Fault::WrongData { message, offset: (at + wrong) as u64 });

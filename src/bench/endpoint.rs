@@ -1,6 +1,7 @@
 //! One end's queue pairs and their completion queue: making, connecting and polling them.
 
 use super::adapter::Adapter;
+use super::memory::ScatterOff;
 use crate::model::{Fault, Features, QpStats};
 use crate::path::Path;
 use rdmakit_verbs::{
@@ -177,6 +178,7 @@ pub(super) struct Endpoint {
     first_psns: Vec<Psn>,
     /// The flow label that `connect` gave each queue pair. Empty if their packets carry none.
     flow_labels: Vec<u32>,
+    _scatter_off: Option<ScatterOff>,
 }
 
 impl Endpoint {
@@ -185,6 +187,7 @@ impl Endpoint {
         // When a queue pair fails, every request on both its queues completes.
         let entries = spec.qps.saturating_mul(spec.send_depth + spec.recv_depth);
         let features = spec.features;
+        let _scatter_off = features.memory.any(|kind| !kind.is_cpu_reachable()).then(ScatterOff::hold);
         let create_cq = if features.timestamps { Context::create_timestamped_cq } else { Context::create_cq };
         let cq = create_cq(&adapter.context, entries, channel.as_ref())?;
         let shared_receives =
@@ -234,6 +237,7 @@ impl Endpoint {
             retries,
             first_psns,
             flow_labels,
+            _scatter_off,
         })
     }
 

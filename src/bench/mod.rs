@@ -34,6 +34,7 @@ pub use adapter::{Adapter, Adapters, PortSelection};
 pub use channel_endpoint::ChannelEndpoint;
 pub use compat_runner::{Alignment, CompatRunner};
 pub use endpoint::{Address, ConnectionParams, Destination};
+pub use memory::{KeepGpusOpen, OpenGpus, install_scatter_switch};
 pub use periodic_checks::{Flow, RunControl};
 pub use probe::{Nonce, Probe};
 pub use qp_runner::QpRunner;

@@ -35,7 +35,7 @@ pub(super) fn queue_spec(plan: &Plan, role: Role) -> QueueSpec {
         qps: plan.qps,
         send_depth: if posts { plan.send_slots() } else { 1 },
         recv_depth: if is_target && plan.op.is_two_sided() { plan.recv_depth } else { 1 },
-        inline: if posts && plan.inline != Inline::No { plan.size } else { 0 },
+        inline: if posts && plan.may_inline(role) { plan.size } else { 0 },
         remote_access: if is_target { buffers::remote_access(plan) } else { Access::NONE },
         events: plan.events,
         features: plan.features,
@@ -114,7 +114,7 @@ impl QpRunner {
                 let what = format!("{device} grants {granted} bytes of inline data, not {}", plan.size);
                 return Err(Fault::Unsupported { what });
             }
-            let inline = plan.inline != Inline::No && granted >= plan.size;
+            let inline = plan.may_inline(role) && granted >= plan.size;
             outgoing = Some(Outgoing::new(buffer(adapter.sink_access(plan))?, plan, inline));
         }
         if plan.posts(role.peer()) {

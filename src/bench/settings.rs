@@ -1,7 +1,7 @@
 //! `Settings`: what the user asked of a measurement. What was left open is fitted to the devices in a plan.
 
 use crate::host::Limits;
-use crate::model::{Direction, Fault, Features, Inline, Limit, Mode, Op, Plan, Service};
+use crate::model::{MemoryKinds, Direction, Fault, Features, Inline, Limit, Mode, Op, Plan, Service};
 use crate::units;
 
 const USUAL_DEPTH: u32 = 128;
@@ -60,6 +60,16 @@ impl Settings {
             verify: false,
             features: Features::default(),
         }
+    }
+
+    /// Puts the buffers in `memory`. The CPU cannot watch a GPU's for a write, so there one is timed with an
+    /// immediate value, which raises a completion.
+    pub fn in_memory(mut self, memory: MemoryKinds) -> Self {
+        if memory.any_gpu() && (self.mode, self.op) == (Mode::Latency, Op::Write) {
+            self.op = Op::WriteImm;
+        }
+        self.features.memory = memory;
+        self
     }
 
     /// Refuses settings that no device could run, before any is opened.

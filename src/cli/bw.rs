@@ -57,6 +57,7 @@ impl Bw {
             (settings.threads, settings.qps) =
                 (self.threads, if settings.qps == 1 { self.threads.max(1) } else { settings.qps });
         })?;
+        runs.iter().try_for_each(|settings| self.test.gpu.admit(settings))?;
         self.test.run("bw", |job, report| {
             let results = series::run(job, report, &runs);
             if let ([only], [_]) = (&results[..], &runs[..]) {

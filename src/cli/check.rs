@@ -1,5 +1,6 @@
 //! `rdmakit check`: a ping, then the bandwidth of writes, reads and sends, judged against the path's ceiling.
 
+use super::gpu_check::GpuCheck;
 use super::options::{TestOptions, positive};
 use super::rails::Rails;
 use super::{Usage, device_list, ping, series};
@@ -26,6 +27,7 @@ const LONGEST: Duration = Duration::from_millis(1200);
 Examples:
   rdmakit check                              both ends on this machine
   rdmakit check node2 --ssh --copy           nothing to install or start on node2
+  rdmakit check node2 --ssh --gpu nearest    each rail with its nearest GPU, against host memory
   rdmakit check node2 --tclass 104 --json    in the lossless class, against `rdmakit serve`")]
 pub struct Check {
     /// Fail if an operation stays below this many Gb/s
@@ -43,6 +45,8 @@ pub struct Check {
 impl Check {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         self.rails.run(&self.test, "check", &|job, report| {
+            // Host memory comes first, which tells a fault of the network from one of a GPU.
+            let gpus = job.swap_gpus(Default::default());
             let Some(ping) = ping::step(job, report, &ping::default_settings(), self.max_latency_us) else {
                 return;
             };
@@ -92,6 +96,13 @@ impl Check {
                 report.add(
                     self.min_gbps.and_then(|minimum| speed::below_minimum([judged].into_iter(), minimum)),
                 );
+            }
+            if gpus.any(Option::is_some) {
+                job.swap_gpus(gpus);
+                let Self { min_gbps, max_latency_us, .. } = self;
+                GpuCheck { on_host: &results, min_gbps, max_latency_us }.run(job, report);
+            } else if !self.test.gpu.is_given() {
+                report.add(job.gpus_untested());
             }
         })
     }

@@ -27,8 +27,12 @@ pub struct Lat {
 impl Lat {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         let runs = self.series.settings(Mode::Latency, |_| {})?;
+        runs.iter().try_for_each(|settings| self.test.gpu.admit(settings))?;
         self.test.run("lat", |job, report| {
             let results = series::run(job, report, &runs);
+            let is_replaced =
+                results.iter().zip(&runs).any(|(judged, asked)| judged.measurement.plan.op != asked.op);
+            report.add(is_replaced.then(crate::diagnose::gpu::write_replaced));
             report.add(self.max_latency_us.and_then(|maximum| speed::above_maximum(results.iter(), maximum)));
         })
     }

@@ -100,6 +100,8 @@ pub struct Mesh {
     sl: u8,
 
     #[command(flatten)]
+    gpu: super::gpu_options::GpuOptions,
+    #[command(flatten)]
     output: OutputOptions,
     /// Be one host of a fleet on standard input and output, as --ssh does
     #[arg(long, hide = true, exclusive = true)]
@@ -205,6 +207,7 @@ impl Mesh {
                 subnets: self.rail.clone(),
             },
             load: Load {
+                gpus: self.gpu.choices().each().map(|(_, choice)| *choice),
                 size: self.size,
                 time: self.duration,
                 mtu: self.mtu,

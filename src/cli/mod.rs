@@ -11,6 +11,8 @@ mod doctor;
 mod examples;
 mod explain;
 mod governor;
+mod gpu_check;
+mod gpu_options;
 mod key;
 mod lat;
 mod link;

@@ -6,6 +6,7 @@ use super::device_list::{self, DeviceList};
 use super::output_options::OutputOptions;
 use crate::host::output::FileArgument;
 use crate::job::{Findings, Hosts, Job, JobSpec, RailOptions};
+use crate::model::gpu::GpuChoice;
 use crate::model::{MAX_SIZE, Pair, Target};
 use crate::name::Name;
 use crate::path::PortFilter;
@@ -135,6 +136,8 @@ pub struct TestOptions {
     pub rdma_cm: bool,
 
     #[command(flatten)]
+    pub gpu: super::gpu_options::GpuOptions,
+    #[command(flatten)]
     governor: super::governor::Governor,
     #[command(flatten)]
     output: OutputOptions,
@@ -198,6 +201,7 @@ impl TestOptions {
             number("--tclass", Some(self.tclass).filter(|&class| class != 0)),
             number("--sl", Some(self.sl).filter(|&level| level != 0)),
             option("--flow-label", self.flow_label.map(|label| label.to_string())),
+            GpuChoice::arguments(self.gpu.choices()),
         ]
         .concat()
     }
@@ -219,6 +223,7 @@ impl TestOptions {
             service_level: self.sl,
             flow_label: self.flow_label,
             cm: self.rdma_cm,
+            gpus: self.gpu.choices(),
         })
     }
 
@@ -260,9 +265,13 @@ pub fn on_path(
 ) {
     match job {
         Ok(job) => {
+            let opened = job.open_gpus();
             report.path(&job.path);
             report.add(job.remarks.clone());
-            measure(job, report);
+            match opened {
+                Ok(()) => measure(job, report),
+                Err(findings) => report.add(findings),
+            }
             report.add(job.unread_counters.take().filter(|_| report.says_broken()));
         }
         Err(findings) => report.add(findings),

@@ -71,6 +71,7 @@ impl Tune {
             ..Settings::new(Mode::Bandwidth, self.op, size, Limit::steady(STEADY))
         };
         given.check().map_err(Usage)?;
+        self.test.gpu.admit(&given)?;
         self.test.run("tune", |job, report| {
             self.search(job, report, &given).unwrap_or_else(|findings| report.add(findings))
         })
@@ -92,7 +93,7 @@ impl Tune {
         };
         let bounds = Bounds {
             sizes: !self.op.is_atomic(),
-            inline: !self.op.fetches(),
+            inline: !self.op.fetches() && ends.local.gpu.is_none(),
             mtu: ends.local.port.active_mtu.min(ends.remote.port.active_mtu),
             depth: ends.local.port.limits.common(ends.remote.port.limits).queue_depth,
             in_flight: if job.path.is_software() { 2 << 20 } else { 64 << 20 },

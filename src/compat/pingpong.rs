@@ -140,15 +140,6 @@ pub(super) fn run(arguments: &[OsString], context: &mut FailureContext) -> Resul
         return Err(Failure::Shown);
     }
     let mut plan = plan(&args)?;
-    if args.has("dm") {
-        // The peer chooses the length of what arrives, and with scatter to CQE a short message would crash
-        // this end. The library refuses receives into device memory unless that is off.
-        // SAFETY: the program has started no other thread yet.
-        #[allow(unsafe_code)]
-        unsafe {
-            std::env::set_var("MLX5_SCATTER_TO_CQE", "0")
-        };
-    }
     let mtu = super::perftest::mtu(&args)?.unwrap_or(Mtu::B1024);
     let service_level = args.number("sl", 0..=15)?.unwrap_or(0);
     let pick = PortFilter {

@@ -413,16 +413,11 @@ fn mtu_mismatch(path: &Path) -> Option<Finding> {
 pub fn limits(path: &Path, size: u32) -> Vec<Finding> {
     let Some(ceiling) = Ceiling::of(path, size) else { return Vec::new() };
     let narrow = path.ends.each().into_iter().filter_map(|(host, end)| {
-        let link = end.port.pcie.as_ref().filter(|link| link.payload_gbps() < ceiling.link_gbps)?;
-        let finding = super::pcie::limited(
-            (host, &end.host),
-            &end.port,
-            (link, end.port.pcie_cause),
-            ceiling.link_gbps,
-        );
+        let link = end.pcie().filter(|(link, _)| link.payload_gbps() < ceiling.link_gbps)?;
+        let finding = super::pcie::limited((host, &end.host), &end.port, link, ceiling.link_gbps);
         Some(finding.about(end.subject()))
     });
-    narrow.chain(mtu_small(path, size, ceiling)).collect()
+    narrow.chain(super::gpu::hindrances(path, size)).chain(mtu_small(path, size, ceiling)).collect()
 }
 
 fn mtu_small(path: &Path, size: u32, ceiling: Ceiling) -> Option<Finding> {

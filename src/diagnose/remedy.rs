@@ -17,6 +17,7 @@ pub fn setup_fix(id: &str) -> Option<&'static str> {
         (&GID_INDEX_EMPTY, "leave out -x, so that each host chooses its GID"),
         (&GID_INDEX_DIFFERS, "leave out -x, so that each host chooses its GID"),
         (&UNSUPPORTED, "ask for less, or use another device"),
+        (&GPU_MEMORY_FULL, "run it again when no job fills the GPU"),
     ];
     fixes.into_iter().find_map(|(kind, fix)| (kind.id == id).then_some(fix))
 }
@@ -96,6 +97,18 @@ pub fn fix_for(kind: &Kind, subject: &Subject) -> Option<String> {
         format!("leave out -x, so that each host chooses its GID; {on}, `rdmakit devices` lists the GIDs")
     } else if is(&[&LINK_LAYER_MISMATCH, &IWARP_VS_ROCE, &WRONG_DEVICE_CHOSEN, &NO_SUCH_DEVICE]) {
         "compare `rdmakit devices` on the two hosts, and pair like ports with -d or --rail".into()
+    } else if is(&[
+        &GPU_DRIVER_UNUSABLE,
+        &GPU_MEMORY_UNREGISTRABLE,
+        &GPU_BAR_SMALL,
+        &ACS_IOMMU,
+        &GPU_NIC_DISTANCE,
+    ]) {
+        format!(
+            "{on}: run `rdmakit check --gpu nearest -d {}`, which gives the command for {}",
+            subject.device.as_ref().map_or("DEVICE", Name::as_str),
+            kind.id
+        )
     } else if is_about_one_host(kind) {
         format!("{on}: run `rdmakit doctor`, which gives the command for {}", kind.id)
     } else {

@@ -50,6 +50,7 @@ pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
             .error(host, format!("{} on {name} failed or was removed during the test", port.device))
             .evidence(fault.to_string())
             .fix(wording::RESET_ADAPTER),
+        Fault::Gpu { cause } => super::gpu::fault(end, host, cause),
         Fault::NoCm => super::cm::module_missing(path, host),
         Fault::Cm { .. } => super::cm::failed(path, host, fault),
         Fault::Stream { .. } => STREAM_FAILED

@@ -25,6 +25,7 @@ const AWAIT_OTHERS: Duration = Duration::from_secs(90);
 /// Joins the fleet and serves the coordinator. An agent that ssh started has no `rank_info`.
 pub fn serve(connection: &AgentConnection, rank_info: Option<&RankInfo>) -> Result<(), ControlError> {
     host::process::raise_descriptor_limit();
+    let _gpus = crate::bench::KeepGpusOpen::start();
     let mut agent =
         Agent { sender: connection.sender(), tunnels: HashMap::new(), go: None, threads: Vec::new() };
     agent.sender.send(&Message::Join(Join {

@@ -8,7 +8,8 @@ use crate::diagnose::kinds::{self, BANDWIDTH_LOW, BELOW_MIN_GBPS, SLOWER_THAN_FL
 use crate::diagnose::remedy::{fix_for, setup_fix};
 use crate::median::median;
 use crate::model::fleet::Culprit;
-use crate::model::{Finding, FindingRecord, Severity, Side, Subject};
+use crate::model::gpu::GpuChoice;
+use crate::model::{Finding, FindingRecord, Pair, Severity, Side, Subject};
 use crate::units::figure;
 use std::cmp::Reverse;
 
@@ -299,7 +300,7 @@ impl Evidence<'_> {
         let again = example.map(|trial| {
             let [ours, theirs] =
                 trial.ends.map(|end| self.matrix.rail.picks[end as usize].clone().unwrap_or_default());
-            let Load { mtu, traffic_class, service_level, .. } = self.matrix.load;
+            let Load { mtu, traffic_class, service_level, gpus: [local, remote], .. } = self.matrix.load;
             let flags = [
                 ours.device.map(|device| format!(" -d {device}")),
                 ours.port.filter(|&port| port != 1).map(|port| format!(" -i {port}")),
@@ -309,6 +310,7 @@ impl Evidence<'_> {
                 mtu.map(|mtu| format!(" -m {mtu}")),
                 (traffic_class != 0).then(|| format!(" --tclass {traffic_class}")),
                 (service_level != 0).then(|| format!(" --sl {service_level}")),
+                Some(GpuChoice::arguments(Pair { local, remote })),
             ];
             // `check` would read the rank in HOST:RANK as a port.
             let [client, server] = trial.ends.map(|end| self.name(end)).map(|name| {

@@ -86,7 +86,7 @@ proptest! {
         let plan = MeshPlan {
             rails: RailFilter::default(),
             load: Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: 0, service_level: 0,
-                min_gbps: None },
+                min_gbps: None, gpus: Default::default() },
             quick,
             many_to_one: run_incast.then(|| members[0].name.clone()),
             parallel: None,

@@ -6,6 +6,7 @@ use super::rails::Rail;
 use crate::diagnose::kinds::{ADAPTER_FAULT, DATA_CORRUPTION};
 use crate::diagnose::speed;
 use crate::median::median;
+use crate::model::gpu::MemoryName;
 use crate::model::{FindingRecord, Severity, Side};
 use rdmakit_verbs::Mtu;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -64,6 +65,8 @@ pub(super) struct RailResults {
     pub(super) cleared: Vec<(usize, bool)>,
     /// Each member's active MTU as the tests found it. The soft device has none until it is opened.
     pub(super) mtus: Vec<Option<Mtu>>,
+    /// The memory that each member used, if a GPU's was asked of it.
+    pub(super) memory: Vec<Option<MemoryName>>,
     /// For each member, the most that a link to any partner could carry if PCIe were no limit.
     pub(super) link_gbps: Vec<f32>,
     pub(super) incast: Option<IncastResult>,

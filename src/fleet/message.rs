@@ -5,6 +5,7 @@
 
 use crate::host::inventory::Inventory;
 use crate::model::fleet::State;
+use crate::model::gpu::{GpuChoice, MemoryName};
 use crate::model::{FindingRecord, Resources, Severity};
 use crate::name::Name;
 use crate::path::PortFilter;
@@ -88,6 +89,9 @@ pub struct Load {
     pub traffic_class: u8,
     pub service_level: u8,
     pub min_gbps: Option<f32>,
+    /// The GPU of each pair's client, and of its server.
+    #[serde(default)]
+    pub gpus: [GpuChoice; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -135,6 +139,9 @@ pub(super) struct PairOutcome {
     /// Each direction's result, by the end that sent.
     pub(super) results: [DirectionResult; 2],
     pub(super) mtus: Option<[Mtu; 2]>,
+    /// The memory that each end used, if a GPU's was asked for there.
+    #[serde(default)]
+    pub(super) memory: [Option<MemoryName>; 2],
     /// The payload that the ports and cables alone would allow, in large messages.
     pub(super) link_gbps: Option<f32>,
     /// The payload that the client delivered in an incast.

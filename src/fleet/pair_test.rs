@@ -7,7 +7,8 @@ use crate::diagnose::kinds::*;
 use crate::diagnose::speed::JudgedMeasurement;
 use crate::job::{BandwidthTest, Findings, Job, JobSpec};
 use crate::model::fleet::State;
-use crate::model::{Direction, Finding, FindingRecord, Limit, Mode, Op, Pair, ProbeResult, Severity};
+use crate::model::gpu::MemoryName;
+use crate::model::{Direction, Finding, FindingRecord, Limit, Mode, Op, Pair, Plan, ProbeResult, Severity};
 use crate::path::Ceiling;
 use crate::peer::PeerSpec;
 use std::os::unix::net::UnixStream;
@@ -29,10 +30,16 @@ pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) 
         service_level: load.service_level,
         flow_label: None,
         cm: false,
+        gpus: Pair { local: load.gpus[0], remote: load.gpus[1] },
     };
     let mut outcome = PairOutcome::default();
     let tested = Job::start(&spec).and_then(|mut job| {
         job.join_fleet();
+        job.open_gpus()?;
+        outcome.memory = job.path.ends.each().map(|(host, end)| {
+            let name = end.gpu.as_ref().map_or(MemoryName::Host, |gpu| gpu.id.api.into());
+            (!spec.gpus[host].is_none()).then_some(name)
+        });
         outcome.mtus = Some(job.path.ends.each().map(|(_, end)| end.port.active_mtu));
         outcome.link_gbps = Ceiling::of(&job.path, 64 << 10).map(|ceiling| ceiling.link_gbps as f32);
         match task.purpose {
@@ -107,10 +114,28 @@ fn both_ways(job: &mut Job, load: Load, outcome: &mut PairOutcome, explain: bool
         measured.push(judged);
     }
     if explain {
+        outcome.causes.extend(slow_gpus(job, load, &measured)?.into_iter().map(FindingRecord::from));
         explain_figures(job, load, &measured, outcome);
         outcome.causes.extend(unfilled_bond.map(FindingRecord::from));
     }
     Ok(())
+}
+
+/// The findings about each GPU that is slower than host memory, if any of the `results` is slow.
+fn slow_gpus(job: &mut Job, load: Load, results: &[JudgedMeasurement]) -> Result<Findings, Findings> {
+    let hosts = job.path.ends.each().into_iter().filter(|(_, end)| end.gpu.is_some());
+    let hosts: Vec<_> = hosts.map(|(host, _)| host).collect();
+    let mut findings = Findings::new();
+    let slow = results.iter().filter(|judged| judged.slowness().is_some() && !hosts.is_empty());
+    let repeat = |job: &mut Job, plan: &Plan| {
+        measure(job, &Settings { qps: plan.qps, ..settings(job, load, plan.direction) })
+    };
+    let on_host = slow.map(|judged| job.with_gpu_of(None, |job| repeat(job, &judged.measurement.plan)));
+    let on_host = on_host.collect::<Result<Vec<_>, _>>()?;
+    for host in hosts {
+        findings.extend(job.compare_gpu(host, &on_host.iter().collect::<Vec<_>>(), &repeat)?.1);
+    }
+    Ok(findings)
 }
 
 fn explain_figures(job: &mut Job, load: Load, results: &[JudgedMeasurement], outcome: &mut PairOutcome) {

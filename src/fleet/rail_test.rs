@@ -48,6 +48,7 @@ pub(super) fn run(
 ) -> RailResults {
     let matrix = RailResults {
         mtus: vec![None; rail.picks.len()],
+        memory: vec![None; rail.picks.len()],
         link_gbps: vec![0.0; rail.picks.len()],
         rail,
         load: plan.load,
@@ -122,7 +123,8 @@ impl<F: PairTester> RailTest<'_, F> {
                 self.matrix.keep_cause(self.matrix.trials.len(), &outcome);
                 self.matrix.trials.push(PairResult { ends, results: outcome.results, alone: 0 });
                 for (side, end) in ends.map(|end| end as usize).into_iter().enumerate() {
-                    let RailResults { mtus, link_gbps, .. } = &mut self.matrix;
+                    let RailResults { mtus, memory, link_gbps, .. } = &mut self.matrix;
+                    memory[end] = outcome.memory[side].or(memory[end]);
                     mtus[end] = outcome.mtus.map(|mtus| mtus[side]).or(mtus[end]);
                     link_gbps[end] = link_gbps[end].max(outcome.link_gbps.unwrap_or(0.0));
                 }

@@ -56,6 +56,7 @@ pub(super) fn of(
     summary.absent();
     let Summary { fleet, mut findings, .. } = summary;
     findings.extend(survey::narrow_pcie(members, matrices));
+    findings.extend(survey::unified_memory(members, matrices));
     findings.extend(survey::untested_ports(members, matrices, &plan.rails));
     if plan.load.size < LINK_FILLING_SIZE && matrices.iter().any(|matrix| !matrix.rail.software) {
         let summary = format!(

@@ -7,6 +7,7 @@ use crate::diagnose::kinds::*;
 use crate::diagnose::{pcie, wording};
 use crate::host::DeviceKind;
 use crate::host::inventory::UsablePort;
+use crate::model::gpu::MemoryName;
 use crate::model::{Finding, Severity, Side, fleet};
 use crate::units::figure;
 use rdmakit_verbs::{LinkLayer, Mtu, PortState};
@@ -38,6 +39,18 @@ pub(super) fn facts(members: &[Member], matrix: &RailResults, member: usize) -> 
         active_mtu: mtu.map(Mtu::bytes),
         pcie: port.pcie.clone(),
         firmware: port.firmware.clone(),
+        memory: matrix.memory[member],
+    })
+}
+
+/// The note for hosts that were asked for GPU memory, and have none but the host's.
+pub(super) fn unified_memory(members: &[Member], matrices: &[RailResults]) -> Option<Finding> {
+    let used_host_memory = |&member: &u32| {
+        matrices.iter().any(|matrix| matrix.memory[member as usize] == Some(MemoryName::Host))
+    };
+    let hosts: Vec<_> = (0..members.len() as u32).filter(used_host_memory).collect();
+    (!hosts.is_empty()).then(|| {
+        crate::diagnose::gpu::unified(Side::Remote, &format!("the GPU of {}", super::folded(members, hosts)))
     })
 }
 

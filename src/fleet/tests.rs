@@ -143,6 +143,7 @@ fn fleet(hosts: u32, devices: &str) -> Setup {
         traffic_class: 0,
         service_level: 0,
         min_gbps: None,
+        gpus: Default::default(),
     };
     let plan = MeshPlan {
         rails: RailFilter::default(),

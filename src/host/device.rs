@@ -168,6 +168,9 @@ impl Function {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hop {
     pub address: Name,
+    /// A bridge's vendor and product.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<(u16, u16)>,
     pub link: Option<PcieLink>,
     pub best_link: Option<PcieLink>,
     /// Whether ACS sends traffic between the devices below this bridge up to the root complex.

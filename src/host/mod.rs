@@ -12,6 +12,7 @@ mod disclosure;
 mod drivers;
 mod ethtool;
 pub mod governor;
+pub mod gpu;
 pub mod heap;
 pub mod input;
 pub mod inventory;
@@ -26,7 +27,7 @@ mod reader;
 pub mod resources;
 pub mod routing;
 pub mod snapshot;
-mod timeout;
+pub mod timeout;
 pub mod tree;
 mod wires;
 

@@ -6,10 +6,7 @@ use std::time::{Duration, Instant};
 /// A healthy adapter answers in milliseconds. Stuck firmware holds a reader for a minute or for ever.
 pub(super) const DEVICE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) fn run_one<T: Send + 'static>(
-    job: impl FnOnce() -> T + Send + 'static,
-    timeout: Duration,
-) -> Option<T> {
+pub fn run_one<T: Send + 'static>(job: impl FnOnce() -> T + Send + 'static, timeout: Duration) -> Option<T> {
     run_all(vec![job], timeout).pop().flatten()
 }
 

@@ -4,6 +4,7 @@
 mod bandwidth;
 mod evidence;
 mod fleet;
+mod gpu;
 mod path_choice;
 mod rails;
 
@@ -15,6 +16,7 @@ use crate::diagnose;
 use crate::diagnose::speed::{self, JudgedMeasurement};
 use crate::host::counters::Sample;
 use crate::host::{clock, tree::Node};
+use crate::model::gpu::GpuChoice;
 use crate::model::{Features, Finding, Host, Pair, ProcessLimit, Role, Severity, Side};
 use crate::path::rails::Rail;
 use crate::path::{HostView, Path, PortFilter};
@@ -35,6 +37,8 @@ pub struct JobSpec {
     pub flow_label: Option<u32>,
     /// Connect through librdmacm.
     pub cm: bool,
+    /// Takes effect with [`Job::open_gpus`].
+    pub gpus: Pair<GpuChoice>,
 }
 
 /// Findings in order, the root cause first.
@@ -54,6 +58,7 @@ pub struct Job {
     pub unread_counters: Option<Finding>,
     /// The failure of the probe that was sent while choosing the path. The first measurement reports it.
     probe_failure: Option<RunError>,
+    gpu_choices: Pair<GpuChoice>,
     baseline: Pair<Sample>,
     /// About how many data packets the runs have sent.
     packets: u64,
@@ -83,16 +88,16 @@ impl Job {
         let enough = self.path.rate_gbps().map_or(u32::MAX, |gbps| ((gbps * 3e6 / 8.0) as u32).max(8 << 20));
         let features = Features { cm: self.path.cm, ..settings.features };
         let settings = Settings { in_flight: settings.in_flight.min(enough), features, ..settings.clone() };
-        let plan = settings
-            .plan(self.path.limits(), self.path.is_software())
+        let plan = self.on_gpus(settings).plan(self.path.limits(), self.path.is_software())
             .map_err(|fault| RunError::Fault(Host::Local, fault));
         if let Some(missing) = plan.as_ref().ok().and_then(|plan| self.session.missing_capability(plan)) {
             return Err(vec![diagnose::connect::outdated(&self.path.ends.remote.host, &missing)]);
         }
         let plan = self.probe_failure.take().map_or(plan, Err);
-        let measurement = plan
-            .and_then(|plan| self.session.run(&self.path, plan, progress))
-            .map_err(|error| self.diagnose_failure(&error))?;
+        let plan = plan.map_err(|error| self.diagnose_failure(&error))?;
+        let measurement = self.session.run(&self.path, plan.clone(), progress).map_err(|error| {
+            self.blame_gpus(&plan, &error).unwrap_or_else(|| self.diagnose_failure(&error))
+        })?;
         let per_message = measurement.plan.size.div_ceil(self.path.mtu.bytes());
         self.packets = self.packets.saturating_add(measurement.completed.saturating_mul(per_message.into()));
         self.shared |= measurement.other_clients > 0;

@@ -93,7 +93,9 @@ pub(super) fn choose(
         .chain(diagnose::lossless::outside_class(&path))
         .collect();
     let baseline = session.counters(&path).map_err(|error| vec![describe(&path, &error)])?;
+    let gpu_choices = spec.gpus;
     Ok(move |session| Job {
+        gpu_choices,
         session,
         views: asked,
         path,

@@ -1,5 +1,6 @@
 //! `Fault`: what went wrong on one end of a run, as observed. Finding the cause is `diagnose`'s job.
 
+use super::gpu::GpuFault;
 use crate::name::Name;
 use crate::units::bytes;
 use rdmakit_verbs::Status;
@@ -25,6 +26,8 @@ pub enum Fault {
     NoCm,
     #[error("the run needs {} of locked memory, and the limit is {}", bytes(*needed), bytes(*allowed))]
     Memlock { needed: u64, allowed: u64 },
+    #[error("{cause}")]
+    Gpu { cause: Box<GpuFault> },
     #[error("{device} is gone")]
     DeviceGone { device: Name },
     #[error("the GID is no longer in the port's table")]
@@ -66,7 +69,17 @@ impl From<rdmakit_verbs::Error> for Fault {
     }
 }
 
+impl From<GpuFault> for Fault {
+    fn from(cause: GpuFault) -> Self {
+        Self::Gpu { cause: Box::new(cause) }
+    }
+}
+
 impl Fault {
+    /// Whether all that is wrong is that a GPU has no memory of its own to test.
+    pub fn is_unified_memory(&self) -> bool {
+        matches!(self, Self::Gpu { cause } if matches!(**cause, GpuFault::Unified { .. }))
+    }
     /// How many messages were lost, if that is all that went wrong and others did arrive.
     pub fn partial_loss(&self) -> Option<u64> {
         match *self {

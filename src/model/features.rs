@@ -1,6 +1,7 @@
 //! The options of a plan beyond a reliable connection over ordinary memory: UC, UD and SRD, shared
 //! receives, a rate limit, other kinds of memory, and librdmacm.
 
+use super::gpu::GpuMemory;
 use super::{Inline, Mode, Op, Plan, Role};
 use rdmakit_verbs::QpType;
 use serde::{Deserialize, Serialize};
@@ -47,6 +48,17 @@ pub enum Memory {
     OnDemand,
     ImplicitOnDemand,
     Device,
+    Gpu(GpuMemory),
+}
+
+impl Memory {
+    pub fn is_gpu(self) -> bool {
+        matches!(self, Self::Gpu(_))
+    }
+
+    pub fn is_cpu_reachable(self) -> bool {
+        !matches!(self, Self::Device | Self::Gpu(_))
+    }
 }
 
 /// The kind of memory at each end of a run.
@@ -67,6 +79,19 @@ impl MemoryKinds {
 
     pub fn both(kind: Memory) -> Self {
         Self::new(kind, kind)
+    }
+
+    pub fn any(self, holds: impl Fn(Memory) -> bool) -> bool {
+        holds(self.client) || self.server.is_some_and(holds)
+    }
+
+    pub fn any_gpu(self) -> bool {
+        self.any(Memory::is_gpu)
+    }
+
+    /// What the server is told. It need not know of the client's GPU, so any version can be the host's end.
+    pub fn for_server(self) -> Self {
+        if self.client.is_gpu() { Self::both(self.of(Role::Server)) } else { self }
     }
 
     pub fn of(self, role: Role) -> Memory {
@@ -114,9 +139,26 @@ pub struct Features {
 }
 
 impl Features {
-    /// Whether the ends use different kinds of memory, which an older server would silently ignore.
+    /// Whether the server is told of two kinds of memory, of which an older one would silently ignore one.
     pub fn memory_differs(&self) -> bool {
-        self.memory.of(Role::Client) != self.memory.of(Role::Server)
+        self.memory.for_server().server.is_some()
+    }
+
+    fn check_gpu(&self, plan: &Plan) -> Result<(), &'static str> {
+        let sends_from_gpu = |role| plan.posts(role) && self.memory.of(role).is_gpu();
+        if plan.op == Op::Channel {
+            Err("the channel's messages are read and written by the CPU, so it cannot use GPU memory")
+        } else if plan.inline == Inline::Required
+            && [Role::Client, Role::Server].into_iter().any(sends_from_gpu)
+        {
+            Err("inline data is copied by the CPU, which cannot read GPU memory; leave out -I")
+        } else if (plan.mode, plan.op) == (Mode::Latency, Op::Write) {
+            Err("the CPU cannot watch GPU memory for a plain write")
+        } else if self.shared_receives {
+            Err("a shared receive queue works only in host memory")
+        } else {
+            Ok(())
+        }
     }
 
     pub fn check(&self, plan: &Plan) -> Result<(), &'static str> {
@@ -148,6 +190,11 @@ impl Features {
             !pingpong_only(Role::Client) && !pingpong_only(Role::Server),
             "device memory and implicit on-demand paging are for ibv_rc_pingpong alone",
         )?;
+        if self.memory.any_gpu() {
+            self.check_gpu(plan)?;
+        }
+        let has_special_pages = self.memory.any(|kind| kind != Memory::Pinned && !kind.is_gpu());
+        let others = Self { service: Service::Rc, memory: MemoryKinds::default(), ..*self };
         rule(
             plan.verify.is_none() || !self.service.can_lose() && !self.shared_receives,
             "payloads are checked only on RC and SRD, without a shared receive queue",
@@ -159,7 +206,7 @@ impl Features {
             "a rate limit is for an unchecked bandwidth test, and allows at least one message in 100 s",
         )?;
         rule(
-            !self.service.can_lose() && Self { service: Service::Rc, ..*self } == Self::default()
+            !self.service.can_lose() && !has_special_pages && others == Self::default()
                 || plan.op != Op::Channel && plan.threads == 1,
             "the channel and several threads run only on RC, with no -R, shared receive queue, huge pages \
              or rate limit",

@@ -45,6 +45,9 @@ pub struct PortSummary {
     pub active_mtu: Option<u32>,
     pub pcie: Option<crate::model::PcieLink>,
     pub firmware: Option<String>,
+    /// The memory that was tested through the port, if a GPU's was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<super::gpu::MemoryName>,
 }
 
 impl PortSummary {
@@ -59,6 +62,7 @@ impl PortSummary {
             self.active_mtu.map(|mtu| format!("MTU {mtu}")),
             self.pcie.as_ref().map(|link| format!("PCIe {link}")),
             self.firmware.as_ref().map(|version| format!("firmware {version}")),
+            self.memory.map(|memory| format!("{memory} memory")),
         ];
         facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
     }

@@ -15,8 +15,27 @@ pub struct HostRecord {
     pub kernel: Option<String>,
     pub vendor_stack: Option<String>,
     pub devices: Vec<DeviceRecord>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<GpuDistances>,
     /// What could not be read.
     pub unread: Vec<String>,
+}
+
+/// A GPU, and how far it is from each port.
+#[derive(Serialize, Deserialize)]
+pub struct GpuDistances {
+    pub pci: Name,
+    pub numa_node: Option<u16>,
+    #[serde(default)]
+    pub unified_memory: bool,
+    /// By `DEVICE/PORT`. A port whose distance is unknown is left out.
+    #[serde(default)]
+    pub distances: BTreeMap<String, String>,
+    /// The distance of the nearest Data Direct function.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub data_direct: Option<String>,
+    #[serde(flatten)]
+    pub unknown: Fields,
 }
 
 #[derive(Serialize, Deserialize)]

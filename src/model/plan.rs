@@ -159,6 +159,11 @@ impl Plan {
         self.initiates(role) || self.mode == Mode::Latency && !self.op.fetches()
     }
 
+    /// Whether `role` sends inline where the device grants it. The CPU copies inline data.
+    pub fn may_inline(&self, role: Role) -> bool {
+        self.inline != Inline::No && self.features.memory.of(role).is_cpu_reachable()
+    }
+
     /// Whether a checked write is followed by a read of the same bytes, as its target gets no completion.
     pub fn reads_back(&self) -> bool {
         self.verify.is_some() && self.mode == Mode::Bandwidth && self.op == Op::Write

@@ -132,6 +132,36 @@ sparse_record! {
         pub gid: Option<Gid>,
         pub lid: Option<Lid>,
         pub netdev: Option<Option<Name>>,
+        pub gpu: Option<GpuRecord>,
+    }
+}
+
+sparse_record! {
+    /// The GPU whose memory one end used.
+    pub struct GpuRecord {
+        pub api: Option<String>,
+        pub ordinal: Option<u16>,
+        pub bus_id: Option<String>,
+        pub model: Option<String>,
+        pub registration: Option<String>,
+        pub distance: Option<String>,
+    }
+}
+
+sparse_record! {
+    /// Where each end's buffers were: `host`, `cuda` or `rocm`.
+    pub struct MemoryRecord {
+        pub local: Option<String>,
+        pub remote: Option<String>,
+    }
+}
+
+impl ResultRecord {
+    /// Both ends' memory as `LOCAL-REMOTE`, unless it is all the hosts'.
+    pub fn gpu_memory(&self) -> Option<String> {
+        let MemoryRecord { local, remote, .. } = self.memory.as_ref()?;
+        let [local, remote] = [local, remote].map(|name| name.as_deref().unwrap_or("host"));
+        ([local, remote] != ["host"; 2]).then(|| format!("{local}-{remote}"))
     }
 }
 
@@ -164,6 +194,7 @@ sparse_record! {
         pub partial: Option<bool>,
         /// Messages that never arrived, on UC and UD.
         pub lost: Option<u64>,
+        pub memory: Option<MemoryRecord>,
     }
 }
 
@@ -212,6 +243,7 @@ impl Run {
                 kernel: take(fields, "kernel")?,
                 vendor_stack: take(fields, "vendor_stack")?,
                 devices: take(fields, "devices")?,
+                gpus: take(fields, "gpus")?,
                 unread: take(fields, "unread")?,
             })
         });

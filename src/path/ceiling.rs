@@ -2,7 +2,7 @@
 //! headers and its PCIe links.
 
 use super::Path;
-use crate::model::Host;
+use crate::model::{Host, PcieCause};
 use rdmakit_verbs::GidType;
 
 /// A figure above this share of a limit is beyond measuring error, and shows that the limit is wrong.
@@ -47,7 +47,16 @@ impl Ceiling {
         let link_gbps = ports.local?.min(ports.remote?);
         let mut ceiling = Self { gbps: link_gbps, link_gbps, pcie: None };
         for (host, end) in path.ends.each() {
-            let Some(link) = &end.port.pcie else { continue };
+            // A GPU's link that is below its best may only be idle, and must not excuse a slow figure.
+            let gpu_link = end.gpu.as_ref().and_then(|gpu| gpu.placement.gpu_link.as_ref());
+            let gpu_link = gpu_link.filter(|(_, cause)| matches!(cause, PcieCause::Design | PcieCause::Slot));
+            if let Some(limit) = gpu_link
+                .map(|(link, _)| link.payload_gbps())
+                .filter(|limit| holds(limit) && *limit < ceiling.gbps)
+            {
+                (ceiling.gbps, ceiling.pcie) = (limit, Some(host));
+            }
+            let Some((link, _)) = end.pcie() else { continue };
             let limit = PCIE_PACKETS.map(|bytes| link.payload_gbps_in(bytes)).into_iter().find(holds)?;
             if limit < ceiling.gbps {
                 (ceiling.gbps, ceiling.pcie) = (limit, Some(host));

@@ -305,6 +305,7 @@ fn path(views: &Pair<HostView>, pair: &Pair<Choice<'_>>, pkeys: &Pair<u16>) -> P
         gid: pair[host].1.clone(),
         pkey_index: pkeys[host],
         address: address(pair[host], views[host].control),
+        gpu: None,
     };
     Path {
         ends: Pair { local: end(Host::Local), remote: end(Host::Remote) },

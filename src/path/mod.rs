@@ -13,10 +13,11 @@ pub use ceiling::{Ceiling, raise_disproved_rates};
 pub use choose::{Candidates, HostView, NoPath, PortFilter, candidates, candidates_through_cm};
 pub use routes::Routes;
 
+use crate::model::gpu::Gpu;
 use crate::host::inventory::UsablePort;
 use crate::host::priorities::Priorities;
 use crate::host::{DeviceKind, GidSlot, Limits};
-use crate::model::{Finding, Host, Pair, Side, Subject};
+use crate::model::{PcieCause, PcieLink, Finding, Host, Pair, Side, Subject};
 use crate::name::Name;
 use rdmakit_verbs::{GidType, LinkLayer, Mtu, Transport};
 use std::fmt;
@@ -31,9 +32,21 @@ pub struct End {
     pub pkey_index: u16,
     /// The address by which librdmacm finds the port. It is never IPv6 link-local, which would need a scope.
     pub address: Option<IpAddr>,
+    /// The GPU whose memory runs on this path use.
+    pub gpu: Option<Gpu>,
 }
 
 impl End {
+    /// The adapter's narrowest PCIe link on the way to the memory in use, and why it is no faster.
+    pub fn pcie(&self) -> Option<(&PcieLink, PcieCause)> {
+        let to_gpu = self.gpu.as_ref().and_then(|gpu| gpu.placement.adapter_link.as_ref());
+        to_gpu.map(|(link, cause)| (link, *cause)).or(self
+            .port
+            .pcie
+            .as_ref()
+            .map(|link| (link, self.port.pcie_cause)))
+    }
+
     /// The GID's interface, or the device's name if it has none.
     pub fn interface(&self) -> &Name {
         self.gid.netdev.as_ref().unwrap_or(&self.port.device)

@@ -4,16 +4,18 @@
 //! something else. Each such part gets a capability, and a client sends the plan only to a server that has
 //! it.
 
-use crate::model::Plan;
+use crate::model::{Plan, Role};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
+/// The server opens a GPU when asked, and a plan may put its buffers there.
+pub(super) const GPU_MEMORY: &str = "gpu-memory";
 /// A plan may give the two ends different kinds of memory.
 const MEMORY_PER_END: &str = "memory-per-end";
 /// A client may open further sessions on its connection, to test several rails at once.
 pub(super) const SESSIONS: &str = "sessions";
 /// The messages between the ranks of `mesh`. Any change to them takes a new number.
-const MESH: &str = "mesh-2";
+const MESH: &str = "mesh-3";
 
 /// Names that this version does not know are kept, and match nothing.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -25,7 +27,7 @@ impl Capabilities {
     }
 
     pub fn of_this_program() -> Self {
-        Self::of([MEMORY_PER_END, MESH, SESSIONS])
+        Self::of([GPU_MEMORY, MEMORY_PER_END, MESH, SESSIONS])
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
@@ -34,7 +36,8 @@ impl Capabilities {
 
     /// What a server must have to run `plan` as it is meant.
     pub(super) fn for_plan(plan: &Plan) -> Self {
-        Self::of(plan.features.memory_differs().then_some(MEMORY_PER_END))
+        let gpu = plan.features.memory.of(Role::Server).is_gpu().then_some(GPU_MEMORY);
+        Self::of(gpu.into_iter().chain(plan.features.memory_differs().then_some(MEMORY_PER_END)))
     }
 
     /// What a rank must have to take part in this program's `mesh`.

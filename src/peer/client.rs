@@ -10,6 +10,7 @@ use crate::host::counters::Sample;
 use crate::host::inventory::Inventory;
 use crate::host::snapshot::Snapshot;
 use crate::host::{DeviceKind, Disclosure, net, routing};
+use crate::model::gpu::{Gpu, GpuChoice};
 use crate::model::{ConnectError, ControlError, Fault, Host, Pair, Plan, ProbeOutcome, ProbeResult};
 use crate::path::{HostView, Path, PortFilter, Routes};
 use rdmakit_verbs::LinkLayer;
@@ -86,6 +87,23 @@ impl ClientSession {
     /// A capability that `plan` needs and the server lacks.
     pub fn missing_capability(&self, plan: &Plan) -> Option<String> {
         self.server_capabilities.first_missing(&Capabilities::for_plan(plan)).map(Into::into)
+    }
+
+    /// The capability for GPU memory, if the server lacks it.
+    pub fn missing_gpu_capability(&self) -> Option<&'static str> {
+        Some(capabilities::GPU_MEMORY).filter(|name| !self.server_capabilities.has(name))
+    }
+
+    /// Opens a GPU at one end of `path`.
+    pub fn open_gpu(&mut self, path: &Path, host: Host, choice: GpuChoice) -> Result<Gpu, RunError> {
+        let at = PortSelection::of(path, host);
+        if host == Host::Local {
+            return self.adapters.open_gpu(&at, choice).map_err(|fault| RunError::Fault(host, fault));
+        }
+        match self.ask(&Request::OpenGpu { at, choice })? {
+            Reply::GpuOpen { gpu } => Ok(*gpu),
+            other => Err(unexpected(other)),
+        }
     }
 
     pub(super) fn control(&self) -> &ControlConnection {

@@ -143,6 +143,7 @@ fn spec(peer: PeerSpec) -> JobSpec {
         service_level: 0,
         flow_label: None,
         cm: false,
+        gpus: Default::default(),
     }
 }
 

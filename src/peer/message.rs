@@ -12,6 +12,7 @@ use crate::host::inventory::Inventory;
 use crate::host::priorities::Priorities;
 use crate::host::routing::{Source, SourceRoutes};
 use crate::host::snapshot::Snapshot;
+use crate::model::gpu::{Gpu, GpuChoice};
 use crate::model::{Fault, InitiatorStats, Plan};
 use crate::name::Name;
 use crate::path::PortFilter;
@@ -56,6 +57,11 @@ pub(super) enum Request {
     },
     Counters {
         at: PortSelection,
+    },
+    /// Opens a GPU for the rest of the session, and tries how the port `at` can register its memory.
+    OpenGpu {
+        at: PortSelection,
+        choice: GpuChoice,
     },
     /// Answered by `ProbesReady`. `SendProbes` and `EndProbes` follow.
     Probe {
@@ -142,6 +148,9 @@ pub(super) enum Reply {
     },
     Counters {
         counters: Sample,
+    },
+    GpuOpen {
+        gpu: Box<Gpu>,
     },
     ProbesReady {
         servers: Vec<Result<Address, Fault>>,

@@ -9,7 +9,8 @@ use crate::bench::cm::{self, CmEnds};
 use crate::bench::{ConnectionParams, Flow, PortSelection, RunControl, Runner, new_runner};
 use crate::interrupt;
 use crate::model::{
-    ControlError, Direction, Fault, Host, InitiatorStats, Measurement, Op, Pair, Plan, Role, Service,
+    ControlError, Direction, Fault, Features, Host, InitiatorStats, Measurement, Op, Pair, Plan, Role,
+    Service,
 };
 use crate::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -63,7 +64,10 @@ impl ClientSession {
         let setup = Request::Setup {
             at: PortSelection::of(path, Host::Remote),
             params,
-            plan: plan.clone(),
+            plan: Plan {
+                features: Features { memory: plan.features.memory.for_server(), ..plan.features },
+                ..plan.clone()
+            },
             client: runner.address(),
             cm: CmEnds::of(path),
         };

@@ -30,6 +30,8 @@ const OVERTIME_GRACE: Duration = Duration::from_secs(10);
 /// The most probes that a client may have sent to addresses that it has not shown to be its own.
 const UNPROVEN_PROBES: usize = 128;
 
+const ONLY_A_STREAM: &str = "this is `rdmakit pipe --listen`; tests need `rdmakit serve`";
+
 /// The limits on one client's runs.
 #[derive(Clone, Copy, Debug)]
 pub struct Caps {
@@ -255,6 +257,12 @@ impl ServerSession<'_> {
                 .adapters
                 .attach(&at)
                 .map(|adapter| Reply::Counters { counters: adapter.counters(self.disclosure) }),
+            Request::OpenGpu { .. } if self.policy.sink.is_some() => {
+                Err(Fault::Refused { why: ONLY_A_STREAM.into() })
+            }
+            Request::OpenGpu { at, choice } => {
+                self.adapters.open_gpu(&at, choice).map(|gpu| Reply::GpuOpen { gpu: Box::new(gpu) })
+            }
             Request::Probe { probes } => return self.probe(&probes),
             Request::Setup { at, params, plan, client, cm } => {
                 match self.set_up(&at, &params, &plan, &client, cm) {
@@ -349,7 +357,7 @@ impl ServerSession<'_> {
         } else if let Some(cm) = cm.filter(|cm| !self.disclosure.offers_cm_on(cm.server)) {
             return refuse(format!("{} is no address of the open server's RDMA ports", cm.server));
         } else if self.policy.sink.is_some() {
-            return refuse("this is `rdmakit pipe --listen`; tests need `rdmakit serve`".into());
+            return refuse(ONLY_A_STREAM.into());
         }
         let memory = bench::memory_needed(plan, Role::Server);
         self.reserved = Some((self.usage.reserve(self.policy.caps, memory, plan.qps)?, plan.qps));

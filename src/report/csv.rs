@@ -5,7 +5,7 @@ use super::tables::{self, json_name};
 use crate::model::FindingRecord;
 use crate::model::fleet::Pairs;
 use crate::model::run::{RailRun, ResultRecord, Run};
-use serde_json::{Value, json};
+use serde_json::Value;
 use std::fmt::Write;
 
 pub(super) fn table(run: &Run) -> String {
@@ -79,7 +79,7 @@ fn results(results: &[ResultRecord]) -> String {
         Value::Number(number) => number.to_string(),
         other => text(&other.to_string()),
     };
-    let rows = results.iter().map(|result| json!(result));
+    let rows = results.iter().map(tables::row);
     let rows = rows.map(|row| line(columns.iter().map(|name| cell(&row[name]))));
     rows.fold(line(columns.iter().map(|name| text(name))), |table, row| table + &row)
 }

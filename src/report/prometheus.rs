@@ -54,6 +54,7 @@ impl Metrics {
         for result in results.iter().filter(|result| result.partial != Some(true)) {
             let (op, size, direction) =
                 (json_name(&result.op), json_name(result.size), json_name(result.direction));
+            let memory = result.gpu_memory().unwrap_or_default();
             for (value, gauge, scale, statistic) in [
                 (result.gbps, BANDWIDTH, BYTES_PER_GIGABIT, ""),
                 (result.ceiling_gbps.flatten(), CEILING, BYTES_PER_GIGABIT, ""),
@@ -69,6 +70,7 @@ impl Metrics {
                         ("direction", &direction),
                         ("statistic", statistic),
                         ("software", &software),
+                        ("memory", &memory),
                     ];
                     *self.at(gauge, &[rail, &labels].concat()) = value * scale;
                 }

@@ -26,29 +26,67 @@ fn cell(result: &ResultRecord) -> String {
     if result.partial == Some(true) { text + " (part)" } else { text }
 }
 
+/// Each end's GPU, by its number and its distance.
+fn gpus(rail: &RailRun) -> String {
+    let gpus = rail.path.iter().flat_map(|path| [&path.local, &path.remote]).map(|end| {
+        let gpu = end.as_ref()?.gpu.as_ref()?;
+        Some(format!("{} {}", json_name(gpu.ordinal), json_name(&gpu.distance)).trim_end().to_owned())
+    });
+    let gpus: Vec<_> = gpus.collect();
+    let names = gpus.iter().map(|gpu| gpu.as_deref().unwrap_or("none"));
+    if gpus.iter().any(Option::is_some) { names.collect::<Vec<_>>().join(", ") } else { String::new() }
+}
+
+/// How the path's GPUs have their memory registered, if it has any.
+fn registrations(path: &PathRecord) -> Option<String> {
+    let gpus = [&path.local, &path.remote].into_iter().filter_map(|end| end.as_ref()?.gpu.as_ref());
+    let mut ways: Vec<_> = gpus.filter_map(|gpu| gpu.registration.as_deref()).collect();
+    ways.dedup();
+    (!ways.is_empty()).then(|| format!("GPU memory through {}", ways.join(" and ")))
+}
+
 fn port_name(end: &Option<EndRecord>) -> Option<String> {
     let end = end.as_ref()?;
     Some(rail_name(end.device.as_ref()?, end.port.unwrap_or(1)))
 }
 
+/// The heading of the column for one of a rail's results. Beside figures in GPU memory only the write in host
+/// memory has one, and a run with one of the rail's two GPUs has none.
+fn step_name(rail: &RailRun, result: &ResultRecord) -> Option<String> {
+    let path = rail.path.as_ref();
+    let [local, remote] =
+        [path.and_then(|path| path.local.as_ref()), path.and_then(|path| path.remote.as_ref())]
+            .map(|end| end.and_then(|end| end.gpu.as_ref()?.api.as_deref()).unwrap_or("host"));
+    let op = json_name(&result.op);
+    match result.gpu_memory() {
+        Some(memory) => (memory == format!("{local}-{remote}")).then(|| format!("GPU {op}")),
+        None => (op == "write" || [local, remote] == ["host"; 2]).then_some(op),
+    }
+}
+
 /// The heading, and then a row for each rail. A column that is empty in every row is left out.
 pub(super) fn rows(rails: &[RailRun]) -> Vec<Vec<String>> {
     let mut steps = Vec::new();
-    for op in rails.iter().flat_map(results).map(|result| &result.op) {
+    for op in
+        rails.iter().flat_map(|rail| results(rail).iter().filter_map(move |result| step_name(rail, result)))
+    {
         steps.extend((steps.len() < MOST_STEPS && !steps.contains(&op)).then_some(op));
     }
     let row = |rail: &RailRun| {
         let peer = rail.path.as_ref().and_then(|path| port_name(&path.remote));
-        let step = |op: &&Option<String>| results(rail).iter().find(|result| result.op == **op).map(cell);
+        let step = |op: &String| {
+            results(rail).iter().find(|result| step_name(rail, result).as_ref() == Some(op)).map(cell)
+        };
         let remarks = rail.finding.iter().cloned().chain(rail.alone.map(|_| "measured alone".into()));
         [json_name(&rail.name), json_name(rail.verdict).to_uppercase()]
             .into_iter()
             .chain([peer.filter(|peer| Some(peer) != rail.name.as_ref()).unwrap_or_default()])
+            .chain([gpus(rail)])
             .chain(steps.iter().map(|op| step(op).unwrap_or_else(|| "-".into())))
             .chain([remarks.collect::<Vec<_>>().join(", ")])
             .collect::<Vec<_>>()
     };
-    let heading = ["rail", "", "peer's port"].map(String::from).into_iter();
+    let heading = ["rail", "", "peer's port", "GPUs"].map(String::from).into_iter();
     let heading = heading.chain(steps.iter().map(json_name)).chain([String::new()]).collect();
     let mut rows: Vec<Vec<_>> = [heading].into_iter().chain(rails.iter().map(row)).collect();
     for column in (VERDICT + 1..rows[0].len()).rev() {
@@ -87,6 +125,7 @@ fn describe(path: &PathRecord) -> String {
         (path.rdma_cm == Some(true)).then(|| "through librdmacm".into()),
         path.traffic_class.filter(|&class| class != 0).map(|class| format!("traffic class {class}")),
         path.service_level.filter(|&level| level != 0).map(|level| format!("service level {level}")),
+        registrations(path),
     ];
     let caveat = "; a software device, so the figures describe CPUs and not an adapter";
     facts.into_iter().flatten().collect::<Vec<_>>().join(", ")

@@ -2,11 +2,13 @@
 
 use super::tables::json_name;
 use crate::diagnose::speed::JudgedMeasurement;
-use crate::model::run::{EndRecord, Fields, PathRecord, ResultRecord};
+use crate::model::gpu::{Gpu, MemoryName};
+use crate::model::run::{EndRecord, Fields, GpuRecord, MemoryRecord, PathRecord, ResultRecord};
+use crate::model::{Memory, MemoryKinds, Role};
 use crate::path::{End, Path};
 
 pub(super) fn path(path: &Path) -> PathRecord {
-    let end = |End { host, port, gid, .. }: &End| EndRecord {
+    let end = |End { host, port, gid, gpu, .. }: &End| EndRecord {
         host: Some(host.clone()),
         device: Some(port.device.clone()),
         port: Some(port.number),
@@ -14,6 +16,7 @@ pub(super) fn path(path: &Path) -> PathRecord {
         gid: Some(gid.gid),
         lid: Some(port.lid),
         netdev: Some(gid.netdev.clone()),
+        gpu: gpu.as_ref().map(gpu_record),
         unknown: Fields::new(),
     };
     PathRecord {
@@ -34,6 +37,26 @@ pub(super) fn path(path: &Path) -> PathRecord {
         remote: Some(end(&path.ends.remote)),
         ..PathRecord::default()
     }
+}
+
+fn gpu_record(Gpu { id, registration, placement, .. }: &Gpu) -> GpuRecord {
+    GpuRecord {
+        api: Some(json_name(id.api)),
+        ordinal: Some(id.ordinal),
+        bus_id: id.bus_id.map(Into::into),
+        model: id.model.clone(),
+        registration: Some(json_name(registration)),
+        distance: placement.distance.map(json_name),
+        unknown: Fields::new(),
+    }
+}
+
+fn memory(kinds: MemoryKinds) -> MemoryRecord {
+    let [local, remote] = [Role::Client, Role::Server].map(|role| match kinds.of(role) {
+        Memory::Gpu(gpu) => Some(json_name(gpu.api)),
+        _ => Some(json_name(MemoryName::Host)),
+    });
+    MemoryRecord { local, remote, unknown: Fields::new() }
 }
 
 /// `op` is the operation's name, or `ping`.
@@ -73,6 +96,7 @@ pub(super) fn result(op: impl ToString, judged: &JudgedMeasurement) -> ResultRec
         steady: Some(measurement.steady),
         partial: Some(measurement.partial),
         lost: plan.features.service.can_lose().then_some(measurement.lost),
+        memory: Some(memory(plan.features.memory)),
         ..figures
     }
 }

@@ -15,12 +15,20 @@ pub(super) const COLUMNS: &str = "op,size,messages,seconds,gbps,mpps,ceiling_gbp
 /// The known columns in their fixed order, and then those of a later release.
 pub(super) fn columns(results: &[ResultRecord]) -> Vec<&str> {
     let unknown: BTreeSet<_> = results.iter().flat_map(|result| result.unknown.keys()).collect();
-    COLUMNS.split(',').chain(unknown.into_iter().map(String::as_str)).collect()
+    let memory = results.iter().any(|result| result.gpu_memory().is_some()).then_some("memory");
+    COLUMNS.split(',').chain(memory).chain(unknown.into_iter().map(String::as_str)).collect()
+}
+
+/// A result's cells, by the names of their columns.
+pub(super) fn row(result: &ResultRecord) -> Value {
+    let mut row = json!(result);
+    row["memory"] = result.gpu_memory().unwrap_or("host-host".into()).into();
+    row
 }
 
 /// A heading and a row for each result, rounded for people, without the columns that are empty or all false.
 pub(super) fn results(results: &[ResultRecord]) -> Vec<Vec<String>> {
-    let rows: Vec<Value> = results.iter().map(|result| json!(result)).collect();
+    let rows: Vec<Value> = results.iter().map(row).collect();
     let mut columns = columns(results);
     columns.retain(|name| rows.iter().any(|row| !row[name].is_null() && row[name] != false));
     let cells = |row: &Value| columns.iter().map(|name| plain_text(&row[name])).collect();

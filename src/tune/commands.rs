@@ -2,6 +2,7 @@
 
 use crate::host::DeviceKind;
 use crate::model::Op;
+use crate::model::gpu::{GpuApi, GpuMemory, Registration};
 use crate::model::tuning::Point;
 use crate::path::Path;
 
@@ -46,5 +47,19 @@ pub fn perftest(op: Op, point: &Point, path: &Path) -> String {
     let uneven = point.post_list > 1 && !point.post_list.is_multiple_of(point.signal_every);
     let flags = shared_flags(point, if uneven { point.post_list } else { point.signal_every }, path.cm);
     let flags = if op.is_atomic() { flags.replace("-s 8 ", "") } else { flags };
-    format!("{program} -d {} -i {}{gid}{class} {flags} -D 5 --report_gbits", end.port.device, end.port.number)
+    let gpu = end.gpu.as_ref().map(|gpu| gpu_flags(gpu.memory())).unwrap_or_default();
+    format!(
+        "{program} -d {} -i {}{gid}{class}{gpu} {flags} -D 5 --report_gbits",
+        end.port.device, end.port.number
+    )
+}
+
+fn gpu_flags(GpuMemory { api, ordinal, registration }: GpuMemory) -> String {
+    let flag = if api == GpuApi::Cuda { "--use_cuda" } else { "--use_rocm" };
+    match registration {
+        Registration::PeerMemory => format!(" {flag}={ordinal}"),
+        Registration::DmaBuf => format!(" {flag}={ordinal} {flag}_dmabuf"),
+        Registration::DmaBufPcie => format!(" {flag}={ordinal} {flag}_dmabuf {flag}_pcie_mapping"),
+        Registration::DataDirect => format!(" {flag}={ordinal} {flag}_dmabuf --use_data_direct"),
+    }
 }

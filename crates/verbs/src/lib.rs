@@ -77,6 +77,8 @@ mod context;
 mod cq;
 mod debug;
 mod error;
+#[cfg(feature = "internal-unstable")]
+mod foreign;
 mod ids;
 mod memory;
 #[cfg(feature = "internal-channel")]
@@ -109,15 +111,15 @@ pub use request::{SendList, SendRequest};
 pub use soft::{ROCE_V2_PORT, SoftConfig};
 pub use srq::SharedReceiveQueue;
 
-#[cfg(feature = "internal-unstable")]
-#[doc(hidden)]
-pub use soft::internal_unstable_engine;
 #[cfg(feature = "internal-channel")]
 #[doc(hidden)]
 pub use {
     buffer::Buffer,
     message_qp::{Message, MessageQpConfig, MessageQueuePair},
 };
+#[cfg(feature = "internal-unstable")]
+#[doc(hidden)]
+pub use {foreign::ForeignMapping, soft::internal_unstable_engine};
 
 /// Checks at compile time that the public types keep these traits, which a private field could take away.
 const _: () = {

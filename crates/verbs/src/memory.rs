@@ -8,6 +8,7 @@ use crate::provider::{Provider, either};
 use crate::request::Sge;
 use crate::system::abi;
 use crate::{Error, ProtectionDomain, RemoteKey, Result, soft, system};
+use std::any::Any;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{BitOr, Range};
@@ -91,6 +92,8 @@ pub enum Backing {
 enum Storage {
     Host(Pages),
     Device(system::DeviceMemory),
+    /// Another driver's memory, which this owner keeps allocated.
+    Foreign(Arc<dyn Any + Send + Sync>),
 }
 
 /// Memory and its registration, shared by a [`MemoryRegion`] and the queues that have used it.
@@ -175,6 +178,23 @@ impl MemoryRegion {
         })))
     }
 
+    pub(crate) fn foreign(
+        pd: &ProtectionDomain,
+        mr: system::Mr,
+        owner: Arc<dyn Any + Send + Sync>,
+        (address, len): (u64, usize),
+    ) -> Self {
+        let (handle, storage) = (Provider::System(mr), ManuallyDrop::new(Storage::Foreign(owner)));
+        Self(Arc::new(Registration { handle, storage, address, len, pd: pd.clone() }))
+    }
+
+    /// The owner that was given to `register_foreign`, which alone can copy in and out.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
+    pub fn foreign_owner(&self) -> Option<&(dyn Any + Send + Sync)> {
+        if let Storage::Foreign(owner) = &*self.0.storage { Some(&**owner) } else { None }
+    }
+
     /// Has the adapter fault in the pages of an on-demand region now, and waits for that.
     #[cfg(feature = "internal-unstable")]
     #[doc(hidden)]
@@ -216,6 +236,7 @@ impl MemoryRegion {
             // SAFETY: in bounds. No reference to the bytes exists, since a `Buffer` never lends its region.
             Storage::Host(pages) => unsafe { pages.read(offset, out) },
             Storage::Device(memory) => memory.read(offset, out)?,
+            Storage::Foreign(_) => return Err(FOREIGN),
         }
         Ok(())
     }
@@ -228,6 +249,7 @@ impl MemoryRegion {
             // SAFETY: in bounds. No reference to the bytes exists, since a `Buffer` never lends its region.
             Storage::Host(pages) => unsafe { pages.write(offset, data) },
             Storage::Device(memory) => memory.write(offset, data)?,
+            Storage::Foreign(_) => return Err(FOREIGN),
         }
         Ok(())
     }
@@ -236,7 +258,7 @@ impl MemoryRegion {
     pub(crate) fn start(&self) -> NonNull<u8> {
         match &*self.0.storage {
             Storage::Host(pages) => pages.start(),
-            Storage::Device(_) => unreachable!("buffers are never on the device"),
+            _ => unreachable!("buffers are always in host memory"),
         }
     }
 
@@ -262,6 +284,7 @@ impl MemoryRegion {
 
 /// mlx5 uses the top bit of a 32-bit length to mark inline data.
 pub(crate) const LONGEST_SLICE: usize = (1 << 31) - 1;
+const FOREIGN: Error = Error::Invalid("only its own driver can copy this memory");
 const OUT_OF_BOUNDS: Error = Error::Invalid("the range lies outside the memory region");
 
 /// A part of a [`MemoryRegion`], named for a work request.
@@ -281,7 +304,7 @@ impl Slice<'_> {
     pub(crate) fn is_cpu_reachable(&self) -> bool {
         self.region.is_none_or(|region| match *region.storage {
             Storage::Host(_) => true,
-            Storage::Device(_) => false,
+            Storage::Device(_) | Storage::Foreign(_) => false,
         })
     }
 }

@@ -1,7 +1,13 @@
 //! Where one end's buffers come from. Each kind of memory is a [`MemorySource`], in a file of its own.
 
 mod device;
+mod gpu;
 mod host;
+mod scatter;
+
+pub use gpu::{KeepGpusOpen, OpenGpus};
+pub(super) use scatter::ScatterOff;
+pub use scatter::install_scatter_switch;
 
 use crate::model::{Fault, Memory};
 use rdmakit_verbs::{Access, Backing, MemoryRegion, ProtectionDomain};
@@ -18,6 +24,11 @@ pub(super) trait MemorySource: Send {
     fn read(&self, region: &MemoryRegion, offset: usize, out: &mut [u8]) -> Result<(), Fault> {
         Ok(region.read_at(offset, out)?)
     }
+
+    /// How long data may take to show in this memory after its completion, if it can come late at all.
+    fn late_data_wait(&self) -> Option<std::time::Duration> {
+        None
+    }
 }
 
 pub(super) fn source(kind: Memory) -> Box<dyn MemorySource> {
@@ -27,5 +38,6 @@ pub(super) fn source(kind: Memory) -> Box<dyn MemorySource> {
         Memory::OnDemand => Box::new(host::HostMemory(Backing::OnDemand)),
         Memory::ImplicitOnDemand => Box::new(host::HostMemory(Backing::ImplicitOnDemand)),
         Memory::Device => Box::new(device::DeviceMemory),
+        Memory::Gpu(memory) => Box::new(gpu::GpuSource(memory)),
     }
 }

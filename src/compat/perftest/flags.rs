@@ -48,6 +48,13 @@ pub(super) const TAKEN: &[Flag] = &[
     Flag("--disable_pcie_relaxed", "do not ask for relaxed ordering on PCIe"),
     Flag("--numa_node N", "run on this NUMA node (the device's)"),
     Flag("--disable_numa", "run on any NUMA node"),
+    Flag("--use_cuda N", "put the buffers on this NVIDIA GPU, as peer memory"),
+    Flag("--use_cuda_bus_id ID", "the same, by its PCI address"),
+    Flag("--use_cuda_dmabuf", "register them as a dma-buf"),
+    Flag("--use_cuda_pcie_mapping", "map that dma-buf through the GPU's PCIe window"),
+    Flag("--use_data_direct", "reach that dma-buf by the adapter's Data Direct function"),
+    Flag("--use_rocm N", "put the buffers on this AMD GPU, as peer memory"),
+    Flag("--use_rocm_dmabuf", "register them as a dma-buf"),
     Flag("--use_old_post_send", "post with ibv_post_send"),
     Flag("--no_enhanced_reorder", "accepted; rdmakit never asks for out-of-order placement"),
     Flag("--no_ddp", "the same, by its older name"),
@@ -108,18 +115,6 @@ pub(super) const REFUSED: &[Refusal] = &[
     Refusal(&["--dlid", "--force-link"], "leave it out, since the port and the peer say what they are"),
     Refusal(&["--wait_destroy"], "leave it out, and put `sleep` after the command"),
     Refusal(&["--dont_xchg_versions"], "leave it out on both sides"),
-    Refusal(
-        &[
-            "--use_cuda",
-            "--use_cuda_bus_id",
-            "--use_cuda_dmabuf",
-            "--use_cuda_pcie_mapping",
-            "--use_data_direct",
-            "--use_rocm",
-            "--use_rocm_dmabuf",
-        ],
-        "leave it out to test host memory",
-    ),
     Refusal(&["--cuda_mem_type", "--gpu_touch"], "--use_cuda alone tests the GPU's own memory"),
     Refusal(
         &[

@@ -3,6 +3,7 @@
 mod bandwidth;
 mod figures;
 mod flags;
+mod gpu;
 mod latency;
 mod negotiation;
 mod options;

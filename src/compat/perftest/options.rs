@@ -20,6 +20,7 @@ pub(super) struct Options {
     pub(super) path: PathOptions,
     pub(super) queues: Queues,
     pub(super) style: Style,
+    pub(super) gpu: Option<crate::model::gpu::GpuRequest>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -399,6 +400,7 @@ impl Options {
             path: PathOptions::read(args, &test)?,
             queues: Queues::read(args, &test)?,
             style: Style::read(args, &test)?,
+            gpu: super::gpu::read(args, &test)?,
             test,
         };
         let most = if options.test.service == Service::Ud { Mtu::B4096.bytes() } else { MAX_SIZE };
@@ -416,6 +418,7 @@ impl Options {
     /// The largest message to send inline, if the device agrees.
     pub(super) fn inline(&self) -> u32 {
         self.queues.inline.unwrap_or(match (self.test.mode, self.test.op, self.test.service) {
+            _ if self.gpu.is_some() => 0,
             (Mode::Latency, Op::Send, Service::Srd) => 32,
             (_, _, Service::Srd) => 0,
             (Mode::Latency, Op::Send, Service::Ud) => 188,

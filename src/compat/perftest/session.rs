@@ -4,7 +4,7 @@ use super::figures::Throughput;
 use super::negotiation;
 use super::options::{CmUse, Options, Placement};
 use super::wire::{Form, QpInfo, Version};
-use crate::bench::{Alignment, CompatRunner, ConnectionParams};
+use crate::bench::{Alignment, CompatRunner, ConnectionParams, OpenGpus};
 use crate::compat::cm::{CmConnector, CmSideChannel};
 use crate::compat::control::{Control, PeerActivity, check_interrupt};
 use crate::compat::failure::{Failure, FailureContext, Result, require};
@@ -13,7 +13,7 @@ use crate::compat::pingpong::LINGER;
 use crate::compat::print_note;
 use crate::compat::run_monitor::PeerWaiter;
 use crate::host::numa;
-use crate::model::{Fault, MAX_SIZE, Mode, Op, Plan, Role, Service};
+use crate::model::{Memory, MemoryKinds, Fault, MAX_SIZE, Mode, Op, Plan, Role, Service};
 use nix::unistd::{SysconfVar, sysconf};
 use rdmakit_verbs::{CmConnection, Mtu};
 use std::time::Duration;
@@ -158,6 +158,9 @@ impl<'a> PerftestSession<'a> {
         } else if reads > most_reads && test.service != Service::Srd {
             return lacks(format!("-o {reads} is more than the {most_reads} of {}", port.device));
         }
+        let mut gpus = OpenGpus::default();
+        let gpu =
+            options.gpu.map(|request| super::gpu::open(&mut gpus, &opened, request)).transpose()?.flatten();
         let agreed = preamble(&mut control, options, &opened)?;
         require(
             test.op != Op::WriteImm || agreed.peer >= Version(620),
@@ -165,7 +168,10 @@ impl<'a> PerftestSession<'a> {
         )?;
         let deepest = port.limits.queue_depth.min(port.limits.cq_entries / test.qps / 2).max(1);
         let sizes = test.sizes(largest_message(options, &opened, agreed.mtu)?)?;
-        let plans: Vec<_> = sizes.into_iter().map(|size| options.plan(size, deepest, reads)).collect();
+        let mut plans: Vec<_> = sizes.into_iter().map(|size| options.plan(size, deepest, reads)).collect();
+        if let Some(gpu) = gpu {
+            plans.iter_mut().for_each(|plan| plan.features.memory = MemoryKinds::both(Memory::Gpu(gpu)));
+        }
         plans.iter().try_for_each(Plan::check).map_err(Failure::Usage)?;
         let largest = &plans[plans.len() - 1];
         if let Some(why) = largest.beyond_iwarp().filter(|_| opened.path.is_iwarp()) {

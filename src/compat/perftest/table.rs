@@ -1,5 +1,6 @@
 //! Writes perftest's standard output and JSON file, in the form of the peer's release.
 
+use crate::model::gpu::GpuApi;
 use super::figures::{Latencies, Throughput, six_digits};
 use super::options::{CmUse, Listing, Only, Options};
 use super::port_counters::PortCounters;
@@ -8,7 +9,7 @@ use super::wire::{QpInfo, Version};
 use crate::compat::failure::{Failure, Result};
 use crate::compat::print_note;
 use crate::host::{clock, tree::Node};
-use crate::model::{Direction, Mode, Op, Role, Span};
+use crate::model::{Memory, Direction, Mode, Op, Role, Span};
 use crate::report::print;
 use rdmakit_verbs::{LinkLayer, Transport};
 use std::cell::Cell;
@@ -101,7 +102,11 @@ fn settings(options: &Options, session: &PerftestSession<'_>) -> (String, Vec<Me
         (if options.path.cm == CmUse::None { "Ethernet" } else { "rdma_cm" }, options.path.tos);
     field(true, " Data ex. method ", "Data_ex_method", &method, if tos.is_some() { " \t" } else { "\n" });
     field(tos.is_some(), "TOS    ", "TOS", &tos.unwrap_or(0), "\n");
-    members.insert(members.len() - 1 - usize::from(tos.is_some()), ("Use_ROCm_memory", quoted("OFF")));
+    let gpu = if let Memory::Gpu(gpu) = plan.features.memory.of(role) { Some(gpu) } else { None };
+    let cuda = gpu.filter(|gpu| gpu.api == GpuApi::Cuda).map(|gpu| ("cuda_device", gpu.ordinal.to_string()));
+    let rocm = ("Use_ROCm_memory", quoted(switch(gpu.is_some_and(|gpu| gpu.api == GpuApi::Rocm))));
+    let at = members.len() - 1 - usize::from(tos.is_some());
+    members.splice(at..at, cuda.into_iter().chain([rocm]));
     if options.path.cm == CmUse::Everything && role == Role::Server {
         text += &format!(
             "{RULE} Waiting for client rdma_cm QP to connect\n Please run the same command with the IB/RoCE \

@@ -5,11 +5,13 @@ use super::{Audit, list};
 use crate::diagnose::kinds::*;
 use crate::host::Function;
 use crate::model::Finding;
+use crate::model::gpu::Distance;
 
 /// The working adapters' PCI functions, or `None` if the rules about GPUs do not apply.
 fn adapters_beside_gpus<'a>(audit: &'a Audit) -> Option<Vec<&'a Function>> {
     let adapters: Vec<_> = audit.adapters().filter_map(|target| target.function()).collect();
-    (!audit.for_test && !adapters.is_empty() && !audit.snapshot.gpus.is_empty()).then_some(adapters)
+    let has_gpu_memory = audit.snapshot.gpus.iter().any(|gpu| !gpu.has_unified_memory());
+    (!audit.for_test && !adapters.is_empty() && has_gpu_memory).then_some(adapters)
 }
 
 pub(super) fn peer_memory(audit: &Audit) -> Option<Finding> {
@@ -57,11 +59,6 @@ fn outdated_peer_memory(audit: &Audit, driver_version: &str) -> Option<Finding> 
     ))
 }
 
-/// How many of `from`'s hops lie below the first bridge that it shares with `to`.
-fn hops_to_shared_bridge(from: &Function, to: &Function) -> Option<usize> {
-    from.hops.iter().position(|hop| to.hops.iter().any(|other| other.address == hop.address))
-}
-
 pub(super) fn redirection(audit: &Audit) -> Option<Finding> {
     // A virtual machine sees a made-up topology, and needs ACS. Data Direct needs ACS settings of its own.
     let needs_acs = audit.snapshot.system.virtual_machine || !audit.snapshot.data_direct.is_empty();
@@ -69,7 +66,7 @@ pub(super) fn redirection(audit: &Audit) -> Option<Finding> {
     let gpus = audit.snapshot.gpus.iter();
     let pairs =
         gpus.flat_map(|gpu| adapters.iter().flat_map(move |&adapter| [(gpu, adapter), (adapter, gpu)]));
-    let between = pairs.filter_map(|(from, to)| from.hops.get(..hops_to_shared_bridge(from, to)?)).flatten();
+    let between = pairs.filter_map(|(from, to)| from.hops.get(..from.hops_to_shared_bridge(to)?)).flatten();
     let bridges: std::collections::BTreeSet<_> =
         between.filter(|hop| hop.redirects == Some(true)).map(|hop| &hop.address).collect();
     let first = bridges.first()?;
@@ -99,8 +96,8 @@ pub(super) fn distance(audit: &Audit) -> Option<Finding> {
     adapters.extend(&audit.snapshot.data_direct);
     let placed = |function: &Function| function.hops.len() > 1;
     let apart = |gpu: &&Function| {
-        placed(gpu)
-            && adapters.iter().all(|adapter| placed(adapter) && hops_to_shared_bridge(gpu, adapter).is_none())
+        let is_far = |adapter| placed(adapter) && gpu.distance_to(adapter).is_some_and(Distance::is_far);
+        placed(gpu) && adapters.iter().copied().all(is_far)
     };
     let far: Vec<_> = audit.snapshot.gpus.iter().filter(apart).collect();
     let describe = |gpu: &&Function| {

@@ -70,10 +70,14 @@ kinds! {
     CPU_POWER_STATE = "cpu-power-state", Broken;
     /// The kernel keeps time by a source that is too slow or too coarse for timing round trips.
     SLOW_CLOCK = "slow-clock", Broken;
-    /// The GPU driver has no peer-memory module that fits it, so only programs that use dma-buf can work.
+    /// The GPU's driver is missing, does not start, or shows no GPU.
+    GPU_DRIVER_UNUSABLE = "gpu-driver-unusable", Untested;
+    /// No way of registering GPU memory works. `doctor` notes a missing or outdated peer-memory module.
     GPU_MEMORY_UNREGISTRABLE = "gpu-memory-unregistrable", Broken;
-    /// PCIe ACS redirects traffic between a GPU and an adapter under one switch.
+    /// Only small buffers of GPU memory register, since the GPU's PCIe window (BAR1) is small or full.
+    GPU_BAR_SMALL = "gpu-bar-small", Broken;
+    /// PCIe ACS or the IOMMU slows or stops traffic between a GPU and an adapter.
     ACS_IOMMU = "acs-iommu", Broken;
-    /// A GPU shares no PCIe switch with an active adapter.
+    /// A GPU shares no PCIe switch with the adapter in use, or with any that is active.
     GPU_NIC_DISTANCE = "gpu-nic-distance", Broken;
 }

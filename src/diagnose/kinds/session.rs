@@ -17,7 +17,7 @@ kinds! {
     PROCESS_LIMIT = "process-limit", Untested;
     /// The other end died or fell silent.
     PEER_LOST = "peer-lost", Untested;
-    /// The device or port that was named does not exist, but others do.
+    /// The device, port or GPU that was named does not exist, but others do.
     NO_SUCH_DEVICE = "no-such-device", Untested;
     /// The device that was named exists on one host, and goes by another name on the other.
     DEVICE_NAMES_DIFFER = "device-names-differ", Untested;
@@ -25,6 +25,12 @@ kinds! {
     UNSUPPORTED = "unsupported", Untested;
     /// `pipe` could not read its input, or its listener could not write its output.
     STREAM_FAILED = "stream-failed", Untested;
+    /// The GPU has too little free memory for the test.
+    GPU_MEMORY_FULL = "gpu-memory-full", Untested;
+    /// The GPU shares the host's memory and has no GPUDirect RDMA, so host memory was tested. It is no fault.
+    GPU_MEMORY_UNIFIED = "gpu-memory-unified", Untested;
+    /// The hosts have GPUs, and `check` tested only host memory.
+    GPU_MEMORY_UNTESTED = "gpu-memory-untested", Untested;
     /// The test was stopped early.
     INTERRUPTED = "interrupted", Untested;
     /// Another client of the server, or another program, loaded the same port meanwhile.

@@ -8,7 +8,9 @@ mod sysfs;
 mod verbs;
 
 pub use pci::any_sign_of_rdma;
-pub(super) use pci::{bare_adapters_and_gpus, data_direct_functions, errors_towards_cpu, is_virtual_machine};
+pub(super) use pci::{
+    bare_adapters_and_gpus, data_direct_functions, errors_towards_cpu, function, gpus, is_virtual_machine,
+};
 pub(super) use verbs::{ListError, add_opened};
 
 use super::tree::Node;

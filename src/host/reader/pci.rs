@@ -3,12 +3,23 @@
 use super::Depth;
 use crate::host::bounded::FEW;
 use crate::host::device::{Function, Hop, MELLANOX, PcieErrors};
+use crate::host::gpu::{AMD, NVIDIA};
 use crate::host::tree::Node;
 use crate::model::PcieLink;
 use crate::name::Name;
 
-const NVIDIA: u16 = 0x10de;
-const AMD: u16 = 0x1002;
+fn is_gpu(class: u32, vendor: Option<u16>) -> bool {
+    matches!((class, vendor), (0x0300 | 0x0302, Some(NVIDIA)) | (0x0380 | 0x1200, Some(AMD)))
+}
+
+/// The GPUs, read only as deeply as their distances need.
+pub(in crate::host) fn gpus(root: &Node) -> Vec<Function> {
+    let is_one = |node: &&Node| {
+        node.at("class").hex::<u32>().is_some_and(|class| is_gpu(class >> 8, node.at("vendor").hex()))
+    };
+    let nodes = root.at("sys/bus/pci/devices").children();
+    nodes.iter().filter(is_one).filter_map(|node| function(node, Depth::Quick)).take(FEW).collect()
+}
 
 /// Whether the host has an RDMA device or an adapter, even one that verbs cannot use.
 pub fn any_sign_of_rdma(root: &Node) -> bool {
@@ -25,7 +36,7 @@ pub(in crate::host) fn bare_adapters_and_gpus(root: &Node) -> (Vec<Function>, Ve
             continue;
         }
         match (class, node.at("vendor").hex()) {
-            (0x0300 | 0x0302, Some(NVIDIA)) | (0x0380 | 0x1200, Some(AMD)) if gpus.len() < FEW => {
+            (_, vendor) if is_gpu(class, vendor) && gpus.len() < FEW => {
                 gpus.extend(function(&node, Depth::FullWithBridges));
             }
             (_, vendor)
@@ -73,7 +84,7 @@ fn is_address(name: &str) -> bool {
 }
 
 /// The function that a sysfs link such as a device's `device` leads to.
-pub(super) fn function(sysfs_link: &Node, depth: Depth) -> Option<Function> {
+pub(in crate::host) fn function(sysfs_link: &Node, depth: Depth) -> Option<Function> {
     // A subfunction lies below its PCI function. A copied tree may have a plain directory for the link.
     let above = sysfs_link.ancestry();
     let node = above.iter().take(2).find(|node| is_address(node.name())).or(above.first())?;
@@ -86,6 +97,7 @@ pub(super) fn function(sysfs_link: &Node, depth: Depth) -> Option<Function> {
     let card = parent.as_ref().unwrap_or(node).ancestry();
     let hop = |(level, hop): (usize, &Node)| Hop {
         address: Name::new(hop.name()),
+        id: (level > 0).then(|| hop.at("vendor").hex().zip(hop.at("device").hex())).flatten(),
         link: link(hop, "current"),
         best_link: link(hop, "max"),
         errors: (depth != Depth::Quick)

@@ -10,6 +10,7 @@ use crate::diagnose;
 use crate::host::DeviceKind;
 use crate::host::snapshot::Snapshot;
 use crate::interrupt;
+use crate::model::gpu::GpuChoice;
 use crate::model::{Finding, Mode, Pair};
 use crate::name::Name;
 use crate::path::HostView;
@@ -64,10 +65,12 @@ impl<'a> Hosts<'a> {
     }
 
     /// How many of `rails` can be measured at once. A software device takes what the CPUs give, so several at
-    /// once would each show only a share.
+    /// once would each show only a share. So would rails that all use one GPU.
     pub fn most_at_once(&mut self, rails: &[Rail]) -> usize {
         let mut ports = rails.iter().filter_map(Rail::ends);
-        if ports.any(|ends| ends.any(|port| port.kind != DeviceKind::Adapter)) {
+        let share_gpu =
+            self.spec.gpus.any(|choice| matches!(choice, GpuChoice::Ordinal(_) | GpuChoice::BusId(_)));
+        if share_gpu || ports.any(|ends| ends.any(|port| port.kind != DeviceKind::Adapter)) {
             return 1;
         }
         let wanted = rails.iter().filter_map(Rail::ends).count();

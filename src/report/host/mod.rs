@@ -1,5 +1,6 @@
 //! Adds a host to the report, for `doctor` and `devices`.
 
+mod gpus;
 mod record;
 pub(super) mod table;
 
@@ -22,7 +23,12 @@ impl Report {
         self.run.host = Some(HostRecord::new(snapshot));
         if !snapshot.devices.is_empty() {
             self.show(|| {
-                table::sections([table::ports(snapshot), table::gids(snapshot), table::pkeys(snapshot)])
+                table::sections([
+                    table::ports(snapshot),
+                    table::gids(snapshot),
+                    table::pkeys(snapshot),
+                    gpus::table(snapshot),
+                ])
             });
         }
     }

@@ -41,6 +41,7 @@ impl HostRecord {
             kernel: snapshot.system.kernel.clone(),
             vendor_stack: super::table::vendor_stack(snapshot),
             devices: snapshot.devices.iter().map(all).collect(),
+            gpus: super::gpus::records(snapshot),
             unread: snapshot.unread.clone(),
         }
     }

@@ -9,7 +9,8 @@ pub mod tuning;
 use super::escape;
 use super::tables::json_name;
 use crate::diagnose::speed::JudgedMeasurement;
-use crate::model::{Direction, Finding, FindingRecord, Mode, Outcome, Severity, Verdict};
+use crate::model::gpu::Gpu;
+use crate::model::{Direction, Finding, FindingRecord, Host, Mode, Outcome, Plan, Role, Severity, Verdict};
 use crate::path::Path;
 use crate::units::{bytes, figure};
 use anstyle::{AnsiColor, Style};
@@ -38,7 +39,31 @@ pub(super) fn path(path: &Path) -> String {
     } else {
         ""
     };
-    format!("{BOLD}path{BOLD:#}    {path}\n        {}{caveat}\n", facts.join(", "))
+    let memory = path.ends.each().into_iter().filter(|_| path.ends.any(|end| end.gpu.is_some()));
+    let memory = memory.map(|(host, end)| {
+        let (label, memory) =
+            (if host == Host::Local { "memory" } else { "" }, end.gpu.as_ref().map(Gpu::describe));
+        format!(
+            "{BOLD}{label:<8}{BOLD:#}{}: {}\n",
+            end.host,
+            escape(memory.as_deref().unwrap_or("host memory"))
+        )
+    });
+    format!(
+        "{BOLD}path{BOLD:#}    {path}\n        {}{caveat}\n{}",
+        facts.join(", "),
+        memory.collect::<String>()
+    )
+}
+
+/// Which ends of a run had their buffers in GPU memory, if any did.
+fn gpu_memory(plan: &Plan) -> Option<&'static str> {
+    match [Role::Client, Role::Server].map(|role| plan.features.memory.of(role).is_gpu()) {
+        [true, true] => Some("GPU memory at both ends"),
+        [true, false] => Some("GPU memory here"),
+        [false, true] => Some("GPU memory at the peer"),
+        [false, false] => None,
+    }
 }
 
 /// A share as a percentage, rounded down so that a figure just under a threshold never reads as on it.
@@ -73,6 +98,7 @@ pub(super) fn step(name: &str, judged: &JudgedMeasurement) -> String {
     if plan.qps > 1 {
         text += &format!(", on {} queue pairs", plan.qps);
     }
+    text.extend(gpu_memory(plan).map(|memory| format!("; {memory}")));
     let grade = match judged.slowness() {
         _ if measurement.partial => (DOUBTFUL, "part"),
         None if judged.disproves_ceiling() => (DOUBTFUL, "?"),

@@ -85,7 +85,17 @@ functions! {
         fn ibv_query_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
         fn ibv_set_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
         fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+        fn ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
         fn _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
+    }
+}
+
+functions! {
+    Mlx5Library from "libmlx5.so.1", failing as Error::Load;
+    required {}
+    optional {
+        fn mlx5dv_get_data_direct_sysfs_path(*mut ibv_context, *mut std::ffi::c_char, usize) -> c_int;
+        fn mlx5dv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int, c_int) -> *mut ibv_mr;
     }
 }
 

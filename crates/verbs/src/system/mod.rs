@@ -13,6 +13,7 @@ mod context;
 mod cq;
 mod device;
 mod device_memory;
+mod dma_buf;
 mod ece;
 mod efa;
 mod library;
