@@ -1,12 +1,12 @@
 //! Opens the device, port and GID that a path starts from, and checks the port's health during a run.
 
-use crate::model::gpu::{Gpu, GpuChoice};
 use super::memory::OpenGpus;
 use crate::host::counters::{Sample, SampledPort, Sampler};
 use crate::host::inventory::SOFT;
 use crate::host::priorities::Priorities;
 use crate::host::tree::Node;
 use crate::host::{self, DeviceKind, Disclosure, net, process};
+use crate::model::gpu::{Gpu, GpuChoice};
 use crate::model::{Fault, Host, Op, Plan, Service};
 use crate::name::Name;
 use crate::path::Path;

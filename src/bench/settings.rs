@@ -1,7 +1,7 @@
 //! `Settings`: what the user asked of a measurement. What was left open is fitted to the devices in a plan.
 
 use crate::host::Limits;
-use crate::model::{MemoryKinds, Direction, Fault, Features, Inline, Limit, Mode, Op, Plan, Service};
+use crate::model::{Direction, Fault, Features, Inline, Limit, MemoryKinds, Mode, Op, Plan, Service};
 use crate::units;
 
 const USUAL_DEPTH: u32 = 128;

@@ -9,8 +9,8 @@ use clap::Args;
 #[derive(Args)]
 #[command(next_help_heading = "Memory")]
 pub struct GpuOptions {
-    /// Put the buffers in this GPU's memory, at both ends: its number, its bus id, `nearest` to the adapter, or
-    /// `none` [default: host memory]
+    /// Put the buffers in this GPU's memory, at both ends: its number, its bus id, `nearest` to the adapter,
+    /// or `none` [default: host memory]
     #[arg(long, value_name = "GPU")]
     gpu: Option<GpuChoice>,
     /// The same for the other end alone [default: as --gpu]

@@ -17,6 +17,7 @@ use std::time::Instant;
 
 /// Carry standard input to a listener's standard output over RDMA, unencrypted
 #[derive(Args)]
+#[command(mut_arg("gpu", |arg| arg.hide(true)), mut_arg("remote_gpu", |arg| arg.hide(true)))]
 #[command(after_help = "\
 Examples:
   rdmakit pipe --listen --key-file rdmakit.key > image.raw
@@ -45,6 +46,8 @@ impl Pipe {
             ));
         } else if self.test.rdma_cm {
             return Err(Usage("pipe's channel does not connect through librdmacm, so it takes no -R".into()));
+        } else if self.test.gpu.is_given() {
+            return Err(Usage("pipe's stream is read and written by the CPU, so it takes no --gpu".into()));
         } else if self.listen {
             return self.listen();
         }

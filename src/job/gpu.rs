@@ -77,13 +77,12 @@ impl Job {
     }
 
     /// Moves a run's buffers to the path's GPUs.
-    pub(super) fn on_gpus(&self, settings: Settings) -> Settings {
-        let memory = self.memory_on_gpus(settings.features.memory);
-        settings.in_memory(memory)
+    pub(super) fn on_gpus(&self, settings: &Settings) -> Settings {
+        settings.clone().in_memory(self.memory_on_gpus(settings.features.memory))
     }
 
-    /// Compares the GPU of `host` with the figures that were taken `on_host` memory. A slow figure counts only
-    /// if it is slow again, beside a fresh one of host memory.
+    /// Compares the GPU of `host` with the figures that were taken `on_host` memory. A slow figure counts
+    /// only if it is slow again, beside a fresh one of host memory.
     pub fn compare_gpu(
         &mut self,
         host: Host,

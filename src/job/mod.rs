@@ -88,7 +88,9 @@ impl Job {
         let enough = self.path.rate_gbps().map_or(u32::MAX, |gbps| ((gbps * 3e6 / 8.0) as u32).max(8 << 20));
         let features = Features { cm: self.path.cm, ..settings.features };
         let settings = Settings { in_flight: settings.in_flight.min(enough), features, ..settings.clone() };
-        let plan = self.on_gpus(settings).plan(self.path.limits(), self.path.is_software())
+        let plan = self
+            .on_gpus(&settings)
+            .plan(self.path.limits(), self.path.is_software())
             .map_err(|fault| RunError::Fault(Host::Local, fault));
         if let Some(missing) = plan.as_ref().ok().and_then(|plan| self.session.missing_capability(plan)) {
             return Err(vec![diagnose::connect::outdated(&self.path.ends.remote.host, &missing)]);

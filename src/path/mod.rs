@@ -13,11 +13,11 @@ pub use ceiling::{Ceiling, raise_disproved_rates};
 pub use choose::{Candidates, HostView, NoPath, PortFilter, candidates, candidates_through_cm};
 pub use routes::Routes;
 
-use crate::model::gpu::Gpu;
 use crate::host::inventory::UsablePort;
 use crate::host::priorities::Priorities;
 use crate::host::{DeviceKind, GidSlot, Limits};
-use crate::model::{PcieCause, PcieLink, Finding, Host, Pair, Side, Subject};
+use crate::model::gpu::Gpu;
+use crate::model::{Finding, Host, Pair, PcieCause, PcieLink, Side, Subject};
 use crate::name::Name;
 use rdmakit_verbs::{GidType, LinkLayer, Mtu, Transport};
 use std::fmt;

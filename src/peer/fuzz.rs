@@ -10,6 +10,7 @@ use super::server::{self, Caps, ControlAddresses, Policy};
 use crate::bench::Settings;
 use crate::fuzz::{Edit, assert_safe_fixes, edits, spoil, text_of};
 use crate::job::{Job, JobSpec};
+use crate::model::gpu::GpuChoice;
 use crate::model::{
     Direction, Features, Inline, IpAndPort, Limit, Memory, MemoryKinds, Mode, Op, Pair, Plan, Target,
 };
@@ -176,7 +177,13 @@ fn a_server_without_a_capability_is_not_sent_a_plan_that_needs_it() {
             }
         }
     });
-    let mut job = Job::start(&spec(PeerSpec::Relayed(near))).unwrap();
+    let gpus = Pair { local: GpuChoice::None, remote: GpuChoice::Nearest };
+    let mut job = Job::start(&JobSpec { gpus, ..spec(PeerSpec::Relayed(near)) }).unwrap();
+    let refusal = job.open_gpus().unwrap_err().remove(0);
+    assert!(
+        refusal.kind.id == "unsupported" && refusal.summary.contains("lacks `gpu-memory`"),
+        "{refusal:?}"
+    );
     let mut settings = Settings::new(Mode::Bandwidth, Op::Write, 4096, Limit::count(4));
     job.measure(&settings, &AtomicU64::new(0)).unwrap();
     settings.features.memory = MemoryKinds::new(Memory::Pinned, Memory::HugePages);

@@ -7,6 +7,7 @@ mod connectx;
 mod efa;
 mod explain;
 mod fuzz;
+mod gpu;
 mod harness;
 mod inputs;
 mod installing;

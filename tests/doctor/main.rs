@@ -5,6 +5,7 @@ mod chain;
 mod devices;
 mod files;
 mod fuzz;
+mod gpus;
 mod limits;
 mod lossless;
 mod rates;

@@ -68,6 +68,7 @@ pub(crate) struct Settings {
     pub(crate) corrupt: Option<u64>,
     /// Takes the place of `delivers` for a request whose buffer has no relaxed ordering.
     pub(crate) strict_delivers: Option<f64>,
+    pub(crate) gpu: crate::nic::GpuSettings,
     pub(crate) model: Model,
     pub(crate) rails: Rails,
 }
@@ -106,6 +107,7 @@ impl FromStr for Settings {
             efa_operations: EfaOperations::Writes,
             corrupt: None,
             strict_delivers: None,
+            gpu: Default::default(),
             model: Model::default(),
             rails: Rails::default(),
         };
@@ -153,6 +155,12 @@ impl Settings {
             ("pkeys", _) if value.split(',').count() <= profile.pkey_slots.into() => {
                 let parse = |pkey: &str| u16::from_str_radix(pkey.trim_start_matches("0x"), 16).ok();
                 self.pkeys = value.split(',').map(parse).collect::<Option<_>>()?;
+            }
+            _ if ["gpu-", "dma-buf", "data-direct", "peer-memory"]
+                .iter()
+                .any(|start| key.starts_with(start)) =>
+            {
+                self.gpu.set(key, value)?;
             }
             ("roce", "v1") => self.only_gid_type = Some(GidType::RoceV1),
             ("roce", "v2") => self.only_gid_type = Some(GidType::RoceV2),

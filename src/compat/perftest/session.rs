@@ -13,7 +13,7 @@ use crate::compat::pingpong::LINGER;
 use crate::compat::print_note;
 use crate::compat::run_monitor::PeerWaiter;
 use crate::host::numa;
-use crate::model::{Memory, MemoryKinds, Fault, MAX_SIZE, Mode, Op, Plan, Role, Service};
+use crate::model::{Fault, MAX_SIZE, Memory, MemoryKinds, Mode, Op, Plan, Role, Service};
 use nix::unistd::{SysconfVar, sysconf};
 use rdmakit_verbs::{CmConnection, Mtu};
 use std::time::Duration;

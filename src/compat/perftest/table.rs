@@ -1,6 +1,5 @@
 //! Writes perftest's standard output and JSON file, in the form of the peer's release.
 
-use crate::model::gpu::GpuApi;
 use super::figures::{Latencies, Throughput, six_digits};
 use super::options::{CmUse, Listing, Only, Options};
 use super::port_counters::PortCounters;
@@ -9,7 +8,8 @@ use super::wire::{QpInfo, Version};
 use crate::compat::failure::{Failure, Result};
 use crate::compat::print_note;
 use crate::host::{clock, tree::Node};
-use crate::model::{Memory, Direction, Mode, Op, Role, Span};
+use crate::model::gpu::GpuApi;
+use crate::model::{Direction, Memory, Mode, Op, Role, Span};
 use crate::report::print;
 use rdmakit_verbs::{LinkLayer, Transport};
 use std::cell::Cell;

@@ -9,8 +9,8 @@ use crate::path::{Ceiling, End, Path};
 use crate::units::{bytes, figure};
 use rdmakit_verbs::Status;
 
-pub(super) const RDMA_TOPO: &str = "run `rdma_topo check`; `rdma_topo write-grub-acs` and a reboot set ACS as Data \
-                                    Direct needs it, which interrupts all work on the host";
+pub(super) const RDMA_TOPO: &str = "run `rdma_topo check`; `rdma_topo write-grub-acs` and a reboot set ACS \
+                                    as Data Direct needs it, which interrupts all work on the host";
 /// A window of this size or less is too small for a job's buffers.
 const SMALL_BAR: u64 = 512 << 20;
 /// A figure that is within these shares of a PCIe link's rate is held back by that link.
@@ -78,8 +78,8 @@ pub(super) fn choose_nearer(host: Host, placement: &Placement) -> String {
     ];
     let options: Vec<_> = options.into_iter().flatten().collect();
     if options.is_empty() {
-        "have programs send from host memory, or move the adapter under the GPU's PCIe switch, which interrupts \
-         all work on the host"
+        "have programs send from host memory, or move the adapter under the GPU's PCIe switch, which \
+         interrupts all work on the host"
             .into()
     } else {
         options.join(", or ")
@@ -104,8 +104,8 @@ fn isolation_fix(end: &End, placement: &Placement) -> String {
     let fix = if placement.data_direct_host {
         RDMA_TOPO.into()
     } else if placement.virtual_machine {
-        "a virtual machine needs ACS, so have the host's administrator enable ATS on the adapter (ATS_ENABLED in \
-         mlxconfig), which takes a reboot of the host"
+        "a virtual machine needs ACS, so have the host's administrator enable ATS on the adapter \
+         (ATS_ENABLED in mlxconfig), which takes a reboot of the host"
             .into()
     } else if commands.is_empty() && placement.iommu_translates {
         format!("{pass_through}; as root, `rdmakit doctor` also shows whether ACS redirects")
@@ -113,8 +113,8 @@ fn isolation_fix(end: &End, placement: &Placement) -> String {
         "as root, `rdmakit doctor` shows whether ACS redirects; look for IOMMU faults in `dmesg` too".into()
     } else {
         format!(
-            "{}`{commands}`, which lasts until a reboot, weakens the isolation between devices and can interrupt \
-             running jobs; to last, turn ACS off in the BIOS",
+            "{}`{commands}`, which lasts until a reboot, weakens the isolation between devices and can \
+             interrupt running jobs; to last, turn ACS off in the BIOS",
             if placement.iommu_translates { format!("{pass_through}; then ") } else { String::new() }
         )
     };
@@ -160,7 +160,8 @@ fn gpu_link(end: &End, placement: &Placement, link: &PcieLink, cause: PcieCause)
         PcieCause::Design => "none needed; this GPU can do no better",
         PcieCause::Slot => "move the GPU to a faster or wider slot, which interrupts all work on the host",
         _ => {
-            "reseat the GPU and its riser, or correct the slot's BIOS setting; either interrupts all work on the host"
+            "reseat the GPU and its riser, or correct the slot's BIOS setting; either interrupts all work on \
+             the host"
         }
     };
     Cause {

@@ -1,4 +1,5 @@
-//! The findings about GPU memory: why it cannot be used, and why it fails or is slow where host memory is not.
+//! The findings about GPU memory: why it cannot be used, and why it fails or is slow where host memory is
+//! not.
 
 mod cause;
 mod setup;

@@ -42,8 +42,8 @@ pub fn fault(end: &End, host: Host, fault: &GpuFault) -> Finding {
     let hidden = |by: &Option<String>| by.as_ref().map(|variable| format!("the process has {variable}"));
     match fault {
         GpuFault::NoLibrary { errors } => unusable().all_evidence(errors.iter().cloned()).fix(format!(
-            "on {name}: install the GPU's driver, or put its library on LD_LIBRARY_PATH; in a container, pass the \
-             GPUs in, as with `docker run --gpus all`. If {name} has no GPU, give {}",
+            "on {name}: install the GPU's driver, or put its library on LD_LIBRARY_PATH; in a container, \
+             pass the GPUs in, as with `docker run --gpus all`. If {name} has no GPU, give {}",
             without_gpu(host)
         )),
         GpuFault::Driver { code: codes::OUT_OF_MEMORY, .. } => GPU_MEMORY_FULL
@@ -54,7 +54,9 @@ pub fn fault(end: &End, host: Host, fault: &GpuFault) -> Finding {
             let nodes = if *api == GpuApi::Cuda { "/dev/nvidiactl" } else { "/dev/kfd" };
             let missing = (!has_nodes && *code == codes::NO_DEVICE).then(|| format!("{nodes} is missing"));
             let fix = driver_fix(*api, *code, hidden_by.is_some());
-            unusable().all_evidence(hidden(hidden_by).into_iter().chain(missing)).fix(format!("on {name}: {fix}"))
+            unusable()
+                .all_evidence(hidden(hidden_by).into_iter().chain(missing))
+                .fix(format!("on {name}: {fix}"))
         }
         GpuFault::Silent { .. } | GpuFault::Unknown => {
             unusable().fix(format!("on {name}: read the GPU driver's messages in `dmesg`"))
@@ -77,19 +79,27 @@ pub fn fault(end: &End, host: Host, fault: &GpuFault) -> Finding {
             .fix(format!("use host memory, as programs must on this GPU: {}", without_gpu(host))),
         GpuFault::Unregistrable(evidence) => unregistrable(end, host, evidence),
         GpuFault::BarFull { wanted, largest, refusal, bar_bytes } => GPU_BAR_SMALL
-            .error(host, format!("{name} can register only a little GPU memory, and the test needs {}", bytes(*wanted)))
+            .error(
+                host,
+                format!(
+                    "{name} can register only a little GPU memory, and the test needs {}",
+                    bytes(*wanted)
+                ),
+            )
             .all_evidence(each_refusal(std::slice::from_ref(refusal)))
-            .evidence(largest.map_or("one page registered before the run, and no more does".into(), |largest| {
-                format!("a buffer of {} registers", bytes(largest))
-            }))
+            .evidence(
+                largest.map_or("one page registered before the run, and no more does".into(), |largest| {
+                    format!("a buffer of {} registers", bytes(largest))
+                }),
+            )
             .all_evidence(bar_bytes.map(|size| format!("the GPU's PCIe window (BAR1) is {}", bytes(size))))
             .fix(format!("use a smaller -s or fewer queue pairs; {LARGER_BAR}")),
     }
 }
 
-pub(super) const LARGER_BAR: &str = "`nvidia-smi -q -d MEMORY` shows how much of BAR1 other programs hold. For a \
-                                     larger one, turn on Resizable BAR and Above 4G Decoding in the BIOS, which \
-                                     takes a reboot";
+pub(super) const LARGER_BAR: &str = "`nvidia-smi -q -d MEMORY` shows how much of BAR1 other programs hold. \
+                                     For a larger one, turn on Resizable BAR and Above 4G Decoding in the \
+                                     BIOS, which takes a reboot";
 
 fn driver_fix(api: GpuApi, code: i32, is_hidden: bool) -> &'static str {
     match (api, code) {
@@ -97,7 +107,8 @@ fn driver_fix(api: GpuApi, code: i32, is_hidden: bool) -> &'static str {
             "unset that variable or have it name a GPU; under Slurm, ask for GPUs, as with --gpus-per-node"
         }
         (GpuApi::Cuda, codes::NO_DEVICE) => {
-            "see that `nvidia-smi` lists the GPUs; in a container, pass them in, as with `docker run --gpus all`"
+            "see that `nvidia-smi` lists the GPUs; in a container, pass them in, as with `docker run --gpus \
+             all`"
         }
         (GpuApi::Rocm, codes::NO_DEVICE) => {
             "see that `rocm-smi` lists the GPUs, and that this user may open /dev/kfd and /dev/dri; in a \
@@ -139,10 +150,16 @@ fn unregistrable(end: &End, host: Host, evidence: &Unregistrable) -> Finding {
         let distance = placement.distance.map(|distance| format!("it is {distance}, {}", distance.meaning()));
         let rejected = "the GPU's driver rejects the way between the two";
         return match placement.distance.filter(|distance| !distance.is_far()) {
-            None => finding(&GPU_NIC_DISTANCE).evidence(rejected).all_evidence(distance).fix(choose_nearer(host, placement)),
-            Some(_) => finding(&GPU_MEMORY_UNREGISTRABLE).evidence(rejected).all_evidence(distance).fix(format!(
-                "on {name}: `dmesg` has the reason after `dma-buf attach failed`; as root, `rdmakit doctor` looks at ACS"
-            )),
+            None => finding(&GPU_NIC_DISTANCE)
+                .evidence(rejected)
+                .all_evidence(distance)
+                .fix(choose_nearer(host, placement)),
+            Some(_) => {
+                finding(&GPU_MEMORY_UNREGISTRABLE).evidence(rejected).all_evidence(distance).fix(format!(
+                    "on {name}: `dmesg` has the reason after `dma-buf attach failed`; as root, `rdmakit \
+                     doctor` looks at ACS"
+                ))
+            }
         };
     }
     let fix = match working {
@@ -191,13 +208,15 @@ fn repair(refusal: &Refusal, evidence: &Unregistrable) -> Option<&'static str> {
             "for dma-buf, see whether other programs fill the GPU's PCIe window (BAR1)"
         }
         (_, GpuApi::Rocm, _) => {
-            "for dma-buf, use a recent ROCm, and a kernel with CONFIG_DMABUF_MOVE_NOTIFY and CONFIG_PCI_P2PDMA"
+            "for dma-buf, use a recent ROCm, and a kernel with CONFIG_DMABUF_MOVE_NOTIFY and \
+             CONFIG_PCI_P2PDMA"
         }
         (Registration::DmaBufPcie, _, None) => {
             "for the PCIe mapping, use CUDA 12.8 or later, on a GPU that has it"
         }
         (_, _, None) => {
-            "for dma-buf, install NVIDIA's open GPU kernel modules (515 or later), which interrupts work on the GPUs"
+            "for dma-buf, install NVIDIA's open GPU kernel modules (515 or later), which interrupts work on \
+             the GPUs"
         }
         _ => "for dma-buf, read the drivers' messages in `dmesg`",
     })

@@ -3,7 +3,7 @@
 //!
 //! The simulator is only as fast as this machine, so no test here judges a speed.
 
-mod simulator;
+pub mod simulator;
 
 use crate::harness::*;
 use rdmakit_test_adapter::free_port;

@@ -1,6 +1,8 @@
 // A preloaded library that plays the kernel's uverbs interface and a ConnectX under the real mlx5 provider.
 // simulator.rs builds it, and gives each process its SIM_ variables and its sysfs tree. Two variables are for use by hand:
 // SIM_DEAD_RAIL names a device that passes nothing, and SIM_NO_DATA=1 moves no bytes after a queue pair's first 64 requests.
+// For GPU memory: SIM_PEER_MEMORY=1 plays a peer-memory module, SIM_GPU_UNREADABLE=1 fails the adapter's reads of such
+// memory, and SIM_MOST_PINNED is the largest region that may be pinned.
 // All processes share one table of queues and regions; an adapter thread in each runs that process's send queues.
 #define _GNU_SOURCE
 #include <errno.h>
@@ -31,7 +33,7 @@
 enum { SLOTS = 2048, MAX_FD = 4096, RAILS = 8, FIRST_QPN = 0x100, READS = 16, GRH = 40, WAIT = -1, NOT_ARMED = -1 };
 
 // Each of these starts with its owner's process id, which is 0 in a free slot.
-struct mr { pid_t pid; uint32_t key, access; uint64_t start, length, iova; int dmabuf; };
+struct mr { pid_t pid; uint32_t key, access; uint64_t start, length, iova; int dmabuf, peer_memory, unreadable; };
 struct cq { pid_t pid; int channel; uint32_t size, produced, last_solicited; uint64_t buf, db, user; uint32_t raised; };
 struct qp {
 	pid_t pid;
@@ -67,6 +69,8 @@ static int through_key(pid_t pid, uint32_t key, uint64_t iova, void *bytes, size
 	if (!length)
 		return 1;
 	if (mr->pid != pid || mr->key != key || (mr->access & needs) != needs || offset > mr->length || length > mr->length - offset)
+		return 0;
+	if (mr->unreadable && !store)
 		return 0;
 	if (mr->dmabuf < 0)
 		return dma(pid, mr->start + offset, bytes, length, store);
@@ -104,6 +108,7 @@ static void fail(struct qp *qp, int sending, uint16_t counter, int syndrome)
 {
 	struct mlx5_cqe64 cqe = { 0 };
 	((struct mlx5_err_cqe *)&cqe)->syndrome = syndrome;
+	((struct mlx5_err_cqe *)&cqe)->vendor_err_synd = syndrome == MLX5_CQE_SYNDROME_LOCAL_PROT_ERR ? 0x51 : 0;
 	complete(qp, sending ? qp->send_cq : qp->recv_cq, &cqe, sending ? MLX5_CQE_REQ_ERR : MLX5_CQE_RESP_ERR, 0, counter, 1);
 	qp->state = IBV_QPS_ERR;
 }
@@ -406,13 +411,22 @@ static int command(int rail, const struct ib_uverbs_cmd_hdr *header)
 		return IN(query_port).port_num == 1 ? 0 : EINVAL;
 	case IB_USER_VERBS_CMD_REG_MR: {
 		struct ib_uverbs_reg_mr *asked = &IN(reg_mr);
-		if (!dma(self, asked->start, payload, 1, 0)) // as for GPU memory with no peer-memory module
+		void *start = (void *)asked->start;
+		int on_gpu = !dma(self, asked->start, payload, 1, 0);
+		if (getenv("SIM_MOST_PINNED") && asked->length > setting("SIM_MOST_PINNED", 0))
+			return ENOMEM;
+		// An old size of 0 makes a second mapping of the stand-in GPU's pages.
+		if (on_gpu && (!setting("SIM_PEER_MEMORY", 0) ||
+			       mprotect(start = mremap(start, 0, asked->length, MREMAP_MAYMOVE), asked->length, PROT_READ | PROT_WRITE)))
 			return EFAULT;
-		struct mr *mr = register_memory(asked->start, asked->length, asked->hca_va, asked->access_flags, -1);
+		struct mr *mr = register_memory((uint64_t)start, asked->length, asked->hca_va, asked->access_flags, -1);
+		mr->peer_memory = on_gpu;
 		OUT(reg_mr) = (struct ib_uverbs_reg_mr_resp){ mr - fabric->mr, mr->key, mr->key };
 		return 0;
 	}
 	case IB_USER_VERBS_CMD_DEREG_MR:
+		if (fabric->mr[IN(dereg_mr).mr_handle].peer_memory)
+			munmap((void *)fabric->mr[IN(dereg_mr).mr_handle].start, fabric->mr[IN(dereg_mr).mr_handle].length);
 		if (fabric->mr[IN(dereg_mr).mr_handle].dmabuf >= 0)
 			close(fabric->mr[IN(dereg_mr).mr_handle].dmabuf);
 		return fabric->mr[IN(dereg_mr).mr_handle].pid = 0;
@@ -457,6 +471,7 @@ static int method(struct ib_uverbs_ioctl_hdr *header)
 	if (fd < 0)
 		return EBADF;
 	struct mr *mr = register_memory(GIVEN(OFFSET), GIVEN(LENGTH), GIVEN(IOVA), GIVEN(ACCESS_FLAGS), fd);
+	mr->unreadable = setting("SIM_GPU_UNREADABLE", 0);
 	*(uint32_t *)GIVEN(RESP_LKEY) = *(uint32_t *)GIVEN(RESP_RKEY) = mr->key;
 	for (struct ib_uverbs_attr *a = header->attrs; a < header->attrs + header->num_attrs; a++) {
 		if (a->attr_id == UVERBS_ATTR_REG_DMABUF_MR_HANDLE)

@@ -35,6 +35,9 @@ pub unsafe extern "C" fn ibv_reg_mr_iova2(
     access: u32,
 ) -> *mut ibv_mr {
     let memory = ptr::slice_from_raw_parts_mut(start.cast(), len);
+    if crate::nic::is_gpu_memory(start) {
+        return object(|nic| nic.register_peer_memory(pd.into(), memory, address, access));
+    }
     // SAFETY: a program keeps its memory for as long as it is registered.
     object(|nic| unsafe { nic.register(pd.into(), memory, address, access) })
 }

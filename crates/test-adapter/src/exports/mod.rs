@@ -8,6 +8,7 @@
 
 mod completions;
 mod device;
+mod dma_buf;
 mod efa;
 mod memory;
 mod queue_pairs;

@@ -18,7 +18,7 @@ macro_rules! refusing {
 
 refusing! {
     *mut c_void = std::ptr::null_mut() => [
-        ibv_create_ah_from_wc ibv_create_srq ibv_reg_dmabuf_mr
+        ibv_create_ah_from_wc ibv_create_srq
         mlx5dv_create_mkey mlx5dv_create_qp mlx5dv_dek_create mlx5dv_open_device mlx5dv_qp_ex_from_ibv_qp_ex
         rdma_create_event_channel rdma_event_str
     ]

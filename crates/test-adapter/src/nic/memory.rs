@@ -21,7 +21,9 @@ pub(super) struct Region {
     _raw: Owned<ibv_mr>,
     pub(super) context: Handle,
     domain: Handle,
-    key: u32,
+    pub(super) key: u32,
+    /// The adapter's mapping of the memory, if it is a GPU's.
+    pub(super) gpu: Option<super::gpu::View>,
     relaxed: bool,
     device_memory: Option<Handle>,
 }
@@ -90,9 +92,10 @@ impl Nic {
             lkey: key ^ LOCAL_KEY,
             rkey: key,
         });
-        Ok(self
-            .regions
-            .insert(raw.get(), Region { _raw: raw, context, domain, key, relaxed, device_memory: None }))
+        Ok(self.regions.insert(
+            raw.get(),
+            Region { _raw: raw, context, domain, key, gpu: None, relaxed, device_memory: None },
+        ))
     }
 
     /// How many times longer than usual the link takes over a request whose buffer has the engine's `key`.

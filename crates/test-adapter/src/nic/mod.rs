@@ -8,6 +8,7 @@ mod cq;
 mod device;
 mod driver;
 mod events;
+mod gpu;
 mod lock;
 mod memory;
 mod post;
@@ -18,6 +19,7 @@ mod table;
 mod traffic;
 
 pub(crate) use cq::Entry;
+pub(crate) use gpu::{GpuSettings, is_gpu_memory};
 pub(crate) use lock::Locked;
 pub(crate) use post::{Payload, Request};
 pub(crate) use srd::Destination;

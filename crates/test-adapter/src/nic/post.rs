@@ -61,7 +61,7 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    fn fetches(&self) -> bool {
+    pub(super) fn fetches(&self) -> bool {
         self.opcode >= IBV_WR_RDMA_READ
     }
 
@@ -88,8 +88,10 @@ impl Request {
 
     /// The request in the engine's form, and its completion's opcode.
     fn translate(&self) -> (SendRequest<'static>, u32) {
-        let (none, remote) =
-            (Slice::EMPTY, RemoteAddress { address: self.address, key: RemoteKey(self.key) });
+        let (none, remote) = (
+            Slice::EMPTY,
+            RemoteAddress { address: self.address, key: RemoteKey(self.key & !super::gpu::GPU_KEY) },
+        );
         let (mut request, opcode) = match self.opcode {
             IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => (SendRequest::send(none), IBV_WC_SEND),
             IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => {
@@ -159,7 +161,10 @@ impl Nic {
             Payload::Inline(bytes) => ((0, 0, 0), Some(&bytes[..])),
             Payload::Missing => return Err(Errno::EINVAL),
         };
-        let slowdown = self.ordering_slowdown(buffer.2);
+        if request.fetches() {
+            self.scatter_to_cqe(buffer);
+        }
+        let slowdown = self.ordering_slowdown(buffer.2) * self.gpu_slowdown(request, buffer.2);
         let qp = self.qps.get(handle)?;
         qp.endpoint.post_send(&mut self.core, &translated, buffer, inline).or(Err(Errno::EINVAL))?;
         let queues = &mut qp.queues;
@@ -186,6 +191,9 @@ impl Nic {
     }
 
     pub(crate) fn post_recv(&mut self, handle: Handle, id: u64, entries: &[ibv_sge]) -> Verb {
+        entries
+            .iter()
+            .for_each(|entry| self.scatter_to_cqe((entry.addr, entry.length, entry.lkey ^ LOCAL_KEY)));
         let qp = self.qps.get(handle)?;
         let (state, depth) = (qp.queues.attr.qp_state, qp.cap.max_recv_wr);
         Rule::Start.require(state != IBV_QPS_RESET, "a receive was posted before INIT")?;

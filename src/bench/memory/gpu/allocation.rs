@@ -21,7 +21,8 @@ pub(super) struct Allocation {
 }
 
 impl Allocation {
-    /// Allocates `len` zeroed bytes and registers them. The inner error says why `registration` does not work.
+    /// Allocates `len` zeroed bytes and registers them. The inner error says why `registration` does not
+    /// work.
     pub(super) fn registered(
         context: &Arc<dyn Context>,
         pd: &ProtectionDomain,

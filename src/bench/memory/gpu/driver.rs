@@ -64,7 +64,9 @@ macro_rules! functions {
                 $((stringify!($optional), &[$(stringify!($o_argument)),*], stringify!($o_result)),)*
             ];
 
-            fn resolve(library: &'static libloading::Library) -> std::result::Result<Self, libloading::Error> {
+            fn resolve(
+                library: &'static libloading::Library,
+            ) -> std::result::Result<Self, libloading::Error> {
                 // SAFETY: the signatures are those of the maker's header, and the library is never unloaded.
                 unsafe {
                     Ok(Self {

@@ -1,5 +1,6 @@
-//! Has a C compiler compare the functions, types and constants that rdmakit declares for CUDA and HIP with the
-//! makers' own headers. Those may not be committed, so `.ci/gpu-headers` fetches them and runs these tests.
+//! Has a C compiler compare the functions, types and constants that rdmakit declares for CUDA and HIP with
+//! the makers' own headers. Those may not be committed, so `.ci/gpu-headers` fetches them and runs these
+//! tests.
 
 use super::{cuda, hip};
 use std::fmt::Write;
@@ -26,7 +27,12 @@ fn compare(head: &str, functions: &[Signature], sizes: &[(&str, usize)], constan
     let folder =
         std::env::var("RDMAKIT_GPU_HEADERS").expect("RDMAKIT_GPU_HEADERS names the headers' folders");
     let mut source = head.to_owned();
-    let mut assert = |holds: String| writeln!(source, "_Static_assert({holds}, \"{holds}\");").unwrap();
+    let mut assert = |holds: String| {
+        // HIP has had its own export only since release 7.
+        let guard =
+            if holds.contains("hipMem") && holds.contains("Range") { "HIP_VERSION_MAJOR >= 7" } else { "1" };
+        writeln!(source, "#if {guard}\n_Static_assert({holds}, \"{holds}\");\n#endif").unwrap();
+    };
     for (name, arguments, result) in functions {
         let arguments: Vec<_> = arguments.iter().map(|argument| in_c(argument)).collect();
         let arguments = if arguments.is_empty() { "void".into() } else { arguments.join(", ") };
