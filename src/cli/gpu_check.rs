@@ -7,7 +7,7 @@ use crate::diagnose::speed::{self, JudgedMeasurement};
 use crate::diagnose::{self, gpu};
 use crate::interrupt;
 use crate::job::{BandwidthTest, Findings, Job};
-use crate::model::{Finding, Host, Mode, Op, Plan, Severity};
+use crate::model::{Finding, Mode, Op, Plan, Severity};
 use crate::report::Report;
 
 pub(super) struct GpuCheck<'a> {
@@ -35,10 +35,9 @@ impl GpuCheck<'_> {
         // A write takes data out of this host's memory and into the peer's, and a read the other way.
         let (one_sided, two_sided): (Vec<_>, Vec<_>) =
             bandwidth.iter().partition(|judged| judged.measurement.plan.op != Op::Send);
-        let hosts = [Host::Local, Host::Remote].into_iter().filter(|&host| job.path.ends[host].gpu.is_some());
-        let hosts: Vec<_> = hosts.collect();
+        let has_one_gpu = job.path.ends.any(|end| end.gpu.is_none());
         let (mut results, mut causes, mut failed) = (Vec::new(), Findings::new(), false);
-        for &host in &hosts {
+        for host in job.path.gpu_hosts() {
             match job.compare_gpu(host, &one_sided, &repeat) {
                 Ok((comparisons, cause)) => {
                     let step = |judged: JudgedMeasurement| {
@@ -61,8 +60,9 @@ impl GpuCheck<'_> {
                 }
             }
         }
-        let rest = if hosts.len() == 1 { two_sided } else { bandwidth.iter().collect() };
-        results.retain(|_| hosts.len() == 1);
+        // With one GPU, its comparisons are already the figures for writes and reads.
+        let rest = if has_one_gpu { two_sided } else { bandwidth.iter().collect() };
+        results.retain(|_| has_one_gpu);
         let mut together = || {
             ping::step(job, report, &ping::default_settings(), self.max_latency_us)?;
             rest.iter().try_for_each(|JudgedMeasurement { measurement, .. }| {

@@ -123,8 +123,7 @@ fn both_ways(job: &mut Job, load: Load, outcome: &mut PairOutcome, explain: bool
 
 /// The findings about each GPU that is slower than host memory, if any of the `results` is slow.
 fn slow_gpus(job: &mut Job, load: Load, results: &[JudgedMeasurement]) -> Result<Findings, Findings> {
-    let hosts = job.path.ends.each().into_iter().filter(|(_, end)| end.gpu.is_some());
-    let hosts: Vec<_> = hosts.map(|(host, _)| host).collect();
+    let hosts = job.path.gpu_hosts();
     let mut findings = Findings::new();
     let slow = results.iter().filter(|judged| judged.slowness().is_some() && !hosts.is_empty());
     let repeat = |job: &mut Job, plan: &Plan| {

@@ -233,7 +233,7 @@ pub struct Placement {
     /// The ACS settings of a bridge between the two could not be read, which takes root.
     pub acs_unread: bool,
     pub iommu_translates: bool,
-    /// The IOMMU groups of the GPU and of the adapter.
+    /// The IOMMU groups of the GPU and of the adapter's Data Direct function.
     pub iommu_groups: Option<[u32; 2]>,
     /// The size of the PCIe window onto the GPU's memory, which NVIDIA calls BAR1.
     pub bar_bytes: Option<u64>,

@@ -147,6 +147,16 @@ impl Path {
         (local.0, local.1) == (remote.0, remote.1) && (local.0 != 0 || local == remote)
     }
 
+    /// The hosts whose ends have a GPU. One that both ends use through one port counts once.
+    pub fn gpu_hosts(&self) -> Vec<Host> {
+        let ids = self.ends.map(|end| Some(&end.gpu.as_ref()?.id));
+        let is_repeat = |host| host == Host::Remote && self.is_one_port() && ids.local == ids.remote;
+        [Host::Local, Host::Remote]
+            .into_iter()
+            .filter(|&host| ids[host].is_some() && !is_repeat(host))
+            .collect()
+    }
+
     /// The slower port's rate, with all the members of a bond.
     pub fn rate_gbps(&self) -> Option<f64> {
         Some(self.ends.local.port.full_gbps()?.min(self.ends.remote.port.full_gbps()?))

@@ -234,7 +234,8 @@ pub fn failure(end: &End, host: Host, gpu: &Gpu, plan: &Plan, fault: &Fault) -> 
 pub fn hindrances(path: &Path, size: u32) -> Vec<Finding> {
     let link_gbps = Ceiling::of(path, size).map(|ceiling| ceiling.link_gbps);
     let mut findings = Vec::new();
-    for (host, end) in path.ends.each() {
+    for host in path.gpu_hosts() {
+        let end = &path.ends[host];
         let Some(Gpu { id, placement, .. }) = &end.gpu else { continue };
         let symptom = format!("{id} of {} may be held back", end.host);
         let mut add = |severity, cause: Cause| {

@@ -225,7 +225,8 @@ fn repair(refusal: &Refusal, evidence: &Unregistrable) -> Option<&'static str> {
 /// What is worth saying about the path's GPUs before anything has been measured.
 pub fn remarks(path: &Path) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for (host, end) in path.ends.each() {
+    for host in path.gpu_hosts() {
+        let end = &path.ends[host];
         let (Some(gpu), name, port) = (&end.gpu, &end.host, &end.port) else { continue };
         if gpu.refusals.iter().any(|refusal| refusal.registration == Registration::DataDirect) {
             let summary = format!(

@@ -221,7 +221,7 @@ fn mesh_uses_each_hosts_gpu_and_names_the_host_whose_gpu_fails() {
     });
     let [coordinator, ..] = ranks.map(Running::wait);
     let report = coordinator.reports(3, Some("gpu-driver-unusable"));
-    let memory = report["hosts"].as_array().unwrap().iter().map(|host| &host["ports"]["mlx5_0"]["memory"]);
+    let memory = report["hosts"].as_array().unwrap().iter().map(|host| &host["ports"]["mlx5_0/1"]["memory"]);
     assert_eq!(json!(memory.collect::<Vec<_>>()), json!(["cuda", "cuda", "host", null]), "{report:#}");
     let culprit = &report["culprits"][0];
     assert!(

@@ -116,14 +116,22 @@ fn transfers_that_fail_only_from_one_gpu_are_traced_to_its_acs_or_its_distance()
         return;
     };
     sysfs.adapter("mlx5_0", 0).adapter("mlx5_9", 1);
-    let bw = |gpu: u8| {
-        let mut server = cuda.under(fabric.on(2, 1, "serve"));
-        server.env("SIM_GPU_UNREADABLE", "1");
-        let client = fabric.on(1, 1, &format!("bw --reverse -n 9 --gpu {gpu} --json"));
-        against(sysfs.around(server), cuda.under(client))
+    let unreadable = |words: &str| {
+        let mut command = cuda.under(fabric.on(2, 1, words));
+        command.env("SIM_GPU_UNREADABLE", "1");
+        sysfs.around(command)
     };
+    let both_gpus = |op: &str| {
+        against(
+            unreadable("serve"),
+            cuda.under(fabric.on(1, 1, &format!("bw --op {op} -n 9 --gpu 0 --json"))),
+        )
+    };
+    // A process in a user namespace cannot reach another's memory, so for its own writes it runs both ends.
+    let bw = |gpu: u8| run(&mut unreadable(&format!("bw --reverse -n 9 --remote-gpu {gpu} --json")));
+    both_gpus("write").reports(0, None);
     says(
-        &bw(0).reports(1, Some("gpu-nic-distance")),
+        &both_gpus("read").reports(1, Some("gpu-nic-distance")),
         "remote",
         &["SYS", "--remote-device mlx5_9", GPUS[1]],
         &["setpci"],

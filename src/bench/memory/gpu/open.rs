@@ -114,6 +114,7 @@ fn open(adapter: &Adapter, request: GpuRequest) -> Result<(Gpu, Arc<dyn Context>
         (_, _) => {
             let mut placement = own.placement(id.bus_id);
             placement.data_direct_host |= direct.is_some();
+            placement.iommu_groups = direct.as_ref().and_then(|direct| direct.iommu_groups);
             placement
         }
     };
