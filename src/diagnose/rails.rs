@@ -10,7 +10,10 @@ use crate::path::{HostView, Path};
 use crate::units::counted;
 
 /// What rails can do to each other by sharing a host's memory, cores and limits.
-static CROWDING: [&Kind; 12] = [
+static CROWDING: [&Kind; 15] = [
+    &ACS_IOMMU,
+    &GPU_BAR_SMALL,
+    &GPU_NIC_DISTANCE,
     &BANDWIDTH_LOW,
     &BELOW_MIN_GBPS,
     &BOND_NOT_FILLED,

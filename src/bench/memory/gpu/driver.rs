@@ -59,7 +59,7 @@ macro_rules! functions {
 
         impl $name {
             #[cfg(test)]
-            pub(super) const SIGNATURES: &[super::headers::Signature] = &[
+            pub(super) const SIGNATURES: &[super::tests::Signature] = &[
                 $((stringify!($required), &[$(stringify!($r_argument)),*], stringify!($r_result)),)*
                 $((stringify!($optional), &[$(stringify!($o_argument)),*], stringify!($o_result)),)*
             ];

@@ -5,10 +5,10 @@
 mod allocation;
 mod cuda;
 mod driver;
-#[cfg(test)]
-mod headers;
 mod hip;
 mod open;
+#[cfg(test)]
+mod tests;
 
 pub use open::{KeepGpusOpen, OpenGpus};
 
