@@ -4,12 +4,13 @@ use super::Usage;
 use super::options::LocalPort;
 use super::output_options::OutputOptions;
 use crate::diagnose::audit::audit_pick;
+use crate::diagnose::expectation::{Expectation, Figures};
 use crate::host::inventory::SOFT;
 use crate::host::snapshot::Snapshot;
 use crate::host::tree::Node;
 use crate::model::Finding;
 use clap::Args;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 /// Audit this host, from the PCI bus to the GID table; it needs no root and changes nothing
@@ -19,10 +20,16 @@ Examples:
   rdmakit doctor                        the first gap, or what limits speed
   rdmakit doctor -d mlx5_0 -x 2         is this the right GID index?
   rdmakit doctor --record node1.json    to send to somebody
-  rdmakit doctor --replay node1.json    the same findings, on their machine")]
+  rdmakit doctor --replay node1.json    the same findings, on their machine
+  rdmakit doctor --expect ports=8,rate=400,mtu=4096,pfc=3 --brief    a node check
+  rdmakit doctor --expect good.json     no less than the host recorded there")]
 pub struct Doctor {
     #[command(flatten)]
     source: HostSource,
+    /// Fail on less than this: a good host's snapshot, or any of ports=N, rate=GBPS, mtu=BYTES, pfc=PRIORITY
+    /// and firmware=VERSION
+    #[arg(long, value_name = "FIGURES|SNAPSHOT")]
+    expect: Option<PathBuf>,
     /// Also save what was read
     #[arg(long, value_name = "FILE")]
     record: Option<PathBuf>,
@@ -54,17 +61,32 @@ impl HostSource {
             return Snapshot::load(file)
                 .map_err(|error| Usage(format!("cannot replay {}: {error}", file.display())));
         }
-        let Some(directory) = &self.sysroot else { return Ok(Snapshot::take()) };
-        let root = Node::root(directory);
-        // A mistyped path must not be diagnosed as a host with no device.
-        if !root.at("sys").exists() || root.at("sys").path().read_dir().is_err() {
-            return Err(Usage(format!(
-                "{} holds no readable directory sys, so it is not a recorded tree",
-                directory.display()
-            )));
-        }
-        Ok(Snapshot::of_tree(&root))
+        Ok(Snapshot::of_tree(&tree(self.sysroot.as_deref())?))
     }
+}
+
+/// The tree that `--sysroot` names, or else this machine's.
+pub(super) fn tree(sysroot: Option<&Path>) -> Result<Node, Usage> {
+    let Some(directory) = sysroot else { return Ok(Node::this_machine()) };
+    let root = Node::root(directory);
+    // A mistyped path must not be diagnosed as a host with no device.
+    if !root.at("sys").exists() || root.at("sys").path().read_dir().is_err() {
+        return Err(Usage(format!(
+            "{} holds no readable directory sys, so it is not a recorded tree",
+            directory.display()
+        )));
+    }
+    Ok(root)
+}
+
+fn expectation(argument: &Path) -> Result<Expectation, Usage> {
+    let text = argument.to_string_lossy();
+    let read = if !argument.exists() && !text.contains('/') && !text.ends_with(".json") {
+        text.parse::<Figures>().map(Expectation::Figures)
+    } else {
+        Snapshot::load(argument).map_err(|error| error.to_string()).and_then(Expectation::like)
+    };
+    read.map_err(|why| Usage(format!("cannot use --expect {text}: {why}")))
 }
 
 impl Doctor {
@@ -79,6 +101,8 @@ impl Doctor {
         let tree: Vec<_> = tree.collect();
         let mut inputs: Vec<_> = tree.iter().map(|folder| ("part of --sysroot", &**folder)).collect();
         inputs.extend(self.source.replay.as_deref().map(|file| ("--replay", file)));
+        inputs.extend(self.expect.as_deref().filter(|file| file.exists()).map(|file| ("--expect", file)));
+        let expected = self.expect.as_deref().map(expectation).transpose()?;
         let record = self.record.as_deref().map(|file| ("--record", file));
         let mut report = self.output.report("doctor", &inputs, record)?;
         let snapshot = self.source.snapshot()?;
@@ -90,6 +114,7 @@ impl Doctor {
         }
         report.host(&snapshot);
         report.add(findings);
+        report.add(expected.iter().flat_map(|expected| expected.compare(&snapshot, &pick)));
         Ok(report.finish())
     }
 }

@@ -1,9 +1,10 @@
 //! The options that say where a report goes: `--json`, `--html`, `--csv` and `--prometheus`.
 
 use super::Usage;
+use crate::diagnose::kinds;
 use crate::host::output::{self, FileArgument, STDOUT};
-use crate::model::Target;
-use crate::report::{Files, Report, Style};
+use crate::model::{Kind, Outcome, Target};
+use crate::report::{Files, Ignored, Report, Style};
 use clap::Args;
 use std::path::{Path, PathBuf};
 
@@ -20,7 +21,36 @@ pub struct OutputOptions {
     #[arg(long)]
     strict: bool,
     #[command(flatten)]
+    ignore: IgnoreOption,
+    /// Print one line of at most 80 bytes: PASS, or the verdict with the first finding's id and subject
+    #[arg(long, conflicts_with = "json")]
+    brief: bool,
+    #[command(flatten)]
     pub files: FileOptions,
+}
+
+#[derive(Args)]
+pub struct IgnoreOption {
+    /// Show the findings with these ids, but let them decide nothing
+    #[arg(long, value_name = "ID[,ID...]", value_parser = finding_ids, help_heading = "Report")]
+    ignore: Vec<std::vec::Vec<&'static Kind>>,
+}
+
+impl IgnoreOption {
+    pub fn kinds(&self) -> Ignored {
+        Ignored(self.ignore.concat())
+    }
+}
+
+fn finding_ids(text: &str) -> Result<Vec<&'static Kind>, String> {
+    let kind = |id: &str| match kinds::by_id(&id.to_ascii_lowercase().replace('_', "-")) {
+        Some(kind) if kind.outcome == Outcome::Usage || *kind == kinds::TEST_INCOMPLETE => {
+            Err(format!("{} cannot be ignored", kind.id))
+        }
+        Some(kind) => Ok(kind),
+        None => Err(format!("no finding has the id `{}`; ids are like port-down", id.escape_debug())),
+    };
+    text.split(|c: char| c == ',' || c.is_whitespace()).filter(|id| !id.is_empty()).map(kind).collect()
 }
 
 impl OutputOptions {
@@ -32,9 +62,12 @@ impl OutputOptions {
         inputs: &[FileArgument],
         other_output: Option<FileArgument>,
     ) -> Result<Report, Usage> {
-        let json = self.json.then_some(("--json", Path::new(STDOUT)));
-        let files = self.files.check(inputs, json.into_iter().chain(other_output).collect())?;
-        Ok(Report::new(command, Style { json: self.json, strict: self.strict }).with_files(files))
+        let on_stdout =
+            [("--json", self.json), ("--brief", self.brief)].into_iter().filter(|(_, given)| *given);
+        let on_stdout = on_stdout.map(|(option, _)| (option, Path::new(STDOUT)));
+        let files = self.files.check(inputs, on_stdout.chain(other_output).collect())?;
+        let report = Report::new(command, Style { json: self.json, strict: self.strict });
+        Ok(report.with_files(files).ignoring(self.ignore.kinds()).in_brief(self.brief))
     }
 }
 

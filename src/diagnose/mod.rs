@@ -9,6 +9,7 @@ pub mod cm;
 pub mod connect;
 pub mod dead_path;
 pub mod efa;
+pub mod expectation;
 pub mod gpu;
 pub mod kinds;
 pub mod lossless;

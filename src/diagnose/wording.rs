@@ -77,6 +77,16 @@ pub fn port_down(
         })
 }
 
+/// A mask of priorities with PFC, as in `PFC on priority 3`.
+pub fn pfc(mask: u8) -> String {
+    let on: Vec<_> = (0..8).filter(|priority| mask >> priority & 1 == 1).map(|n| n.to_string()).collect();
+    match on.len() {
+        0 => "no PFC".into(),
+        1 => format!("PFC on priority {}", on[0]),
+        _ => format!("PFC on priorities {}", on.join(", ")),
+    }
+}
+
 /// An Ethernet MTU with room for RoCE's headers around `mtu`.
 pub fn interface_mtu(mtu: Mtu) -> u32 {
     (mtu.bytes() + 104).max(1500)

@@ -21,6 +21,7 @@ mod netlink;
 pub mod numa;
 pub mod output;
 mod port;
+pub mod port_users;
 pub mod priorities;
 pub mod process;
 mod reader;

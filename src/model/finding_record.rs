@@ -20,6 +20,9 @@ pub struct FindingRecord {
     /// An error that kept RDMA from being tested, and does not show that it is broken.
     #[serde(default)]
     pub untested: bool,
+    /// `--ignore` named the id, so the finding had no part in the verdict.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ignored: bool,
 }
 
 impl From<Finding> for FindingRecord {
@@ -34,6 +37,7 @@ impl From<Finding> for FindingRecord {
             evidence,
             fix,
             untested: severity == Severity::Error && kind.outcome != Outcome::Broken,
+            ignored: false,
         }
     }
 }

@@ -25,6 +25,7 @@ mod tables;
 mod terminal;
 #[cfg(test)]
 mod tests;
+mod verdict;
 
 pub use files::Files;
 pub use log::Log;
@@ -34,6 +35,7 @@ pub use status_line::StatusLine;
 pub use stdio::{escape, print, print_error};
 #[cfg(test)]
 pub use tests::check_formats;
+pub use verdict::Ignored;
 
 use crate::diagnose::speed::JudgedMeasurement;
 use crate::model::fleet::Fleet;
@@ -63,12 +65,27 @@ pub struct Report {
     has_shown_anything: bool,
     /// True for the report of one of several rails, which only records.
     quiet: bool,
+    ignored: Ignored,
+    /// One line stands for the whole report.
+    brief: bool,
+    has_failed_step: bool,
 }
 
 impl Report {
     pub fn new(command: &str, style: Style) -> Self {
         let (run, files) = (Run::new(command), Files::default());
-        Self { style, files, run, findings: Vec::new(), ends: None, has_shown_anything: false, quiet: false }
+        Self {
+            style,
+            files,
+            run,
+            findings: Vec::new(),
+            ends: None,
+            has_shown_anything: false,
+            ignored: Ignored::default(),
+            brief: false,
+            quiet: false,
+            has_failed_step: false,
+        }
     }
 
     pub fn with_files(self, files: Files) -> Self {
@@ -77,7 +94,7 @@ impl Report {
 
     /// Prints text for people, unless a document has standard output.
     fn show(&mut self, text: impl FnOnce() -> String) {
-        if !self.quiet && !self.style.json && !self.files.stdout_is_taken {
+        if !self.quiet && !self.brief && !self.style.json && !self.files.stdout_is_taken {
             self.has_shown_anything = true;
             print(&text());
         }
@@ -111,6 +128,7 @@ impl Report {
             }
             Err(findings) => self.show(|| terminal::failed_step(name, findings.first())),
         }
+        self.has_failed_step |= outcome.is_err();
         outcome.map_err(|findings| self.add(findings)).ok()
     }
 
@@ -161,18 +179,22 @@ impl Report {
     }
 
     /// Gives the verdict and writes the files.
-    pub fn finish(self) -> ExitCode {
-        let Self { style, files, mut run, mut findings, has_shown_anything, .. } = self;
-        let (verdict, outcome) = judge(&mut findings, style);
+    pub fn finish(mut self) -> ExitCode {
+        self.findings.extend(self.incomplete_test());
+        let Self { style, files, mut run, mut findings, has_shown_anything, ignored, brief, .. } = self;
+        let (verdict, outcome) = judge(&mut findings, style, &ignored);
         let is_bad_usage = findings.iter().any(Finding::is_bad_usage);
         run.verdict = verdict;
-        run.findings = findings.into_iter().map(Into::into).collect();
-        // An audit has no time, since replaying a snapshot must give the same document every time.
-        let now = UNIX_EPOCH.elapsed().ok().filter(|_| run.host.is_none());
+        run.findings = findings.into_iter().map(|finding| ignored.record(finding)).collect();
+        // An audit has no time, since replaying a snapshot must give the same document every time. Metrics
+        // need one, or a file that nothing renews would stay green.
+        let now = UNIX_EPOCH.elapsed().ok().filter(|_| run.host.is_none() || files.prometheus.is_some());
         run.time = now.and_then(|time| time.as_secs().try_into().ok());
         if style.json {
             // Serialising fails only for a map whose keys are not strings, and a run has none.
             print(&(serde_json::to_string_pretty(&run).unwrap_or_default() + "\n"));
+        } else if brief {
+            print(&verdict::brief(&run));
         } else if files.stdout_is_taken {
             print_error(&terminal::ending(&run.findings, verdict, false));
         } else {
@@ -184,16 +206,11 @@ impl Report {
     }
 }
 
-/// The verdict on `findings`, and what a failure means. It puts the gravest first, and leaves those of one
-/// severity in the order in which they were added, which is root cause first.
-fn judge(findings: &mut [Finding], style: Style) -> (Verdict, Option<Outcome>) {
-    findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
-    match findings.first().map(|first| (first.severity, first.kind.outcome)) {
-        Some((Severity::Error, outcome)) => (Verdict::Fail, Some(outcome)),
-        Some((Severity::Warning, _)) if style.strict => (Verdict::Fail, Some(Outcome::Broken)),
-        Some((Severity::Warning, _)) => (Verdict::Warn, None),
-        _ => (Verdict::Pass, None),
-    }
+/// The verdict on `findings`, and what a failure means. It puts the gravest first and the ignored last, and
+/// leaves those of one severity in the order in which they were added, which is root cause first.
+fn judge(findings: &mut [Finding], style: Style, ignored: &Ignored) -> (Verdict, Option<Outcome>) {
+    findings.sort_by_key(|finding| (ignored.covers(finding), std::cmp::Reverse(finding.severity)));
+    ignored.verdict(findings.first(), style.strict)
 }
 
 /// Shows a saved run and writes its files. The status tells whether that worked, and not how the run went.

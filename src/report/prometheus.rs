@@ -4,11 +4,13 @@
 use super::escape;
 use super::tables::{clip, json_name};
 use crate::model::fleet::Fleet;
+use crate::model::host_record::HostRecord;
 use crate::model::run::{PathRecord, ResultRecord, Run};
 use crate::model::{Verdict, hostlist};
+use rdmakit_verbs::PortState;
 use std::collections::BTreeMap;
 
-const BYTES_PER_GIGABIT: f64 = 1e9 / 8.0;
+pub(super) const BYTES_PER_GIGABIT: f64 = 1e9 / 8.0;
 
 /// A metric's name after `rdmakit_`, and its help text.
 type Gauge = (&'static str, &'static str);
@@ -21,6 +23,10 @@ const CEILING: Gauge = ("ceiling_bytes_per_second", "The most payload that the p
 const ROUND_TRIP: Gauge = ("round_trip_seconds", "A full round trip.");
 const RAIL_VERDICT: Gauge = ("rail_verdict", "1 for the verdict of the rail, and 0 for the others.");
 const CROSS_RAIL: Gauge = ("cross_rail_pairs", "Pairs of unlike rails with this verdict.");
+pub(super) const PORT_UP: Gauge = ("port_up", "Whether the port is active.");
+pub(super) const PORT_RATE: Gauge = ("port_rate_bytes_per_second", "The link's rate after line coding.");
+const PORT_MTU: Gauge = ("port_mtu_bytes", "The port's active MTU.");
+const PORTS_ACTIVE: Gauge = ("ports_active", "How many ports for data are active.");
 const HOST_UP: Gauge = ("mesh_host_up", "Whether the host took part to the end.");
 const PAIRS: Gauge = ("mesh_pairs", "Directed pairs with this verdict.");
 const MEDIAN: Gauge = ("mesh_median_bytes_per_second", "The fleet's median bandwidth.");
@@ -36,7 +42,7 @@ struct Metrics {
     series: BTreeMap<Gauge, BTreeMap<String, f64>>,
 }
 
-fn label(name: &str, value: &str) -> String {
+pub(super) fn label(name: &str, value: &str) -> String {
     format!("{name}=\"{}\"", escape(value).replace('\\', r"\\").replace('"', "\\\""))
 }
 
@@ -98,6 +104,26 @@ impl Metrics {
         for verdict in [Verdict::Pass, Verdict::Fail].into_iter().filter(|_| !run.cross_rail.is_empty()) {
             let count = run.cross_rail.iter().filter(|probe| probe.verdict == Some(verdict)).count();
             *self.at(CROSS_RAIL, &[("verdict", &json_name(verdict))]) = count as f64;
+        }
+    }
+
+    /// Adds the series of an audited host's ports for data.
+    fn host(&mut self, host: &HostRecord) {
+        *self.at(PORTS_ACTIVE, &[]) = 0.0;
+        for device in host.devices.iter().filter(|device| !device.management) {
+            for port in &device.ports {
+                let labels = [("device", device.name.as_str()), ("port", &port.port.to_string())];
+                let up = f64::from(port.state == PortState::Active);
+                *self.at(PORTS_ACTIVE, &[]) += up;
+                let rate = port.total_gbps.or(port.data_gbps).map(|gbps| (gbps * BYTES_PER_GIGABIT).round());
+                for (gauge, value) in [
+                    (PORT_UP, (port.state != PortState::Unknown).then_some(up)),
+                    (PORT_RATE, rate),
+                    (PORT_MTU, port.active_mtu.map(|mtu| mtu.bytes().into())),
+                ] {
+                    value.into_iter().for_each(|value| *self.at(gauge, &labels) = value);
+                }
+            }
         }
     }
 
@@ -178,14 +204,22 @@ pub(super) fn metrics(run: &Run) -> String {
     for finding in &run.findings {
         let (severity, side) = (json_name(finding.severity), json_name(finding.side));
         let rail = finding.subject.as_ref().and_then(|subject| subject.rail.as_deref()).filter(|_| several);
-        let labels =
-            [("id", &*finding.id), ("severity", &severity), ("side", &side), ("rail", rail.unwrap_or(""))];
+        let ignored = ("ignored", if finding.ignored { "true" } else { "" });
+        let labels = [
+            ("id", &*finding.id),
+            ("severity", &severity),
+            ("side", &side),
+            ("rail", rail.unwrap_or("")),
+            ignored,
+        ];
         *metrics.at(FINDINGS, &labels) += 1.0;
     }
     if !several {
         metrics.results(&run.results, run.path.as_ref(), &[]);
     }
     metrics.rails(run);
+    // A run with a path has that path's device and port as labels of every series.
+    run.host.iter().filter(|_| local.is_none()).for_each(|host| metrics.host(host));
     run.fleet.iter().for_each(|fleet| metrics.fleet(fleet));
     let mut text = String::new();
     for ((name, help), series) in metrics.series {

@@ -1,6 +1,6 @@
 //! Gathers the reports of several rails into one run: a record for each rail, and their findings together.
 
-use super::{Report, Style, judge, terminal};
+use super::{Ignored, Report, Style, judge, terminal};
 use crate::diagnose::dead_path::ProbedPath;
 use crate::diagnose::kinds::{HOST_BUSY, INTERRUPTED};
 use crate::model::run::{CrossRailRecord, Fields, RailRun};
@@ -38,10 +38,13 @@ impl RailReport {
 
 impl Report {
     /// The record of the one rail that this report is about.
-    fn rail_record(&self, name: String, style: Style) -> RailRun {
+    fn rail_record(&self, name: String, style: Style, ignored: &Ignored) -> RailRun {
         let mut findings = self.findings.clone();
-        let (verdict, _) = judge(&mut findings, style);
-        let cause = findings.first().filter(|first| first.severity > Severity::Note);
+        // Whatever is ignored, a rail that carried nothing has not passed.
+        let ignored = if self.run.results.is_empty() { &Ignored::default() } else { ignored };
+        let (verdict, _) = judge(&mut findings, style, ignored);
+        let cause =
+            findings.first().filter(|first| first.severity > Severity::Note && !ignored.covers(first));
         RailRun {
             name: Some(name),
             verdict: Some(verdict),
@@ -55,7 +58,8 @@ impl Report {
     /// Records the one path that has been tested as the run's only rail.
     pub fn only_rail(&mut self) {
         let local = self.ends.as_ref().and_then(|ends| ends.local.device.as_ref().zip(ends.local.port));
-        let record = local.map(|(device, port)| self.rail_record(rail_name(device, port), self.style));
+        let record =
+            local.map(|(device, port)| self.rail_record(rail_name(device, port), self.style, &self.ignored));
         self.run.rails.extend(record);
     }
 
@@ -66,7 +70,7 @@ impl Report {
     pub fn rails(&mut self, rails: Vec<RailReport>) {
         let mut found = Vec::new();
         for RailReport { name, report, alone } in rails {
-            let record = report.rail_record(name.clone(), self.style);
+            let record = report.rail_record(name.clone(), self.style, &self.ignored);
             self.run.rails.push(RailRun { alone: alone.then_some(true), ..record });
             found.extend(report.findings.into_iter().map(|finding| (name.clone(), finding)));
         }
@@ -170,7 +174,7 @@ mod tests {
         found.extend(["r1", "r2"].map(|rail| on(rail, PORT_DOWN.error(Side::Remote, ""))));
         found.extend(["r3", "r4", "r5"].map(|rail| on(rail, MTU_SMALL.note(Side::Both, rail))));
         let mut merged = merge(found);
-        assert_eq!(judge(&mut merged, Style::default()).1, Some(Outcome::Broken));
+        assert_eq!(judge(&mut merged, Style::default(), &Ignored::default()).1, Some(Outcome::Broken));
         let ids: Vec<_> = merged.iter().map(|finding| finding.kind.id).collect();
         assert_eq!(ids, ["port-down", "port-down", "server-limit", "memlock-limit", "mtu-small"]);
         assert_eq!(merged[4].evidence, ["likewise on r[4-5]"]);

@@ -8,6 +8,7 @@ mod fuzz;
 mod gpus;
 mod limits;
 mod lossless;
+mod node_check;
 mod rates;
 mod routes;
 mod tree;

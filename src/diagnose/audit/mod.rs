@@ -20,6 +20,7 @@ mod partitions;
 mod process;
 mod roce_switch;
 mod routes;
+mod unequal_rails;
 mod virtual_function;
 
 pub use egress::{Egress, KernelRoutes, egress_sources, egress_to};
@@ -185,6 +186,7 @@ impl Audit<'_> {
                 );
             }
         }
+        findings.extend(unequal_rails::differences(self));
         findings.extend(HOST_RULES.iter().filter_map(|rule| rule(self)));
         findings
     }
@@ -257,7 +259,7 @@ impl Audit<'_> {
 }
 
 /// Joins the first 16 items with commas, and counts the rest.
-fn list(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
+pub(super) fn list(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
     let mut items = items.into_iter();
     let shown = items.by_ref().take(16).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
     match items.count() {

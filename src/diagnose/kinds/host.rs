@@ -54,6 +54,12 @@ kinds! {
     LINK_FLAP_ERRORS = "link-flap-errors", Broken;
     /// The port is slower than its peer, its model's other ports or its bond, or has one InfiniBand lane.
     LINK_RATE_LOW = "link-rate-low", Broken;
+    /// Like ports of one host differ in PFC, lossless class, MTU or firmware.
+    RAILS_DIFFER = "rails-differ", Broken;
+    /// The host has less than `doctor --expect` asks for.
+    BELOW_EXPECTATION = "below-expectation", Broken;
+    /// Something that `doctor --expect` asks for could not be read.
+    EXPECTATION_UNVERIFIED = "expectation-unverified", Untested;
     /// A member of the bond under the port has no link, is left out by LACP, or lost its link in the test.
     BOND_DEGRADED = "bond-degraded", Broken;
     /// A bond balances traffic over several RDMA devices, so packets can reach the wrong one.

@@ -33,6 +33,8 @@ kinds! {
     GPU_MEMORY_UNTESTED = "gpu-memory-untested", Untested;
     /// The test was stopped early.
     INTERRUPTED = "interrupted", Untested;
+    /// An error that `--ignore` names kept the test from running to its end.
+    TEST_INCOMPLETE = "test-incomplete", Untested;
     /// Another client of the server, or another program, loaded the same port meanwhile.
     PORT_SHARED = "port-shared", Untested;
     /// Other work kept the measuring thread from feeding the link.

@@ -1,5 +1,5 @@
-//! Reads an RDMA port's `hw_counters` over RDMA netlink. That works without privilege, and also in a network
-//! namespace that shares the host's device, where sysfs shows no counters.
+//! Reads an RDMA port's `hw_counters` and the owners of its queue pairs over RDMA netlink. That works without
+//! privilege, and also in a network namespace that shares the host's device, where sysfs shows no counters.
 
 use super::{ask, attribute, attributes, exchange};
 use netlink_packet_core::{DefaultMessage, DefaultNla, Emitable, NLM_F_DUMP};
@@ -8,10 +8,16 @@ use netlink_packet_core::{DefaultMessage, DefaultNla, Emitable, NLM_F_DUMP};
 const NETLINK_RDMA: isize = 20;
 const NLDEV: u16 = 5 << 10;
 const CMD_GET: u16 = NLDEV + 1;
+const CMD_RES_QP_GET: u16 = NLDEV + 10;
 const CMD_STAT_GET: u16 = NLDEV + 17;
 const ATTR_DEV_INDEX: u16 = 1;
 const ATTR_DEV_NAME: u16 = 2;
 const ATTR_PORT_INDEX: u16 = 3;
+const ATTR_RES_QP: u16 = 19;
+const ATTR_RES_QP_ENTRY: u16 = 20;
+const ATTR_RES_TYPE: u16 = 26;
+const ATTR_RES_PID: u16 = 28;
+const ATTR_RES_KERN_NAME: u16 = 29;
 const ATTR_STAT_HWCOUNTERS: u16 = 80;
 const ATTR_STAT_HWCOUNTER_ENTRY: u16 = 81;
 const ATTR_STAT_HWCOUNTER_ENTRY_NAME: u16 = 82;
@@ -22,6 +28,36 @@ const ATTR_STAT_HWCOUNTER_ENTRY_VALUE: u16 = 83;
 pub(in crate::host) fn hw_counters(device: &str, port: u8) -> Option<Vec<(String, u64)>> {
     let devices = exchange(NETLINK_RDMA, DefaultMessage::new(CMD_GET, Vec::new()), NLM_F_DUMP).ok()?;
     counters(&ask(NETLINK_RDMA, DefaultMessage::new(CMD_STAT_GET, request(&devices, device, port)?))?)
+}
+
+/// Who made a queue pair.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::host) enum QpOwner {
+    Thread(u32),
+    Module(String),
+    /// A thread that has ended, or that belongs to another PID namespace.
+    OutOfSight,
+}
+
+/// The owner of each queue pair on the port, but for the two that every port has for management.
+pub(in crate::host) fn qp_owners(device: &str, port: u8) -> Option<Vec<QpOwner>> {
+    let devices = exchange(NETLINK_RDMA, DefaultMessage::new(CMD_GET, Vec::new()), NLM_F_DUMP).ok()?;
+    let request = DefaultMessage::new(CMD_RES_QP_GET, request(&devices, device, port)?);
+    Some(exchange(NETLINK_RDMA, request, NLM_F_DUMP).ok()?.iter().flat_map(|reply| owners(reply)).collect())
+}
+
+fn owners(reply: &[u8]) -> impl Iterator<Item = QpOwner> {
+    const SMI: u8 = 0;
+    const GSI: u8 = 1;
+    let entries = attributes(reply, ATTR_RES_QP).flat_map(|table| attributes(table, ATTR_RES_QP_ENTRY));
+    entries.filter(|entry| !matches!(attribute(entry, ATTR_RES_TYPE), Some([SMI | GSI]))).map(|entry| {
+        let id = attribute(entry, ATTR_RES_PID).and_then(|id| id.try_into().ok()).map(u32::from_ne_bytes);
+        match (id, text(entry, ATTR_RES_KERN_NAME)) {
+            (Some(id @ 1..), _) => QpOwner::Thread(id),
+            (_, Some(module)) => QpOwner::Module(module.into()),
+            _ => QpOwner::OutOfSight,
+        }
+    })
 }
 
 /// The request names a device by its index, which only the list of `devices` tells.
@@ -60,6 +96,19 @@ mod tests {
         let expected = [wrap(1, &9u32.to_ne_bytes()), wrap(3, &2u32.to_ne_bytes())].concat();
         assert_eq!(request(&devices, "mlx5_1", 2), Some(expected));
         assert_eq!(request(&devices, "mlx5", 1), None);
+    }
+
+    #[test]
+    fn management_queue_pairs_have_no_owner_worth_naming() {
+        let entry = |kind: u8, owner: Vec<u8>| wrap(20, &[wrap(26, &[kind]), owner].concat());
+        let entries = [
+            entry(1, wrap(29, b"ib_core\0")),
+            entry(2, wrap(28, &7u32.to_ne_bytes())),
+            entry(2, wrap(29, b"nvme_rdma\0")),
+            entry(4, Vec::new()),
+        ];
+        let expected = [QpOwner::Thread(7), QpOwner::Module("nvme_rdma".into()), QpOwner::OutOfSight];
+        assert_eq!(owners(&wrap(19, &entries.concat())).collect::<Vec<_>>(), expected);
     }
 
     #[test]

@@ -199,6 +199,15 @@ impl Snapshot {
         likely_class(members.reduce(|a, b| a & b)?)
     }
 
+    /// The priorities that have PFC on the port's hardware, as a bit for each. On a bond they are those that
+    /// all members have.
+    pub fn pfc(&self, port: &Port) -> Option<u8> {
+        let parent = |upper: &&Interface| self.interface(upper.parent.as_ref()?);
+        let lowest = std::iter::successors(self.interface_of(port), parent).take(8).last()?;
+        let Some(bond) = &lowest.bond else { return lowest.pfc };
+        bond.members.iter().map(|name| self.interface(name)?.pfc).reduce(|a, b| Some(a? & b?))?
+    }
+
     pub fn vrf_of(&self, member: &Interface) -> Option<&Interface> {
         self.interface(member.master.as_ref()?).filter(|master| master.is_vrf)
     }

@@ -83,7 +83,7 @@ fn finding(finding: &FindingRecord) -> Markup {
         div class={ "finding " (severity) } {
             p {
                 b { (severity) " " code { (escape(&finding.id)) } }
-                " (" (side) ") " (escape(&finding.summary))
+                " (" (side) @if finding.ignored { ", ignored" } ") " (escape(&finding.summary))
             }
             ul { @for line in &finding.evidence { li { (escape(line)) } } }
             @if !finding.fix.is_empty() { p { b { "Recorded fix:" } " " (escape(&finding.fix)) } }

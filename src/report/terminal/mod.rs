@@ -182,6 +182,7 @@ pub(super) fn finding(finding: &FindingRecord) -> String {
         Severity::Error => BAD,
     };
     let (severity, side, id) = (json_name(finding.severity), json_name(finding.side), escape(&finding.id));
+    let (style, side) = if finding.ignored { (DIM, side + ", ignored") } else { (style, side) };
     let mut text = format!("{style}{severity:<8}{id}{style:#} ({side})  {}\n", escape(&finding.summary));
     for (index, line) in finding.evidence.iter().enumerate() {
         text += &format!(

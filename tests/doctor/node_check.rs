@@ -1,0 +1,130 @@
+//! Tests of `doctor` as a node check: `--expect`, `--ignore`, `--brief`, rails that differ, and its metrics.
+
+use crate::tree::*;
+use serde_json::json;
+use std::process::Command;
+
+const SHORT: &[&str] = &["error below-expectation"];
+
+fn rails(count: u8) -> Tree {
+    let tree = Tree::empty();
+    (0..count).for_each(|n| drop(tree.add_roce(n, &format!("10.0.{n}.1"))));
+    tree
+}
+
+fn brief(tree: &Tree, words: &str) -> (i32, String) {
+    let output = tree.command(format!("doctor --brief {words}").trim()).output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap())
+}
+
+#[test]
+fn a_vanished_adapter_needs_an_expectation_to_be_found() {
+    let tree = rails(4);
+    tree.run("doctor --expect ports=4,rate=100,mtu=4096 --record good.json").finds(&[]);
+    tree.remove("sys/class/infiniband/mlx5_2").remove("sys/bus/pci/devices/0000:03:00.0").finds(&[]);
+    tree.run("doctor --expect ports=4").finds(SHORT).saying("3 data ports are active, and 4 should be");
+    tree.run("doctor --expect good.json").finds(SHORT).saying("node1 has mlx5_2/1 at 0000:03:00.0");
+    assert_eq!(brief(&tree, "--expect good.json"), (1, "FAIL below-expectation node1 mlx5_2/1\n".into()));
+    tree.run("doctor --expect good.json --record good.json").finds(&["error bad-usage"]);
+}
+
+#[test]
+fn a_port_for_storage_neither_fails_the_rails_nor_stands_in_for_one() {
+    let tree = rails(3);
+    tree.write("sys/class/net/eth2/speed", "25000").write("sys/class/infiniband/mlx5_2/board_id", "MT_1");
+    tree.run("doctor --expect ports=2,rate=100").finds(&[]);
+    for figures in ["ports=3,rate=100", "rate=100"] {
+        tree.run(&format!("doctor --expect {figures}")).finds(SHORT).saying("mlx5_2/1 has 25 Gb/s");
+    }
+}
+
+#[test]
+fn what_cannot_be_read_is_neither_met_nor_missed() {
+    let tree = rails(1);
+    let ran = tree.run("doctor --expect pfc=3");
+    assert_eq!((ran.status, &ran.report["findings"][0]["id"]), (3, &json!("expectation-unverified")));
+    for (mask, expected) in [(0b11000, &[][..]), (0b10000, SHORT)] {
+        tree.with(|host| host["interfaces"][0]["pfc"] = json!(mask));
+        let words = ["doctor", "--expect", "pfc=3", "--replay"];
+        run(Command::new(PROGRAM).args(words).arg(tree.path("snapshot.json"))).finds(expected);
+    }
+}
+
+#[test]
+fn another_host_passes_unless_it_is_worse_than_the_good_one() {
+    let (good, tree) = (rails(1), Tree::empty());
+    good.run("doctor --record good.json");
+    let words = format!("doctor --expect {}", good.path("good.json").display());
+    tree.add_roce(5, "10.9.9.9");
+    tree.write("sys/class/infiniband/mlx5_5/fw_ver", "22.100.1").run(&words).finds(&[]);
+    tree.write("sys/class/infiniband/mlx5_5/fw_ver", "22.8.1").write("sys/class/net/eth5/mtu", "1500");
+    tree.run(&words)
+        .finds(&["error below-expectation", "note mtu-small"])
+        .saying("MTU 1024")
+        .saying("22.8.1");
+    let empty = Tree::empty();
+    empty.run("doctor --record none.json");
+    empty.run("doctor --expect none.json").finds(&["error bad-usage"]).saying("no active port");
+    empty.run("doctor --expect absent.json").finds(&["error bad-usage"]).saying("No such file");
+}
+
+#[test]
+fn the_odd_rail_is_named() {
+    let tree = rails(4);
+    let odd = |ran: Ran| ran.report["findings"][0]["subject"]["device"].clone();
+    let ran = tree
+        .with(|host| (0..4).for_each(|n| host["interfaces"][n]["pfc"] = json!(if n == 1 { 16 } else { 8 })));
+    assert_eq!(odd(ran.finds(&["warning rails-differ"]).saying("3 others have PFC on priority 3")), "mlx5_1");
+    tree.write("sys/class/infiniband/mlx5_0/fw_ver", "22.41.1000");
+    assert_eq!(odd(tree.finds(&["warning rails-differ"]).saying("differ in firmware")), "mlx5_0");
+    tree.write("sys/class/infiniband/mlx5_0/board_id", "MT_1").finds(&[]);
+    tree.write("sys/class/net/eth3/mtu", "1500");
+    assert_eq!(
+        odd(tree.finds(&["warning rails-differ", "note mtu-small"]).saying("differ in MTU")),
+        "mlx5_3"
+    );
+}
+
+#[test]
+fn an_ignored_finding_is_shown_last_and_decides_nothing() {
+    let tree = rails(2);
+    tree.write("sys/class/infiniband/mlx5_1/fw_ver", "22.1.1");
+    let ran = tree.run("doctor --expect ports=3 --ignore below-expectation");
+    let [first, last] = [0, 1].map(|n| &ran.report["findings"][n]);
+    assert_eq!((ran.status, &ran.report["verdict"], &first["ignored"]), (0, &json!("warn"), &json!(null)));
+    assert_eq!((&last["id"], &last["ignored"]), (&json!("below-expectation"), &json!(true)));
+    assert_eq!(brief(&tree, ""), (0, "WARN rails-differ node1 mlx5_1/1\n".into()));
+    assert_eq!(
+        brief(&tree, "--strict --expect ports=3 --ignore rails-differ,below-expectation"),
+        (0, "PASS\n".into())
+    );
+    tree.run("doctor --ignore rails-difer").finds(&["error bad-usage"]).saying("no finding has the id");
+
+    let (status, line) = brief(tree.write("proc/sys/kernel/hostname", "n".repeat(200)), "--strict");
+    assert!(status == 1 && line.len() == 80 && line.ends_with("n mlx5_1/1\n"), "{line}");
+}
+
+#[test]
+fn ignoring_what_stopped_a_test_does_not_pass_it() {
+    let words = "ping -d soft --remote-device absent --ignore no-such-device --brief";
+    let output = Command::new(PROGRAM).args(words.split(' ')).output().unwrap();
+    assert!(
+        output.status.code() == Some(3) && output.stdout.starts_with(b"FAIL test-incomplete"),
+        "{output:?}"
+    );
+}
+
+#[test]
+fn the_metrics_have_the_ports_and_the_time() {
+    let tree = rails(2);
+    tree.run("doctor --prometheus doctor.prom").finds(&[]);
+    let metrics = std::fs::read_to_string(tree.path("doctor.prom")).unwrap();
+    for series in [
+        r#"rdmakit_port_up{command="doctor",device="mlx5_1",port="1"} 1"#,
+        r#"rdmakit_port_rate_bytes_per_second{command="doctor",device="mlx5_0",port="1"} 12500000000"#,
+        r#"rdmakit_ports_active{command="doctor"} 2"#,
+        r#"rdmakit_run_timestamp_seconds{command="doctor"} 1"#,
+    ] {
+        assert!(metrics.contains(series), "{series}\n{metrics}");
+    }
+}
