@@ -16,6 +16,7 @@ mod interrupt;
 mod job;
 mod median;
 mod model;
+mod monitor;
 mod name;
 mod path;
 mod peer;

@@ -27,7 +27,9 @@ mod rails;
 mod report;
 mod series;
 mod serve;
+mod top;
 mod tune;
+mod watch;
 
 use crate::diagnose::kinds::BAD_USAGE;
 use crate::model::{Outcome, Side, secret};
@@ -64,6 +66,8 @@ enum Command {
     Tune(tune::Tune),
     Doctor(doctor::Doctor),
     Devices(devices::Devices),
+    Top(top::Top),
+    Watch(watch::Watch),
     Mesh(mesh::Mesh),
     Report(report::Report),
     Serve(serve::Serve),
@@ -116,6 +120,8 @@ pub fn run(arguments: Vec<OsString>) -> ExitCode {
         Command::Tune(command) => command.run(),
         Command::Doctor(command) => command.run(),
         Command::Devices(command) => command.run(),
+        Command::Top(command) => command.run(),
+        Command::Watch(command) => command.run(),
         Command::Mesh(command) => command.run(),
         Command::Report(command) => command.run(),
         Command::Serve(command) => command.run(),

@@ -12,6 +12,7 @@ pub mod efa;
 pub mod expectation;
 pub mod gpu;
 pub mod kinds;
+pub mod live;
 pub mod lossless;
 pub mod pcie;
 pub mod rails;

@@ -17,18 +17,38 @@ const CAPACITY: usize = 2 << 20;
 /// A multiple of every page size.
 const GUARD: usize = 256 << 10;
 
-/// The statistics whose names are `wanted`, or `None` if the driver has none.
-pub(super) fn statistics(interface: &Name, wanted: impl Fn(&str) -> bool) -> Option<Vec<(String, u64)>> {
-    let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None).ok()?;
-    let names = ask(&socket, interface, &[ETHTOOL_GSTRINGS, ETH_SS_STATS], ETH_GSTRING_LEN)?;
-    let values = ask(&socket, interface, &[ETHTOOL_GSTATS], size_of::<u64>())?;
-    let (names, values) = (names.as_chunks::<ETH_GSTRING_LEN>().0, values.as_chunks().0);
-    let named = names.iter().zip(values).filter_map(|(name, value)| {
-        let name = str::from_utf8(name.split(|&byte| byte == 0).next()?).ok()?;
-        wanted(name).then(|| (name.to_owned(), u64::from_ne_bytes(*value)))
-    });
-    // The lists differ if somebody changed the number of queues between the two calls.
-    (names.len() == values.len()).then(|| named.collect())
+/// Reads some of an interface's statistics. Finding them among thousands of names costs far more than reading
+/// them, so their places are kept.
+#[derive(Default)]
+pub(super) struct Statistics {
+    total: usize,
+    places: Vec<(usize, String)>,
+}
+
+impl Statistics {
+    /// The statistics whose names are `wanted`, or `None` if the driver has none.
+    pub(super) fn read(
+        &mut self,
+        interface: &Name,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Option<Vec<(String, u64)>> {
+        let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None).ok()?;
+        let values = ask(&socket, interface, &[ETHTOOL_GSTATS], size_of::<u64>())?;
+        let values = values.as_chunks().0;
+        if values.len() != self.total {
+            let names = ask(&socket, interface, &[ETHTOOL_GSTRINGS, ETH_SS_STATS], ETH_GSTRING_LEN)?;
+            let names = names.as_chunks::<ETH_GSTRING_LEN>().0;
+            let places = names.iter().enumerate().filter_map(|(place, name)| {
+                let name = str::from_utf8(name.split(|&byte| byte == 0).next()?).ok()?;
+                wanted(name).then(|| (place, name.to_owned()))
+            });
+            *self = Self { total: names.len(), places: places.collect() };
+        }
+        let named =
+            self.places.iter().map(|(place, name)| (name.clone(), u64::from_ne_bytes(values[*place])));
+        // The lists differ if somebody changed the number of queues between the two calls.
+        (self.total == values.len()).then(|| named.collect())
+    }
 }
 
 /// Makes one request. The kernel keeps the words of `header`, and appends a count and that many entries.
@@ -91,8 +111,10 @@ mod tests {
     fn the_kernel_gives_a_veth_its_statistics() {
         const INSIDE: &str = "RDMAKIT_TEST_IN_NAMESPACE";
         if std::env::var_os(INSIDE).is_some() {
-            let read =
-                |name| statistics(&Name::new(name), |name| name.contains("peer") || name.contains("0_dr"));
+            let read = |name| {
+                Statistics::default()
+                    .read(&Name::new(name), |name| name.contains("peer") || name.contains("0_dr"))
+            };
             let expected = [("peer_ifindex".to_owned(), 4242), ("rx_queue_0_drops".to_owned(), 0)];
             assert_eq!(read("near").unwrap(), expected);
             assert_eq!(["lo", "absent", "a-name-that-is-too-long"].map(read), [None, None, None]);

@@ -11,11 +11,13 @@ mod device;
 mod disclosure;
 mod drivers;
 mod ethtool;
+mod folder;
 pub mod governor;
 pub mod gpu;
 pub mod heap;
 pub mod input;
 pub mod inventory;
+pub mod live;
 pub mod net;
 mod netlink;
 pub mod numa;
@@ -40,6 +42,14 @@ pub use port::{GidSlot, Limits, Port};
 pub use reader::{any_sign_of_rdma, kind_of};
 
 use crate::name::Name;
+
+/// The name of the host under `root`.
+pub fn name_in(root: &tree::Node) -> Name {
+    match root.is_this_machine() {
+        true => name(),
+        false => Name::new(root.at("proc/sys/kernel/hostname").text().as_deref().unwrap_or("recorded-host")),
+    }
+}
 
 /// This machine's host name.
 pub fn name() -> Name {

@@ -12,6 +12,7 @@ mod fuzz;
 mod grid;
 mod host;
 mod html;
+pub mod live;
 mod log;
 mod progress;
 mod prometheus;
@@ -25,6 +26,7 @@ mod tables;
 mod terminal;
 #[cfg(test)]
 mod tests;
+pub mod top;
 mod verdict;
 
 pub use files::Files;

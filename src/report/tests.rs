@@ -143,7 +143,7 @@ fn several_rails_and_unknown_fields_are_kept_and_shown() {
         "rails": [{ "name": "new5", "verdict": "fail", "path": path, "results": [{ "gbps": 1.5 }] }],
     });
     let run = assert_written_as_read(&document.to_string());
-    assert_eq!(run.rails[0].verdict, Some(Verdict::Fail));
+    assert_eq!(run.rails[0].verdict, Some(crate::model::Verdict::Fail));
     for shown in [saved_run::text(&run), html::page(&run)] {
         assert!((1..=5).all(|number| shown.contains(&format!("new{number}"))), "{shown}");
     }

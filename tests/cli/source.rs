@@ -15,8 +15,9 @@ const LAYERS: &[(&str, &str)] = &[
     ("job", "model host path diagnose bench peer"),
     ("tune", "model host path diagnose bench job"),
     ("fleet", "model host path diagnose bench peer job"),
+    ("monitor", "model host path diagnose bench peer job"),
     ("compat", "model host path diagnose bench report"),
-    ("cli", "model host path tune diagnose explain bench report peer job fleet compat"),
+    ("cli", "model host path tune diagnose explain bench report peer job fleet monitor compat"),
 ];
 
 /// Every Rust file at or below `path`, with its text.

@@ -11,4 +11,6 @@ mod lossless;
 mod node_check;
 mod rates;
 mod routes;
+mod top;
 mod tree;
+mod watch;

@@ -14,7 +14,7 @@ use crate::model::{Direction, Finding, Host, Severity, Side, Subject};
 use crate::name::Name;
 
 /// The longest pause that one frame can ask for, in the time of one bit.
-const LONGEST_PAUSE_BITS: f64 = 65_535.0 * 512.0;
+pub(in crate::diagnose) const LONGEST_PAUSE_BITS: f64 = 65_535.0 * 512.0;
 /// Pauses explain a slow figure from this share of its shortfall. They are measured over the whole test,
 /// which sends in any one direction for only part of the time.
 const EXPLAINS: f64 = 0.25;

@@ -10,15 +10,15 @@ use rdmakit_verbs::LinkLayer;
 const NOT_READY_SEEN: &[Meaning] = &[NotReadySeen, NotReadySeenInSoftware];
 
 /// Fewer events than this can happen on a healthy software device.
-const MANY: u64 = 20;
+pub(in crate::diagnose) const MANY: u64 = 20;
 /// Loss below this share costs no bandwidth that can be measured.
-pub(super) const HARMLESS: f64 = 1e-6;
+pub(in crate::diagnose) const HARMLESS: f64 = 1e-6;
 /// Loss below this share cannot slow a link enough to fail a test, unless it causes time-outs.
 pub(super) const COSTLY: f64 = 1e-4;
 /// The most packets that one drop from a socket stands for, with GRO.
 const BATCH: u64 = 64;
 /// The share of a software device's packets that the kernel's per-CPU queues may reorder.
-const CPU_REORDERING: f64 = 5e-3;
+pub(in crate::diagnose) const CPU_REORDERING: f64 = 5e-3;
 
 pub(super) const NOT_ONLY_OURS: &str = "the counters include other programs' traffic on these devices";
 

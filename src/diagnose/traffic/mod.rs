@@ -8,6 +8,10 @@ mod loss;
 mod pcie;
 mod unread;
 
+pub(super) use ethernet::LONGEST_PAUSE_BITS;
+pub(super) use loss::{CPU_REORDERING, HARMLESS, MANY};
+pub(super) use pcie::MANY_CORRECTED;
+
 use super::kinds::*;
 use crate::host::counters::Meaning::{self, *};
 use crate::host::counters::{Change, Count, Growth};
@@ -18,7 +22,7 @@ use crate::path::Path;
 const HOSTS: [Host; 2] = [Host::Local, Host::Remote];
 
 /// Fewer events than this can happen on a healthy link.
-const SEVERAL: u64 = 3;
+pub(super) const SEVERAL: u64 = 3;
 
 /// The counters' growth at both ends of a path, and what is needed to judge it.
 pub struct Traffic<'a> {

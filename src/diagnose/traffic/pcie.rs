@@ -6,7 +6,7 @@ use crate::host::counters::Meaning::{PcieCorrected, PcieUncorrected};
 use crate::model::{Finding, Host, Severity};
 
 /// A corrected error costs only a replay on the link, so it takes this many to warn.
-const MANY_CORRECTED: u64 = 100;
+pub(in crate::diagnose) const MANY_CORRECTED: u64 = 100;
 
 impl Traffic<'_> {
     pub fn pcie_errors(&self) -> Vec<Finding> {

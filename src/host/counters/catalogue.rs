@@ -7,6 +7,12 @@ pub enum Meaning {
     /// A RoCE port may leave TCP out of this, but its interface's own count can be seconds old.
     DataSent,
     DataReceived,
+    /// The same by the driver's own count, for a port that has no standard counters.
+    DriverDataSent,
+    DriverDataReceived,
+    /// All of the interface's traffic, which on a software device includes RDMA.
+    InterfaceDataSent,
+    InterfaceDataReceived,
     PacketsSent,
     PacketsReceived,
     /// Packets that arrived after their queue pair had gone.
@@ -23,6 +29,9 @@ pub enum Meaning {
     Resent,
     /// RDMA packets that the adapter dropped. The drivers' reasons vary, from no buffer to a rate limit.
     AdapterDrops,
+    /// Packets that an InfiniBand port gave up sending, because the link was down or had no credits for too
+    /// long.
+    SendDiscards,
     /// Gaps that this responder saw in the requests.
     GapsSeen,
     /// Gaps that this requester saw in the answers to its reads.
@@ -67,10 +76,22 @@ pub enum Meaning {
     PcieUncorrected,
 }
 
+impl Meaning {
+    /// Whether this tells of a bad link or of lost packets.
+    pub fn is_error(self) -> bool {
+        use Meaning::*;
+        matches!(
+            self,
+            BitErrors | LinkFlaps | GapsReported | GapsSeen | GapsInReadAnswers | Retries | SendDiscards
+        )
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Unit {
     Events,
     Packets,
+    Bytes,
     /// Four bytes.
     Words,
     /// Of a clock whose rate the adapter chooses.
@@ -90,6 +111,8 @@ pub(super) enum Source {
     Ethernet,
     /// The port's network interface.
     Carrier,
+    /// This file in the `statistics` of that interface.
+    Interface(&'static str),
     BondMembers,
     BondActiveMember,
     /// An AER file of the card and of every bridge above it, added up.
@@ -117,12 +140,26 @@ pub(super) const CATALOGUE: &[Counter] = {
     &[
         row("port_xmit_data", Standard, 64, Words, DataSent),
         row("port_rcv_data", Standard, 64, Words, DataReceived),
+        row("tx_bytes", Driver, 64, Bytes, DriverDataSent),
+        row("rx_bytes", Driver, 64, Bytes, DriverDataReceived),
+        row("sent_bytes", Driver, 64, Bytes, DriverDataSent),
+        row("rcvd_bytes", Driver, 64, Bytes, DriverDataReceived),
+        row("ip4OutOctets", Driver, 64, Bytes, DriverDataSent),
+        row("ip4InOctets", Driver, 64, Bytes, DriverDataReceived),
+        row("ip6OutOctets", Driver, 64, Bytes, DriverDataSent),
+        row("ip6InOctets", Driver, 64, Bytes, DriverDataReceived),
+        row("tx_rdma_ucast_bytes", Driver, 64, Bytes, DriverDataSent),
+        row("rx_rdma_ucast_bytes", Driver, 64, Bytes, DriverDataReceived),
+        row("interface_tx_bytes", Interface("tx_bytes"), 64, Bytes, InterfaceDataSent),
+        row("interface_rx_bytes", Interface("rx_bytes"), 64, Bytes, InterfaceDataReceived),
         row("sent_pkts", Driver, 64, Packets, PacketsSent),
         row("rcvd_pkts", Driver, 64, Packets, PacketsReceived),
         row("stray_pkts", Driver, 64, Packets, StrayPackets),
         row("symbol_error", Standard, 16, Events, BitErrors),
         row("port_rcv_errors", Standard, 16, Packets, BitErrors),
         row("link_error_recovery", Standard, 8, Events, BitErrors),
+        row("local_link_integrity_errors", Standard, 4, Events, BitErrors),
+        row("port_xmit_discards", Standard, 16, Packets, SendDiscards),
         row("rx_icrc_encapsulated", Driver, 64, Packets, BitErrors),
         row("icrc_errors", Driver, 64, Packets, IcrcErrors),
         row("link_downed", Standard, 8, Events, LinkFlaps),
@@ -280,6 +317,11 @@ impl Counter {
 
     /// Whether `count` is the largest that fits. InfiniBand's counters stay there until they are reset.
     pub fn is_saturated(&self, count: u64) -> bool {
-        count == u64::MAX >> (64 - self.bits)
+        // Old devices count data in 32 bits.
+        count == u64::MAX >> (64 - self.bits) || self.unit == Unit::Words && count == u64::from(u32::MAX)
+    }
+
+    pub(super) fn is_wide(&self) -> bool {
+        self.bits >= 32
     }
 }

@@ -1,10 +1,14 @@
 //! A port's counters. A [`Sampler`] takes [`Sample`]s, and two samples give a [`Growth`].
 
 mod catalogue;
+mod history;
 mod sampler;
+mod sources;
 
 pub use catalogue::{Counter, Meaning};
+pub use history::{History, Total};
 pub use sampler::{SampledPort, Sampler};
+pub(super) use sources::{Files, Sockets};
 
 use crate::name::Name;
 use catalogue::Unit;
@@ -37,16 +41,13 @@ impl Sample {
 
     pub fn since(&self, earlier: &Self) -> Growth {
         let count = |(key, &now): (&String, &u64)| {
-            let ((counter, priority), interface) = match key.split_once('@') {
-                Some((name, interface)) => (Counter::of_ethernet(name)?, Some(Name::new(interface))),
-                None => ((Counter::named(key)?, None), None),
-            };
+            let count = Count::of(key, Change::Reset)?;
             let change = match now.checked_sub(*earlier.counts.get(key)?) {
                 None => Change::Reset,
-                Some(by) if counter.is_saturated(now) => Change::Saturated(by),
+                Some(by) if count.counter.is_saturated(now) => Change::Saturated(by),
                 Some(by) => Change::Grew(by),
             };
-            Some(Count { counter, priority, interface, change })
+            Some(Count { change, ..count })
         };
         Growth {
             elapsed: self.taken.saturating_duration_since(earlier.taken),
@@ -64,6 +65,8 @@ pub enum Change {
     Reset,
     /// The counter grew by this much and can hold no more, so the true growth may be larger.
     Saturated(u64),
+    /// The counter grew by this much since it was last read soundly, which was before the previous sample.
+    Resumed(u64),
 }
 
 /// One counter, and its change between two samples.
@@ -78,6 +81,22 @@ pub struct Count {
 }
 
 impl Count {
+    /// The counter that a sample keeps under `key`.
+    fn of(key: &str, change: Change) -> Option<Self> {
+        let ((counter, priority), interface) = match key.split_once('@') {
+            Some((name, interface)) => (Counter::of_ethernet(name)?, Some(Name::new(interface))),
+            None => ((Counter::named(key)?, None), None),
+        };
+        Some(Self { counter, priority, interface, change })
+    }
+
+    pub fn meaning(&self) -> Meaning {
+        self.counter.meaning
+    }
+
+    fn scale(&self) -> u64 {
+        if self.counter.unit == Unit::Words { 4 } else { 1 }
+    }
     /// The counter's name, as its driver spells it.
     pub fn name(&self) -> String {
         self.counter.name.replace('#', &self.priority.unwrap_or(0).to_string())
@@ -85,8 +104,8 @@ impl Count {
 
     /// How much the counter is known to have grown, with data in bytes.
     pub fn at_least(&self) -> u64 {
-        let (Change::Grew(by) | Change::Saturated(by)) = self.change else { return 0 };
-        by.saturating_mul(if self.counter.unit == Unit::Words { 4 } else { 1 })
+        let (Change::Grew(by) | Change::Saturated(by) | Change::Resumed(by)) = self.change else { return 0 };
+        by.saturating_mul(self.scale())
     }
 }
 
@@ -108,6 +127,12 @@ impl Growth {
     /// The largest growth of one counter with these meanings, for events that several counters count.
     pub fn most(&self, meanings: &[Meaning]) -> u64 {
         self.counts(meanings).map(Count::at_least).max().unwrap_or(0)
+    }
+
+    /// Whether there are counters with these meanings, and each one's growth in the elapsed time is known.
+    pub fn is_exact(&self, meanings: &[Meaning]) -> bool {
+        self.counts(meanings).map(|count| matches!(count.change, Change::Grew(_))).reduce(|a, b| a && b)
+            == Some(true)
     }
 
     /// The growth of all counters with these meanings, with data in bytes. `None` if none of them tells.

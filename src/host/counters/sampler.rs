@@ -3,14 +3,12 @@
 
 use super::Sample;
 use super::catalogue::{CATALOGUE, Counter, Source};
-use crate::host::netlink::rdma;
+use super::sources::{Files, Sockets};
+use crate::host::folder::Folder;
 use crate::host::timeout::{DEVICE_TIMEOUT, run_one};
 use crate::host::tree::Node;
-use crate::host::{ethtool, reader, wires};
 use crate::name::Name;
 use std::time::Instant;
-
-const LINK_FAILURES: &str = "bonding_slave/link_failure_count";
 
 #[derive(Clone)]
 pub struct SampledPort {
@@ -32,45 +30,19 @@ impl Sampler {
 
     /// One sample for each port, in order. A port that sysfs does not have gives an empty one.
     pub fn sample(&self) -> Vec<Sample> {
-        self.ports.iter().map(|port| self.sample_port(port)).collect()
+        self.ports.iter().map(|port| self.sample_port(port).unwrap_or_else(|| Sample::of(|_| None))).collect()
     }
 
-    fn sample_port(&self, SampledPort { device, number, netdev }: &SampledPort) -> Sample {
-        let whole_device = self.root.at(format!("sys/class/infiniband/{device}"));
-        let port = whole_device.at(format!("ports/{number}"));
-        if !port.exists() {
-            return Sample::of(|_| None);
+    fn sample_port(&self, port: &SampledPort) -> Option<Sample> {
+        let entry = self.root.at(format!("sys/class/infiniband/{}", port.device));
+        let device = Folder::open(&entry)?;
+        let folder = device.folder("ports")?.folder(&port.number.to_string())?;
+        let mut sample = Files::new(&self.root, &entry, port).sample(&device, &folder);
+        if let Some(mut sockets) = Sockets::new(&self.root, &entry, port) {
+            sample.counts.extend(run_one(move || sockets.counts(), DEVICE_TIMEOUT).unwrap_or_default());
         }
-        let interface = |name: &str| self.root.at("sys/class/net").at(Name::new(name).as_str());
-        let own = netdev.as_ref().map(|netdev| interface(netdev.as_str()));
-        let bonding = own.as_ref().and_then(bonding_under);
-        let bond_setting = |file| bonding.as_ref()?.at(file).text();
-        let active = bond_setting("active_slave").map(|name| interface(&name));
-        let (in_sysfs, live) = (port.at("hw_counters"), self.root.is_this_machine());
-        let over_netlink = (live && !in_sysfs.exists()).then(|| netlink_counters(device, *number)).flatten();
-        let is_ethernet = port.at("link_layer").text().is_some_and(|layer| layer == "Ethernet");
-        let wires =
-            netdev.iter().filter(|_| live && is_ethernet).flat_map(|own| wires::under(&self.root, own));
-        let ethernet = ethernet_statistics(wires.collect());
-        let mut sample = Sample::of(|counter| match counter.source {
-            Source::Standard => port.at("counters").at(counter.name).number(),
-            Source::Driver => match &over_netlink {
-                Some(counts) => counts.iter().find(|(name, _)| name == counter.name).map(|&(_, count)| count),
-                None => in_sysfs.at(counter.name).number(),
-            },
-            Source::WholeDevice => whole_device.at("hw_counters").at(counter.name).number(),
-            Source::Ethernet => None,
-            Source::Pcie => reader::errors_towards_cpu(&whole_device.at("device"), counter.name),
-            Source::Carrier => own.as_ref()?.at(counter.name).number(),
-            Source::BondMembers => bond_setting("slaves")?
-                .split(' ')
-                .filter_map(|member| interface(member).at(LINK_FAILURES).number())
-                .reduce(u64::saturating_add),
-            Source::BondActiveMember => active.as_ref()?.at(LINK_FAILURES).number(),
-            Source::Udp(field) => udp_statistic(&self.root, field),
-        });
-        sample.counts.extend(ethernet);
-        Sample { bond_active_member: active.and_then(|active| active.at("ifindex").number()), ..sample }
+        sample.counts.extend(Sample::of_soft(&self.root, &[]).counts);
+        Some(sample)
     }
 }
 
@@ -87,26 +59,6 @@ impl Sample {
             _ => own.iter().find(|(name, _)| *name == counter.name).map(|&(_, count)| count),
         })
     }
-}
-
-fn netlink_counters(device: &Name, port: u8) -> Option<Vec<(String, u64)>> {
-    let device = device.clone();
-    run_one(move || rdma::hw_counters(device.as_str(), port), DEVICE_TIMEOUT)?
-}
-
-/// The catalogued statistics of these interfaces, under the keys that a `Sample` gives them.
-fn ethernet_statistics(wires: Vec<Name>) -> Vec<(String, u64)> {
-    let of_wire = |wire: Name| {
-        let counts = ethtool::statistics(&wire, |name| Counter::of_ethernet(name).is_some());
-        counts.into_iter().flatten().map(move |(name, count)| (format!("{name}@{wire}"), count))
-    };
-    run_one(move || wires.into_iter().flat_map(of_wire).collect(), DEVICE_TIMEOUT).unwrap_or_default()
-}
-
-/// The `bonding` directory of the interface itself, or of the bond below it if it is a VLAN.
-fn bonding_under(interface: &Node) -> Option<Node> {
-    let lower = interface.children().into_iter().filter(|entry| entry.name().starts_with("lower_"));
-    [interface.clone()].into_iter().chain(lower).map(|interface| interface.at("bonding")).find(Node::exists)
 }
 
 /// The sum of one UDP statistic over IPv4, which has a line of names and a line of values, and IPv6, which
@@ -169,7 +121,8 @@ mod tests {
         assert_eq!((&sent["bond_active_member"], &sent["packet_seq_err"]), (&4.into(), &12.into()));
         assert_eq!(serde_json::from_value::<Sample>(sent).unwrap().bond_active_member, Some(4));
 
-        let (words, failures) = ("PORT/counters/port_xmit_data", format!("sys/class/net/v0/{LINK_FAILURES}"));
+        let (words, failures) =
+            ("PORT/counters/port_xmit_data", "sys/class/net/v0/bonding_slave/link_failure_count");
         let bridge = "sys/devices/pci0000:00/0000:00:01.0";
         let card = format!("{bridge}/0000:01:00.0");
         let [of_bridge, of_card] = [bridge, &card].map(|hop| format!("{hop}/aer_dev_correctable"));
@@ -180,8 +133,8 @@ mod tests {
         assert_eq!(after.since(&before).total(&[PcieCorrected]), Some(6));
 
         let marks = "sys/class/infiniband/mlx5_0/hw_counters/received_ecns";
-        let before = sample(&[(words, "100\n"), (&failures, "2\n"), (marks, "1\n")]);
-        let growth = sample(&[(words, "350\n"), (&failures, "3\n"), (marks, "8\n")]).since(&before);
+        let before = sample(&[(words, "100\n"), (failures, "2\n"), (marks, "1\n")]);
+        let growth = sample(&[(words, "350\n"), (failures, "3\n"), (marks, "8\n")]).since(&before);
         assert_eq!(growth.total(&[CongestionSignals]), Some(7));
         assert_eq!((growth.total(&[DataSent]), growth.total(&[DataReceived])), (Some(1000), None));
         assert_eq!(

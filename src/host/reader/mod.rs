@@ -9,13 +9,15 @@ mod verbs;
 
 pub use pci::any_sign_of_rdma;
 pub(super) use pci::{
-    bare_adapters_and_gpus, data_direct_functions, errors_towards_cpu, function, gpus, is_virtual_machine,
+    aer_total, bare_adapters_and_gpus, data_direct_functions, function, gpus, is_virtual_machine,
 };
+pub(super) use sysfs::port_state;
 pub(super) use verbs::{ListError, add_opened};
 
 use super::tree::Node;
 use super::{Device, DeviceKind, VerbsAccess};
-use rdmakit_verbs::Context;
+use crate::name::Name;
+use rdmakit_verbs::{Context, PortState};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Depth {
@@ -39,6 +41,22 @@ pub(super) fn read(root: &Node, depth: Depth) -> (Vec<Device>, Option<ListError>
         rate::correct_unopened(root, &mut devices);
     }
     (devices, list_error)
+}
+
+/// The device at `entry` of /sys/class/infiniband, from sysfs alone and with no time limit. A GID table is
+/// hundreds of files, so it is read only to learn whether a port that is not active has an address.
+pub(super) fn unopened(root: &Node, entry: &Node) -> Device {
+    let mut device = sysfs::device(root, entry, Depth::Quick);
+    if device.ports.iter().any(|port| port.state != Some(PortState::Active)) {
+        sysfs::add_gids(root, &mut device);
+    }
+    for port in &mut device.ports {
+        let of_gids = entry.at(format!("ports/{}/gid_attrs/ndevs", port.number));
+        let of_gids = (0..8).filter(|_| port.is_ethernet()).find_map(|n| of_gids.at(n.to_string()).text());
+        port.netdev = of_gids.map(Name::from).or(port.netdev.take());
+        rate::correct(root, &device.name, port);
+    }
+    device
 }
 
 pub fn kind_of(context: &Context) -> DeviceKind {

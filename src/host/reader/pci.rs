@@ -137,14 +137,12 @@ fn errors(function: &Node) -> PcieErrors {
     PcieErrors { corrected, nonfatal, fatal }
 }
 
-/// The sum of one of AER's files over the function that `sysfs_link` leads to, and the bridges above it.
-pub(in crate::host) fn errors_towards_cpu(sysfs_link: &Node, file: &str) -> Option<u64> {
-    sysfs_link.ancestry().iter().filter_map(|hop| error_total(hop, file)).reduce(u64::saturating_add)
+fn error_total(function: &Node, file: &str) -> Option<u64> {
+    aer_total(&function.at(file).text()?)
 }
 
-/// The last line of one of AER's files, such as `TOTAL_ERR_FATAL 2`.
-fn error_total(function: &Node, file: &str) -> Option<u64> {
-    let text = function.at(file).text()?;
+/// The number in the last line of one of AER's files, such as `TOTAL_ERR_FATAL 2`.
+pub(in crate::host) fn aer_total(text: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix("TOTAL_ERR_")?.split_once(' ')?.1.parse().ok())
 }
 

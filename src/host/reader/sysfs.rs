@@ -61,7 +61,7 @@ fn node_access(root: &Node, name: &str) -> Option<NodeAccess> {
     })
 }
 
-fn device(root: &Node, entry: &Node, depth: Depth) -> Device {
+pub(super) fn device(root: &Node, entry: &Node, depth: Depth) -> Device {
     const SWITCH: u8 = 2;
     const RNIC: u8 = 4;
     let (name, kind) = (entry.name(), kernel_device_kind(entry, None));
@@ -95,17 +95,10 @@ fn port(device: &Node, node: &Node, software: bool, depth: Depth) -> Option<Port
         _ => LinkLayer::Unknown,
     });
     let infiniband = link_layer == Some(LinkLayer::Infiniband);
-    // Some drivers print a state's name that does not match its number, and the number is right.
-    let state = node.at("state").number::<u8>().map(|state| match state {
-        1 => PortState::Down,
-        2 => PortState::Init,
-        3 => PortState::Armed,
-        4 | 5 => PortState::Active,
-        _ => PortState::Unknown,
-    });
+    let state = node.at("state").text().and_then(|text| port_state(&text));
     // A port with no link, like a software device, prints a rate that means nothing.
     let rate = node.at("rate").first_line().filter(|_| !software && state != Some(PortState::Down));
-    let rate_gbps = rate.as_ref().and_then(|text| text.split(' ').next()?.parse().ok());
+    let rate_gbps = rate.as_ref().and_then(|text| text.split_once(' ')?.0.parse().ok());
     let rate_gbps = rate_gbps.filter(|rate| (1.0..1e5).contains(rate));
     let lanes = rate.and_then(|text| Some(text.split_once('(')?.1.trim_end_matches(')').to_owned()));
     let coding = match lanes.as_deref().filter(|_| infiniband).map(|lanes| lanes.split(' ').nth(1)) {
@@ -132,6 +125,17 @@ fn port(device: &Node, node: &Node, software: bool, depth: Depth) -> Option<Port
         no_gid_slots: link_layer == Some(LinkLayer::Ethernet) && has_no_gid_slots(node),
         errors: Counter::of_cable().filter(|_| depth != Depth::Quick).filter_map(error_count).collect(),
         ..Port::default()
+    })
+}
+
+/// Reads `4: ACTIVE`. Some drivers print a name that does not match the number, and the number is right.
+pub(in crate::host) fn port_state(text: &str) -> Option<PortState> {
+    Some(match text.split([' ', ':', '\n']).next()?.parse::<u8>().ok()? {
+        1 => PortState::Down,
+        2 => PortState::Init,
+        3 => PortState::Armed,
+        4 | 5 => PortState::Active,
+        _ => PortState::Unknown,
     })
 }
 

@@ -15,7 +15,6 @@ use super::netlink::devlink;
 use super::reader::{self, Depth};
 use super::timeout::run_all;
 use super::tree::Node;
-use crate::name::Name;
 
 const VERSION: u32 = 1;
 /// devlink answers at once unless the driver is reloading or stuck.
@@ -30,8 +29,6 @@ impl Snapshot {
     /// A snapshot of the host under `root`. Nothing of this machine gets into that of a recorded tree.
     pub fn of_tree(root: &Node) -> Self {
         let live = root.is_this_machine();
-        let recorded_name =
-            || root.at("proc/sys/kernel/hostname").text().unwrap_or_else(|| "recorded-host".into());
         let (mut bare_adapters, gpus) = reader::bare_adapters_and_gpus(root);
         let (devices, list_error) =
             reader::read(root, if gpus.is_empty() { Depth::Full } else { Depth::FullWithBridges });
@@ -43,7 +40,7 @@ impl Snapshot {
         });
         let mut snapshot = Self {
             version: VERSION,
-            host: if live { super::name() } else { Name::new(&recorded_name()) },
+            host: super::name_in(root),
             live,
             system: system::read(root),
             library: live.then(|| library::describe(&devices, list_error)),

@@ -31,6 +31,7 @@ const PACKAGES: &[&str] = &[
     "perftest",
     "procps",
     "rdmacm-utils",
+    "tmux",
     "tshark",
     "xz-utils",
 ];

@@ -1,0 +1,105 @@
+//! Judges a host's ports sample after sample, for `top` and `watch`. The rules say what is wrong now, and
+//! `episodes.rs` turns that into findings that start and end.
+
+mod counters;
+mod episodes;
+mod port;
+
+pub use episodes::Episode;
+pub use port::PortStatus;
+
+use super::kinds::{ADAPTER_FAULT, NO_RDMA_DEVICE};
+use super::wording::RESET_ADAPTER;
+use crate::host::live::DeviceSample;
+use crate::model::{Finding, Side, Subject};
+use crate::name::Name;
+use episodes::Episodes;
+use port::FollowedPort;
+use rdmakit_verbs::PortState;
+use std::time::{Duration, SystemTime};
+
+/// Errors come in bursts, so a finding from counters lasts until they have stood still for this many samples.
+const QUIET_SAMPLES: u32 = 5;
+/// The most ports that are remembered after they have vanished.
+const MOST_VANISHED: usize = 512;
+
+/// What one sample showed.
+pub struct Interval {
+    pub time: SystemTime,
+    pub host: Name,
+    pub ports: Vec<PortStatus>,
+    pub started: Vec<Finding>,
+    pub ended: Vec<Episode>,
+    /// All that lasts, with what has just started, the gravest first.
+    pub active: Vec<Episode>,
+}
+
+pub struct Judge {
+    host: Name,
+    ports: Vec<FollowedPort>,
+    episodes: Episodes,
+}
+
+impl Judge {
+    pub fn new(host: Name) -> Self {
+        Self { host, ports: Vec::new(), episodes: Episodes::default() }
+    }
+
+    pub fn judge(&mut self, time: SystemTime, devices: Vec<DeviceSample>) -> Interval {
+        let (mut states, mut events) = (Vec::new(), Vec::new());
+        let mut vanished = std::mem::take(&mut self.ports);
+        let is_any_unread = devices.iter().any(|device| device.ports.is_none());
+        for device in devices {
+            states.extend(device.stuck_for.map(|time| self.stuck(&device.name, time)));
+            let Some(samples) = device.ports else {
+                let own = vanished.extract_if(.., |port| port.status.facts.device == device.name);
+                self.ports.extend(own.map(FollowedPort::unanswered));
+                continue;
+            };
+            for sample in samples {
+                let is_it = |port: &FollowedPort| {
+                    let facts = &port.status.facts;
+                    (&facts.device, facts.number) == (&sample.facts.device, sample.facts.number)
+                };
+                let known = vanished.iter().position(is_it).map(|index| vanished.remove(index));
+                let mut port = known.unwrap_or_else(|| FollowedPort::new(&sample));
+                events.extend(port.advance(&self.host, sample));
+                self.ports.push(port);
+            }
+        }
+        let ports: Vec<_> = self.ports.iter().map(|port| port.status.clone()).collect();
+        let none_works = !is_any_unread
+            && self.ports.iter().all(|port| port.state().is_some_and(|state| state != PortState::Active));
+        states.extend(self.ports.iter().filter_map(|port| port.link_finding(&self.host, none_works)));
+
+        vanished.retain(|gone| gone.would_be_missed() && !self.ports.iter().any(|port| port.replaces(gone)));
+        vanished.truncate(MOST_VANISHED);
+        states.extend(vanished.iter_mut().filter_map(|gone| gone.miss(&self.host)));
+        self.ports.append(&mut vanished);
+        if self.ports.is_empty() && !is_any_unread {
+            let finding = NO_RDMA_DEVICE.error(Side::Local, format!("{} has no RDMA port", self.host));
+            states.push(
+                finding.fix("`rdmakit doctor` finds the first thing that is missing").about(self.subject()),
+            );
+        }
+
+        let lasting = |samples| move |finding| (finding, samples);
+        let seen = states.into_iter().map(lasting(1)).chain(events.into_iter().map(lasting(QUIET_SAMPLES)));
+        let (started, ended) = self.episodes.advance(time, seen);
+        Interval { time, host: self.host.clone(), ports, started, ended, active: self.episodes.active() }
+    }
+
+    fn subject(&self) -> Subject {
+        Subject { host: Some(self.host.clone()), ..Subject::default() }
+    }
+
+    fn stuck(&self, device: &Name, time: Duration) -> Finding {
+        let summary =
+            format!("the driver of {device} on {} has not answered for {} s", self.host, time.as_secs());
+        let subject = Subject { device: Some(device.clone()), ..self.subject() };
+        ADAPTER_FAULT.error(Side::Local, summary).fix(RESET_ADAPTER).about(subject)
+    }
+}
+
+#[cfg(test)]
+mod tests;
