@@ -12,7 +12,7 @@ const MOST_DEVICES: usize = 256;
 #[derive(Clone)]
 pub struct DeviceList(pub Vec<Name>);
 
-fn several(text: &str) -> Result<DeviceList, String> {
+pub fn several(text: &str) -> Result<DeviceList, String> {
     let mut names = Vec::new();
     for word in hostlist::words(text) {
         for text in hostlist::expand(&word)? {
@@ -39,8 +39,8 @@ fn several(text: &str) -> Result<DeviceList, String> {
 pub fn one_name(text: &str) -> Result<Name, String> {
     match &several(text)?.0[..] {
         [name] => Ok(name.clone()),
-        _ => Err("only one device can be named here; `check`, `ping`, `mesh` and `doctor` take several in \
-                  -d"
+        _ => Err("only one device can be named here; `check`, `ping`, `mesh`, `doctor`, `top` and \
+                  `watch` take several in -d"
         .into()),
     }
 }

@@ -82,6 +82,21 @@ impl Credentials {
         })
     }
 
+    /// The `serve` at `target`. `port` is that of `-p`.
+    pub fn server(&self, target: Target, port: Option<u16>) -> Result<PeerSpec, Usage> {
+        if target.user.is_some() {
+            return Err(Usage(format!("{target} names a user, which only --ssh can use")));
+        }
+        let port = match (target.port, port) {
+            (Some(named), Some(flag)) if named != flag => {
+                return Err(Usage(format!("the host names port {named}, and -p names {flag}")));
+            }
+            (_, Some(0)) => return Err(Usage("a server cannot be at port 0".into())),
+            (named, flag) => named.or(flag).unwrap_or(DEFAULT_PORT),
+        };
+        Ok(PeerSpec::Serve { target, port, auth: self.auth()? })
+    }
+
     /// The key file, as an input that no output may replace.
     pub fn file(&self) -> Option<FileArgument<'_>> {
         Some(("--key-file", self.key_file.as_deref()?))
@@ -152,17 +167,8 @@ impl TestOptions {
         };
         if self.ssh {
             return Ok(PeerSpec::Ssh { target, copy: self.copy });
-        } else if target.user.is_some() {
-            return Err(Usage(format!("{target} names a user, which only --ssh can use")));
         }
-        let port = match (target.port, self.port) {
-            (Some(named), Some(flag)) if named != flag => {
-                return Err(Usage(format!("the host names port {named}, and -p names {flag}")));
-            }
-            (_, Some(0)) => return Err(Usage("a server cannot be at port 0".into())),
-            (named, flag) => named.or(flag).unwrap_or(DEFAULT_PORT),
-        };
-        Ok(PeerSpec::Serve { target, port, auth: self.credentials.auth()? })
+        self.credentials.server(target, self.port)
     }
 
     /// The arguments that reach the same peer by the same path, each after a space. The MTU is left out.

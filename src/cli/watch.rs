@@ -1,12 +1,17 @@
 //! `rdmakit watch`: samples the ports until stopped, prints findings as they start and end, and serves
 //! metrics.
 
+use super::device_list::{self, DeviceList};
 use super::listening::fail;
+use super::options::Credentials;
 use super::output_options::IgnoreOption;
 use super::{Usage, doctor};
 use crate::diagnose::kinds::CONTROL_CHANNEL_BLOCKED;
-use crate::model::{IpAndPort, Side};
-use crate::monitor::{Monitor, http};
+use crate::job::{JobSpec, RailOptions};
+use crate::model::{IpAndPort, Pair, Side, Target, hostlist};
+use crate::monitor::{Monitor, Peers, http};
+use crate::name::Name;
+use crate::path::PortFilter;
 use crate::peer::listener;
 use crate::report::live::{Metrics, Stream};
 use crate::report::{self, Report, Style, print_error};
@@ -18,6 +23,9 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+/// Each peer costs a connection, a few threads, and queue pairs on every rail.
+const MOST_PEERS: usize = 64;
+
 /// Sample the ports until stopped, and report findings when they start and end; it needs no root
 #[derive(Args)]
 #[command(
@@ -26,9 +34,13 @@ use std::time::Duration;
 Examples:
   rdmakit watch                            a line each second, and findings as they happen
   rdmakit watch --json --count 60          a minute as JSON lines; exits with 1 after any error
-  rdmakit watch --quiet --listen :18522    only findings, and /metrics for Prometheus"
+  rdmakit watch --quiet --listen :18522    only findings, and /metrics for Prometheus
+  rdmakit watch node2 node3 --key-file k   also probe their `rdmakit serve` on every rail"
 )]
 pub struct Watch {
+    /// Also probe these hosts' `rdmakit serve` on every rail, as NAME, NAME:PORT or node[1-4]
+    #[arg(value_name = "HOST", conflicts_with = "sysroot")]
+    hosts: Vec<String>,
     #[command(flatten)]
     sampling: Sampling,
     /// Stop after this many intervals, with a status that tells whether there was an error
@@ -48,11 +60,19 @@ pub struct Watch {
     strict: bool,
     #[command(flatten)]
     ignore: IgnoreOption,
+    /// The TCP port of `rdmakit serve` [default: 18520]
+    #[arg(short, long, requires = "hosts", help_heading = "Control connection")]
+    port: Option<u16>,
+    #[command(flatten)]
+    credentials: Credentials,
 }
 
 /// The options that `top` shares.
 #[derive(Args)]
 pub struct Sampling {
+    /// Only these devices or interfaces, as A,B or 'mlx5_[0-7]'
+    #[arg(short, long, value_parser = device_list::several)]
+    device: Option<DeviceList>,
     /// The time between two samples
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = units::parse_duration)]
     interval: Duration,
@@ -62,10 +82,13 @@ pub struct Sampling {
 }
 
 impl Sampling {
+    fn devices(&self) -> Vec<Name> {
+        self.device.clone().map(|list| list.0).unwrap_or_default()
+    }
     pub(super) fn monitor(&self) -> Result<Monitor, Usage> {
         // Every device is read at once, each through a few descriptors.
         host::process::raise_descriptor_limit();
-        Ok(Monitor::new(doctor::tree(self.sysroot.as_deref())?, self.interval))
+        Ok(Monitor::new(doctor::tree(self.sysroot.as_deref())?, self.devices(), self.interval))
     }
 }
 
@@ -81,14 +104,49 @@ fn listen_address(text: &str) -> Result<(Option<IpAddr>, u16), &'static str> {
 
 impl Watch {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
-        let monitor = self.sampling.monitor()?;
+        let (monitor, peers) = (self.sampling.monitor()?, self.peers()?);
         let socket = match self.listen.map(|(address, port)| (port, listener::bind(address, port))) {
             Some((port, Err(error))) => {
                 return self.cannot_listen(format!("cannot listen on TCP port {port}: {error}"));
             }
             bound => bound.and_then(|(_, socket)| socket.ok()),
         };
-        self.watch(monitor, socket).or_else(|error| fail(&format!("cannot start: {error}")))
+        Peers::start(peers, self.sampling.interval)
+            .and_then(|peers| self.watch(monitor.with_peers(peers), socket))
+            .or_else(|error| fail(&format!("cannot start: {error}")))
+    }
+
+    /// Each peer's name in reports, and how to probe it.
+    fn peers(&self) -> Result<Vec<(Name, JobSpec)>, Usage> {
+        let hosts = self.hosts.join(",");
+        let targets =
+            if self.hosts.is_empty() { Vec::new() } else { hostlist::parse(&hosts).map_err(Usage)? };
+        if targets.len() > MOST_PEERS {
+            return Err(Usage(format!(
+                "watch probes at most {MOST_PEERS} hosts; give each host a few others, or test all pairs \
+                 with `rdmakit mesh`"
+            )));
+        }
+        let (device, devices) = match &self.sampling.devices()[..] {
+            [one] => (Some(one.clone()), Vec::new()),
+            several => (None, several.to_vec()),
+        };
+        let peer = |target: Target| {
+            let name = target.host.clone() + &target.port.map(|port| format!(":{port}")).unwrap_or_default();
+            let local = PortFilter { device: device.clone(), ..PortFilter::default() };
+            let spec = JobSpec {
+                peer: self.credentials.server(target, self.port)?,
+                picks: Pair { local, remote: PortFilter::default() },
+                rails: RailOptions { devices: devices.clone(), all: true },
+                mtu: None,
+                traffic_class: 0,
+                service_level: 0,
+                flow_label: None,
+                cm: false,
+            };
+            Ok((Name::new(&name), spec))
+        };
+        targets.into_iter().map(peer).collect()
     }
 
     fn cannot_listen(&self, why: String) -> Result<ExitCode, Usage> {
@@ -114,8 +172,10 @@ impl Watch {
             http::serve(socket, move || metrics.text())?;
             print_error(&format!("listening on {address}\n"));
         }
-        for (number, interval) in (1..).zip(monitor) {
-            let is_last = Some(number) == self.count;
+        for is_last in (1..).map(|number| Some(number) == self.count) {
+            let Some(interval) = (if is_last { monitor.last_interval() } else { monitor.next() }) else {
+                break;
+            };
             // Metrics must stay fresh even if nobody reads the log.
             if is_listening && stream.is_stalled() && !is_last {
                 stream.note(&interval);

@@ -9,7 +9,7 @@ mod path_choice;
 mod rails;
 
 pub use bandwidth::BandwidthTest;
-pub use rails::{Hosts, RailOptions};
+pub use rails::{Hosts, RailOptions, RailProbes};
 
 use crate::bench::Settings;
 use crate::diagnose;

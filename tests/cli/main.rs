@@ -26,3 +26,4 @@ mod serving;
 mod source;
 mod ssh;
 mod verdicts;
+mod watching;

@@ -92,7 +92,9 @@ impl<'a> DataPort<'a> {
         let counts = |device: &&Device| {
             let parent = device.function.as_ref().and_then(|function| function.parent.as_ref());
             let is_extra = parent.is_some_and(|parent| functions().any(|other| other.address == *parent));
-            pick.device.as_ref().map_or(!device.management && !is_extra, |name| *name == device.name)
+            pick.device.as_ref().map_or(!device.management && !is_extra, |name| {
+                *name == device.name || device.ports.iter().any(|port| port.netdev.as_ref() == Some(name))
+            })
         };
         let devices = snapshot.devices.iter().filter(counts);
         let ports =

@@ -3,14 +3,17 @@
 
 mod counters;
 mod episodes;
+mod peer;
 mod port;
 
 pub use episodes::Episode;
+pub use peer::{PeerStatus, RailStatus};
 pub use port::PortStatus;
 
-use super::kinds::{ADAPTER_FAULT, NO_RDMA_DEVICE};
+use super::audit::list;
+use super::kinds::{ADAPTER_FAULT, NO_RDMA_DEVICE, NO_SUCH_DEVICE};
 use super::wording::RESET_ADAPTER;
-use crate::host::live::DeviceSample;
+use crate::host::live::{DeviceSample, PortSample};
 use crate::model::{Finding, Side, Subject};
 use crate::name::Name;
 use episodes::Episodes;
@@ -28,6 +31,8 @@ pub struct Interval {
     pub time: SystemTime,
     pub host: Name,
     pub ports: Vec<PortStatus>,
+    /// The peers that have been probed so far.
+    pub peers: Vec<PeerStatus>,
     pub started: Vec<Finding>,
     pub ended: Vec<Episode>,
     /// All that lasts, with what has just started, the gravest first.
@@ -36,16 +41,25 @@ pub struct Interval {
 
 pub struct Judge {
     host: Name,
+    /// The devices or interfaces that the user has named, if any.
+    named: Vec<Name>,
     ports: Vec<FollowedPort>,
     episodes: Episodes,
 }
 
 impl Judge {
-    pub fn new(host: Name) -> Self {
-        Self { host, ports: Vec::new(), episodes: Episodes::default() }
+    pub fn new(host: Name, named: Vec<Name>) -> Self {
+        Self { host, named, ports: Vec::new(), episodes: Episodes::default() }
     }
 
-    pub fn judge(&mut self, time: SystemTime, devices: Vec<DeviceSample>) -> Interval {
+    /// `peers` is `None` if none are probed.
+    pub fn judge(
+        &mut self,
+        time: SystemTime,
+        mut devices: Vec<DeviceSample>,
+        peers: Option<Vec<PeerStatus>>,
+    ) -> Interval {
+        devices.retain_mut(|device| self.keep_named(device));
         let (mut states, mut events) = (Vec::new(), Vec::new());
         let mut vanished = std::mem::take(&mut self.ports);
         let is_any_unread = devices.iter().any(|device| device.ports.is_none());
@@ -76,17 +90,47 @@ impl Judge {
         vanished.truncate(MOST_VANISHED);
         states.extend(vanished.iter_mut().filter_map(|gone| gone.miss(&self.host)));
         self.ports.append(&mut vanished);
-        if self.ports.is_empty() && !is_any_unread {
-            let finding = NO_RDMA_DEVICE.error(Side::Local, format!("{} has no RDMA port", self.host));
-            states.push(
-                finding.fix("`rdmakit doctor` finds the first thing that is missing").about(self.subject()),
-            );
+        // Probes may use a device that sysfs does not show, and say so themselves if there is none.
+        if self.ports.is_empty() && !is_any_unread && peers.is_none() {
+            states.push(self.no_port().about(self.subject()));
         }
+        let peers = peers.unwrap_or_default();
+        states.extend(peers.iter().flat_map(|peer| peer.findings(&self.host)));
 
         let lasting = |samples| move |finding| (finding, samples);
         let seen = states.into_iter().map(lasting(1)).chain(events.into_iter().map(lasting(QUIET_SAMPLES)));
         let (started, ended) = self.episodes.advance(time, seen);
-        Interval { time, host: self.host.clone(), ports, started, ended, active: self.episodes.active() }
+        Interval {
+            time,
+            host: self.host.clone(),
+            ports,
+            peers,
+            started,
+            ended,
+            active: self.episodes.active(),
+        }
+    }
+
+    /// Drops the ports that the user has not named, and returns whether the device is still of interest.
+    fn keep_named(&self, device: &mut DeviceSample) -> bool {
+        if self.named.is_empty() || self.named.contains(&device.name) {
+            return true;
+        }
+        let is_named =
+            |port: &PortSample| port.facts.netdev.as_ref().is_some_and(|name| self.named.contains(name));
+        device.ports.iter_mut().for_each(|ports| ports.retain(is_named));
+        device.ports.is_some() || self.ports.iter().any(|port| port.status.facts.device == device.name)
+    }
+
+    fn no_port(&self) -> Finding {
+        match &self.named[..] {
+            [] => NO_RDMA_DEVICE
+                .error(Side::Local, format!("{} has no RDMA port", self.host))
+                .fix("`rdmakit doctor` finds the first thing that is missing"),
+            named => NO_SUCH_DEVICE
+                .error(Side::Local, format!("{} has no RDMA port of {}", self.host, list(named)))
+                .fix("name one that `rdmakit devices` lists, or leave out -d"),
+        }
     }
 
     fn subject(&self) -> Subject {

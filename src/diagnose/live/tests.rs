@@ -67,10 +67,15 @@ fn each_fault_has_its_finding() {
 
 #[test]
 fn a_slow_driver_is_blamed_only_once_it_is_stuck() {
-    let mut judge = Judge::new(Name::new("node1"));
+    let mut judge = Judge::new(Name::new("node1"), Vec::new());
     let mut started = |stuck_for| {
         let device = DeviceSample { name: Name::new("mlx5_0"), ports: None, stuck_for };
-        judge.judge(SystemTime::now(), vec![device]).started.iter().map(|one| one.kind.id).collect::<Vec<_>>()
+        judge
+            .judge(SystemTime::now(), vec![device], None)
+            .started
+            .iter()
+            .map(|one| one.kind.id)
+            .collect::<Vec<_>>()
     };
     let stuck = Some(Duration::from_secs(6));
     assert_eq!([None, stuck, stuck].map(&mut started), [vec![], vec!["adapter-fault"], vec![]]);

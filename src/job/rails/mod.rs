@@ -1,7 +1,10 @@
 //! Tests two hosts' rails. Each rail is a [`Job`] with a session of its own, and they run side by side.
 
 mod cross;
+mod repeated;
 mod scope;
+
+pub use repeated::RailProbes;
 
 use super::path_choice::{self, Survey};
 use super::{Findings, Job, JobSpec};

@@ -1,10 +1,10 @@
 //! An interval as one line of JSON. The fields are a released interface (docs/monitoring.md).
 
 use super::Changes;
-use crate::diagnose::live::{Episode, Interval, PortStatus};
+use crate::diagnose::live::{Episode, Interval, PeerStatus, PortStatus};
 use crate::host::port_users::PortUser;
-use crate::model::FindingRecord;
 use crate::model::run::SCHEMA;
+use crate::model::{FindingRecord, Verdict};
 use crate::name::Name;
 use crate::report::Ignored;
 use rdmakit_verbs::PortState;
@@ -17,6 +17,8 @@ struct Document<'a> {
     time: f64,
     host: &'a Name,
     ports: Vec<PortRecord<'a>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    peers: Vec<serde_json::Value>,
     findings: Vec<FindingRecord>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     ended: Vec<EndedRecord>,
@@ -74,11 +76,18 @@ pub fn document(
         time: seconds(interval.time),
         host: &interval.host,
         ports: ports.collect(),
+        peers: interval.peers.iter().map(peer).collect(),
         findings: changes.started.into_iter().map(|finding| ignored.record(finding)).collect(),
         ended: changes.ended.into_iter().map(ended).collect(),
     };
     // Serialising fails only for a map whose keys are not strings, and there is none.
     serde_json::to_string(&document).unwrap_or_default() + "\n"
+}
+
+fn peer(peer: &PeerStatus) -> serde_json::Value {
+    let rail = |(name, works)| serde_json::json!({ "name": name, "verdict": if works { Verdict::Pass } else { Verdict::Fail } });
+    let rails: Vec<_> = peer.verdicts().map(rail).collect();
+    serde_json::json!({ "host": peer.name, "probed": peer.failure.is_none(), "rails": rails })
 }
 
 impl<'a> PortRecord<'a> {

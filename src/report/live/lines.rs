@@ -21,9 +21,16 @@ pub(super) fn opening(first: &Interval) -> String {
 pub(super) fn ports(interval: &Interval) -> String {
     let mut parts: Vec<_> = interval.ports.iter().filter_map(port).collect();
     let idle = interval.ports.len() - parts.len();
-    if idle > 0 || parts.is_empty() {
+    if idle > 0 || parts.is_empty() && interval.peers.is_empty() {
         parts.push(format!("{idle} {} idle", if idle == 1 { "port" } else { "ports" }));
     }
+    parts.extend(interval.peers.iter().map(|peer| match peer.failure {
+        Some(_) => format!("{} not probed", peer.name),
+        None => {
+            let working = peer.verdicts().filter(|(_, works)| *works).count();
+            format!("{} answers on {working} of {} rails", peer.name, peer.rails.len())
+        }
+    }));
     line(interval.time, &parts.join("; "))
 }
 

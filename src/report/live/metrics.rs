@@ -26,6 +26,8 @@ const EVENTS: Metric = ("port_events_total", "One of the driver's counters. Seve
 const PAUSED: Metric =
     ("port_paused_seconds_total", "Time for which pause frames received or sent held the link.");
 const SATURATED: Metric = ("port_counter_saturated", "1 for each counter that can hold no more.");
+const PEER_UP: Metric = ("peer_up", "Whether the peer's server was reached and its rails could be probed.");
+const PROBE: Metric = ("probe_success", "Whether the last probe of the peer passed both ways on this rail.");
 const FINDING: Metric = ("finding_active", "1 for each finding while it lasts.");
 
 /// The value of the label `event`, which is the same for every driver.
@@ -81,6 +83,12 @@ impl Metrics {
             interval.ports.iter().filter(|port| port.state == PortState::Active).count(),
         );
         interval.ports.iter().for_each(|port| series.port(port));
+        for peer in &interval.peers {
+            let name = ("peer", peer.name.as_str());
+            series.set(PEER_UP, &[name], u8::from(peer.failure.is_none()));
+            peer.verdicts()
+                .for_each(|(rail, works)| series.set(PROBE, &[name, ("rail", rail)], u8::from(works)));
+        }
         for finding in interval.active.iter().map(|episode| &episode.finding) {
             let subject = finding.subject.as_deref().cloned().unwrap_or_default();
             let labels = [
