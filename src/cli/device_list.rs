@@ -41,7 +41,7 @@ pub fn one_name(text: &str) -> Result<Name, String> {
         [name] => Ok(name.clone()),
         _ => Err("only one device can be named here; `check`, `ping`, `mesh`, `doctor`, `top` and \
                   `watch` take several in -d"
-        .into()),
+            .into()),
     }
 }
 

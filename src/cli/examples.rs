@@ -80,11 +80,13 @@ fn every_command_line_in_the_manual_parses() {
 }
 
 #[test]
-fn the_units_command_line_parses() {
-    let unit = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/rdmakit.service");
-    let unit = std::fs::read_to_string(unit).unwrap();
-    let line = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap();
-    assert_eq!(parse(&call(line.trim_end_matches(" $RDMAKIT_OPTIONS")).unwrap()), Ok(()));
+fn the_units_command_lines_parse() {
+    for name in ["rdmakit.service", "rdmakit-watch.service"] {
+        let unit = Path::new(env!("CARGO_MANIFEST_DIR")).join("packaging").join(name);
+        let unit = std::fs::read_to_string(unit).unwrap();
+        let line = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap();
+        assert_eq!(parse(&call(line.trim_end_matches(" $RDMAKIT_OPTIONS")).unwrap()), Ok(()));
+    }
 }
 
 #[test]

@@ -106,7 +106,7 @@ fn an_ignored_finding_is_shown_last_and_decides_nothing() {
 
 #[test]
 fn ignoring_what_stopped_a_test_does_not_pass_it() {
-    let words = "ping -d soft --remote-device absent --ignore no-such-device --brief";
+    let words = "ping -d soft --remote-device absent --ignore no-such-device,no-rdma-device --brief";
     let output = Command::new(PROGRAM).args(words.split(' ')).output().unwrap();
     assert!(
         output.status.code() == Some(3) && output.stdout.starts_with(b"FAIL test-incomplete"),

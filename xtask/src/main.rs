@@ -2,6 +2,7 @@
 
 mod adapter;
 mod bench;
+mod bench_watch;
 mod cargo;
 mod dist;
 mod filter;
@@ -23,6 +24,8 @@ enum Task {
     Adapter(adapter::Args),
     /// Measure rdmakit beside its peers, and print a Markdown table
     Bench(bench::Args),
+    /// Measure what `rdmakit watch` costs, and whether that stays flat
+    BenchWatch(bench_watch::Args),
     /// Make a tarball and a Debian package
     Dist(dist::Args),
     /// Run scenarios on two virtual machines with kernel Soft-RoCE
@@ -38,6 +41,7 @@ fn main() -> ExitCode {
     let outcome = wait::catch_interrupts().and_then(|()| match task {
         Task::Adapter(args) => adapter::main(args),
         Task::Bench(args) => bench::main(args),
+        Task::BenchWatch(args) => bench_watch::main(args),
         Task::Dist(args) => dist::main(args),
         Task::Lab(args) => lab::main(args),
         Task::UdpLimit(args) => udp_limit::main(args),

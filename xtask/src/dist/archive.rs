@@ -7,7 +7,7 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 
 use super::elf::Architecture;
-use super::tree::{UNIT, ZSH_COMPLETION, put, put_program};
+use super::tree::{WITH_PROGRAM_PATH, ZSH_COMPLETION, put, put_program};
 use super::{GLIBC, VERSION};
 use crate::cargo;
 use crate::tool::Tool;
@@ -17,8 +17,9 @@ pub fn tarball(stage: &Path, architecture: Architecture, out: &Path) -> Result<P
     let name = format!("rdmakit-{VERSION}-{}-linux", architecture.kernel);
     let (top, file) = (stage.join(&name), out.join(format!("{name}.tar.gz")));
     Command::new("cp").arg("-a").arg(stage.join("usr")).arg(&top).quick()?;
-    let unit = fs::read_to_string(top.join(UNIT))?;
-    put(&top.join(UNIT), unit.replace("=/usr/bin/rdmakit", "=/usr/local/bin/rdmakit"))?;
+    for file in WITH_PROGRAM_PATH.map(|file| top.join(file)) {
+        put(&file, fs::read_to_string(&file)?.replace("/usr/bin/rdmakit", "/usr/local/bin/rdmakit"))?;
+    }
     // List no directories, so that unpacking leaves the modes and links of existing ones alone.
     let members = Command::new("find").current_dir(stage).args([&name, "!", "-type", "d"]).quick()?;
     let mut members: Vec<_> = members.lines().collect();

@@ -1,4 +1,5 @@
-//! Lays out the files that both packages install: program, service, links, manual pages and docs.
+//! Lays out the files that both packages install: program, services, files for monitoring, links, manual
+//! pages and docs.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -10,14 +11,27 @@ use anyhow::{Context, Result};
 use crate::cargo;
 use crate::tool::Tool;
 
-pub const UNIT: &str = "lib/systemd/system/rdmakit.service";
+/// The files that name the program by its full path.
+pub const WITH_PROGRAM_PATH: [&str; 3] = [
+    "lib/systemd/system/rdmakit.service",
+    "lib/systemd/system/rdmakit-watch.service",
+    "share/rdmakit/node-problem-detector.json",
+];
 pub const ZSH_COMPLETION: &str = "share/zsh/site-functions/_rdmakit";
 
 /// Writes the files below `prefix`. `generator` is an rdmakit that can run on this machine.
 pub fn lay_out(prefix: &Path, program: &[u8], generator: &Path, notices: &str) -> Result<()> {
     let source = cargo::workspace();
     put_program(&prefix.join("bin/rdmakit"), program)?;
-    put(&prefix.join(UNIT), fs::read(source.join("packaging/rdmakit.service"))?)?;
+    for unit in ["rdmakit.service", "rdmakit-watch.service"] {
+        put(&prefix.join("lib/systemd/system").join(unit), fs::read(source.join("packaging").join(unit))?)?;
+    }
+    for entry in fs::read_dir(source.join("packaging/monitoring"))? {
+        let entry = entry?;
+        let (place, contents) =
+            (prefix.join("share/rdmakit").join(entry.file_name()), fs::read(entry.path())?);
+        if contents.starts_with(b"#!") { put_program(&place, &contents) } else { put(&place, contents) }?;
+    }
 
     // Links named as perftest's commands: off PATH so as not to hide perftest, and relative for any prefix.
     let compat = prefix.join("lib/rdmakit/compat");

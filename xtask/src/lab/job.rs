@@ -120,6 +120,15 @@ impl Background {
         })
     }
 
+    /// Like [`Self::wait_for_line`], but drops standard output up to that line, so the next call gives a
+    /// later one.
+    pub fn take_line(&mut self, text: &str) -> Result<String> {
+        let line = self.wait_for_line(text)?;
+        let start = self.stdout.windows(line.len()).position(|bytes| bytes == line.as_bytes());
+        self.stdout.drain(..start.map_or(0, |start| start + line.len()));
+        Ok(line)
+    }
+
     /// Waits for `probe` to succeed, and gives up at once if this command ends first.
     pub(super) fn wait_for_probe(&mut self, goal: &str, mut probe: Self) -> Result<()> {
         self.receive_until(self.limit, goal, |_| {

@@ -24,7 +24,7 @@ use clap::{Subcommand, ValueEnum};
 use self::config::{Config, Role};
 pub use self::instance::Instance;
 use self::node::Node;
-pub use self::node::{Lab, nft_rule};
+pub use self::node::{Lab, nft_rule, quote};
 use crate::cargo;
 
 #[derive(clap::Args)]
@@ -46,7 +46,8 @@ pub struct Args {
 /// What the guests run.
 #[derive(clap::Args)]
 struct Software {
-    /// Boot the guests into Debian 13, with its kernel and its stock tools, rather than this machine's system
+    /// Boot the guests into Debian 13, with its kernel and its stock tools, rather than this machine's
+    /// system
     #[arg(long, global = true)]
     debian_13: bool,
     /// Use this rdmakit rather than building one

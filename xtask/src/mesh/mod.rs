@@ -1,6 +1,7 @@
 //! `cargo xtask mesh`: tests `rdmakit mesh` under real launchers, in network namespaces. See docs/fleets.md.
 
 mod cluster;
+mod monitoring;
 mod scenarios;
 
 use std::path::{Path, PathBuf};
@@ -17,7 +18,9 @@ use crate::{cargo, filter, wait::Timeout};
 
 /// The Debian packages that the scenarios need. `prometheus` brings promtool.
 const PACKAGES: &[&str] = &[
+    "curl",
     "iproute2",
+    "jq",
     "munge",
     "nftables",
     "openmpi-bin",
@@ -51,16 +54,23 @@ pub struct Args {
 pub fn main(args: Args) -> Result<ExitCode> {
     let wanted = |name: &str| filter::matches(&args.filter, name);
     let mut selected = scenarios::all();
-    filter::check(&args.filter, selected.iter().map(|scenario| scenario.name.as_str()).chain([SCALE]))?;
+    filter::check(
+        &args.filter,
+        selected.iter().map(|scenario| scenario.name.as_str()).chain([SCALE]).chain(monitoring::NAMES),
+    )?;
+    let of_monitoring: Vec<_> =
+        monitoring::NAMES.into_iter().filter(|name| wanted(name) && !args.compact).collect();
     selected.retain(|scenario| wanted(&scenario.name) && (scenario.compact || !args.compact));
     if let Some(program) = args.program.as_deref().filter(|_| args.inside) {
-        let passed = scenarios::run(&Cluster::start(program)?, &selected, args.keep.as_deref());
+        let cluster = Cluster::start(program)?;
+        let mut passed = selected.is_empty() || scenarios::run(&cluster, &selected, args.keep.as_deref());
+        of_monitoring.iter().for_each(|name| passed &= monitoring::run(&cluster, name));
         return Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE });
     }
     if wanted(SCALE) {
         scale()?;
     }
-    if selected.is_empty() { Ok(ExitCode::SUCCESS) } else { enter(&args) }
+    if selected.is_empty() && of_monitoring.is_empty() { Ok(ExitCode::SUCCESS) } else { enter(&args) }
 }
 
 /// Runs this task again as the first process of new namespaces. When it ends, however that happens,

@@ -25,6 +25,7 @@ mod host_faults;
 mod mesh;
 mod path_faults;
 mod stock;
+mod watch;
 
 const THEMES: &[(&str, Table)] = &[
     ("stock", stock::SCENARIOS),
@@ -32,6 +33,7 @@ const THEMES: &[(&str, Table)] = &[
     ("check", check::SCENARIOS),
     ("host_faults", host_faults::SCENARIOS),
     ("path_faults", path_faults::SCENARIOS),
+    ("watch", watch::SCENARIOS),
     ("mesh", mesh::SCENARIOS),
     ("compat", compat::SCENARIOS),
     ("cm", cm::SCENARIOS),
