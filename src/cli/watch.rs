@@ -118,9 +118,14 @@ impl Watch {
 
     /// Each peer's name in reports, and how to probe it.
     fn peers(&self) -> Result<Vec<(Name, JobSpec)>, Usage> {
-        let hosts = self.hosts.join(",");
-        let targets =
-            if self.hosts.is_empty() { Vec::new() } else { hostlist::parse(&hosts).map_err(Usage)? };
+        let mut targets = Vec::<Target>::new();
+        for word in &self.hosts {
+            let named =
+                word.parse().map(|one| vec![one]).or_else(|_| hostlist::parse(word)).map_err(Usage)?;
+            for target in named.into_iter().take(MOST_PEERS + 1) {
+                targets.extend((!targets.contains(&target)).then_some(target));
+            }
+        }
         if targets.len() > MOST_PEERS {
             return Err(Usage(format!(
                 "watch probes at most {MOST_PEERS} hosts; give each host a few others, or test all pairs \

@@ -32,7 +32,8 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
     /// Samples at full speed, over which memory and descriptors must stay flat
-    #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = clap::value_parser!(u32).range(100..))]
+    #[arg(long, value_name = "N", default_value_t = 100_000)]
+    #[arg(value_parser = clap::value_parser!(u32).range(100..))]
     samples: u32,
     /// Measure this rdmakit instead of building one
     #[arg(long, value_name = "PATH")]

@@ -85,7 +85,8 @@ pub fn document(
 }
 
 fn peer(peer: &PeerStatus) -> serde_json::Value {
-    let rail = |(name, works)| serde_json::json!({ "name": name, "verdict": if works { Verdict::Pass } else { Verdict::Fail } });
+    let verdict = |works| if works { Verdict::Pass } else { Verdict::Fail };
+    let rail = |(name, works)| serde_json::json!({ "name": name, "verdict": verdict(works) });
     let rails: Vec<_> = peer.verdicts().map(rail).collect();
     serde_json::json!({ "host": peer.name, "probed": peer.failure.is_none(), "rails": rails })
 }
