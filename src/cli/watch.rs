@@ -148,6 +148,7 @@ impl Watch {
                 service_level: 0,
                 flow_label: None,
                 cm: false,
+                gpus: Pair::default(),
             };
             Ok((Name::new(&name), spec))
         };
