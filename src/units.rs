@@ -64,7 +64,8 @@ pub fn counted(count: usize, noun: &str) -> String {
 
 /// A figure with at least three significant digits, so that a slow link does not read as 0.0.
 pub fn figure(value: f64) -> String {
-    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 9.0) } else { 0.0 };
+    // The factor allows for rounding, which turns 0.09996 into 0.100 and not 0.1000.
+    let decimals = if value > 0.0 { (2.0 - (value / 0.9995).log10().floor()).clamp(0.0, 9.0) } else { 0.0 };
     format!("{value:.*}", decimals as usize)
 }
 
@@ -96,6 +97,7 @@ mod tests {
     #[test]
     fn figures_keep_three_digits() {
         assert_eq!([392.04, 92.56, 3.1, 0.04567, 0.0].map(figure), ["392", "92.6", "3.10", "0.0457", "0"]);
+        assert_eq!([0.09996, 0.1, 0.0999, 99.96].map(figure), ["0.100", "0.100", "0.0999", "100"]);
         assert_eq!([0, 1000, 4096, 8 << 20].map(bytes), ["0 B", "1000 B", "4 KiB", "8 MiB"]);
     }
 

@@ -3,8 +3,8 @@
 use super::Usage;
 use super::options::LocalPort;
 use super::output_options::OutputOptions;
-use crate::diagnose::audit::audit_pick;
 use crate::diagnose::expectation::{Expectation, Figures};
+use crate::diagnose::audit::audit_devices;
 use crate::host::inventory::SOFT;
 use crate::host::snapshot::Snapshot;
 use crate::host::tree::Node;
@@ -15,6 +15,7 @@ use std::process::ExitCode;
 
 /// Audit this host, from the PCI bus to the GID table; it needs no root and changes nothing
 #[derive(Args)]
+#[command(mut_arg("device", super::device_list::take_several))]
 #[command(after_help = "\
 Examples:
   rdmakit doctor                        the first gap, or what limits speed
@@ -106,7 +107,7 @@ impl Doctor {
         let record = self.record.as_deref().map(|file| ("--record", file));
         let mut report = self.output.report("doctor", &inputs, record)?;
         let snapshot = self.source.snapshot()?;
-        let findings = audit_pick(&snapshot, &pick);
+        let findings = audit_devices(&snapshot, &pick, &self.only.several());
         if let Some(file) = self.record.as_ref().filter(|_| !findings.iter().any(Finding::is_bad_usage)) {
             snapshot
                 .save(file)

@@ -66,7 +66,9 @@ pub(super) fn log(lines: &Log, event: Event) {
         Event::TurnedAway(peer, why) => format!("{peer} turned away: {why}"),
         Event::Full(peer) => format!("{peer} turned away: too many clients"),
         Event::Arrived(peer) => format!("{peer} connected"),
-        Event::Left(peer, Ok(runs)) => format!("{peer} left after {runs} runs"),
+        Event::Left(peer, Ok(runs)) => {
+            format!("{peer} left after {}", crate::units::counted(runs as usize, "run"))
+        }
         Event::Left(peer, Err(why)) => format!("{peer} lost: {why}"),
         Event::Trouble(error) => format!("cannot take a connection: {error}"),
     };

@@ -130,7 +130,9 @@ impl Series {
 pub fn measure(job: &mut Job, settings: &Settings) -> Result<JudgedMeasurement, Findings> {
     let judged = job.in_turn(settings, |job, settings| {
         let &Settings { mode, op, size, qps, limit, .. } = settings;
-        let progress = Progress { rail: job.name_among_rails(), mode, op, size, qps, limit };
+        let (initiates, verified) = (settings.direction != Direction::Reverse, settings.verify);
+        let progress =
+            Progress { rail: job.name_among_rails(), initiates, verified, mode, op, size, qps, limit };
         (!interrupt::requested()).then(|| progress.show_during(|count| job.measure(settings, count)))
     });
     judged

@@ -19,6 +19,7 @@ pub mod rails;
 pub mod remedy;
 pub mod run;
 pub mod speed;
+pub mod swapped;
 pub mod traffic;
 pub mod wording;
 

@@ -4,6 +4,7 @@ use super::kinds::*;
 use super::wording;
 use crate::host::DeviceKind;
 use crate::model::{Fault, Finding, Host, Side};
+use crate::name::Name;
 use crate::path::{End, Path};
 use crate::units::bytes;
 use rdmakit_verbs::PortState;
@@ -19,9 +20,7 @@ pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
         Fault::Unsupported { .. } => UNSUPPORTED
             .error(host, format!("unsupported: {fault}"))
             .fix("ask for less, or use another device"),
-        Fault::Refused { .. } => SERVER_LIMIT
-            .error(host, fault.to_string())
-            .fix("ask for what the server allows, or start it with other options"),
+        Fault::Refused { why } => SERVER_LIMIT.error(host, why.clone()).fix(raise_server_limit(why, name)),
         Fault::Memlock { needed, allowed } => MEMLOCK_LIMIT
             .error(
                 host,
@@ -79,6 +78,22 @@ pub fn fault(path: &Path, host: Host, fault: &Fault) -> Finding {
             .fix("read the driver's messages in `dmesg` on both hosts"),
     };
     path.set_subject(finding)
+}
+
+/// The fix for a server's refusal, whose text names the option that it ran into, if it is one.
+fn raise_server_limit(why: &str, server: &Name) -> String {
+    let examples = [("--max-time", "2h"), ("--max-memory", "16G"), ("--max-qps", "4096")];
+    match examples.into_iter().find(|(option, _)| why.contains(option)) {
+        Some((option, value)) => {
+            format!(
+                "ask for less, or on {server} start the server with more, as in `rdmakit serve {option} \
+                 {value}`"
+            )
+        }
+        None => {
+            "ask for what the server allows, or use --ssh, to which a server's limits do not apply".into()
+        }
+    }
 }
 
 fn port_down(host: Host, end: &End, at_start: bool) -> Finding {

@@ -138,7 +138,11 @@ impl Evidence<'_> {
             Symptom::Slow => self.slowness(side, &subject),
         };
         let alone: usize = self.trials().map(|trial| usize::from(trial.alone)).sum();
-        finding.evidence.push(format!("{alone} more tests with nothing else running gave the same"));
+        let all = alone + self.trials().count();
+        let verb = if matches!(self.suspect.symptom, Symptom::Broken) { "failed" } else { "was slow" };
+        finding
+            .evidence
+            .push(format!("{verb} {all} of {all} times, {alone} of them with nothing else running"));
         match self.cause() {
             Some((cause, _)) => finding.kind = kinds::by_id(&cause.id).unwrap_or(finding.kind),
             None => finding
@@ -265,7 +269,8 @@ impl Evidence<'_> {
         if let Some(cause) = cause {
             lines.push(format!("{client} with {server}: {}", cause.summary));
             lines.extend(cause.evidence.iter().take(8).cloned());
-            lines.extend((!cause.fix.is_empty()).then(|| format!("{client} advises: {}", cause.fix)));
+            let step = cause.fix.trim_start_matches("next: ");
+            lines.extend((!step.is_empty()).then(|| format!("next, as {client} reports: {step}")));
         }
         let others = outcome
             .causes

@@ -35,6 +35,11 @@ impl PairResult {
         self.results.iter().any(|result| result.figure().is_none())
     }
 
+    /// The figure of the slower direction, unless the pair is broken.
+    pub(super) fn lowest_gbps(&self) -> Option<f32> {
+        Some(self.results[0].figure()?.min(self.results[1].figure()?))
+    }
+
     pub(super) fn names(&self, members: &[Member]) -> String {
         self.ends.map(|end| members[end as usize].name.as_str()).join(" with ")
     }
@@ -61,8 +66,8 @@ pub(super) struct RailResults {
     pub(super) diagnoses: HashMap<usize, PairOutcome>,
     /// Why a pair failed, if its client said, by trial index.
     pub(super) causes: BTreeMap<usize, FindingRecord>,
-    /// The trials that passed alone, and whether they had been broken rather than slow.
-    pub(super) cleared: Vec<(usize, bool)>,
+    /// The trials that passed alone, each with its result before that.
+    pub(super) cleared: Vec<(usize, PairResult)>,
     /// Each member's active MTU as the tests found it. The soft device has none until it is opened.
     pub(super) mtus: Vec<Option<Mtu>>,
     /// The memory that each member used, if a GPU's was asked of it.

@@ -204,7 +204,7 @@ impl<F: PairTester> RailTest<'_, F> {
         trial.alone = if trial.is_broken() == before.is_broken() { trial.alone.saturating_add(1) } else { 1 };
         if trial.results.iter().all(|result| self.matrix.thresholds.grade(result).is_none()) {
             if self.matrix.hard_error(index).is_none() {
-                self.matrix.cleared.push((index, before.is_broken()));
+                self.matrix.cleared.push((index, before));
             }
         } else if purpose == Purpose::Explain {
             self.matrix.diagnoses.insert(index, outcome);

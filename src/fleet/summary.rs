@@ -233,9 +233,8 @@ impl<'a> Summary<'a> {
         let broken = suspects.iter().any(|suspect| suspect.symptom == Symptom::Broken);
         let trials = || suspects.iter().flat_map(|suspect| suspect.trials.iter().copied());
         let summary = format!(
-            "{} pairs on rail {} were slow or failed, and were not tested alone often enough to blame \
-             anybody",
-            trials().count(),
+            "{} on rail {} ran slowly or failed, with too few tests alone to blame anybody",
+            crate::units::counted(trials().count(), "pair"),
             matrix.rail.name
         );
         let finding = SUSPECTS_UNCONFIRMED.at(
@@ -256,21 +255,25 @@ impl<'a> Summary<'a> {
             return;
         }
         let trials = || matrix.cleared.iter().map(|&(index, _)| index);
-        let broken = matrix.cleared.iter().any(|&(_, broken)| broken);
+        let broken = matrix.cleared.iter().any(|(_, before)| before.is_broken());
         let (severity, what) = match (broken, matrix.thresholds.all_low) {
-            (true, _) => (Severity::Warning, "failed or were slow"),
-            (_, true) => (Severity::Warning, "were slow, like most,"),
-            _ => (Severity::Note, "were slow"),
+            (true, _) => (Severity::Warning, "failed or ran slowly"),
+            (_, true) => (Severity::Warning, "ran slowly, like most,"),
+            _ => (Severity::Note, "ran slowly"),
         };
-        let summary = format!(
-            "{} pairs on rail {} {what} in their round, and passed alone",
-            matrix.cleared.len(),
-            matrix.rail.name
-        );
+        let pairs = crate::units::counted(matrix.cleared.len(), "pair");
+        let summary = format!("{pairs} on rail {} {what} beside others, and passed alone", matrix.rail.name);
+        let gbps = |gbps: Option<f32>| {
+            gbps.map_or("failed".into(), |gbps| format!("{} Gb/s", crate::units::figure(gbps.into())))
+        };
+        let figures = matrix.cleared.iter().take(5).map(|(index, before)| {
+            let [together, alone] = [before, &matrix.trials[*index]].map(|trial| gbps(trial.lowest_gbps()));
+            format!("{}: {together} beside others, {alone} alone", before.names(self.members))
+        });
         self.findings.push(
             PASSES_ALONE
                 .at(severity, Side::Path, summary)
-                .evidence(self.examples(matrix, trials()))
+                .all_evidence(figures)
                 .all_evidence(matrix.quote_causes(self.members, trials()))
                 .fix(
                     "pairs may share a link between switches, or processors, or the fault may come and go; \

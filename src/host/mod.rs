@@ -4,6 +4,7 @@
 //! test chooses its path, and `snapshot` is the full form, which `doctor` audits and saves.
 
 mod bounded;
+pub mod cabling;
 pub mod clock;
 pub mod closed_streams;
 pub mod counters;

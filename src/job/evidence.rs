@@ -73,6 +73,7 @@ impl Job {
         };
         let mut findings =
             self.probe_around(*host, fault).unwrap_or_else(|error| vec![self.describe(&error)]);
+        self.look_for_swap(&mut findings);
         self.add_audits(&mut findings);
         findings
     }
@@ -207,8 +208,10 @@ impl Job {
                 self.probe_full(&first.iter().filter(|tried| !tried.passed()).collect::<Vec<_>>())?;
         }
         let traffic = &self.traffic(growth);
+        // Ports and GIDs over which data has passed were no wrong choice.
+        let views = &if self.has_worked { without_picks(&self.views) } else { self.views.clone() };
         let evidence = DeadPathEvidence {
-            views: &self.views,
+            views,
             traffic,
             audits: self.audits(),
             fault: (host, fault),
@@ -253,9 +256,12 @@ fn other_paths(views: &Pair<HostView>, path: &Path) -> Vec<Path> {
             .into_iter()
             .all(|host| other.ends[host].to_string() == path.ends[host].to_string())
     };
-    let found = candidates(&without_picks(views), (path.traffic_class, path.service_level))
-        .map(|found| found.paths)
-        .unwrap_or_default();
+    let class = (path.traffic_class, path.service_level);
+    let mut found = candidates(&without_picks(views), class).map(|found| found.paths).unwrap_or_default();
+    // Only another GID of the same ports can show that the one that was asked for is wrong.
+    if views.any(|view| view.pick.gid_index.is_some()) {
+        found.sort_by_key(|other| !other.has_ports_of(path));
+    }
     found
         .into_iter()
         .filter(|other| !same(other))

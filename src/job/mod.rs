@@ -24,7 +24,7 @@ use crate::peer::{ClientSession, PeerSpec, RunError};
 use rdmakit_verbs::Mtu;
 use std::cell::OnceCell;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 /// The peer to test with, and the user's options for the path.
 pub struct JobSpec {
@@ -50,6 +50,8 @@ pub struct Job {
     pub path: Path,
     /// The rail that the path is on, unless its ports are not each other's counterparts.
     pub rail: Option<Rail>,
+    /// All the rails of the two hosts, if the path is on one.
+    rails: Vec<Rail>,
     group: Arc<rails::Group>,
     /// What is worth saying about the path before anything has been measured.
     pub remarks: Findings,
@@ -62,6 +64,8 @@ pub struct Job {
     baseline: Pair<Sample>,
     /// About how many data packets the runs have sent.
     packets: u64,
+    /// Whether any message has completed on the path.
+    has_worked: bool,
     /// Whether another client's load has overlapped a run.
     shared: bool,
     /// What each host's audit says about the path's port, once that has been asked.
@@ -98,8 +102,11 @@ impl Job {
         let plan = self.probe_failure.take().map_or(plan, Err);
         let plan = plan.map_err(|error| self.diagnose_failure(&error))?;
         let measurement = self.session.run(&self.path, plan.clone(), progress).map_err(|error| {
+            // A run that fails half-way has still shown that the path can work.
+            self.has_worked |= progress.load(Ordering::Relaxed) > 0;
             self.blame_gpus(&plan, &error).unwrap_or_else(|| self.diagnose_failure(&error))
         })?;
+        self.has_worked = true;
         let per_message = measurement.plan.size.div_ceil(self.path.mtu.bytes());
         self.packets = self.packets.saturating_add(measurement.completed.saturating_mul(per_message.into()));
         self.shared |= measurement.other_clients > 0;

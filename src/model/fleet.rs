@@ -111,8 +111,8 @@ impl ManyToOne {
             (|| self.senders.values().flatten().copied(), |value: f32| figure(value.into()));
         let range = figures().reduce(f32::min).zip(figures().reduce(f32::max));
         format!(
-            "{} senders to {} on rail {}: at least {} Gb/s in all{}",
-            self.senders.len(),
+            "{} to {} on rail {}: at least {} Gb/s in all{}",
+            crate::units::counted(self.senders.len(), "sender"),
             self.to,
             self.rail,
             gbps(self.total_gbps),

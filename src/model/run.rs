@@ -20,6 +20,12 @@ pub type Fields = serde_json::Map<String, serde_json::Value>;
 pub struct Run {
     schema: u32,
     pub command: String,
+    /// The version of the program that made the run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// The command line after the program's name, with any key hidden.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub arguments: Vec<String>,
     /// When the run ended, in seconds since 1970.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time: Option<u32>,
@@ -204,6 +210,8 @@ impl Run {
         Self {
             schema: SCHEMA,
             command: command.into(),
+            version: None,
+            arguments: Vec::new(),
             time: None,
             target: None,
             verdict: Verdict::Fail,
@@ -250,6 +258,8 @@ impl Run {
         Ok(Self {
             schema: take(fields, "schema")?,
             command: take::<Option<_>>(fields, "command")?.unwrap_or_else(|| "run".into()),
+            version: take(fields, "version")?,
+            arguments: take(fields, "arguments")?,
             time: take(fields, "time")?,
             target: take(fields, "target")?,
             verdict: take::<Option<_>>(fields, "verdict")?.ok_or("it has no `verdict`")?,

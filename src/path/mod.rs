@@ -113,6 +113,11 @@ impl Path {
         self.ends.local.port.limits.common(self.ends.remote.port.limits)
     }
 
+    pub fn has_ports_of(&self, other: &Self) -> bool {
+        let ports = |path: &Self| path.ends.each().map(|(_, end)| end.port.to_string());
+        ports(self) == ports(other)
+    }
+
     pub fn is_iwarp(&self) -> bool {
         self.ends.local.port.transport == Transport::Iwarp
     }

@@ -12,6 +12,8 @@ use std::collections::BTreeSet;
 pub(super) const GPU_MEMORY: &str = "gpu-memory";
 /// A plan may give the two ends different kinds of memory.
 const MEMORY_PER_END: &str = "memory-per-end";
+/// A server helps to find swapped cables.
+pub(super) const CABLING: &str = "cabling";
 /// A client may open further sessions on its connection, to test several rails at once.
 pub(super) const SESSIONS: &str = "sessions";
 /// The messages between the ranks of `mesh`. Any change to them takes a new number.
@@ -27,7 +29,7 @@ impl Capabilities {
     }
 
     pub fn of_this_program() -> Self {
-        Self::of([GPU_MEMORY, MEMORY_PER_END, MESH, SESSIONS])
+        Self::of([GPU_MEMORY, MEMORY_PER_END, MESH, SESSIONS, CABLING])
     }
 
     pub(super) fn has(&self, name: &str) -> bool {

@@ -63,10 +63,14 @@ impl ClientSession {
         }
     }
 
+    pub(super) fn server_has(&self, capability: &str) -> bool {
+        self.server_capabilities.has(capability)
+    }
+
     /// Opens up to `count` more sessions on this connection, which end with this one. Returns them and the
     /// server's number of cores. They need no further login, and are one client to the server.
     pub fn open_more(&self, count: usize) -> Result<(Vec<Self>, usize), RunError> {
-        if !self.server_capabilities.has(capabilities::SESSIONS) {
+        if !self.server_has(capabilities::SESSIONS) {
             return Ok((Vec::new(), usize::MAX));
         }
         let wanted = count.min(message::MAX_MORE_SESSIONS.into()) as u8;

@@ -213,9 +213,8 @@ impl<L: Fn(Event)> Server<L> {
         };
         let Some(_slot) = self.client_slot() else {
             let Capacity { clients, limited_by, .. } = &self.capacity;
-            let why = format!(
-                "the server has {clients} clients already, which is all that its {limited_by} allows"
-            );
+            let clients = crate::units::counted(*clients, "client");
+            let why = format!("the server has {clients} already, which is all that its {limited_by} allows");
             let _ = control.send(&Reply::Failed { fault: Fault::Refused { why } });
             return (self.log)(Event::Full(peer));
         };

@@ -7,6 +7,7 @@
 use super::Capabilities;
 use crate::bench::cm::CmEnds;
 use crate::bench::{Address, ConnectionParams, Nonce, PortSelection};
+use crate::host::cabling::{RailEnd, Token};
 use crate::host::counters::Sample;
 use crate::host::inventory::Inventory;
 use crate::host::priorities::Priorities;
@@ -45,6 +46,11 @@ pub(super) enum Request {
         /// The server's GIDs whose own routes are wanted too.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         from: Vec<Source>,
+    },
+    /// Answered by `CablingReady`, and a few seconds later by `Cabling`.
+    CheckCabling {
+        ends: Vec<RailEnd>,
+        token: Token,
     },
     /// Opens up to `count` more sessions on this connection, numbered from 1. Only the first session may ask,
     /// and only once.
@@ -132,6 +138,13 @@ pub(super) enum Reply {
         routes: Vec<(IpAddr, IpAddr)>,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         by_gid: Vec<SourceRoutes>,
+    },
+    CablingReady {
+        udp_ports: Vec<Option<u16>>,
+    },
+    /// For each end that was asked about, the place of the end whose interface its network leads to.
+    Cabling {
+        leads_to: Vec<Option<usize>>,
     },
     /// How many sessions the server has opened, and how many cores it has for them.
     SessionsOpen {

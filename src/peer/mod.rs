@@ -1,6 +1,7 @@
 //! The control protocol between two rdmakit processes: connecting, the client's side, and the server's side.
 
 mod agent_connection;
+mod cabling;
 mod capabilities;
 mod client;
 mod client_usage;

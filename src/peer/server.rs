@@ -264,6 +264,13 @@ impl ServerSession<'_> {
                 self.adapters.open_gpu(&at, choice).map(|gpu| Reply::GpuOpen { gpu: Box::new(gpu) })
             }
             Request::Probe { probes } => return self.probe(&probes),
+            Request::CheckCabling { ends, token } => {
+                self.unproven_probes += if self.policy.needs_proof { ends.len() } else { 0 };
+                if self.unproven_probes <= UNPROVEN_PROBES {
+                    return super::cabling::answer(&self.control, ends, token);
+                }
+                Err(Fault::Refused { why: "too many probes".into() })
+            }
             Request::Setup { at, params, plan, client, cm } => {
                 match self.set_up(&at, &params, &plan, &client, cm) {
                     Ok(ready) => return self.run(ready, &at, &plan),

@@ -10,7 +10,7 @@ use crate::diagnose::{choice, run};
 use crate::fuzz::{assert_inert, assert_safe_fixes, edits, integer, spoil};
 use crate::host::snapshot::Snapshot;
 use crate::model::host_record::HostRecord;
-use crate::model::{Fault, Finding, Host, InitiatorStats, Limit, Measurement, Mode, Op, Pair, Verdict};
+use crate::model::{Fault, Finding, Host, InitiatorStats, Limit, Measurement, Mode, Op, Pair};
 use crate::path::fixtures::{best, infiniband, ip, roce, two_roce_hosts};
 use crate::path::{PortFilter, candidates};
 use proptest::prelude::*;
@@ -36,7 +36,7 @@ const COUNTERS: &[&str] = &[
 fn check(findings: &[Finding]) {
     assert_safe_fixes(findings);
     let records: Vec<_> = findings.iter().cloned().map(Into::into).collect();
-    assert_inert(&terminal::ending(&records, Verdict::Fail, false));
+    assert_inert(&terminal::ending(&super::Run::new("check"), &records, false));
 }
 
 fn faults() -> Value {

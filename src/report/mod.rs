@@ -14,6 +14,7 @@ mod host;
 mod html;
 pub mod live;
 mod log;
+mod place;
 mod progress;
 mod prometheus;
 mod rail_table;
@@ -43,7 +44,7 @@ use crate::diagnose::speed::JudgedMeasurement;
 use crate::model::fleet::Fleet;
 use crate::model::run::{Fields, Run};
 use crate::model::tuning::{Best, Point, Step, StepRecord};
-use crate::model::{Finding, Outcome, Pair, Severity, Subject, Target, Verdict};
+use crate::model::{Finding, Outcome, Pair, Severity, Subject, Target, Verdict, secret};
 use crate::path::{End, Path};
 use std::process::ExitCode;
 use std::time::UNIX_EPOCH;
@@ -188,8 +189,13 @@ impl Report {
         let is_bad_usage = findings.iter().any(Finding::is_bad_usage);
         run.verdict = verdict;
         run.findings = findings.into_iter().map(|finding| ignored.record(finding)).collect();
-        // An audit has no time, since replaying a snapshot must give the same document every time. Metrics
-        // need one, or a file that nothing renews would stay green.
+        run.version = Some(env!("CARGO_PKG_VERSION").into());
+        // An audit has no time and no arguments, since a snapshot must give the same document as its host
+        // did.
+        let hide = |word: std::ffi::OsString| secret::hide_keys(&word.to_string_lossy());
+        run.arguments =
+            std::env::args_os().skip(1).filter(|_| run.host.is_none() && !is_bad_usage).map(hide).collect();
+        // Metrics need a time even so, or a file that nothing renews would stay green.
         let now = UNIX_EPOCH.elapsed().ok().filter(|_| run.host.is_none() || files.prometheus.is_some());
         run.time = now.and_then(|time| time.as_secs().try_into().ok());
         if style.json {
@@ -198,9 +204,9 @@ impl Report {
         } else if brief {
             print(&verdict::brief(&run));
         } else if files.stdout_is_taken {
-            print_error(&terminal::ending(&run.findings, verdict, false));
+            print_error(&terminal::ending(&run, &run.findings, false));
         } else {
-            print(&terminal::ending(&run.findings, verdict, has_shown_anything));
+            print(&terminal::ending(&run, &run.findings, has_shown_anything));
         }
         // Bad usage that shows only during the run must not replace the files of a good one.
         let failed_to_write = !is_bad_usage && !files.write(&run);
@@ -230,5 +236,5 @@ pub fn done() -> ExitCode {
 
 /// Prints a finding on standard error, for a command whose standard output must match another program's.
 pub fn print_finding_as_error(finding: &Finding) {
-    print_error(&terminal::finding(&finding.clone().into()));
+    print_error(&terminal::finding(&finding.clone().into(), &Run::new("")));
 }

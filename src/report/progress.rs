@@ -15,6 +15,9 @@ pub(super) const ERASE_LINE: &str =
 pub struct Progress {
     /// The rail's name, where several are tested.
     pub rail: Option<String>,
+    /// Whether this end starts the operations, and so sees each one complete.
+    pub initiates: bool,
+    pub verified: bool,
     pub mode: Mode,
     pub op: Op,
     pub size: u32,
@@ -45,11 +48,12 @@ impl Progress {
             return;
         }
         let (started, mut wait) = (Instant::now(), Duration::from_secs(if is_terminal { 1 } else { 2 }));
-        let (mut last_count, mut last_elapsed) = (0, Duration::ZERO);
+        let (mut last_count, mut last_elapsed, mut moved_at) = (0, Duration::ZERO, Duration::ZERO);
         while ended.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
             let (count, elapsed) = (messages.load(Ordering::Relaxed), started.elapsed());
             let per_second = (count - last_count) as f64 / (elapsed - last_elapsed).as_secs_f64();
-            let line = self.describe(count, elapsed, per_second);
+            moved_at = if count > last_count { elapsed } else { moved_at };
+            let line = self.describe(count, elapsed, elapsed - moved_at, per_second);
             print_error(&if is_terminal { format!("{ERASE_LINE}{line}") } else { format!("{line}\n") });
             (last_count, last_elapsed) = (count, elapsed);
             wait =
@@ -60,9 +64,14 @@ impl Progress {
         }
     }
 
-    fn describe(&self, messages: u64, elapsed: Duration, per_second: f64) -> String {
+    fn describe(&self, messages: u64, elapsed: Duration, silence: Duration, per_second: f64) -> String {
         let rail = self.rail.as_ref().map(|rail| format!("{rail} ")).unwrap_or_default();
-        let mut line = format!("{rail}{} {}: {} s", self.op, bytes(self.size.into()), elapsed.as_secs());
+        let is_ping = (self.mode, self.op, self.verified) == (Mode::Latency, Op::Send, true);
+        let name = if is_ping { "ping".into() } else { format!("{} {}", self.op, bytes(self.size.into())) };
+        if self.initiates && self.mode == Mode::Latency && silence.as_secs() > 0 {
+            return format!("{rail}{name}: no reply for {} s", silence.as_secs());
+        }
+        let mut line = format!("{rail}{name}: {} s", elapsed.as_secs());
         if let Limit { time: Some(time), steady: None, count: None, .. } = self.limit {
             line += &format!(" of {}", time.as_secs_f64());
         }
@@ -77,5 +86,20 @@ impl Progress {
             }
         }
         line
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ping_without_an_answer_says_so() {
+        let (mode, op, limit) = (Mode::Latency, Op::Send, Limit::count(10));
+        let ping =
+            Progress { rail: None, initiates: true, verified: true, mode, op, size: 32, qps: 1, limit };
+        let four = Duration::from_secs(4);
+        assert_eq!(ping.describe(0, four, four, 0.0), "ping: no reply for 4 s");
+        assert_eq!(ping.describe(5, four, Duration::ZERO, 1.0), "ping: 4 s, 5 messages (50%)");
     }
 }

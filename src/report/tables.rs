@@ -82,6 +82,29 @@ fn flatten(place: &str, value: &Value, lines: &mut Vec<(String, String)>) {
     }
 }
 
+/// The command line that made the run, or just the command if that is all that it records.
+pub(super) fn command_line(run: &Run) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "-_.,:/=@%+".contains(c);
+    let quote = |word: &String| match !word.is_empty() && word.chars().all(is_plain) {
+        true => word.clone(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    };
+    let words: Vec<_> = run.arguments.iter().map(quote).collect();
+    format!("rdmakit {}", if words.is_empty() { run.command.clone() } else { words.join(" ") })
+}
+
+/// The program's version and the date, as far as the run has them, each after a comma.
+pub(super) fn origin(run: &Run) -> String {
+    let version = run.version.as_ref().map(|version| format!("version {version}"));
+    version.into_iter().chain(date(run)).map(|fact| format!(", {fact}")).collect()
+}
+
+/// Splits off the label of a fix. One that starts with `next: ` tells how to find the cause, and mends
+/// nothing.
+pub(super) fn label_of_fix(fix: &str) -> (&'static str, &str) {
+    fix.strip_prefix("next: ").map_or(("fix", fix), |step| ("next", step))
+}
+
 pub(super) fn date(run: &Run) -> Option<String> {
     let time = humantime::format_rfc3339(UNIX_EPOCH + Duration::from_secs(run.time?.into()));
     Some(format!("{:.16} UTC", time.to_string().replace('T', " ")))

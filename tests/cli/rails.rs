@@ -78,11 +78,45 @@ fn a_dead_a_down_and_a_missing_rail_each_get_their_own_cause() {
     assert!(table.lines().count() == 5 && table.contains(",mlx5_2,fail,port-down\n"), "{table}");
     assert!(metrics.contains(r#"device="mlx5_2",port="1",rail="mlx5_2",verdict="fail"} 1"#), "{metrics}");
     assert!(metrics.contains(r#"device="mlx5_1",port="1",op="ping""#), "{metrics}");
-    assert!(read("r.html").contains("<td>mlx5_3</td>"));
+    let page = read("r.html");
+    assert!(page.contains("<td>mlx5_3</td>") && page.contains("<code>lspci</code>") && !page.contains('`'));
+    assert!(report["version"] == env!("CARGO_PKG_VERSION") && report["arguments"][0] == "ping");
     std::fs::write(file("r.json"), ended.stdout).unwrap();
     let shown = run(&mut rdmakit(&format!("report {}", file("r.json")))).stdout;
     let is_row = |line: &str| line.split_whitespace().eq(["mlx5_2", "FAIL", "-", "port-down"]);
-    assert!(shown.lines().any(is_row), "{shown}");
+    assert!(shown.lines().any(is_row) && shown.contains(" mlx5_0 to "), "{shown}");
+}
+
+#[test]
+fn swapped_cables_are_named_on_both_their_rails() {
+    let _machine = together();
+    let here = host(3);
+    let report =
+        over_management(&here, &here.clone().set("swap", "0,2"), PING).reports(1, Some("rails-swapped"));
+    assert_eq!(rails(&report), "mlx5_0:rails-swapped mlx5_1 mlx5_2:rails-swapped");
+    assert_eq!(errors(&report), ["rails-swapped both mlx5_0", "rails-swapped both mlx5_2"]);
+}
+
+#[test]
+fn infiniband_ports_of_other_names_are_paired_by_what_they_reach() {
+    let _machine = together();
+    let here = Adapter::new(&Profile::CONNECTX_IB).set("rails", 2);
+    let there = here.clone().set("rail-names", "ibp").set("swap", "0,1");
+    let report = over_management(&here, &there, PING).passes();
+    assert_eq!(devices(&report["rails"][0]["path"]), ["mlx5_0", "ibp1"]);
+}
+
+#[test]
+fn a_stopped_check_says_so_once_and_passes_no_rail() {
+    let _machine = together();
+    let here = host(3);
+    let (_server, address) = serve(on(&here.clone().host(2), "serve"), "127.99.0.2");
+    let mut client = start(&mut on(&here, &format!("check {address}")));
+    client.await_line("3 rails, at once");
+    client.signal(nix::sys::signal::Signal::SIGINT);
+    let ended = client.wait();
+    let said = |text| ended.stdout.matches(text).count();
+    assert!(ended.status == Some(3) && said("error   interrupted") == 1 && said("PASS") == 0, "{ended:?}");
 }
 
 #[test]

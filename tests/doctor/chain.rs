@@ -134,10 +134,24 @@ fn port_down() {
 
     // Beside a port that works, a port that is down matters only if it has an address.
     tree.add_roce(1, "10.0.1.1");
-    tree.finds(&["warning port-down"]);
+    tree.finds(&["error port-down"]);
     tree.gids(PORT, "eth0", &["fe80::1"]).finds(&[]);
     tree.run("doctor -d mlx5_0").finds(&["error port-down"]);
     tree.run("doctor -d mlx5_7").finds(&["error no-such-device"]).saying("mlx5_1/1");
+}
+
+#[test]
+fn several_ports_that_are_down_are_named_together() {
+    let tree = Tree::roce();
+    for number in 1..=3 {
+        tree.set(&tree.add_roce(number, &format!("10.0.{number}.1")), DOWN);
+        tree.write(&format!("sys/class/net/eth{number}/flags"), "0x1002");
+    }
+    tree.finds(&["error port-down"])
+        .saying("3 of 4 ports are down on node1: mlx5_[1-3]")
+        .saying("`ip link set eth1 up; ip link set eth2 up; ip link set eth3 up`");
+    tree.run("doctor -d mlx5_[0-1],eth3").finds(&["error port-down"]).saying("mlx5_[1,3]");
+    tree.run("doctor -d eth0").finds(&[]);
 }
 
 #[test]

@@ -21,7 +21,7 @@ pub(super) fn gap(audit: &Audit, target: DevicePort) -> Option<Gap> {
     let of_gids = port.gids.iter().filter(|_| port.is_ethernet()).map(|slot| slot.gid.ip());
     let mut addresses =
         interface.iter().flat_map(|interface| &interface.addresses).map(|(ip, _)| *ip).chain(of_gids);
-    let if_another_works = addresses.any(|ip| !is_link_local(ip)).then_some(Severity::Warning);
+    let if_another_works = addresses.any(|ip| !is_link_local(ip)).then_some(Severity::Error);
     let infiniband = port.is_infiniband();
     let switched_off = interface.filter(|interface| !infiniband && interface.up == Some(false));
 
@@ -32,7 +32,7 @@ pub(super) fn gap(audit: &Audit, target: DevicePort) -> Option<Gap> {
             |other: DevicePort| other.is_active() && other.port.is_infiniband() && !other.device.management;
         let others_managed = DevicePort::all(audit.snapshot).any(is_managed);
         let finding = wording::no_subnet_manager(audit.side, host, target, port.sm_lid, others_managed);
-        return Some(Gap { finding, if_another_works: Some(Severity::Warning) });
+        return Some(Gap { finding, if_another_works: if_another_works.or(Some(Severity::Warning)) });
     }
     let mut finding =
         wording::port_down(audit.side, host, target, state, port.netdev.as_ref().filter(|_| !infiniband))

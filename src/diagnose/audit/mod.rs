@@ -9,6 +9,7 @@ mod adapter;
 mod arp;
 mod bond;
 mod defaults;
+mod down_ports;
 mod egress;
 mod gids;
 mod gpu;
@@ -140,28 +141,55 @@ struct Gap {
 /// Audits the whole host, or, given the `port` that a test has opened, only that port and the host's
 /// settings.
 pub fn audit(snapshot: &Snapshot, side: Host, port: Option<(&Name, u8)>) -> Vec<Finding> {
-    let Some((device, number)) = port else { return examine(snapshot, side, &PortFilter::default(), false) };
+    let Some((device, number)) = port else {
+        return examine(snapshot, side, &[PortFilter::default()], false);
+    };
     // The soft device is in no snapshot, and needs none of what is audited.
     if !DevicePort::all(snapshot).any(|target| target.device.name == *device && target.port.number == number)
     {
         return Vec::new();
     }
     let pick = PortFilter { device: Some(device.clone()), port: Some(number), gid_index: None };
-    examine(snapshot, side, &pick, true)
+    examine(snapshot, side, &[pick], true)
 }
 
 /// Audits this host, or only the device, port and GID that the user has named.
 pub fn audit_pick(snapshot: &Snapshot, pick: &PortFilter) -> Vec<Finding> {
-    examine(snapshot, Host::Local, pick, false)
+    audit_devices(snapshot, pick, &[])
 }
 
-fn examine(snapshot: &Snapshot, side: Host, pick: &PortFilter, for_test: bool) -> Vec<Finding> {
-    let mut audit = Audit { snapshot, side, host: &snapshot.host, for_test, usable: Vec::new() };
-    let mut findings = match audit.find_gaps(pick) {
-        Err(finding) => vec![*finding],
-        Ok(gaps) if audit.usable.is_empty() => gaps.into_iter().map(|gap| gap.finding).collect(),
-        Ok(gaps) => audit.judge_working_host(gaps, pick),
+/// As [`audit_pick`], for each of `devices` if there are any. An interface's name stands for its port.
+pub fn audit_devices(snapshot: &Snapshot, pick: &PortFilter, devices: &[Name]) -> Vec<Finding> {
+    let on_host = |name: Option<&Name>| {
+        let has_interface = |target: &DevicePort| {
+            let of_gids = target.port.gids.iter().filter_map(|slot| slot.netdev.as_ref());
+            let mut all = of_gids.chain(snapshot.interfaces_of(target.port).map(|own| &own.name));
+            name.is_some() && (target.port.netdev.as_ref() == name || all.any(|own| Some(own) == name))
+        };
+        let is_device = snapshot.devices.iter().any(|device| Some(&device.name) == name);
+        match DevicePort::all(snapshot).find(has_interface).filter(|_| !is_device) {
+            Some(DevicePort { device, port }) => PortFilter {
+                device: Some(device.name.clone()),
+                port: pick.port.or(Some(port.number)),
+                ..*pick
+            },
+            None => PortFilter { device: name.cloned(), ..*pick },
+        }
     };
+    let names = devices.iter().map(Some).chain(devices.is_empty().then_some(pick.device.as_ref()));
+    examine(snapshot, Host::Local, &names.map(on_host).collect::<Vec<_>>(), false)
+}
+
+fn examine(snapshot: &Snapshot, side: Host, picks: &[PortFilter], for_test: bool) -> Vec<Finding> {
+    let of_pick = |pick| {
+        let mut audit = Audit { snapshot, side, host: &snapshot.host, for_test, usable: Vec::new() };
+        match audit.find_gaps(pick) {
+            Err(finding) => vec![*finding],
+            Ok(gaps) if audit.usable.is_empty() => gaps.into_iter().map(|gap| gap.finding).collect(),
+            Ok(gaps) => audit.judge_working_host(gaps, pick),
+        }
+    };
+    let mut findings = down_ports::join(snapshot, picks.iter().flat_map(of_pick).collect());
     for finding in &mut findings {
         finding.subject.get_or_insert_default().host = Some(snapshot.host.clone());
     }
@@ -234,7 +262,7 @@ impl Audit<'_> {
         }
         gaps.sort_by_key(|gap| std::cmp::Reverse(gap.if_another_works));
         // Beside a port that somebody uses, the idle ones would only distract.
-        if gaps.first().is_some_and(|gap| gap.if_another_works == Some(Severity::Warning)) {
+        if gaps.first().is_some_and(|gap| gap.if_another_works >= Some(Severity::Warning)) {
             gaps.retain(|gap| gap.if_another_works.is_some());
         }
         Ok(gaps)

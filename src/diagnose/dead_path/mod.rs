@@ -125,8 +125,8 @@ impl DeadPathEvidence<'_> {
                 passing + dropped
             ))
             .fix(
-                "to tell: run `rdmakit ping` with --flow-label 1, 2, 3...; if each label always gives the \
-                 same result, look at the members of the bonds and at the uplinks",
+                "next: run `rdmakit ping` with --flow-label 1, 2, 3...; if each label always gives the same \
+                 result, look at the members of the bonds and at the uplinks",
             )
     }
 
@@ -250,7 +250,9 @@ impl DeadPathEvidence<'_> {
                 .error(side, "the device that was named does not reach the peer, and another does")
         } else {
             let side = of(&|host| {
-                self.views[host].pick.gid_index.is_some() && path.ends[host].gid != working.ends[host].gid
+                self.views[host].pick.gid_index.is_some()
+                    && path.ends[host].gid != working.ends[host].gid
+                    && working.has_ports_of(path)
             })?;
             let gid = &path.ends.local.gid;
             let why = match (gid.gid_type, path.ends.any(|end| is_link_local(end.gid.gid.ip()))) {
@@ -405,8 +407,8 @@ impl DeadPathEvidence<'_> {
                  filter drops RoCE"
             );
             RAILS_NOT_CONNECTED.error(Side::Path, summary).fix(format!(
-                "to tell: if `ping -I {local} {remote}` works, allow UDP port 4791 on the path; if not, \
-                 route between the networks"
+                "next: if `ping -I {local} {remote}` works, allow UDP port 4791 on the path; if not, route \
+                 between the networks"
             ))
         };
         let senders = [Host::Local, Host::Remote]
@@ -437,7 +439,7 @@ impl DeadPathEvidence<'_> {
         let managers =
             ends.each().map(|(_, end)| format!("{end} has its subnet manager at LID {}", end.port.sm_lid.0));
         RAILS_NOT_CONNECTED.error(Side::Path, summary).all_evidence(managers).fix(format!(
-            "to tell: run `sminfo` on both hosts, whose GUIDs differ on separate fabrics, then `ibtracert \
+            "next: run `sminfo` on both hosts, whose GUIDs differ on separate fabrics, then `ibtracert \
              {from} {to}`"
         ))
     }
@@ -477,7 +479,7 @@ impl DeadPathEvidence<'_> {
         let summary =
             format!("{summary}: they reach another port of {name} that answered ARP, or a filter drops them");
         DATA_PATH_FILTERED.error(Side::Path, summary).fix(format!(
-            "to tell: if `ip neigh show {address}` on {from} or its gateway is not the MAC address of \
+            "next: if `ip neigh show {address}` on {from} or its gateway is not the MAC address of \
              {interface} on {name}, mend same-subnet-arp; if it is, {allow}"
         ))
     }
@@ -496,8 +498,8 @@ impl DeadPathEvidence<'_> {
              briefly out"
         );
         TRANSFER_FAILED.error(Side::Path, summary).fix(
-            "to tell: run it again; loss under load fails each time and shows as drops on a switch port, \
-             and an outage shows in the switches' logs",
+            "next: run it again; loss under load fails each time and shows as drops on a switch port, and \
+             an outage shows in the switches' logs",
         )
     }
 }

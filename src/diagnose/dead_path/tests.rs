@@ -109,7 +109,7 @@ fn a_threshold_is_a_black_hole_and_scatter_is_not() {
         "path-mtu-blackhole",
         &["256, 512 pass; 1024 fail", "-m 512"],
     );
-    assert_says(diagnose(&views, 0, None, |_, size, _| size != 512), "transfer-failed", &["to tell"]);
+    assert_says(diagnose(&views, 0, None, |_, size, _| size != 512), "transfer-failed", &["next: "]);
 }
 
 #[test]
@@ -163,7 +163,7 @@ fn where_nothing_shows_that_a_wire_exists_no_filter_is_claimed() {
     assert_says(
         diagnose(&routed_hosts(), 0, None, |_, _, _| false),
         "rails-not-connected",
-        &["or a filter", "to tell"],
+        &["or a filter", "next: "],
     );
     let fabrics = Pair {
         local: view("a", "::1", vec![infiniband("a", 1, 7)]),

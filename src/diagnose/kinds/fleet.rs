@@ -7,15 +7,15 @@ kinds! {
     COORDINATOR_LOST = "coordinator-lost", Untested;
     /// Several names in the fleet lead to one machine.
     SAME_MACHINE = "same-machine", Untested;
-    /// A host lacks the port for a rail that at least half of the hosts have.
+    /// A host lacks the port for a rail that the other host has, or in a fleet, at least half of the hosts.
     RAIL_MISSING = "rail-missing", Broken;
-    /// An active port is on no rail that most hosts have, and was not tested.
+    /// The test left rails out; in a fleet, an active port is on no rail that most hosts have.
     PORT_UNTESTED = "port-untested", Untested;
     /// A host, a pair or the way between groups is well below the fleet's median.
     SLOWER_THAN_FLEET = "slower-than-fleet", Broken;
     /// Some hosts' firmware, MTU, rate or PCIe link differs from the rest.
     HOSTS_DIFFER = "hosts-differ", Broken;
-    /// Pairs were slow or failed while others ran, and passed alone.
+    /// Pairs or rails were slow or failed while others ran, and passed alone.
     PASSES_ALONE = "passes-alone", Broken;
     /// Pairs were slow or failed, and the run ended before they were tested alone.
     SUSPECTS_UNCONFIRMED = "suspects-unconfirmed", Broken;

@@ -23,8 +23,11 @@ kinds! {
     IWARP_VS_ROCE = "iwarp-vs-roce", Broken;
     /// With `-R`, librdmacm made no connection.
     CM_CONNECT_FAILED = "cm-connect-failed", Broken;
-    /// No packet passes between the ports, and nothing shows that a wire joins them.
+    /// No packet passes between the ports, and nothing shows that a wire joins them. With `--cross-rail`,
+    /// between unlike rails.
     RAILS_NOT_CONNECTED = "rails-not-connected", Broken;
+    /// Ports are cabled to each other's rails, or the hosts give one name to ports of different rails.
+    RAILS_SWAPPED = "rails-swapped", Broken;
     /// No route to the peer leaves by the RDMA interface, or the routing table of a port's address is empty.
     ROUTE_MISSING = "route-missing", Broken;
     /// The peer or its gateway does not answer ARP or neighbour discovery.

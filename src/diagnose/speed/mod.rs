@@ -177,7 +177,7 @@ pub fn too_light(judged: &JudgedMeasurement) -> Option<Finding> {
 pub fn too_slow(results: &[JudgedMeasurement]) -> Option<Finding> {
     let slow: Vec<_> = results.iter().filter(|judged| judged.slowness().is_some()).collect();
     let worst = slow.iter().filter_map(|judged| judged.share()).min_by(f64::total_cmp)?;
-    let summary = format!("bandwidth falls to {:.0}% of what this path can carry", (100.0 * worst).floor());
+    let summary = format!("bandwidth is {:.0}% of what this path can carry", (100.0 * worst).floor());
     let finding =
         BANDWIDTH_LOW.at(slow.iter().filter_map(|judged| judged.slowness()).max()?, Side::Path, summary);
     Some(finding.all_evidence(slow.iter().map(|judged| judged.against_ceiling())).fix(

@@ -179,7 +179,7 @@ impl Traffic<'_> {
                 ),
             Some((_, ..=0.15)) if self.sum(to, &[IcrcErrors, UdpBadChecksums]) < SEVERAL => lossy("lost"),
             _ => lossy("lost or damaged; the counters cannot tell loss from corruption")
-                .evidence("to tell: loss shows as drops on the switch ports, corruption as CRC errors"),
+                .evidence("loss shows as drops on the switch ports, corruption as CRC errors"),
         }
     }
 

@@ -174,8 +174,8 @@ impl Traffic<'_> {
         let evidence: Vec<_> = HOSTS.into_iter().filter(busy).filter_map(evidence).collect();
         let summary = "the fabric told the sender to slow down: other traffic shares a link, a link between \
                        switches is slower, or the receiver cannot keep up";
-        let fix = "to tell: `rdmakit check` on the receiver alone shows its own limit, and one against a \
-                   host on the same switch leaves out the uplinks";
+        let fix = "next: `rdmakit check` on the receiver alone shows its own limit, and one against a host \
+                   on the same switch leaves out the uplinks";
         (!evidence.is_empty())
             .then(|| FABRIC_PATH_COLLISION.warning(Side::Path, summary).all_evidence(evidence).fix(fix))
     }

@@ -13,7 +13,7 @@ use crate::path::Path;
 use crate::path::rails::{Pairing, Rail};
 
 /// How many probes go in one request, which the control protocol limits.
-const BATCH: usize = 32;
+pub(super) const BATCH: usize = 32;
 
 impl Hosts<'_> {
     /// The best path from one host's port to the other's, unless they cannot talk.

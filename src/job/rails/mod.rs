@@ -3,6 +3,7 @@
 mod cross;
 mod repeated;
 mod scope;
+mod swaps;
 
 pub use repeated::RailProbes;
 
@@ -40,6 +41,8 @@ pub(super) struct Group {
     sleeps: bool,
     /// Held by a measurement, and exclusively by one of latency.
     turns: RwLock<()>,
+    /// How the dead rails are wired, once one of them has asked.
+    wiring: OnceLock<diagnose::swapped::Wiring>,
     pub(super) snapshots: OnceLock<Option<Pair<Snapshot>>>,
 }
 
@@ -138,8 +141,10 @@ impl<'a> Hosts<'a> {
 
 impl Job {
     /// Tells the job that its path is `rail`, one of `all`.
-    fn join_rails(&mut self, rail: &Rail, _all: &[Rail]) {
-        self.rail = Some(rail.clone());
+    fn join_rails(&mut self, rail: &Rail, all: &[Rail]) {
+        (self.rail, self.rails) = (Some(rail.clone()), all.into());
+        let crossed = self.crossed_names();
+        self.remarks.extend(crossed);
     }
 
     /// The name of the job's rail, if other rails are tested in the same run.

@@ -2,6 +2,7 @@
 //!
 //! maud escapes markup in every value. Outside text also goes through [`escape`], for control characters.
 
+mod hosts;
 mod plot;
 mod rails;
 
@@ -35,16 +36,17 @@ pub(super) fn page(run: &Run) -> String {
             title { (title) ": " (verdict) }
             style { (PreEscaped(include_str!("page.css"))) }
             h1 { (title) " " span class={ "verdict " (verdict) } { (verdict) } }
-            p.dim { (tables::date(run).unwrap_or_default()) }
+            p.dim { code { (escape(&tables::command_line(run))) } (escape(&tables::origin(run))) }
             @if run.is_software() == Some(true) {
                 p { "A software device, so the figures describe CPUs and not an adapter." }
             }
+            @if let Some(fleet) = &run.fleet { (culprits(fleet)) }
+            (section("Rails", rails::table(run)))
+            (section("Findings", findings(run)))
             @if let Some(fleet) = &run.fleet {
-                (culprits(fleet))
+                (section("Hosts and rails", hosts::by_rail(fleet)))
                 @for grid in &Grid::all(fleet, MAX_SQUARES) { (matrix(fleet, grid)) }
             }
-            (section("Rails", rails::table(run)))
-            (section("Findings", html! { @for each in &run.findings { (finding(each)) } }))
             (section("Curves", plot::curves(&run.results)))
             (section("Results", results))
             @if let Some(fleet) = &run.fleet { (many_to_one(fleet)) (worst_pairs(fleet)) (ports(fleet)) }
@@ -76,17 +78,44 @@ fn results(results: &[ResultRecord]) -> Markup {
     table(&rows.next().unwrap_or_default(), rows)
 }
 
-fn finding(finding: &FindingRecord) -> Markup {
-    let (severity, side) = (json_name(finding.severity), json_name(finding.side));
+/// Outside text, with what lies between backticks in code type.
+fn prose(text: &str) -> Markup {
+    let text = escape(text);
+    let is_paired = text.matches('`').count().is_multiple_of(2);
+    html! {
+        @if is_paired {
+            @for (index, part) in text.split('`').enumerate() {
+                @if index % 2 == 1 { code { (part) } } @else { (part) }
+            }
+        } @else {
+            (text)
+        }
+    }
+}
+
+fn findings(run: &Run) -> Markup {
+    html! {
+        @for each in &run.findings { (finding(each, run)) }
+        // `report` makes the same page from a saved run, which anybody may have written.
+        @if run.findings.iter().any(|finding| !finding.fix.is_empty()) {
+            p.dim { "Commands are as recorded in the run. Paste one only if you trust its source." }
+        }
+    }
+}
+
+fn finding(finding: &FindingRecord, run: &Run) -> Markup {
+    let (severity, (label, fix)) = (json_name(finding.severity), tables::label_of_fix(&finding.fix));
     html! {
         "\n"
         div class={ "finding " (severity) } {
             p {
                 b { (severity) " " code { (escape(&finding.id)) } }
-                " (" (side) @if finding.ignored { ", ignored" } ") " (escape(&finding.summary))
+                (escape(&super::place::of(finding, run))) " " (prose(&finding.summary))
             }
-            ul { @for line in &finding.evidence { li { (escape(line)) } } }
-            @if !finding.fix.is_empty() { p { b { "Recorded fix:" } " " (escape(&finding.fix)) } }
+            ul { @for line in &finding.evidence { li { (prose(line)) } } }
+            @if !fix.is_empty() {
+                p { b { @if label == "fix" { "Fix:" } @else { "Next:" } } " " (prose(fix)) }
+            }
         }
     }
 }

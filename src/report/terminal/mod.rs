@@ -10,6 +10,7 @@ use super::escape;
 use super::tables::json_name;
 use crate::diagnose::speed::JudgedMeasurement;
 use crate::model::gpu::Gpu;
+use crate::model::run::Run;
 use crate::model::{Direction, Finding, FindingRecord, Host, Mode, Outcome, Plan, Role, Severity, Verdict};
 use crate::path::Path;
 use crate::units::{bytes, figure};
@@ -175,15 +176,16 @@ pub(super) fn row(judged: &JudgedMeasurement) -> String {
     format!("{columns}{marks}\n")
 }
 
-pub(super) fn finding(finding: &FindingRecord) -> String {
+pub(super) fn finding(finding: &FindingRecord, run: &Run) -> String {
     let style = match finding.severity {
         Severity::Note => BOLD,
         Severity::Warning => DOUBTFUL,
         Severity::Error => BAD,
     };
-    let (severity, side, id) = (json_name(finding.severity), json_name(finding.side), escape(&finding.id));
-    let (style, side) = if finding.ignored { (DIM, side + ", ignored") } else { (style, side) };
-    let mut text = format!("{style}{severity:<8}{id}{style:#} ({side})  {}\n", escape(&finding.summary));
+    let (severity, id) = (json_name(finding.severity), escape(&finding.id));
+    let place = escape(&super::place::of(finding, run));
+    let style = if finding.ignored { DIM } else { style };
+    let mut text = format!("{style}{severity:<8}{id}{style:#}{place}  {}\n", escape(&finding.summary));
     for (index, line) in finding.evidence.iter().enumerate() {
         text += &format!(
             "        {DIM}{:<10}{DIM:#}{}\n",
@@ -192,15 +194,16 @@ pub(super) fn finding(finding: &FindingRecord) -> String {
         );
     }
     if !finding.fix.is_empty() {
-        text += &format!("        {BOLD}fix:{BOLD:#} {}\n", escape(&finding.fix));
+        let (label, fix) = super::tables::label_of_fix(&finding.fix);
+        text += &format!("        {BOLD}{label}:{BOLD:#} {}\n", escape(fix));
     }
     text
 }
 
 /// The findings and the verdict. `spaced` puts an empty line first.
-pub(super) fn ending(findings: &[FindingRecord], verdict: Verdict, spaced: bool) -> String {
+pub(super) fn ending(run: &Run, findings: &[FindingRecord], spaced: bool) -> String {
     let untested = findings.first().is_some_and(|first| first.untested);
-    let (style, word) = match verdict {
+    let (style, word) = match run.verdict {
         Verdict::Pass => (GOOD, "PASS"),
         Verdict::Warn => (DOUBTFUL, "WARN"),
         Verdict::Fail if untested => (BAD, "FAIL (could not test)"),
@@ -209,6 +212,6 @@ pub(super) fn ending(findings: &[FindingRecord], verdict: Verdict, spaced: bool)
     format!(
         "{}{}{style}{word}{style:#}\n",
         if spaced { "\n" } else { "" },
-        findings.iter().map(finding).collect::<String>()
+        findings.iter().map(|each| finding(each, run)).collect::<String>()
     )
 }

@@ -9,8 +9,8 @@ use crate::report::{escape, tables};
 const MAX_COLUMN_WIDTH: usize = 40;
 
 pub fn text(run: &Run) -> String {
-    let date = tables::date(run).map(|date| format!(", {date}")).unwrap_or_default();
-    let mut text = format!("{BOLD}run{BOLD:#}     rdmakit {}{date}\n", escape(&run.command));
+    let mut text =
+        format!("{BOLD}run{BOLD:#}     {}\n", escape(&(tables::command_line(run) + &tables::origin(run))));
     for (place, facts) in tables::details(run) {
         text += &format!("{BOLD}{:<7}{BOLD:#} {}\n", escape(&place), escape(&facts));
     }
@@ -23,13 +23,14 @@ pub fn text(run: &Run) -> String {
     text.extend(run.fleet.as_ref().map(heat_map::draw));
     text.extend(run.culprits.iter().flatten().map(crate::report::explanation::culprit));
     let findings: Vec<_> = run.findings.iter().cloned().map(quote_fix).collect();
-    text + &ending(&findings, run.verdict, true)
+    text + &ending(run, &findings, true)
 }
 
 /// Anybody may have written a file, so a fix from one is shown as evidence and not recommended.
 fn quote_fix(mut finding: FindingRecord) -> FindingRecord {
     let fix = std::mem::take(&mut finding.fix);
-    finding.evidence.extend((!fix.is_empty()).then(|| format!("recorded fix: {fix}")));
+    let (label, fix) = tables::label_of_fix(&fix);
+    finding.evidence.extend((!fix.is_empty()).then(|| format!("recorded {label}: {fix}")));
     finding
 }
 

@@ -78,6 +78,25 @@ fn check_measures_everything_on_roce_and_infiniband() {
 }
 
 #[test]
+fn a_dead_rail_of_five_is_named() {
+    let _machine = together();
+    let id = "rails-not-connected";
+    for link in [Link::Roce, Link::Infiniband] {
+        let Some(fabric) = Fabric::new(link) else { return };
+        let on = |host, words: &str| {
+            let mut command = fabric.on(host, 5, words);
+            command.env("SIM_DEAD_RAIL", "3");
+            command
+        };
+        let (server, host) = serve(on(2, "serve"), "127.99.0.2");
+        let report = run(&mut on(1, &format!("ping -c 3 --json {host}"))).reports(1, Some(id));
+        assert_eq!(crate::rails::rails(&report), format!("mlx5_0 mlx5_1 mlx5_2 mlx5_3:{id} mlx5_4"));
+        assert_eq!(crate::rails::errors(&report), [format!("{id} path mlx5_3")]);
+        assert_eq!(server.stop().status, Some(0));
+    }
+}
+
+#[test]
 fn the_channel_delivers_a_stream_unchanged() {
     let _machine = together();
     let Some(fabric) = Fabric::new(Link::Roce) else { return };

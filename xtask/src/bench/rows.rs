@@ -71,6 +71,9 @@ pub fn all() -> Vec<Row> {
         message_rate("model-rate-list", "-l 32 -Q 32", 64_000_000, 1.0),
         time_to_answer("model-sweep", "time for a sweep of 23 sizes", "-a", SWEEP_SIZES, 5.0),
         time_to_answer("model-figure", "time for one 64 KiB figure", "-s 65536", 1, 4.0),
+        Row::new(Model, "model-rails", "modelled 0.3 Gb/s links: time for `check` on eight rails", "s",
+                 probe(|runner| check_rails(runner, 8)))
+            .versus("one rail", Target::AtMost(2.0), |runner| check_rails(runner, 1)),
         soft("soft-bw", "64 KiB writes", "Gb/s", "bw -s 64K", "gbps")
             .versus("bare UDP", Target::AtLeast(0.65), |runner| named(&runner.udp()?, "gbps"))
             .versus("UCX", Target::AtLeast(1.25), |runner| {
@@ -138,6 +141,15 @@ fn time_to_answer(name: &'static str, work: &str, flags: &'static str, sizes: us
         let ended = runner.model_perftest(Link::Modelled, flags)?;
         perftest_mpps(&ended.stdout, LARGE).map(|_| ended.elapsed.as_secs_f64())
     })
+}
+
+/// The seconds that `check` takes on so many healthy rails, all of which must pass.
+fn check_rails(runner: &Runner, rails: usize) -> Result<f64> {
+    let ended = runner.on_rails(rails, "check --all-rails")?;
+    let report: serde_json::Value = serde_json::from_str(&ended.stdout)?;
+    let tested = report["rails"].as_array().map_or(0, Vec::len);
+    ensure!(report["verdict"] == "pass" && tested == rails, "not {rails} rails that pass: {report:#}");
+    Ok(ended.elapsed.as_secs_f64())
 }
 
 fn on_soft(runner: &Runner, words: &str, key: &str) -> Result<f64> {

@@ -103,6 +103,23 @@ impl Runner {
         self.with_server(|| self.on_model(link, &self.rdmakit), "model0", words)
     }
 
+    /// Runs rdmakit between two hosts of the test adapter with so many rails. Their links move real data, and
+    /// are slow enough for two cores to fill eight.
+    pub fn on_rails(&self, rails: usize, words: &str) -> Result<Ended> {
+        let Some(Nic::Adapter(launcher)) = &self.nic else { anyhow::bail!("rails need the test adapter") };
+        let hosts = std::cell::Cell::new(0);
+        let command = || {
+            hosts.set(hosts.get() + 1);
+            let settings =
+                format!("rails={rails} reports=833 host={} fabric=bench-{}", hosts.get(), std::process::id());
+            let mut command = Command::new(launcher);
+            command.arg("connectx-roce").args(settings.split(' ')).arg("--").arg(&self.rdmakit);
+            command.env("RDMAKIT_KEY", &self.key);
+            Ok(command)
+        };
+        Ok(pair(command, "serve --bind 127.0.0.1", &format!("{words} --json"))?.1)
+    }
+
     pub fn model_perftest(&self, link: Link, words: &str) -> Result<Ended> {
         let words = format!("-d model0 -F {words}");
         let (server, ended) = pair(|| self.on_model(link, "ib_write_bw"), &words, &words)?;

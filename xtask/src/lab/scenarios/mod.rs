@@ -24,6 +24,7 @@ mod expect;
 mod host_faults;
 mod mesh;
 mod path_faults;
+mod rails;
 mod stock;
 mod watch;
 
@@ -34,6 +35,7 @@ const THEMES: &[(&str, Table)] = &[
     ("host_faults", host_faults::SCENARIOS),
     ("path_faults", path_faults::SCENARIOS),
     ("watch", watch::SCENARIOS),
+    ("rails", rails::SCENARIOS),
     ("mesh", mesh::SCENARIOS),
     ("compat", compat::SCENARIOS),
     ("cm", cm::SCENARIOS),
