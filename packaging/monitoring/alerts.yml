@@ -44,7 +44,7 @@ groups:
           description: "Clean, reseat or replace the port's cable and modules."
 
       - alert: RdmaCounterSaturated
-        expr: rdmakit_port_counter_saturated == 1
+        expr: rdmakit_port_saturated == 1
         for: 15m
         labels:
           severity: info

@@ -222,7 +222,7 @@ fn metrics_are_served_past_idle_and_bad_clients_and_odd_names() {
     for series in [
         r#"rdmakit_port_transmitted_bytes_total{device="mlx5_0",port="1"} 4000000"#,
         r#"rdmakit_port_up{device="a_b_-2",port="1"} 1"#,
-        r#"rdmakit_port_counter_saturated{device="mlx5_0",port="1",counter="symbol_error"} 1"#,
+        r#"rdmakit_port_saturated{device="mlx5_0",port="1",counter="symbol_error"} 1"#,
         r#"rdmakit_port_events_total{device="mlx5_0",port="1",event="link_flap",counter="link_downed"} 17"#,
         r#"firmware="1\"\\\\u{1b}"} 1"#,
     ] {

@@ -25,7 +25,7 @@ const RECEIVED: Metric = ("port_received_bytes_total", "Bytes that the port has 
 const EVENTS: Metric = ("port_events_total", "One of the driver's counters. Several may count one event.");
 const PAUSED: Metric =
     ("port_paused_seconds_total", "Time for which pause frames received or sent held the link.");
-const SATURATED: Metric = ("port_counter_saturated", "1 for each counter that can hold no more.");
+const SATURATED: Metric = ("port_saturated", "1 for each counter that can hold no more.");
 const PEER_UP: Metric = ("peer_up", "Whether the peer's server was reached and its rails could be probed.");
 const PROBE: Metric = ("probe_success", "Whether the last probe of the peer passed both ways on this rail.");
 const FINDING: Metric = ("finding_active", "1 for each finding while it lasts.");

@@ -19,7 +19,7 @@ tests:
       - { series: 'rdmakit_port_up{instance="bad"}', values: 1x200 }
       - { series: 'rdmakit_port_events_total{instance="bad", event="link_flap"}', values: 9x174 10x25 }
       - { series: 'rdmakit_port_events_total{instance="bad", event="link_error"}', values: 0+5x200 }
-      - { series: 'rdmakit_port_counter_saturated{instance="bad"}', values: 1x200 }
+      - { series: 'rdmakit_port_saturated{instance="bad"}', values: 1x200 }
       - { series: 'rdmakit_watch_interval_seconds{job="r", instance="bad"}', values: 1x200 }
       - { series: 'rdmakit_watch_sample_timestamp_seconds{job="r", instance="bad"}', values: 0x200 }
       - { series: 'up{job="r", instance="bad"}', values: 1x100 0x100 }

@@ -5,12 +5,13 @@ for n in 1 2 3 4; do make_tree node$n; done
 cat >check <<END
 #!/bin/sh
 [ -d $work/\$SLURMD_NODENAME ] || exit 0
-$shipped/slurm-health-check --sysroot $work/\$SLURMD_NODENAME --expect ports=2,rate=400
+exec 2>>$work/log
+SLURM_CONF=$SLURM_CONF $shipped/slurm-health-check --sysroot $work/\$SLURMD_NODENAME --expect ports=2,rate=400
 echo >>$work/\$SLURMD_NODENAME.runs
 END
 chmod 755 check
 cp "$SLURM_CONF" slurm.conf
-trap 'sinfo -N -o "%N %T %E"; cp slurm.conf "$SLURM_CONF"; scontrol reconfigure
+trap 'cat log; sinfo -N -o "%N %T %E"; cp slurm.conf "$SLURM_CONF"; scontrol reconfigure
       scontrol update NodeName="node[1-4]" State=RESUME 2>/dev/null || true' EXIT
 printf '%s\n' "HealthCheckProgram=$work/check" HealthCheckInterval=2 >>"$SLURM_CONF"
 scontrol reconfigure
