@@ -53,6 +53,9 @@ pub(crate) struct Settings {
     pub(crate) down_after: Option<Duration>,
     pub(crate) mtu: u32,
     pub(crate) black_hole_above: u32,
+    /// The dead one of several equal paths that leave this host, and how many there are.
+    pub(crate) dead_path: Option<(u16, u16)>,
+    pub(crate) honours_flow_labels: bool,
     pub(crate) pkeys: Vec<u16>,
     pub(crate) only_gid_type: Option<GidType>,
     pub(crate) gid_shift: u8,
@@ -95,6 +98,8 @@ impl FromStr for Settings {
             down_after: None,
             mtu: profile.mtu,
             black_hole_above: 4096,
+            dead_path: None,
+            honours_flow_labels: true,
             pkeys: profile.pkeys.to_vec(),
             only_gid_type: None,
             gid_shift: 0,
@@ -132,7 +137,13 @@ impl Settings {
             ("reorder" | "corrupt" | "strict-delivers" | "down-event", _) if !profile.moves_data => {
                 return None;
             }
-            ("bond-hash" | "reports", _) if !profile.moves_data => return None,
+            ("bond-hash" | "reports" | "dead-path", _) if !profile.moves_data => return None,
+            ("dead-path", _) => {
+                let (dead, paths) = value.split_once('/')?;
+                let paths = within(paths, 1..=1024)?;
+                self.dead_path = Some((within(dead, 0..=paths - 1)?, paths));
+            }
+            ("flow-labels", "ignored") => self.honours_flow_labels = false,
             ("bond-hash", "layer2") => self.bond_hash = BondHash::Layer2,
             ("bond-hash", "layer3+4") => self.bond_hash = BondHash::Layer3And4,
             ("reports", _) => self.reports = within(value, 1.0..=1000.0)?,

@@ -26,6 +26,14 @@ impl GlobalRoute {
     }
 }
 
+/// RoCE v2 sends from this UDP port and those above it.
+pub(crate) const FIRST_SOURCE_PORT: u16 = 0xc000;
+
+/// The UDP source port that a flow label other than 0 gives on RoCE v2.
+pub fn udp_source_port(flow_label: u32) -> u16 {
+    FIRST_SOURCE_PORT | (flow_label ^ flow_label >> 14) as u16
+}
+
 /// What one soft device tells another, so that they can use any UDP port, check each packet's ICRC
 /// in full, and keep within each other's socket buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,12 +44,16 @@ pub struct SoftEndpoint {
     pub udp_port: u16,
     /// The size of the device's socket receive buffer, as the kernel counts it.
     pub receive_buffer: u32,
+    /// Whether the device takes its peer's packets from the UDP ports that flow labels give.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "std::ops::Not::not"))]
+    pub(crate) any_source_port: bool,
 }
 
 impl SoftEndpoint {
-    /// Rebuilds what a peer's [`Context::soft_endpoint`](crate::Context::soft_endpoint) gave.
+    /// Rebuilds what a peer's [`Context::soft_endpoint`](crate::Context::soft_endpoint) gave. Flow labels have no
+    /// effect towards an endpoint made this way, since the peer may be a version that refuses their ports.
     pub fn new(udp_port: u16, receive_buffer: u32) -> Self {
-        Self { udp_port, receive_buffer }
+        Self { udp_port, receive_buffer, any_source_port: false }
     }
 }
 

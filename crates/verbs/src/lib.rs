@@ -68,6 +68,9 @@
 )]
 
 mod attr;
+#[cfg(feature = "internal-unstable")]
+#[doc(hidden)]
+pub use connection::udp_source_port;
 #[cfg(feature = "internal-channel")]
 mod buffer;
 mod cm;

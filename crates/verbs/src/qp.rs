@@ -194,6 +194,13 @@ impl QueuePair {
         matches!(&self.handle, Provider::System(qp) if qp.is_extended())
     }
 
+    /// The UDP port that a soft queue pair sends from. It is its flow label's, unless that could not be had.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
+    pub fn soft_source_port(&self) -> Option<u16> {
+        if let Provider::Soft(qp) = &self.handle { Some(qp.source_port()) } else { None }
+    }
+
     /// Moves the queue pair to RTS. On RoCE this resolves the peer's address, which can block for seconds.
     pub fn connect(&mut self, connection: &Connection) -> Result<()> {
         connection.check_ranges()?;

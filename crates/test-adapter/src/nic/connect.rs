@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use crate::profile::GidType;
 use super::device::mtu_code;
 use super::qp::{Qp, Route};
 use super::{Handle, Nic};
@@ -10,7 +11,7 @@ use crate::port::Port;
 use crate::rule::{Rule, Verb};
 use crate::wire::{self, Envelope};
 use nix::errno::Errno;
-use rdmakit_verbs::{Connection, Lid, Mtu, Path, Psn, QpNumber};
+use rdmakit_verbs::{udp_source_port, Connection, Lid, Mtu, Path, Psn, QpNumber};
 use std::ffi::c_int;
 use std::time::Instant;
 
@@ -116,7 +117,15 @@ fn route(attr: &ibv_qp_attr, number: u32, port: &mut Port) -> Verb<Route> {
     let envelope =
         Envelope { source_qp: number, mtu: 128 << attr.path_mtu, pkey, ..port.resolve(&attr.ah_attr)? };
     let peer = wire::address(port.settings, envelope.target_host(), attr.dest_qp_num)?;
-    Ok(Route { peer, envelope, flow: port.link.flow(attr.ah_attr.grh.flow_label) })
+    let label = attr.ah_attr.grh.flow_label;
+    // Without a label the port comes from the queue pairs' numbers, so each new queue pair draws a path.
+    let source_port = udp_source_port(match label {
+        1.. if port.settings.honours_flow_labels => label,
+        _ => (number ^ attr.dest_qp_num << 12).wrapping_mul(0x9e37_79b9) >> 12,
+    });
+    let is_dead = envelope.gid_type == GidType::RoceV2 as u8
+        && port.settings.dead_path.is_some_and(|(dead, paths)| source_port % paths == dead);
+    Ok(Route { peer, envelope, flow: port.link.flow(label), is_dead })
 }
 
 impl Qp {

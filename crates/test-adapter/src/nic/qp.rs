@@ -24,6 +24,8 @@ pub(super) struct Route {
     pub(super) peer: UnixAddr,
     pub(super) envelope: Envelope,
     pub(super) flow: Flow,
+    /// The UDP source port hashes to a path that drops everything.
+    pub(super) is_dead: bool,
 }
 
 /// The part of a queue pair that a move to RESET clears.

@@ -150,7 +150,8 @@ impl Device {
     }
 
     pub(crate) fn endpoint(&self) -> SoftEndpoint {
-        SoftEndpoint::new(self.driver.socket.local.port(), self.driver.socket.receive_buffer)
+        let Socket { local, receive_buffer, .. } = self.driver.socket;
+        SoftEndpoint { any_source_port: true, ..SoftEndpoint::new(local.port(), receive_buffer) }
     }
 
     pub(crate) fn counters(&self) -> Vec<(&'static str, u64)> {

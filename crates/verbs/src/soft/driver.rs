@@ -7,6 +7,7 @@
 use super::engine::Engine;
 use super::outbox::Outbox;
 use super::socket::{Inbox, Socket};
+use super::source_ports::SourcePorts;
 use crate::{Completion, Result};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -41,6 +42,7 @@ pub(super) struct State {
     pub(super) engine: Engine,
     /// The descriptor to signal for each completion queue that has a channel.
     pub(super) channels: HashMap<u32, Arc<EventFd>>,
+    pub(super) source_ports: SourcePorts,
     outbox: Outbox,
     inbox: Inbox,
     thread: ThreadState,
@@ -72,6 +74,7 @@ impl Driver {
         let state = State {
             engine: Engine::new(socket.local, socket.receive_buffer),
             channels: HashMap::new(),
+            source_ports: SourcePorts::default(),
             outbox: Outbox::new(socket.local, socket.segments),
             inbox: Inbox::new(),
             thread: ThreadState::Idle,
@@ -124,7 +127,19 @@ impl Driver {
         if state.engine.wants_to_transmit() {
             state.engine.transmit(Instant::now(), &mut state.outbox);
         }
-        state.engine.shared.counters.send_err += self.socket.send(&mut state.outbox);
+        while let Some(batch) = state.outbox.oldest() {
+            let refused = match batch.to.source_port.map(|port| state.source_ports.get(port)) {
+                None => self.socket.send(&mut state.outbox),
+                Some(Some(sender)) => sender.send(&mut state.outbox),
+                // The queue pair has been destroyed, and its socket with it.
+                Some(None) => {
+                    state.outbox.discard(1);
+                    continue;
+                }
+            };
+            let Some(refused) = refused else { return };
+            state.engine.shared.counters.send_err += refused;
+        }
     }
 
     /// Handles waiting packets and then timers, and returns the time. Packets come first: if this process was
@@ -189,10 +204,15 @@ impl Driver {
             let until = state.engine.deadline();
             let unsent = state.engine.wants_to_transmit() || !state.outbox.is_empty();
             state.thread = ThreadState::Watching(until);
+            let sender = state.outbox.oldest().and_then(|batch| state.source_ports.get(batch.to.source_port?));
             drop(state);
-            let events = if unsent { PollFlags::POLLIN | PollFlags::POLLOUT } else { PollFlags::POLLIN };
+            let writable = if unsent { PollFlags::POLLOUT } else { PollFlags::empty() };
             self.sleep(
-                PollFd::new(self.socket.as_fd(), events),
+                &mut [
+                    self.woken(),
+                    PollFd::new(self.socket.as_fd(), PollFlags::POLLIN),
+                    PollFd::new(sender.as_deref().unwrap_or(&self.socket).as_fd(), writable),
+                ],
                 until.map(|until| until.saturating_duration_since(Instant::now())),
             );
         }
@@ -206,14 +226,18 @@ impl Driver {
     /// Sleeps until the idle timer expires. Returns whether the thread was signalled instead.
     fn sleep_while_idle(&self) -> bool {
         self.restart_idle_timer();
-        self.sleep(PollFd::new(self.idle_timer.as_fd(), PollFlags::POLLIN), None)
+        self.sleep(&mut [self.woken(), PollFd::new(self.idle_timer.as_fd(), PollFlags::POLLIN)], None)
     }
 
-    /// Sleeps until `on` is ready or `timeout` passes. Returns whether the thread was signalled.
-    fn sleep(&self, on: PollFd<'_>, timeout: Option<Duration>) -> bool {
-        let mut fds = [PollFd::new(self.wake.as_fd(), PollFlags::POLLIN), on];
+    fn woken(&self) -> PollFd<'_> {
+        PollFd::new(self.wake.as_fd(), PollFlags::POLLIN)
+    }
+
+    /// Sleeps until one of `fds` is ready or `timeout` passes. The first is [`Self::woken`]. Returns whether
+    /// the thread was signalled.
+    fn sleep(&self, fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> bool {
         // An interrupted wait only returns early, which the caller allows for.
-        let _ = ppoll(&mut fds, timeout.map(Into::into), None);
+        let _ = ppoll(fds, timeout.map(Into::into), None);
         fds[0].any().unwrap_or(false) && self.wake.read().is_ok()
     }
 }

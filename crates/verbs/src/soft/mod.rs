@@ -11,6 +11,7 @@ mod interface;
 mod objects;
 mod outbox;
 mod socket;
+mod source_ports;
 mod wire;
 
 pub(crate) use device::Device;

@@ -6,6 +6,7 @@ use super::Device;
 use super::device::check_port;
 use super::driver::event_fd;
 use super::engine::{Domain, QpIdentity};
+use super::socket::Socket;
 use crate::error::require;
 use crate::provider::OTHER_CONTEXT;
 use crate::request::{Sge, Work};
@@ -130,6 +131,8 @@ pub(crate) struct Qp {
     device: Arc<Device>,
     number: QpNumber,
     capacity: QpCapacity,
+    /// The socket of the flow label's UDP source port.
+    sender: Option<Arc<Socket>>,
     _cqs: [Arc<Cq>; 2],
 }
 
@@ -162,6 +165,7 @@ impl Qp {
             device: Arc::clone(device),
             number,
             capacity,
+            sender: None,
             _cqs: [Arc::clone(send_cq), Arc::clone(recv_cq)],
         })
     }
@@ -175,7 +179,18 @@ impl Qp {
     }
 
     pub(crate) fn connect(&mut self, connection: &Connection) -> Result<()> {
-        self.device.driver.update(|state| state.engine.connect(self.number, connection))
+        let driver = &self.device.driver;
+        driver.update(|state| {
+            state.engine.connect(self.number, connection)?;
+            self.sender = state.source_ports.open(&driver.socket, self.number, connection);
+            state.engine.set_source_port(self.number, self.sender.as_ref().map(|sender| sender.local.port()));
+            Ok(())
+        })
+    }
+
+    #[cfg(feature = "internal-unstable")]
+    pub(crate) fn source_port(&self) -> u16 {
+        self.sender.as_deref().unwrap_or(&self.device.driver.socket).local.port()
     }
 
     pub(crate) fn flush(&mut self) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The soft device's outgoing packets, with their ICRCs, in batches for UDP segmentation offload.
 
+use super::source_ports::with_port;
 use super::wire::icrc::{self, Flow};
 use super::wire::{MAX_OVERHEAD, Packet};
 use std::collections::VecDeque;
@@ -19,6 +20,14 @@ pub(crate) struct Destination {
     pub(crate) address: SocketAddr,
     pub(crate) traffic_class: u8,
     pub(crate) hop_limit: u8,
+    /// The UDP port to send from, unless that is the device's listening port.
+    pub(crate) source_port: Option<u16>,
+}
+
+impl Destination {
+    fn flow(&self, local: SocketAddr) -> Flow {
+        Flow { from: with_port(local, self.source_port), to: self.address }
+    }
 }
 
 /// Consecutive packets that one send can carry: all of one length, except that the last may be shorter.
@@ -78,8 +87,12 @@ impl Outbox {
                 0
             }
         };
-        let icrc = icrc::compute(&Flow { from: self.local, to: to.address }, id, &self.bytes[start..]);
+        let icrc = icrc::compute(&to.flow(self.local), id, &self.bytes[start..]);
         self.bytes.extend_from_slice(&icrc);
+    }
+
+    pub(crate) fn oldest(&self) -> Option<&Batch> {
+        self.batches.front()
     }
 
     /// The waiting batches, oldest first, each with its bytes.
@@ -99,7 +112,7 @@ impl Outbox {
     pub(crate) fn stop_batching(&mut self) {
         self.batching = false;
         for batch in std::mem::take(&mut self.batches) {
-            let flow = Flow { from: self.local, to: batch.to.address };
+            let flow = batch.to.flow(self.local);
             for start in (batch.start..batch.start + batch.len).step_by(batch.segment_len) {
                 let len = batch.segment_len.min(batch.start + batch.len - start);
                 let (covered, trailer) = self.bytes[start..][..len].split_at_mut(len - icrc::LEN);
@@ -119,7 +132,7 @@ mod tests {
     /// For each batch, the IPv4 identifications with which its packets verify.
     fn identifications(outbox: &Outbox) -> Vec<Vec<u16>> {
         let of = |(batch, bytes): (&Batch, &[u8])| {
-            let flow = Flow { from: outbox.local, to: batch.to.address };
+            let flow = Flow { from: "127.0.0.1:50000".parse().unwrap(), to: batch.to.address };
             bytes
                 .chunks(batch.segment_len)
                 .map(|datagram| icrc::verify(&flow, 0, datagram).unwrap())
@@ -141,7 +154,8 @@ mod tests {
                 body: Body::Send { position: Position { first: true, last: true }, immediate: None },
                 payload: &[7; 256][..len],
             };
-            outbox.push(&Destination { address, traffic_class: 0, hop_limit: 64 }, &packet);
+            let to = Destination { address, traffic_class: 0, hop_limit: 64, source_port: Some(50_000) };
+            outbox.push(&to, &packet);
         }
         assert_eq!(identifications(&outbox), [vec![0, 1, 2], vec![0], vec![0]]);
         outbox.stop_batching();

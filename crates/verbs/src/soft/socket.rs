@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use super::outbox::{Batch, Outbox};
-use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrLike, SockaddrStorage, sockopt};
 use std::ffi::c_int;
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
@@ -37,7 +37,21 @@ pub(crate) struct Socket {
 
 impl Socket {
     pub(crate) fn bind(address: SocketAddr, offload: bool) -> io::Result<Self> {
-        let udp = UdpSocket::bind(address)?;
+        Self::configure(UdpSocket::bind(address)?, address, offload)
+    }
+
+    /// A socket that only sends. Others like it may share its port, as two ends on one address must.
+    pub(crate) fn bind_sender(address: SocketAddr) -> io::Result<Self> {
+        let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+        let fd = socket::socket(family, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+        socket::setsockopt(&fd, sockopt::ReuseAddr, &true)?;
+        socket::bind(fd.as_raw_fd(), &SockaddrStorage::from(address))?;
+        let sender = Self::configure(fd.into(), address, false)?;
+        // Nothing reads it, so whatever strays here gets the least memory that the kernel allows.
+        sender.set(libc::SOL_SOCKET, libc::SO_RCVBUF, 0).map(|()| sender)
+    }
+
+    fn configure(udp: UdpSocket, address: SocketAddr, offload: bool) -> io::Result<Self> {
         udp.set_nonblocking(true)?;
         let mut socket = Self { local: udp.local_addr()?, udp, receive_buffer: 0, segments: false };
         if address.is_ipv4() {
@@ -93,35 +107,33 @@ impl Socket {
         self.get::<{ DROPS + 1 }>(libc::SO_MEMINFO).map_or(0, |info| info[DROPS].into())
     }
 
-    /// Sends until the outbox is empty or the socket full. Returns how many packets were refused and lost.
-    pub(crate) fn send(&self, outbox: &mut Outbox) -> u64 {
-        let mut refused = 0;
-        while !outbox.is_empty() {
-            let segments = outbox.batches().next().map_or(0, |(batch, _)| batch.segments);
-            match self.send_some(outbox) {
-                Ok(sent) => outbox.discard(sent),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                // An interface or a tunnel that cannot segment gives one of these errors.
-                Err(error)
-                    if segments > 1 && matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL)) =>
-                {
-                    outbox.stop_batching();
-                }
-                Err(_) => {
-                    refused += u64::from(segments);
-                    outbox.discard(1);
-                }
+    /// Sends the oldest batches that have one source port, with one system call. Returns how many packets
+    /// were refused and lost, or `None` if the socket is full.
+    pub(crate) fn send(&self, outbox: &mut Outbox) -> Option<u64> {
+        let segments = outbox.oldest().map_or(0, |batch| batch.segments);
+        match self.send_some(outbox) {
+            Ok(sent) => outbox.discard(sent),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            // An interface or a tunnel that cannot segment gives one of these errors.
+            Err(error) if segments > 1 && matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL)) => {
+                outbox.stop_batching();
+            }
+            Err(_) => {
+                outbox.discard(1);
+                return Some(segments.into());
             }
         }
-        refused
+        Some(0)
     }
 
     fn send_some(&self, outbox: &Outbox) -> io::Result<usize> {
+        let port = outbox.oldest().and_then(|batch| batch.to.source_port);
+        let batches = outbox.batches().take_while(|(batch, _)| batch.to.source_port == port);
         let mut parts = [const { MaybeUninit::<MessageParts>::uninit() }; MESSAGES_PER_CALL];
         let mut messages = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; MESSAGES_PER_CALL];
         let mut count = 0;
-        for ((batch, bytes), (part, message)) in outbox.batches().zip(parts.iter_mut().zip(&mut messages)) {
+        for ((batch, bytes), (part, message)) in batches.zip(parts.iter_mut().zip(&mut messages)) {
             let data = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
             let part = part.write(MessageParts {
                 address: batch.to.address.into(),

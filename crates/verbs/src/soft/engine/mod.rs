@@ -25,6 +25,7 @@ pub(crate) use table::CAPACITY as MAX_OBJECTS;
 use super::outbox::{MAX_SEGMENTS, Outbox};
 use super::wire::Packet;
 use super::wire::icrc::{self, Flow};
+use crate::connection::FIRST_SOURCE_PORT;
 use crate::request::{Sge, Work};
 use crate::{AsyncEvent, Completion, Connection, Error, QpCapacity, QpNumber, Result};
 use completions::{Cqs, Frees};
@@ -125,6 +126,13 @@ impl Engine {
         self.with_qp(number, |qp, _| qp.connect(params, connection))
     }
 
+    /// Has a connected queue pair send from another UDP port than the device's own.
+    pub(crate) fn set_source_port(&mut self, number: QpNumber, port: Option<u16>) {
+        if let Some(params) = self.qps.get_mut(number.get()).and_then(|qp| qp.params.as_mut()) {
+            params.to.source_port = port;
+        }
+    }
+
     pub(crate) fn flush(&mut self, number: QpNumber) -> Result<()> {
         self.with_qp(number, |qp, shared| {
             qp.flush(shared);
@@ -172,10 +180,10 @@ impl Engine {
             return counters.icrc_errors += 1;
         };
         let Ok(packet) = Packet::parse(datagram) else { return counters.malformed_pkts += 1 };
-        // An adapter varies its source port, but a soft peer sends from the one that it listens on.
+        // A soft peer sends from the port that it listens on, or from one that a flow label gives.
         let is_peer = |params: &QpParams| {
-            params.to.address.ip() == from.ip()
-                && (!params.peer_is_soft || params.to.address.port() == from.port())
+            let is_soft_port = from.port() >= FIRST_SOURCE_PORT || params.to.address.port() == from.port();
+            params.to.address.ip() == from.ip() && (!params.peer_is_soft || is_soft_port)
         };
         let Some(qp) =
             self.qps.get_mut(packet.dest_qp.get()).filter(|qp| qp.params.as_ref().is_some_and(is_peer))

@@ -58,6 +58,7 @@ impl QpParams {
                 address,
                 traffic_class: route.traffic_class,
                 hop_limit: route.hop_limit.max(1),
+                source_port: None,
             },
             peer_is_soft: connection.path.soft_peer.is_some(),
             remote_qp: connection.remote_qp,

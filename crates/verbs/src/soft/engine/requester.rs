@@ -161,8 +161,12 @@ impl Requester {
             // Pieces start at fixed places, so a repeated read lies within one that the peer has seen.
             let end = request.end.min(self.next + piece - (self.next - request.start) % piece);
             let per_packet = request.work.local.len.min(params.mtu);
-            let charge = (end - self.next) as usize * window::charge(per_packet);
-            if shared.in_flight > 0 && shared.in_flight + charge > params.window {
+            // With no time-out, a lost packet would keep its share of the window for ever, and a few would
+            // stop the whole device. So such a queue pair may always have one packet out.
+            let is_exempt =
+                params.ack_timeout.is_none() && self.in_flight_pieces.is_empty() && end == self.next + 1;
+            let charge = if is_exempt { 0 } else { (end - self.next) as usize * window::charge(per_packet) };
+            if !is_exempt && shared.in_flight > 0 && shared.in_flight + charge > params.window {
                 return Ok(Turn::Blocked);
             }
             if self.send_piece(end, (id, params), shared, outbox).is_none() {
