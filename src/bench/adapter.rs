@@ -21,6 +21,9 @@ use std::net::SocketAddr;
 /// An environment variable. Any value makes the soft device send each packet by itself.
 const NO_OFFLOAD_VARIABLE: &str = "RDMAKIT_NO_GSO";
 
+/// The UDP port that the soft device listens on for a soft peer, unless that is taken.
+const SOFT_PORT: u16 = 18_520;
+
 /// The most devices that one session may open. Each address of the soft device counts, and has a thread.
 const MAX_OPEN: usize = 64;
 
@@ -61,7 +64,7 @@ pub struct Adapter {
     pub(super) pd: ProtectionDomain,
     pub(super) kind: DeviceKind,
     pub(super) attr: PortAttr,
-    netdev: Option<Name>,
+    pub(super) netdev: Option<Name>,
     /// The port's selection, updated with the index that its GID has now.
     pub(super) at: PortSelection,
 }
@@ -126,8 +129,19 @@ impl Adapters {
 fn open(name: &Name, soft: Option<SocketAddr>) -> Result<Context, Fault> {
     if let Some(address) = soft {
         let mut config = SoftConfig::new(address);
+        // Switches hash the destination port too, so only on the same one does a label take the same path
+        // each time. RoCE's own port will not do, since an adapter keeps what arrives there from the kernel.
+        let usual = SocketAddr::new(address.ip(), SOFT_PORT);
+        let has_switches = address.port() == 0 && !address.ip().is_loopback();
+        if has_switches && std::net::UdpSocket::bind(usual).is_ok() {
+            config.address = usual;
+        }
         config.offload = std::env::var_os(NO_OFFLOAD_VARIABLE).is_none();
-        return Context::open_soft(&config).map_err(|error| match error.raw_os_error() {
+        let opened = Context::open_soft(&config).or_else(|_| {
+            config.address = address;
+            Context::open_soft(&config)
+        });
+        return opened.map_err(|error| match error.raw_os_error() {
             Some(libc::EADDRINUSE) => Fault::Unsupported {
                 what: format!(
                     "soft needs UDP {address} to talk to another kind of device, and something else has \

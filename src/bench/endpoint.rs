@@ -36,6 +36,11 @@ impl ConnectionParams {
             flow_label: path.flow_label,
         }
     }
+
+    /// The same for the server's end of `path`, which may have a flow label of its own.
+    pub fn for_server(self, path: &Path) -> Self {
+        Self { flow_label: path.remote_flow_label.or(self.flow_label), ..self }
+    }
 }
 
 /// What one end must tell the other before they can connect.
@@ -63,7 +68,7 @@ pub type Destination = (Lid, Gid, Option<u16>);
 
 impl Address {
     /// The address of the port alone, with no queue pairs yet.
-    pub(super) fn of(adapter: &Adapter) -> Self {
+    pub fn of(adapter: &Adapter) -> Self {
         Self {
             lid: adapter.attr.lid,
             gid: adapter.at.gid,
@@ -267,6 +272,16 @@ impl Endpoint {
     }
 
     pub(super) fn connect(&mut self, peer: &Address, params: &ConnectionParams) -> Result<(), Fault> {
+        self.connect_with_labels(peer, params, &[])
+    }
+
+    /// Gives the queue pairs these flow labels in order, in place of the one in `params`.
+    pub(super) fn connect_with_labels(
+        &mut self,
+        peer: &Address,
+        params: &ConnectionParams,
+        labels: &[u32],
+    ) -> Result<(), Fault> {
         if peer.qps.len() != self.qps.len() {
             return Err(Fault::Refused { why: "the two ends have different numbers of queue pairs".into() });
         }
@@ -278,8 +293,8 @@ impl Endpoint {
             route.traffic_class = params.traffic_class;
             // Bonds and equal-cost routes hash on the label. The random PSN keeps runs from always taking
             // the same path. Only an older client leaves the label of several queue pairs open.
-            route.flow_label =
-                params.flow_label.unwrap_or((self.first_psns[0].get() & 0x3_ffff) + 1 + qp_index as u32);
+            let label = labels.get(qp_index).copied().or(params.flow_label);
+            route.flow_label = label.unwrap_or((self.first_psns[0].get() & 0x3_ffff) + 1 + qp_index as u32);
             self.flow_labels.extend(params.global.then_some(route.flow_label));
             let mut path = rdmakit_verbs::Path::lid(peer.lid);
             (path.global, path.service_level, path.soft_peer) =

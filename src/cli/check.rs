@@ -1,4 +1,5 @@
-//! `rdmakit check`: a ping, then the bandwidth of writes, reads and sends, judged against the path's ceiling.
+//! `rdmakit check`: many flows, a ping, then the bandwidth of writes, reads and sends, judged against the
+//! path's ceiling.
 
 use super::gpu_check::GpuCheck;
 use super::options::{TestOptions, positive};
@@ -28,7 +29,7 @@ Examples:
   rdmakit check                              both ends on this machine
   rdmakit check node2 --ssh --copy           nothing to install or start on node2
   rdmakit check node2 --ssh --gpu nearest    each rail with its nearest GPU, against host memory
-  rdmakit check node2 --tclass 104 --json    in the lossless class, against `rdmakit serve`")]
+  rdmakit check node2 --dscp 26 --json       in a class of your choice, against `rdmakit serve`")]
 pub struct Check {
     /// Fail if an operation stays below this many Gb/s
     #[arg(long, value_name = "GBPS", value_parser = positive, help_heading = "Test")]
@@ -47,6 +48,14 @@ impl Check {
         self.rails.run(&self.test, "check", &|job, report| {
             // Host memory comes first, which tells a fault of the network from one of a GPU.
             let gpus = job.swap_gpus(Default::default());
+            // The flows come first, so that the ping and the measurements keep off any that are dead.
+            match job.check_flows() {
+                Ok(test) => {
+                    test.sweep.iter().for_each(|sweep| report.flows(sweep));
+                    report.add(test.findings);
+                }
+                Err(findings) => return drop(report.outcome("flows", Err(findings))),
+            }
             let Some(ping) = ping::step(job, report, &ping::default_settings(), self.max_latency_us) else {
                 return;
             };

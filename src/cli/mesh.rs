@@ -7,6 +7,7 @@ use crate::fleet::launcher::{self, RankInfo};
 use crate::fleet::startup::{self, Rendezvous};
 use crate::fleet::{self, Launch, Load, MeshPlan, RailFilter, agent};
 use crate::host::input::{self, Input};
+use crate::job::FlowRange;
 use crate::model::{Finding, IpAndPort, Outcome, Target, hostlist};
 use crate::name::Name;
 use crate::peer::{AgentConnection, Auth};
@@ -91,9 +92,8 @@ pub struct Mesh {
     /// The path MTU: 256, 512, 1024, 2048 or 4096
     #[arg(short, long, value_parser = mtu)]
     mtu: Option<Mtu>,
-    /// The traffic class, four times the DSCP; the lossless queue is rarely class 0
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    tclass: u8,
+    #[command(flatten)]
+    class: super::options::TrafficClass,
     /// The service level
     #[arg(short = 'S', long, value_name = "N", default_value_t = 0)]
     #[arg(value_parser = value_parser!(u8).range(..16))]
@@ -211,7 +211,8 @@ impl Mesh {
                 size: self.size,
                 time: self.duration,
                 mtu: self.mtu,
-                traffic_class: self.tclass,
+                traffic_class: self.class.given(),
+                flows: FlowRange::random(FlowRange::USUAL_COUNT),
                 service_level: self.sl,
                 min_gbps: self.min_gbps.map(|minimum| minimum as f32),
             },

@@ -21,6 +21,7 @@ mod man;
 mod mesh;
 mod options;
 mod output_options;
+mod paths;
 mod ping;
 mod pipe;
 mod rails;
@@ -61,6 +62,7 @@ enum Command {
     Check(check::Check),
     Explain(explain::Explain),
     Ping(ping::Ping),
+    Paths(paths::Paths),
     Bw(bw::Bw),
     Lat(lat::Lat),
     Tune(tune::Tune),
@@ -115,6 +117,7 @@ pub fn run(arguments: Vec<OsString>) -> ExitCode {
         Command::Check(command) => command.run(),
         Command::Explain(command) => command.run(),
         Command::Ping(command) => command.run(),
+        Command::Paths(command) => command.run(),
         Command::Bw(command) => command.run(),
         Command::Lat(command) => command.run(),
         Command::Tune(command) => command.run(),

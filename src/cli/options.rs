@@ -63,6 +63,23 @@ impl LocalPort {
 }
 
 #[derive(Args)]
+pub struct TrafficClass {
+    /// The traffic class: four times the DSCP, plus the ECN bits [default: one that both hosts keep
+    /// lossless, or else 0]
+    #[arg(long, value_name = "N")]
+    tclass: Option<u8>,
+    /// The traffic class as a DSCP, 0 to 63; 26 gives class 106, which is ECN-capable
+    #[arg(long, value_name = "N", conflicts_with = "tclass", value_parser = value_parser!(u8).range(..64))]
+    dscp: Option<u8>,
+}
+
+impl TrafficClass {
+    pub fn given(&self) -> Option<u8> {
+        self.tclass.or(self.dscp.map(crate::host::priorities::class_of))
+    }
+}
+
+#[derive(Args)]
 #[command(next_help_heading = "Control connection")]
 pub struct Credentials {
     /// A file with the shared key, from `rdmakit key` [default: the key in RDMAKIT_KEY]
@@ -134,9 +151,8 @@ pub struct TestOptions {
     /// The path MTU: 256, 512, 1024, 2048 or 4096
     #[arg(short, long, value_parser = mtu)]
     mtu: Option<Mtu>,
-    /// The traffic class, four times the DSCP; the lossless queue is rarely class 0
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    tclass: u8,
+    #[command(flatten)]
+    class: TrafficClass,
     /// The service level
     #[arg(short = 'S', long, value_name = "N", default_value_t = 0)]
     #[arg(value_parser = value_parser!(u8).range(..16))]
@@ -173,6 +189,11 @@ impl TestOptions {
 
     /// The arguments that reach the same peer by the same path, each after a space. The MTU is left out.
     pub fn peer_arguments(&self) -> String {
+        self.arguments(true)
+    }
+
+    /// Without `one_flow`, this host's device, the flow label and librdmacm are left out.
+    fn arguments(&self, one_flow: bool) -> String {
         let option = |flag: &str, value: Option<String>| {
             value.map(|value| format!(" {flag} {value}")).unwrap_or_default()
         };
@@ -187,7 +208,7 @@ impl TestOptions {
             (self.ssh, " --ssh"),
             (self.copy, " --copy"),
             (self.credentials.open, " --open"),
-            (self.rdma_cm, " -R"),
+            (self.rdma_cm && one_flow, " -R"),
         ];
         let key_file = self
             .credentials
@@ -199,14 +220,14 @@ impl TestOptions {
             switches.iter().filter(|(set, _)| *set).map(|(_, word)| *word).collect(),
             option("-p", self.port.map(|port| port.to_string())),
             option("--key-file", key_file),
-            option("-d", self.local.filter().device.as_ref().map(Name::to_string)),
+            option("-d", self.local.filter().device.filter(|_| one_flow).as_ref().map(Name::to_string)),
             number("-i", self.local.ib_port),
             number("-x", self.local.gid_index),
             option("--remote-device", self.remote_device.as_ref().map(Name::to_string)),
             number("--remote-gid-index", self.remote_gid_index),
-            number("--tclass", Some(self.tclass).filter(|&class| class != 0)),
+            number("--tclass", self.class.given()),
             number("--sl", Some(self.sl).filter(|&level| level != 0)),
-            option("--flow-label", self.flow_label.map(|label| label.to_string())),
+            option("--flow-label", self.flow_label.filter(|_| one_flow).map(|label| label.to_string())),
             GpuChoice::arguments(self.gpu.choices()),
         ]
         .concat()
@@ -225,7 +246,8 @@ impl TestOptions {
             picks,
             rails: RailOptions { devices, all: false },
             mtu: self.mtu,
-            traffic_class: self.tclass,
+            traffic_class: self.class.given(),
+            peer_arguments: self.arguments(false),
             service_level: self.sl,
             flow_label: self.flow_label,
             cm: self.rdma_cm,

@@ -29,7 +29,7 @@ pub struct Pipe {
     #[arg(short, long, required_unless_present = "host", help_heading = "Control connection")]
     #[arg(conflicts_with_all = ["host", "json", "remote_device", "remote_gid_index", "mtu", "tclass", "sl"])]
     #[arg(conflicts_with_all = ["flow_label", "governor", "strict", "html", "csv", "prometheus"])]
-    #[arg(conflicts_with_all = ["ignore", "brief"])]
+    #[arg(conflicts_with_all = ["dscp", "ignore", "brief"])]
     listen: bool,
     /// With --listen, the address to listen on [default: all]
     #[arg(long, value_name = "ADDRESS", conflicts_with = "host", help_heading = "Control connection")]

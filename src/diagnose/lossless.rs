@@ -1,9 +1,23 @@
-//! Tells when a test runs outside the traffic class that its hosts keep lossless.
+//! Tells when a test runs outside the traffic class that its hosts keep lossless, or in one that was meant as
+//! a DSCP.
 
 use super::kinds::*;
 use crate::host::priorities::likely_class;
 use crate::model::{Finding, Host, Pair, Side};
 use crate::path::{End, Path};
+
+/// `--tclass 26` is DSCP 6, and passes there without testing the class that was meant.
+pub fn dscp_as_class(path: &Path) -> Option<Finding> {
+    let class = path.traffic_class;
+    let is_lossless_dscp = class > 0 && class < 64 && path.lossless_dscps() >> class & 1 == 1;
+    let summary =
+        format!("--tclass {class} is DSCP {}, since the traffic class is four times the DSCP", path.dscp());
+    let finding = OUTSIDE_LOSSLESS_CLASS
+        .warning(Side::Both, summary)
+        .fix(format!("for DSCP {class}, use --dscp {class}"));
+    let has_dscp = path.ends.local.gid.gid_type == rdmakit_verbs::GidType::RoceV2;
+    (has_dscp && !path.is_lossless() && (is_lossless_dscp || class == 26)).then_some(finding)
+}
 
 /// Many fabrics run RoCE well in a lossy class, and the switches' map is unknown, so this is only a note.
 pub fn outside_class(path: &Path) -> Option<Finding> {
@@ -60,6 +74,20 @@ mod tests {
         assert_eq!(found.subject.unwrap().host.unwrap().as_str(), "node2");
         let found = outside_class(&path(104, [Some(3), Some(5)])).unwrap();
         assert!(found.side == Side::Remote && found.fix.contains("no lossless DSCP in common"), "{found:?}");
+    }
+
+    #[test]
+    fn the_default_class_is_one_that_both_hosts_keep_lossless() {
+        let hosts = [[Some(3); 2], [Some(5); 2], [Some(3), Some(5)], [Some(3), None], [None; 2]];
+        assert_eq!(hosts.map(|pfc| path(0, pfc).default_class()), [106, 162, 0, 0, 0]);
+        assert!(path(104, [Some(3); 2]).is_lossless() && !path(104, [Some(3), None]).is_lossless());
+    }
+
+    #[test]
+    fn a_dscp_that_was_given_as_the_class_is_pointed_out() {
+        let paths =
+            [path(26, [None; 2]), path(40, [Some(5); 2]), path(40, [None; 2]), path(26, [Some(0); 2])];
+        assert_eq!(paths.map(|path| dscp_as_class(&path).is_some()), [true, true, false, false]);
     }
 
     #[test]

@@ -10,6 +10,7 @@ use super::{Member, folded, needs};
 use crate::diagnose::connect::{lost, over_limit};
 use crate::diagnose::kinds::{PEER_LOST, PROCESS_LIMIT, SERVER_LIMIT};
 use crate::interrupt;
+use crate::job::FlowRange;
 use crate::model::{ControlError, Finding, Side};
 use crate::peer::{AgentConnection, ControlSender};
 use std::collections::{HashMap, HashSet};
@@ -278,6 +279,10 @@ impl PairTester for AgentPool {
             if self.is_present(client) && self.is_present(server) && !self.is_stopped() {
                 let picks = ends.map(|end| rail.picks[end as usize].clone().unwrap_or_default());
                 let addresses = ends.map(|end| self.agents[end as usize].as_ref()?.address);
+                // Pairs take different flows, so that between them they meet every path of a large fabric.
+                let pair = client.wrapping_mul(97).wrapping_add(server);
+                let first = load.flows.first.wrapping_add(pair.wrapping_mul(load.flows.count.into()));
+                let load = Load { flows: FlowRange { first, ..load.flows }, ..load };
                 // The server speaks first, so the client must know of the tunnel by then.
                 self.send(
                     client,

@@ -303,29 +303,36 @@ impl Evidence<'_> {
     fn retest(&self) -> String {
         let example = self.diagnosis().map(|(trial, _)| trial).or(self.trials().next());
         let again = example.map(|trial| {
-            let [ours, theirs] =
-                trial.ends.map(|end| self.matrix.rail.picks[end as usize].clone().unwrap_or_default());
-            let Load { mtu, traffic_class, service_level, gpus: [local, remote], .. } = self.matrix.load;
-            let flags = [
-                ours.device.map(|device| format!(" -d {device}")),
-                ours.port.filter(|&port| port != 1).map(|port| format!(" -i {port}")),
-                ours.gid_index.map(|index| format!(" -x {index}")),
-                theirs.device.map(|device| format!(" --remote-device {device}")),
-                theirs.gid_index.map(|index| format!(" --remote-gid-index {index}")),
-                mtu.map(|mtu| format!(" -m {mtu}")),
-                (traffic_class != 0).then(|| format!(" --tclass {traffic_class}")),
-                (service_level != 0).then(|| format!(" --sl {service_level}")),
-                Some(GpuChoice::arguments(Pair { local, remote })),
-            ];
-            // `check` would read the rank in HOST:RANK as a port.
-            let [client, server] = trial.ends.map(|end| self.name(end)).map(|name| {
-                name.split_once(':').filter(|(_, rank)| !rank.contains(':')).map_or(name, |(host, _)| host)
-            });
-            format!(
-                "; to test one pair again, on {client}: `rdmakit check {server} --ssh{}`",
-                flags.into_iter().flatten().collect::<String>()
-            )
+            let (client, command) = pair_command(self.members, self.matrix, trial.ends, "check");
+            format!("; to test one pair again, on {client}: `{command}`")
         });
         again.unwrap_or_default()
     }
+}
+
+/// The client of the pair `ends`, and the line with which it runs `command` on the same ports and class.
+pub(super) fn pair_command<'a>(
+    members: &'a [Member],
+    matrix: &RailResults,
+    ends: [u32; 2],
+    command: &str,
+) -> (&'a str, String) {
+    let [ours, theirs] = ends.map(|end| matrix.rail.picks[end as usize].clone().unwrap_or_default());
+    let Load { mtu, traffic_class, service_level, gpus: [local, remote], .. } = matrix.load;
+    let flags = [
+        ours.device.map(|device| format!(" -d {device}")),
+        ours.port.filter(|&port| port != 1).map(|port| format!(" -i {port}")),
+        ours.gid_index.map(|index| format!(" -x {index}")),
+        theirs.device.map(|device| format!(" --remote-device {device}")),
+        theirs.gid_index.map(|index| format!(" --remote-gid-index {index}")),
+        mtu.map(|mtu| format!(" -m {mtu}")),
+        traffic_class.map(|class| format!(" --tclass {class}")),
+        (service_level != 0).then(|| format!(" --sl {service_level}")),
+        Some(GpuChoice::arguments(Pair { local, remote })),
+    ];
+    // The command would read the rank in HOST:RANK as a port.
+    let [client, server] = ends.map(|end| members[end as usize].name.as_str()).map(|name| {
+        name.split_once(':').filter(|(_, rank)| !rank.contains(':')).map_or(name, |(host, _)| host)
+    });
+    (client, format!("rdmakit {command} {server} --ssh{}", flags.into_iter().flatten().collect::<String>()))
 }

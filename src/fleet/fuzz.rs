@@ -85,8 +85,8 @@ proptest! {
         let mut agents = Agents(outcomes.collect::<Vec<_>>().into_iter().cycle());
         let plan = MeshPlan {
             rails: RailFilter::default(),
-            load: Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: 0, service_level: 0,
-                min_gbps: None, gpus: Default::default() },
+            load: Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: None,
+                service_level: 0, flows: Default::default(), min_gbps: None, gpus: Default::default() },
             quick,
             many_to_one: run_incast.then(|| members[0].name.clone()),
             parallel: None,

@@ -1,6 +1,7 @@
 //! The results of all pairs on one rail of `mesh`, and the thresholds by which each figure is judged.
 
 use super::Member;
+use super::bad_flows::FlowFault;
 use super::message::{DirectionResult, Load, PairOutcome};
 use super::rails::Rail;
 use crate::diagnose::kinds::{ADAPTER_FAULT, DATA_CORRUPTION};
@@ -74,6 +75,10 @@ pub(super) struct RailResults {
     pub(super) memory: Vec<Option<MemoryName>>,
     /// For each member, the most that a link to any partner could carry if PCIe were no limit.
     pub(super) link_gbps: Vec<f32>,
+    /// The pairs on which only some flows fail, by trial index.
+    pub(super) flow_faults: BTreeMap<usize, FlowFault>,
+    /// The traffic class of the first pair that was tested.
+    pub(super) traffic_class: Option<u8>,
     pub(super) incast: Option<IncastResult>,
 }
 

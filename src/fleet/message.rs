@@ -3,7 +3,10 @@
 //! All ranks of a run are one version, so these may change, with a new `Capabilities::for_mesh`. Only `Join`
 //! and `Finish` must stay readable, so that a rank of another version can be refused by name.
 
+use super::bad_flows::BadFlows;
+use crate::diagnose::congestion::Signals;
 use crate::host::inventory::Inventory;
+use crate::job::FlowRange;
 use crate::model::fleet::State;
 use crate::model::gpu::{GpuChoice, MemoryName};
 use crate::model::{FindingRecord, Resources, Severity};
@@ -86,7 +89,10 @@ pub struct Load {
     /// How long each direction is measured.
     pub time: Duration,
     pub mtu: Option<Mtu>,
-    pub traffic_class: u8,
+    /// With none, each pair takes a class that both its hosts keep lossless.
+    pub traffic_class: Option<u8>,
+    /// The flows to probe. Each pair has a range of its own, and the same in every test of it.
+    pub flows: FlowRange,
     pub service_level: u8,
     pub min_gbps: Option<f32>,
     /// The GPU of each pair's client, and of its server.
@@ -144,8 +150,14 @@ pub(super) struct PairOutcome {
     pub(super) memory: [Option<MemoryName>; 2],
     /// The payload that the ports and cables alone would allow, in large messages.
     pub(super) link_gbps: Option<f32>,
+    pub(super) traffic_class: Option<u8>,
+    /// The flows that fail while others work, by the end that sent.
+    #[serde(default)]
+    pub(super) bad_flows: [Option<BadFlows>; 2],
     /// The payload that the client delivered in an incast.
     pub(super) bytes: u64,
+    /// What the counters showed during an incast on Ethernet.
+    pub(super) congestion: Option<Signals>,
     /// Why the pair failed or was slow, root cause first.
     pub(super) causes: Vec<FindingRecord>,
     /// What else is amiss, with nothing to show that it is the cause.

@@ -7,10 +7,11 @@
 //! - Who takes part: `launcher`, `startup`, `needs`, `members`, `rails`.
 //! - Collecting: `agent_pool` and `self_check` on the coordinator; `agent` and `pair_test` on each host.
 //! - Choosing what to test: `schedule`, `rail_test`.
-//! - Judging, with no I/O: `matrix`, `culprits`, `blame`, `hard_errors`, `survey`, `summary`.
+//! - Judging, with no I/O: `matrix`, `culprits`, `blame`, `hard_errors`, `bad_flows`, `survey`, `summary`.
 
 pub mod agent;
 mod agent_pool;
+mod bad_flows;
 mod blame;
 mod culprits;
 #[cfg(test)]

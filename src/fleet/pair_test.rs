@@ -1,5 +1,6 @@
 //! Tests one pair of a fleet, on the agent that is the pair's client.
 
+use super::bad_flows::BadFlows;
 use super::message::{DirectionResult, Load, PairOutcome, Purpose, Task};
 use crate::bench::Settings;
 use crate::diagnose;
@@ -29,6 +30,7 @@ pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) 
         traffic_class: load.traffic_class,
         service_level: load.service_level,
         flow_label: None,
+        peer_arguments: String::new(),
         cm: false,
         gpus: Pair { local: load.gpus[0], remote: load.gpus[1] },
     };
@@ -40,6 +42,7 @@ pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) 
             let name = end.gpu.as_ref().map_or(MemoryName::Host, |gpu| gpu.id.api.into());
             (!spec.gpus[host].is_none()).then_some(name)
         });
+        outcome.traffic_class = Some(job.path.traffic_class);
         outcome.mtus = Some(job.path.ends.each().map(|(_, end)| end.port.active_mtu));
         outcome.link_gbps = Ceiling::of(&job.path, 64 << 10).map(|ceiling| ceiling.link_gbps as f32);
         match task.purpose {
@@ -91,7 +94,12 @@ fn dead_directions(probe: &ProbeResult) -> Option<[DirectionResult; 2]> {
 }
 
 fn both_ways(job: &mut Job, load: Load, outcome: &mut PairOutcome, explain: bool) -> Result<(), Findings> {
-    if let Some(results) = job.probe()?.as_ref().and_then(dead_directions) {
+    if let Some(mut sweep) = job.sweep_flows(load.flows)? {
+        outcome.bad_flows = sweep.each().map(|(_, way)| BadFlows::of(way));
+        if explain && outcome.bad_flows.iter().any(Option::is_some) {
+            outcome.remarks.extend(job.trace_bad_flows(&mut sweep)?.into_iter().map(FindingRecord::from));
+        }
+    } else if let Some(results) = job.probe()?.as_ref().and_then(dead_directions) {
         outcome.results = results;
         if !explain {
             return Ok(());
@@ -164,8 +172,11 @@ fn run_incast(
 ) -> Result<(), Findings> {
     // The receiver has a thread for each sender, and cannot spin in them all.
     let settings = Settings { events: true, ..settings(job, load, Direction::Forward) };
+    job.sweep_flows(load.flows)?;
     await_others();
-    let judged = measure(job, &settings)?;
+    let judged = measure(job, &settings);
+    outcome.congestion = job.congestion_signals();
+    let judged = judged?;
     outcome.results[0] = direction_result(&judged);
     outcome.bytes = judged.measurement.completed.saturating_mul(judged.measurement.plan.size.into());
     Ok(())

@@ -1,11 +1,13 @@
 //! Decides which pairs of one rail `mesh` tests, and in which order: the rounds, then each suspect alone.
 
+use super::bad_flows::FlowFault;
 use super::culprits::{self, Scope, Symptom};
 use super::matrix::{IncastResult, PairResult, RailResults, Thresholds};
 use super::message::{Load, PairOutcome, Purpose};
 use super::rails::Rail;
 use super::{MeshPlan, schedule};
 use crate::diagnose::speed::LINK_FILLING_SIZE;
+use crate::job::FlowRange;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -13,6 +15,11 @@ use std::time::Duration;
 const MOST_BRIDGING_ROUNDS: usize = 16;
 /// How many pairs are tested alone when the whole fleet is slow.
 const SAMPLES: usize = 2;
+/// In a larger fleet, each pair probes only `FEW_FLOWS`. Every host still meets 64 in four rounds.
+const SMALL_FLEET: usize = 16;
+const FEW_FLOWS: u16 = 16;
+/// Pairs with bad flows are retested until this many are confirmed.
+const FLOW_PROOFS: usize = 2;
 /// An incast runs this many times longer than a pair, since many senders take longer to settle.
 const INCAST_TIME_FACTOR: u32 = 8;
 
@@ -46,12 +53,15 @@ pub(super) fn run(
     target: Option<u32>,
     progress: &dyn Fn(&str),
 ) -> RailResults {
+    let count = if rail.picks.len() > SMALL_FLEET { FEW_FLOWS } else { plan.load.flows.count };
     let matrix = RailResults {
         mtus: vec![None; rail.picks.len()],
         memory: vec![None; rail.picks.len()],
         link_gbps: vec![0.0; rail.picks.len()],
         rail,
-        load: plan.load,
+        load: Load { flows: FlowRange { count, ..plan.load.flows }, ..plan.load },
+        flow_faults: BTreeMap::new(),
+        traffic_class: None,
         trials: Vec::new(),
         thresholds: Thresholds::default(),
         diagnoses: HashMap::new(),
@@ -62,6 +72,7 @@ pub(super) fn run(
     let mut test = RailTest { tester, plan, progress, matrix };
     test.rounds(plan.quick || target.is_some());
     test.prove_suspects();
+    test.prove_bad_flows();
     test.matrix.incast = target.and_then(|target| test.run_incast(target));
     test.matrix
 }
@@ -117,10 +128,13 @@ impl<F: PairTester> RailTest<'_, F> {
         // Pairs on one machine would compete for its processors or its port.
         let width = self.plan.parallel.unwrap_or(if self.tester.is_one_machine() { 1 } else { usize::MAX });
         for pairs in pairs.chunks(width) {
-            let (outcomes, _) = self.tester.test(&self.matrix.rail, pairs, Purpose::Measure, self.plan.load);
+            let (outcomes, _) =
+                self.tester.test(&self.matrix.rail, pairs, Purpose::Measure, self.matrix.load);
             for (&ends, outcome) in pairs.iter().zip(outcomes) {
                 let Some(outcome) = outcome else { continue };
                 self.matrix.keep_cause(self.matrix.trials.len(), &outcome);
+                self.note_bad_flows(self.matrix.trials.len(), &outcome);
+                self.matrix.traffic_class = self.matrix.traffic_class.or(outcome.traffic_class);
                 self.matrix.trials.push(PairResult { ends, results: outcome.results, alone: 0 });
                 for (side, end) in ends.map(|end| end as usize).into_iter().enumerate() {
                     let RailResults { mtus, memory, link_gbps, .. } = &mut self.matrix;
@@ -165,6 +179,40 @@ impl<F: PairTester> RailTest<'_, F> {
         }
     }
 
+    fn note_bad_flows(&mut self, trial: usize, outcome: &PairOutcome) {
+        if outcome.bad_flows.iter().any(Option::is_some) {
+            self.matrix
+                .flow_faults
+                .insert(trial, FlowFault { directions: outcome.bad_flows.clone(), retest: None });
+        }
+    }
+
+    /// Tests pairs that had bad flows again, alone and on the same flows, and has those traced.
+    fn prove_bad_flows(&mut self) {
+        let (trials, mut proofs): (Vec<_>, _) = (self.matrix.flow_faults.keys().copied().collect(), 0);
+        for index in trials.into_iter().take(self.plan.retests) {
+            if proofs == FLOW_PROOFS || self.tester.is_stopped() {
+                break;
+            }
+            self.say("testing a pair's bad flows alone");
+            let ends = self.matrix.trials[index].ends;
+            let (mut outcomes, _) =
+                self.tester.test(&self.matrix.rail, &[ends], Purpose::Explain, self.matrix.load);
+            let Some(PairOutcome { bad_flows, remarks, results, .. }) = outcomes.pop().flatten() else {
+                continue;
+            };
+            if bad_flows.iter().any(Option::is_some) {
+                self.matrix
+                    .flow_faults
+                    .insert(index, FlowFault { directions: bad_flows, retest: Some(remarks) });
+                proofs += 1;
+            } else if results.iter().all(|result| result.figure().is_some()) {
+                self.matrix.flow_faults.remove(&index);
+                self.matrix.cleared.push((index, true));
+            }
+        }
+    }
+
     fn sample_if_all_low(&mut self) {
         let RailResults { trials, thresholds, .. } = &self.matrix;
         let typical = |trial: &PairResult| {
@@ -187,9 +235,11 @@ impl<F: PairTester> RailTest<'_, F> {
     fn retest(&mut self, index: usize, purpose: Purpose) {
         self.say("testing a suspect pair alone");
         let before = self.matrix.trials[index];
-        let (mut outcomes, _) = self.tester.test(&self.matrix.rail, &[before.ends], purpose, self.plan.load);
+        let (mut outcomes, _) =
+            self.tester.test(&self.matrix.rail, &[before.ends], purpose, self.matrix.load);
         let Some(outcome) = outcomes.pop().flatten() else { return };
         self.matrix.keep_cause(index, &outcome);
+        self.note_bad_flows(index, &outcome);
         if self.matrix.trials.len() == 1 {
             self.matrix.thresholds.revise(&outcome.results);
         }
@@ -230,7 +280,10 @@ impl<F: PairTester> RailTest<'_, F> {
         senders.remove(senders.iter().position(|&sender| sender == target)?);
         self.say("many senders to one");
         let pairs: Vec<_> = senders.iter().map(|&sender| [sender, target]).collect();
-        let load = Load { time: self.plan.load.time * INCAST_TIME_FACTOR, ..self.plan.load };
+        // Where some flows are dead, each sender first finds a good one.
+        let count = if self.matrix.flow_faults.is_empty() { 0 } else { FEW_FLOWS / 2 };
+        let flows = FlowRange { count, ..self.plan.load.flows };
+        let load = Load { time: self.plan.load.time * INCAST_TIME_FACTOR, flows, ..self.plan.load };
         let (outcomes, elapsed) = self.tester.test(&self.matrix.rail, &pairs, Purpose::Incast, load);
         let senders: Vec<_> = senders
             .into_iter()

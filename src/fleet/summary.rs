@@ -5,9 +5,10 @@ use super::culprits::{self, Scope, Suspect, Symptom};
 use super::matrix::{IncastResult, RailResults, WARN};
 use super::{Member, MeshPlan, folded, hard_errors, survey};
 use crate::diagnose;
+use crate::diagnose::congestion::Incast;
 use crate::diagnose::kinds::*;
 use crate::diagnose::speed::LINK_FILLING_SIZE;
-use crate::model::fleet::{Cell, Culprit, Fleet, HostRecord, ManyToOne, RailRecord};
+use crate::model::fleet::{Cell, Culprit, Fleet, HostRecord, ManyToOne, RailRecord, State};
 use crate::model::{Finding, Severity, Side, Subject, Verdict};
 use crate::units::figure;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -47,6 +48,10 @@ pub(super) fn of(
     summary.suspects();
     for matrix in matrices {
         summary.missing_ports(matrix);
+        for (finding, culprits) in super::bad_flows::findings(members, matrix, summary.rail_name(matrix)) {
+            summary.fleet.culprits.extend(culprits);
+            summary.findings.push(finding);
+        }
         summary.whole_fleet(matrix);
         summary.cleared(matrix);
         summary.unjudged(matrix);
@@ -108,6 +113,7 @@ impl<'a> Summary<'a> {
                 name,
                 median_gbps: matrix.thresholds.median,
                 software: matrix.rail.software,
+                traffic_class: matrix.traffic_class.filter(|&class| class != 0),
             });
             fleet.pairs.cells.reserve_exact(2 * matrix.trials.len());
             for (index, trial) in matrix.trials.iter().enumerate() {
@@ -122,12 +128,16 @@ impl<'a> Summary<'a> {
                 }
                 let results =
                     if hard_error && !trial.is_broken() { Default::default() } else { trial.results };
+                let has_bad_flows = |sender: usize| {
+                    matrix.flow_faults.get(&index).is_some_and(|fault| fault.directions[sender].is_some())
+                };
                 fleet.pairs.cells.extend(results.iter().enumerate().map(|(sender, result)| Cell {
                     from: trial.ends[sender],
                     to: trial.ends[1 - sender],
                     rail,
-                    state: result.state,
+                    state: if has_bad_flows(sender) { State::SomeFlowsFail } else { result.state },
                     verdict: match matrix.thresholds.grade(result) {
+                        _ if has_bad_flows(sender) => Verdict::Fail,
                         None if result.unjudged => Verdict::Warn,
                         None => Verdict::Pass,
                         Some(Severity::Error) => Verdict::Fail,
@@ -405,11 +415,22 @@ impl<'a> Summary<'a> {
                     )),
             );
         }
+        let name = |member: u32| &self.members[member as usize].name;
+        let counted: Vec<_> = senders
+            .iter()
+            .filter_map(|(sender, outcome)| Some((name(*sender), outcome.congestion?)))
+            .collect();
+        let judged =
+            (!counted.is_empty()).then(|| Incast { receiver: name(*target), senders: counted }.judge());
+        let (mechanisms, findings) = judged.map(|([pfc, ecn], findings)| ((pfc, ecn), findings)).unzip();
+        let (pfc, ecn) = mechanisms.unzip();
+        let subject = Subject { rail: Some(rail.clone()), ..Subject::default() };
+        self.findings.extend(findings.into_iter().flatten().map(|finding| finding.about(subject.clone())));
         let senders = senders
             .iter()
             .map(|(sender, outcome)| (self.name(*sender), outcome.results[0].figure()))
             .collect();
-        self.fleet.many_to_one.push(ManyToOne { to, rail, total_gbps: total, senders });
+        self.fleet.many_to_one.push(ManyToOne { to, rail, total_gbps: total, senders, pfc, ecn });
     }
 }
 

@@ -19,7 +19,7 @@ pub struct Address {
     pub interface: Name,
 }
 
-fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
+pub fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
     let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
     v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
 }

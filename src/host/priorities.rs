@@ -33,10 +33,15 @@ impl DscpMap {
 }
 
 /// The traffic class to suggest for a set of `lossless` DSCPs: the default if that is lossless, then those
-/// that fabrics usually keep for RoCE, then the lowest. The low bits mark the packets as ECN-capable.
+/// that fabrics usually keep for RoCE, then the lowest.
 pub fn likely_class(lossless: u64) -> Option<u8> {
     let dscp = [0, 26, 24, 40].into_iter().chain(0..64u8).find(|dscp| lossless >> dscp & 1 == 1)?;
-    Some(if dscp == 0 { 0 } else { dscp << 2 | 2 })
+    Some(class_of(dscp))
+}
+
+/// The traffic class for a DSCP. Its low bits mark the packets as ECN-capable, except in the default class.
+pub fn class_of(dscp: u8) -> u8 {
+    if dscp == 0 { 0 } else { dscp << 2 | 2 }
 }
 
 /// An interface's priority flow control (PFC) and DSCP map. `serve` sends this, so only add optional fields.

@@ -34,7 +34,8 @@ impl BandwidthTest<'_> {
         let in_flight = self.verify_and_size_queue(job)?;
         let mut settings = Settings { in_flight, ..self.settings.clone() };
         // A known label, so that a slow flow can be tried again.
-        let label = job.path.has_free_flow_label().then(crate::random::flow_label);
+        let label =
+            job.path.has_free_flow_label().then(|| job.flows.label.unwrap_or_else(crate::random::flow_label));
         let mut best = self.on_flow(job, label, &settings)?;
         // The few verified messages can meet one hiccup, and the link must not be judged on the short queue
         // that follows from it.

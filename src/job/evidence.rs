@@ -200,6 +200,13 @@ impl Job {
         {
             return Err(error);
         }
+        let arrives_from = |host| flows.iter().chain([&small]).any(|tried| tried.result[host].arrived);
+        if arrives_from(Host::Local) && arrives_from(Host::Remote) && !self.flows.was_swept {
+            let found = self.find_bad_flows();
+            if !found.is_empty() {
+                return Ok(found);
+            }
+        }
         let mut full_flows = Vec::new();
         if hashed && flows.iter().chain(&sizes).all(ProbedPath::passed) {
             // A probe that fails is sent again, since one failure could be a lost packet.

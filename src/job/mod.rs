@@ -4,11 +4,15 @@
 mod bandwidth;
 mod evidence;
 mod fleet;
+mod flow_probes;
+mod flows;
 mod gpu;
 mod path_choice;
+mod paths;
 mod rails;
 
 pub use bandwidth::BandwidthTest;
+pub use flows::FlowRange;
 pub use rails::{Hosts, RailOptions, RailProbes};
 
 use crate::bench::Settings;
@@ -32,13 +36,16 @@ pub struct JobSpec {
     pub picks: Pair<PortFilter>,
     pub rails: RailOptions,
     pub mtu: Option<Mtu>,
-    pub traffic_class: u8,
+    /// With none, the test runs in a class that both hosts keep lossless, or else in class 0.
+    pub traffic_class: Option<u8>,
     pub service_level: u8,
     pub flow_label: Option<u32>,
     /// Connect through librdmacm.
     pub cm: bool,
     /// Takes effect with [`Job::open_gpus`].
     pub gpus: Pair<GpuChoice>,
+    /// The arguments that reach the peer in this class, each after a space, for a command in a fix.
+    pub peer_arguments: String,
 }
 
 /// Findings in order, the root cause first.
@@ -61,6 +68,7 @@ pub struct Job {
     /// The failure of the probe that was sent while choosing the path. The first measurement reports it.
     probe_failure: Option<RunError>,
     gpu_choices: Pair<GpuChoice>,
+    flows: flows::FlowNotes,
     baseline: Pair<Sample>,
     /// About how many data packets the runs have sent.
     packets: u64,
@@ -154,6 +162,9 @@ impl Job {
             let round_trips = results.iter().filter_map(|judged| Some(judged.measurement.latency?.max_us));
             findings.extend(round_trips.reduce(f64::max).and_then(|longest| traffic.time_outs(longest)));
         }
+        if findings.iter().all(|finding| finding.severity == Severity::Note) {
+            findings.extend(self.flows.even_loss.clone());
+        }
         // A warning that explains a failed figure becomes an error, so that it sorts ahead of that figure.
         let explains =
             |finding: &Finding| finding.severity == Severity::Warning && traffic.could_slow_the_test(finding);
@@ -182,6 +193,7 @@ impl Job {
             );
             self.add_audits(&mut findings);
         }
+        findings.extend(self.flows.left_out.clone());
         findings.into_iter().chain(slow_receiver).chain(speed::caveats(results)).collect()
     }
 }

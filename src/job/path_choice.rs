@@ -61,10 +61,11 @@ pub(super) fn choose(
 ) -> Result<impl FnOnce(ClientSession) -> Job + use<>, Findings> {
     let views = rail.map_or_else(|| asked.clone(), |rail| on_rail(&asked, rail));
     let is_choice = rail.is_none() || asked.any(|view| view.pick.device.is_some());
-    let class = (spec.traffic_class, spec.service_level);
+    let class = (spec.traffic_class.unwrap_or(0), spec.service_level);
     let unforced = candidates(&without_gid_picks(&views), class).ok().map(|mut found| found.paths.remove(0));
     let found = if spec.cm { path::candidates_through_cm(&views) } else { path::candidates(&views) };
     let found = found.map_err(|why| no_path(session, &why, &views, unforced.as_ref(), is_choice))?;
+    let class = (class_of(spec, session, &found.paths[0]), spec.service_level);
     let found = in_class(found, class);
     let unforced = unforced.filter(|_| !found.paths[0].is_iwarp());
     let (chosen, probe_failure) = first_that_works(session, &found, probe)?;
@@ -76,6 +77,7 @@ pub(super) fn choose(
     }
     session.attach(&mut path).map_err(|error| vec![describe(&path, &error)])?;
     path.flow_label = spec.flow_label;
+    path.traffic_class = spec.traffic_class.unwrap_or_else(|| path.default_class());
     path.mtu = match spec.mtu {
         Some(mtu) if mtu > path.mtu => return Err(vec![mtu_too_large(&path, mtu)]),
         asked => asked.unwrap_or(path.mtu),
@@ -90,11 +92,13 @@ pub(super) fn choose(
         .chain(
             diagnose::choice::remarks(&path, unforced.as_ref().unwrap_or(&path)).into_iter().filter(is_new),
         )
-        .chain(diagnose::lossless::outside_class(&path))
+        .chain(diagnose::lossless::dscp_as_class(&path).or_else(|| diagnose::lossless::outside_class(&path)))
         .collect();
     let baseline = session.counters(&path).map_err(|error| vec![describe(&path, &error)])?;
     let gpu_choices = spec.gpus;
+    let flows = super::flows::FlowNotes::new(spec.peer_arguments.clone());
     Ok(move |session| Job {
+        flows,
         gpu_choices,
         session,
         views: asked,
@@ -110,6 +114,16 @@ pub(super) fn choose(
         has_worked: false,
         shared: false,
         audits: Default::default(),
+    })
+}
+
+/// The traffic class in which to probe `path`. Only an adapter keeps a class lossless, and tells once it is
+/// open.
+pub(super) fn class_of(spec: &JobSpec, session: &mut ClientSession, path: &Path) -> u8 {
+    spec.traffic_class.unwrap_or_else(|| {
+        let mut path = path.clone();
+        let is_open = !path.is_software() && session.attach(&mut path).is_ok();
+        if is_open { path.default_class() } else { 0 }
     })
 }
 

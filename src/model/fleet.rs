@@ -75,6 +75,9 @@ pub struct RailRecord {
     pub median_gbps: Option<f32>,
     /// True if a device is software, so that the figures describe CPUs and not an adapter.
     pub software: bool,
+    /// The traffic class of the first pair that was tested, if that is not 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic_class: Option<u8>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -103,9 +106,39 @@ pub struct ManyToOne {
     pub total_gbps: f32,
     /// Each sender's Gb/s, or `None` if it failed.
     pub senders: BTreeMap<String, Option<f32>>,
+    /// On Ethernet, as is `ecn`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pfc: Option<Mechanism>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ecn: Option<Mechanism>,
+}
+
+/// What the counters of a many-to-one load say about PFC or about ECN.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Mechanism {
+    pub state: MechanismState,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum MechanismState {
+    Works,
+    Broken,
+    #[default]
+    #[serde(other)]
+    Untested,
 }
 
 impl ManyToOne {
+    /// A line each for PFC and ECN, such as `PFC works: senders were paused, and nothing was lost`.
+    pub fn mechanisms(&self) -> impl Iterator<Item = String> {
+        [("PFC", &self.pfc), ("ECN", &self.ecn)].into_iter().filter_map(|(name, mechanism)| {
+            let Mechanism { state, reason } = mechanism.as_ref()?;
+            Some(format!("{name} {}: {reason}", ["works", "is broken", "went untested"][*state as usize]))
+        })
+    }
     pub fn describe(&self) -> String {
         let (figures, gbps) =
             (|| self.senders.values().flatten().copied(), |value: f32| figure(value.into()));
@@ -129,6 +162,8 @@ impl ManyToOne {
 pub enum State {
     /// The bandwidth was measured.
     Measured,
+    /// Some flows fail in this direction. The bandwidth is that of a good one.
+    SomeFlowsFail,
     /// Nothing arrives in this direction.
     Blocked,
     /// Packets arrive, but the way back is blocked, so none is acknowledged.
@@ -142,6 +177,7 @@ impl State {
     pub fn word(self) -> &'static str {
         match self {
             Self::Measured => "measured",
+            Self::SomeFlowsFail => "some-flows-fail",
             Self::Blocked => "blocked",
             Self::Unanswered => "unanswered",
             Self::Failed => "failed",

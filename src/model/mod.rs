@@ -6,6 +6,7 @@ mod features;
 mod finding;
 mod finding_record;
 pub mod fleet;
+pub mod flows;
 pub mod gpu;
 pub mod host_record;
 pub mod hostlist;

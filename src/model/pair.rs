@@ -37,6 +37,15 @@ impl<T> Pair<T> {
     }
 }
 
+impl<T> std::ops::IndexMut<Host> for Pair<T> {
+    fn index_mut(&mut self, host: Host) -> &mut T {
+        match host {
+            Host::Local => &mut self.local,
+            Host::Remote => &mut self.remote,
+        }
+    }
+}
+
 impl<T> std::ops::Index<Host> for Pair<T> {
     type Output = T;
 

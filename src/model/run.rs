@@ -45,6 +45,12 @@ pub struct Run {
     /// From `--cross-rail`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub cross_rail: Vec<CrossRailRecord>,
+    /// From `check` and `paths`, on RoCE v2.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub flows: Vec<FlowRecord>,
+    /// The hops that the bad flows share, best first. `paths` always has the list.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub suspects: Option<Vec<SuspectRecord>>,
     /// From `tune`, as is `best`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub steps: Option<Vec<StepRecord>>,
@@ -92,6 +98,9 @@ sparse_record! {
         pub finding: Option<String>,
         /// True if the rail fell short beside the others, and was measured again by itself.
         pub alone: Option<bool>,
+        /// How many flows were probed each way, and how many pass in the direction that does worse.
+        pub flows_probed: Option<usize>,
+        pub flows_passed: Option<usize>,
         pub path: Option<PathRecord>,
         pub results: Option<Vec<ResultRecord>>,
     }
@@ -107,6 +116,44 @@ sparse_record! {
 }
 
 sparse_record! {
+    /// The packets that one host sends under one flow label.
+    pub struct FlowRecord {
+        /// Only in a run of several rails.
+        pub rail: Option<String>,
+        pub label: Option<u32>,
+        /// `null` if the adapter ignores the label.
+        pub udp_port: Option<Option<u16>>,
+        pub direction: Option<Direction>,
+        pub verdict: Option<Verdict>,
+        pub state: Option<String>,
+        pub sent: Option<u64>,
+        pub lost: Option<u64>,
+        pub loss: Option<f64>,
+        pub round_trip_us: Option<f64>,
+        pub gbps: Option<f64>,
+        /// Nearest first, with `null` for a router that did not answer.
+        pub hops: Option<Vec<Option<std::net::IpAddr>>>,
+        /// The distances, from 1, whose hop is taken from other flows.
+        pub assumed_hops: Option<Vec<u8>>,
+    }
+}
+
+sparse_record! {
+    /// A router that bad flows share.
+    pub struct SuspectRecord {
+        pub hop: Option<std::net::IpAddr>,
+        pub rail: Option<String>,
+        pub direction: Option<Direction>,
+        pub distance: Option<usize>,
+        /// How many of the `flows` that cross it are bad.
+        pub failed: Option<usize>,
+        pub flows: Option<usize>,
+        /// True if another hop explains the same flows equally well.
+        pub tied: Option<bool>,
+    }
+}
+
+sparse_record! {
     /// The two ports of a test, and the settings between them. `devices --for` gives only the local end.
     pub struct PathRecord {
         pub mtu: Option<Mtu>,
@@ -116,6 +163,8 @@ sparse_record! {
         /// True if either device is software, so that the figures describe CPUs and not an adapter.
         pub software: Option<bool>,
         pub traffic_class: Option<u8>,
+        /// True if both hosts keep that class lossless.
+        pub lossless: Option<bool>,
         pub service_level: Option<u8>,
         pub local: Option<EndRecord>,
         pub remote: Option<EndRecord>,
@@ -220,6 +269,8 @@ impl Run {
             results: Vec::new(),
             rails: Vec::new(),
             cross_rail: Vec::new(),
+            flows: Vec::new(),
+            suspects: None,
             steps: None,
             best: None,
             findings: Vec::new(),
@@ -268,6 +319,8 @@ impl Run {
             results: take(fields, "results")?,
             rails: take(fields, "rails")?,
             cross_rail: take(fields, "cross_rail")?,
+            flows: take(fields, "flows")?,
+            suspects: take(fields, "suspects")?,
             steps: take(fields, "steps")?,
             best: take(fields, "best")?,
             findings: take(fields, "findings")?,

@@ -314,6 +314,7 @@ fn path(views: &Pair<HostView>, pair: &Pair<Choice<'_>>, pkeys: &Pair<u16>) -> P
         service_level: 0,
         priorities: Pair::default(),
         flow_label: None,
+        remote_flow_label: None,
         cm: false,
         global: pair.any(|(port, _)| port.global_route_required || port.is_efa())
             || views.any(|view| view.pick.gid_index.is_some())

@@ -79,8 +79,10 @@ pub struct Path {
     pub service_level: u8,
     /// Each end's PFC and DSCP map, once the ports have been opened, where their drivers tell.
     pub priorities: Pair<Option<Priorities>>,
-    /// The flow label of every queue pair, if the user has fixed one.
+    /// The flow label of every queue pair, if the user has fixed one or some flows are known to fail.
     pub flow_label: Option<u32>,
+    /// The label of the remote end's queue pairs, where it differs.
+    pub remote_flow_label: Option<u32>,
     /// Whether packets carry a global route header.
     pub global: bool,
     /// Whether librdmacm connects the queue pairs of runs on this path. Probes never use librdmacm.
@@ -125,6 +127,26 @@ impl Path {
     /// Whether the network may choose between parallel links by a flow label that the test picks.
     pub fn has_free_flow_label(&self) -> bool {
         self.ends.local.gid.gid_type == GidType::RoceV2 && self.flow_label.is_none() && !self.cm
+    }
+
+    /// The label of the packets that `host` sends, if it is fixed.
+    pub fn label_of(&self, host: Host) -> Option<u32> {
+        self.remote_flow_label.filter(|_| host == Host::Remote).or(self.flow_label)
+    }
+
+    /// The DSCPs that both hosts keep lossless, as a bit for each. Only RoCE v2 has a DSCP.
+    pub fn lossless_dscps(&self) -> u64 {
+        let sets = self.priorities.map(|known| known.as_ref().map_or(0, Priorities::lossless));
+        if self.ends.local.gid.gid_type == GidType::RoceV2 { sets.local & sets.remote } else { 0 }
+    }
+
+    pub fn is_lossless(&self) -> bool {
+        self.lossless_dscps() >> self.dscp() & 1 == 1
+    }
+
+    /// The traffic class of a test that was given none: one that both hosts keep lossless, or else 0.
+    pub fn default_class(&self) -> u8 {
+        crate::host::priorities::likely_class(self.lossless_dscps()).unwrap_or(0)
     }
 
     pub fn dscp(&self) -> u8 {

@@ -16,6 +16,8 @@ const MEMORY_PER_END: &str = "memory-per-end";
 pub(super) const CABLING: &str = "cabling";
 /// A client may open further sessions on its connection, to test several rails at once.
 pub(super) const SESSIONS: &str = "sessions";
+/// The requests that probe flows, show headers and trace.
+pub(super) const FLOWS: &str = "flows";
 /// The messages between the ranks of `mesh`. Any change to them takes a new number.
 const MESH: &str = "mesh-3";
 
@@ -29,7 +31,7 @@ impl Capabilities {
     }
 
     pub fn of_this_program() -> Self {
-        Self::of([GPU_MEMORY, MEMORY_PER_END, MESH, SESSIONS, CABLING])
+        Self::of([FLOWS, GPU_MEMORY, MEMORY_PER_END, MESH, SESSIONS, CABLING])
     }
 
     pub(super) fn has(&self, name: &str) -> bool {

@@ -13,7 +13,7 @@ use crate::host::{DeviceKind, Disclosure, net, routing};
 use crate::model::gpu::{Gpu, GpuChoice};
 use crate::model::{ConnectError, ControlError, Fault, Host, Pair, Plan, ProbeOutcome, ProbeResult};
 use crate::path::{HostView, Path, PortFilter, Routes};
-use rdmakit_verbs::LinkLayer;
+use rdmakit_verbs::{GidType, LinkLayer};
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -21,6 +21,9 @@ use std::time::Duration;
 /// How long a live server may take to answer. Setting up thousands of queue pairs is slow, and a dead server
 /// is noticed much sooner, by its heartbeat.
 pub(super) const ANSWER_TIME: Duration = Duration::from_secs(120);
+
+/// With one path of eight dead, one in 300 probes on this many flows has none that works both ways.
+const FLOWS_PER_PROBE: usize = 4;
 
 pub struct ClientSession {
     pub(super) adapters: Adapters,
@@ -86,6 +89,10 @@ impl ClientSession {
             server_capabilities: self.server_capabilities.clone(),
         };
         Ok(((0..count).map(session).collect(), cores))
+    }
+
+    pub fn probes_flows(&self) -> bool {
+        self.server_capabilities.has(capabilities::FLOWS)
     }
 
     /// A capability that `plan` needs and the server lacks.
@@ -193,15 +200,37 @@ impl ClientSession {
 
     /// Probes each path with a write of the given size each way, side by side. Any beyond the
     /// protocol's limit are left out.
+    ///
+    /// One dead flow must not pass for a dead path, so a path with no fixed flow label is probed on several
+    /// flows, as far as there is room, and its best result counts.
     pub fn probe(&mut self, wanted: &[(&Path, u32)]) -> Result<Vec<ProbeResult>, RunError> {
         let wanted = &wanted[..wanted.len().min(MAX_PROBES)];
+        let flows = |path: &Path| {
+            let is_open = path.flow_label.is_none() && path.ends.local.gid.gid_type == GidType::RoceV2;
+            if is_open { (MAX_PROBES / wanted.len()).min(FLOWS_PER_PROBE) } else { 1 }
+        };
+        let all: Vec<_> = wanted.iter().flat_map(|&probe| vec![probe; flows(probe.0)]).collect();
+        let mut results = self.probe_once(&all)?.into_iter();
+        let merit = |result: &ProbeResult| {
+            let count = |holds: fn(&ProbeOutcome) -> bool| {
+                u8::from(holds(&result.local)) + u8::from(holds(&result.remote))
+            };
+            std::cmp::Reverse((count(|outcome| outcome.fault.is_none()), count(|outcome| outcome.arrived)))
+        };
+        Ok(wanted
+            .iter()
+            .filter_map(|(path, _)| results.by_ref().take(flows(path)).min_by_key(merit))
+            .collect())
+    }
+
+    fn probe_once(&mut self, wanted: &[(&Path, u32)]) -> Result<Vec<ProbeResult>, RunError> {
         let create = |&(path, size): &(&Path, u32)| {
             Probe::new(self.adapters.attach(&PortSelection::of(path, Host::Local))?, size)
         };
         let created: Vec<_> = wanted.iter().map(create).collect();
         let failed = |fault| ProbeOutcome { fault: Some(fault), arrived: false };
         // Only the probes that this host could create are sent. Their results are filled in below.
-        let mut results = Vec::new();
+        let (mut results, mut all_params) = (Vec::new(), Vec::new());
         let (mut places, mut probes, mut specs) = (Vec::new(), Vec::new(), Vec::new());
         for (place, (probe, &(path, size))) in created.into_iter().zip(wanted).enumerate() {
             results.push(Pair {
@@ -211,15 +240,16 @@ impl ClientSession {
             if let Ok(probe) = probe {
                 specs.push(ProbeSpec {
                     at: PortSelection::of(path, Host::Remote),
-                    params: ConnectionParams::of(path),
+                    params: ConnectionParams::of(path).for_server(path),
                     size,
                     client: probe.address(),
                 });
                 places.push(place);
+                all_params.push(ConnectionParams::of(path));
                 probes.push(Ok(probe));
             }
         }
-        for (place, result) in places.into_iter().zip(self.exchange(&mut probes, specs)?) {
+        for (place, result) in places.into_iter().zip(self.exchange(&mut probes, all_params, specs)?) {
             results[place] = result;
         }
         Ok(results)
@@ -228,9 +258,9 @@ impl ClientSession {
     fn exchange(
         &self,
         probes: &mut [Result<Probe, Fault>],
+        all_params: Vec<ConnectionParams>,
         specs: Vec<ProbeSpec>,
     ) -> Result<Vec<ProbeResult>, RunError> {
-        let all_params: Vec<_> = specs.iter().map(|spec| spec.params).collect();
         let servers = match self.ask(&Request::Probe { probes: specs })? {
             Reply::ProbesReady { servers } => servers,
             other => return Err(unexpected(other)),

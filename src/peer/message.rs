@@ -6,13 +6,14 @@
 
 use super::Capabilities;
 use crate::bench::cm::CmEnds;
-use crate::bench::{Address, ConnectionParams, Nonce, PortSelection};
+use crate::bench::{Address, ConnectionParams, HeaderAddress, Nonce, PortSelection};
 use crate::host::cabling::{RailEnd, Token};
 use crate::host::counters::Sample;
 use crate::host::inventory::Inventory;
 use crate::host::priorities::Priorities;
 use crate::host::routing::{Source, SourceRoutes};
 use crate::host::snapshot::Snapshot;
+use crate::model::flows::{ArrivedHeader, FlowLoad, FlowTry, Route, TracePlan};
 use crate::model::gpu::{Gpu, GpuChoice};
 use crate::model::{Fault, InitiatorStats, Plan};
 use crate::name::Name;
@@ -95,6 +96,25 @@ pub(super) enum Request {
         #[serde(rename = "wiring")]
         params: ConnectionParams,
         client: Address,
+    },
+    /// A round of probes. Answered by `Ready`. `Start` and `Finish` follow, which `FlowsEnded` answers.
+    Flows {
+        at: PortSelection,
+        params: ConnectionParams,
+        load: FlowLoad,
+        client: Address,
+    },
+    /// Answered by `HeadersReady`. The client sends its probes and then `Start`, which `HeadersSeen` answers.
+    Headers {
+        at: PortSelection,
+        params: ConnectionParams,
+        client: HeaderAddress,
+    },
+    /// Answered by `Ready`, and then by `Traced`.
+    Trace {
+        at: PortSelection,
+        client: Address,
+        plan: TracePlan,
     },
     Start,
     /// The server is to start no more operations. Not answered, except by the `Sent` that is due anyway.
@@ -179,6 +199,21 @@ pub(super) enum Reply {
         /// Where the server's librdmacm listens.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         cm_port: Option<u16>,
+    },
+    /// What the server sent on each flow, and how many of the client's packets `arrived` on it.
+    FlowsEnded {
+        tries: Vec<FlowTry>,
+        ignores_labels: bool,
+        arrived: Vec<u32>,
+    },
+    HeadersReady {
+        server: HeaderAddress,
+    },
+    HeadersSeen {
+        headers: Vec<ArrivedHeader>,
+    },
+    Traced {
+        routes: Vec<Option<Route>>,
     },
     Started,
     /// The server's figures, sent unasked once it has finished initiating.

@@ -7,6 +7,7 @@ mod client;
 mod client_usage;
 mod connect;
 mod control;
+mod flows;
 #[cfg(test)]
 mod fuzz;
 mod handshake;
@@ -17,6 +18,7 @@ mod pipe;
 mod port_loads;
 mod run;
 mod server;
+mod server_flows;
 mod source;
 mod ssh;
 mod stream;

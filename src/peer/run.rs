@@ -37,7 +37,7 @@ impl RunError {
     }
 }
 
-fn ours(fault: Fault) -> RunError {
+pub(super) fn ours(fault: Fault) -> RunError {
     RunError::Fault(Host::Local, fault)
 }
 
@@ -63,7 +63,7 @@ impl ClientSession {
         let mut runner = new_runner(adapter.clone(), &plan, &params, None).map_err(ours)?;
         let setup = Request::Setup {
             at: PortSelection::of(path, Host::Remote),
-            params,
+            params: params.for_server(path),
             plan: Plan {
                 features: Features { memory: plan.features.memory.for_server(), ..plan.features },
                 ..plan.clone()

@@ -145,17 +145,17 @@ fn overtime(policy: &Policy, deadline: Option<Instant>) -> Option<Fault> {
     })
 }
 
-fn out_of_turn() -> ControlError {
+pub(super) fn out_of_turn() -> ControlError {
     ControlError::Protocol("a request out of turn".into())
 }
 
-struct ServerSession<'a> {
-    control: ControlConnection,
+pub(super) struct ServerSession<'a> {
+    pub(super) control: ControlConnection,
     policy: &'a Policy,
-    ends: ControlAddresses,
+    pub(super) ends: ControlAddresses,
     deadline: Option<Instant>,
     disclosure: Disclosure,
-    adapters: Adapters,
+    pub(super) adapters: Adapters,
     /// The ports and destinations over which a probe's nonce has reached this client.
     proven: Vec<(PortSelection, Destination)>,
     unproven_probes: usize,
@@ -181,11 +181,11 @@ struct Ready {
 }
 
 /// The outer error ends the session, and the inner one is sent to the client.
-type Answer = Result<Result<Reply, Fault>, ControlError>;
+pub(super) type Answer = Result<Result<Reply, Fault>, ControlError>;
 
 impl ServerSession<'_> {
     /// The next request. A session may wait for as long as the client is busy on another.
-    fn next(&self) -> Result<Request, ControlError> {
+    pub(super) fn next(&self) -> Result<Request, ControlError> {
         while self.usage.idle_time(self.reserved.as_ref().map_or(0, |(_, qps)| *qps)) < IDLE {
             if let Some(request) = self.control.poll(Duration::from_secs(1))? {
                 self.usage.note_request();
@@ -288,6 +288,11 @@ impl ServerSession<'_> {
                     (_, Err(fault)) => Err(fault),
                 }
             }
+            Request::Flows { at, params, load, client } => {
+                return self.probe_flows(&at, &params, load, &client);
+            }
+            Request::Headers { at, params, client } => return self.probe_headers(&at, &params, client),
+            Request::Trace { at, client, plan } => return self.trace(&at, &client, &plan),
             Request::Unknown => {
                 Err(Fault::Unsupported { what: format!("{} does not know that request", message::program()) })
             }
@@ -306,7 +311,21 @@ impl ServerSession<'_> {
     }
 
     fn is_proven(&self, at: &PortSelection, client: &Address) -> bool {
-        !self.policy.needs_proof || self.proven.contains(&(at.clone(), client.destination()))
+        !self.policy.needs_proof || self.has_reached(at, client)
+    }
+
+    /// Whether the client has returned a nonce that was sent from `at` to `client`.
+    pub(super) fn has_reached(&self, at: &PortSelection, client: &Address) -> bool {
+        self.proven.contains(&(at.clone(), client.destination()))
+    }
+
+    /// Counts a test against the client's limits, until it has been answered.
+    pub(super) fn reserve(&mut self, memory: u64, qps: u32) -> Result<(), Fault> {
+        if self.policy.sink.is_some() {
+            return Err(Fault::Refused { why: ONLY_A_STREAM.into() });
+        }
+        self.reserved = Some((self.usage.reserve(self.policy.caps, memory, qps)?, qps));
+        Ok(())
     }
 
     fn probe(&mut self, specs: &[ProbeSpec]) -> Answer {
@@ -331,7 +350,7 @@ impl ServerSession<'_> {
         let Request::EndProbes { seen } = self.next()? else { return Err(out_of_turn()) };
         for ((probe, spec), seen) in probes.iter().zip(specs).zip(seen) {
             if probe.as_ref().is_ok_and(|probe| Some(probe.nonce()) == seen)
-                && !self.is_proven(&spec.at, &spec.client)
+                && !self.has_reached(&spec.at, &spec.client)
             {
                 self.proven.push((spec.at.clone(), spec.client.destination()));
             }
@@ -340,7 +359,7 @@ impl ServerSession<'_> {
     }
 
     /// Opens the port `at`, unless an open server has yet to see a probe reach `client` through it.
-    fn proven_adapter(&mut self, at: &PortSelection, client: &Address) -> Result<Adapter, Fault> {
+    pub(super) fn proven_adapter(&mut self, at: &PortSelection, client: &Address) -> Result<Adapter, Fault> {
         if !self.is_proven(at, client) {
             return Err(Fault::Refused {
                 why: "the server is open, and its nonce has not reached the client over this path".into(),
@@ -363,11 +382,8 @@ impl ServerSession<'_> {
             return refuse("a run through librdmacm needs both ends' addresses".into());
         } else if let Some(cm) = cm.filter(|cm| !self.disclosure.offers_cm_on(cm.server)) {
             return refuse(format!("{} is no address of the open server's RDMA ports", cm.server));
-        } else if self.policy.sink.is_some() {
-            return refuse(ONLY_A_STREAM.into());
         }
-        let memory = bench::memory_needed(plan, Role::Server);
-        self.reserved = Some((self.usage.reserve(self.policy.caps, memory, plan.qps)?, plan.qps));
+        self.reserve(bench::memory_needed(plan, Role::Server), plan.qps)?;
         if let Some(caps) = self.policy.caps
             && plan.limit.steady.is_none()
             && plan.limit.count.is_none()

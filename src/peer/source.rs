@@ -4,12 +4,14 @@
 use crate::host::net::common_prefix;
 use crate::host::routing::{self, Source, UnboundRoute};
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrStorage, sockopt};
-use nix::sys::time::{TimeVal, TimeValLike};
 use std::io;
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::AsRawFd;
-use std::time::Duration;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::{Duration, Instant};
+
+const NEXT_ATTEMPT: Duration = Duration::from_millis(400);
 
 /// The GIDs that the test may use on this host.
 #[derive(Clone, Default)]
@@ -49,22 +51,37 @@ impl LocalSources {
     }
 }
 
-/// The standard library cannot bind a socket before it connects.
+/// Connects to `peer` within `time`. A connection that hashes to a dead one of several paths never comes up,
+/// so while there is no answer, more are started beside it from other ports.
 pub(super) fn connect(peer: SocketAddr, binding: Option<Binding>, time: Duration) -> io::Result<TcpStream> {
-    let Some(Binding { source, in_vrf }) = binding else { return TcpStream::connect_timeout(&peer, time) };
+    let (deadline, mut attempts) = (Instant::now() + time, Vec::new());
+    while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+        attempts.push(start_connecting(peer, binding.as_ref())?);
+        let mut fds: Vec<_> =
+            attempts.iter().map(|stream| PollFd::new(stream.as_fd(), PollFlags::POLLOUT)).collect();
+        // An interrupted wait only starts the next attempt early.
+        let _ = poll(&mut fds, left.min(NEXT_ATTEMPT).as_millis() as u16 + 1);
+        if let Some(ended) = fds.iter().position(|fd| fd.any() == Some(true)) {
+            let stream = attempts.swap_remove(ended);
+            return stream.take_error()?.map_or_else(|| stream.set_nonblocking(false).map(|()| stream), Err);
+        }
+    }
+    Err(io::Error::new(io::ErrorKind::TimedOut, "connection timed out"))
+}
+
+/// The standard library can neither bind a socket before it connects, nor return before it has.
+fn start_connecting(peer: SocketAddr, binding: Option<&Binding>) -> io::Result<TcpStream> {
     let family = if peer.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
-    let fd = socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
-    if in_vrf {
-        socket::setsockopt(&fd, sockopt::BindToDevice, &source.interface.as_str().into())?;
+    let fd =
+        socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)?;
+    if let Some(Binding { source, in_vrf }) = binding {
+        if *in_vrf {
+            socket::setsockopt(&fd, sockopt::BindToDevice, &source.interface.as_str().into())?;
+        }
+        socket::bind(fd.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(source.ip, 0)))?;
     }
-    socket::bind(fd.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(source.ip, 0)))?;
-    // The time limit for sending also limits `connect`, which then fails with EINPROGRESS.
-    socket::setsockopt(&fd, sockopt::SendTimeout, &TimeVal::milliseconds(time.as_millis() as i64))?;
     match socket::connect(fd.as_raw_fd(), &SockaddrStorage::from(peer)) {
-        Err(Errno::EINPROGRESS) => return Err(io::ErrorKind::TimedOut.into()),
-        result => result?,
+        Ok(()) | Err(Errno::EINPROGRESS) => Ok(fd.into()),
+        Err(error) => Err(error.into()),
     }
-    let stream = TcpStream::from(fd);
-    stream.set_write_timeout(None)?;
-    Ok(stream)
 }

@@ -1,17 +1,18 @@
-//! A run as one CSV table, for `--csv`: a fleet's pairs, a test's results, or else the findings.
+//! A run as one CSV table, for `--csv`: a fleet's pairs, a test's results or flows, or else the findings.
 
 use super::escape;
 use super::tables::{self, json_name};
 use crate::model::FindingRecord;
 use crate::model::fleet::Pairs;
-use crate::model::run::{RailRun, ResultRecord, Run};
-use serde_json::Value;
+use crate::model::run::{FlowRecord, RailRun, ResultRecord, Run};
+use serde_json::{Value, json};
 use std::fmt::Write;
 
 pub(super) fn table(run: &Run) -> String {
     match &run.fleet {
         Some(fleet) => pairs(&fleet.pairs),
         None if run.rails.len() > 1 => rails(&run.rails),
+        None if run.command == "paths" && !run.flows.is_empty() => flows(&run.flows),
         None if run.results.is_empty() => findings(&run.findings),
         None => results(&run.results),
     }
@@ -71,14 +72,26 @@ fn rails(rails: &[RailRun]) -> String {
     results(&all).lines().zip(endings).map(|(row, ending)| format!("{row},{ending}")).collect()
 }
 
-fn results(results: &[ResultRecord]) -> String {
-    let columns = tables::columns(results);
-    let cell = |value: &Value| match value {
+fn flows(flows: &[FlowRecord]) -> String {
+    const COLUMNS: &str = "direction,label,udp_port,verdict,state,sent,lost,loss,round_trip_us,gbps";
+    let row = |flow: &FlowRecord| {
+        let (fields, hops) = (json!(flow), super::flows::route_text(flow));
+        line(COLUMNS.split(',').map(|name| cell(&fields[name])).chain([text(&hops)]))
+    };
+    flows.iter().map(row).fold(format!("{COLUMNS},hops\n"), |table, row| table + &row)
+}
+
+fn cell(value: &Value) -> String {
+    match value {
         Value::Null => String::new(),
         Value::String(value) => text(value),
         Value::Number(number) => number.to_string(),
         other => text(&other.to_string()),
-    };
+    }
+}
+
+fn results(results: &[ResultRecord]) -> String {
+    let columns = tables::columns(results);
     let rows = results.iter().map(tables::row);
     let rows = rows.map(|row| line(columns.iter().map(|name| cell(&row[name]))));
     rows.fold(line(columns.iter().map(|name| text(name))), |table, row| table + &row)

@@ -119,6 +119,7 @@ impl<'a> Grid<'a> {
             self.pair_count,
             median.unwrap_or_default()
         )];
+        lines.extend(self.rail.and_then(|rail| super::tables::traffic_class(rail.traffic_class?, false)));
         if self.rail.is_some_and(|rail| rail.software) {
             lines.push("a software device, so the figures describe CPUs and not an adapter".into());
         }

@@ -7,6 +7,7 @@
 mod csv;
 mod explanation;
 mod files;
+mod flows;
 #[cfg(test)]
 mod fuzz;
 mod grid;

@@ -83,11 +83,16 @@ pub(super) fn rows(rails: &[RailRun]) -> Vec<Vec<String>> {
             .chain([peer.filter(|peer| Some(peer) != rail.name.as_ref()).unwrap_or_default()])
             .chain([gpus(rail)])
             .chain(steps.iter().map(|op| step(op).unwrap_or_else(|| "-".into())))
+            .chain([rail
+                .flows_passed
+                .zip(rail.flows_probed)
+                .map(|(passed, all)| format!("{passed} of {all}"))
+                .unwrap_or_default()])
             .chain([remarks.collect::<Vec<_>>().join(", ")])
             .collect::<Vec<_>>()
     };
     let heading = ["rail", "", "peer's port", "GPUs"].map(String::from).into_iter();
-    let heading = heading.chain(steps.iter().map(json_name)).chain([String::new()]).collect();
+    let heading = heading.chain(steps.iter().map(json_name)).chain(["flows".into(), String::new()]).collect();
     let mut rows: Vec<Vec<_>> = [heading].into_iter().chain(rails.iter().map(row)).collect();
     for column in (VERDICT + 1..rows[0].len()).rev() {
         if rows[1..].iter().all(|row| row[column].is_empty()) {
@@ -123,7 +128,7 @@ fn describe(path: &PathRecord) -> String {
         path.data_gbps.flatten().map(|rate| format!("{} Gb/s", (rate * 10.0).round() / 10.0)),
         path.mtu.filter(|_| protocol != Some("iWARP")).map(|mtu| format!("MTU {mtu}")),
         (path.rdma_cm == Some(true)).then(|| "through librdmacm".into()),
-        path.traffic_class.filter(|&class| class != 0).map(|class| format!("traffic class {class}")),
+        path.traffic_class.and_then(|class| super::tables::traffic_class(class, path.lossless == Some(true))),
         path.service_level.filter(|&level| level != 0).map(|level| format!("service level {level}")),
         registrations(path),
     ];

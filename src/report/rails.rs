@@ -3,7 +3,7 @@
 use super::{Ignored, Report, Style, judge, terminal};
 use crate::diagnose::dead_path::ProbedPath;
 use crate::diagnose::kinds::{HOST_BUSY, INTERRUPTED};
-use crate::model::run::{CrossRailRecord, Fields, RailRun};
+use crate::model::run::{CrossRailRecord, Fields, FlowRecord, RailRun, SuspectRecord};
 use crate::model::{Finding, Outcome, Pair, Severity, Subject, Verdict, hostlist, rail_name};
 use crate::path::HostView;
 use crate::path::rails::Rail;
@@ -45,8 +45,11 @@ impl Report {
         let (verdict, _) = judge(&mut findings, style, ignored);
         let cause =
             findings.first().filter(|first| first.severity > Severity::Note && !ignored.covers(first));
+        let (flows_passed, flows_probed) = super::flows::passing(&self.run.flows).unzip();
         RailRun {
             name: Some(name),
+            flows_probed,
+            flows_passed,
             verdict: Some(verdict),
             finding: cause.map(|cause| cause.kind.id.into()),
             path: self.run.path.clone(),
@@ -72,6 +75,16 @@ impl Report {
         for RailReport { name, report, alone } in rails {
             let record = report.rail_record(name.clone(), self.style, &self.ignored);
             self.run.rails.push(RailRun { alone: alone.then_some(true), ..record });
+            let rail = Some(name.clone());
+            self.run
+                .flows
+                .extend(report.run.flows.into_iter().map(|flow| FlowRecord { rail: rail.clone(), ..flow }));
+            for suspect in report.run.suspects.into_iter().flatten() {
+                self.run
+                    .suspects
+                    .get_or_insert_default()
+                    .push(SuspectRecord { rail: rail.clone(), ..suspect });
+            }
             found.extend(report.findings.into_iter().map(|finding| (name.clone(), finding)));
         }
         let best = self

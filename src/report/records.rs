@@ -32,6 +32,7 @@ pub(super) fn path(path: &Path) -> PathRecord {
         data_gbps: Some(path.rate_gbps()),
         software: Some(path.is_software()),
         traffic_class: Some(path.traffic_class),
+        lossless: path.is_lossless().then_some(true),
         service_level: Some(path.service_level),
         local: Some(end(&path.ends.local)),
         remote: Some(end(&path.ends.remote)),

@@ -105,6 +105,12 @@ pub(super) fn label_of_fix(fix: &str) -> (&'static str, &str) {
     fix.strip_prefix("next: ").map_or(("fix", fix), |step| ("next", step))
 }
 
+/// A path's traffic class in words, unless it is plain class 0.
+pub(super) fn traffic_class(class: u8, is_lossless: bool) -> Option<String> {
+    let lossless = if is_lossless { ", lossless on both hosts" } else { "" };
+    (class != 0 || is_lossless).then(|| format!("traffic class {class} (DSCP {}{lossless})", class >> 2))
+}
+
 pub(super) fn date(run: &Run) -> Option<String> {
     let time = humantime::format_rfc3339(UNIX_EPOCH + Duration::from_secs(run.time?.into()));
     Some(format!("{:.16} UTC", time.to_string().replace('T', " ")))

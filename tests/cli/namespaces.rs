@@ -58,7 +58,7 @@ fn an_interface_without_carrier_is_named_and_said_to_have_been_down() {
 }
 
 /// The replies of the server at `host` to `requests`. The program's own client would not show them whole.
-fn replies(host: &str, key: Option<[u8; 32]>, requests: &[Value]) -> Vec<Value> {
+pub fn replies(host: &str, key: Option<[u8; 32]>, requests: &[Value]) -> Vec<Value> {
     fn send(mut stream: &TcpStream, frame: &[u8]) {
         stream.write_all(&[&(frame.len() as u16).to_be_bytes(), frame].concat()).unwrap();
     }

@@ -50,8 +50,9 @@ pub struct SoftEndpoint {
 }
 
 impl SoftEndpoint {
-    /// Rebuilds what a peer's [`Context::soft_endpoint`](crate::Context::soft_endpoint) gave. Flow labels have no
-    /// effect towards an endpoint made this way, since the peer may be a version that refuses their ports.
+    /// Rebuilds what a peer's [`Context::soft_endpoint`](crate::Context::soft_endpoint) gave. Flow labels
+    /// have no effect towards an endpoint made this way, since the peer may be a version that refuses
+    /// their ports.
     pub fn new(udp_port: u16, receive_buffer: u32) -> Self {
         Self { udp_port, receive_buffer, any_source_port: false }
     }

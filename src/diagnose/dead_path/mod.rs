@@ -124,10 +124,23 @@ impl DeadPathEvidence<'_> {
                 "{passing} of {} probes pass, which differ only in their flow labels",
                 passing + dropped
             ))
-            .fix(
-                "next: run `rdmakit ping` with --flow-label 1, 2, 3...; if each label always gives the same \
-                 result, look at the members of the bonds and at the uplinks",
-            )
+            .all_evidence([Host::Local, Host::Remote].into_iter().filter_map(|from| self.dropped_ports(from)))
+            .fix("look for drops on the bond member or uplink that these ports hash to")
+    }
+
+    /// The UDP source ports of the probes from `from` that did not arrive.
+    fn dropped_ports(&self, from: Host) -> Option<String> {
+        let dropped = self
+            .flows
+            .iter()
+            .chain([&self.small])
+            .filter(|tried| tried.went_unanswered() && !tried.result[from].arrived);
+        let labels: std::collections::BTreeSet<_> =
+            dropped.filter_map(|tried| tried.path.label_of(from)).collect();
+        let [sender, receiver] = [from, from.other()].map(|host| &self.path().ends[host].host);
+        (!labels.is_empty()).then(|| {
+            format!("from {sender} to {receiver}, {} failed", super::flows::findings::source_ports(labels))
+        })
     }
 
     /// Packets above some size are dropped. Only a clean threshold counts, since scattered failures are loss.
@@ -192,18 +205,25 @@ impl DeadPathEvidence<'_> {
 
     fn wrong_class(&self) -> Option<Finding> {
         let (path, working) = (self.path(), &self.classes.iter().find(|tried| tried.passed())?.path);
-        let (what, flag) = match working.traffic_class == path.traffic_class {
-            true => {
-                (format!("service level {}", path.service_level), format!("--sl {}", working.service_level))
-            }
-            false => (
-                format!("traffic class {} (DSCP {})", path.traffic_class, path.traffic_class >> 2),
-                format!("--tclass {}", working.traffic_class),
+        let name = |path: &Path, by_level: bool| match by_level {
+            true => format!("service level {}", path.service_level),
+            false => format!("traffic class {} (DSCP {})", path.traffic_class, path.dscp()),
+        };
+        let by_level = working.traffic_class == path.traffic_class;
+        let (what, other) = (name(path, by_level), name(working, by_level));
+        let summary =
+            format!("packets in {what} are dropped {}, but pass in {other}", self.small.direction());
+        // A job that moved to another class would seem to work, and then lose packets under load.
+        let fix = match !by_level && working.is_lossless() && !path.is_lossless() {
+            true => format!(
+                "use --tclass {}, which both hosts keep lossless, or have the path carry {what}",
+                working.traffic_class
+            ),
+            false => format!(
+                "have every switch and filter on the path carry {what}; keep jobs in their class, since \
+                 another may not be lossless"
             ),
         };
-        let summary =
-            format!("packets in {what} are dropped {}, but pass with {flag}", self.small.direction());
-        let fix = format!("use {flag}, or have every switch and filter on the path carry {what}");
         Some(TRAFFIC_CLASS_MISMATCH.error(Side::Path, summary).evidence(self.small.arrivals()).fix(fix))
     }
 

@@ -115,7 +115,8 @@ fn a_threshold_is_a_black_hole_and_scatter_is_not() {
 #[test]
 fn a_dropped_class_comes_with_one_that_passes() {
     let finding = diagnose(&two_roce_hosts(), 104, None, |path, _, _| path.traffic_class != 104);
-    assert_says(finding, "traffic-class-mismatch", &["DSCP 26", "--tclass 0"]);
+    assert!(!finding.fix.contains("--tclass"), "{}", finding.fix);
+    assert_says(finding, "traffic-class-mismatch", &["DSCP 26", "pass in traffic class 0"]);
 }
 
 #[test]
@@ -233,7 +234,11 @@ fn a_dead_member_of_a_bond_is_not_a_class_or_a_size() {
     let finding = diagnose(&two_roce_hosts(), 104, None, |path, _, _| {
         path.flow_label == Some(2) || path.traffic_class == 0
     });
-    assert_says(finding, "some-flows-dropped", &["1 of 4"]);
+    assert_says(
+        finding,
+        "some-flows-dropped",
+        &["1 of 4", "from node1 to node2, UDP source ports 49153, 49155"],
+    );
 }
 
 #[test]

@@ -21,4 +21,8 @@ kinds! {
     SUSPECTS_UNCONFIRMED = "suspects-unconfirmed", Broken;
     /// With many senders at once, one fails or starves, or together they deliver less than one alone.
     INCAST_COLLAPSE = "incast-collapse", Broken;
+    /// With many senders at once, packets were lost that PFC should have held back.
+    PFC_NOT_WORKING = "pfc-not-working", Broken;
+    /// With many senders at once, no packet was marked although senders were paused, or marks slowed nobody.
+    ECN_NOT_WORKING = "ecn-not-working", Broken;
 }

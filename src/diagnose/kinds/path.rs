@@ -38,10 +38,19 @@ kinds! {
     PATH_MTU_BLACKHOLE = "path-mtu-blackhole", Broken;
     /// One traffic class or service level is dropped, and another passes.
     TRAFFIC_CLASS_MISMATCH = "traffic-class-mismatch", Broken;
-    /// Probes that differ only in their flow labels pass or fail, as when one member of a bond is dead.
+    /// Some flows never arrive and others do, as when one spine or one member of a bond is dead.
     SOME_FLOWS_DROPPED = "some-flows-dropped", Broken;
     /// One flow label is slow each time, and another fills the path.
     SOME_FLOWS_SLOW = "some-flows-slow", Broken;
+    /// An adapter chooses its own UDP source ports, so a flow that fails cannot be named or traced.
+    FLOW_LABELS_IGNORED = "flow-labels-ignored", Untested;
+    /// The flows, or the DSCP and ECN bits with which packets arrive, could not be probed.
+    FLOWS_NOT_PROBED = "flows-not-probed", Untested;
+    /// Packets arrive with another DSCP than they were sent with. It is an error if RoCE leaves the lossless
+    /// class that way.
+    DSCP_REWRITTEN = "dscp-rewritten", Broken;
+    /// Packets that were sent as ECN-capable arrive with the ECN bits cleared.
+    ECN_BLEACHED = "ecn-bleached", Broken;
     /// Both hosts have faster ports than the ones tested. It is a warning if a probe failed on them.
     FASTER_PATH = "faster-path", Broken;
     /// A probe failed between two ports on one subnet or routed rail, and the test ran on another pair.

@@ -167,10 +167,10 @@ impl Traffic<'_> {
     pub fn congestion(&self) -> Option<Finding> {
         // A sender at line rate always waits a little for credits, so waits must outnumber its packets.
         let busy = |&host: &Host| {
-            self.growth[host].most(&[CongestionSignals]) >= 100
+            self.growth[host].most(Meaning::CONGESTION_SIGNALS) >= 100
                 || self.sum(host, &[CreditWaits]) > self.packets.max(1 << 20)
         };
-        let evidence = |host| self.grown(host, &[CongestionSignals, CreditWaits]);
+        let evidence = |host| self.grown(host, &[EcnMarks, CnpsSent, CnpsHandled, CreditWaits]);
         let evidence: Vec<_> = HOSTS.into_iter().filter(busy).filter_map(evidence).collect();
         let summary = "the fabric told the sender to slow down: other traffic shares a link, a link between \
                        switches is slower, or the receiver cannot keep up";

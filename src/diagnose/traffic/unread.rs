@@ -14,7 +14,7 @@ type Topic = (&'static str, &'static [Meaning]);
 const OF_EVERY_PORT: &[Topic] = &[("packet loss", &[GapsSeen, GapsReported]), ("time-outs", &[Retries])];
 const OF_INFINIBAND: &[Topic] = &[("congestion", &[CreditWaits]), ("bit errors", &[BitErrors])];
 const OF_ETHERNET: &[Topic] = &[
-    ("congestion", &[CongestionSignals]),
+    ("congestion", Meaning::CONGESTION_SIGNALS),
     ("pauses", &[PausesReceived, PauseTimeReceived]),
     ("CRC errors", &[CrcErrors]),
     ("discards", &[Discards]),

@@ -42,8 +42,14 @@ pub enum Meaning {
     NotReadySeenInSoftware,
     /// Messages that found no receive posted, as the requester counts them.
     NotReadyReported,
-    /// ECN marks, and the congestion notifications that answer them. One mark can show in several counters.
-    CongestionSignals,
+    /// Packets that arrived with ECN's mark for congestion.
+    EcnMarks,
+    /// Congestion notifications (CNPs) with which this port answered such marks.
+    CnpsSent,
+    /// CNPs that this port received. Where the driver tells them apart, those that it slowed down for.
+    CnpsHandled,
+    /// CNPs that this port received while its congestion control was off.
+    CnpsIgnored,
     /// Time in which an InfiniBand port had data but no credits to send it.
     CreditWaits,
     /// Datagrams that the soft device's socket dropped.
@@ -85,6 +91,8 @@ impl Meaning {
             BitErrors | LinkFlaps | GapsReported | GapsSeen | GapsInReadAnswers | Retries | SendDiscards
         )
     }
+    /// ECN marks and the notifications that answer them. One mark can show in several of these.
+    pub const CONGESTION_SIGNALS: &[Self] = &[Self::EcnMarks, Self::CnpsSent, Self::CnpsHandled];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -176,8 +184,8 @@ pub(super) const CATALOGUE: &[Counter] = {
         row("send_rnr_err", Driver, 64, Events, NotReadySeenInSoftware),
         row("rnr_nak_retry_err", Driver, 32, Events, NotReadyReported),
         row("rcvd_rnr_err", Driver, 64, Events, NotReadyReported),
-        row("rp_cnp_handled", Driver, 64, Packets, CongestionSignals),
-        row("np_ecn_marked_roce_packets", Driver, 64, Packets, CongestionSignals),
+        row("rp_cnp_handled", Driver, 64, Packets, CnpsHandled),
+        row("np_ecn_marked_roce_packets", Driver, 64, Packets, EcnMarks),
         row("port_xmit_wait", Standard, 32, Ticks, CreditWaits),
         row("socket_overruns", Driver, 32, Packets, SocketOverruns),
         row("bond_link_failures", BondMembers, 64, Events, BondFailures),
@@ -186,7 +194,8 @@ pub(super) const CATALOGUE: &[Counter] = {
         row("aer_dev_nonfatal", Pcie, 64, Events, PcieUncorrected),
         row("udp_in_datagrams", Udp("InDatagrams"), 64, Packets, UdpDelivered),
         row("udp_in_csum_errors", Udp("InCsumErrors"), 64, Packets, UdpBadChecksums),
-        row("np_cnp_sent", Driver, 64, Packets, CongestionSignals),
+        row("np_cnp_sent", Driver, 64, Packets, CnpsSent),
+        row("rp_cnp_ignored", Driver, 64, Packets, CnpsIgnored),
         // bnxt_re. Its later versions use mlx5's names, which are above.
         row("oos_drop_count", Driver, 64, Events, GapsSeen),
         row("seq_err_naks_rcvd", Driver, 64, Events, GapsReported),
@@ -194,9 +203,9 @@ pub(super) const CATALOGUE: &[Counter] = {
         row("to_retransmits", Driver, 64, Events, Retries),
         row("rx_out_of_buffer", Driver, 64, Events, NotReadySeen),
         row("rnr_naks_rcvd", Driver, 64, Events, NotReadyReported),
-        row("rx_ecn_marked_pkts", Driver, 64, Packets, CongestionSignals),
-        row("tx_cnp_pkts", Driver, 64, Packets, CongestionSignals),
-        row("rx_cnp_pkts", Driver, 64, Packets, CongestionSignals),
+        row("rx_ecn_marked_pkts", Driver, 64, Packets, EcnMarks),
+        row("tx_cnp_pkts", Driver, 64, Packets, CnpsSent),
+        row("rx_cnp_pkts", Driver, 64, Packets, CnpsHandled),
         row("rx_roce_discards", Driver, 64, Packets, AdapterDrops),
         row("tx_roce_discards", Driver, 64, Packets, AdapterDrops),
         // ionic. The firmware spells the first name so.
@@ -207,9 +216,9 @@ pub(super) const CATALOGUE: &[Counter] = {
         row("tx_rdma_retx_pkts", Driver, 64, Packets, Resent),
         row("resp_rx_outof_buf", Driver, 64, Events, NotReadySeen),
         row("req_rx_rnr_retry_err", Driver, 64, Events, NotReadyReported),
-        row("rx_rdma_ecn_pkts", Driver, 64, Packets, CongestionSignals),
-        row("tx_rdma_cnp_pkts", Driver, 64, Packets, CongestionSignals),
-        row("rx_rdma_cnp_pkts", Driver, 64, Packets, CongestionSignals),
+        row("rx_rdma_ecn_pkts", Driver, 64, Packets, EcnMarks),
+        row("tx_rdma_cnp_pkts", Driver, 64, Packets, CnpsSent),
+        row("rx_rdma_cnp_pkts", Driver, 64, Packets, CnpsHandled),
         // mana
         row("responder_oos", Driver, 64, Events, GapsSeen),
         row("requester_oos_nak", Driver, 64, Events, GapsReported),
@@ -217,13 +226,14 @@ pub(super) const CATALOGUE: &[Counter] = {
         row("requester_timeout", Driver, 64, Events, Retries),
         row("responder_rnr_nak", Driver, 64, Events, NotReadySeen),
         row("requester_rnr_nak", Driver, 64, Events, NotReadyReported),
-        row("received_ecns", WholeDevice, 64, Packets, CongestionSignals),
-        row("sent_cnps", WholeDevice, 64, Packets, CongestionSignals),
-        row("received_cnps", Driver, 64, Packets, CongestionSignals),
+        row("received_ecns", WholeDevice, 64, Packets, EcnMarks),
+        row("sent_cnps", WholeDevice, 64, Packets, CnpsSent),
+        row("received_cnps", Driver, 64, Packets, CnpsHandled),
         // irdma, which counts neither gaps nor time-outs on RoCE
-        row("RxECNMrkd", Driver, 64, Packets, CongestionSignals),
-        row("cnpSent", Driver, 64, Packets, CongestionSignals),
-        row("cnpHandled", Driver, 64, Packets, CongestionSignals),
+        row("RxECNMrkd", Driver, 64, Packets, EcnMarks),
+        row("cnpSent", Driver, 64, Packets, CnpsSent),
+        row("cnpHandled", Driver, 64, Packets, CnpsHandled),
+        row("cnpIgnored", Driver, 64, Packets, CnpsIgnored),
         row("ip4InDiscards", Driver, 64, Packets, AdapterDrops),
         row("ip6InDiscards", Driver, 64, Packets, AdapterDrops),
         row("tcpRetransSegs", Driver, 64, Packets, Resent),
@@ -245,9 +255,9 @@ pub(super) const CATALOGUE: &[Counter] = {
         // hns
         row("rx_err_pkt", Driver, 64, Packets, AdapterDrops),
         row("tx_err_pkt", Driver, 64, Packets, AdapterDrops),
-        row("rx_cnp_pkt", Driver, 64, Packets, CongestionSignals),
-        row("tx_cnp_pkt", Driver, 64, Packets, CongestionSignals),
-        row("ecn_doorbell", Driver, 64, Packets, CongestionSignals),
+        row("rx_cnp_pkt", Driver, 64, Packets, CnpsHandled),
+        row("tx_cnp_pkt", Driver, 64, Packets, CnpsSent),
+        row("ecn_doorbell", Driver, 64, Packets, EcnMarks),
         // mlx5's Ethernet interface
         row("rx_pause_ctrl_phy", Ethernet, 64, Packets, PausesReceived),
         row("rx_prio#_pause", Ethernet, 64, Packets, PausesReceived),

@@ -135,7 +135,7 @@ mod tests {
         let marks = "sys/class/infiniband/mlx5_0/hw_counters/received_ecns";
         let before = sample(&[(words, "100\n"), (failures, "2\n"), (marks, "1\n")]);
         let growth = sample(&[(words, "350\n"), (failures, "3\n"), (marks, "8\n")]).since(&before);
-        assert_eq!(growth.total(&[CongestionSignals]), Some(7));
+        assert_eq!(growth.total(&[EcnMarks]), Some(7));
         assert_eq!((growth.total(&[DataSent]), growth.total(&[DataReceived])), (Some(1000), None));
         assert_eq!(
             (growth.bond_member_changed, growth.total(&[ActiveMemberFailures])),

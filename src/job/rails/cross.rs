@@ -19,12 +19,15 @@ impl Hosts<'_> {
     /// The best path from one host's port to the other's, unless they cannot talk.
     fn path_between(&self, local: &UsablePort, remote: &UsablePort) -> Option<Path> {
         let rail = Rail::new(Pair { local: Some(local), remote: Some(remote) }, Pairing::Order);
-        let class = (self.spec.traffic_class, self.spec.service_level);
+        let class = (0, self.spec.service_level);
         let found = path_choice::candidates(&path_choice::on_rail(&self.views, &rail), class);
         found.ok()?.paths.into_iter().next()
     }
 
-    fn probe_all(&mut self, paths: Vec<Path>) -> Result<Vec<ProbedPath>, Findings> {
+    fn probe_all(&mut self, mut paths: Vec<Path>) -> Result<Vec<ProbedPath>, Findings> {
+        for path in &mut paths {
+            path.traffic_class = path_choice::class_of(self.spec, &mut self.sessions[0], path);
+        }
         let mut results = Vec::new();
         for batch in paths.chunks(BATCH) {
             if interrupt::requested() {

@@ -3,6 +3,7 @@
 //! maud escapes markup in every value. Outside text also goes through [`escape`], for control characters.
 
 mod hosts;
+mod flows;
 mod plot;
 mod rails;
 
@@ -47,6 +48,7 @@ pub(super) fn page(run: &Run) -> String {
                 (section("Hosts and rails", hosts::by_rail(fleet)))
                 @for grid in &Grid::all(fleet, MAX_SQUARES) { (matrix(fleet, grid)) }
             }
+            (flows::sections(run))
             (section("Curves", plot::curves(&run.results)))
             (section("Results", results))
             @if let Some(fleet) = &run.fleet { (many_to_one(fleet)) (worst_pairs(fleet)) (ports(fleet)) }
@@ -179,6 +181,7 @@ fn many_to_one(fleet: &Fleet) -> Markup {
     let body = html! {
         @for load in &fleet.many_to_one {
             p { (escape(&load.describe())) "." }
+            @for line in load.mechanisms() { p { (escape(&line)) "." } }
             (table(&["sender", "Gb/s"], load.senders.iter().map(row)))
         }
     };

@@ -51,7 +51,9 @@ fn matrix(grid: &Grid<'_>) -> String {
 pub fn draw(fleet: &Fleet) -> String {
     let mut parts: Vec<_> = Grid::all(fleet, MAX_SQUARES).iter().map(matrix).collect();
     for load in &fleet.many_to_one {
-        parts.push(format!("{BOLD}load{BOLD:#}    {}\n", escape(&load.describe())));
+        let mechanisms: String =
+            load.mechanisms().map(|line| format!("{:8}{}\n", "", escape(&line))).collect();
+        parts.push(format!("{BOLD}load{BOLD:#}    {}\n{mechanisms}", escape(&load.describe())));
     }
     let mut culprits = String::new();
     for culprit in &fleet.culprits {

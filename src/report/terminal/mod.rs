@@ -1,6 +1,7 @@
 //! The text that people read in the terminal: the path, each measurement, the findings and the verdict.
 
 pub mod curve;
+pub mod flows;
 pub mod heat_map;
 pub mod rails;
 pub mod saved_run;
@@ -27,7 +28,7 @@ pub(super) fn path(path: &Path) -> String {
     facts.extend(path.rate_gbps().map(|rate| format!("{} Gb/s", (rate * 10.0).round() / 10.0)));
     facts.extend((!path.is_iwarp() && !path.is_efa()).then(|| format!("MTU {}", path.mtu)));
     facts.extend(path.cm.then(|| "through librdmacm".into()));
-    facts.extend((path.traffic_class != 0).then(|| format!("traffic class {}", path.traffic_class)));
+    facts.extend(super::tables::traffic_class(path.traffic_class, path.is_lossless()));
     facts.extend((path.service_level != 0).then(|| format!("service level {}", path.service_level)));
     let caveat = if path.is_software() {
         "; a software device, so the figures describe CPUs and not an adapter"

@@ -20,6 +20,11 @@ pub fn text(run: &Run) -> String {
     if !run.results.is_empty() && run.rails.len() < 2 {
         text += &format!("\n{}", aligned(&tables::results(&run.results)));
     }
+    match run.command.as_str() {
+        "paths" if !run.flows.is_empty() => text += &super::flows::tables(run),
+        _ if run.rails.len() <= 1 => text += &super::flows::step(run),
+        _ => {}
+    }
     text.extend(run.fleet.as_ref().map(heat_map::draw));
     text.extend(run.culprits.iter().flatten().map(crate::report::explanation::culprit));
     let findings: Vec<_> = run.findings.iter().cloned().map(quote_fix).collect();

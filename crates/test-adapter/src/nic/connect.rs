@@ -2,16 +2,16 @@
 
 #![allow(unsafe_code)]
 
-use crate::profile::GidType;
 use super::device::mtu_code;
 use super::qp::{Qp, Route};
 use super::{Handle, Nic};
 use crate::abi::*;
 use crate::port::Port;
+use crate::profile::GidType;
 use crate::rule::{Rule, Verb};
 use crate::wire::{self, Envelope};
 use nix::errno::Errno;
-use rdmakit_verbs::{udp_source_port, Connection, Lid, Mtu, Path, Psn, QpNumber};
+use rdmakit_verbs::{Connection, Lid, Mtu, Path, Psn, QpNumber, udp_source_port};
 use std::ffi::c_int;
 use std::time::Instant;
 

@@ -76,7 +76,7 @@ impl Qp {
         (attr.sq_psn, attr.max_rd_atomic, attr.max_dest_rd_atomic) = (0, 16, 16);
         let peer = wire::address(port.settings, envelope.target_host(), peer)?;
         self.socket.pair_with(&peer);
-        self.queues.route = Some(Route { peer, envelope, flow: port.link.flow(0) });
+        self.queues.route = Some(Route { is_dead: false, peer, envelope, flow: port.link.flow(0) });
         self.endpoint.start_responder(Psn::new(0));
         self.endpoint.start_requester(Psn::new(0));
         self.configure()

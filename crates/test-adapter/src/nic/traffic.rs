@@ -153,7 +153,8 @@ impl Nic {
             let port = &mut self.ports[qp.device];
             qp.queues.congested = qp.endpoint.transmit(&mut self.core, now, |packet_len, packets| {
                 let envelope = Envelope { packet_len: packet_len as u32, ..route.envelope };
-                let taken = !port.carry(now, 0) || route.is_dead || qp.socket.send(&route.peer, &envelope, packets);
+                let taken =
+                    !port.carry(now, 0) || route.is_dead || qp.socket.send(&route.peer, &envelope, packets);
                 if taken {
                     port.carry(now, packets.len());
                 }

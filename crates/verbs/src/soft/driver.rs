@@ -204,7 +204,8 @@ impl Driver {
             let until = state.engine.deadline();
             let unsent = state.engine.wants_to_transmit() || !state.outbox.is_empty();
             state.thread = ThreadState::Watching(until);
-            let sender = state.outbox.oldest().and_then(|batch| state.source_ports.get(batch.to.source_port?));
+            let sender =
+                state.outbox.oldest().and_then(|batch| state.source_ports.get(batch.to.source_port?));
             drop(state);
             let writable = if unsent { PollFlags::POLLOUT } else { PollFlags::empty() };
             self.sleep(

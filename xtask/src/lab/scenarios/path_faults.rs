@@ -130,8 +130,8 @@ fn delay_and_a_slow_link(lab: &Lab) -> Result<()> {
 pub(super) fn add_vlan(guest: &Node) -> Result<Fault> {
     let number = guest.role.number();
     let setup = format!(
-        "ip link add link eth0 name eth0.100 type vlan id 100 \
-         && ip addr add 198.18.100.{number}/24 dev eth0.100 && ip link set eth0.100 up"
+        "ip link add link eth0 name eth0.100 type vlan id 100 && ip addr add 198.18.100.{number}/24 dev \
+         eth0.100 && ip link set eth0.100 up"
     );
     guest.plant(setup, "ip link del eth0.100")
 }
@@ -182,7 +182,7 @@ fn separate_networks(lab: &Lab) -> Result<()> {
 fn one_class_dropped(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     let _fault = lab.b.filter_input("ip dscp 26 drop")?;
-    fails(&lab.a, &format!("{CHECK} --tclass 104"), 1, "traffic-class-mismatch")?.says("--tclass 0")?;
+    fails(&lab.a, &format!("{CHECK} --tclass 104"), 1, "traffic-class-mismatch")?.says("keep jobs")?;
     fails(&lab.host, "ping 198.18.0.2 -d soft --tclass 104", 1, "traffic-class-mismatch").map(drop)
 }
 
@@ -209,7 +209,8 @@ fn corruption_between_soft_devices(lab: &Lab) -> Result<()> {
 
 fn bond(lab: &Lab) -> Result<()> {
     // The bond has two members, each a veth into a bridge that stands in for the switch.
-    let build = "set -e; modprobe bonding max_bonds=0; rdma link del rxe0; ip addr del 198.18.0.1/24 dev eth0
+    let build = "set -e; modprobe bonding max_bonds=0; rdma link del rxe0; ip addr del 198.18.0.1/24 dev \
+                 eth0
         ip link add sw type bridge; ip link set eth0 master sw; ip link set sw up
         ip link add bond0 type bond mode active-backup miimon 100
         for n in 0 1; do
