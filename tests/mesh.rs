@@ -293,3 +293,17 @@ fn a_fleet_above_its_ceilings_is_no_pass() {
     let ended = launch(2, hosts.iter().map(|host| on(host, "mesh --json")));
     assert_eq!(ended[0].reports(0, Some("speed-not-judged"))["verdict"], "warn");
 }
+
+#[test]
+fn as_nccl_each_rank_chooses_by_its_own_settings() {
+    let (_machine, first) = (together(), Adapter::new(&Profile::CONNECTX_ROCE).set("rails", 2));
+    let rank = |host: u8| {
+        let words = "mesh --as nccl -D 20ms --min-gbps 0.001 --retests 0 --json";
+        let mut command = on(&first.clone().host(host), words);
+        command.env("NCCL_IB_HCA", "mlx5_1").env("NCCL_IB_DISABLE", if host == 3 { "1" } else { "0" });
+        command
+    };
+    let report = launch(4, (1..=4).map(rank))[0].json();
+    assert_eq!(list(&report, "rails").iter().map(|rail| &rail["name"]).collect::<Vec<_>>(), ["mlx5_1/1"]);
+    assert!(culprits(&report).contains(&("2", "socket-fallback")), "{report:#}");
+}

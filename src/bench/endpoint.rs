@@ -32,7 +32,10 @@ impl ConnectionParams {
             global: path.global,
             // The usual 67 ms is shorter than a busy CPU's pauses and a slow link's queue, and each
             // needless time-out sends a whole window again.
-            ack_timeout: if path.is_software() { 16 } else { 14 },
+            ack_timeout: path
+                .chosen
+                .as_ref()
+                .map_or(if path.is_software() { 16 } else { 14 }, |chosen| chosen.timeout),
             flow_label: path.flow_label,
         }
     }

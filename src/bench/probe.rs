@@ -83,7 +83,8 @@ impl Probe {
                     let Ok(probe) = slot else { return };
                     probe.target = peer.target;
                     // The client chooses the time-out, and a short one would turn the retries into a flood.
-                    let params = ConnectionParams { ack_timeout: params.ack_timeout.max(14), ..params };
+                    // With a library's long one, they would outlast the probe.
+                    let params = ConnectionParams { ack_timeout: params.ack_timeout.clamp(14, 16), ..params };
                     if let Err(fault) = probe.endpoint.connect(peer, &params) {
                         *slot = Err(fault);
                     }

@@ -1,10 +1,12 @@
 //! `rdmakit devices`: lists the RDMA devices, ports and GIDs, or the one GID that reaches an address.
 
 use super::Usage;
+use super::as_library::{self, AsLibrary};
 use super::doctor::HostSource;
 use crate::diagnose::audit::{self, KernelRoutes, audit_pick};
 use crate::diagnose::kinds::ROUTE_MISSING;
 use crate::host::routing::{self, UnboundRoute};
+use crate::host::settings::Surroundings;
 use crate::model::{IpAndPort, Severity};
 use crate::path::PortFilter;
 use crate::report::{Report, Style};
@@ -17,11 +19,14 @@ use std::process::ExitCode;
 #[command(after_help = "\
 Examples:
   rdmakit devices                   all of them, with the GID that a test would choose
-  rdmakit devices --for 10.0.0.2    the device, port and GID index that reach this address")]
+  rdmakit devices --for 10.0.0.2    the device, port and GID index that reach this address
+  rdmakit devices --as nccl         what NCCL would choose, and the setting behind each part")]
 pub struct Devices {
     /// Only the port and GID that reach this IP address
-    #[arg(long = "for", value_name = "ADDRESS", value_parser = address)]
+    #[arg(long = "for", value_name = "ADDRESS", value_parser = address, conflicts_with = "library")]
     towards: Option<IpAddr>,
+    #[command(flatten)]
+    job: AsLibrary,
     /// Print one JSON document, on failure too
     #[arg(long)]
     json: bool,
@@ -43,6 +48,10 @@ impl Devices {
         match self.towards {
             None => {
                 report.devices(&snapshot);
+                if let Some(library) = self.job.library {
+                    let settings = Surroundings::own(self.source.root().as_ref()).settings(library);
+                    report.selection(&as_library::select(library, settings, &snapshot));
+                }
                 // A listing judges nothing, but an empty one needs a reason.
                 if snapshot.devices.is_empty() {
                     report.add(errors(PortFilter::default()));

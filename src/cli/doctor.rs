@@ -1,6 +1,7 @@
 //! `rdmakit doctor`: audits this host, or a recording of another.
 
 use super::Usage;
+use super::as_library::{self, AsLibrary};
 use super::options::LocalPort;
 use super::output_options::OutputOptions;
 use crate::diagnose::expectation::{Expectation, Figures};
@@ -20,6 +21,7 @@ use std::process::ExitCode;
 Examples:
   rdmakit doctor                        the first gap, or what limits speed
   rdmakit doctor -d mlx5_0 -x 2         is this the right GID index?
+  rdmakit doctor --as nccl --pid 4711   what is wrong with that running job's settings and limits
   rdmakit doctor --record node1.json    to send to somebody
   rdmakit doctor --replay node1.json    the same findings, on their machine
   rdmakit doctor --expect ports=8,rate=400,mtu=4096,pfc=3 --brief    a node check
@@ -36,6 +38,11 @@ pub struct Doctor {
     record: Option<PathBuf>,
     #[command(flatten)]
     only: LocalPort,
+    #[command(flatten)]
+    job: AsLibrary,
+    /// Take the limits of this running process, and its settings of NCCL and UCX
+    #[arg(long, value_name = "N", conflicts_with = "replay", help_heading = "A job's path")]
+    pid: Option<u32>,
     #[command(flatten)]
     output: OutputOptions,
 }
@@ -55,6 +62,11 @@ pub struct HostSource {
 impl HostSource {
     pub fn is_this_machine(&self) -> bool {
         self.sysroot.is_none() && self.replay.is_none()
+    }
+
+    /// The top of the host's files. A replayed snapshot has none.
+    pub fn root(&self) -> Option<Node> {
+        self.replay.is_none().then(|| self.sysroot.as_ref().map_or_else(Node::this_machine, Node::root))
     }
 
     pub fn snapshot(&self) -> Result<Snapshot, Usage> {
@@ -106,7 +118,8 @@ impl Doctor {
         let expected = self.expect.as_deref().map(expectation).transpose()?;
         let record = self.record.as_deref().map(|file| ("--record", file));
         let mut report = self.output.report("doctor", &inputs, record)?;
-        let snapshot = self.source.snapshot()?;
+        let mut snapshot = self.source.snapshot()?;
+        let surroundings = as_library::surroundings(self.source.root(), self.pid, &mut snapshot)?;
         let findings = audit_devices(&snapshot, &pick, &self.only.several());
         if let Some(file) = self.record.as_ref().filter(|_| !findings.iter().any(Finding::is_bad_usage)) {
             snapshot
@@ -114,7 +127,7 @@ impl Doctor {
                 .map_err(|error| Usage(format!("cannot record to {}: {error}", file.display())))?;
         }
         report.host(&snapshot);
-        report.add(findings);
+        self.job.audit(&mut report, &surroundings, (&snapshot, &pick), findings);
         report.add(expected.iter().flat_map(|expected| expected.compare(&snapshot, &pick)));
         Ok(report.finish())
     }

@@ -98,6 +98,8 @@ pub struct Mesh {
     #[arg(short = 'S', long, value_name = "N", default_value_t = 0)]
     #[arg(value_parser = value_parser!(u8).range(..16))]
     sl: u8,
+    #[command(flatten)]
+    job: super::as_library::AsLibrary,
 
     #[command(flatten)]
     gpu: super::gpu_options::GpuOptions,
@@ -200,7 +202,11 @@ impl Mesh {
     }
 
     fn coordinate(&self, mut report: Report, launch: Launch) -> ExitCode {
+        let mut job = self.job.environment();
+        // A launcher has given each rank its own environment.
+        job.iter_mut().filter(|_| matches!(launch, Launch::Ranks(..))).for_each(|job| job.variables.clear());
         let plan = MeshPlan {
+            job,
             rails: RailFilter {
                 pick: self.local.filter(),
                 devices: self.local.several(),
@@ -214,6 +220,7 @@ impl Mesh {
                 traffic_class: self.class.given(),
                 flows: FlowRange::random(FlowRange::USUAL_COUNT),
                 service_level: self.sl,
+                library: self.job.library,
                 min_gbps: self.min_gbps.map(|minimum| minimum as f32),
             },
             quick: self.quick,

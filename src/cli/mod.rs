@@ -1,6 +1,7 @@
 //! The command line. Each command has a file, which declares its arguments and calls the code that does the
 //! work. The doc comments of commands and arguments are the text of `--help`.
 
+mod as_library;
 mod bw;
 mod check;
 mod completions;

@@ -250,6 +250,7 @@ impl TestOptions {
             peer_arguments: self.arguments(false),
             service_level: self.sl,
             flow_label: self.flow_label,
+            library: None,
             cm: self.rdma_cm,
             gpus: self.gpu.choices(),
         })

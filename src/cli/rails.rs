@@ -1,9 +1,10 @@
 //! What `check` and `ping` share: their options for rails, and running one procedure on each rail.
 
 use super::Usage;
+use super::as_library::AsLibrary;
 use super::options::{TestOptions, on_path};
 use crate::diagnose;
-use crate::job::{Findings, Hosts, Job};
+use crate::job::{Findings, Hosts, Job, selection};
 use crate::path::rails::Rail;
 use crate::report::{RailReport, Report};
 use clap::Args;
@@ -21,6 +22,8 @@ pub struct Rails {
     /// Also probe between unlike rails, as NCCL may send
     #[arg(long, conflicts_with = "remote_device")]
     cross_rail: bool,
+    #[command(flatten)]
+    job: AsLibrary,
 }
 
 impl Rails {
@@ -32,10 +35,17 @@ impl Rails {
         procedure: Procedure<'_>,
     ) -> Result<ExitCode, Usage> {
         let mut spec = test.spec()?;
-        spec.rails.all = self.all_rails || self.cross_rail;
+        spec.rails.all = self.all_rails || self.cross_rail || self.job.library.is_some();
+        spec.library = self.job.environment();
+        if spec.cm && spec.library.is_some() {
+            return Err(Usage("--as connects as NCCL and UCX do, without librdmacm, so leave out -R".into()));
+        }
         test.with_report(command, |report| {
+            let mut views = None;
             let mut test_all = || {
                 let mut hosts = Hosts::connect(&spec)?;
+                report.selections(views.insert(hosts.views.clone()));
+                selection::check(&spec, &hosts.views)?;
                 match hosts.several(self.cross_rail)? {
                     Some(rails) => self.test_several(&mut hosts, &rails, report, procedure)?,
                     None => {
@@ -48,6 +58,7 @@ impl Rails {
             };
             let failure = test_all().err();
             report.add(failure.into_iter().flatten());
+            views.inspect(|views| self.job.conclude(report, views, command));
         })
     }
 

@@ -20,6 +20,7 @@ pub mod pcie;
 pub mod rails;
 pub mod remedy;
 pub mod run;
+pub mod selection;
 pub mod speed;
 pub mod swapped;
 pub mod traffic;

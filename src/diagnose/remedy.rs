@@ -14,6 +14,10 @@ pub fn setup_fix(id: &str) -> Option<&'static str> {
     let fixes = [
         (&MEMLOCK_LIMIT, RAISE_MEMLOCK),
         (&PORT_SHARED, WHEN_IDLE),
+        (
+            &SOCKET_FALLBACK,
+            "on that host, `rdmakit doctor --as nccl` or `--as ucx` shows what hides its ports",
+        ),
         (&GID_INDEX_EMPTY, "leave out -x, so that each host chooses its GID"),
         (&GID_INDEX_DIFFERS, "leave out -x, so that each host chooses its GID"),
         (&UNSUPPORTED, "ask for less, or use another device"),

@@ -6,6 +6,8 @@ use super::pair_test;
 use crate::host::inventory::Inventory;
 use crate::host::{self, tree::Node};
 use crate::interrupt;
+use crate::job::selection;
+use crate::model::library::JobEnvironment;
 use crate::model::{ControlError, Pair, ProcessLimit};
 use crate::name::Name;
 use crate::peer::{self, AgentConnection, Capabilities, ControlSender};
@@ -26,8 +28,13 @@ const AWAIT_OTHERS: Duration = Duration::from_secs(90);
 pub fn serve(connection: &AgentConnection, rank_info: Option<&RankInfo>) -> Result<(), ControlError> {
     host::process::raise_descriptor_limit();
     let _gpus = crate::bench::KeepGpusOpen::start();
-    let mut agent =
-        Agent { sender: connection.sender(), tunnels: HashMap::new(), go: None, threads: Vec::new() };
+    let mut agent = Agent {
+        sender: connection.sender(),
+        tunnels: HashMap::new(),
+        go: None,
+        job: None,
+        threads: Vec::new(),
+    };
     agent.sender.send(&Message::Join(Join {
         rank: rank_info.map_or(0, |rank_info| rank_info.rank),
         size: rank_info.map_or(0, |rank_info| rank_info.size),
@@ -64,18 +71,24 @@ struct Agent {
     sender: ControlSender,
     tunnels: HashMap<u64, UnixStream>,
     go: Option<mpsc::Sender<()>>,
+    job: Option<JobEnvironment>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Agent {
+    fn remember(&mut self, job: Option<&JobEnvironment>) -> &mut Self {
+        self.job = job.cloned().or(self.job.take());
+        self
+    }
     /// Carries out one message. Work that touches a device runs on a thread, so that relaying goes on
     /// meanwhile. Those threads ignore a failed send, since the main loop sees the same failure.
     fn handle(&mut self, message: Message) -> io::Result<()> {
         let sender = self.sender.clone();
         match message {
-            Message::ListPorts { soft, needs } => self.spawn(move || {
+            Message::ListPorts { soft, needs, job } => self.remember(job.as_ref()).spawn(move || {
                 let _ = sender.send(&match host::resources::check(needs) {
-                    Ok(()) => Message::HostPorts(if soft { Inventory::soft() } else { Inventory::system() }),
+                    Ok(()) if soft => Message::HostPorts(Inventory::soft()),
+                    Ok(()) => Message::HostPorts(selection::ports_here(job.as_ref())),
                     Err(shortage) => {
                         Message::OverLimit { what: format!("rdmakit cannot take part: {shortage}") }
                     }
@@ -84,8 +97,9 @@ impl Agent {
             Message::Test { tunnel, peer, task } => {
                 let (stream, (go, started)) = (self.open(tunnel, peer)?, mpsc::channel());
                 self.go = Some(go);
+                let job = self.job.clone();
                 self.spawn(move || {
-                    let outcome = pair_test::run(stream, &task, || {
+                    let outcome = pair_test::run(stream, &task, job, || {
                         let _ = sender.send(&Message::Ready { tunnel });
                         let _ = started.recv_timeout(AWAIT_OTHERS);
                     });

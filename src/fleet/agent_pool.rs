@@ -11,6 +11,7 @@ use crate::diagnose::connect::{lost, over_limit};
 use crate::diagnose::kinds::{PEER_LOST, PROCESS_LIMIT, SERVER_LIMIT};
 use crate::interrupt;
 use crate::job::FlowRange;
+use crate::model::library::JobEnvironment;
 use crate::model::{ControlError, Finding, Side};
 use crate::peer::{AgentConnection, ControlSender};
 use std::collections::{HashMap, HashSet};
@@ -208,11 +209,19 @@ impl AgentPool {
     }
 
     /// Asks every host for its ports. `incast_target` is to receive from all of the others at once.
-    pub(super) fn list_ports(&mut self, soft: bool, incast_target: Option<u32>) {
+    pub(super) fn list_ports(
+        &mut self,
+        soft: bool,
+        job: Option<&JobEnvironment>,
+        incast_target: Option<u32>,
+    ) {
         let everyone = 0..self.members.len() as u32;
         for member in everyone.clone() {
             let partners = if incast_target == Some(member) { self.members.len() - 1 } else { 1 };
-            self.send(member, Message::ListPorts { soft, needs: needs::of_agent(partners) });
+            self.send(
+                member,
+                Message::ListPorts { soft, needs: needs::of_agent(partners), job: job.cloned() },
+            );
         }
         self.await_ports(everyone.collect());
     }
@@ -248,7 +257,7 @@ impl AgentPool {
             outcomes[index] = Some(PairOutcome { causes: vec![why.into()], ..PairOutcome::default() });
         }
         for &member in &suspects {
-            self.send(member, Message::ListPorts { soft: rail.soft, needs: needs::of_agent(0) });
+            self.send(member, Message::ListPorts { soft: rail.soft, needs: needs::of_agent(0), job: None });
         }
         self.await_ports(suspects);
     }

@@ -318,7 +318,7 @@ pub(super) fn pair_command<'a>(
     command: &str,
 ) -> (&'a str, String) {
     let [ours, theirs] = ends.map(|end| matrix.rail.picks[end as usize].clone().unwrap_or_default());
-    let Load { mtu, traffic_class, service_level, gpus: [local, remote], .. } = matrix.load;
+    let Load { mtu, traffic_class, service_level, library, gpus: [local, remote], .. } = matrix.load;
     let flags = [
         ours.device.map(|device| format!(" -d {device}")),
         ours.port.filter(|&port| port != 1).map(|port| format!(" -i {port}")),
@@ -328,6 +328,7 @@ pub(super) fn pair_command<'a>(
         mtu.map(|mtu| format!(" -m {mtu}")),
         traffic_class.map(|class| format!(" --tclass {class}")),
         (service_level != 0).then(|| format!(" --sl {service_level}")),
+        library.filter(|_| command == "check").map(|library| format!(" --as {}", library.argument())),
         Some(GpuChoice::arguments(Pair { local, remote })),
     ];
     // The command would read the rank in HOST:RANK as a port.

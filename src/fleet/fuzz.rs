@@ -84,8 +84,9 @@ proptest! {
         });
         let mut agents = Agents(outcomes.collect::<Vec<_>>().into_iter().cycle());
         let plan = MeshPlan {
+            job: None,
             rails: RailFilter::default(),
-            load: Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: None,
+            load: Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: None, library: None,
                 service_level: 0, flows: Default::default(), min_gbps: None, gpus: Default::default() },
             quick,
             many_to_one: run_incast.then(|| members[0].name.clone()),

@@ -28,6 +28,8 @@ pub(super) enum Message {
     ListPorts {
         soft: bool,
         needs: Resources,
+        /// With `--as`. It holds for this list and for all later tests.
+        job: Option<crate::model::library::JobEnvironment>,
     },
     /// The agent is short of descriptors or threads.
     OverLimit {
@@ -94,6 +96,7 @@ pub struct Load {
     /// The flows to probe. Each pair has a range of its own, and the same in every test of it.
     pub flows: FlowRange,
     pub service_level: u8,
+    pub library: Option<crate::model::library::Library>,
     pub min_gbps: Option<f32>,
     /// The GPU of each pair's client, and of its server.
     #[serde(default)]

@@ -57,6 +57,8 @@ pub enum Launch {
 pub struct MeshPlan {
     pub rails: RailFilter,
     pub load: Load,
+    /// With `--as`, what each host chooses its ports by.
+    pub job: Option<crate::model::library::JobEnvironment>,
     /// A few rounds, and not all pairs.
     pub quick: bool,
     pub many_to_one: Option<Name>,
@@ -118,7 +120,7 @@ fn coordinate(
     let names: Vec<_> = pool.members.iter().map(|member| member.name.clone()).collect();
     let target = plan.many_to_one.as_ref().filter(|_| pool.aborted.is_none());
     let target = target.map(|name| find_host(name, &names)).transpose()?;
-    pool.list_ports(plan.rails.is_soft(), target);
+    pool.list_ports(plan.rails.is_soft(), plan.job.as_ref(), target);
     let rails = rails::find(&pool.members, &plan.rails);
     let matrices: Vec<_> =
         rails.into_iter().map(|rail| rail_test::run(&mut pool, rail, plan, target, progress)).collect();

@@ -9,6 +9,7 @@ use crate::diagnose::speed::JudgedMeasurement;
 use crate::job::{BandwidthTest, Findings, Job, JobSpec};
 use crate::model::fleet::State;
 use crate::model::gpu::MemoryName;
+use crate::model::library::JobEnvironment;
 use crate::model::{Direction, Finding, FindingRecord, Limit, Mode, Op, Pair, Plan, ProbeResult, Severity};
 use crate::path::Ceiling;
 use crate::peer::PeerSpec;
@@ -20,7 +21,12 @@ use std::sync::atomic::AtomicU64;
 const SOFTWARE_DEPTH: u32 = 4;
 
 /// Runs `task` over the tunnel `stream`. In an incast, `await_others` returns once all senders are ready.
-pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) -> PairOutcome {
+pub(super) fn run(
+    stream: UnixStream,
+    task: &Task,
+    library: Option<JobEnvironment>,
+    await_others: impl FnOnce(),
+) -> PairOutcome {
     let ([local, remote], load) = (task.picks.clone(), task.load);
     let spec = JobSpec {
         peer: PeerSpec::Relayed(stream),
@@ -31,6 +37,7 @@ pub(super) fn run(stream: UnixStream, task: &Task, await_others: impl FnOnce()) 
         service_level: load.service_level,
         flow_label: None,
         peer_arguments: String::new(),
+        library,
         cm: false,
         gpus: Pair { local: load.gpus[0], remote: load.gpus[1] },
     };

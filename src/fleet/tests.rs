@@ -143,10 +143,12 @@ fn fleet(hosts: u32, devices: &str) -> Setup {
         traffic_class: None,
         flows: Default::default(),
         service_level: 0,
+        library: None,
         min_gbps: None,
         gpus: Default::default(),
     };
     let plan = MeshPlan {
+        job: None,
         rails: RailFilter::default(),
         load,
         quick: false,

@@ -4,8 +4,11 @@
 use super::counters::{Meaning, Sample};
 use super::inventory::Inventory;
 use super::routing::{self, Source, SourceRoutes};
+use super::settings::Surroundings;
 use super::snapshot::Snapshot;
 use super::{DeviceKind, net};
+use crate::model::Fault;
+use crate::model::library::{JobEnvironment, Settings};
 use crate::name::Name;
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
@@ -33,6 +36,17 @@ impl Disclosure {
     /// Whether the client may have the soft device opened on `ip`.
     pub fn offers_soft_on(self, ip: IpAddr) -> bool {
         matches!(self, Self::Everything) || self.soft_inventory().has_address(ip)
+    }
+
+    /// This host's settings for a job. A stranger may not choose the file that they are read from.
+    pub fn library_settings(self, job: &JobEnvironment) -> Result<Settings, Fault> {
+        let names_file = job.library.family.file_setting();
+        if matches!(self, Self::RdmaOnly { .. }) && job.variables.contains_key(names_file) {
+            return Err(Fault::Refused {
+                why: format!("an open server reads no file that {names_file} names"),
+            });
+        }
+        Ok(Surroundings::here().with(&job.variables).settings(job.library))
     }
 
     /// Whether the client may have librdmacm listen on `ip`.

@@ -30,6 +30,7 @@ pub mod process;
 mod reader;
 pub mod resources;
 pub mod routing;
+pub mod settings;
 pub mod snapshot;
 pub mod timeout;
 pub mod tree;

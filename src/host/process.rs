@@ -9,12 +9,12 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 const CAP_IPC_LOCK: u32 = 14;
 
 fn status(field: &str) -> Option<String> {
-    status_in(&Node::this_machine(), field)
+    status_in(&Node::this_machine().at("proc/self"), field)
 }
 
-/// The first word of a field of /proc/self/status.
-pub fn status_in(root: &Node, field: &str) -> Option<String> {
-    let text = root.at("proc/self/status").text()?;
+/// The first word of a field of a process's status. `process` is its directory in /proc.
+pub fn status_in(process: &Node, field: &str) -> Option<String> {
+    let text = process.at("status").text()?;
     let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
     value.split_whitespace().next().map(str::to_owned)
 }
@@ -25,15 +25,15 @@ pub fn status_mask(field: &str) -> Option<u64> {
 
 /// Whether CAP_IPC_LOCK lifts the locked-memory limit. It does so only in the initial user namespace, which
 /// is the one that maps every user id.
-pub fn may_lock_any(root: &Node) -> bool {
-    let first_namespace = root.at("proc/self/uid_map").text().is_none_or(|map| map.ends_with("4294967295"));
-    let capabilities = status_in(root, "CapEff").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+pub fn may_lock_any(process: &Node) -> bool {
+    let first_namespace = process.at("uid_map").text().is_none_or(|map| map.ends_with("4294967295"));
+    let capabilities = status_in(process, "CapEff").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
     first_namespace && capabilities.is_some_and(|mask| mask >> CAP_IPC_LOCK & 1 == 1)
 }
 
 /// How many bytes adapters may pin for this process, or `None` if there is no limit.
 pub fn memlock_limit() -> Option<u64> {
-    let exempt = may_lock_any(&Node::this_machine());
+    let exempt = may_lock_any(&Node::this_machine().at("proc/self"));
     getrlimit(Resource::RLIMIT_MEMLOCK)
         .ok()
         .map(|(soft, _)| soft)
@@ -73,9 +73,9 @@ pub(super) fn control_groups(root: &Node) -> Vec<Node> {
     std::path::Path::new(group).ancestors().map(|group| root.at("sys/fs/cgroup").at(group)).collect()
 }
 
-/// The first limit on `device` that this process's cgroup, or one above it, has reached.
-pub(super) fn exhausted_quota(root: &Node, device: &Name) -> Option<Quota> {
-    let groups = root.at("proc/self/cgroup").text()?;
+/// The first limit on `device` that the cgroup of `process`, or one above it, has reached.
+pub(super) fn exhausted_quota(root: &Node, process: &Node, device: &Name) -> Option<Quota> {
+    let groups = process.at("cgroup").text()?;
     let cgroup_v1 =
         groups.lines().find_map(|line| Some(("sys/fs/cgroup/rdma", line.split_once(":rdma:/")?.1)));
     let (mount, group) = cgroup_v1

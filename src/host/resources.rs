@@ -25,7 +25,7 @@ pub fn free() -> Resources {
     let open = || std::fs::read_dir("/proc/self/fd").map_or(0, |entries| entries.count() as u64);
     let root = Node::this_machine();
     // The kernel does not hold root to RLIMIT_NPROC.
-    let of_user = match status_in(&root, "Uid").as_deref() {
+    let of_user = match status_in(&root.at("proc/self"), "Uid").as_deref() {
         Some("0") => u64::MAX,
         _ => left(Resource::RLIMIT_NPROC, threads_of_this_user),
     };

@@ -10,6 +10,7 @@ mod gpu;
 mod path_choice;
 mod paths;
 mod rails;
+pub mod selection;
 
 pub use bandwidth::BandwidthTest;
 pub use flows::FlowRange;
@@ -40,6 +41,8 @@ pub struct JobSpec {
     pub traffic_class: Option<u8>,
     pub service_level: u8,
     pub flow_label: Option<u32>,
+    /// With `--as`, the library whose choices the test follows.
+    pub library: Option<crate::model::library::JobEnvironment>,
     /// Connect through librdmacm.
     pub cm: bool,
     /// Takes effect with [`Job::open_gpus`].
@@ -84,6 +87,7 @@ impl Job {
     /// Tests the best path that `spec`'s picks allow. [`Hosts`] is for tests that go by rails.
     pub fn start(spec: &JobSpec) -> Result<Self, Findings> {
         let path_choice::Survey { mut session, views, fallback } = path_choice::connect(spec)?;
+        selection::check(spec, &views)?;
         let mut job = path_choice::choose(spec, &mut session, views, None, false)?(session);
         job.remarks.splice(..0, fallback);
         Ok(job)

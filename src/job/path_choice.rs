@@ -1,7 +1,7 @@
 //! Chooses the path of a test: it lists both hosts' ports, probes the likely pairs, and opens the best that
 //! works.
 
-use super::{Findings, Job, JobSpec, describe};
+use super::{Findings, Job, JobSpec, describe, selection};
 use crate::diagnose;
 use crate::diagnose::kinds::{
     ADAPTER_FAULT, NO_RDMA_DEVICE, ROCE_DISABLED, ROUTE_MISSING, SERVER_LIMIT, UNSUPPORTED,
@@ -46,6 +46,9 @@ pub(super) fn connect(spec: &JobSpec) -> Result<Survey, Findings> {
         }
     })?;
     views.remote.pick = views.remote.pick.on(&views.remote.inventory.ports);
+    if let Some(job) = &spec.library {
+        selection::add_to(&mut views, job, &session)?;
+    }
     Ok(Survey { session, views, fallback })
 }
 
@@ -59,7 +62,7 @@ pub(super) fn choose(
     rail: Option<&Rail>,
     probe: bool,
 ) -> Result<impl FnOnce(ClientSession) -> Job + use<>, Findings> {
-    let views = rail.map_or_else(|| asked.clone(), |rail| on_rail(&asked, rail));
+    let views = rail.map_or_else(|| selection::pin(asked.clone()), |rail| on_rail(&asked, rail));
     let is_choice = rail.is_none() || asked.any(|view| view.pick.device.is_some());
     let class = (spec.traffic_class.unwrap_or(0), spec.service_level);
     let unforced = candidates(&without_gid_picks(&views), class).ok().map(|mut found| found.paths.remove(0));
@@ -68,7 +71,7 @@ pub(super) fn choose(
     let class = (class_of(spec, session, &found.paths[0]), spec.service_level);
     let found = in_class(found, class);
     let unforced = unforced.filter(|_| !found.paths[0].is_iwarp());
-    let (chosen, probe_failure) = first_that_works(session, &found, probe)?;
+    let (chosen, probe_failure) = first_that_works(session, &found, probe || spec.library.is_some())?;
     let mut path = found.paths[chosen].clone();
     let faster = diagnose::choice::faster_path(&found.paths, chosen).filter(|_| probe_failure.is_none());
     let passed_over = diagnose::choice::passed_over(&found.paths[..chosen], &path, &views.local.routes);
@@ -77,7 +80,7 @@ pub(super) fn choose(
     }
     session.attach(&mut path).map_err(|error| vec![describe(&path, &error)])?;
     path.flow_label = spec.flow_label;
-    path.traffic_class = spec.traffic_class.unwrap_or_else(|| path.default_class());
+    path.traffic_class = prescribed_class(spec, &path).unwrap_or_else(|| path.default_class());
     path.mtu = match spec.mtu {
         Some(mtu) if mtu > path.mtu => return Err(vec![mtu_too_large(&path, mtu)]),
         asked => asked.unwrap_or(path.mtu),
@@ -87,6 +90,7 @@ pub(super) fn choose(
     let remarks = lost_address
         .clone()
         .into_iter()
+        .chain(selection::hosts_differ(&views, &path))
         .chain(faster)
         .chain(passed_over)
         .chain(
@@ -117,10 +121,15 @@ pub(super) fn choose(
     })
 }
 
+/// The class that the user names, or else the one that the library of `--as` would take, lossless or not.
+fn prescribed_class(spec: &JobSpec, path: &Path) -> Option<u8> {
+    spec.traffic_class.or(path.chosen.as_ref().map(|chosen| chosen.traffic_class))
+}
+
 /// The traffic class in which to probe `path`. Only an adapter keeps a class lossless, and tells once it is
 /// open.
 pub(super) fn class_of(spec: &JobSpec, session: &mut ClientSession, path: &Path) -> u8 {
-    spec.traffic_class.unwrap_or_else(|| {
+    prescribed_class(spec, path).unwrap_or_else(|| {
         let mut path = path.clone();
         let is_open = !path.is_software() && session.attach(&mut path).is_ok();
         if is_open { path.default_class() } else { 0 }
@@ -236,7 +245,7 @@ pub(super) fn on_rail(views: &Pair<HostView>, rail: &Rail) -> Pair<HostView> {
         let pick = rail.ports[host].as_ref().map_or(view.pick.clone(), |port| rails::pick(port, gid_index));
         HostView { pick, ..view.clone() }
     };
-    Pair { local: narrow(Host::Local), remote: narrow(Host::Remote) }
+    selection::pin(Pair { local: narrow(Host::Local), remote: narrow(Host::Remote) })
 }
 
 fn without_gid_picks(views: &Pair<HostView>) -> Pair<HostView> {
@@ -250,7 +259,8 @@ pub(super) fn candidates(views: &Pair<HostView>, class: (u8, u8)) -> Result<Cand
 
 fn in_class(mut found: Candidates, class: (u8, u8)) -> Candidates {
     for path in &mut found.paths {
-        (path.traffic_class, path.service_level) = class;
+        let of_library = path.chosen.as_ref().filter(|_| class.1 == 0).map(|chosen| chosen.service_level);
+        (path.traffic_class, path.service_level) = (class.0, of_library.unwrap_or(class.1));
     }
     found
 }

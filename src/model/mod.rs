@@ -10,6 +10,7 @@ pub mod flows;
 pub mod gpu;
 pub mod host_record;
 pub mod hostlist;
+pub mod library;
 mod measurement;
 mod pair;
 mod pcie;
@@ -18,6 +19,7 @@ mod probe;
 mod resources;
 pub mod run;
 pub mod secret;
+pub mod selection_record;
 mod target;
 pub mod tuning;
 

@@ -3,6 +3,7 @@
 
 use super::fleet::{Fleet, Pairs};
 use super::host_record::HostRecord;
+use super::selection_record::SelectionRecord;
 use super::tuning::{Best, StepRecord};
 use super::{Direction, FindingRecord, Verdict};
 use crate::name::Name;
@@ -38,6 +39,9 @@ pub struct Run {
     /// From `doctor` and `devices`.
     #[serde(flatten)]
     pub host: Option<HostRecord>,
+    /// With `--as`.
+    #[serde(flatten)]
+    pub selection: Option<SelectionRecord>,
     pub results: Vec<ResultRecord>,
     /// From `check` and `ping`: each rail that was tested. `path` and `results` are those of the best.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -266,6 +270,7 @@ impl Run {
             verdict: Verdict::Fail,
             path: None,
             host: None,
+            selection: None,
             results: Vec::new(),
             rails: Vec::new(),
             cross_rail: Vec::new(),
@@ -306,7 +311,15 @@ impl Run {
                 unread: take(fields, "unread")?,
             })
         });
+        let selection = fields.contains_key("selection").then(|| -> Result<_, String> {
+            Ok(SelectionRecord {
+                library: take(fields, "library")?,
+                selection: take(fields, "selection")?,
+                remote_selection: take(fields, "remote_selection")?,
+            })
+        });
         Ok(Self {
+            selection: selection.transpose()?,
             schema: take(fields, "schema")?,
             command: take::<Option<_>>(fields, "command")?.unwrap_or_else(|| "run".into()),
             version: take(fields, "version")?,

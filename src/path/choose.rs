@@ -1,6 +1,7 @@
 //! Lists the possible paths between two hosts, best first. It ranks every pair of GIDs that could talk, by
 //! their kind and by the hosts' routes. A GID's index says nothing by itself.
 
+use super::selection::Selection;
 use super::{End, Path, Routes};
 use crate::host::GidSlot;
 use crate::host::inventory::{Inventory, UsablePort};
@@ -12,6 +13,7 @@ use rdmakit_verbs::{LinkLayer, PortState, Transport};
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 /// More paths than this are never tried, so they are not built.
 const MOST_PATHS: usize = 64;
@@ -56,6 +58,8 @@ pub struct HostView {
     /// The host's address on the control connection.
     pub control: Option<IpAddr>,
     pub routes: Routes,
+    /// With `--as`, what the library would use of this host.
+    pub selection: Option<Arc<Selection>>,
 }
 
 /// Why no path exists.
@@ -315,6 +319,12 @@ fn path(views: &Pair<HostView>, pair: &Pair<Choice<'_>>, pkeys: &Pair<u16>) -> P
         priorities: Pair::default(),
         flow_label: None,
         remote_flow_label: None,
+        chosen: views
+            .local
+            .selection
+            .as_ref()
+            .and_then(|all| all.choice(&pair.local.0.device, pair.local.0.number))
+            .cloned(),
         cm: false,
         global: pair.any(|(port, _)| port.global_route_required || port.is_efa())
             || views.any(|view| view.pick.gid_index.is_some())

@@ -84,6 +84,7 @@ pub fn view(host: &str, control: &str, ports: Vec<UsablePort>) -> HostView {
     let inventory =
         Inventory { host: Name::new(host), ports, obstacles: Vec::new(), addresses_withheld: false };
     HostView {
+        selection: None,
         inventory,
         pick: PortFilter::default(),
         control: Some(ip(control)),

@@ -6,6 +6,7 @@ mod choose;
 pub mod fixtures;
 pub mod rails;
 mod routes;
+pub mod selection;
 #[cfg(test)]
 mod tests;
 
@@ -83,6 +84,8 @@ pub struct Path {
     pub flow_label: Option<u32>,
     /// The label of the remote end's queue pairs, where it differs.
     pub remote_flow_label: Option<u32>,
+    /// With `--as`, what the library has chosen for this host's port.
+    pub chosen: Option<selection::Choice>,
     /// Whether packets carry a global route header.
     pub global: bool,
     /// Whether librdmacm connects the queue pairs of runs on this path. Probes never use librdmacm.

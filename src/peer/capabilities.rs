@@ -14,6 +14,8 @@ pub(super) const GPU_MEMORY: &str = "gpu-memory";
 const MEMORY_PER_END: &str = "memory-per-end";
 /// A server helps to find swapped cables.
 pub(super) const CABLING: &str = "cabling";
+/// The server tells what its files and environment say to NCCL or UCX.
+pub(super) const LIBRARY_SETTINGS: &str = "library-settings";
 /// A client may open further sessions on its connection, to test several rails at once.
 pub(super) const SESSIONS: &str = "sessions";
 /// The requests that probe flows, show headers and trace.
@@ -31,7 +33,7 @@ impl Capabilities {
     }
 
     pub fn of_this_program() -> Self {
-        Self::of([FLOWS, GPU_MEMORY, MEMORY_PER_END, MESH, SESSIONS, CABLING])
+        Self::of([CABLING, FLOWS, GPU_MEMORY, LIBRARY_SETTINGS, MEMORY_PER_END, MESH, SESSIONS])
     }
 
     pub(super) fn has(&self, name: &str) -> bool {

@@ -11,6 +11,7 @@ use crate::host::inventory::Inventory;
 use crate::host::snapshot::Snapshot;
 use crate::host::{DeviceKind, Disclosure, net, routing};
 use crate::model::gpu::{Gpu, GpuChoice};
+use crate::model::library::{JobEnvironment, Settings};
 use crate::model::{ConnectError, ControlError, Fault, Host, Pair, Plan, ProbeOutcome, ProbeResult};
 use crate::path::{HostView, Path, PortFilter, Routes};
 use rdmakit_verbs::{GidType, LinkLayer};
@@ -160,9 +161,27 @@ impl ClientSession {
                 pick: picks.local,
                 control: self.control_addresses.local,
                 routes: ours,
+                selection: None,
             },
-            remote: HostView { inventory: remote, pick, control: self.control_addresses.remote, routes },
+            remote: HostView {
+                inventory: remote,
+                pick,
+                control: self.control_addresses.remote,
+                routes,
+                selection: None,
+            },
         })
+    }
+
+    /// The server's own settings for `job`, or `None` if it is too old to tell them.
+    pub fn library_settings(&self, job: &JobEnvironment) -> Result<Option<Settings>, RunError> {
+        if !self.server_capabilities.has(capabilities::LIBRARY_SETTINGS) {
+            return Ok(None);
+        }
+        match self.ask(&Request::LibrarySettings { job: job.clone() })? {
+            Reply::LibrarySettings { settings } => Ok(Some(settings.bounded())),
+            other => Err(unexpected(other)),
+        }
     }
 
     pub fn snapshots(&self) -> Result<Pair<Snapshot>, RunError> {

@@ -136,6 +136,7 @@ fn spec(peer: PeerSpec) -> JobSpec {
     let pick = PortFilter { device: Some(Name::new("soft")), ..PortFilter::default() };
     let picks = Pair { local: pick.clone(), remote: pick };
     JobSpec {
+        library: None,
         peer,
         picks,
         rails: Default::default(),

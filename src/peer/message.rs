@@ -15,6 +15,7 @@ use crate::host::routing::{Source, SourceRoutes};
 use crate::host::snapshot::Snapshot;
 use crate::model::flows::{ArrivedHeader, FlowLoad, FlowTry, Route, TracePlan};
 use crate::model::gpu::{Gpu, GpuChoice};
+use crate::model::library::{JobEnvironment, Settings};
 use crate::model::{Fault, InitiatorStats, Plan};
 use crate::name::Name;
 use crate::path::PortFilter;
@@ -59,6 +60,9 @@ pub(super) enum Request {
         count: u8,
     },
     Snapshot,
+    LibrarySettings {
+        job: JobEnvironment,
+    },
     Attach {
         at: PortSelection,
     },
@@ -173,6 +177,9 @@ pub(super) enum Reply {
     },
     Snapshot {
         snapshot: Box<Snapshot>,
+    },
+    LibrarySettings {
+        settings: Settings,
     },
     Attached {
         active_mtu: Mtu,

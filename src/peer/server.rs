@@ -249,6 +249,9 @@ impl ServerSession<'_> {
                 Ok(Reply::Routes { routes: self.disclosure.routes(to.into_iter()), by_gid })
             }
             Request::Snapshot => Ok(Reply::Snapshot { snapshot: Box::new(self.disclosure.snapshot()) }),
+            Request::LibrarySettings { job } => {
+                self.disclosure.library_settings(&job).map(|settings| Reply::LibrarySettings { settings })
+            }
             Request::Attach { at } => self.adapters.attach(&at).map(|adapter| Reply::Attached {
                 active_mtu: adapter.active_mtu(),
                 priorities: adapter.priorities(),

@@ -22,6 +22,7 @@ mod rail_table;
 mod rails;
 mod records;
 pub mod saved;
+mod selection;
 mod status_line;
 mod stdio;
 mod tables;

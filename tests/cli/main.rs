@@ -12,6 +12,7 @@ mod gpu;
 mod harness;
 mod inputs;
 mod installing;
+mod libraries;
 mod load;
 mod makers;
 mod manual;

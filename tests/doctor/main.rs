@@ -6,6 +6,7 @@ mod devices;
 mod files;
 mod fuzz;
 mod gpus;
+mod libraries;
 mod limits;
 mod lossless;
 mod node_check;

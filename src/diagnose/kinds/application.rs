@@ -3,6 +3,10 @@
 kinds! {
     /// The job's traffic between hosts goes over TCP, or would.
     SOCKET_FALLBACK = "socket-fallback", Broken;
+    /// The library ignores or misreads one of its settings.
+    SETTING_INEFFECTIVE = "setting-ineffective", Broken;
+    /// Settings of NCCL or UCX would lead a job to another port, GID or class than the test took.
+    JOB_PATH_DIFFERS = "job-path-differs", Broken;
     /// A process of the job died of something else, such as a lack of GPU memory.
     NOT_RDMA = "not-rdma", Broken;
     /// The log shows too little. The fix says what to switch on.

@@ -170,7 +170,7 @@ impl FollowedPort {
             losses_per_second: per_second(rules.gaps().max(rules.retries())).filter(|_| counts_loss),
             paused: most(&[PauseTimeReceived, PauseTimeSent]).map(|micros| (micros * 1e-6).min(1.0)),
             pauses_per_second: most(&[PausesReceived, PausesSent]),
-            cnps_per_second: most(&[CongestionSignals]),
+            cnps_per_second: most(Meaning::CONGESTION_SIGNALS),
             totals,
             ..blank
         }

@@ -36,7 +36,7 @@ pub(super) fn devices(root: &Node, depth: Depth) -> Vec<Device> {
                 abi: entry.at("abi_version").number(),
                 node: node_access(root, entry.name()),
             });
-            device.exhausted = process::exhausted_quota(root, &device.name);
+            device.exhausted = process::exhausted_quota(root, &root.at("proc/self"), &device.name);
         }
         device
     };

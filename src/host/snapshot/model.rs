@@ -192,11 +192,16 @@ impl Snapshot {
     /// The traffic class that is likely to be lossless on the port's interface, or on all members of its
     /// bond.
     pub fn lossless_class(&self, port: &Port) -> Option<u8> {
-        let own = self.interface_of(port)?;
-        let Some(bond) = &own.bond else { return own.lossless_class() };
+        likely_class(self.lossless_dscps(port))
+    }
+
+    /// A bit for each DSCP that is known to be lossless there.
+    pub fn lossless_dscps(&self, port: &Port) -> u64 {
+        let Some(own) = self.interface_of(port) else { return 0 };
+        let Some(bond) = &own.bond else { return own.lossless_dscps() };
         let members =
             bond.members.iter().map(|name| self.interface(name).map_or(0, Interface::lossless_dscps));
-        likely_class(members.reduce(|a, b| a & b)?)
+        members.reduce(|a, b| a & b).unwrap_or(0)
     }
 
     /// The priorities that have PFC on the port's hardware, as a bit for each. On a bond they are those that

@@ -1,6 +1,6 @@
 //! Reads the kernel's version, modules and settings, and this process's limits, for a snapshot.
 
-use super::{Memlock, Module, System};
+use super::{Memlock, Module, Snapshot, System};
 use crate::host::bounded::FEW;
 use crate::host::drivers::FAMILIES;
 use crate::host::tree::Node;
@@ -21,7 +21,7 @@ const MODULES: [&str; 9] = [
 ];
 
 pub(super) fn read(root: &Node) -> System {
-    let live = root.is_this_machine();
+    let (live, own) = (root.is_this_machine(), root.at("proc/self"));
     // A recorded tree may hold only part of /sys/module, but it has this file whole or not at all.
     let listing = root.at("proc/modules").text();
     let modules = modules(root, listing.as_deref().unwrap_or_default());
@@ -55,10 +55,10 @@ pub(super) fn read(root: &Node) -> System {
         memlock: if live {
             Some(process::memlock_limit().map_or(Memlock::Unlimited, Memlock::Bytes))
         } else {
-            recorded_memlock(root)
+            memlock_of(&own)
         },
-        slurm_job: root.at("proc/self/cgroup").text().is_some_and(|groups| groups.contains("slurm")),
-        allowed_cpus: process::status_in(root, "Cpus_allowed_list"),
+        slurm_job: is_in_slurm_job(&own),
+        allowed_cpus: process::status_in(&own, "Cpus_allowed_list"),
         modules,
     }
 }
@@ -94,11 +94,27 @@ fn vendor_stack_kernels(root: &Node) -> Vec<Name> {
         .collect()
 }
 
-fn recorded_memlock(root: &Node) -> Option<Memlock> {
-    let limits = root.at("proc/self/limits").text()?;
+impl Snapshot {
+    /// Takes the limits of the process whose directory in `root`'s /proc is `other`.
+    pub fn take_limits_of(&mut self, root: &Node, other: &Node) {
+        self.system.memlock = memlock_of(other);
+        self.system.slurm_job = is_in_slurm_job(other);
+        self.system.allowed_cpus = process::status_in(other, "Cpus_allowed_list");
+        for device in &mut self.devices {
+            device.exhausted = process::exhausted_quota(root, other, &device.name);
+        }
+    }
+}
+
+fn is_in_slurm_job(process: &Node) -> bool {
+    process.at("cgroup").text().is_some_and(|groups| groups.contains("slurm"))
+}
+
+fn memlock_of(process: &Node) -> Option<Memlock> {
+    let limits = process.at("limits").text()?;
     let soft =
         limits.lines().find_map(|line| line.strip_prefix("Max locked memory"))?.split_whitespace().next()?;
-    if soft == "unlimited" || process::may_lock_any(root) {
+    if soft == "unlimited" || process::may_lock_any(process) {
         Some(Memlock::Unlimited)
     } else {
         soft.parse().ok().map(Memlock::Bytes)

@@ -92,6 +92,15 @@ impl Hosts<'_> {
                 };
             } else if options.all || !one_is_meant {
                 chosen = self.rails.clone();
+                // A library also takes ports that are on no rail, such as those without an address.
+                let taken = self.views.local.selection.iter().flat_map(|selection| &selection.choices);
+                for port in taken.map(|choice| &choice.offer).filter(|port| !port.is_management) {
+                    let (device, port) = (Some(port.device.clone()), Some(port.number));
+                    let own = self.rails_of(Host::Local, &PortFilter { device, port, gid_index: None });
+                    chosen.extend(
+                        own.into_iter().filter(|rail| !self.rails.iter().any(|known| known.is(rail))),
+                    );
+                }
                 let has_number = |rail: &Rail, number| {
                     rail.ports.any(|port| port.as_ref().is_some_and(|port| port.number == number))
                 };

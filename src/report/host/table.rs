@@ -21,7 +21,10 @@ fn cell(value: Option<impl Display>) -> String {
 }
 
 /// Lays `rows` out in aligned columns, and leaves out any column that is empty.
-fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+pub(in crate::report) fn table<const N: usize>(
+    headings: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
     let rows: Vec<_> = rows.map(|row| row.map(|cell| escape(&cell))).collect();
     let widest =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().filter(|&width| width > 0);
@@ -159,7 +162,7 @@ fn next_hop(gateway: Option<IpAddr>) -> String {
     gateway.map_or("no gateway".into(), |gateway| format!("via {gateway}"))
 }
 
-fn fact(label: &str, text: &str) -> String {
+pub(in crate::report) fn fact(label: &str, text: &str) -> String {
     format!("{BOLD}{label:<10}{BOLD:#}{}\n", escape(text))
 }
 

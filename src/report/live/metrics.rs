@@ -41,7 +41,7 @@ fn event(meaning: Meaning) -> Option<&'static str> {
         Resent => "resent",
         Discards | SendDiscards | AdapterDrops => "discard",
         NotReadySeen | NotReadySeenInSoftware | NotReadyReported => "receiver_not_ready",
-        CongestionSignals => "congestion",
+        EcnMarks | CnpsSent | CnpsHandled => "congestion",
         CreditWaits => "credit_wait",
         PausesReceived => "pause_received",
         PausesSent => "pause_sent",
