@@ -1,6 +1,6 @@
 //! Parsing and formatting of sizes, times and figures, as people type and read them.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 /// Takes `65536`, `64K`, `64k`, `64KiB`, `64 kB`, `1.5M` and `0x10000`. Every suffix is a power of 1024, as
 /// in perftest.
@@ -60,6 +60,16 @@ pub fn bytes(count: u64) -> String {
 /// A count with its noun, such as `1 rail` or `8 rails`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The payload rate of this many messages of `size` bytes a second.
+pub fn gbps(per_second: f64, size: u32) -> f64 {
+    per_second * f64::from(size) * 8e-9
+}
+
+/// A moment as logs give it, such as `2026-03-01 14:02:11 UTC`.
+pub fn time_of_day(time: SystemTime) -> String {
+    format!("{:.19} UTC", humantime::format_rfc3339_seconds(time).to_string().replace('T', " "))
 }
 
 /// A figure with at least three significant digits, so that a slow link does not read as 0.0.

@@ -90,6 +90,11 @@ impl Settings {
         self.draft(unlimited, false).check()
     }
 
+    /// The size of the messages on devices that both allow `limits`.
+    pub fn size_within(&self, limits: Limits) -> u32 {
+        limits.largest(self.op).filter(|_| self.size_may_shrink).map_or(self.size, |most| self.size.min(most))
+    }
+
     /// The plan for devices that both allow `limits`. `software` says that one of them runs on a CPU.
     pub fn plan(&self, limits: Limits, software: bool) -> Result<Plan, Fault> {
         let lacks = |what: String| Err(Fault::Unsupported { what });
@@ -105,7 +110,7 @@ impl Settings {
         let Some(message_size) = limits.largest(op) else {
             return lacks(format!("not both EFA devices have {op}s; use --op send"));
         };
-        let size = if self.size_may_shrink { self.size.min(message_size) } else { self.size };
+        let size = self.size_within(limits);
         let features = Features { service, ..self.features };
         let plan = Self { size, features, ..self.clone() }.draft(limits, software);
         let (Limits { queue_depth, cq_entries, atomics, .. }, slots) = (limits, plan.send_slots());

@@ -3,10 +3,17 @@
 use super::Usage;
 use super::options::{TestOptions, positive};
 use super::series::{self, Series};
+use super::soak::SoakOptions;
 use crate::diagnose::speed;
-use crate::model::Mode;
+use crate::model::timeline::MAX_INTERVALS;
+use crate::model::{Limit, Mode};
+use crate::units;
 use clap::Args;
 use std::process::ExitCode;
+use std::time::Duration;
+
+/// The ends report their progress twice in this time.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Measure bandwidth, at one size or over a sweep
 #[derive(Args)]
@@ -14,7 +21,8 @@ use std::process::ExitCode;
 Examples:
   rdmakit bw node2 --ssh                      64 KiB writes, until the figure is steady
   rdmakit bw node2 --ssh --op read -a         a curve over all sizes
-  rdmakit bw node2 -q 8 -b -D 60 --verify     a checked load, against `rdmakit serve`")]
+  rdmakit bw node2 -q 8 -b -D 60 --verify     a checked load, against `rdmakit serve`
+  rdmakit bw node2 --ssh -D 1h --interval 10  a soak run, with a row every ten seconds")]
 pub struct Bw {
     #[command(flatten)]
     series: Series,
@@ -41,7 +49,10 @@ pub struct Bw {
     /// Send at most this many Gb/s of payload in each direction
     #[arg(long, value_name = "GBPS", alias = "rate_limit", value_parser = positive)]
     rate_limit: Option<f64>,
-    /// Fail below this many Gb/s; a sweep's best size counts
+    /// Print a row this often, with its time of day; without -D or -n, the run takes ten of them
+    #[arg(long, value_name = "TIME", value_parser = units::parse_duration, conflicts_with = "all")]
+    interval: Option<Duration>,
+    /// Fail below this many Gb/s; a sweep's best size counts, and with --interval the worst interval
     #[arg(long, value_name = "GBPS", value_parser = positive)]
     min_gbps: Option<f64>,
     #[command(flatten)]
@@ -56,10 +67,23 @@ impl Bw {
                 (self.tx_depth, self.post_list, self.cq_mod);
             (settings.threads, settings.qps) =
                 (self.threads, if settings.qps == 1 { self.threads.max(1) } else { settings.qps });
+            if let Some(interval) = self.interval.filter(|_| settings.limit.steady.is_some()) {
+                settings.limit = Limit::time(10 * interval);
+            }
         })?;
         runs.iter().try_for_each(|settings| self.test.gpu.admit(settings))?;
+        if let Some(interval) = self.interval {
+            let count = runs[0].limit.time.map_or(1.0, |time| time.div_duration_f64(interval));
+            if interval < SHORTEST_INTERVAL || !(1.0..=MAX_INTERVALS as f64).contains(&count) {
+                let rule = format!("at least 100 ms, and a run takes from 1 to {MAX_INTERVALS} of them");
+                return Err(Usage(format!("--interval is {rule}; change it or -D")));
+            }
+        }
+        // Of a sweep only the best size is held to the minimum.
+        let soak =
+            SoakOptions { interval: self.interval, min_gbps: self.min_gbps.filter(|_| runs.len() == 1) };
         self.test.run("bw", |job, report| {
-            let results = series::run(job, report, &runs);
+            let results = series::run(job, report, &runs, soak);
             if let ([only], [_]) = (&results[..], &runs[..]) {
                 report.add(speed::too_light(only));
                 report.add(speed::part_of_bond(&job.path, only).filter(|_| only.measurement.plan.qps == 1));

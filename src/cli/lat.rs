@@ -29,7 +29,7 @@ impl Lat {
         let runs = self.series.settings(Mode::Latency, |_| {})?;
         runs.iter().try_for_each(|settings| self.test.gpu.admit(settings))?;
         self.test.run("lat", |job, report| {
-            let results = series::run(job, report, &runs);
+            let results = series::run(job, report, &runs, Default::default());
             let is_replaced =
                 results.iter().zip(&runs).any(|(judged, asked)| judged.measurement.plan.op != asked.op);
             report.add(is_replaced.then(crate::diagnose::gpu::write_replaced));

@@ -7,6 +7,7 @@ mod check;
 mod completions;
 mod device_list;
 mod devices;
+mod diff;
 mod doctor;
 #[cfg(test)]
 mod examples;
@@ -30,6 +31,7 @@ mod report;
 mod series;
 mod serve;
 mod top;
+mod soak;
 mod tune;
 mod watch;
 
@@ -73,6 +75,7 @@ enum Command {
     Watch(watch::Watch),
     Mesh(mesh::Mesh),
     Report(report::Report),
+    Diff(diff::Diff),
     Serve(serve::Serve),
     Key(key::Key),
     Link(link::LinkCommand),
@@ -128,6 +131,7 @@ pub fn run(arguments: Vec<OsString>) -> ExitCode {
         Command::Watch(command) => command.run(),
         Command::Mesh(command) => command.run(),
         Command::Report(command) => command.run(),
+        Command::Diff(command) => command.run(),
         Command::Serve(command) => command.run(),
         Command::Key(command) => command.run(),
         Command::Link(command) => command.run(),

@@ -2,6 +2,7 @@
 
 use super::Usage;
 use super::options::message_size;
+use super::soak::{self, SoakOptions};
 use crate::bench::Settings;
 use crate::diagnose;
 use crate::diagnose::kinds::INTERRUPTED;
@@ -149,7 +150,12 @@ pub fn stopped_early() -> Finding {
 }
 
 /// Makes and reports each run, until one fails or the user stops them, and returns what was measured.
-pub fn run(job: &mut Job, report: &mut Report, runs: &[Settings]) -> Vec<JudgedMeasurement> {
+pub fn run(
+    job: &mut Job,
+    report: &mut Report,
+    runs: &[Settings],
+    soak: SoakOptions,
+) -> Vec<JudgedMeasurement> {
     let (mut results, mut failed) = (Vec::new(), false);
     // EFA's sends are short, so a sweep ends at the last size that fits.
     let limits = Some(job.path.limits()).filter(|_| job.path.is_efa() && runs.len() > 2);
@@ -157,11 +163,12 @@ pub fn run(job: &mut Job, report: &mut Report, runs: &[Settings]) -> Vec<JudgedM
         limits.and_then(|limits| limits.largest(run.op)).is_none_or(|most| run.size <= most)
     };
     for settings in runs.iter().filter(fits) {
-        match measure(job, settings) {
-            Ok(judged) => {
-                report.row(&judged);
-                results.push(judged);
-            }
+        let outcome = match settings.limit.steady {
+            Some(_) => measure(job, settings).inspect(|judged| report.row(judged)),
+            None => soak::measure(job, report, settings, soak),
+        };
+        match outcome {
+            Ok(judged) => results.push(judged),
             Err(findings)
                 if results.is_empty() || findings.iter().any(|finding| *finding.kind != INTERRUPTED) =>
             {

@@ -3,6 +3,7 @@
 //! A wrong diagnosis is worse than none: where the evidence fits several causes, a finding lists them.
 
 pub mod audit;
+pub mod changes;
 pub mod choice;
 pub mod clock;
 pub mod cm;
@@ -13,6 +14,7 @@ pub mod efa;
 pub mod expectation;
 pub mod flows;
 pub mod gpu;
+pub mod history;
 pub mod kinds;
 pub mod live;
 pub mod lossless;

@@ -7,6 +7,7 @@ mod fleet;
 mod flow_probes;
 mod flows;
 mod gpu;
+mod history;
 mod path_choice;
 mod paths;
 mod rails;

@@ -136,7 +136,7 @@ impl Measurement {
 
     /// Payload bits a second, in units of 10^9.
     pub fn gbps(&self) -> f64 {
-        self.span.per_second() * f64::from(self.plan.size) * 8e-9
+        crate::units::gbps(self.span.per_second(), self.plan.size)
     }
 
     pub fn mpps(&self) -> f64 {

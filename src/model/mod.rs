@@ -1,5 +1,6 @@
 //! The data that the other modules exchange. Nothing here does I/O, or imports another part of the program.
 
+pub mod change;
 mod control_error;
 mod fault;
 mod features;
@@ -21,6 +22,7 @@ pub mod run;
 pub mod secret;
 pub mod selection_record;
 mod target;
+pub mod timeline;
 pub mod tuning;
 
 pub use control_error::{ConnectError, ControlError, HandshakeError};

@@ -1,6 +1,7 @@
 //! [`Run`], the record of one command: what `--json` prints, what `report` reads, and what every other
 //! format is made from. Its fields are a released interface (docs/json.md): add, but never rename or remove.
 
+use super::change::Change;
 use super::fleet::{Fleet, Pairs};
 use super::host_record::HostRecord;
 use super::selection_record::SelectionRecord;
@@ -60,6 +61,9 @@ pub struct Run {
     pub steps: Option<Vec<StepRecord>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub best: Option<Best>,
+    /// From `diff`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changes: Option<Vec<Change>>,
     pub findings: Vec<FindingRecord>,
     /// From `explain`. Those of `mesh` are in `fleet`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -254,6 +258,23 @@ sparse_record! {
         /// Messages that never arrived, on UC and UD.
         pub lost: Option<u64>,
         pub memory: Option<MemoryRecord>,
+        pub intervals: Option<Vec<IntervalRecord>>,
+        pub worst_interval: Option<IntervalRecord>,
+        pub worst_second: Option<IntervalRecord>,
+        pub stalls: Option<Vec<IntervalRecord>>,
+        /// When the last message of a run that failed had completed, in seconds since 1970.
+        pub failed_at: Option<f64>,
+    }
+}
+
+sparse_record! {
+    /// A stretch of a run, with its bandwidth or its mean round trip.
+    pub struct IntervalRecord {
+        /// When it began, in seconds since 1970.
+        pub time: Option<f64>,
+        pub seconds: Option<f64>,
+        pub gbps: Option<f64>,
+        pub mean_us: Option<f64>,
     }
 }
 
@@ -278,6 +299,7 @@ impl Run {
             suspects: None,
             steps: None,
             best: None,
+            changes: None,
             findings: Vec::new(),
             culprits: None,
             fleet: None,
@@ -336,6 +358,7 @@ impl Run {
             suspects: take(fields, "suspects")?,
             steps: take(fields, "steps")?,
             best: take(fields, "best")?,
+            changes: take(fields, "changes")?,
             findings: take(fields, "findings")?,
             culprits,
             fleet: fleet.transpose()?,

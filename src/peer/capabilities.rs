@@ -20,6 +20,8 @@ pub(super) const LIBRARY_SETTINGS: &str = "library-settings";
 pub(super) const SESSIONS: &str = "sessions";
 /// The requests that probe flows, show headers and trace.
 pub(super) const FLOWS: &str = "flows";
+/// A server that initiates can report its progress while it runs.
+pub(super) const PROGRESS: &str = "progress";
 /// The messages between the ranks of `mesh`. Any change to them takes a new number.
 const MESH: &str = "mesh-3";
 
@@ -33,7 +35,7 @@ impl Capabilities {
     }
 
     pub fn of_this_program() -> Self {
-        Self::of([CABLING, FLOWS, GPU_MEMORY, LIBRARY_SETTINGS, MEMORY_PER_END, MESH, SESSIONS])
+        Self::of([CABLING, FLOWS, GPU_MEMORY, LIBRARY_SETTINGS, MEMORY_PER_END, MESH, PROGRESS, SESSIONS])
     }
 
     pub(super) fn has(&self, name: &str) -> bool {

@@ -33,6 +33,8 @@ pub struct ClientSession {
     /// The server sends nothing in bulk over a path until a probe has passed on it.
     pub needs_proof: bool,
     server_capabilities: Capabilities,
+    /// While this is set, each run reports its progress to it.
+    pub progress: Option<std::sync::mpsc::Sender<crate::model::timeline::ProgressEvent>>,
 }
 
 pub(super) fn unexpected(reply: Reply) -> RunError {
@@ -61,6 +63,7 @@ impl ClientSession {
                 connection,
                 needs_proof,
                 server_capabilities: capabilities,
+                progress: None,
             }),
             Reply::Failed { fault } => Err(ConnectError::Declined(fault)),
             _ => Err(ConnectError::Control(ControlError::Protocol("no greeting".into()))),
@@ -88,6 +91,7 @@ impl ClientSession {
             control_addresses: self.control_addresses,
             needs_proof: self.needs_proof,
             server_capabilities: self.server_capabilities.clone(),
+            progress: None,
         };
         Ok(((0..count).map(session).collect(), cores))
     }
@@ -116,6 +120,11 @@ impl ClientSession {
             Reply::GpuOpen { gpu } => Ok(*gpu),
             other => Err(unexpected(other)),
         }
+    }
+
+    /// The capability by which the server reports its own progress, if it lacks that.
+    pub fn missing_progress(&self) -> Option<&'static str> {
+        Some(capabilities::PROGRESS).filter(|name| !self.server_capabilities.has(name))
     }
 
     pub(super) fn control(&self) -> &ControlConnection {

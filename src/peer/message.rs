@@ -93,6 +93,9 @@ pub(super) enum Request {
         /// For a plan that connects through librdmacm, which happens between `Ready` and `Start`.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         cm: Option<CmEnds>,
+        /// Asks for `Progress` while the server initiates.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        progress: bool,
     },
     /// Answered by `Ready`. The stream follows at once, and then `Finish` with its length.
     Pipe {
@@ -223,6 +226,9 @@ pub(super) enum Reply {
         routes: Vec<Option<Route>>,
     },
     Started,
+    Progress {
+        sample: crate::model::timeline::ProgressSample,
+    },
     /// The server's figures, sent unasked once it has finished initiating.
     Sent {
         #[serde(rename = "tally")]

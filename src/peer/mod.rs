@@ -16,6 +16,7 @@ pub mod listener;
 mod message;
 mod pipe;
 mod port_loads;
+mod progress;
 mod run;
 mod server;
 mod server_flows;

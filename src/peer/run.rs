@@ -5,16 +5,19 @@ use super::client::{ANSWER_TIME, unexpected};
 use super::control::ControlConnection;
 use super::message::{Reply, Request};
 use super::pipe::Deadline;
+use super::progress::ProgressSampler;
 use crate::bench::cm::{self, CmEnds};
 use crate::bench::{ConnectionParams, Flow, PortSelection, RunControl, Runner, new_runner};
 use crate::interrupt;
+use crate::model::timeline::{ProgressEvent, ProgressSample};
 use crate::model::{
     ControlError, Direction, Fault, Features, Host, InitiatorStats, Measurement, Op, Pair, Plan, Role,
     Service,
 };
 use crate::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::mpsc::Sender;
+use std::time::{Duration, SystemTime};
 
 #[derive(Clone, Debug)]
 pub enum RunError {
@@ -61,7 +64,12 @@ impl ClientSession {
             params.flow_label.get_or_insert(0);
         }
         let mut runner = new_runner(adapter.clone(), &plan, &params, None).map_err(ours)?;
+        // The channel counts both directions at the client.
+        let follows_server =
+            plan.initiates(Role::Server) && (plan.op, plan.direction) != (Op::Channel, Direction::Both);
+        let events = self.progress.clone().filter(|_| !follows_server || self.missing_progress().is_none());
         let setup = Request::Setup {
+            progress: follows_server && events.is_some(),
             at: PortSelection::of(path, Host::Remote),
             params: params.for_server(path),
             plan: Plan {
@@ -78,6 +86,9 @@ impl ClientSession {
         let mut control_state = ClientRunControl {
             control: self.control(),
             progress,
+            events,
+            follows_server,
+            sampler: ProgressSampler::start(),
             initiating: true,
             stop_sent: false,
             partial: false,
@@ -92,6 +103,9 @@ impl ClientSession {
         });
         let outcome =
             routes.as_ref().map_err(Clone::clone).and_then(|_| control_state.lead(&mut *runner, &plan));
+        if outcome.is_err() {
+            control_state.tell(ProgressEvent::Failed { after: control_state.sampler.elapsed() });
+        }
         let ClientRunControl { theirs, partial, end, lost, .. } = control_state;
         let sent = outcome.as_ref().ok().map(|stats| stats.as_ref().map_or(0, |stats| stats.whole.messages));
         let finished = match end {
@@ -139,6 +153,10 @@ impl ClientSession {
 struct ClientRunControl<'a> {
     control: &'a ControlConnection,
     progress: &'a AtomicU64,
+    /// Where the run's progress goes, if anywhere. The server's samples are those of end 0, if it gives any.
+    events: Option<Sender<ProgressEvent>>,
+    follows_server: bool,
+    sampler: ProgressSampler,
     initiating: bool,
     stop_sent: bool,
     partial: bool,
@@ -160,7 +178,15 @@ impl ClientRunControl<'_> {
             self.end = Some(error.into());
             return Err(Fault::Abandoned);
         }
-        let stats = runner.initiate(self)?;
+        let ends = usize::from(plan.initiates(Role::Client)) + usize::from(self.follows_server);
+        self.tell(ProgressEvent::Started { time: SystemTime::now(), ends });
+        self.sampler = ProgressSampler::start();
+        let outcome = runner.initiate(self);
+        if plan.initiates(Role::Client) {
+            let completed = outcome.iter().flatten().map(|stats| stats.whole.messages).sum();
+            self.sampler.finish(completed).for_each(|sample| self.tell_own(sample));
+        }
+        let stats = outcome?;
         self.initiating = false;
         if plan.initiates(Role::Server) {
             if plan.direction == Direction::Both && plan.limit.steady.is_some() {
@@ -176,6 +202,14 @@ impl ClientRunControl<'_> {
         Ok(stats)
     }
 
+    fn tell(&self, event: ProgressEvent) {
+        self.events.iter().for_each(|events| _ = events.send(event));
+    }
+
+    fn tell_own(&self, sample: ProgressSample) {
+        self.tell(ProgressEvent::Sample { end: usize::from(self.follows_server), sample });
+    }
+
     fn stop_server(&mut self) {
         if !std::mem::replace(&mut self.stop_sent, true) {
             // If this send fails, the next poll of the connection ends the run.
@@ -187,8 +221,17 @@ impl ClientRunControl<'_> {
 impl RunControl for ClientRunControl<'_> {
     fn check(&mut self, messages: u64, idle: Duration) -> Flow {
         self.progress.fetch_max(messages, Ordering::Relaxed);
+        if self.initiating && self.events.is_some() {
+            self.sampler.observe(messages).into_iter().for_each(|sample| self.tell_own(sample));
+        }
         match self.control.poll(if self.theirs.is_some() { Duration::ZERO } else { idle }) {
             Ok(None | Some(Reply::Started)) => {}
+            Ok(Some(Reply::Progress { sample })) if self.follows_server => {
+                // A time far ahead of ours would make up intervals without end.
+                if sample.total.elapsed < 2 * self.sampler.elapsed() + ANSWER_TIME {
+                    self.tell(ProgressEvent::Sample { end: 0, sample });
+                }
+            }
             Ok(Some(Reply::Sent { stats })) => self.theirs = Some(stats),
             Ok(Some(other)) => self.end = Some(unexpected(other)),
             Err(error) => self.end = Some(error.into()),

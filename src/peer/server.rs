@@ -5,6 +5,7 @@ use super::control::ControlConnection;
 use super::message::{self, MAX_PROBES, MAX_ROUTES, ProbeSpec, Reply, Request};
 use super::pipe::{Deadline, Duplex};
 use super::port_loads::PortLoads;
+use super::progress::ProgressSampler;
 use super::stream::{self, Sink};
 use super::{Capabilities, handshake};
 use crate::bench::cm::{CmAcceptor, CmEnds};
@@ -274,9 +275,9 @@ impl ServerSession<'_> {
                 }
                 Err(Fault::Refused { why: "too many probes".into() })
             }
-            Request::Setup { at, params, plan, client, cm } => {
+            Request::Setup { at, params, plan, client, cm, progress } => {
                 match self.set_up(&at, &params, &plan, &client, cm) {
-                    Ok(ready) => return self.run(ready, &at, &plan),
+                    Ok(ready) => return self.run(ready, &at, &plan, progress),
                     Err(fault) => Err(fault),
                 }
             }
@@ -409,6 +410,7 @@ impl ServerSession<'_> {
         Ready { mut runner, adapter, awaiting }: Ready,
         at: &PortSelection,
         plan: &Plan,
+        reports_progress: bool,
     ) -> Answer {
         let cm_port = awaiting.as_ref().map(CmAcceptor::port);
         self.control.send(&Reply::Ready { server: runner.address(), cm_port })?;
@@ -428,8 +430,15 @@ impl ServerSession<'_> {
             _ => return Err(out_of_turn()),
         }
         let registration = self.policy.loads.add(at, plan.mode);
-        let mut control_state =
-            ServerRunControl { session: self, stop: false, initiating: true, finish: None, end: None };
+        let sampler = reports_progress.then(ProgressSampler::start);
+        let mut control_state = ServerRunControl {
+            session: self,
+            sampler,
+            stop: false,
+            initiating: true,
+            finish: None,
+            end: None,
+        };
         self.control.send(&Reply::Started)?;
         let outcome = routes.as_ref().map_err(Clone::clone).and_then(|_| control_state.follow(&mut *runner));
         let other_clients = registration.other_clients();
@@ -460,6 +469,8 @@ impl ServerSession<'_> {
 /// Steers the server's measuring loop by the client's messages and the server's time limit.
 struct ServerRunControl<'a> {
     session: &'a ServerSession<'a>,
+    /// Set while the server initiates, if the client has asked for its progress.
+    sampler: Option<ProgressSampler>,
     stop: bool,
     initiating: bool,
     finish: Option<Option<u64>>,
@@ -469,8 +480,13 @@ struct ServerRunControl<'a> {
 
 impl ServerRunControl<'_> {
     fn follow(&mut self, runner: &mut dyn Runner) -> Result<(), Fault> {
-        if let Some(stats) = runner.initiate(self)? {
-            // If this send fails, the next poll of the connection ends the run.
+        let (outcome, sampler) = (runner.initiate(self), self.sampler.take());
+        // If one of these sends fails, the next poll of the connection ends the run.
+        let completed = outcome.iter().flatten().map(|stats| stats.whole.messages).sum();
+        for sample in sampler.into_iter().flat_map(|mut sampler| sampler.finish(completed)) {
+            let _ = self.session.control.send(&Reply::Progress { sample });
+        }
+        if let Some(stats) = outcome? {
             let _ = self.session.control.send(&Reply::Sent { stats });
         }
         self.initiating = false;
@@ -480,8 +496,11 @@ impl ServerRunControl<'_> {
 }
 
 impl RunControl for ServerRunControl<'_> {
-    fn check(&mut self, _: u64, idle: Duration) -> Flow {
+    fn check(&mut self, messages: u64, idle: Duration) -> Flow {
         let ServerSession { control, policy, deadline, .. } = self.session;
+        if let Some(sample) = self.sampler.as_mut().and_then(|sampler| sampler.observe(messages)) {
+            let _ = control.send(&Reply::Progress { sample });
+        }
         match control.poll(if self.finish.is_some() { Duration::ZERO } else { idle }) {
             Ok(None) => self.end = overtime(policy, *deadline).map(Ok),
             Ok(Some(Request::Stop)) => self.stop = true,

@@ -13,6 +13,7 @@ pub(super) fn table(run: &Run) -> String {
         Some(fleet) => pairs(&fleet.pairs),
         None if run.rails.len() > 1 => rails(&run.rails),
         None if run.command == "paths" && !run.flows.is_empty() => flows(&run.flows),
+        None if run.results.iter().any(|result| result.intervals.is_some()) => intervals(&run.results),
         None if run.results.is_empty() => findings(&run.findings),
         None => results(&run.results),
     }
@@ -43,6 +44,13 @@ fn pairs(pairs: &Pairs) -> String {
         let _ = writeln!(table, "{from},{to},{rail},{verdict},{state},{gbps},{ceiling},{}", cell.alone);
     }
     table
+}
+
+fn intervals(results: &[ResultRecord]) -> String {
+    let all = results.iter().flat_map(|result| result.intervals.iter().flatten());
+    let number = |value: Option<f64>| value.map(|value| value.to_string()).unwrap_or_default();
+    let rows = all.map(|interval| line([interval.time, interval.seconds, interval.gbps].map(number)));
+    rows.fold("time,seconds,gbps\n".into(), |table, row| table + &row)
 }
 
 fn findings(findings: &[FindingRecord]) -> String {

@@ -4,6 +4,7 @@
 //! [`Run`]. JSON, CSV, HTML and Prometheus metrics are all made from that `Run`, as is the terminal's view
 //! of a saved one, so `rdmakit report` writes the same files as the run itself did.
 
+mod changes;
 mod csv;
 mod explanation;
 mod files;
@@ -11,6 +12,7 @@ mod flows;
 #[cfg(test)]
 mod fuzz;
 mod grid;
+mod history;
 mod host;
 mod html;
 pub mod live;
@@ -33,6 +35,7 @@ pub mod top;
 mod verdict;
 
 pub use files::Files;
+pub use history::Followed;
 pub use log::Log;
 pub use progress::Progress;
 pub use rails::RailReport;

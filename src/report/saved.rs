@@ -5,6 +5,7 @@
 
 use super::tables;
 use crate::host::input::{self, Input};
+use crate::host::snapshot::Snapshot;
 use crate::model::fleet::{Pairs, PairsReader};
 use crate::model::run::{Fields, Run, SCHEMA};
 use serde::Deserializer;
@@ -13,6 +14,8 @@ use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
+/// The field that tells a snapshot from a run.
+const SNAPSHOT_MARK: &str = "rdmakit_snapshot";
 const MAX_BYTES: u64 = 64 << 20;
 const MAX_VALUES: u64 = 2_000_000;
 /// A pair with more text than this holds something else too, and counts against the limits above.
@@ -24,8 +27,29 @@ const MAX_COLUMNS: usize = 128;
 /// How much other text may come before or after the document.
 const MAX_OTHER_TEXT: u64 = 16 << 20;
 
+/// Either kind of file that the program saves.
+pub enum Saved {
+    Run(Box<Run>),
+    Snapshot(Box<Snapshot>),
+}
+
 /// `-` is standard input. The error names the file.
 pub fn open(path: &Path) -> Result<Run, String> {
+    open_with(path, read)
+}
+
+/// As [`open`], for a file that may be a snapshot instead.
+pub fn open_any(path: &Path) -> Result<Saved, String> {
+    open_with(path, |from| match read_document(from)? {
+        (fields, _) if fields.contains_key(SNAPSHOT_MARK) => {
+            let json = serde_json::to_vec(&fields)?;
+            Ok(Saved::Snapshot(Snapshot::parse(&json).map_err(io::Error::other)?.into()))
+        }
+        (fields, pairs) => Ok(Saved::Run(run_of(fields, pairs)?.into())),
+    })
+}
+
+fn open_with<T>(path: &Path, read: impl FnOnce(BufReader<Input>) -> io::Result<T>) -> Result<T, String> {
     let (input, name) = match path.to_str() {
         Some("-") => (Input::stdin(), "standard input".into()),
         _ => (Input::open(path), path.to_string_lossy()),
@@ -33,17 +57,28 @@ pub fn open(path: &Path) -> Result<Run, String> {
     input.and_then(|input| read(BufReader::new(input))).map_err(|why| format!("{name}: {why}"))
 }
 
-pub fn read(mut from: impl BufRead) -> io::Result<Run> {
+pub fn read(from: impl BufRead) -> io::Result<Run> {
+    read_document(from).and_then(|(fields, pairs)| run_of(fields, pairs))
+}
+
+fn read_document(mut from: impl BufRead) -> io::Result<(Fields, Option<Pairs>)> {
     let start = from.fill_buf()?;
     // PowerShell saves a command's output as UTF-16.
-    let (fields, pairs) = if input::utf16(start).is_some() {
-        parse(input::text(from, MAX_BYTES)?.as_bytes())?
+    if input::utf16(start).is_some() {
+        parse(input::text(from, MAX_BYTES)?.as_bytes())
     } else {
         let byte_order_mark = if start.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };
         from.consume(byte_order_mark);
-        parse(from)?
-    };
-    if fields["schema"] != SCHEMA {
+        parse(from)
+    }
+}
+
+fn run_of(fields: Fields, pairs: Option<Pairs>) -> io::Result<Run> {
+    if !fields.contains_key("schema") {
+        return Err(io::Error::other(
+            "it is a snapshot and not a saved run; `rdmakit doctor --replay` reads it",
+        ));
+    } else if fields["schema"] != SCHEMA {
         let schema = &fields["schema"];
         return Err(io::Error::other(format!("the run has schema {schema}, which needs a later rdmakit")));
     }
@@ -60,8 +95,8 @@ pub fn read(mut from: impl BufRead) -> io::Result<Run> {
     Ok(run)
 }
 
-/// The document's fields, which include `schema`, and apart from them its pairs. Other lines may surround
-/// the document, since `2>&1` puts progress and warnings in the same file.
+/// The document's fields, which include `schema` or a snapshot's mark, and apart from them its pairs. Other
+/// lines may surround the document, since `2>&1` puts progress and warnings in the same file.
 fn parse(mut from: impl BufRead) -> io::Result<(Fields, Option<Pairs>)> {
     if !input::skip_to_json(&mut from, MAX_OTHER_TEXT)? {
         return Err(not_a_run("no line starts a JSON document"));
@@ -71,7 +106,7 @@ fn parse(mut from: impl BufRead) -> io::Result<(Fields, Option<Pairs>)> {
     let pairs = match json.deserialize_map(DocumentVisitor { fields: &mut fields, used: &used }) {
         Err(error) if error.is_io() => return Err(error.into()),
         Err(error) if fields.contains_key("schema") || error.is_eof() => return Err(malformed(error)),
-        Ok(pairs) if fields.contains_key("schema") => pairs,
+        Ok(pairs) if fields.contains_key("schema") || fields.contains_key(SNAPSHOT_MARK) => pairs,
         _ => return Err(not_a_run("it has no `schema` field")),
     };
     // Showing only the first run could hide a later failure.

@@ -2,7 +2,7 @@
 //! by the JSON fields' names, so that a field from a later release is shown too.
 
 use crate::model::Verdict;
-use crate::model::run::{RailRun, ResultRecord, Run};
+use crate::model::run::{IntervalRecord, RailRun, ResultRecord, Run};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use std::time::{Duration, UNIX_EPOCH};
@@ -52,11 +52,26 @@ pub(super) fn details(run: &Run) -> Vec<(String, String)> {
         { "best": run.best, "steps": run.steps },
     ]);
     let known = parts.as_array().into_iter().flatten().filter_map(Value::as_object).flatten();
-    let mut lines = Vec::new();
+    let mut lines: Vec<_> = run.results.iter().flat_map(worst_stretches).collect();
     for (name, value) in known.chain(&run.unknown).filter(|(_, value)| !value.is_null()) {
         flatten(name, value, &mut lines);
     }
     lines
+}
+
+/// When a result was at its worst, and when its run failed.
+fn worst_stretches(result: &ResultRecord) -> Vec<(String, String)> {
+    let worst = [("worst interval", &result.worst_interval), ("worst second", &result.worst_second)];
+    let line = |(what, stretch): (&str, &Option<IntervalRecord>)| {
+        let &IntervalRecord { time, gbps, mean_us, .. } = stretch.as_ref()?;
+        let (amount, unit) = gbps.map(|gbps| (gbps, "Gb/s")).or(mean_us.map(|mean| (mean, "us")))?;
+        Some((what.to_owned(), format!("{} {unit} at {}", crate::units::figure(amount), moment(time?))))
+    };
+    worst
+        .into_iter()
+        .filter_map(line)
+        .chain(result.failed_at.map(|time| ("failed".into(), moment(time))))
+        .collect()
 }
 
 fn flatten(place: &str, value: &Value, lines: &mut Vec<(String, String)>) {
@@ -121,7 +136,12 @@ pub(super) fn clip(name: &str) -> String {
     name.chars().take(255).collect()
 }
 
-fn plain_text(value: &Value) -> String {
+/// The time of day of a moment in seconds since 1970. A file may hold any number.
+pub(super) fn moment(seconds: f64) -> String {
+    crate::units::time_of_day(UNIX_EPOCH + Duration::from_secs((seconds as u32).into()))
+}
+
+pub(super) fn plain_text(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::Bool(yes) => if *yes { "yes" } else { "no" }.into(),

@@ -79,6 +79,10 @@ kinds! {
     DATA_CORRUPTION = "data-corruption", Broken;
     /// Bandwidth is under 85% of the ceiling (a warning) or under 60% (an error).
     BANDWIDTH_LOW = "bandwidth-low", Broken;
+    /// One second of a long run carried far less than the rest.
+    BANDWIDTH_DIP = "bandwidth-dip", Broken;
+    /// Nothing completed for a while, and then the run went on.
+    TRAFFIC_STALLED = "traffic-stalled", Broken;
     /// One queue pair gets one member of a bond, and several get the whole.
     BOND_SINGLE_FLOW = "bond-single-flow", Broken;
     /// One queue pair fills a member of a bond, and many do not fill the bond.

@@ -55,4 +55,6 @@ kinds! {
     BELOW_MIN_GBPS = "below-min-gbps", Broken;
     /// The median round trip is above `--max-latency-us`.
     ABOVE_MAX_LATENCY = "above-max-latency", Broken;
+    /// The second file of `diff` is worse than the first.
+    GOT_WORSE = "got-worse", Broken;
 }

@@ -27,15 +27,20 @@ impl Snapshot {
     }
 
     pub fn load(path: &Path) -> Result<Self, LoadError> {
-        #[derive(Deserialize)]
-        struct Heading {
-            rdmakit_snapshot: u32,
-        }
         let text = input::text(Input::open(path)?, LONGEST)?;
         // With `2>&1`, other lines surround a snapshot that was recorded to standard output.
         let mut json = text.as_bytes();
         if !input::skip_to_json(&mut json, LONGEST)? {
             return Err(LoadError::NoJson);
+        }
+        Self::parse(json)
+    }
+
+    /// Parses the snapshot at the start of `json`.
+    pub fn parse(json: &[u8]) -> Result<Self, LoadError> {
+        #[derive(Deserialize)]
+        struct Heading {
+            rdmakit_snapshot: u32,
         }
         let document = || serde_json::Deserializer::from_slice(json);
         match Heading::deserialize(&mut document())?.rdmakit_snapshot {

@@ -28,7 +28,7 @@ pub(super) fn path(&Egress { device, port, gid, netdev, assumed, ref route, .. }
 }
 
 impl HostRecord {
-    pub(in crate::report) fn new(snapshot: &Snapshot) -> Self {
+    pub fn new(snapshot: &Snapshot) -> Self {
         let all = |device: &Device| {
             let ports = device.ports.iter().map(|port| PortRecord {
                 lossless_tclass: snapshot.lossless_class(port),

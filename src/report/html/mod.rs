@@ -4,6 +4,7 @@
 
 mod hosts;
 mod flows;
+mod course;
 mod plot;
 mod rails;
 
@@ -49,7 +50,7 @@ pub(super) fn page(run: &Run) -> String {
                 @for grid in &Grid::all(fleet, MAX_SQUARES) { (matrix(fleet, grid)) }
             }
             (flows::sections(run))
-            (section("Curves", plot::curves(&run.results)))
+            (section("Curves", html! { (plot::curves(&run.results)) (course::charts(&run.results)) }))
             (section("Results", results))
             @if let Some(fleet) = &run.fleet { (many_to_one(fleet)) (worst_pairs(fleet)) (ports(fleet)) }
             (section("Details", table(&["field", "value"], details)))

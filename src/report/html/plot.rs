@@ -8,10 +8,10 @@ use maud::{Markup, html};
 use std::collections::BTreeMap;
 
 // The area within the axes, in the SVG's units.
-const LEFT: f64 = 64.0;
-const TOP: f64 = 34.0;
-const WIDTH: f64 = 630.0;
-const HEIGHT: f64 = 240.0;
+pub(super) const LEFT: f64 = 64.0;
+pub(super) const TOP: f64 = 34.0;
+pub(super) const WIDTH: f64 = 630.0;
+pub(super) const HEIGHT: f64 = 240.0;
 const COLOURS: [&str; 4] = ["#0b62c4", "#c2571a", "#1a7f37", "#8250df"];
 
 /// For each line's name, its figure at each message size.
@@ -43,7 +43,7 @@ fn lines(results: &[ResultRecord], figures: fn(&ResultRecord) -> [Figure; 2]) ->
 }
 
 /// Round values for the vertical axis, from at most `low` to at least `high`.
-fn ticks(low: f64, high: f64, logarithmic: bool) -> Vec<f64> {
+pub(super) fn ticks(low: f64, high: f64, logarithmic: bool) -> Vec<f64> {
     if logarithmic {
         let powers = low.log10().floor() as i32..=high.log10().floor() as i32 + 1;
         return powers.map(|power| 10f64.powi(power)).collect();

@@ -25,6 +25,7 @@ pub fn text(run: &Run) -> String {
         _ if run.rails.len() <= 1 => text += &super::flows::step(run),
         _ => {}
     }
+    text.extend(run.changes.as_deref().map(crate::report::changes::text));
     text.extend(run.fleet.as_ref().map(heat_map::draw));
     text.extend(run.culprits.iter().flatten().map(crate::report::explanation::culprit));
     let findings: Vec<_> = run.findings.iter().cloned().map(quote_fix).collect();
