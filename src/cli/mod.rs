@@ -30,8 +30,8 @@ mod rails;
 mod report;
 mod series;
 mod serve;
-mod top;
 mod soak;
+mod top;
 mod tune;
 mod watch;
 

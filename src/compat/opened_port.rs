@@ -41,7 +41,13 @@ impl PortCandidates {
                 port.gids.retain(|slot| fits(slot.gid));
             }
         }
-        let view = HostView { inventory, pick: pick.clone(), control: None, routes: Default::default() };
+        let view = HostView {
+            inventory,
+            pick: pick.clone(),
+            control: None,
+            routes: Default::default(),
+            selection: None,
+        };
         let candidates = Self { view, through_cm, pkey_index: None };
         candidates.best(candidates.view.clone()).map(|_| candidates)
     }

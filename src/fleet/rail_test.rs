@@ -208,7 +208,9 @@ impl<F: PairTester> RailTest<'_, F> {
                 proofs += 1;
             } else if results.iter().all(|result| result.figure().is_some()) {
                 self.matrix.flow_faults.remove(&index);
-                self.matrix.cleared.push((index, true));
+                // Its figures came from the good flows, and would not show that others were lost.
+                let before = PairResult { results: Default::default(), ..self.matrix.trials[index] };
+                self.matrix.cleared.push((index, before));
             }
         }
     }

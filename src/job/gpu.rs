@@ -22,7 +22,7 @@ impl Job {
     pub fn open_gpus(&mut self) -> Result<(), Findings> {
         let choices = self.gpu_choices;
         if let Some(missing) = self.session.missing_gpu_capability().filter(|_| !choices.remote.is_none()) {
-            let finding = diagnose::connect::outdated(&self.path.ends.remote.host, &missing);
+            let finding = diagnose::connect::outdated(&self.path.ends.remote.host, missing);
             return Err(vec![self.path.set_subject(finding)]);
         }
         let (mut gpus, mut failures) = ([None, None], Findings::new());

@@ -76,8 +76,9 @@ pub fn check(spec: &JobSpec, views: &Pair<HostView>) -> Result<(), Findings> {
     for (host, selection) in selections(views) {
         let (view, name) = (&views[host], &views[host].inventory.host);
         let listed = spec.rails.devices.iter().filter(|_| host == Host::Local);
-        let is_left =
-            |device| view.inventory.ports.iter().any(|p| p.device == *device || p.has_interface(device));
+        let is_left = |device: &crate::name::Name| {
+            view.inventory.ports.iter().any(|p| p.device == *device || p.has_interface(device))
+        };
         if selection.choices.is_empty() {
             findings.push(diagnose::selection::nothing_to_test(selection, host, name));
         } else if let Some(device) = listed.chain(&view.pick.device).find(|device| !is_left(device)) {

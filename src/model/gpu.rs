@@ -329,7 +329,7 @@ pub enum GpuFault {
     #[error("{id} offers neither GPUDirect RDMA nor dma-buf")]
     Incapable { id: GpuId, refusals: Vec<Refusal> },
     #[error("the memory of {} cannot be registered", .0.id)]
-    Unregistrable(Unregistrable),
+    Unregistrable(Box<Unregistrable>),
     /// A way that has worked fails for `wanted` bytes. `largest` is the most that it still takes.
     #[error("{} of GPU memory cannot be registered", bytes(*wanted))]
     BarFull { wanted: u64, largest: Option<u64>, refusal: Refusal, bar_bytes: Option<u64> },

@@ -54,7 +54,11 @@ impl Progress {
             let per_second = (count - last_count) as f64 / (elapsed - last_elapsed).as_secs_f64();
             moved_at = if count > last_count { elapsed } else { moved_at };
             let line = self.describe(count, elapsed, elapsed - moved_at, per_second);
-            print_error(&if is_terminal { format!("{ERASE_LINE}{line}") } else { format!("{}  {line}\n", crate::units::time_of_day(std::time::SystemTime::now())) });
+            print_error(&if is_terminal {
+                format!("{ERASE_LINE}{line}")
+            } else {
+                format!("{}  {line}\n", crate::units::time_of_day(std::time::SystemTime::now()))
+            });
             (last_count, last_elapsed) = (count, elapsed);
             wait =
                 if is_terminal { Duration::from_millis(500) } else { elapsed.min(Duration::from_secs(30)) };

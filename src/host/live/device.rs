@@ -56,11 +56,14 @@ pub(super) struct DeviceReader {
     entry: Node,
     name: Name,
     ports: Vec<PortReader>,
-    /// Each port's number, state and rate when the facts were read.
-    seen: Option<Vec<(u8, Option<PortState>, Option<String>)>>,
+    /// Each port's link when the facts were read.
+    seen: Option<Vec<Link>>,
     read_at: Instant,
     valid_for: Duration,
 }
+
+/// A port's number, state and rate.
+type Link = (u8, Option<PortState>, Option<String>);
 
 struct PortReader {
     facts: Arc<PortFacts>,

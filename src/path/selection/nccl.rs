@@ -137,7 +137,7 @@ impl<'a> Entry<'a> {
     fn takes(&self, offer: &Offer, is_exact: bool) -> bool {
         let device = offer.device.as_str();
         (if is_exact { device == self.name } else { device.starts_with(self.name) })
-            && self.port.is_none_or(|port| port == offer.number.into())
+            && self.port.is_none_or(|port| port == i64::from(offer.number))
     }
 }
 

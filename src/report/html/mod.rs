@@ -2,9 +2,9 @@
 //!
 //! maud escapes markup in every value. Outside text also goes through [`escape`], for control characters.
 
-mod hosts;
-mod flows;
 mod course;
+mod flows;
+mod hosts;
 mod plot;
 mod rails;
 

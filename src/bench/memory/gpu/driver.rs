@@ -122,8 +122,8 @@ pub(super) fn hidden_by(api: GpuApi) -> Option<String> {
 /// `words` is null, or the driver's C string for the code.
 pub(super) unsafe fn failure(api: GpuApi, call: &str, code: c_int, words: *const c_char) -> GpuFault {
     // SAFETY: the caller vouches for the string.
-    let words =
-        (!words.is_null()).then(|| format!(" ({})", unsafe { CStr::from_ptr(words) }.to_string_lossy()));
+    let words = (!words.is_null()).then(|| unsafe { CStr::from_ptr(words) });
+    let words = words.map(|words| format!(" ({})", words.to_string_lossy()));
     let nodes: &[_] = if api == GpuApi::Cuda { &["dev/nvidiactl", "dev/dxg"] } else { &["dev/kfd"] };
     GpuFault::Driver {
         api,

@@ -143,13 +143,13 @@ fn open(adapter: &Adapter, request: GpuRequest) -> Result<(Gpu, Arc<dyn Context>
     Err(Fault::from(match working {
         None if is_integrated => GpuFault::Unified { id },
         None if offers[0] == Some(false) && offers[1] != Some(true) => GpuFault::Incapable { id, refusals },
-        _ => GpuFault::Unregistrable(Unregistrable {
+        _ => GpuFault::Unregistrable(Box::new(Unregistrable {
             placement: placement_for(ways[0]),
             id: id.clone(),
             refusals,
             peer_module_loaded: gpu::has_peer_memory_module(&root),
             working,
-        }),
+        })),
     }))
 }
 
