@@ -5,8 +5,8 @@ use super::memory::ScatterOff;
 use crate::model::{Fault, Features, QpStats};
 use crate::path::Path;
 use rdmakit_verbs::{
-    Access, Completion, CompletionChannel, CompletionQueue, Connection, Context, Gid, GlobalRoute, Lid, Mtu,
-    Psn, QpConfig, QpNumber, QueuePair, RemoteAddress, SharedReceiveQueue, SoftEndpoint, Status,
+    Access, Completion, CompletionChannel, CompletionQueue, Connection, Gid, GlobalRoute, Lid, Mtu, Psn,
+    QpConfig, QpNumber, QpType, QueuePair, RemoteAddress, SharedReceiveQueue, SoftEndpoint, Status,
 };
 use serde::{Deserialize, Serialize};
 
@@ -97,6 +97,8 @@ pub(super) struct QueueSpec {
     pub(super) inline: u32,
     pub(super) remote_access: Access,
     pub(super) events: bool,
+    /// Whether the queues are timed, and so worth a doorbell page of their own.
+    pub(super) is_measured: bool,
     pub(super) features: Features,
 }
 
@@ -196,12 +198,22 @@ impl Endpoint {
         let entries = spec.qps.saturating_mul(spec.send_depth + spec.recv_depth);
         let features = spec.features;
         let _scatter_off = features.memory.any(|kind| !kind.is_cpu_reachable()).then(ScatterOff::hold);
-        let create_cq = if features.timestamps { Context::create_timestamped_cq } else { Context::create_cq };
-        let cq = create_cq(&adapter.context, entries, channel.as_ref())?;
+        let (context, kind) = (&adapter.context, features.service.qp_type());
+        let cq = if features.timestamps {
+            context.create_timestamped_cq(entries, channel.as_ref())
+        } else if spec.is_measured && kind == QpType::Rc && !features.classic_post {
+            // SAFETY: this `Endpoint` owns the queue and its queue pairs, and they go to a thread together.
+            #[allow(unsafe_code)]
+            unsafe {
+                context.create_single_threaded_cq(entries, channel.as_ref())
+            }
+        } else {
+            context.create_cq(entries, channel.as_ref())
+        }?;
         let shared_receives =
             features.shared_receives.then(|| adapter.pd.create_srq(spec.recv_depth)).transpose()?;
         let mut config = QpConfig::new(&cq, &cq);
-        config.kind = features.service.qp_type();
+        config.kind = kind;
         if !features.classic_post {
             // SAFETY: every loop keeps what it has posted and not seen complete within `spec.send_depth`.
             // Only `ibv_rc_pingpong` forces the calls, and it posts no lists.

@@ -39,6 +39,7 @@ impl FlowProbe {
         QueueSpec {
             qps: flows as u32,
             send_depth: 1,
+            is_measured: false,
             recv_depth: 1,
             inline: 0,
             remote_access: Access::REMOTE_WRITE,

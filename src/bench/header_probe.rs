@@ -106,6 +106,7 @@ fn datagram_queues(adapter: &Adapter) -> Result<(Endpoint, MemoryRegion), Fault>
     let spec = QueueSpec {
         qps: DATAGRAM_QPS as u32,
         send_depth: 1,
+        is_measured: false,
         recv_depth: 1,
         inline: 0,
         remote_access: Access::NONE,

@@ -69,24 +69,40 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
         let mut meter = limit.steady.map(|span| Meter::new(span, 200));
         let mut samples = Samples::new()?;
         let (started, mut steady) = (Instant::now(), false);
-        let mut whole = Span::default();
+        let (mut whole, mut answered, mut unrecorded) = (Span::default(), started, None);
+        let mut was_held_up = true;
         while self.round < goal
             && !steady
             && !self.periodic.stopping
             && limit.time.is_none_or(|time| whole.elapsed < time)
         {
-            self.prepare()?;
-            self.mark()?;
-            self.wait(false, Self::has_room)?;
-            let sent = Instant::now();
+            if was_held_up || self.checks.is_some() || !self.has_room()? {
+                self.handle_arrival()?;
+                self.prepare()?;
+                self.wait(false, Self::has_room)?;
+                self.mark()?;
+                answered = Instant::now();
+            } else {
+                self.mark()?;
+            }
+            // A sample starts with the clock reading that ended the one before, so whatever can wait is done
+            // while the message is in flight.
+            let sent = answered;
             self.post()?;
+            self.handle_arrival()?;
+            if let Some(round_trip) = unrecorded {
+                samples.record(round_trip);
+                whole = Span { messages: self.round, elapsed: sent - started };
+                steady = meter.as_mut().is_some_and(|meter| meter.sample(whole).is_some());
+            }
             self.wait(false, Self::has_arrived).map_err(|fault| self.or_loss(fault))?;
-            let answered = Instant::now();
-            samples.record(answered - sent);
-            self.finish_round()?;
-            whole = Span { messages: self.round, elapsed: answered - started };
-            steady = meter.as_mut().is_some_and(|meter| meter.sample(whole).is_some());
+            answered = Instant::now();
+            unrecorded = Some(answered - sent);
+            was_held_up = self.finish_round()?;
         }
+        self.handle_arrival()?;
+        unrecorded.into_iter().for_each(|round_trip| samples.record(round_trip));
+        let whole = Span { messages: self.round, elapsed: answered - started };
         // Steadiness only decides when to stop. The figures cover every sample.
         Ok(InitiatorStats {
             whole,
@@ -106,6 +122,7 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
             }
             self.mark()?;
             self.post()?;
+            self.handle_arrival()?;
             self.finish_round()?;
         }
     }
@@ -127,6 +144,7 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
             if first {
                 self.wait(false, Self::has_arrived).map_err(|fault| self.or_loss(fault))?;
             }
+            self.handle_arrival()?;
             self.finish_round()?;
         }
         self.wait(false, |state| Ok(state.completed[0] == state.round)).map(drop)
@@ -218,10 +236,18 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
         Ok(true)
     }
 
-    fn finish_round(&mut self) -> Result<(), Fault> {
-        match (self.receiver.as_deref_mut(), self.arrival.take(), self.checks) {
-            (Some(receiver), Some(arrival), _) => receiver.complete(&arrival, &mut self.endpoint.qps)?,
-            (Some(receiver), None, Some(checks)) => {
+    /// Checks the latest receive, if there is one, and posts it again.
+    fn handle_arrival(&mut self) -> Result<(), Fault> {
+        match (self.receiver.as_deref_mut(), self.arrival.take()) {
+            (Some(receiver), Some(arrival)) => receiver.complete(&arrival, &mut self.endpoint.qps),
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks what a write, a read or an atomic has brought. Returns whether the periodic checks ran too.
+    fn finish_round(&mut self) -> Result<bool, Fault> {
+        match (self.receiver.as_deref_mut(), self.checks) {
+            (Some(receiver), Some(checks)) if self.plan.op == Op::Write => {
                 let (slot, len) = ((self.qp_index, self.message), receiver.buffer.layout.size - 1);
                 let pattern = Pattern::new(checks.seed, checks.role.peer(), self.qp_index, self.message);
                 let check = || receiver.buffer.check(slot, len, pattern, self.message);
@@ -230,13 +256,15 @@ impl<'a, 'w> LatencyLoop<'a, 'w> {
                     check()
                 })?;
             }
-            (None, _, Some(checks)) => checks.check_answer(self.outgoing, self.qp_index, self.message)?,
+            (None, Some(checks)) => checks.check_answer(self.outgoing, self.qp_index, self.message)?,
             _ => {}
         }
         self.round += 1;
-        (self.qp_index, self.message) =
-            ((self.round % u64::from(self.plan.qps)) as usize, self.round / u64::from(self.plan.qps));
-        self.periodic.after_poll(self.endpoint, self.round).map(drop)
+        self.qp_index += 1;
+        if self.qp_index == self.completed.len() {
+            (self.qp_index, self.message) = (0, self.message + 1);
+        }
+        self.periodic.after_poll(self.endpoint, self.round)
     }
 }
 

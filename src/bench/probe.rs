@@ -38,6 +38,7 @@ impl Probe {
         let spec = QueueSpec {
             qps: 1,
             send_depth: 1,
+            is_measured: false,
             recv_depth: 1,
             inline: 0,
             remote_access: Access::REMOTE_WRITE,

@@ -33,6 +33,7 @@ pub(super) fn queue_spec(plan: &Plan, role: Role) -> QueueSpec {
     let (posts, is_target) = (plan.posts(role), plan.posts(role.peer()));
     QueueSpec {
         qps: plan.qps,
+        is_measured: true,
         send_depth: if posts { plan.send_slots() } else { 1 },
         recv_depth: if is_target && plan.op.is_two_sided() { plan.recv_depth } else { 1 },
         inline: if posts && plan.may_inline(role) { plan.size } else { 0 },

@@ -1,6 +1,7 @@
 //! Finding and opening devices.
 
 use crate::provider::{Provider, either};
+use crate::system::CqKind;
 use crate::{
     Access, AsyncEvent, Backing, CompletionChannel, CompletionQueue, DeviceAttr, GidEntry, MemoryRegion,
     PkeyEntry, PortAttr, QpConfig, QueuePair, Result, SharedReceiveQueue, SoftConfig, SoftEndpoint, soft,
@@ -108,7 +109,23 @@ impl Context {
     /// Size it for the full depth of every work queue that uses it: when a queue pair fails, all
     /// its requests complete, signalled or not.
     pub fn create_cq(&self, entries: u32, channel: Option<&CompletionChannel>) -> Result<CompletionQueue> {
-        CompletionQueue::new(self, entries, channel, false)
+        CompletionQueue::new(self, entries, channel, CqKind::Plain)
+    }
+
+    /// As [`create_cq`](Self::create_cq). Where the provider can, it takes no lock to poll this queue, or to
+    /// post to the queue pairs that send on it with the `ibv_wr_*` calls.
+    ///
+    /// # Safety
+    /// The queue and all its queue pairs are used and dropped by one thread at a time. They are RC.
+    #[cfg(feature = "internal-unstable")]
+    #[doc(hidden)]
+    #[allow(unsafe_code)]
+    pub unsafe fn create_single_threaded_cq(
+        &self,
+        entries: u32,
+        channel: Option<&CompletionChannel>,
+    ) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, entries, channel, CqKind::SingleThreaded)
     }
 
     /// As [`create_cq`](Self::create_cq), for [`CompletionQueue::poll_timestamped`]. A device without a
@@ -120,7 +137,7 @@ impl Context {
         entries: u32,
         channel: Option<&CompletionChannel>,
     ) -> Result<CompletionQueue> {
-        CompletionQueue::new(self, entries, channel, true)
+        CompletionQueue::new(self, entries, channel, CqKind::Timestamped)
     }
 
     /// If this is the soft device, what another soft device needs for its [`Path`](crate::Path).

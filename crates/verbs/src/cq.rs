@@ -2,6 +2,7 @@
 
 use crate::error::require;
 use crate::provider::{OTHER_CONTEXT, Provider, either};
+use crate::system::CqKind;
 use crate::{Completion, Context, Error, Result, soft, system};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -31,7 +32,7 @@ impl CompletionQueue {
         context: &Context,
         entries: u32,
         channel: Option<&CompletionChannel>,
-        timestamps: bool,
+        kind: CqKind,
     ) -> Result<Self> {
         require(entries > 0, "a completion queue needs at least one entry")?;
         require(
@@ -40,11 +41,13 @@ impl CompletionQueue {
         )?;
         use Provider::{Soft, System};
         let handle = match (&context.0, channel.map(|channel| &channel.0)) {
-            (System(context), None) => System(system::Cq::new(context, entries, None, timestamps)?),
+            (System(context), None) => System(system::Cq::new(context, entries, None, kind)?),
             (System(context), Some(System(channel))) => {
-                System(system::Cq::new(context, entries, Some(channel), timestamps)?)
+                System(system::Cq::new(context, entries, Some(channel), kind)?)
             }
-            (Soft(_), _) if timestamps => return Err(Error::unsupported("timestamps on soft")),
+            (Soft(_), _) if kind == CqKind::Timestamped => {
+                return Err(Error::unsupported("timestamps on soft"));
+            }
             (Soft(device), None) => Soft(soft::Cq::new(device, entries, None)?),
             (Soft(device), Some(Soft(channel))) => Soft(soft::Cq::new(device, entries, Some(channel))?),
             _ => return Err(OTHER_CONTEXT),

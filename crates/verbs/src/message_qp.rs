@@ -6,6 +6,7 @@
 //! buffers in flight, and forgetting it leaks them.
 
 use crate::qp::Posting;
+use crate::system::CqKind;
 use crate::{
     Buffer, Completion, CompletionChannel, CompletionQueue, Connection, Context, Error, Notify,
     ProtectionDomain, QpCapacity, QpConfig, QpNumber, QueuePair, Result, SendRequest, Slice, Status,
@@ -61,7 +62,8 @@ struct InFlight<T> {
 
 impl<T> InFlight<T> {
     fn new(context: &Context, depth: u32, channel: Option<&CompletionChannel>) -> Result<Self> {
-        let cq = context.create_cq(depth, channel)?;
+        // Sound: only the `MessageQueuePair` that owns the queue and its queue pair uses them, through `&mut`.
+        let cq = CompletionQueue::new(context, depth, channel, CqKind::SingleThreaded)?;
         Ok(Self { owned: VecDeque::with_capacity(depth as usize), oldest: 0, depth: depth as usize, cq })
     }
 

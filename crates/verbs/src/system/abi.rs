@@ -72,6 +72,9 @@ constants! {
     IBV_WC_EX_WITH_IMM: u64 = 1 << 1;
     IBV_WC_EX_WITH_QP_NUM: u64 = 1 << 2;
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP: u64 = 1 << 7;
+    IBV_CQ_INIT_ATTR_MASK_FLAGS: u32 = 1;
+    IBV_CREATE_CQ_ATTR_SINGLE_THREADED: u32 = 1;
+    IBV_WC_RECV: u32 = 1 << 7;
     IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE: u32 = 1;
     IBV_ADVISE_MR_FLAG_FLUSH: u32 = 1;
     IBV_QPT_RC: u32 = 2;
@@ -140,6 +143,7 @@ constants! {
 pub(crate) enum ibv_pd {}
 pub(crate) enum ibv_ah {}
 pub(crate) enum ibv_srq {}
+pub(crate) enum ibv_td {}
 
 type Unused = *const c_void;
 pub(crate) type PollCq = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
@@ -154,6 +158,10 @@ pub(crate) type PostSrqRecv =
     unsafe extern "C" fn(*mut ibv_srq, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
 pub(crate) type CreateCqEx =
     unsafe extern "C" fn(*mut ibv_context, *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex;
+pub(crate) type AllocTd = unsafe extern "C" fn(*mut ibv_context, *mut ibv_td_init_attr) -> *mut ibv_td;
+pub(crate) type DeallocTd = unsafe extern "C" fn(*mut ibv_td) -> c_int;
+pub(crate) type AllocParentDomain =
+    unsafe extern "C" fn(*mut ibv_context, *mut ibv_parent_domain_init_attr) -> *mut ibv_pd;
 pub(crate) type AllocDm = unsafe extern "C" fn(*mut ibv_context, *mut ibv_alloc_dm_attr) -> *mut ibv_dm;
 pub(crate) type FreeDm = unsafe extern "C" fn(*mut ibv_dm) -> c_int;
 pub(crate) type RegDmMr = unsafe extern "C" fn(*mut ibv_pd, *mut ibv_dm, u64, usize, u32) -> *mut ibv_mr;
@@ -168,6 +176,9 @@ pub(crate) mod before_context {
     pub(crate) const SZ: usize = POINTER;
     pub(crate) const CREATE_QP_EX: usize = 8 + 6 * POINTER;
     pub(crate) const CREATE_CQ_EX: usize = 8 + 14 * POINTER;
+    pub(crate) const ALLOC_TD: usize = 8 + 23 * POINTER;
+    pub(crate) const DEALLOC_TD: usize = 8 + 24 * POINTER;
+    pub(crate) const ALLOC_PARENT_DOMAIN: usize = 8 + 25 * POINTER;
     pub(crate) const FREE_DM: usize = 8 + 30 * POINTER;
     pub(crate) const ALLOC_DM: usize = 8 + 31 * POINTER;
     pub(crate) const REG_DM_MR: usize = 8 + 32 * POINTER;
@@ -528,7 +539,7 @@ structs! {
         status: u32,
         wr_id: u64,
         start_poll: unsafe extern "C" fn(*mut ibv_cq_ex, *mut ibv_poll_cq_attr) -> c_int,
-        _next_poll: Unused,
+        next_poll: unsafe extern "C" fn(*mut ibv_cq_ex) -> c_int,
         end_poll: unsafe extern "C" fn(*mut ibv_cq_ex),
         read_opcode: unsafe extern "C" fn(*mut ibv_cq_ex) -> u32,
         read_vendor_err: unsafe extern "C" fn(*mut ibv_cq_ex) -> u32,
@@ -543,6 +554,18 @@ structs! {
 
     struct ibv_poll_cq_attr {
         comp_mask: u32,
+    }
+
+    struct ibv_td_init_attr {
+        comp_mask: u32,
+    }
+
+    #[derive(Default)]
+    struct ibv_parent_domain_init_attr {
+        pd: *mut ibv_pd,
+        td: *mut ibv_td,
+        comp_mask: u32,
+        _allocator: [Unused; 3],
     }
 
     struct ibv_alloc_dm_attr {

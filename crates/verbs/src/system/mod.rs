@@ -23,10 +23,11 @@ mod post;
 mod qp;
 mod receives;
 mod srq;
+mod thread_domain;
 
 pub(crate) use cm::Id as CmId;
 pub(crate) use context::Context;
-pub(crate) use cq::{Channel, Cq};
+pub(crate) use cq::{Channel, Cq, CqKind};
 pub(crate) use device::Device;
 pub(crate) use device_memory::DeviceMemory;
 pub(crate) use memory::{Mr, Pd};
@@ -44,7 +45,8 @@ use std::ptr::NonNull;
 /// A pointer to a libibverbs object.
 struct Raw<T>(NonNull<T>);
 
-// SAFETY: libibverbs' objects may be used from any thread, and lock themselves.
+// SAFETY: libibverbs' objects may be used from any thread. They lock themselves, except where the caller of
+// `create_single_threaded_cq` has promised to use them from one at a time.
 unsafe impl<T> Send for Raw<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Raw<T> {}

@@ -93,7 +93,7 @@ impl Qp {
                     #[cfg(feature = "internal-unstable")]
                     Posting::ExtendedIfOffered => false,
                 };
-            let extended = if classic { None } else { create_extended(pd, attr()) };
+            let extended = if classic { None } else { create_extended(pd, send_cq.domain_for(pd), attr()) };
             extended.map_or_else(|| create_classic(pd, attr()), Ok)
         };
         let mut created = attempt(wanted.max_inline);
@@ -275,12 +275,13 @@ fn create_classic(pd: &Pd, mut attr: ibv_qp_init_attr_ex) -> Result<Created> {
     Ok(Created { raw, extended: None, cap: attr.cap })
 }
 
-/// Makes a queue pair for the `ibv_wr_*` calls. `None` if the device lacks any of the operations.
-fn create_extended(pd: &Pd, mut attr: ibv_qp_init_attr_ex) -> Option<Created> {
+/// Makes a queue pair for the `ibv_wr_*` calls, in `domain`, which is `pd` or a parent domain of it. `None` if
+/// the device lacks any of the operations.
+fn create_extended(pd: &Pd, domain: *mut ibv_pd, mut attr: ibv_qp_init_attr_ex) -> Option<Created> {
     let context = &pd.context;
     let to_extended = context.library().ibv_qp_to_qp_ex?;
     attr.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-    attr.pd = pd.raw();
+    attr.pd = domain;
     attr.send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE
         | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
         | IBV_QP_EX_WITH_SEND
