@@ -12,6 +12,7 @@ mod lossless;
 mod node_check;
 mod rates;
 mod routes;
+mod sysfs;
 mod top;
 mod tree;
 mod watch;

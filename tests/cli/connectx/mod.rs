@@ -3,6 +3,7 @@
 //!
 //! The simulator is only as fast as this machine, so no test here judges a speed.
 
+mod host;
 pub mod simulator;
 
 use crate::harness::*;

@@ -36,7 +36,12 @@ pub fn perftest_mpps(stdout: &str, size: u32) -> Result<f64> {
 
 /// The median round trip. perftest prints half the round trip of a write or a send.
 pub fn perftest_round_trip_us(stdout: &str, size: u32) -> Result<f64> {
-    Ok(2.0 * perftest(stdout, "t_typical[usec]", size)?)
+    Ok(2.0 * perftest_read_us(stdout, size)?)
+}
+
+/// The median round trip of a read, which perftest prints whole.
+pub fn perftest_read_us(stdout: &str, size: u32) -> Result<f64> {
+    perftest(stdout, "t_typical[usec]", size)
 }
 
 /// The column `name` in the CSV that `ucx_perftest -f -v` prints.

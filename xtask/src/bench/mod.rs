@@ -1,7 +1,9 @@
 //! `cargo xtask bench`: compares rdmakit with perftest, UCX and bare UDP. See docs/performance.md.
 
 mod child;
+mod connectx;
 mod figures;
+mod large_host;
 mod logs;
 mod rows;
 mod runner;
@@ -20,7 +22,7 @@ use self::table::Sample;
 use crate::tool::Tool;
 use crate::{cargo, filter, lab, wait};
 
-const DEFAULT_RUNS: u32 = 7;
+const DEFAULT_RUNS: u32 = 11;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +36,7 @@ pub struct Args {
     #[arg(long, value_name = "PATH")]
     program: Option<PathBuf>,
     /// Use this test-adapter launcher instead of building one
-    #[arg(long, value_name = "PATH", conflicts_with = "nic_wrapper")]
+    #[arg(long, value_name = "PATH")]
     adapter: Option<PathBuf>,
     /// Run the modelled rows under this program, which reads MODEL_GBPS and MODEL_LATENCY_NS and offers
     /// model0
@@ -53,14 +55,16 @@ fn prepare(args: &Args, rows: &[Row]) -> Result<Runner> {
     if needs(Environment::Soft) {
         lab::debian::install_packages(vec!["time", "ucx-utils"], &["time", "ucx_perftest"])?;
     }
-    let mut nic = None;
-    if needs(Environment::Model) {
-        lab::debian::install_packages(vec!["perftest"], &["ib_write_bw"])?;
-        nic = Some(match &args.nic_wrapper {
-            Some(wrapper) => Nic::Wrapper(wrapper.clone()),
-            None => Nic::Adapter(args.adapter.clone().map_or_else(cargo::build_fast_test_adapter, Ok)?),
-        });
+    if [Environment::Mlx5, Environment::Model, Environment::Rails].into_iter().any(needs) {
+        let packages = vec!["ibverbs-providers", "ibverbs-utils", "libibverbs-dev", "perftest"];
+        lab::debian::install_packages(packages, &["ib_write_bw", "ibv_rc_pingpong"])?;
     }
+    let launcher = || args.adapter.clone().map_or_else(cargo::build_fast_test_adapter, Ok);
+    let nic =
+        || args.nic_wrapper.clone().map_or_else(|| launcher().map(Nic::Adapter), |it| Ok(Nic::Wrapper(it)));
+    let nic = needs(Environment::Model).then(nic).transpose()?;
+    let test_adapter = needs(Environment::Rails).then(launcher).transpose()?;
+    let connectx = needs(Environment::Mlx5).then(connectx::Connectx::build).transpose()?;
     let rdmakit = path::absolute(args.program.clone().map_or_else(cargo::build_rdmakit, Ok)?)?;
     ensure!(rdmakit.is_file(), "there is no program {}", rdmakit.display());
     let key = Command::new(&rdmakit).arg("key").quick()?.trim().to_owned();
@@ -69,7 +73,15 @@ fn prepare(args: &Args, rows: &[Row]) -> Result<Runner> {
         lab::debian::install_packages(vec!["time"], &["time"])?;
         log = Some(logs::Log::write(logs::GB)?);
     }
+    let mut large_host = None;
+    if needs(Environment::LargeHost) {
+        lab::debian::install_packages(vec!["strace"], &["strace"])?;
+        large_host = Some(large_host::LargeHost::build(&rdmakit)?);
+    }
     let runner = Runner {
+        test_adapter,
+        connectx,
+        large_host,
         rdmakit,
         key,
         nic,
@@ -132,7 +144,8 @@ fn measure(runner: &Runner, rows: &[&Row], runs: u32, lines: &mut Vec<String>) -
 
 /// Measures the kernel rows. The lab's guests use processor time, so they are booted only for these.
 fn measure_in_lab(mut runner: Runner, args: &Args, rows: &[&Row], lines: &mut Vec<String>) -> Result<bool> {
-    let (_instance, lab) = lab::start(&args.name, false, || Ok(runner.rdmakit.clone()))?;
+    let (_instance, lab) =
+        lab::start(lab::Config::new(&args.name)?.with_tsc(), false, || Ok(runner.rdmakit.clone()))?;
     let _server = lab.b.serve(format!("rdmakit serve --open -d rxe0 --bind {}", lab.b.address), 18520)?;
     runner.lab = Some(lab);
     measure(&runner, rows, args.runs, lines)

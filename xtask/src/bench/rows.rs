@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::figures::{self, gbps, named, perftest_mpps, rdmakit, ucx_mpps};
 use super::runner::{LINK_GBPS, Link, Runner};
 use super::table::{Sample, Target};
-use Environment::{Lab, Model, Soft};
+use Environment::{Lab, LargeHost, Mlx5, Model, Rails, Soft};
 
 const LARGE: u32 = 64 << 10;
 /// The number of sizes in a sweep: the powers of two from 2 bytes to 8 MiB.
@@ -13,7 +13,10 @@ const SWEEP_SIZES: usize = 23;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Environment {
+    Mlx5,
     Model,
+    Rails,
+    LargeHost,
     Soft,
     Lab,
     Logs,
@@ -67,13 +70,26 @@ impl Row {
 pub fn all() -> Vec<Row> {
     let send = |words, key| move |runner: &Runner| on_soft(runner, words, key);
     vec![
+        mlx5_message_rate("mlx5-rate-single", "-l 1 -Q 100", 1.8),
+        mlx5_message_rate("mlx5-rate-list", "-l 32 -Q 32", 1.1),
+        Row::new(Mlx5, "mlx5-lat", "real provider: 8-byte read, median round trip", "us",
+                 probe(|runner| rdmakit(&runner.mlx5("lat --op read -s 8 -n 50000")?, "p50_us")))
+            .versus("ib_read_lat", Target::LevelOrLess, |runner| {
+                figures::perftest_read_us(&runner.mlx5_perftest("ib_read_lat", "-s 8 -n 50000")?, 8)
+            }),
         message_rate("model-rate-single", "-l 1 -Q 100", 10_000_000, 2.0),
         message_rate("model-rate-list", "-l 32 -Q 32", 64_000_000, 1.0),
         time_to_answer("model-sweep", "time for a sweep of 23 sizes", "-a", SWEEP_SIZES, 5.0),
         time_to_answer("model-figure", "time for one 64 KiB figure", "-s 65536", 1, 4.0),
-        Row::new(Model, "model-rails", "modelled 0.3 Gb/s links: time for `check` on eight rails", "s",
-                 probe(|runner| check_rails(runner, 8)))
-            .versus("one rail", Target::AtMost(2.0), |runner| check_rails(runner, 1)),
+        Row::new(Rails, "rails-check", "modelled 0.3 Gb/s links: time for `check` on eight rails", "s",
+                 probe(|runner| check_rails(runner, 8, "")))
+            .versus("one rail", Target::AtMost(2.0), |runner| check_rails(runner, 1, ""))
+            .versus("one flow", Target::AddsAtMost(0.5), |runner| check_rails(runner, 8, "--flow-label 1")),
+        Row::new(Rails, "rails-routine", "the same", "s", probe(|runner| check_rails(runner, 8, "")))
+            .versus("the stock routine", Target::Sooner(20.0), |runner| stock_routine(runner, 8)),
+        Row::new(LargeHost, "doctor-time", "`doctor` on a tree of 8 rails and 128 virtual functions", "s",
+                 probe(|runner| runner.large_host()?.doctor(std::process::Command::new(&runner.rdmakit))))
+            .versus("`cat`", Target::AtMost(10.0), |runner| runner.large_host()?.cat()),
         soft("soft-bw", "64 KiB writes", "Gb/s", "bw -s 64K", "gbps")
             .versus("bare UDP", Target::AtLeast(0.65), |runner| named(&runner.udp()?, "gbps"))
             .versus("UCX", Target::AtLeast(1.25), |runner| {
@@ -110,6 +126,14 @@ pub fn all() -> Vec<Row> {
     ]
 }
 
+fn mlx5_message_rate(name: &'static str, flags: &'static str, factor: f64) -> Row {
+    let words = move || format!("-s 8 -t 1024 -I 0 {flags} -n 16000000");
+    let ours = probe(move |runner| rdmakit(&runner.mlx5(&format!("bw {}", words()))?, "mpps"));
+    let peer = move |runner: &Runner| perftest_mpps(&runner.mlx5_perftest("ib_write_bw", &words())?, 8);
+    let work = format!("real provider: 8-byte writes, `{flags}`");
+    Row::new(Mlx5, name, &work, "M/s", ours).versus("ib_write_bw", Target::AtLeast(factor), peer)
+}
+
 fn message_rate(name: &'static str, flags: &'static str, count: u32, factor: f64) -> Row {
     let words = move || format!("-s 8 -t 128 -I 0 {flags} -n {count}");
     let ours = probe(move |runner| {
@@ -144,12 +168,28 @@ fn time_to_answer(name: &'static str, work: &str, flags: &'static str, sizes: us
 }
 
 /// The seconds that `check` takes on so many healthy rails, all of which must pass.
-fn check_rails(runner: &Runner, rails: usize) -> Result<f64> {
-    let ended = runner.on_rails(rails, "check --all-rails")?;
+fn check_rails(runner: &Runner, rails: usize, flags: &str) -> Result<f64> {
+    let ended = runner.on_rails(rails, &format!("check --all-rails {flags}"))?;
     let report: serde_json::Value = serde_json::from_str(&ended.stdout)?;
     let tested = report["rails"].as_array().map_or(0, Vec::len);
     ensure!(report["verdict"] == "pass" && tested == rails, "not {rails} rails that pass: {report:#}");
     Ok(ended.elapsed.as_secs_f64())
+}
+
+/// The seconds that `ibv_rc_pingpong` and perftest's three tests take on each rail in turn. They move so little
+/// that the slow links hardly count against them.
+fn stock_routine(runner: &Runner, rails: usize) -> Result<f64> {
+    let tests = [
+        ("ibv_rc_pingpong", "-g 3"),
+        ("ib_write_bw", "-x 3 -F"),
+        ("ib_read_bw", "-x 3 -F"),
+        ("ib_send_bw", "-x 3 -F"),
+    ];
+    let all = (0..rails).flat_map(|rail| tests.map(|test| (rail, test)));
+    all.map(|(rail, (program, flags))| {
+        runner.stock_on_rails(rails, program, &format!("-d mlx5_{rail} -n 5 {flags}"))
+    })
+    .sum()
 }
 
 fn on_soft(runner: &Runner, words: &str, key: &str) -> Result<f64> {

@@ -41,6 +41,10 @@ pub struct Runner {
     /// A fresh key. `serve --open` waits for data to arrive, and a modelled adapter moves none.
     pub key: String,
     pub nic: Option<Nic>,
+    /// The test adapter's launcher.
+    pub test_adapter: Option<PathBuf>,
+    pub connectx: Option<super::connectx::Connectx>,
+    pub large_host: Option<super::large_host::LargeHost>,
     pub udp_limit: Option<PathBuf>,
     pub lab: Option<Lab>,
     pub log: Option<super::logs::Log>,
@@ -48,16 +52,17 @@ pub struct Runner {
     pub udp_output: RefCell<Option<String>>,
 }
 
-/// Runs a client against a fresh server on loopback. `server` and `client` are their arguments.
-fn pair(command: impl Fn() -> Result<Command>, server: &str, client: &str) -> Result<(Child, Ended)> {
+/// Runs a client against a fresh server on loopback. `server` and `client` are their arguments, and `command`
+/// is given the number of their host, 1 and 2.
+fn pair(command: impl Fn(u8) -> Result<Command>, server: &str, client: &str) -> Result<(Child, Ended)> {
     let port = free_port()?;
-    let with = |words: &str| {
-        let mut command = command()?;
+    let with = |host, words: &str| {
+        let mut command = command(host)?;
         command.args(words.split_whitespace()).args(["-p", &port.to_string()]);
         anyhow::Ok(command)
     };
-    let server = Child::serve(&mut with(server)?, port)?;
-    Ok((server, Child::start(with(client)?.arg("127.0.0.1"))?.wait()?))
+    let server = Child::serve(&mut with(1, server)?, port)?;
+    Ok((server, Child::start(with(2, client)?.arg("127.0.0.1"))?.wait()?))
 }
 
 impl Runner {
@@ -65,9 +70,14 @@ impl Runner {
         self.log.as_ref().context("no log was written")
     }
 
-    fn with_server(&self, command: impl Fn() -> Result<Command>, device: &str, words: &str) -> Result<Ended> {
-        let keyed = || {
-            let mut command = command()?;
+    fn with_server(
+        &self,
+        command: impl Fn(u8) -> Result<Command>,
+        device: &str,
+        words: &str,
+    ) -> Result<Ended> {
+        let keyed = |host| {
+            let mut command = command(host)?;
             command.env("RDMAKIT_KEY", &self.key);
             Ok(command)
         };
@@ -100,34 +110,56 @@ impl Runner {
     }
 
     pub fn model(&self, link: Link, words: &str) -> Result<Ended> {
-        self.with_server(|| self.on_model(link, &self.rdmakit), "model0", words)
+        self.with_server(|_| self.on_model(link, &self.rdmakit), "model0", words)
     }
 
-    /// Runs rdmakit between two hosts of the test adapter with so many rails. Their links move real data, and
-    /// are slow enough for two cores to fill eight.
+    fn on_connectx(&self, host: u8, program: impl AsRef<OsStr>) -> Result<Command> {
+        Ok(self.connectx.as_ref().context("no simulated ConnectX")?.command(host, program))
+    }
+
+    pub fn mlx5(&self, words: &str) -> Result<String> {
+        Ok(self.with_server(|host| self.on_connectx(host, &self.rdmakit), "mlx5_0", words)?.stdout)
+    }
+
+    pub fn mlx5_perftest(&self, program: &str, words: &str) -> Result<String> {
+        let words = format!("-x 3 -F {words}");
+        let (server, ended) = pair(|host| self.on_connectx(host, program), &words, &words)?;
+        server.wait().map(|_| ended.stdout)
+    }
+
+    /// `program` on a host of the test adapter with so many rails. Their links move real data, and are slow
+    /// enough for two cores to fill eight.
+    fn on_test_adapter(&self, host: u8, rails: usize, program: impl AsRef<OsStr>) -> Result<Command> {
+        let settings = format!("rails={rails} reports=833 host={host} fabric=bench-{}", std::process::id());
+        let mut command = Command::new(self.test_adapter.as_ref().context("no test adapter")?);
+        command.arg("connectx-roce").args(settings.split(' ')).arg("--").arg(program);
+        command.env("RDMAKIT_KEY", &self.key);
+        Ok(command)
+    }
+
     pub fn on_rails(&self, rails: usize, words: &str) -> Result<Ended> {
-        let Some(Nic::Adapter(launcher)) = &self.nic else { anyhow::bail!("rails need the test adapter") };
-        let hosts = std::cell::Cell::new(0);
-        let command = || {
-            hosts.set(hosts.get() + 1);
-            let settings =
-                format!("rails={rails} reports=833 host={} fabric=bench-{}", hosts.get(), std::process::id());
-            let mut command = Command::new(launcher);
-            command.arg("connectx-roce").args(settings.split(' ')).arg("--").arg(&self.rdmakit);
-            command.env("RDMAKIT_KEY", &self.key);
-            Ok(command)
-        };
+        let command = |host| self.on_test_adapter(host, rails, &self.rdmakit);
         Ok(pair(command, "serve --bind 127.0.0.1", &format!("{words} --json"))?.1)
+    }
+
+    /// Runs a stock `program` on both hosts of [`Runner::on_rails`], and gives the client's time in seconds.
+    pub fn stock_on_rails(&self, rails: usize, program: &str, words: &str) -> Result<f64> {
+        let (server, ended) = pair(|host| self.on_test_adapter(host, rails, program), words, words)?;
+        server.wait().map(|_| ended.elapsed.as_secs_f64())
+    }
+
+    pub fn large_host(&self) -> Result<&super::large_host::LargeHost> {
+        self.large_host.as_ref().context("no tree was built")
     }
 
     pub fn model_perftest(&self, link: Link, words: &str) -> Result<Ended> {
         let words = format!("-d model0 -F {words}");
-        let (server, ended) = pair(|| self.on_model(link, "ib_write_bw"), &words, &words)?;
+        let (server, ended) = pair(|_| self.on_model(link, "ib_write_bw"), &words, &words)?;
         server.wait().map(|_| ended)
     }
 
     pub fn soft(&self, words: &str) -> Result<String> {
-        Ok(self.with_server(|| Ok(Command::new(&self.rdmakit)), "soft", &format!("{words} -m 4096"))?.stdout)
+        Ok(self.with_server(|_| Ok(Command::new(&self.rdmakit)), "soft", &format!("{words} -m 4096"))?.stdout)
     }
 
     /// The peak resident MiB of one rdmakit process that runs both ends. A child's peak starts from its
@@ -141,7 +173,7 @@ impl Runner {
     }
 
     pub fn ucx(&self, words: &str) -> Result<String> {
-        let command = || {
+        let command = |_| {
             let mut command = Command::new("ucx_perftest");
             command.envs(UCX);
             Ok(command)

@@ -24,6 +24,8 @@ pub enum Target {
     AtLeast(f64),
     AtMost(f64),
     Below,
+    /// rdmakit's time less the peer's is at most so many seconds.
+    AddsAtMost(f64),
     /// The peer's time divided by rdmakit's is at least this.
     Sooner(f64),
     /// Our median is no lower than the peer's lowest run.
@@ -37,6 +39,7 @@ impl Display for Target {
         match self {
             Self::AtLeast(ratio) => write!(f, "at least {ratio:.2}"),
             Self::AtMost(ratio) => write!(f, "at most {ratio:.2}"),
+            Self::AddsAtMost(seconds) => write!(f, "at most {seconds} s more"),
             Self::Below => write!(f, "below 1"),
             Self::Sooner(ratio) => write!(f, "{ratio} times sooner"),
             Self::LevelOrMore | Self::LevelOrLess => write!(f, "level, within the spread"),
@@ -77,6 +80,7 @@ pub fn cells(unit: &str, ours: &[Sample], peer: &str, theirs: &[Sample], target:
         Target::AtLeast(least) | Target::Sooner(least) => ratio >= least,
         Target::AtMost(most) => ratio <= most,
         Target::Below => ratio < 1.0,
+        Target::AddsAtMost(seconds) => our.median - their.median <= seconds,
         Target::LevelOrMore => our.median >= their.least,
         Target::LevelOrLess => our.median <= their.most,
     };
@@ -111,6 +115,7 @@ mod tests {
             (Target::AtLeast(2.0), 20.0, 19.0),
             (Target::AtMost(1.5), 15.0, 16.0),
             (Target::Below, 9.9, 10.0),
+            (Target::AddsAtMost(0.5), 10.5, 10.6),
             (Target::Sooner(4.0), 2.5, 2.6),
             (Target::LevelOrMore, 8.0, 7.9),
             (Target::LevelOrLess, 12.0, 12.1),

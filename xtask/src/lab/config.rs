@@ -57,6 +57,8 @@ pub struct Config {
     /// The folder for logs, process ids and the boot image. It exists only while the lab does.
     pub state: PathBuf,
     pub lock: PathBuf,
+    /// Further arguments for the guests' kernel.
+    pub kernel_arguments: &'static str,
 }
 
 impl Config {
@@ -76,7 +78,14 @@ impl Config {
             kernel: home.join(format!("{}.kernel", arch.kernel_package)),
             state: home.join(name),
             lock: home.join(format!("{name}.lock")),
+            kernel_arguments: "",
         })
+    }
+
+    /// Makes the guests keep time by the cycle counter, as real hosts do, and not by an emulated timer that is
+    /// slow to read. They calibrate it as they boot, which takes an idle machine.
+    pub fn with_tsc(self) -> Self {
+        Self { kernel_arguments: "tsc=reliable clocksource=tsc", ..self }
     }
 
     /// Makes the guests boot Debian `release`, cached beside the labs, rather than this machine's system.

@@ -75,11 +75,12 @@ pub fn qemu(config: &Config, guest: Role) -> Result<Command> {
     qemu.arg("-initrd").arg(config.state.join("initrd"));
     qemu.arg("-append").arg(format!(
         "console={} quiet panic=-1 mitigations=off net.ifnames=0 \
-         lab_name={guest} lab_eth0={} lab_eth1={} lab_agent={}",
+         lab_name={guest} lab_eth0={} lab_eth1={} lab_agent={} {}",
         arch.console,
         guest.address(Net::Rdma),
         guest.address(Net::Management),
         guest.agent(),
+        config.kernel_arguments,
     ));
     let modules = config.kernel.join("lib/modules");
     for (tag, path) in [("root", config.root.as_path()), ("host", Path::new("/")), ("modules", &modules)] {

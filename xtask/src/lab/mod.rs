@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use clap::{Subcommand, ValueEnum};
 
-use self::config::{Config, Role};
+pub use self::config::{Config, Role};
 pub use self::instance::Instance;
 use self::node::Node;
 pub use self::node::{Lab, nft_rule, quote};
@@ -102,17 +102,20 @@ fn run_scenarios(args: &Args) -> Result<ExitCode> {
 
 impl Software {
     fn start(&self, name: &str) -> Result<(Instance, Lab)> {
-        start(name, self.debian_13, || self.program.clone().map_or_else(cargo::build_rdmakit, Ok))
+        start(Config::new(name)?, self.debian_13, || {
+            self.program.clone().map_or_else(cargo::build_rdmakit, Ok)
+        })
     }
 }
 
 /// Boots the lab unless it is up, and installs the program that `rdmakit` gives.
 pub fn start(
-    name: &str,
+    config: Config,
     debian_13: bool,
     rdmakit: impl FnOnce() -> Result<PathBuf>,
 ) -> Result<(Instance, Lab)> {
-    let config = if debian_13 { Config::new(name)?.on(debian::TRIXIE) } else { Config::new(name)? };
+    let config = if debian_13 { config.on(debian::TRIXIE) } else { config };
+    let name = &config.name;
     let lab = Lab::new(&config);
     let mut instance = Instance::claim(config.clone())?;
     let rdmakit = rdmakit()?;

@@ -1,0 +1,39 @@
+//! Runs benchmarks on the real libibverbs and mlx5 provider, over the tests' simulated ConnectX.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+use tempfile::TempDir;
+
+use crate::tool::Tool;
+
+#[allow(dead_code)] // The tests use more of it.
+#[path = "../../../tests/cli/connectx/host.rs"]
+mod host;
+
+const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/cli/connectx/simulator.c");
+
+/// A folder with the compiled simulator and its fabric.
+pub struct Connectx(TempDir);
+
+impl Connectx {
+    pub fn build() -> Result<Self> {
+        let connectx = Self(tempfile::tempdir()?);
+        host::compile(SOURCE, &connectx.library()).quick()?;
+        Ok(connectx)
+    }
+
+    fn library(&self) -> PathBuf {
+        self.0.path().join("simulator.so")
+    }
+
+    /// `program` on host number `host`, whose adapter completes requests without moving their data.
+    pub fn command(&self, host: u8, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        host::place(&mut command, &self.library(), (self.0.path(), host::Link::Roce), host, 1);
+        command.env("SIM_NO_DATA", "1");
+        command
+    }
+}
