@@ -46,6 +46,7 @@ pub struct Check {
 impl Check {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         self.rails.run(&self.test, "check", &|job, report| {
+            report.announce(job.busy_ports());
             // Host memory comes first, which tells a fault of the network from one of a GPU.
             let gpus = job.swap_gpus(Default::default());
             // The flows come first, so that the ping and the measurements keep off any that are dead.

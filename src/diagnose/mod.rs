@@ -3,6 +3,7 @@
 //! A wrong diagnosis is worse than none: where the evidence fits several causes, a finding lists them.
 
 pub mod audit;
+pub mod busy_port;
 pub mod changes;
 pub mod choice;
 pub mod clock;

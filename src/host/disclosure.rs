@@ -3,6 +3,7 @@
 
 use super::counters::{Meaning, Sample};
 use super::inventory::Inventory;
+use super::port_users::{self, PortUser};
 use super::routing::{self, Source, SourceRoutes};
 use super::settings::Surroundings;
 use super::snapshot::Snapshot;
@@ -12,6 +13,8 @@ use crate::model::library::{JobEnvironment, Settings};
 use crate::name::Name;
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
+
+const MOST_USERS: usize = 64;
 
 #[derive(Clone, Copy, Default)]
 pub enum Disclosure {
@@ -87,6 +90,15 @@ impl Disclosure {
             }
         }
         sample
+    }
+
+    /// The other holders of queue pairs on a port. A stranger learns nothing of this host's processes.
+    pub fn port_users(self, device: &Name, port: u8) -> Option<Vec<PortUser>> {
+        let mut users = matches!(self, Self::Everything).then(|| port_users::of(device, port))??;
+        // The kernel's own queue pairs for management are on every port.
+        users.retain(|user| user.pid != Some(std::process::id()) && user.command != "[ib_core]");
+        users.truncate(MOST_USERS);
+        Some(users)
     }
 
     pub fn snapshot(self) -> Snapshot {

@@ -5,12 +5,12 @@ use super::netlink::rdma::{self, QpOwner};
 use super::timeout::{DEVICE_TIMEOUT, run_one};
 use super::tree::Node;
 use crate::name::Name;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;
 
 /// One holder of queue pairs on one port.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PortUser {
     /// `None` for a kernel module, and for processes that are out of sight.
     pub pid: Option<u32>,
@@ -23,7 +23,7 @@ pub struct PortUser {
 }
 
 /// What a scheduler started a process for.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Workload {
     SlurmJob(u64),

@@ -11,7 +11,7 @@ use crate::diagnose::traffic::Traffic;
 use crate::host::DeviceKind;
 use crate::host::counters::{Growth, Sample};
 use crate::model::{Fault, Finding, Host, Pair, Severity};
-use crate::path::{HostView, Path};
+use crate::path::{End, HostView, Path};
 use crate::peer::RunError;
 use rdmakit_verbs::{GidType, LinkLayer, Mtu};
 use std::time::Duration;
@@ -20,6 +20,8 @@ use std::time::Duration;
 const COUNTER_AGE: Duration = Duration::from_millis(12);
 const QUEUE_DRAIN: Duration = Duration::from_millis(150);
 const SAMPLING_PAUSE: Duration = Duration::from_millis(100);
+/// Every `check` waits this long to see whether its ports are in use.
+const IDLE_LOOK: Duration = Duration::from_millis(30);
 const OTHER_FLOWS: u32 = 7;
 const MOST_OTHER_PATHS: usize = 12;
 /// Best effort, and the DSCPs that fabrics most often keep for RoCE: 26, 24 and 40.
@@ -122,6 +124,29 @@ impl Job {
         std::thread::sleep(SAMPLING_PAUSE);
         let Ok(after) = self.session.counters(&self.path) else { return };
         judged.note_others(&since(&after, &before));
+    }
+
+    /// A note for each end whose port carries traffic now, before the test has sent any to speak of. A failure
+    /// to ask is left for the test itself to report.
+    pub fn busy_ports(&mut self) -> Findings {
+        // The soft device's counters are this process's own.
+        let is_shared = |end: &End| end.port.kind != DeviceKind::Soft;
+        if !self.path.ends.any(is_shared) || !self.baseline.any(|counters| !counters.is_empty()) {
+            return Vec::new();
+        }
+        let Ok(before) = self.session.counters(&self.path) else { return Vec::new() };
+        std::thread::sleep(IDLE_LOOK);
+        let Ok(after) = self.session.counters(&self.path) else { return Vec::new() };
+        let (growth, mut notes) = (since(&after, &before), Vec::new());
+        for (host, end) in self.path.ends.each().into_iter().take(if self.path.is_one_port() { 1 } else { 2 })
+        {
+            let rate = self.path.rate_gbps().filter(|_| !self.path.is_software());
+            if let Some(load) = diagnose::busy_port::load(rate, &growth[host]).filter(|_| is_shared(end)) {
+                let users = self.session.port_users(&self.path, host);
+                notes.push(diagnose::busy_port::note(host, end, &load, users.as_deref()));
+            }
+        }
+        notes
     }
 
     pub(super) fn describe(&self, error: &RunError) -> Finding {

@@ -8,6 +8,7 @@ use super::{Capabilities, LocalSources, PeerSpec, RunError, capabilities};
 use crate::bench::{Adapters, ConnectionParams, PortSelection, Probe};
 use crate::host::counters::Sample;
 use crate::host::inventory::Inventory;
+use crate::host::port_users::PortUser;
 use crate::host::snapshot::Snapshot;
 use crate::host::{DeviceKind, Disclosure, net, routing};
 use crate::model::gpu::{Gpu, GpuChoice};
@@ -223,6 +224,18 @@ impl ClientSession {
         match self.ask(&Request::Counters { at: PortSelection::of(path, Host::Remote) })? {
             Reply::Counters { counters } => Ok(Pair { local, remote: counters }),
             other => Err(unexpected(other)),
+        }
+    }
+
+    /// Who else holds queue pairs on `host`'s port. `None` if its kernel or its server does not tell.
+    pub fn port_users(&self, path: &Path, host: Host) -> Option<Vec<PortUser>> {
+        let at = PortSelection::of(path, host);
+        if host == Host::Local {
+            return Disclosure::Everything.port_users(&at.device, at.port);
+        }
+        match self.ask(&Request::PortUsers { at }).ok()? {
+            Reply::PortUsers { users } => users,
+            _ => None,
         }
     }
 

@@ -10,6 +10,7 @@ use crate::bench::{Address, ConnectionParams, HeaderAddress, Nonce, PortSelectio
 use crate::host::cabling::{RailEnd, Token};
 use crate::host::counters::Sample;
 use crate::host::inventory::Inventory;
+use crate::host::port_users::PortUser;
 use crate::host::priorities::Priorities;
 use crate::host::routing::{Source, SourceRoutes};
 use crate::host::snapshot::Snapshot;
@@ -67,6 +68,9 @@ pub(super) enum Request {
         at: PortSelection,
     },
     Counters {
+        at: PortSelection,
+    },
+    PortUsers {
         at: PortSelection,
     },
     /// Opens a GPU for the rest of the session, and tries how the port `at` can register its memory.
@@ -191,6 +195,9 @@ pub(super) enum Reply {
     },
     Counters {
         counters: Sample,
+    },
+    PortUsers {
+        users: Option<Vec<PortUser>>,
     },
     GpuOpen {
         gpu: Box<Gpu>,

@@ -261,6 +261,9 @@ impl ServerSession<'_> {
                 .adapters
                 .attach(&at)
                 .map(|adapter| Reply::Counters { counters: adapter.counters(self.disclosure) }),
+            Request::PortUsers { at } => {
+                Ok(Reply::PortUsers { users: self.disclosure.port_users(&at.device, at.port) })
+            }
             Request::OpenGpu { .. } if self.policy.sink.is_some() => {
                 Err(Fault::Refused { why: ONLY_A_STREAM.into() })
             }

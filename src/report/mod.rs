@@ -179,6 +179,15 @@ impl Report {
         }));
     }
 
+    /// Adds findings that the user may want to stop the test for, and so shows them now, on standard error.
+    pub fn announce(&mut self, findings: Vec<Finding>) {
+        for finding in &findings {
+            let lines = [&finding.summary].into_iter().chain(&finding.evidence);
+            print_error(&format!("{}\n", lines.map(|line| escape(line)).collect::<Vec<_>>().join("\n  ")));
+        }
+        self.add(findings);
+    }
+
     /// Whether an error so far says that RDMA is broken or too slow.
     pub fn says_broken(&self) -> bool {
         self.findings

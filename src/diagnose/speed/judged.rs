@@ -7,7 +7,7 @@ use crate::path::{Ceiling, Path};
 use crate::units::figure;
 
 /// Other traffic below this share of the ceiling explains nothing.
-const TRICKLE: f64 = 0.05;
+pub const TRICKLE: f64 = 0.05;
 
 fn directions(measurement: &Measurement) -> f64 {
     if measurement.plan.direction == Direction::Both { 2.0 } else { 1.0 }

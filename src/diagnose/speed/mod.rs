@@ -5,6 +5,7 @@ mod judged;
 
 pub use bond::{across_members, part_of_bond};
 pub use judged::JudgedMeasurement;
+pub(super) use judged::TRICKLE;
 
 use super::kinds::*;
 use crate::model::{Direction, Finding, Measurement, Side};

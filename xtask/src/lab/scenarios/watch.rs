@@ -7,13 +7,18 @@ use super::expect::{self, AS_NOBODY, wrapped};
 use crate::lab::job::Background;
 use crate::lab::node::{Lab, Node};
 
-scenarios![top_shows_perftest, a_flap_and_loss_appear_within_two_intervals, full_probes_through_an_outage];
+scenarios![
+    top_shows_perftest,
+    check_names_the_user_of_a_busy_port,
+    a_flap_and_loss_appear_within_two_intervals,
+    full_probes_through_an_outage
+];
 
 /// Starts perftest's server on `b` and its client on `a`. They run until dropped, or for a minute.
 fn perftest(lab: &Lab) -> Result<[Background; 2]> {
-    let command = "ib_write_bw -d rxe0 -x 1 -s 4096 -t 8 -q 2 -D 60 -F";
+    let command = "exec stdbuf -oL ib_write_bw -d rxe0 -x 1 -s 4096 -t 8 -q 2 -D 60 -F";
     let server = lab.b.serve(command, 18515)?;
-    let mut client = lab.a.spawn(format!("exec stdbuf -oL {command} {}", lab.b.address))?;
+    let mut client = lab.a.spawn(format!("{command} {}", lab.b.address))?;
     client.wait_for_line("#bytes")?;
     Ok([client, server])
 }
@@ -37,6 +42,16 @@ fn top_shows_perftest(lab: &Lab) -> Result<()> {
          echo \"$screen\"; [[ $found ]]"
     ))?;
     screen.ok()?.says("1 of 1 ports active").map(drop)
+}
+
+fn check_names_the_user_of_a_busy_port(lab: &Lab) -> Result<()> {
+    let (_server, load) = (expect::serve(&lab.b)?, perftest(lab)?);
+    let mut check = lab.a.spawn(format!("{} 2>&1", expect::rdmakit(&format!("check {}", lab.b.address))))?;
+    for (host, perftest) in ["a", "b"].into_iter().zip(&load) {
+        check.take_line(&format!("rxe0 on {host} already carries"))?;
+        check.take_line(&format!("ib_write_bw, pid {}: 2 queue pairs", perftest.pid()))?;
+    }
+    Ok(())
 }
 
 /// The time on the node's clock, in seconds since 1970, at which `command` has ended.
