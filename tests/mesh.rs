@@ -97,6 +97,7 @@ fn what_cannot_be_a_fleet_is_bad_usage() {
         ("", 4, "need a key"),
         ("--hosts n[1-99999999999] --ssh", 0, "at most 16384"),
         ("--hosts a,b", 0, "--ssh"),
+        ("--hosts me@a,b", 0, "--ssh"),
         ("--open --html /nowhere/page.html", 3, "no folder"),
         ("--open --csv", 3, "name a file"),
         ("--csv node2", 0, "ends in .csv"),
@@ -217,7 +218,7 @@ fn a_coordinator_short_of_descriptors_or_threads_names_the_limit() {
     let is_root = std::fs::metadata("/proc/self").unwrap().uid() == 0;
     let user = if is_root { "setpriv --reuid 64123 --regid 64123 --clear-groups" } else { "" };
     for (prefix, limit) in
-        [("prlimit --nofile=128".into(), "ulimit -n"), (format!("{user} prlimit --nproc=64"), "ulimit -u")]
+        [("prlimit --nofile=48".into(), "ulimit -n"), (format!("{user} prlimit --nproc=32"), "ulimit -u")]
     {
         let (coordinator, _folder) = over_ssh(&prefix, "--hosts 'n[01-32]' --quick");
         let report = assert_only_finding(coordinator, "process-limit");
@@ -298,7 +299,7 @@ fn a_fleet_above_its_ceilings_is_no_pass() {
 fn as_nccl_each_rank_chooses_by_its_own_settings() {
     let (_machine, first) = (together(), Adapter::new(&Profile::CONNECTX_ROCE).set("rails", 2));
     let rank = |host: u8| {
-        let words = "mesh --as nccl -D 20ms --min-gbps 0.001 --retests 0 --json";
+        let words = "mesh --as nccl -D 20ms --min-gbps 0.001 --json";
         let mut command = on(&first.clone().host(host), words);
         command.env("NCCL_IB_HCA", "mlx5_1").env("NCCL_IB_DISABLE", if host == 3 { "1" } else { "0" });
         command
@@ -306,4 +307,83 @@ fn as_nccl_each_rank_chooses_by_its_own_settings() {
     let report = launch(4, (1..=4).map(rank))[0].json();
     assert_eq!(list(&report, "rails").iter().map(|rail| &rail["name"]).collect::<Vec<_>>(), ["mlx5_1/1"]);
     assert!(culprits(&report).contains(&("2", "socket-fallback")), "{report:#}");
+}
+
+#[test]
+fn thirty_two_logins_fit_in_96_descriptors() {
+    let _machine = together();
+    let words = "--hosts 'n[01-32]' --quick --parallel 4 --retests 0";
+    let (coordinator, _folder) = over_ssh("prlimit --nofile=96", words);
+    let report = coordinator.wait().json();
+    let measured = list(&report, "pairs").iter().filter(|pair| pair["state"] == "measured").count();
+    assert!(measured >= 4 * 32 && culprits(&report).is_empty(), "{:#}", report["findings"]);
+}
+
+#[test]
+fn running_servers_take_part_and_a_host_without_one_is_no_culprit() {
+    let _machine = together();
+    let port = free_port().unwrap();
+    let server = |host: u8| {
+        let mut server = start(&mut rdmakit(&format!("serve --bind 127.0.0.{host} -p {port}")));
+        server.port();
+        server
+    };
+    let _servers = [1, 2, 3].map(server);
+    // The servers are as good as new after a run.
+    for (hosts, is_whole) in [("127.0.0.[1-4]", false), ("127.0.0.[1-3]", true)] {
+        let words = format!("mesh --hosts {hosts} -p {port} -d soft -D 20ms --retests 0 --json");
+        let report = run(&mut rdmakit(&words)).json();
+        let measured = list(&report, "pairs").iter().filter(|pair| pair["state"] == "measured").count();
+        let seen = (measured, culprits(&report), has_finding(&report, "control-channel-blocked"));
+        assert_eq!(seen, (6, vec![], !is_whole), "{report:#}");
+    }
+    let mut stranger = rdmakit(&format!("mesh --hosts 127.0.0.[1-3] -p {port} -d soft --json"));
+    run(stranger.env("RDMAKIT_KEY", KEY.replace("-01", "-10"))).reports(3, Some("wrong-key"));
+}
+
+/// Starts eight pods of an Indexed Job for a long run, and returns once one whose port is down is a culprit.
+fn long_run_with_a_dead_port() -> Vec<Running> {
+    let (port, first) = (free_port().unwrap(), Adapter::new(&Profile::CONNECTX_ROCE));
+    let start_pod = |index: u8| {
+        let host = first.clone().host(index + 1);
+        let host = if index == 5 { host.port_down() } else { host };
+        let mut command = on(&host, &format!("mesh -D 50ms --json --coordinator 127.0.0.1:{port}"));
+        command.env("JOB_COMPLETION_INDEX", index.to_string()).env("NODE_NAME", format!("node{index}"));
+        start(command.env("WORLD_SIZE", "8"))
+    };
+    let mut pods: Vec<_> = (0..8).map(start_pod).collect();
+    assert!(pods[0].await_line("testing 8 hosts on 1 rail: ").contains("which take about"));
+    pods[0].await_line(r#""culprits":[{"host":"node5""#);
+    pods
+}
+
+#[test]
+fn sigterm_gives_the_culprits_so_far() {
+    let _machine = together();
+    let report = long_run_with_a_dead_port().remove(0).stop().reports(1, Some("port-down"));
+    assert!(culprits(&report).contains(&("node5", "port-down")), "{report:#}");
+    assert!(has_finding(&report, "interrupted") && list(&report, "pairs").len() < 42, "{report:#}");
+}
+
+#[test]
+fn a_run_whose_rank_0_was_killed_can_be_shown() {
+    let _machine = together();
+    let mut pods = long_run_with_a_dead_port();
+    pods[0].signal(Signal::SIGKILL);
+    let mut file = NamedTempFile::new().unwrap();
+    file.write_all(pods.remove(0).wait().stdout.as_bytes()).unwrap();
+    let shown = run(rdmakit("report").arg(file.path()));
+    let expected = ["culprit node5: port-down", "directed pairs tested", "was cut short", "FAIL"];
+    assert!(shown.status == Some(0) && expected.iter().all(|text| shown.stdout.contains(text)), "{shown:#?}");
+    assert!(pods.into_iter().all(|pod| pod.wait().status == Some(3)));
+}
+
+#[test]
+fn the_rails_of_a_host_run_at_once() {
+    let (_machine, first) = (together(), Adapter::new(&Profile::CONNECTX_ROCE).set("rails", 4));
+    let words = "mesh -D 20ms --parallel 4 --retests 0 --json";
+    let ended = launch(2, [first.clone(), first.host(2)].iter().map(|host| on(host, words)));
+    assert!(ended[0].stderr.starts_with("testing 2 hosts on 4 rails: 1 round"), "{ended:#?}");
+    let report = ended[0].json();
+    assert_eq!(list(&report, "pairs").iter().filter(|pair| pair["state"] == "measured").count(), 8);
 }

@@ -10,6 +10,7 @@ use crate::model::gpu::{Gpu, GpuChoice};
 use crate::model::{Fault, Host, Op, Plan, Service};
 use crate::name::Name;
 use crate::path::Path;
+use parking_lot::Mutex;
 use rdmakit_verbs::{
     Access, AsyncEvent, Context, Device, Gid, GidType, PortAttr, PortState, ProtectionDomain, ROCE_V2_PORT,
     SoftConfig, Transport,
@@ -17,6 +18,7 @@ use rdmakit_verbs::{
 use serde::{Deserialize, Serialize};
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 /// An environment variable. Any value makes the soft device send each packet by itself.
 const NO_OFFLOAD_VARIABLE: &str = "RDMAKIT_NO_GSO";
@@ -77,9 +79,33 @@ pub struct Adapters {
     were_active: HashSet<(Name, u8, Gid)>,
     disclosure: Disclosure,
     gpus: OpenGpus,
+    shared: Option<SharedContexts>,
+    leaves_soft_port: bool,
+}
+
+/// Devices that many sessions use through one context each, since a context takes descriptors and a part of
+/// the adapter. The soft device is left out, as its one socket would overflow.
+#[derive(Clone, Default)]
+pub struct SharedContexts(Arc<Mutex<HashMap<Name, Context>>>);
+
+impl SharedContexts {
+    fn open(&self, name: &Name) -> Result<Context, Fault> {
+        let mut contexts = self.0.lock();
+        let context = contexts.get(name).cloned().map_or_else(|| open(name, None, false), Ok)?;
+        Ok(contexts.entry(name.clone()).or_insert(context).clone())
+    }
 }
 
 impl Adapters {
+    pub fn sharing(self, shared: Option<SharedContexts>) -> Self {
+        Self { shared, ..self }
+    }
+
+    /// For traffic beside a test, which must leave the soft device's usual UDP port to that test.
+    pub fn on_any_udp_port() -> Self {
+        Self { leaves_soft_port: true, ..Self::default() }
+    }
+
     /// For a server's session, whose client may use only what it is allowed to see.
     pub fn limited_to(disclosure: Disclosure) -> Self {
         Self { disclosure, ..Self::default() }
@@ -103,7 +129,11 @@ impl Adapters {
             } else if soft.is_some_and(|address| !self.disclosure.offers_soft_on(address.ip())) {
                 return refused(format!("the open server does not offer soft on {}", at.gid.ip()));
             }
-            let context = open(&at.device, soft)?;
+            let shared = self.shared.as_ref().filter(|_| soft.is_none());
+            let context = shared.map_or_else(
+                || open(&at.device, soft, self.leaves_soft_port),
+                |shared| shared.open(&at.device),
+            )?;
             let pd = context.alloc_pd()?;
             self.open.insert(key.clone(), (context, pd));
         }
@@ -126,14 +156,14 @@ impl Adapters {
     }
 }
 
-fn open(name: &Name, soft: Option<SocketAddr>) -> Result<Context, Fault> {
+fn open(name: &Name, soft: Option<SocketAddr>, leaves_soft_port: bool) -> Result<Context, Fault> {
     if let Some(address) = soft {
         let mut config = SoftConfig::new(address);
         // Switches hash the destination port too, so only on the same one does a label take the same path
         // each time. RoCE's own port will not do, since an adapter keeps what arrives there from the kernel.
         let usual = SocketAddr::new(address.ip(), SOFT_PORT);
         let has_switches = address.port() == 0 && !address.ip().is_loopback();
-        if has_switches && std::net::UdpSocket::bind(usual).is_ok() {
+        if has_switches && !leaves_soft_port && std::net::UdpSocket::bind(usual).is_ok() {
             config.address = usual;
         }
         config.offload = std::env::var_os(NO_OFFLOAD_VARIABLE).is_none();

@@ -34,7 +34,7 @@ mod trace;
 mod udp;
 mod verifier;
 
-pub use adapter::{Adapter, Adapters, PortSelection};
+pub use adapter::{Adapter, Adapters, PortSelection, SharedContexts};
 pub use channel_endpoint::ChannelEndpoint;
 pub use compat_runner::{Alignment, CompatRunner};
 pub use endpoint::{Address, ConnectionParams, Destination};

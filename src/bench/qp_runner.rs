@@ -38,7 +38,8 @@ pub(super) fn queue_spec(plan: &Plan, role: Role) -> QueueSpec {
         recv_depth: if is_target && plan.op.is_two_sided() { plan.recv_depth } else { 1 },
         inline: if posts && plan.may_inline(role) { plan.size } else { 0 },
         remote_access: if is_target { buffers::remote_access(plan) } else { Access::NONE },
-        events: plan.events,
+        // The target of one-sided requests has no completions, and an event channel would take a descriptor.
+        events: plan.events && (posts || plan.op.is_two_sided()),
         features: plan.features,
     }
 }

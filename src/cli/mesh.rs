@@ -5,12 +5,13 @@ use super::options::{Credentials, LocalPort, message_size, mtu, positive};
 use super::output_options::OutputOptions;
 use crate::fleet::launcher::{self, RankInfo};
 use crate::fleet::startup::{self, Rendezvous};
-use crate::fleet::{self, Launch, Load, MeshPlan, RailFilter, agent};
+use crate::fleet::{self, Launch, Load, MeshPlan, Progress, RailFilter, agent};
 use crate::host::input::{self, Input};
 use crate::job::FlowRange;
+use crate::model::journal::Entry;
 use crate::model::{Finding, IpAndPort, Outcome, Target, hostlist};
 use crate::name::Name;
-use crate::peer::{AgentConnection, Auth};
+use crate::peer::{self, AgentConnection, Auth};
 use crate::report::{Report, StatusLine, escape, print_error};
 use crate::units;
 use clap::{ArgGroup, Args, value_parser};
@@ -23,30 +24,31 @@ use std::time::Duration;
 /// Test every pair of a fleet, under Slurm, MPI or ssh, and name the culprits
 #[derive(Args)]
 #[command(mut_arg("device", super::device_list::take_several))]
-#[command(group(ArgGroup::new("list").requires("ssh")), after_help = "\
+#[command(group(ArgGroup::new("list").conflicts_with_all(["coordinator", "bind"])), after_help = "\
 Examples:
   rdmakit mesh --hosts 'node[01-64]' --ssh --copy    nothing to install or start on the hosts
   rdmakit mesh --hostfile rack7 --ssh --quick --html rack7.html
+  rdmakit mesh --hosts 'node[01-64]' --key-file key  where each host runs `rdmakit serve`
   rdmakit mesh --key-file rdmakit.key                after `srun -N 64` or `mpirun`")]
 pub struct Mesh {
-    /// The hosts, such as 'node[01-64],login1'
-    #[arg(long, value_name = "LIST", group = "list", help_heading = "Hosts over ssh")]
+    /// The hosts, such as 'node[01-64],login1'; without --ssh, each runs `rdmakit serve`
+    #[arg(long, value_name = "LIST", group = "list", help_heading = "Hosts")]
     hosts: Option<String>,
     /// A file of such lists
-    #[arg(long, value_name = "FILE", group = "list", help_heading = "Hosts over ssh")]
+    #[arg(long, value_name = "FILE", group = "list", help_heading = "Hosts")]
     hostfile: Option<PathBuf>,
     /// Start each host's part through ssh, which needs no key and no open port
-    #[arg(long, requires = "list", conflicts_with_all = ["coordinator", "port", "bind", "key_file", "open"])]
-    #[arg(help_heading = "Hosts over ssh")]
+    #[arg(long, requires = "list", conflicts_with_all = ["port", "key_file", "open"])]
+    #[arg(help_heading = "Hosts")]
     ssh: bool,
     /// With --ssh, bring this program along
-    #[arg(long, requires = "ssh", help_heading = "Hosts over ssh")]
+    #[arg(long, requires = "ssh", help_heading = "Hosts")]
     copy: bool,
 
     /// Where rank 0 is [default: as the launcher says]
     #[arg(long, value_name = "ADDRESS[:PORT]", help_heading = "Control connection")]
     coordinator: Option<Target>,
-    /// The TCP port of rank 0 [default: MASTER_PORT, or 18521]
+    /// The TCP port of rank 0 [default: MASTER_PORT, or 18521], or of the servers [default: 18520]
     #[arg(short, long, value_parser = value_parser!(u16).range(1..), help_heading = "Control connection")]
     port: Option<u16>,
     /// The address that rank 0 listens on [default: all]
@@ -128,11 +130,13 @@ fn member_ends(who: &str, outcome: Result<(), String>) -> ExitCode {
 impl Mesh {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         if self.stdio {
-            let served = AgentConnection::stdio().and_then(|connection| Ok(agent::serve(&connection, None)?));
+            let served =
+                AgentConnection::stdio().and_then(|connection| Ok(agent::serve(&connection, None, None)?));
             return Ok(member_ends("mesh", served.map_err(|error| error.to_string())));
         }
         let launch = match self.targets()? {
-            Some(targets) => Launch::Ssh { targets, copy: self.copy, timeout: self.timeout },
+            Some(targets) if self.ssh => Launch::Ssh { targets, copy: self.copy, timeout: self.timeout },
+            Some(targets) => self.servers(targets)?,
             None => {
                 let (rank_info, rendezvous) = self.rendezvous()?;
                 if rank_info.rank > 0 {
@@ -151,7 +155,7 @@ impl Mesh {
 
     fn report(&self) -> Result<Report, Usage> {
         let hostfile = self.hostfile.as_deref().map(|file| ("--hostfile", file));
-        self.output.report("mesh", hostfile.or(self.credentials.file()).as_slice(), None)
+        self.output.report("mesh", &Vec::from_iter(hostfile.into_iter().chain(self.credentials.file())), None)
     }
 
     fn targets(&self) -> Result<Option<Vec<Target>>, Usage> {
@@ -166,6 +170,21 @@ impl Mesh {
             )));
         }
         Ok(Some(targets))
+    }
+
+    fn servers(&self, targets: Vec<Target>) -> Result<Launch, Usage> {
+        if let Some(target) = targets.iter().find(|target| target.user.is_some()) {
+            return Err(Usage(format!("{target} names a user, which only --ssh can use")));
+        }
+        let Auth::Key(key) = self.credentials.auth()? else {
+            return Err(Usage(
+                "add --ssh; or, if each host runs `rdmakit serve` with a key, give that in RDMAKIT_KEY or \
+                 with --key-file"
+                    .into(),
+            ));
+        };
+        let port = self.port.unwrap_or(peer::DEFAULT_PORT);
+        Ok(Launch::Servers { targets, port, key, timeout: self.timeout })
     }
 
     fn rendezvous(&self) -> Result<(RankInfo, Rendezvous), Usage> {
@@ -214,6 +233,7 @@ impl Mesh {
             },
             load: Load {
                 gpus: self.gpu.choices().each().map(|(_, choice)| *choice),
+                events: false,
                 size: self.size,
                 time: self.duration,
                 mtu: self.mtu,
@@ -228,12 +248,40 @@ impl Mesh {
             parallel: self.parallel.map(Into::into),
             retests: self.retests.into(),
         };
-        let steps = StatusLine::default();
-        let (fleet, findings) = fleet::run(launch, &plan, &|step| steps.show(step));
-        drop(steps);
+        let (fleet, findings) =
+            fleet::run(launch, &plan, &Shown { report: &report, line: StatusLine::default() });
         report.fleet(fleet);
         report.add(findings);
         report.finish()
+    }
+}
+
+/// Puts a run's progress on standard error, and its journal into the report.
+struct Shown<'a> {
+    report: &'a Report,
+    line: StatusLine,
+}
+
+impl Progress for Shown<'_> {
+    fn announce(&self, text: &str) {
+        self.line.announce(text);
+    }
+
+    fn step(&self, text: &str) {
+        self.line.show(text);
+    }
+
+    fn tick(&self) {
+        self.line.repeat();
+    }
+
+    fn keeps_journal(&self) -> bool {
+        self.report.keeps_journal()
+    }
+
+    fn record(&self, entries: &mut dyn Iterator<Item = Entry>) {
+        self.line.erase();
+        self.report.record(entries);
     }
 }
 

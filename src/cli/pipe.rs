@@ -85,6 +85,7 @@ impl Pipe {
             free: crate::host::resources::free(),
             pick: self.test.local.filter(),
             sink: Some(Arc::clone(&sink)),
+            agent: None,
         };
         let lines = Log::start()?;
         let log_for_events = lines.clone();

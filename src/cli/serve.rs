@@ -91,6 +91,7 @@ impl Serve {
             free,
             pick: self.local.filter(),
             sink: None,
+            agent: Some(|connection, caps| crate::fleet::agent::serve(connection, None, caps)),
         };
         let log_for_events = lines.clone();
         listener::run(&server.socket, config, move |event| log(&log_for_events, event));

@@ -6,6 +6,8 @@ use crate::name::Name;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
+const NO_SERVER: &str = "no `rdmakit serve` listens there";
+
 /// The finding for a limit on open files or threads. `what` names the limit, and says how it showed.
 pub fn over_limit(side: Side, what: &str) -> Finding {
     PROCESS_LIMIT.error(side, what).fix(
@@ -100,7 +102,8 @@ pub fn outdated(host: &Name, capability: &str) -> Finding {
 }
 
 /// Whether a host's absence comes from how the run was set up, and shows no fault in that host: a limit, a
-/// missing or different rdmakit, or a login that failed in the coordinator's resolver, keys or jump host.
+/// missing or different rdmakit or key, or a login that failed in the coordinator's resolver, keys or jump
+/// host.
 pub fn is_about_setup(why: &Finding) -> bool {
     const SSH_WORDS: [&str; 5] = [
         "Could not resolve hostname",
@@ -110,7 +113,11 @@ pub fn is_about_setup(why: &Finding) -> bool {
         "rdmakit: not found",
     ];
     let ssh_said_so = why.evidence.iter().any(|line| SSH_WORDS.iter().any(|words| line.contains(words)));
-    [&UNSUPPORTED, &PROCESS_LIMIT].contains(&why.kind) || *why.kind == SSH_FAILED && ssh_said_so
+    let has_no_server =
+        *why.kind == CONTROL_CHANNEL_BLOCKED && (why.side == Side::Local || why.summary.contains(NO_SERVER));
+    [&UNSUPPORTED, &PROCESS_LIMIT, &SERVER_LIMIT, &WRONG_KEY, &HOST_UNKNOWN].contains(&why.kind)
+        || has_no_server
+        || *why.kind == SSH_FAILED && ssh_said_so
 }
 
 /// The finding for a test that was stopped before it had an answer.
@@ -127,10 +134,7 @@ fn not_connected(address: SocketAddr, error: &io::Error) -> Finding {
     let (side, summary, fix) = match error.kind() {
         ErrorKind::ConnectionRefused => (
             Side::Remote,
-            format!(
-                "{address} refused the connection: no `rdmakit serve` listens there, or a firewall rejects \
-                 the port"
-            ),
+            format!("{address} refused the connection: {NO_SERVER}, or a firewall rejects the port"),
             format!("start `rdmakit serve` there; if `ss -ltn sport = :{port}` shows that it runs, {open}"),
         ),
         ErrorKind::TimedOut => (

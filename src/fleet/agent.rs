@@ -1,21 +1,27 @@
 //! The agent that `mesh` runs on each host. It carries out the coordinator's messages until the run ends.
 
 use super::launcher::RankInfo;
-use super::message::{Join, Message, from_hex, to_hex};
-use super::pair_test;
-use crate::host::inventory::Inventory;
+use super::message::{PairOutcome, Purpose, Task};
+use super::wire::{self, Capacity, FINISH, FromAgent, Greeting, Join, Limit, ToAgent};
+use super::{needs, pair_test};
+use crate::bench::SharedContexts;
+use crate::diagnose::speed::SEVERAL_QPS;
+use crate::host::inventory::{Inventory, UsablePort};
 use crate::host::{self, tree::Node};
 use crate::interrupt;
 use crate::job::selection;
 use crate::model::library::JobEnvironment;
-use crate::model::{ControlError, Pair, ProcessLimit};
+use crate::model::{ControlError, Pair, ProcessLimit, Resources};
 use crate::name::Name;
-use crate::peer::{self, AgentConnection, Capabilities, ControlSender};
+use crate::path::{self, HostView, Path};
+use crate::peer::{self, AgentConnection, Capabilities, Caps, ControlSender, PeerSpec};
+use crate::peer::{Offer, Part, RelayEnds, Tunnel, TunnelDevices};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
-use std::io::{self, Read, Write};
-use std::net::Shutdown;
-use std::os::unix::net::UnixStream;
-use std::sync::mpsc;
+use std::io;
+use std::net::IpAddr;
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -24,18 +30,34 @@ const TICK: Duration = Duration::from_millis(100);
 /// ready.
 const AWAIT_OTHERS: Duration = Duration::from_secs(90);
 
-/// Joins the fleet and serves the coordinator. An agent that ssh started has no `rank_info`.
-pub fn serve(connection: &AgentConnection, rank_info: Option<&RankInfo>) -> Result<(), ControlError> {
+/// The body of `Part::Open`.
+#[derive(Serialize, Deserialize)]
+struct Opening {
+    /// The client's and the server's.
+    addresses: [Option<IpAddr>; 2],
+    is_incast: bool,
+    offer: Option<Offer>,
+}
+
+/// Joins the fleet and serves the coordinator. Only an agent that a launcher started has `rank_info`, and
+/// only one within `serve` has `caps`.
+pub fn serve(
+    connection: &AgentConnection,
+    rank_info: Option<&RankInfo>,
+    caps: Option<Caps>,
+) -> Result<(), ControlError> {
     host::process::raise_descriptor_limit();
     let _gpus = crate::bench::KeepGpusOpen::start();
-    let mut agent = Agent {
+    let shared = Arc::new(Shared {
+        job: OnceLock::new(),
         sender: connection.sender(),
-        tunnels: HashMap::new(),
-        go: None,
-        job: None,
-        threads: Vec::new(),
-    };
-    agent.sender.send(&Message::Join(Join {
+        caps,
+        ports: Mutex::default(),
+        devices: TunnelDevices::default(),
+        contexts: SharedContexts::default(),
+    });
+    let mut agent = Agent { shared, tunnels: HashMap::new(), go: None, threads: Vec::new() };
+    let greeting = Greeting::Join(Join {
         rank: rank_info.map_or(0, |rank_info| rank_info.rank),
         size: rank_info.map_or(0, |rank_info| rank_info.size),
         job: rank_info.map(|rank_info| rank_info.job.clone()).unwrap_or_default(),
@@ -43,21 +65,24 @@ pub fn serve(connection: &AgentConnection, rank_info: Option<&RankInfo>) -> Resu
         machine: machine(),
         address: connection.address(),
         capabilities: Capabilities::of_this_program(),
-    }))?;
+    });
+    agent.shared.sender.send(&serde_json::to_vec(&greeting).unwrap_or_default())?;
+    let started = Instant::now();
     // The connection's heartbeat ends this wait if the coordinator is gone.
     while !interrupt::requested() {
+        if let Some(caps) = caps.filter(|caps| started.elapsed() > caps.time) {
+            let why = format!("the server gives a client {} s (its --max-time)", caps.time.as_secs_f64());
+            agent.shared.send(&FromAgent::OverLimit(Limit::Server(why)))?;
+            // Hanging up with frames unread could lose that message.
+            return connection.poll(TICK).map(drop);
+        }
         match connection.poll(TICK)? {
-            Some(Message::Finish) => return Ok(()),
-            Some(message) => {
-                if let Err(error) = agent.handle(message) {
-                    let limit = ProcessLimit::behind(&error).ok_or(error)?;
-                    agent.sender.send(&Message::OverLimit { what: limit.reached() })?;
-                }
-            }
+            Some(frame) if frame == FINISH => return Ok(()),
+            Some(frame) => agent.handle_frame(&frame)?,
             None => {}
         }
     }
-    agent.sender.send(&Message::Leaving).and(Err(ControlError::Interrupted))
+    agent.shared.send(&FromAgent::Leaving).and(Err(ControlError::Interrupted))
 }
 
 /// An id that is equal for processes that see the same RDMA ports: same kernel, same network namespace.
@@ -67,100 +92,168 @@ pub(super) fn machine() -> String {
     format!("{} {boot} {}", host::name(), network.display())
 }
 
-struct Agent {
+/// What the agent's threads share.
+struct Shared {
     sender: ControlSender,
-    tunnels: HashMap<u64, UnixStream>,
+    caps: Option<Caps>,
+    /// With `--as`, what this host chooses its ports by.
+    job: OnceLock<JobEnvironment>,
+    /// The ports that were last listed for the coordinator.
+    ports: Mutex<Option<Inventory>>,
+    devices: TunnelDevices,
+    contexts: SharedContexts,
+}
+
+struct Agent {
+    shared: Arc<Shared>,
+    tunnels: HashMap<u64, mpsc::Sender<(Part, Vec<u8>)>>,
     go: Option<mpsc::Sender<()>>,
-    job: Option<JobEnvironment>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Agent {
-    fn remember(&mut self, job: Option<&JobEnvironment>) -> &mut Self {
-        self.job = job.cloned().or(self.job.take());
-        self
-    }
-    /// Carries out one message. Work that touches a device runs on a thread, so that relaying goes on
-    /// meanwhile. Those threads ignore a failed send, since the main loop sees the same failure.
-    fn handle(&mut self, message: Message) -> io::Result<()> {
-        let sender = self.sender.clone();
-        match message {
-            Message::ListPorts { soft, needs, job } => self.remember(job.as_ref()).spawn(move || {
-                let _ = sender.send(&match host::resources::check(needs) {
-                    Ok(()) if soft => Message::HostPorts(Inventory::soft()),
-                    Ok(()) => Message::HostPorts(selection::ports_here(job.as_ref())),
-                    Err(shortage) => {
-                        Message::OverLimit { what: format!("rdmakit cannot take part: {shortage}") }
-                    }
-                });
-            }),
-            Message::Test { tunnel, peer, task } => {
-                let (stream, (go, started)) = (self.open(tunnel, peer)?, mpsc::channel());
-                self.go = Some(go);
-                let job = self.job.clone();
-                self.spawn(move || {
-                    let outcome = pair_test::run(stream, &task, job, || {
-                        let _ = sender.send(&Message::Ready { tunnel });
-                        let _ = started.recv_timeout(AWAIT_OTHERS);
-                    });
-                    // A figure that was cut short is not one to judge a host by.
-                    if !interrupt::requested() {
-                        let _ = sender.send(&Message::Done { tunnel, outcome });
-                    }
-                })
+    fn handle_frame(&mut self, frame: &[u8]) -> Result<(), ControlError> {
+        const MISMATCH: &str = "the coordinator runs another version of rdmakit; install one on all hosts";
+        for message in wire::messages(frame) {
+            let (message, body) = message.map_err(|_| io::Error::other(MISMATCH))?;
+            if let Err(error) = self.handle(message, body) {
+                let limit = ProcessLimit::behind(&error).ok_or(error)?;
+                self.shared.send(&FromAgent::OverLimit(Limit::Process(limit.reached())))?;
             }
-            Message::Answer { tunnel, peer, addresses: [local, remote] } => {
-                let stream = self.open(tunnel, peer)?;
-                // The pair's client sees and reports whatever ends this session.
-                self.spawn(move || drop(peer::serve_relayed(stream, Pair { local, remote })))
-            }
-            Message::Relay { tunnel, hex, .. } => {
-                let bytes = from_hex(&hex).filter(|bytes| !bytes.is_empty());
-                let passed = self
-                    .tunnels
-                    .get(&tunnel)
-                    .zip(bytes)
-                    .is_some_and(|(mut to, bytes)| to.write_all(&bytes).is_ok());
-                if !passed {
-                    let _ = self.tunnels.remove(&tunnel).map(|stream| stream.shutdown(Shutdown::Both));
-                }
-                Ok(())
-            }
-            Message::Go => {
-                let _ = self.go.take().map(|go| go.send(()));
-                Ok(())
-            }
-            Message::Unknown => Err(io::Error::other(
-                "the coordinator runs another version of rdmakit; install one version on all hosts",
-            )),
-            _ => Err(io::Error::other("the coordinator sent a message that only agents send")),
         }
+        Ok(())
     }
 
-    fn spawn(&mut self, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    /// Carries out one message. Work that touches a device runs on a thread, so that relaying goes on
+    /// meanwhile.
+    fn handle(&mut self, message: ToAgent, body: &[u8]) -> io::Result<()> {
+        match message {
+            ToAgent::ListPorts { soft, needs, job } => {
+                job.into_iter().for_each(|job| drop(self.shared.job.set(job)));
+                self.spawn(move |shared| shared.list_ports(soft, needs))?;
+            }
+            ToAgent::Test { tunnel, task, addresses } => {
+                let (relay, (go, started)) = (self.open(tunnel), mpsc::channel());
+                let theirs = serde_json::from_slice(body).ok();
+                self.go = Some(go);
+                self.spawn(move |shared| {
+                    if let Some(refusal) = shared.beyond_caps(&task) {
+                        return Some(FromAgent::OverLimit(refusal));
+                    }
+                    let outcome = shared.test(relay, &task, addresses, theirs, || {
+                        let _ = shared.send(&FromAgent::Ready(tunnel));
+                        let _ = started.recv_timeout(AWAIT_OTHERS);
+                    })?;
+                    // A figure that was cut short is not one to judge a host by.
+                    (!interrupt::requested()).then(|| FromAgent::Done(tunnel, outcome.into()))
+                })?;
+            }
+            ToAgent::Relay(tunnel, Part::Open) => {
+                let (relay, opening) = (self.open(tunnel), serde_json::from_slice(body)?);
+                self.spawn(move |shared| {
+                    // The pair's client sees and reports whatever ends this session.
+                    let _ = shared.answer(relay, opening);
+                    None
+                })?;
+            }
+            ToAgent::Relay(tunnel, part) => {
+                let _ = self.tunnels.get(&tunnel).map(|inbox| inbox.send((part, body.into())));
+            }
+            ToAgent::Close(tunnel) => drop(self.tunnels.remove(&tunnel)),
+            ToAgent::Go => drop(self.go.take().map(|go| go.send(()))),
+        }
+        Ok(())
+    }
+
+    /// Runs `work` on a thread and sends its answer. A failed send is ignored, since the main loop sees the
+    /// same failure.
+    fn spawn(&mut self, work: impl FnOnce(&Shared) -> Option<FromAgent> + Send + 'static) -> io::Result<()> {
+        let shared = Arc::clone(&self.shared);
+        let work = move || drop(work(&shared).map(|answer| shared.send(&answer)));
         self.threads.retain(|thread| !thread.is_finished());
         self.threads.push(std::thread::Builder::new().name("agent".into()).spawn(work)?);
         Ok(())
     }
 
-    /// Opens a tunnel: a local socket whose bytes the coordinator relays to and from the member `peer`.
-    fn open(&mut self, tunnel: u64, peer: u32) -> io::Result<UnixStream> {
-        let (near, far) = UnixStream::pair()?;
-        near.set_write_timeout(Some(Duration::from_secs(2)))?;
-        let (mut from, sender) = (near.try_clone()?, self.sender.clone());
-        self.tunnels.insert(tunnel, near);
-        self.spawn(move || {
-            let mut chunk = vec![0; 16 << 10];
-            loop {
-                let count = from.read(&mut chunk).unwrap_or(0);
-                if sender.send(&Message::Relay { tunnel, peer, hex: to_hex(&chunk[..count]) }).is_err()
-                    || count == 0
-                {
-                    return;
-                }
-            }
-        })?;
-        Ok(far)
+    fn open(&mut self, tunnel: u64) -> RelayEnds {
+        let ((deliver, inbox), sender) = (mpsc::channel(), self.shared.sender.clone());
+        self.tunnels.insert(tunnel, deliver);
+        let send = move |part, body: &[u8]| sender.send(&wire::frame(&FromAgent::Relay(tunnel, part), body));
+        RelayEnds { send: Box::new(send), inbox }
+    }
+}
+
+impl Shared {
+    fn send(&self, message: &FromAgent) -> Result<(), ControlError> {
+        self.sender.send(&wire::frame(message, &[]))
+    }
+
+    fn list_ports(&self, soft: bool, needed: Resources) -> Option<FromAgent> {
+        if let Err(shortage) = host::resources::check(needed) {
+            return Some(FromAgent::OverLimit(Limit::Process(format!(
+                "rdmakit cannot take part: {shortage}"
+            ))));
+        }
+        let tests = needs::tests_within(host::resources::free());
+        let ports = if soft { Inventory::soft() } else { selection::ports_here(self.job.get()) };
+        *self.ports.lock() = Some(ports.clone());
+        Some(FromAgent::HostPorts(ports, Capacity { cores: host::resources::cores(), tests }))
+    }
+
+    /// A server's session checks each plan, so this covers only the tests of which `serve` is the client.
+    fn beyond_caps(&self, task: &Task) -> Option<Limit> {
+        let needed = 2 * u64::from(SEVERAL_QPS) * u64::from(task.load.size);
+        let allowed = crate::units::bytes(self.caps.filter(|caps| needed > caps.memory)?.memory);
+        Some(Limit::Server(format!("the server gives a client {allowed} (its --max-memory)")))
+    }
+
+    /// The likeliest path to the port `theirs`, for a tunnel's channel. The test chooses its own, with
+    /// routes.
+    fn path_to(&self, theirs: UsablePort, task: &Task, addresses: [Option<IpAddr>; 2]) -> Option<Path> {
+        let ours = self.ports.lock().clone()?;
+        let theirs = Inventory { ports: vec![theirs], ..ours.clone() };
+        let view = |inventory, end: usize| HostView {
+            inventory,
+            pick: task.picks[end].clone(),
+            control: addresses[end],
+            routes: Default::default(),
+            selection: None,
+        };
+        let found = path::candidates(&Pair { local: view(ours, 0), remote: view(theirs, 1) }).ok()?;
+        let (traffic_class, service_level) = (task.load.traffic_class.unwrap_or(0), task.load.service_level);
+        Some(Path { traffic_class, service_level, ..found.paths.into_iter().next()? })
+    }
+
+    /// Gives `None` if the coordinator is gone.
+    fn test(
+        &self,
+        relay: RelayEnds,
+        task: &Task,
+        addresses: [Option<IpAddr>; 2],
+        theirs: Option<UsablePort>,
+        await_others: impl FnOnce(),
+    ) -> Option<PairOutcome> {
+        let path = theirs.and_then(|theirs| self.path_to(theirs, task, addresses));
+        let is_incast = task.purpose == Purpose::Incast;
+        let opening =
+            |offer| serde_json::to_vec(&Opening { addresses, is_incast, offer }).unwrap_or_default();
+        let tunnel = Tunnel::client(relay, path.as_ref().zip(Some(&self.devices)), task.load.time, &opening);
+        let tunnel = Arc::new(tunnel.ok()?);
+        let outcome =
+            pair_test::run(PeerSpec::Relayed(tunnel.clone()), task, self.job.get().cloned(), await_others);
+        tunnel.finish();
+        Some(outcome)
+    }
+
+    fn answer(&self, relay: RelayEnds, opening: Opening) -> Result<u64, ControlError> {
+        let Opening { addresses: [local, remote], is_incast, offer } = opening;
+        let tunnel = Arc::new(Tunnel::server(relay, offer, &self.devices)?);
+        peer::serve_relayed(
+            tunnel,
+            Pair { local, remote },
+            self.caps,
+            is_incast.then(|| self.contexts.clone()),
+        )
     }
 }
 
@@ -168,7 +261,7 @@ impl Drop for Agent {
     /// Sessions get a moment to free what they hold, so that exit handlers do not race them.
     fn drop(&mut self) {
         self.go = None;
-        self.tunnels.drain().for_each(|(_, stream)| drop(stream.shutdown(Shutdown::Both)));
+        self.tunnels.clear();
         let deadline = Instant::now() + Duration::from_millis(500);
         while self.threads.iter().any(|thread| !thread.is_finished()) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(2));
@@ -179,12 +272,16 @@ impl Drop for Agent {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use serde_json::json;
+    use crate::peer::{Hub, Link};
+    use std::os::unix::net::UnixStream;
 
     #[test]
     fn a_coordinator_of_another_version_is_refused_at_once() {
-        let [near, far] = AgentConnection::pair().unwrap();
-        near.sender().send(&json!({ "type": "take-census", "soft": true })).unwrap();
-        assert!(serve(&far, None).unwrap_err().to_string().contains("another version"));
+        let (hub, (near, far)) = (Hub::start().unwrap(), UnixStream::pair().unwrap());
+        let link = hub.add(Link::client(near, None).unwrap()).unwrap();
+        let connection = AgentConnection::in_process(far).unwrap();
+        while hub.wait(TICK).is_empty() {}
+        hub.send(link, br#"{"type":"take-census","soft":true}"#);
+        assert!(serve(&connection, None, None).unwrap_err().to_string().contains("another version"));
     }
 }

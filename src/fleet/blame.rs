@@ -220,10 +220,10 @@ impl Evidence<'_> {
         };
         let measures = [
             Some(format!("{} Gb/s", figure(result.gbps.into()))),
-            thresholds
-                .relative(result)
-                .and(thresholds.median)
-                .map(|median| share("the fleet's median", median)),
+            thresholds.relative(result).and(match thresholds.fastest {
+                Some(fastest) => Some(share("the fast hosts' rate", fastest)),
+                None => thresholds.median.map(|median| share("the fleet's median", median)),
+            }),
             result.ceiling_gbps.map(|ceiling| share("the ceiling", ceiling)),
             thresholds.missed_minimum(result).map(|minimum| format!("below the {minimum} of --min-gbps")),
         ];

@@ -7,6 +7,7 @@
 use super::matrix::{PairResult, RailResults};
 use super::message::DirectionResult;
 use crate::model::fleet::State;
+use std::collections::BTreeMap;
 
 /// A suspect is a culprit once its pairs have been bad this often with nothing else running.
 const PROOFS: usize = 2;
@@ -126,10 +127,27 @@ pub(super) fn groups(matrix: &RailResults, counts: &[bool], symptom: Symptom) ->
 /// partner.
 pub(super) fn find(matrix: &RailResults, present: &[bool]) -> Vec<Suspect> {
     let mut counts = present.to_vec();
-    [Symptom::Broken, Symptom::Slow]
-        .into_iter()
-        .flat_map(|symptom| explain(matrix, &mut counts, symptom))
-        .collect()
+    let mut suspects = dead_hosts(matrix, &mut counts);
+    for symptom in [Symptom::Broken, Symptom::Slow] {
+        suspects.extend(explain(matrix, &mut counts, symptom));
+    }
+    suspects
+}
+
+/// The hosts that have left the schedule as dead, which are cleared from `counts`. Their proof stands even if
+/// they worked earlier, or if their partners in it have since been lost.
+fn dead_hosts(matrix: &RailResults, counts: &mut [bool]) -> Vec<Suspect> {
+    let present = matrix.dead.iter().filter(|&&host| std::mem::take(&mut counts[host as usize]));
+    let mut against: BTreeMap<_, _> = present.map(|&host| (host, Vec::new())).collect();
+    for (index, trial) in matrix.trials.iter().enumerate().filter(|(_, trial)| trial.is_broken()) {
+        for (host, partner) in [(0, 1), (1, 0)].map(|(host, partner)| (trial.ends[host], trial.ends[partner]))
+        {
+            let is_telling = trial.alone > 0 || counts[partner as usize];
+            against.get_mut(&host).into_iter().for_each(|trials| trials.extend(is_telling.then_some(index)));
+        }
+    }
+    let suspect = |(host, trials)| Suspect { scope: Scope::Host(host), symptom: Symptom::Broken, trials };
+    against.into_iter().map(suspect).collect()
 }
 
 /// The suspects for one symptom. Each host that is blamed is cleared from `counts`.

@@ -1,9 +1,8 @@
 //! Fuzz tests of `mesh`: mutated host lists and launcher variables, and whole runs on mutated agent messages.
 
-use super::message::{Message, PairOutcome, Purpose, from_hex, to_hex};
-use super::rail_test::{self, PairTester};
-use super::rails::Rail;
-use super::tests::member;
+use super::message::PairOutcome;
+use super::tester::{PairTester, Test};
+use super::tests::{Silence, member, plan};
 use super::*;
 use crate::fuzz::{edits, spoil, text_of};
 use crate::model::hostlist;
@@ -22,11 +21,11 @@ const LIST: &[&str] = &[
 const WORDS: &[&str] = &["measured", "blocked", "unanswered", "error", "warning", "down", "kernel", "a", "b"];
 
 /// Stands in for the agents, and gives the same few outcomes in turn whatever was asked.
-struct Agents(std::iter::Cycle<std::vec::IntoIter<PairOutcome>>);
+struct Agents(std::iter::Cycle<std::vec::IntoIter<PairOutcome>>, Vec<Member>);
 
 impl PairTester for Agents {
-    fn is_present(&self, _: u32) -> bool {
-        true
+    fn members(&self) -> &[Member] {
+        &self.1
     }
 
     fn is_stopped(&self) -> bool {
@@ -37,14 +36,16 @@ impl PairTester for Agents {
         false
     }
 
-    fn test(
-        &mut self,
-        _: &Rail,
-        pairs: &[[u32; 2]],
-        _: Purpose,
-        _: Load,
-    ) -> (Vec<Option<PairOutcome>>, Duration) {
-        (pairs.iter().map(|_| self.0.next()).collect(), Duration::from_secs(1))
+    fn tests_for_each_host(&self) -> usize {
+        2
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn test(&mut self, tests: &[Test<'_>]) -> (Vec<Option<PairOutcome>>, Duration) {
+        (tests.iter().map(|_| self.0.next()).collect(), Duration::from_secs(1))
     }
 }
 
@@ -55,9 +56,8 @@ fn outcome(state: &str, gbps: f32) -> serde_json::Value {
     };
     let reported = json!([{ "id": "x", "severity": "error", "side": "remote", "summary": "x",
         "evidence": ["x"], "fix": "x" }]);
-    let outcome = json!({ "results": [result("measured"), result(state)], "mtus": [1024, 1024], "bytes": 1,
-        "causes": reported, "remarks": reported });
-    json!({ "type": "done", "tunnel": 0, "outcome": outcome })
+    json!({ "results": [result("measured"), result(state)], "mtus": [1024, 1024], "bytes": 1,
+        "causes": reported, "remarks": reported })
 }
 
 proptest! {
@@ -72,32 +72,17 @@ proptest! {
     ) {
         let mut members: Vec<_> = (0..hosts).map(|index| member(index, "a b")).collect();
         let mut host_ports = json!(members[1].host_ports);
-        host_ports["type"] = "host-ports".into();
         host_ports["ports"][0]["firmware"] = "22.39".into();
-        let Message::HostPorts(host_ports) = spoil(host_ports, &of_census, &[]) else { return Ok(()) };
-        members[1].host_ports = Some(host_ports);
+        members[1].host_ports = Some(spoil(host_ports, &of_census, &[]));
         let mut said = vec![outcome("measured", 90.0); healthy];
         said.extend([outcome("measured", 20.0), outcome("blocked", 90.0)]);
-        let messages = spoil::<Vec<Message>>(said.into(), &of_outcomes, &[]);
-        let outcomes = messages.into_iter().filter_map(|message| {
-            if let Message::Done { outcome, .. } = message { Some(outcome) } else { None }
-        });
-        let mut agents = Agents(outcomes.collect::<Vec<_>>().into_iter().cycle());
-        let plan = MeshPlan {
-            job: None,
-            rails: RailFilter::default(),
-            load: Load { size: 65_536, time: Duration::ZERO, mtu: None, traffic_class: None, library: None,
-                service_level: 0, flows: Default::default(), min_gbps: None, gpus: Default::default() },
-            quick,
-            many_to_one: run_incast.then(|| members[0].name.clone()),
-            parallel: None,
-            retests: 20,
-        };
-        let matrices: Vec<_> = rails::find(&members, &plan.rails)
-            .into_iter()
-            .map(|rail| rail_test::run(&mut agents, rail, &plan, run_incast.then_some(0), &|_| {}))
-            .collect();
-        let (fleet, findings) = summary::of(&members, &matrices, &plan, false);
+        let outcomes = spoil::<Vec<PairOutcome>>(said.into(), &of_outcomes, &[]);
+        let many_to_one = run_incast.then(|| members[0].name.clone());
+        let plan = MeshPlan { quick, many_to_one, retests: 20, ..plan() };
+        let rails = rails::find(&members, &plan.rails);
+        let mut agents = Agents(outcomes.into_iter().cycle(), members);
+        let (matrices, _) = fleet_test::run(&mut agents, rails, &plan, run_incast.then_some(0), &Silence);
+        let (fleet, findings) = summary::of(&agents.1, &matrices, &plan, false);
         let mut document = json!(fleet);
         (document["schema"], document["verdict"], document["findings"]) =
             (json!(1), json!("fail"), json!(findings));
@@ -118,11 +103,6 @@ proptest! {
         if !hosts.is_empty() {
             assert_eq!(names(&hostlist::fold(hosts.iter().map(String::as_str))), Ok(hosts));
         }
-    }
-
-    #[test]
-    fn only_hexadecimal_is_relayed(text in text_of(&["0", "a", "F", "7f", "+", "é"])) {
-        assert!(from_hex(&text).is_none_or(|bytes| to_hex(&bytes) == text.to_ascii_lowercase()));
     }
 }
 

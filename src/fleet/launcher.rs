@@ -5,16 +5,20 @@ use crate::model::hostlist::{self, MOST_HOSTS};
 
 /// The variables for rank and size, innermost launcher first: mpirun and torchrun inherit Slurm's.
 /// Kubeflow's RANK counts pods and its WORLD_SIZE processes, so its PET variables come before those.
-const LAUNCHERS: [(&str, &str); 6] = [
+const LAUNCHERS: [(&str, &str); 7] = [
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
     ("PET_NODE_RANK", "PET_NNODES"),
     ("RANK", "WORLD_SIZE"),
+    (POD_INDEX, "WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 ];
 
-#[derive(Debug)]
+/// A pod's number in a Kubernetes Indexed Job.
+const POD_INDEX: &str = "JOB_COMPLETION_INDEX";
+
+#[derive(Clone, Debug)]
 pub struct RankInfo {
     pub rank: u32,
     pub size: u32,
@@ -41,7 +45,10 @@ pub fn rank_info(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Ran
     let Some((rank_name, size_name)) =
         LAUNCHERS.into_iter().find(|(rank, size)| get(rank).and(get(size)).is_some())
     else {
-        return Ok(None);
+        return match get(POD_INDEX) {
+            Some(_) => Err("in an Indexed Job, set WORLD_SIZE to the Job's number of completions".into()),
+            None => Ok(None),
+        };
     };
     let number = |name: &str, end: usize| {
         let text = get(name).unwrap_or_default();
@@ -59,7 +66,8 @@ pub fn rank_info(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Ran
     let all_here =
         ["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"].iter().any(|name| get(name) == get(size_name));
     // Under other launchers MASTER_ADDR is left over from a training job, and need not be their rank 0.
-    let coordinator = match get("MASTER_ADDR").filter(|_| ["RANK", "PET_NODE_RANK"].contains(&rank_name)) {
+    let has_master = ["RANK", "PET_NODE_RANK", POD_INDEX].contains(&rank_name);
+    let coordinator = match get("MASTER_ADDR").filter(|_| has_master) {
         Some(address) => {
             let target: Target = address.parse().map_err(|why| format!("MASTER_ADDR: {why}"))?;
             // torchrun's own store listens on MASTER_PORT.
@@ -77,7 +85,9 @@ pub fn rank_info(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Ran
         rank,
         size,
         job: get("SLURM_JOB_ID").or(get("PMIX_NAMESPACE")).unwrap_or_default(),
-        node: get("SLURMD_NODENAME").filter(|_| step_is_ours),
+        node: get("SLURMD_NODENAME")
+            .filter(|_| step_is_ours)
+            .or(get("NODE_NAME").filter(|_| rank_name == POD_INDEX)),
         nodes: step.into_iter().map(|target| target.host).collect(),
         coordinator,
     }))
@@ -138,6 +148,13 @@ mod tests {
             assert_eq!(rank_info(&variables).unwrap().unwrap(), expected, "{variables}");
         }
         assert!(rank_info("PET_NODE_RANK=0 PET_NNODES=1:4").unwrap_err().contains("PET_NNODES is `1:4`"));
+    }
+
+    #[test]
+    fn a_pod_of_an_indexed_job_is_a_rank() {
+        let pod = rank_info("JOB_COMPLETION_INDEX=3 WORLD_SIZE=4 MASTER_ADDR=mesh-0.mesh");
+        assert_eq!(pod.unwrap().unwrap(), r#"3/4 Some(("mesh-0.mesh", None))"#);
+        assert!(rank_info("JOB_COMPLETION_INDEX=3").unwrap_err().contains("set WORLD_SIZE"));
     }
 
     #[test]

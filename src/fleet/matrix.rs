@@ -10,7 +10,7 @@ use crate::median::median;
 use crate::model::gpu::MemoryName;
 use crate::model::{FindingRecord, Severity, Side};
 use rdmakit_verbs::Mtu;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 /// The shares of the fleet's median from which a figure passes or only warns: those that `check` uses.
@@ -69,6 +69,8 @@ pub(super) struct RailResults {
     pub(super) causes: BTreeMap<usize, FindingRecord>,
     /// The trials that passed alone, each with its result before that.
     pub(super) cleared: Vec<(usize, PairResult)>,
+    /// The hosts that are proven to fail with every partner, and have left the schedule.
+    pub(super) dead: BTreeSet<u32>,
     /// Each member's active MTU as the tests found it. The soft device has none until it is opened.
     pub(super) mtus: Vec<Option<Mtu>>,
     /// The memory that each member used, if a GPU's was asked of it.
@@ -83,11 +85,20 @@ pub(super) struct RailResults {
 }
 
 /// Whether a cause is wrong data or a failed adapter. No load excuses those, so no retest clears them.
-fn is_hard_error(cause: &FindingRecord) -> bool {
+pub(super) fn is_hard_error(cause: &FindingRecord) -> bool {
     cause.severity == Severity::Error && [DATA_CORRUPTION.id, ADAPTER_FAULT.id].contains(&cause.id.as_str())
 }
 
 impl RailResults {
+    /// For each member, whether it is still in the run and has a port on this rail.
+    pub(super) fn present(&self, members: &[Member]) -> Vec<bool> {
+        members
+            .iter()
+            .zip(&self.rail.picks)
+            .map(|(member, pick)| pick.is_some() && member.is_present())
+            .collect()
+    }
+
     /// Records why a pair failed. The first cause is kept, unless a hard error follows.
     pub(super) fn keep_cause(&mut self, trial: usize, outcome: &PairOutcome) {
         let broken = outcome.results.iter().any(|result| result.figure().is_none());
@@ -122,6 +133,8 @@ impl RailResults {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Thresholds {
     pub(super) median: Option<f32>,
+    /// What a few hosts reach with each other, if that is far above the median. It then takes its place.
+    pub(super) fastest: Option<f32>,
     pub(super) minimum: Option<f32>,
     /// The devices are software, or the messages too small to fill a link.
     cpu_bound: bool,
@@ -134,7 +147,7 @@ impl Thresholds {
     /// host.
     pub(super) fn new(trials: &[PairResult], hosts: usize, cpu_bound: bool, minimum: Option<f32>) -> Self {
         let (mut by_host, mut low, mut all) = (vec![Vec::new(); hosts], 0, 0);
-        let mut thresholds = Self { median: None, minimum, cpu_bound, all_low: false };
+        let mut thresholds = Self { cpu_bound, ..Self::only_minimum(minimum) };
         for trial in trials {
             for result in trial.results.iter().filter(|result| result.figure().is_some()) {
                 trial.ends.iter().for_each(|&end| by_host[end as usize].push(result.gbps));
@@ -148,6 +161,15 @@ impl Thresholds {
         thresholds
     }
 
+    pub(super) fn only_minimum(minimum: Option<f32>) -> Self {
+        Self { minimum, ..Self::default() }
+    }
+
+    /// Whether only other pairs can show that this one is slow.
+    pub(super) fn lacks_ceiling(&self, trial: &PairResult) -> bool {
+        self.cpu_bound || trial.results.iter().any(|result| result.ceiling_gbps.is_none())
+    }
+
     pub(super) fn absolute(&self, result: &DirectionResult) -> Option<Severity> {
         result.slowness.max(self.missed_minimum(result).map(|_| Severity::Error))
     }
@@ -158,7 +180,7 @@ impl Thresholds {
 
     /// The rate to expect of a pair: the fleet's median, or its own ceiling if its link is a slower kind.
     pub(super) fn expected(&self, ceiling_gbps: Option<f32>) -> Option<f32> {
-        self.median.map(|median| ceiling_gbps.map_or(median, |ceiling| ceiling.min(median)))
+        self.fastest.or(self.median).map(|usual| ceiling_gbps.map_or(usual, |ceiling| ceiling.min(usual)))
     }
 
     pub(super) fn relative(&self, result: &DirectionResult) -> Option<Severity> {
@@ -203,12 +225,20 @@ impl Thresholds {
         }
         let bar = PASS * median(&mut good).unwrap_or(0.0);
         let clearly_low = low.iter().filter(|&&gbps| gbps < bar).count();
-        // One good pair may only be the one that shares a switch.
-        healthy.len() >= 3 && 4 * healthy.len() >= hosts.len() && 10 * clearly_low >= 9 * low.len()
+        // A few good pairs may only be those that share a switch, unless the other hosts have met their
+        // neighbours too.
+        let measured = trials.iter().filter(|trial| !trial.is_broken()).count();
+        let have_all_met = 2 * measured >= hosts.len() * hosts.len().saturating_sub(1);
+        let is_enough = 4 * healthy.len() >= hosts.len() || have_all_met;
+        !healthy.is_empty() && is_enough && 10 * clearly_low >= 9 * low.len()
     }
 
     pub(super) fn grade(&self, result: &DirectionResult) -> Option<Severity> {
         result.figure().map_or(Some(Severity::Error), |_| self.absolute(result).max(self.relative(result)))
+    }
+
+    pub(super) fn worst(&self, trial: &PairResult) -> Option<Severity> {
+        self.grade(&trial.results[0]).max(self.grade(&trial.results[1]))
     }
 
     /// Whether a figure is slow in a way that sets it apart from the fleet.

@@ -2,22 +2,22 @@
 //! machine.
 
 use super::Member;
-use super::message::Join;
-use crate::diagnose::kinds::{SAME_MACHINE, UNSUPPORTED};
+use super::wire::Join;
+use crate::diagnose::kinds::{SAME_MACHINE, UNSUPPORTED, WRONG_KEY};
 use crate::model::{Finding, Side, hostlist};
 use crate::name::Name;
-use crate::peer::{AgentConnection, Capabilities};
+use crate::peer::{Capabilities, LinkId};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
-/// One login over ssh, or one rank of a launcher.
+/// One login over ssh, one server, or one rank of a launcher.
 pub(super) struct JoinAttempt {
     pub(super) name: Name,
-    pub(super) joined: Result<(AgentConnection, Join), Finding>,
+    pub(super) joined: Result<(LinkId, Join), Finding>,
 }
 
 pub(super) struct JoinedHost {
-    pub(super) connection: AgentConnection,
+    pub(super) link: LinkId,
     pub(super) address: Option<IpAddr>,
     /// False for the agents beside the coordinator, which it hears even when its network is down.
     pub(super) remote: bool,
@@ -26,8 +26,6 @@ pub(super) struct JoinedHost {
 #[derive(Default)]
 pub(super) struct Hosts {
     pub(super) members: Vec<(Member, Option<JoinedHost>)>,
-    /// Further ranks of a host that has a member, and ranks of another version.
-    pub(super) idle: Vec<AgentConnection>,
     pub(super) one_machine: bool,
     pub(super) warnings: Vec<Finding>,
 }
@@ -39,16 +37,7 @@ pub(super) fn of(mut attempts: Vec<JoinAttempt>, our_machine: &str) -> Hosts {
     for attempt in &mut attempts {
         let Ok((_, join)) = &attempt.joined else { continue };
         if !join.capabilities.includes(&Capabilities::for_mesh()) {
-            let refusal = UNSUPPORTED
-                .error(
-                    Side::Remote,
-                    "rdmakit there is another version, which cannot take part in this `mesh`",
-                )
-                .fix(
-                    "upgrade rdmakit so that all hosts and the coordinator run one version, or use --ssh \
-                     --copy",
-                );
-            hosts.idle.extend(std::mem::replace(&mut attempt.joined, Err(refusal)).map(|(rank, _)| rank));
+            attempt.joined = Err(another_version());
         }
     }
     let mut names_by_machine: BTreeMap<String, BTreeSet<Name>> = BTreeMap::new();
@@ -67,8 +56,7 @@ pub(super) fn of(mut attempts: Vec<JoinAttempt>, our_machine: &str) -> Hosts {
     for JoinAttempt { name, joined } in attempts {
         let is_new_name = listed.insert(name.clone());
         match joined {
-            Ok((connection, join)) if !hosts.one_machine && !machines_seen.insert(join.machine.clone()) => {
-                hosts.idle.push(connection);
+            Ok((_, join)) if !hosts.one_machine && !machines_seen.insert(join.machine.clone()) => {
                 kept.extend(is_new_name.then_some((name, None)));
             }
             Err(_) if !is_new_name => {}
@@ -83,20 +71,35 @@ pub(super) fn of(mut attempts: Vec<JoinAttempt>, our_machine: &str) -> Hosts {
         match joined {
             None => member.is_alias = true,
             Some(Err(why)) => member.gone = Some(why),
-            Some(Ok((connection, join))) => {
+            Some(Ok((link, join))) => {
                 if uses_of_name[&member.name] > 1 {
                     member.name = Name::new(&format!("{}:{}", member.name, join.rank));
                 }
                 let is_rank_0 = join.rank == 0 && join.size > 0;
                 member.joined = is_rank_0 || !only_neighbours;
                 let remote = if hosts.one_machine { !is_rank_0 } else { join.machine != our_machine };
-                host = Some(JoinedHost { connection, address: join.address, remote });
+                host = Some(JoinedHost { link, address: join.address, remote });
             }
         }
         hosts.members.push((member, host));
     }
     hosts.warnings = names_by_machine.values().filter(|names| names.len() > 1).map(same_machine).collect();
     hosts
+}
+
+pub(super) fn another_version() -> Finding {
+    UNSUPPORTED
+        .error(Side::Remote, "rdmakit there is another version, which cannot take part in this `mesh`")
+        .fix("upgrade rdmakit so that all hosts and the coordinator run one version, or use --ssh --copy")
+}
+
+pub(super) fn open_server() -> Finding {
+    WRONG_KEY
+        .error(
+            Side::Remote,
+            "the server was started with --open, and only one with a key takes part in `mesh`",
+        )
+        .fix("start `rdmakit serve` there with the key, or use --ssh")
 }
 
 fn same_machine(names: &BTreeSet<Name>) -> Finding {
@@ -121,15 +124,11 @@ mod tests {
     /// Each rank is a name and a machine.
     fn join(size: u32, ranks: &[(&str, &str)], capabilities: Capabilities) -> (Vec<Member>, Vec<Finding>) {
         let attempt = |(rank, &(name, machine)): (u32, &(&str, &str))| {
-            let [connection, _] = AgentConnection::pair().unwrap();
             let join = json!({
                 "rank": rank, "size": size, "job": "", "name": name, "machine": machine, "address": null,
                 "capabilities": capabilities,
             });
-            JoinAttempt {
-                name: Name::new(name),
-                joined: Ok((connection, serde_json::from_value(join).unwrap())),
-            }
+            JoinAttempt { name: Name::new(name), joined: Ok((0, serde_json::from_value(join).unwrap())) }
         };
         let hosts = of((0..).zip(ranks).map(attempt).collect(), "");
         (hosts.members.into_iter().map(|(member, _)| member).collect(), hosts.warnings)

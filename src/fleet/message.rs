@@ -1,88 +1,16 @@
-//! What a coordinator and its agents tell each other.
-//!
-//! All ranks of a run are one version, so these may change, with a new `Capabilities::for_mesh`. Only `Join`
-//! and `Finish` must stay readable, so that a rank of another version can be refused by name.
+//! The order for one pair's test, and what its client reports.
 
 use super::bad_flows::BadFlows;
+use super::matrix::is_hard_error;
 use crate::diagnose::congestion::Signals;
-use crate::host::inventory::Inventory;
 use crate::job::FlowRange;
 use crate::model::fleet::State;
 use crate::model::gpu::{GpuChoice, MemoryName};
-use crate::model::{FindingRecord, Resources, Severity};
-use crate::name::Name;
+use crate::model::{FindingRecord, Severity};
 use crate::path::PortFilter;
-use crate::peer::Capabilities;
 use rdmakit_verbs::Mtu;
 use serde::{Deserialize, Serialize};
-use std::net::IpAddr;
 use std::time::Duration;
-
-/// A `tunnel` is one test's relayed control session, and `peer` is the member at its other end.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "kebab-case")]
-pub(super) enum Message {
-    /// The first message of an agent.
-    Join(Join),
-    /// Answered by `HostPorts`, or by `OverLimit` if the agent's limits do not leave what it `needs`.
-    ListPorts {
-        soft: bool,
-        needs: Resources,
-        /// With `--as`. It holds for this list and for all later tests.
-        job: Option<crate::model::library::JobEnvironment>,
-    },
-    /// The agent is short of descriptors or threads.
-    OverLimit {
-        what: String,
-    },
-    HostPorts(Inventory),
-    /// Tells an agent to be the client of a test.
-    Test {
-        tunnel: u64,
-        peer: u32,
-        task: Task,
-    },
-    /// Tells an agent to be the server of a test. `addresses` are the client's and the server's.
-    Answer {
-        tunnel: u64,
-        peer: u32,
-        addresses: [Option<IpAddr>; 2],
-    },
-    /// Bytes of a tunnel, in hexadecimal. An empty string closes the tunnel.
-    Relay {
-        tunnel: u64,
-        peer: u32,
-        hex: String,
-    },
-    /// A sender of an incast has set up, and waits for `Go`.
-    Ready {
-        tunnel: u64,
-    },
-    Go,
-    Done {
-        tunnel: u64,
-        outcome: PairOutcome,
-    },
-    /// A signal has told the agent to stop.
-    Leaving,
-    Finish,
-    /// A message of another version.
-    #[serde(other)]
-    Unknown,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Join {
-    pub(super) rank: u32,
-    pub(super) size: u32,
-    pub(super) job: String,
-    pub(super) name: Name,
-    /// An id that is equal for ranks that see the same ports.
-    pub(super) machine: String,
-    pub(super) address: Option<IpAddr>,
-    #[serde(default)]
-    pub(super) capabilities: Capabilities,
-}
 
 /// The traffic that every pair is tested with.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -101,6 +29,8 @@ pub struct Load {
     /// The GPU of each pair's client, and of its server.
     #[serde(default)]
     pub gpus: [GpuChoice; 2],
+    /// A host of the pair has more tests than cores, so both ends sleep on events and do not spin.
+    pub events: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -167,15 +97,8 @@ pub(super) struct PairOutcome {
     pub(super) remarks: Vec<FindingRecord>,
 }
 
-pub(super) fn to_hex(bytes: &[u8]) -> String {
-    bytes
-        .iter()
-        .flat_map(|byte| [byte >> 4, byte & 15])
-        .filter_map(|digit| char::from_digit(digit.into(), 16))
-        .collect()
-}
-
-pub(super) fn from_hex(hex: &str) -> Option<Vec<u8>> {
-    let digit = |byte: u8| char::from(byte).to_digit(16).map(|digit| digit as u8);
-    hex.as_bytes().chunks(2).map(|pair| Some(digit(pair[0])? << 4 | digit(*pair.get(1)?)?)).collect()
+impl PairOutcome {
+    pub(super) fn has_hard_error(&self) -> bool {
+        self.causes.first().is_some_and(is_hard_error)
+    }
 }

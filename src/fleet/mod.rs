@@ -1,27 +1,34 @@
 //! `mesh`: tests every pair of a fleet, and reduces the results to culprits.
 //!
-//! One coordinator holds a connection to an agent on each host. It tells agents which pairs to test, and
-//! relays the control sessions of those tests, so that hosts need no path to each other but the one under
-//! test.
+//! One coordinator holds a connection to an agent on each host, and tells the agents which pairs to test. A
+//! pair's control session runs over the path under test, and through the coordinator if that fails, so hosts
+//! need no other path to each other.
 //!
-//! - Who takes part: `launcher`, `startup`, `needs`, `members`, `rails`.
-//! - Collecting: `agent_pool` and `self_check` on the coordinator; `agent` and `pair_test` on each host.
-//! - Choosing what to test: `schedule`, `rail_test`.
-//! - Judging, with no I/O: `matrix`, `culprits`, `blame`, `hard_errors`, `bad_flows`, `survey`, `summary`.
+//! - Who takes part: `launcher`, `startup`, `host_list`, `needs`, `members`, `rails`.
+//! - Collecting: `agent_pool`, `network` and `self_check` on the coordinator; `agent` and `pair_test` on each
+//!   host; `wire` and `message` between them.
+//! - Choosing what to test, through a `tester`: `schedule`, `fleet_test`, `rail_test`, `dead_hosts`.
+//! - Judging, with no I/O: `matrix`, `culprits`, `blame`, `hard_errors`, `bad_flows`, `survey`, `summary`,
+//!   `journal`.
 
 pub mod agent;
 mod agent_pool;
 mod bad_flows;
 mod blame;
 mod culprits;
+mod dead_hosts;
+mod fleet_test;
 #[cfg(test)]
 mod fuzz;
 mod hard_errors;
+mod host_list;
+mod journal;
 pub mod launcher;
 mod matrix;
 mod members;
 mod message;
 mod needs;
+mod network;
 mod pair_test;
 mod rail_test;
 mod rails;
@@ -30,27 +37,49 @@ mod self_check;
 pub mod startup;
 mod summary;
 mod survey;
+mod tester;
 #[cfg(test)]
 pub mod tests;
+mod wire;
 
 pub use message::Load;
 pub use rails::RailFilter;
 
-use crate::diagnose::connect::lost;
 use crate::diagnose::kinds::BAD_USAGE;
 use crate::host::inventory::Inventory;
+use crate::interrupt;
 use crate::model::fleet::Fleet;
+use crate::model::journal::Entry;
 use crate::model::{Finding, Side, Target, hostlist};
 use crate::name::Name;
+use crate::peer::key::Key;
+use crate::peer::{Hub, Logins};
 use agent_pool::AgentPool;
+use network::Network;
 use std::time::{Duration, Instant};
 
 /// How the hosts' agents are started.
 pub enum Launch {
     /// The coordinator logs in to each host, and with `copy` brings this program along.
     Ssh { targets: Vec<Target>, copy: bool, timeout: Duration },
+    /// The coordinator calls the `serve` of each host.
+    Servers { targets: Vec<Target>, port: u16, key: Key, timeout: Duration },
     /// A launcher has started every rank, and this is rank 0.
     Ranks(launcher::RankInfo, startup::Rendezvous),
+}
+
+/// What a run tells while it goes on.
+pub trait Progress {
+    /// A line that stays.
+    fn announce(&self, _text: &str) {}
+    /// What the run does now.
+    fn step(&self, _text: &str) {}
+    /// Called several times a second during a step.
+    fn tick(&self) {}
+    fn keeps_journal(&self) -> bool {
+        false
+    }
+    fn record(&self, _entries: &mut dyn Iterator<Item = Entry>) {}
 }
 
 /// The options of one `mesh` run.
@@ -89,10 +118,12 @@ impl Member {
     }
 }
 
-/// Coordinates a whole run. `progress` gets a line for each step.
-pub fn run(launch: Launch, plan: &MeshPlan, progress: &dyn Fn(&str)) -> (Fleet, Vec<Finding>) {
+/// Coordinates a whole run.
+pub fn run(launch: Launch, plan: &MeshPlan, progress: &dyn Progress) -> (Fleet, Vec<Finding>) {
     let listed: Vec<_> = match &launch {
-        Launch::Ssh { targets, .. } => targets.iter().map(|target| Name::new(&target.host)).collect(),
+        Launch::Ssh { targets, .. } | Launch::Servers { targets, .. } => {
+            targets.iter().map(|target| Name::new(&target.host)).collect()
+        }
         Launch::Ranks(rank_0, _) => rank_0.nodes.iter().map(|node| Name::new(node)).collect(),
     };
     coordinate(launch, &listed, plan, progress).unwrap_or_else(|why| {
@@ -104,34 +135,58 @@ fn coordinate(
     launch: Launch,
     listed: &[Name],
     plan: &MeshPlan,
-    progress: &dyn Fn(&str),
+    progress: &dyn Progress,
 ) -> Result<(Fleet, Vec<Finding>), Finding> {
-    let started = Instant::now();
-    let stalls = self_check::StallDetector::start().map_err(|error| lost(&error.into()))?;
+    if !matches!(launch, Launch::Ranks(..)) {
+        // A typo is found before any host is called.
+        plan.many_to_one.as_ref().map(|name| find_host(name, listed)).transpose()?;
+    }
+    // The hub is dropped first, since closing its links is what ends the logins.
+    let mut logins = None;
+    let (started, hub) = (Instant::now(), Hub::start().map_err(startup::failed)?);
     let attempts = match launch {
         Launch::Ssh { targets, copy, timeout } => {
-            // A typo is found before anybody is logged in to.
-            plan.many_to_one.as_ref().map(|name| find_host(name, listed)).transpose()?;
-            startup::over_ssh(&targets, copy, timeout)?
+            let logins = logins.insert(Logins::new(copy).map_err(startup::failed)?);
+            host_list::over_ssh(&hub, logins, &targets, timeout, progress)?
         }
-        Launch::Ranks(rank_0, rendezvous) => startup::lead(rank_0, &rendezvous)?,
+        Launch::Servers { targets, port, key, timeout } => {
+            host_list::through_servers(&hub, &targets, (port, &key), timeout, progress)?
+        }
+        Launch::Ranks(rank_0, rendezvous) => startup::lead(&hub, &rank_0, &rendezvous, progress)?,
     };
-    let mut pool = AgentPool::new(members::of(attempts, &agent::machine()), stalls, started);
+    let outcome = test_hosts(members::of(attempts, &agent::machine()), &hub, started, plan, progress);
+    // Ranks that took no part have waited until now, since a launcher may end a job that loses a rank.
+    hub.send_to_all(wire::FINISH);
+    let deadline = Instant::now() + Duration::from_millis(if interrupt::requested() { 300 } else { 3000 });
+    while !hub.is_empty() && Instant::now() < deadline {
+        hub.wait(startup::TICK);
+    }
+    outcome
+}
+
+/// `started` was before the first host joined.
+fn test_hosts(
+    hosts: members::Hosts,
+    network: &dyn Network,
+    started: Instant,
+    plan: &MeshPlan,
+    progress: &dyn Progress,
+) -> Result<(Fleet, Vec<Finding>), Finding> {
+    let mut pool = AgentPool::new(hosts, network, progress, started);
     let names: Vec<_> = pool.members.iter().map(|member| member.name.clone()).collect();
     let target = plan.many_to_one.as_ref().filter(|_| pool.aborted.is_none());
     let target = target.map(|name| find_host(name, &names)).transpose()?;
+    progress.step("listing the hosts' ports");
     pool.list_ports(plan.rails.is_soft(), plan.job.as_ref(), target);
     let rails = rails::find(&pool.members, &plan.rails);
-    let matrices: Vec<_> =
-        rails.into_iter().map(|rail| rail_test::run(&mut pool, rail, plan, target, progress)).collect();
+    let (matrices, notes) = fleet_test::run(&mut pool, rails, plan, target, progress);
     pool.await_further_losses();
+    progress.step("making the report");
     if let Some(why) = pool.aborted.take() {
         return Ok(summary::aborted(&pool.members, &matrices, why));
     }
-    let (members, warnings) = (std::mem::take(&mut pool.members), std::mem::take(&mut pool.warnings));
-    drop(pool);
-    let (fleet, mut findings) = summary::of(&members, &matrices, plan, crate::interrupt::requested());
-    findings.extend(warnings);
+    let (fleet, mut findings) = summary::of(&pool.members, &matrices, plan, interrupt::requested());
+    findings.extend(pool.warnings.into_iter().chain(notes));
     Ok((fleet, findings))
 }
 

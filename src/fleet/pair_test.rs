@@ -13,23 +13,22 @@ use crate::model::library::JobEnvironment;
 use crate::model::{Direction, Finding, FindingRecord, Limit, Mode, Op, Pair, Plan, ProbeResult, Severity};
 use crate::path::Ceiling;
 use crate::peer::PeerSpec;
-use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU64;
 
 /// The queue depth on a software device, which is no faster with more. A slow link would take seconds to
 /// drain more.
 const SOFTWARE_DEPTH: u32 = 4;
 
-/// Runs `task` over the tunnel `stream`. In an incast, `await_others` returns once all senders are ready.
+/// Runs `task` with `peer`. In an incast, `await_others` returns once all senders are ready.
 pub(super) fn run(
-    stream: UnixStream,
+    peer: PeerSpec,
     task: &Task,
     library: Option<JobEnvironment>,
     await_others: impl FnOnce(),
 ) -> PairOutcome {
     let ([local, remote], load) = (task.picks.clone(), task.load);
     let spec = JobSpec {
-        peer: PeerSpec::Relayed(stream),
+        peer,
         picks: Pair { local, remote },
         rails: Default::default(),
         mtu: load.mtu,
@@ -69,7 +68,7 @@ fn settings(job: &Job, load: Load, direction: Direction) -> Settings {
     Settings {
         direction,
         size_may_shrink: op == Op::Send,
-        events: software,
+        events: software || load.events,
         depth: software.then_some(SOFTWARE_DEPTH),
         ..Settings::new(Mode::Bandwidth, op, load.size, Limit::time(load.time))
     }

@@ -1,58 +1,44 @@
-//! Decides which pairs of one rail `mesh` tests, and in which order: the rounds, then each suspect alone.
+//! One rail's part in a run of `mesh`: it takes the outcomes of tests, and says which pairs need another.
 
 use super::bad_flows::FlowFault;
-use super::culprits::{self, Scope, Symptom};
-use super::matrix::{IncastResult, PairResult, RailResults, Thresholds};
+use super::culprits::{self, Scope, Suspect};
+use super::dead_hosts::DeadHostWatch;
+use super::matrix::{PairResult, RailResults, Thresholds};
 use super::message::{Load, PairOutcome, Purpose};
 use super::rails::Rail;
-use super::{MeshPlan, schedule};
+use super::{Member, MeshPlan, schedule};
 use crate::diagnose::speed::LINK_FILLING_SIZE;
 use crate::job::FlowRange;
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-const MOST_BRIDGING_ROUNDS: usize = 16;
-/// How many pairs are tested alone when the whole fleet is slow.
-const SAMPLES: usize = 2;
 /// In a larger fleet, each pair probes only `FEW_FLOWS`. Every host still meets 64 in four rounds.
 const SMALL_FLEET: usize = 16;
-const FEW_FLOWS: u16 = 16;
-/// Pairs with bad flows are retested until this many are confirmed.
-const FLOW_PROOFS: usize = 2;
-/// An incast runs this many times longer than a pair, since many senders take longer to settle.
-const INCAST_TIME_FACTOR: u32 = 8;
+pub(super) const FEW_FLOWS: u16 = 16;
+/// The most retests of a suspect, where later rounds show worse figures than those that proved it.
+const MOST_PROOFS: usize = 4;
 
-/// Runs the tests of pairs. `AgentPool` does so on real hosts, and tests put a simulation in its place.
-pub(super) trait PairTester {
-    fn is_present(&self, member: u32) -> bool;
-    fn is_stopped(&self) -> bool;
-    fn is_one_machine(&self) -> bool;
-    /// Tests the pairs at the same time, and returns their outcomes and how long the load took. A pair that
-    /// loses a host has no outcome.
-    fn test(
-        &mut self,
-        rail: &Rail,
-        pairs: &[[u32; 2]],
-        purpose: Purpose,
-        load: Load,
-    ) -> (Vec<Option<PairOutcome>>, Duration);
+/// What a rail's schedule holds beside its results.
+pub(super) struct RailTest {
+    /// The members that were on the rail at the start, and the rounds among them.
+    pub(super) hosts: Vec<u32>,
+    pub(super) rounds: Vec<usize>,
+    /// The pairs that were tested outside their round, lower index first.
+    pub(super) out_of_turn: HashSet<[u32; 2]>,
+    /// The pairs that were passed over for a dead host.
+    pub(super) skipped: Vec<[u32; 2]>,
+    pub(super) watch: DeadHostWatch,
+    /// How many more tests of suspects `--retests` allows.
+    pub(super) budget: usize,
+    /// If most figures were low, whether those that were sampled stayed so alone.
+    pub(super) is_low_alone: Option<bool>,
+    /// The rate that a few hosts have shown, far above the median.
+    pub(super) fastest_gbps: Option<f32>,
+    /// The trials that were retested since the journal was last written.
+    pub(super) retested: Vec<usize>,
 }
 
-struct RailTest<'a, F> {
-    tester: &'a mut F,
-    plan: &'a MeshPlan,
-    progress: &'a dyn Fn(&str),
-    matrix: RailResults,
-}
-
-pub(super) fn run(
-    tester: &mut impl PairTester,
-    rail: Rail,
-    plan: &MeshPlan,
-    target: Option<u32>,
-    progress: &dyn Fn(&str),
-) -> RailResults {
+pub(super) fn start(rail: Rail, members: &[Member], plan: &MeshPlan) -> (RailTest, RailResults) {
     let count = if rail.picks.len() > SMALL_FLEET { FEW_FLOWS } else { plan.load.flows.count };
     let matrix = RailResults {
         mtus: vec![None; rail.picks.len()],
@@ -67,185 +53,70 @@ pub(super) fn run(
         diagnoses: HashMap::new(),
         causes: BTreeMap::new(),
         cleared: Vec::new(),
+        dead: BTreeSet::new(),
         incast: None,
     };
-    let mut test = RailTest { tester, plan, progress, matrix };
-    test.rounds(plan.quick || target.is_some());
-    test.prove_suspects();
-    test.prove_bad_flows();
-    test.matrix.incast = target.and_then(|target| test.run_incast(target));
-    test.matrix
+    let hosts: Vec<_> =
+        (0..).zip(matrix.present(members)).filter_map(|(host, is)| is.then_some(host)).collect();
+    let test = RailTest {
+        rounds: schedule::rounds(hosts.len(), plan.quick || plan.many_to_one.is_some()),
+        hosts,
+        out_of_turn: HashSet::new(),
+        skipped: Vec::new(),
+        watch: DeadHostWatch::new(members.len()),
+        budget: plan.retests,
+        is_low_alone: None,
+        fastest_gbps: None,
+        retested: Vec::new(),
+    };
+    (test, matrix)
 }
 
-impl<F: PairTester> RailTest<'_, F> {
-    fn say(&self, what: &str) {
-        (self.progress)(&format!("rail {}: {what}", self.matrix.rail.name));
+impl RailTest {
+    /// The pairs of the round at `index` that are still to be tested.
+    pub(super) fn pairs(&mut self, matrix: &RailResults, index: usize) -> Vec<[u32; 2]> {
+        let Some(&round) = self.rounds.get(index) else { return Vec::new() };
+        let mut pairs = schedule::pairs(&self.hosts, round);
+        pairs.retain(|&pair| {
+            self.out_of_turn.is_empty() || !self.out_of_turn.contains(&schedule::sorted(pair))
+        });
+        self.skipped.extend(pairs.extract_if(.., |pair| pair.iter().any(|end| matrix.dead.contains(end))));
+        pairs
     }
 
-    /// For each member, whether it is still in the run and has a port on this rail.
-    fn present(&self) -> Vec<bool> {
-        (0..)
-            .zip(&self.matrix.rail.picks)
-            .map(|(member, pick)| pick.is_some() && self.tester.is_present(member))
-            .collect()
-    }
-
-    fn hosts(&self) -> Vec<u32> {
-        (0..).zip(self.present()).filter_map(|(member, present)| present.then_some(member)).collect()
-    }
-
-    fn rounds(&mut self, quick: bool) {
-        let (hosts, members) = (self.hosts(), self.matrix.rail.picks.len());
-        let rounds = schedule::rounds(hosts.len(), quick);
-        for (index, &round) in rounds.iter().enumerate() {
-            if self.tester.is_stopped() {
-                break;
-            }
-            self.say(&format!("round {} of {}", index + 1, rounds.len()));
-            self.round(&schedule::pairs(&hosts, round));
+    /// Takes the first test of a pair.
+    pub(super) fn record(&mut self, matrix: &mut RailResults, ends: [u32; 2], outcome: &PairOutcome) {
+        let (index, trial) = (matrix.trials.len(), PairResult { ends, results: outcome.results, alone: 0 });
+        matrix.keep_cause(index, outcome);
+        note_bad_flows(matrix, index, outcome);
+        matrix.traffic_class = matrix.traffic_class.or(outcome.traffic_class);
+        matrix.trials.push(trial);
+        self.watch.record(ends, trial.is_broken());
+        if !trial.is_broken() {
+            ends.iter().for_each(|end| _ = matrix.dead.remove(end));
         }
-        // Figures taken alone are higher wherever pairs share something, and must not raise the bar for the
-        // rest.
-        let cpu_bound = self.matrix.rail.software || self.plan.load.size < LINK_FILLING_SIZE;
-        self.matrix.thresholds =
-            Thresholds::new(&self.matrix.trials, members, cpu_bound, self.plan.load.min_gbps);
-        self.sample_if_all_low();
-        for symptom in [Symptom::Broken, Symptom::Slow].into_iter().filter(|_| quick) {
-            for _ in 0..MOST_BRIDGING_ROUNDS {
-                let groups = culprits::groups(&self.matrix, &self.present(), symptom);
-                let pairs =
-                    schedule::bridges(&groups, self.matrix.trials.iter().map(|trial| trial.ends), members);
-                if pairs.is_empty() || self.tester.is_stopped() {
-                    break;
-                }
-                self.say("more partners for the hosts in doubt");
-                self.round(&pairs);
-            }
+        for (side, end) in ends.map(|end| end as usize).into_iter().enumerate() {
+            let RailResults { mtus, memory, link_gbps, .. } = matrix;
+            memory[end] = outcome.memory[side].or(memory[end]);
+            mtus[end] = outcome.mtus.map(|mtus| mtus[side]).or(mtus[end]);
+            link_gbps[end] = link_gbps[end].max(outcome.link_gbps.unwrap_or(0.0));
         }
     }
 
-    fn round(&mut self, pairs: &[[u32; 2]]) {
-        // Pairs on one machine would compete for its processors or its port.
-        let width = self.plan.parallel.unwrap_or(if self.tester.is_one_machine() { 1 } else { usize::MAX });
-        for pairs in pairs.chunks(width) {
-            let (outcomes, _) =
-                self.tester.test(&self.matrix.rail, pairs, Purpose::Measure, self.matrix.load);
-            for (&ends, outcome) in pairs.iter().zip(outcomes) {
-                let Some(outcome) = outcome else { continue };
-                self.matrix.keep_cause(self.matrix.trials.len(), &outcome);
-                self.note_bad_flows(self.matrix.trials.len(), &outcome);
-                self.matrix.traffic_class = self.matrix.traffic_class.or(outcome.traffic_class);
-                self.matrix.trials.push(PairResult { ends, results: outcome.results, alone: 0 });
-                for (side, end) in ends.map(|end| end as usize).into_iter().enumerate() {
-                    let RailResults { mtus, memory, link_gbps, .. } = &mut self.matrix;
-                    memory[end] = outcome.memory[side].or(memory[end]);
-                    mtus[end] = outcome.mtus.map(|mtus| mtus[side]).or(mtus[end]);
-                    link_gbps[end] = link_gbps[end].max(outcome.link_gbps.unwrap_or(0.0));
-                }
-            }
+    /// Takes a further test of the trial at `index`, made with nothing else running.
+    pub(super) fn record_retest(
+        &mut self,
+        matrix: &mut RailResults,
+        (index, purpose): (usize, Purpose),
+        outcome: PairOutcome,
+    ) {
+        let before = matrix.trials[index];
+        matrix.keep_cause(index, &outcome);
+        note_bad_flows(matrix, index, &outcome);
+        if matrix.trials.len() == 1 {
+            matrix.thresholds.revise(&outcome.results);
         }
-    }
-
-    /// Retests suspects alone until each is confirmed or cleared. A few pairs stand for each suspect, as a
-    /// split of 500 hosts has 62,500. Each result can change who is suspect.
-    fn prove_suspects(&mut self) {
-        let mut budget = self.plan.retests;
-        while budget > 0 && !self.tester.is_stopped() {
-            let mut suspects = culprits::find(&self.matrix, &self.present());
-            suspects.retain(|suspect| !suspect.is_proven(&self.matrix));
-            suspects.sort_by_key(|suspect| matches!(suspect.scope, Scope::Pair(_)));
-            // A suspect takes two retests, and one alone confirms nothing.
-            suspects.truncate(budget.div_ceil(2));
-            if suspects.is_empty() {
-                return;
-            }
-            for suspect in suspects {
-                let explained = suspect.trials.iter().any(|index| self.matrix.diagnoses.contains_key(index));
-                // The two retests come from opposite ends of the list, so that they seldom share a host.
-                let mut trials = suspect.trials;
-                if explained {
-                    trials.reverse();
-                }
-                // The worst first, since a figure that was never taken alone does not set the severity.
-                let urgency = |&&index: &&usize| {
-                    let PairResult { results, alone, .. } = &self.matrix.trials[index];
-                    (*alone, Reverse(results.iter().map(|result| self.matrix.thresholds.grade(result)).max()))
-                };
-                if let Some(&index) = trials.iter().min_by_key(urgency) {
-                    self.retest(index, if explained { Purpose::Measure } else { Purpose::Explain });
-                }
-                budget -= 1;
-            }
-        }
-    }
-
-    fn note_bad_flows(&mut self, trial: usize, outcome: &PairOutcome) {
-        if outcome.bad_flows.iter().any(Option::is_some) {
-            self.matrix
-                .flow_faults
-                .insert(trial, FlowFault { directions: outcome.bad_flows.clone(), retest: None });
-        }
-    }
-
-    /// Tests pairs that had bad flows again, alone and on the same flows, and has those traced.
-    fn prove_bad_flows(&mut self) {
-        let (trials, mut proofs): (Vec<_>, _) = (self.matrix.flow_faults.keys().copied().collect(), 0);
-        for index in trials.into_iter().take(self.plan.retests) {
-            if proofs == FLOW_PROOFS || self.tester.is_stopped() {
-                break;
-            }
-            self.say("testing a pair's bad flows alone");
-            let ends = self.matrix.trials[index].ends;
-            let (mut outcomes, _) =
-                self.tester.test(&self.matrix.rail, &[ends], Purpose::Explain, self.matrix.load);
-            let Some(PairOutcome { bad_flows, remarks, results, .. }) = outcomes.pop().flatten() else {
-                continue;
-            };
-            if bad_flows.iter().any(Option::is_some) {
-                self.matrix
-                    .flow_faults
-                    .insert(index, FlowFault { directions: bad_flows, retest: Some(remarks) });
-                proofs += 1;
-            } else if results.iter().all(|result| result.figure().is_some()) {
-                self.matrix.flow_faults.remove(&index);
-                // Its figures came from the good flows, and would not show that others were lost.
-                let before = PairResult { results: Default::default(), ..self.matrix.trials[index] };
-                self.matrix.cleared.push((index, before));
-            }
-        }
-    }
-
-    fn sample_if_all_low(&mut self) {
-        let RailResults { trials, thresholds, .. } = &self.matrix;
-        let typical = |trial: &PairResult| {
-            !trial.is_broken()
-                && trial.results.iter().any(|result| thresholds.absolute(result).is_some())
-                && !trial.results.iter().any(|result| thresholds.stands_out(result))
-        };
-        let samples: Vec<_> = (0..trials.len())
-            .filter(|&index| thresholds.all_low && typical(&trials[index]))
-            .take(SAMPLES)
-            .collect();
-        samples.into_iter().for_each(|index| self.retest(index, Purpose::Explain));
-        // If a sample recovers alone, the fabric cannot carry a whole round, and the good pairs only share a
-        // switch.
-        let RailResults { trials, thresholds, cleared, .. } = &mut self.matrix;
-        thresholds.all_low =
-            thresholds.all_low && !(cleared.is_empty() && thresholds.has_healthy_part(trials));
-    }
-
-    fn retest(&mut self, index: usize, purpose: Purpose) {
-        self.say("testing a suspect pair alone");
-        let before = self.matrix.trials[index];
-        let (mut outcomes, _) =
-            self.tester.test(&self.matrix.rail, &[before.ends], purpose, self.matrix.load);
-        let Some(outcome) = outcomes.pop().flatten() else { return };
-        self.matrix.keep_cause(index, &outcome);
-        self.note_bad_flows(index, &outcome);
-        if self.matrix.trials.len() == 1 {
-            self.matrix.thresholds.revise(&outcome.results);
-        }
-        let trial = &mut self.matrix.trials[index];
+        let trial = &mut matrix.trials[index];
         // Noise only ever lowers a figure, so the best one is the link's.
         for (old, new) in trial.results.iter_mut().zip(outcome.results) {
             if old.figure().zip(new.figure()).is_none_or(|(old, new)| new > old) {
@@ -254,48 +125,81 @@ impl<F: PairTester> RailTest<'_, F> {
         }
         // Retests that found a pair slow do not confirm that it is broken, nor the reverse.
         trial.alone = if trial.is_broken() == before.is_broken() { trial.alone.saturating_add(1) } else { 1 };
-        if trial.results.iter().all(|result| self.matrix.thresholds.grade(result).is_none()) {
-            if self.matrix.hard_error(index).is_none() {
-                self.matrix.cleared.push((index, before));
-            }
-        } else if purpose == Purpose::Explain {
-            self.matrix.diagnoses.insert(index, outcome);
+        if !trial.is_broken() {
+            self.watch.record(trial.ends, false);
+        }
+        self.retested.push(index);
+        if matrix.thresholds.worst(trial).is_some() {
+            matrix.diagnoses.extend((purpose == Purpose::Explain).then_some((index, outcome)));
+        } else if matrix.thresholds.worst(&before).is_some() && matrix.hard_error(index).is_none() {
+            matrix.cleared.push((index, before));
         }
     }
 
-    /// Has all sound hosts send to `target` at once. Suspects are left out, as they would pass for victims of
-    /// the load.
-    fn run_incast(&mut self, target: u32) -> Option<IncastResult> {
-        let mut senders = self.hosts();
-        for suspect in culprits::find(&self.matrix, &self.present()) {
-            senders.retain(|sender| match &suspect.scope {
-                Scope::Host(host) => sender != host,
-                Scope::Pair(pair) => {
-                    !pair.contains(&target) || pair.iter().all(|end| end != sender || *end == target)
-                }
-                Scope::Groups(groups) => {
-                    groups.iter().all(|group| group.contains(sender) == group.contains(&target))
-                }
-                Scope::Everyone => false,
-            });
+    /// Sets the thresholds from the figures so far, and from what the samples taken alone have shown.
+    pub(super) fn set_thresholds(&self, matrix: &mut RailResults) {
+        let cpu_bound = matrix.rail.software || matrix.load.size < LINK_FILLING_SIZE;
+        matrix.thresholds =
+            Thresholds::new(&matrix.trials, matrix.rail.picks.len(), cpu_bound, matrix.load.min_gbps);
+        self.apply_samples(matrix);
+    }
+
+    /// Where most figures are low, the few sound hosts show only when they meet, so a small fleet gets all of
+    /// its rounds.
+    pub(super) fn widen_if_all_low(&mut self, matrix: &RailResults) {
+        if matrix.thresholds.all_low && self.hosts.len() <= SMALL_FLEET {
+            self.rounds = schedule::rounds(self.hosts.len(), false);
         }
-        senders.remove(senders.iter().position(|&sender| sender == target)?);
-        self.say("many senders to one");
-        let pairs: Vec<_> = senders.iter().map(|&sender| [sender, target]).collect();
-        // Where some flows are dead, each sender first finds a good one.
-        let count = if self.matrix.flow_faults.is_empty() { 0 } else { FEW_FLOWS / 2 };
-        let flows = FlowRange { count, ..self.plan.load.flows };
-        let load = Load { time: self.plan.load.time * INCAST_TIME_FACTOR, flows, ..self.plan.load };
-        let (outcomes, elapsed) = self.tester.test(&self.matrix.rail, &pairs, Purpose::Incast, load);
-        let senders: Vec<_> = senders
-            .into_iter()
-            .zip(outcomes)
-            .filter_map(|(sender, outcome)| Some((sender, outcome?)))
-            .collect();
-        (!senders.is_empty() && !self.tester.is_stopped()).then_some(IncastResult {
-            target,
-            senders,
-            elapsed,
-        })
+    }
+
+    pub(super) fn apply_samples(&self, RailResults { thresholds, trials, .. }: &mut RailResults) {
+        thresholds.fastest = self.fastest_gbps;
+        // If a sample recovers alone, the fabric cannot carry a whole round, and the good pairs only share a
+        // switch.
+        thresholds.all_low =
+            thresholds.all_low && !(self.is_low_alone == Some(true) && thresholds.has_healthy_part(trials));
+    }
+
+    /// One retest for each `wanted` suspect that lacks proof, leaving `reserve` of the budget. A few pairs
+    /// stand for each suspect, as a split of 500 hosts has 62,500.
+    pub(super) fn next_retests(
+        &mut self,
+        matrix: &RailResults,
+        present: &[bool],
+        reserve: usize,
+        wanted: &dyn Fn(&Suspect) -> bool,
+    ) -> Vec<(usize, Purpose)> {
+        let budget = self.budget.saturating_sub(reserve);
+        let mut suspects = if budget > 0 { culprits::find(matrix, present) } else { Vec::new() };
+        let grade = |index: usize| matrix.thresholds.worst(&matrix.trials[index]);
+        // A figure that was never taken alone does not set the severity.
+        let has_worse_pair = |suspect: &Suspect| {
+            let (alone, rest): (Vec<usize>, _) =
+                suspect.trials.iter().partition(|&&index| matrix.trials[index].alone > 0);
+            alone.len() < MOST_PROOFS
+                && rest.into_iter().map(grade).max() > alone.into_iter().map(grade).max()
+        };
+        suspects.retain(|suspect| wanted(suspect) && (!suspect.is_proven(matrix) || has_worse_pair(suspect)));
+        suspects.sort_by_key(|suspect| matches!(suspect.scope, Scope::Pair(_)));
+        // A suspect takes two retests, and one alone confirms nothing.
+        suspects.truncate(budget.div_ceil(2));
+        self.budget -= suspects.len();
+        let retest = |Suspect { mut trials, .. }: Suspect| {
+            let explained = trials.iter().any(|index| matrix.diagnoses.contains_key(index));
+            // The two retests come from opposite ends of the list, so that they seldom share a host.
+            if explained {
+                trials.reverse();
+            }
+            let index =
+                trials.into_iter().min_by_key(|&index| (matrix.trials[index].alone, Reverse(grade(index))));
+            Some((index?, if explained { Purpose::Measure } else { Purpose::Explain }))
+        };
+        suspects.into_iter().filter_map(retest).collect()
+    }
+}
+
+fn note_bad_flows(matrix: &mut RailResults, trial: usize, outcome: &PairOutcome) {
+    if outcome.bad_flows.iter().any(Option::is_some) {
+        matrix.flow_faults.insert(trial, FlowFault { directions: outcome.bad_flows.clone(), retest: None });
     }
 }

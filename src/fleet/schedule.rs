@@ -2,15 +2,31 @@
 
 use std::collections::HashSet;
 
-const QUICK_ROUNDS: usize = 4;
+pub(super) const QUICK_ROUNDS: usize = 4;
 
-/// The rounds to run, of the n - 1 that cover all pairs (n for odd n). Quick ones are spread out, so
-/// that a host's partners are not all from one rack.
+/// The rounds to run, of the n - 1 that cover all pairs (n for odd n). The quick ones come first, and are
+/// spread out, so that a host's partners are not all from one rack.
 pub(super) fn rounds(hosts: usize, quick: bool) -> Vec<usize> {
     let all = if hosts < 2 { 0 } else { hosts - 1 + hosts % 2 };
-    let count = if quick { all.min(QUICK_ROUNDS) } else { all };
-    (0..count).map(|index| index * all / count).collect()
+    let count = all.min(QUICK_ROUNDS);
+    let first: Vec<_> = (0..count).map(|index| index * all / count).collect();
+    let rest = (0..all).filter(|round| !quick && !first.contains(round));
+    first.iter().copied().chain(rest).collect()
 }
+
+pub(super) fn sorted([a, b]: [u32; 2]) -> [u32; 2] {
+    [a.min(b), a.max(b)]
+}
+
+/// Takes from `pairs` some that share no host.
+pub(super) fn take_round(pairs: &mut Vec<[u32; 2]>) -> Vec<[u32; 2]> {
+    let mut busy = HashSet::new();
+    let is_free = |&mut [a, b]: &mut [u32; 2]| !busy.contains(&b) && busy.insert(a) && busy.insert(b);
+    pairs.extract_if(.., is_free).collect()
+}
+
+/// How many of the largest groups [`bridges`] has every other group meet.
+pub(super) const HUBS: usize = 3;
 
 /// The pairs of one round, by the circle method: an odd number of hosts form a ring and pair up across the
 /// axis through one of them. That one meets the host that is left over, if there is one.
@@ -28,7 +44,6 @@ pub(super) fn bridges(
     tested: impl Iterator<Item = [u32; 2]>,
     hosts: usize,
 ) -> Vec<[u32; 2]> {
-    const HUBS: usize = 3;
     const WITNESSES: usize = 2;
     let mut group_of = vec![usize::MAX; hosts];
     for (index, group) in groups.iter().enumerate() {

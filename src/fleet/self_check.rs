@@ -3,63 +3,24 @@
 //! Agents give up on a coordinator that is frozen or cut off, and from its side that looks as if they had
 //! died. Losing a host counts against that host only if the coordinator ran, and heard the others, meanwhile.
 
+use super::network::Network;
 use crate::diagnose::kinds::COORDINATOR_LOST;
 use crate::model::{Finding, Side, Subject};
-use parking_lot::Mutex;
-use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 /// A connection without a heartbeat for this long is interrupted, though not yet lost.
 pub(super) const QUIET: Duration = Duration::from_millis(1500);
-/// A shorter stall of the coordinator cannot make an agent give up.
-const STALL: Duration = Duration::from_millis(2500);
 /// A connection that ends this soon after a stall or an outage may have ended because of it.
 pub(super) const AFTERMATH: Duration = Duration::from_secs(10);
-const TICK: Duration = Duration::from_millis(100);
 
-struct Ticks {
-    last: Instant,
-    /// When the latest stall ended, and how long it was.
-    stall: Option<(Instant, Duration)>,
-}
-
-impl Ticks {
-    fn tick(&mut self) {
-        let now = Instant::now();
-        if now - self.last > STALL {
-            self.stall = Some((now, now - self.last));
-        }
-        self.last = now;
-    }
-}
-
-/// Notices when this process does not run, as after SIGSTOP, Ctrl-Z or heavy swapping.
-pub(super) struct StallDetector(Arc<Mutex<Ticks>>);
-
-impl StallDetector {
-    pub(super) fn start() -> std::io::Result<Self> {
-        let ticks = Arc::new(Mutex::new(Ticks { last: Instant::now(), stall: None }));
-        let theirs = Arc::downgrade(&ticks);
-        std::thread::Builder::new().name("stall-detector".into()).spawn(move || {
-            while Weak::upgrade(&theirs).map(|ticks| ticks.lock().tick()).is_some() {
-                std::thread::sleep(TICK);
-            }
-        })?;
-        Ok(Self(ticks))
-    }
-
-    /// The coordinator's finding against itself, if a stall ended less than [`AFTERMATH`] before `time`.
-    pub(super) fn stalled_around(&self, time: Instant) -> Option<Finding> {
-        let mut ticks = self.0.lock();
-        // The detector's thread may not have run yet since the process was resumed.
-        ticks.tick();
-        let (_, length) = ticks.stall.filter(|&(ended, _)| ended + AFTERMATH > time)?;
-        Some(coordinator_lost(
-            &format!("did not run for {:.0} s, so hosts gave up on it", length.as_secs_f64()),
-            "run it again, and do not suspend it; if nobody did, look for swapping or a paused virtual \
-             machine there",
-        ))
-    }
+/// The coordinator's finding against itself, if a stall ended less than [`AFTERMATH`] before `time`.
+pub(super) fn stalled_around(network: &dyn Network, time: Instant) -> Option<Finding> {
+    let (_, length) = network.last_stall().filter(|&(ended, _)| ended + AFTERMATH > time)?;
+    Some(coordinator_lost(
+        &format!("did not run for {:.0} s, so hosts gave up on it", length.as_secs_f64()),
+        "run it again, and do not suspend it; if nobody did, look for swapping or a paused virtual machine \
+         there",
+    ))
 }
 
 /// Whether `quiet` hosts going quiet at once, out of the `remote` ones on other machines, points at the

@@ -1,30 +1,28 @@
-//! Brings a fleet's agents together: it starts them over ssh, or has a launcher's ranks call rank 0.
+//! Brings a launcher's ranks together: each calls rank 0.
 
 use super::launcher::RankInfo;
 use super::members::JoinAttempt;
-use super::message::{Join, Message};
-use super::{agent, needs};
+use super::wire::{Greeting, Join};
+use super::{Progress, agent, needs};
 use crate::diagnose::connect::{limit_reached, lost, over_limit, unreached};
 use crate::diagnose::kinds::{CONTROL_CHANNEL_BLOCKED, HOST_MISSING};
-use crate::model::{
-    ConnectError, ControlError, Finding, HandshakeError, ProcessLimit, Resources, Side, Target,
-};
+use crate::model::{ConnectError, ControlError, Finding, HandshakeError, Resources, Side};
 use crate::name::Name;
-use crate::peer::key::Key;
-use crate::peer::{AgentConnection, Auth, listener};
+use crate::peer::{AgentConnection, Auth, Hub, Link, LinkEvent, LinkId, listener};
 use crate::{host, interrupt};
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::ErrorKind;
-use std::net::{IpAddr, TcpStream};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
+use std::io;
+use std::net::{IpAddr, TcpListener};
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 /// The TCP port of rank 0, next to that of `serve`.
 pub const DEFAULT_PORT: u16 = 18_521;
-const LOGINS_AT_ONCE: usize = 64;
-const GREETINGS_AT_ONCE: usize = 256;
-const JOIN_WAIT: Duration = Duration::from_secs(10);
+/// How long a caller has to join, if others are waiting for its place.
+const GREETING_TIME: Duration = Duration::from_secs(5);
+/// The most calls to take between two looks at the ranks that have joined.
+const CALLS_AT_ONCE: usize = 128;
+pub(super) const TICK: Duration = Duration::from_millis(10);
 
 /// The address, key and time limit with which ranks call rank 0.
 pub struct Rendezvous {
@@ -36,7 +34,7 @@ pub struct Rendezvous {
 }
 
 /// Makes sure that the coordinator's limits leave what it needs for `hosts`.
-fn check_limits(needed: Resources, hosts: usize) -> Result<(), Finding> {
+pub(super) fn check_limits(needed: Resources, hosts: usize) -> Result<(), Finding> {
     host::process::raise_descriptor_limit();
     host::resources::check(needed).map_err(|shortage| {
         let what = format!("the coordinator on {} cannot hold {hosts} hosts: {shortage}", host::name());
@@ -44,43 +42,14 @@ fn check_limits(needed: Resources, hosts: usize) -> Result<(), Finding> {
     })
 }
 
-fn await_join(connection: AgentConnection) -> Result<(AgentConnection, Join), ControlError> {
-    match connection.poll(JOIN_WAIT)? {
-        Some(Message::Join(join)) => Ok((connection, join)),
-        Some(_) => Err(ControlError::Protocol("no greeting".into())),
-        None => Err(ControlError::Silent),
-    }
+pub(super) fn join_in(frame: &[u8]) -> Result<Join, ControlError> {
+    let Greeting::Join(join) =
+        serde_json::from_slice(frame).map_err(|_| ControlError::Protocol("no greeting".into()))?;
+    Ok(join)
 }
 
-pub(super) fn over_ssh(
-    targets: &[Target],
-    copy: bool,
-    timeout: Duration,
-) -> Result<Vec<JoinAttempt>, Finding> {
-    // Under tight limits, one login at a time may still fit.
-    let fits =
-        |logins: usize| check_limits(needs::over_ssh(targets.len(), logins), targets.len()).map(|()| logins);
-    let logins = fits(LOGINS_AT_ONCE.min(targets.len())).or_else(|_| fits(1))?;
-    let (next, (done, results)) = (AtomicUsize::new(0), mpsc::channel());
-    let work = || {
-        let take = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < targets.len());
-        for index in std::iter::from_fn(take) {
-            let connection = match interrupt::requested() {
-                true => Err(ConnectError::Control(ControlError::Interrupted)),
-                false => AgentConnection::over_ssh(&targets[index], copy, timeout),
-            };
-            let joined = connection
-                .map_err(|error| unreached(&error))
-                .and_then(|connection| await_join(connection).map_err(|error| lost(&error)));
-            let _ = done.send((index, JoinAttempt { name: Name::new(&targets[index].host), joined }));
-        }
-    };
-    std::thread::scope(|scope| {
-        // If a thread cannot start, the logins only take longer.
-        (1..logins).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, work)));
-        work();
-    });
-    Ok(results.try_iter().collect::<BTreeMap<_, _>>().into_values().collect())
+pub(super) fn failed(error: io::Error) -> Finding {
+    lost(&error.into())
 }
 
 /// Calls rank 0 and serves it until the run is over. Every rank but 0 does this.
@@ -95,7 +64,9 @@ pub fn follow(rank_info: &RankInfo, rendezvous: &Rendezvous) -> Result<(), Findi
                 | ConnectError::Connect { .. }
                 | ConnectError::Rejected { rejection: HandshakeError::Control(_), .. }),
             ) => {
-                if Instant::now() > deadline {
+                if interrupt::requested() {
+                    return Ok(());
+                } else if Instant::now() > deadline {
                     let (host, port, why) = (&rendezvous.host, rendezvous.port, unreached(&error));
                     return Err(HOST_MISSING
                         .error(Side::Remote, format!("rank 0 does not answer at {host} port {port}"))
@@ -110,7 +81,7 @@ pub fn follow(rank_info: &RankInfo, rendezvous: &Rendezvous) -> Result<(), Findi
             Err(error) => return Err(unreached(&error)),
         }
     };
-    match agent::serve(&connection, Some(rank_info)) {
+    match agent::serve(&connection, Some(rank_info), None) {
         // Rank 0 reports an interrupted rank. A failure status here would have mpirun kill it before it can.
         Ok(()) | Err(ControlError::Interrupted) => Ok(()),
         Err(error) => Err(lost(&error)
@@ -118,66 +89,119 @@ pub fn follow(rank_info: &RankInfo, rendezvous: &Rendezvous) -> Result<(), Findi
     }
 }
 
+type Rank = (LinkId, Join);
+
+/// A connection to rank 0 that has yet to join.
+struct Caller {
+    name: String,
+    /// The address at which it called.
+    called: Option<IpAddr>,
+    since: Instant,
+}
+
+struct Lobby<'a> {
+    hub: &'a Hub,
+    rank_info: &'a RankInfo,
+    callers: BTreeMap<LinkId, Caller>,
+    ranks: BTreeMap<u32, Rank>,
+    /// The address by which rank 0 is known: one at which other hosts have called it.
+    address: Option<IpAddr>,
+    turned_away: BTreeSet<String>,
+}
+
+impl Lobby<'_> {
+    fn admit(&mut self, link: io::Result<Link>, name: String, called: Option<IpAddr>) -> Result<(), Finding> {
+        let link = link.and_then(|link| self.hub.add(link)).map_err(failed)?;
+        self.callers.insert(link, Caller { name, called, since: Instant::now() });
+        Ok(())
+    }
+
+    /// Takes the calls that there are descriptors for. Further ones wait in the kernel's backlog.
+    fn take_calls(&mut self, socket: &TcpListener, auth: &Auth) -> Result<(), Finding> {
+        let key = if let Auth::Key(key) = auth { Some(key) } else { None };
+        let room = self.rank_info.size as usize + needs::SPARE_CALLERS - self.ranks.len();
+        if let Some((&oldest, caller)) = self.callers.first_key_value()
+            && self.callers.len() >= room
+            && caller.since.elapsed() > GREETING_TIME
+        {
+            self.greeted(oldest, Err(ControlError::Silent.into()));
+        }
+        for _ in 0..room.saturating_sub(self.callers.len()).min(CALLS_AT_ONCE) {
+            let (stream, peer) = match socket.accept() {
+                Ok(call) => call,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                Err(error) => return limit_reached(&error).map_or(Ok(()), Err),
+            };
+            // A caller that has hung up already shows as such when it is read.
+            let _ = stream.set_nodelay(true);
+            let called = stream.local_addr().ok().map(|local| local.ip().to_canonical());
+            self.admit(Link::server(stream, key), peer.ip().to_canonical().to_string(), called)?;
+        }
+        Ok(())
+    }
+
+    fn greeted(&mut self, link: LinkId, join: Result<Join, HandshakeError>) {
+        let (Some(caller), ours) = (self.callers.remove(&link), self.rank_info) else { return };
+        let why = match join {
+            Ok(join)
+                if (join.size, &join.job) == (ours.size, &ours.job)
+                    && join.rank < ours.size
+                    && (join.rank == 0) == caller.called.is_none()
+                    && !self.ranks.contains_key(&join.rank) =>
+            {
+                self.ranks.insert(join.rank, (link, join));
+                self.address = self.address.into_iter().chain(caller.called).min_by_key(IpAddr::is_loopback);
+                return;
+            }
+            Ok(Join { name, rank, .. }) => {
+                format!("{name} was turned away: its rank {rank} is taken, or of another job")
+            }
+            Err(why) => format!("{} was turned away: {why}", caller.name),
+        };
+        self.hub.close(link);
+        self.turned_away.extend((self.turned_away.len() < 5).then_some(why));
+    }
+}
+
 /// Waits on rank 0 for the other ranks to call. Rank 0's own agent runs on a thread.
-pub(super) fn lead(rank_info: RankInfo, rendezvous: &Rendezvous) -> Result<Vec<JoinAttempt>, Finding> {
-    check_limits(needs::of_rank_0(rank_info.size as usize), rank_info.size as usize)?;
+pub(super) fn lead(
+    hub: &Hub,
+    rank_info: &RankInfo,
+    rendezvous: &Rendezvous,
+    progress: &dyn Progress,
+) -> Result<Vec<JoinAttempt>, Finding> {
+    let size = rank_info.size as usize;
+    check_limits(needs::of_rank_0(size), size)?;
     let socket = listener::bind(rendezvous.bind, rendezvous.port).map_err(|error| {
         CONTROL_CHANNEL_BLOCKED
             .error(Side::Local, format!("rank 0 cannot listen on TCP port {}: {error}", rendezvous.port))
             .fix("give every rank another port with -p")
     })?;
-    let (rank_info, [near, far]) =
-        (Arc::new(rank_info), AgentConnection::pair().map_err(|error| unreached(&error))?);
-    let ours = Arc::clone(&rank_info);
-    let own = std::thread::Builder::new().spawn(move || drop(agent::serve(&far, Some(&ours))));
-    own.map_err(|error| lost(&error.into()))?;
-    let mut ranks = BTreeMap::from([(0, await_join(near).map_err(|error| lost(&error))?)]);
+    let (callers, ranks, turned_away) = Default::default();
+    let mut lobby = Lobby { hub, rank_info, callers, ranks, address: None, turned_away };
+    let ((near, far), ours) = (UnixStream::pair().map_err(failed)?, rank_info.clone());
+    let own_agent = move || AgentConnection::in_process(far).map(|own| agent::serve(&own, Some(&ours), None));
+    std::thread::Builder::new().spawn(|| drop(own_agent())).map_err(failed)?;
+    lobby.admit(Link::client(near, None), "rank 0".into(), None)?;
 
-    let key = Arc::new(if let Auth::Key(key) = &rendezvous.auth { Some(key.clone()) } else { None });
-    let (deadline, (greeted, callers)) = (Instant::now() + rendezvous.timeout, mpsc::channel());
-    let mut turned_away = BTreeSet::new();
-    while ranks.len() < rank_info.size as usize && Instant::now() < deadline && !interrupt::requested() {
-        // Each handshake's thread holds `key`, which counts them. Further callers wait in the kernel's
-        // backlog.
-        while Arc::strong_count(&key) <= GREETINGS_AT_ONCE {
-            let stream = match socket.accept() {
-                Ok((stream, _)) => stream,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(error) => match limit_reached(&error) {
-                    Some(finding) => return Err(finding),
-                    None => break,
-                },
-            };
-            let (key, greeted) = (Arc::clone(&key), greeted.clone());
-            std::thread::Builder::new()
-                .spawn(move || drop(greeted.send(greet(stream, Option::as_ref(&key)))))
-                .map_err(|error| lost(&error.into()))?;
-        }
-        for caller in callers.recv_timeout(Duration::from_millis(10)).into_iter().chain(callers.try_iter()) {
-            match caller {
-                Ok((connection, join))
-                    if (join.size, &join.job) == (rank_info.size, &rank_info.job)
-                        && join.rank < rank_info.size
-                        && !ranks.contains_key(&join.rank) =>
-                {
-                    ranks.insert(join.rank, (connection, join));
-                }
-                Err((_, HandshakeError::Control(ControlError::Io(error))))
-                    if ProcessLimit::behind(&error).is_some() =>
-                {
-                    return Err(lost(&ControlError::Io(error)));
-                }
-                _ if turned_away.len() >= 5 => {}
-                Ok((_, join)) => drop(turned_away.insert(format!(
-                    "{} was turned away: its rank {} is taken, or of another job",
-                    join.name, join.rank
-                ))),
-                Err((caller, why)) => drop(turned_away.insert(format!("{caller} was turned away: {why}"))),
+    let (deadline, mut later) = (Instant::now() + rendezvous.timeout, Vec::new());
+    while lobby.ranks.len() < size && Instant::now() < deadline && !interrupt::requested() {
+        progress.step(&format!("{} of {size} ranks have joined", lobby.ranks.len()));
+        lobby.take_calls(&socket, &rendezvous.auth)?;
+        for (link, event) in hub.wait(TICK) {
+            match event {
+                event if !lobby.callers.contains_key(&link) => later.push((link, event)),
+                LinkEvent::Opened => {}
+                LinkEvent::Message(frame) => lobby.greeted(link, join_in(&frame).map_err(Into::into)),
+                LinkEvent::Ended(why) => lobby.greeted(link, Err(why)),
             }
         }
     }
-    adopt_public_address(&mut ranks);
-    let missing = missing_hosts(&rank_info, &ranks).into_iter().map(|name| {
+    hub.put_back(later);
+    let Lobby { callers, mut ranks, address, turned_away, .. } = lobby;
+    callers.into_keys().for_each(|link| hub.close(link));
+    ranks.entry(0).and_modify(|(_, join)| join.address = address);
+    let missing = missing_hosts(rank_info, &ranks).into_iter().map(|name| {
         let finding = HOST_MISSING
             .error(Side::Remote, format!("did not join within {} s", rendezvous.timeout.as_secs_f64()))
             .all_evidence(turned_away.iter().cloned())
@@ -186,32 +210,17 @@ pub(super) fn lead(rank_info: RankInfo, rendezvous: &Rendezvous) -> Result<Vec<J
                  rank 0; --timeout waits longer",
                 rendezvous.port
             ));
+        // A rank that had no time to join is not missing.
+        let finding = if interrupt::requested() { lost(&ControlError::Interrupted) } else { finding };
         JoinAttempt { name, joined: Err(finding) }
     });
     let missing: Vec<_> = missing.collect();
-    let present = ranks
-        .into_values()
-        .map(|(connection, join)| JoinAttempt { name: join.name.clone(), joined: Ok((connection, join)) });
+    let present = ranks.into_values().map(|rank| JoinAttempt { name: rank.1.name.clone(), joined: Ok(rank) });
     Ok(present.chain(missing).collect())
 }
 
-/// Takes one caller through the handshake, up to its `Join`. The error comes with the caller's address.
-fn greet(stream: TcpStream, key: Option<&Key>) -> Result<(AgentConnection, Join), (String, HandshakeError)> {
-    let caller = stream.peer_addr().map_or("a caller".into(), |peer| peer.ip().to_canonical().to_string());
-    AgentConnection::accept(stream, key)
-        .and_then(|connection| Ok(await_join(connection)?))
-        .map_err(|why| (caller, why))
-}
-
-/// Rank 0 is known by the address at which other hosts called it.
-fn adopt_public_address(ranks: &mut BTreeMap<u32, (AgentConnection, Join)>) {
-    let address =
-        ranks.values().filter_map(|(connection, _)| connection.address()).min_by_key(IpAddr::is_loopback);
-    ranks.entry(0).and_modify(|(_, join)| join.address = address);
-}
-
 /// The names of those that did not join: hosts if the launcher lists them, and otherwise `rankN`.
-fn missing_hosts(rank_info: &RankInfo, ranks: &BTreeMap<u32, (AgentConnection, Join)>) -> Vec<Name> {
+fn missing_hosts(rank_info: &RankInfo, ranks: &BTreeMap<u32, Rank>) -> Vec<Name> {
     let present: BTreeSet<_> = ranks.values().map(|(_, join)| &join.name).collect();
     let listed: BTreeSet<_> = rank_info.nodes.iter().map(|name| Name::new(name)).collect();
     if present.iter().all(|name| listed.contains(name))

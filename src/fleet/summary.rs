@@ -31,6 +31,7 @@ pub(super) fn aborted(members: &[Member], matrices: &[RailResults], why: Finding
     let present = vec![false; members.len()];
     let mut summary = Summary { members, matrices, present, fleet: Fleet::default(), findings: Vec::new() };
     summary.record();
+    summary.record_pairs();
     let of_rail = |matrix| hard_errors::findings(members, matrix, summary.rail_name(matrix), |_, _| false);
     let findings = matrices.iter().flat_map(of_rail).map(|(finding, _)| finding).chain([why]).collect();
     (summary.fleet, findings)
@@ -42,6 +43,62 @@ pub(super) fn of(
     plan: &MeshPlan,
     stopped: bool,
 ) -> (Fleet, Vec<Finding>) {
+    let mut summary = judge(members, matrices, plan);
+    summary.record_pairs();
+    let Summary { fleet, mut findings, .. } = summary;
+    if stopped {
+        findings.push(diagnose::connect::interrupted());
+    } else if plan.many_to_one.is_some() && fleet.many_to_one.len() < matrices.len() {
+        let summary =
+            "the many-to-one load was left out where its receiver, or every sender, was missing or at fault";
+        findings.push(
+            HOST_MISSING
+                .warning(Side::Remote, summary)
+                .fix("deal with the other findings, or name another receiver"),
+        );
+    }
+    (fleet, findings)
+}
+
+/// What a run that still goes on has found, without its pairs.
+pub(super) fn so_far(members: &[Member], matrices: &[RailResults], plan: &MeshPlan) -> (Fleet, Vec<Finding>) {
+    let Summary { fleet, findings, .. } = judge(members, matrices, plan);
+    (fleet, findings)
+}
+
+/// The two directions of the trial at `index`. A test that broke as its host was dying has none, since it
+/// says nothing about the path.
+pub(super) fn cells(matrix: &RailResults, rail: u8, index: usize, present: &[bool]) -> Option<[Cell; 2]> {
+    let (trial, hard_error) = (&matrix.trials[index], matrix.hard_error(index).is_some());
+    let has_lost_host = trial.ends.iter().any(|&end| !present[end as usize]);
+    if trial.is_broken() && !hard_error && trial.alone == 0 && has_lost_host {
+        return None;
+    }
+    let results = if hard_error && !trial.is_broken() { Default::default() } else { trial.results };
+    let flow_fault = matrix.flow_faults.get(&index);
+    Some([0, 1].map(|sender| {
+        let result = &results[sender];
+        let has_bad_flows = flow_fault.is_some_and(|fault| fault.directions[sender].is_some());
+        Cell {
+            from: trial.ends[sender],
+            to: trial.ends[1 - sender],
+            rail,
+            state: if has_bad_flows { State::SomeFlowsFail } else { result.state },
+            verdict: match matrix.thresholds.grade(result) {
+                _ if has_bad_flows => Verdict::Fail,
+                None if result.unjudged => Verdict::Warn,
+                None => Verdict::Pass,
+                Some(Severity::Error) => Verdict::Fail,
+                Some(_) => Verdict::Warn,
+            },
+            alone: trial.alone > 0,
+            gbps: result.figure(),
+            ceiling_gbps: result.ceiling_gbps,
+        }
+    }))
+}
+
+fn judge<'a>(members: &'a [Member], matrices: &'a [RailResults], plan: &MeshPlan) -> Summary<'a> {
     let present = members.iter().map(Member::is_present).collect();
     let mut summary = Summary { members, matrices, present, fleet: Fleet::default(), findings: Vec::new() };
     summary.record();
@@ -59,7 +116,7 @@ pub(super) fn of(
         summary.findings.extend(survey::differences(members, matrix));
     }
     summary.absent();
-    let Summary { fleet, mut findings, .. } = summary;
+    let findings = &mut summary.findings;
     findings.extend(survey::narrow_pcie(members, matrices));
     findings.extend(survey::unified_memory(members, matrices));
     findings.extend(survey::untested_ports(members, matrices, &plan.rails));
@@ -70,18 +127,7 @@ pub(super) fn of(
         );
         findings.push(TEST_TOO_LIGHT.note(Side::Local, summary).fix("leave out -s to test the links"));
     }
-    if stopped {
-        findings.push(diagnose::connect::interrupted());
-    } else if plan.many_to_one.is_some() && fleet.many_to_one.len() < matrices.len() {
-        let summary =
-            "the many-to-one load was left out where its receiver, or every sender, was missing or at fault";
-        findings.push(
-            HOST_MISSING
-                .warning(Side::Remote, summary)
-                .fix("deal with the other findings, or name another receiver"),
-        );
-    }
-    (fleet, findings)
+    summary
 }
 
 impl<'a> Summary<'a> {
@@ -106,7 +152,7 @@ impl<'a> Summary<'a> {
             });
             fleet.pairs.hosts.push(member.name.to_string());
         }
-        for (rail, matrix) in (0..=u8::MAX).zip(matrices) {
+        for matrix in matrices {
             let name = matrix.rail.name.clone();
             fleet.pairs.rails.push(name.clone());
             fleet.rails.push(RailRecord {
@@ -115,39 +161,15 @@ impl<'a> Summary<'a> {
                 software: matrix.rail.software,
                 traffic_class: matrix.traffic_class.filter(|&class| class != 0),
             });
-            fleet.pairs.cells.reserve_exact(2 * matrix.trials.len());
-            for (index, trial) in matrix.trials.iter().enumerate() {
-                let hard_error = matrix.hard_error(index).is_some();
-                // A test that broke as its host was dying says nothing about the path.
-                if trial.is_broken()
-                    && !hard_error
-                    && trial.alone == 0
-                    && trial.ends.iter().any(|&end| !self.present[end as usize])
-                {
-                    continue;
-                }
-                let results =
-                    if hard_error && !trial.is_broken() { Default::default() } else { trial.results };
-                let has_bad_flows = |sender: usize| {
-                    matrix.flow_faults.get(&index).is_some_and(|fault| fault.directions[sender].is_some())
-                };
-                fleet.pairs.cells.extend(results.iter().enumerate().map(|(sender, result)| Cell {
-                    from: trial.ends[sender],
-                    to: trial.ends[1 - sender],
-                    rail,
-                    state: if has_bad_flows(sender) { State::SomeFlowsFail } else { result.state },
-                    verdict: match matrix.thresholds.grade(result) {
-                        _ if has_bad_flows(sender) => Verdict::Fail,
-                        None if result.unjudged => Verdict::Warn,
-                        None => Verdict::Pass,
-                        Some(Severity::Error) => Verdict::Fail,
-                        Some(_) => Verdict::Warn,
-                    },
-                    alone: trial.alone > 0,
-                    gbps: result.figure(),
-                    ceiling_gbps: result.ceiling_gbps,
-                }));
-            }
+        }
+    }
+
+    fn record_pairs(&mut self) {
+        let all = &mut self.fleet.pairs.cells;
+        all.reserve_exact(self.matrices.iter().map(|matrix| 2 * matrix.trials.len()).sum());
+        for (rail, matrix) in (0..=u8::MAX).zip(self.matrices) {
+            let trials = 0..matrix.trials.len();
+            all.extend(trials.filter_map(|index| cells(matrix, rail, index, &self.present)).flatten());
         }
     }
 

@@ -88,6 +88,11 @@ pub(super) fn differences(members: &[Member], matrix: &RailResults) -> Vec<Findi
 struct ValueCounts(BTreeMap<String, Vec<u32>>);
 
 impl ValueCounts {
+    /// An error if one line is true of most of the `hosts`, as it is of a rail that the fleet has lost.
+    fn severity(&self, hosts: usize) -> Severity {
+        if self.0.values().any(|those| 2 * those.len() > hosts) { Severity::Error } else { Severity::Warning }
+    }
+
     fn add(&mut self, line: String, member: usize) {
         self.0.entry(line).or_default().push(member as u32);
     }
@@ -166,10 +171,13 @@ pub(super) fn untested_ports(
         }
     }
     let others_managed = members.iter().flat_map(rails::ports).any(UsablePort::has_subnet_manager);
+    let listed = members.iter().filter(|member| member.host_ports.is_some()).count();
+    let severities = [&unmanaged, &down].map(|ports| ports.severity(listed));
     let findings = [
         unmanaged.finding(members, |hosts| {
             NO_SUBNET_MANAGER
-                .warning(
+                .at(
+                    severities[0],
                     Side::Remote,
                     format!(
                         "ports of {hosts} have a link that no subnet manager has configured, and were not \
@@ -180,7 +188,8 @@ pub(super) fn untested_ports(
         }),
         down.finding(members, |hosts| {
             PORT_DOWN
-                .warning(
+                .at(
+                    severities[1],
                     Side::Remote,
                     format!("ports of {hosts} have an address but are down, and were not tested"),
                 )

@@ -1,18 +1,19 @@
 //! Tests of `mesh`'s schedule and verdicts, on simulated fleets with planted faults.
 
 use super::message::{DirectionResult, PairOutcome, Purpose};
-use super::rail_test::{self, PairTester};
-use super::rails::Rail;
+use super::tester::{PairTester, Test};
 use super::*;
 use crate::diagnose::hosts_to_pull;
 use crate::diagnose::kinds::*;
 use crate::host::inventory::Inventory;
 use crate::model::fleet::State;
-use crate::model::{PcieCause, Severity, Verdict};
+use crate::model::{ControlError, PcieCause, Severity, Verdict};
 use crate::path::fixtures::roce;
 use rdmakit_verbs::{LinkLayer, Mtu, PortState};
 use std::collections::HashSet;
 use std::time::Duration;
+
+mod schedule;
 
 const CEILING: f32 = 92.6;
 
@@ -41,6 +42,9 @@ struct Flow<'a> {
     rail: &'a str,
     /// How many pairs run at once.
     pairs_at_once: usize,
+    rails_at_once: usize,
+    /// The number of the batch of tests, from 1.
+    batch: usize,
 }
 
 /// The share of the healthy figure that a flow gets; with none, nothing arrives.
@@ -53,6 +57,8 @@ type PlantedCause = fn(&Flow<'_>) -> Option<Finding>;
 struct Quirks {
     /// A host whose link has half the rate of the rest.
     half_rate: Option<u32>,
+    /// The devices have no ceiling.
+    is_software: bool,
     /// What a load takes beyond its second of traffic.
     overhead: Duration,
 }
@@ -61,43 +67,60 @@ struct Simulation<'a> {
     fabric: Fabric<'a>,
     planted_cause: PlantedCause,
     quirks: Quirks,
-    /// A host, and after how many rounds it dies.
+    /// A host, and after how many batches it dies.
     dies: Option<(u32, usize)>,
-    rounds: usize,
+    /// After how many batches a signal stops the run.
+    stops: usize,
+    batches: usize,
+    members: Vec<Member>,
 }
 
+/// Shows nothing.
+pub(super) struct Silence;
+
+impl Progress for Silence {}
+
 impl PairTester for Simulation<'_> {
-    fn is_present(&self, member: u32) -> bool {
-        self.dies.is_none_or(|(host, after)| host != member || self.rounds <= after)
+    fn members(&self) -> &[Member] {
+        &self.members
     }
 
     fn is_stopped(&self) -> bool {
-        false
+        self.batches >= self.stops
     }
 
     fn is_one_machine(&self) -> bool {
         false
     }
 
-    fn test(
-        &mut self,
-        rail: &Rail,
-        pairs: &[[u32; 2]],
-        purpose: Purpose,
-        _: Load,
-    ) -> (Vec<Option<PairOutcome>>, Duration) {
-        self.rounds += 1;
+    fn tests_for_each_host(&self) -> usize {
+        8
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn test(&mut self, tests: &[Test<'_>]) -> (Vec<Option<PairOutcome>>, Duration) {
+        if self.is_stopped() {
+            return (vec![None; tests.len()], Duration::ZERO);
+        }
+        self.batches += 1;
+        if let Some((host, _)) = self.dies.filter(|&(_, after)| self.batches > after) {
+            self.members[host as usize].gone = Some(crate::diagnose::connect::lost(&ControlError::Silent));
+        }
         let mut busy = HashSet::new();
-        assert!(purpose == Purpose::Incast || pairs.as_flattened().iter().all(|&host| busy.insert(host)));
-        let outcome = |&[a, b]: &[u32; 2]| {
-            if let Some(cause) =
-                (self.planted_cause)(&Flow { from: a, to: b, rail: &rail.name, pairs_at_once: pairs.len() })
-            {
+        for test in tests.iter().filter(|test| test.purpose != Purpose::Incast) {
+            assert!(test.ends.iter().all(|&host| busy.insert((test.rail.0, host))));
+        }
+        let rails_at_once = tests.chunk_by(|a, b| a.rail.0 == b.rail.0).count();
+        let outcome = |&Test { rail: (_, rail), ends: [a, b], .. }: &Test<'_>| {
+            let (pairs_at_once, batch) = (tests.len(), self.batches);
+            let flow = |from, to| Flow { from, to, rail: &rail.name, pairs_at_once, rails_at_once, batch };
+            if let Some(cause) = (self.planted_cause)(&flow(a, b)) {
                 return Some(PairOutcome { causes: vec![cause.into()], ..PairOutcome::default() });
             }
-            let shares = [(a, b), (b, a)].map(|(from, to)| {
-                (self.fabric)(&Flow { from, to, rail: &rail.name, pairs_at_once: pairs.len() })
-            });
+            let shares = [flow(a, b), flow(b, a)].map(|flow| (self.fabric)(&flow));
             let rate = share(self.quirks.half_rate.is_some_and(|host| [a, b].contains(&host)), 0.5);
             let results = shares.map(|share| DirectionResult {
                 state: match share {
@@ -106,8 +129,8 @@ impl PairTester for Simulation<'_> {
                     _ => State::Measured,
                 },
                 gbps: rate * share * (90.0 - ((a + b) % 5) as f32 * 0.3),
-                ceiling_gbps: Some(rate * CEILING),
-                slowness: (share < 0.85).then_some(if share < 0.6 {
+                ceiling_gbps: (!self.quirks.is_software).then_some(rate * CEILING),
+                slowness: (share < 0.85 && !self.quirks.is_software).then_some(if share < 0.6 {
                     Severity::Error
                 } else {
                     Severity::Warning
@@ -116,14 +139,14 @@ impl PairTester for Simulation<'_> {
                 unjudged: false,
             });
             let bytes = (results[0].gbps * 1e9 / 8.0) as u64;
-            (self.is_present(a) && self.is_present(b)).then(|| PairOutcome {
+            [a, b].iter().all(|&end| self.members[end as usize].is_present()).then(|| PairOutcome {
                 results,
                 bytes,
                 link_gbps: Some(rate * CEILING),
                 ..PairOutcome::default()
             })
         };
-        (pairs.iter().map(outcome).collect(), Duration::from_secs(1) + self.quirks.overhead)
+        (tests.iter().map(outcome).collect(), Duration::from_secs(1) + self.quirks.overhead)
     }
 }
 
@@ -131,12 +154,14 @@ struct Setup {
     members: Vec<Member>,
     plan: MeshPlan,
     dies: Option<(u32, usize)>,
+    stops: usize,
     planted_cause: PlantedCause,
     quirks: Quirks,
 }
 
-fn fleet(hosts: u32, devices: &str) -> Setup {
+pub(super) fn plan() -> MeshPlan {
     let load = Load {
+        events: false,
         size: 65_536,
         time: Duration::ZERO,
         mtu: None,
@@ -147,7 +172,7 @@ fn fleet(hosts: u32, devices: &str) -> Setup {
         min_gbps: None,
         gpus: Default::default(),
     };
-    let plan = MeshPlan {
+    MeshPlan {
         job: None,
         rails: RailFilter::default(),
         load,
@@ -155,11 +180,15 @@ fn fleet(hosts: u32, devices: &str) -> Setup {
         many_to_one: None,
         parallel: None,
         retests: 200,
-    };
+    }
+}
+
+fn fleet(hosts: u32, devices: &str) -> Setup {
     Setup {
         members: (0..hosts).map(|index| member(index, devices)).collect(),
-        plan,
+        plan: plan(),
         dies: None,
+        stops: usize::MAX,
         planted_cause: |_| None,
         quirks: Quirks::default(),
     }
@@ -171,25 +200,13 @@ impl Setup {
         self
     }
 
-    fn run(mut self, fabric: Fabric<'_>) -> (Fleet, Vec<Finding>) {
-        let mut tester = Simulation {
-            fabric,
-            planted_cause: self.planted_cause,
-            quirks: self.quirks,
-            dies: self.dies,
-            rounds: 0,
-        };
-        let target = self.plan.many_to_one.as_ref().map(|_| 0);
-        let rails = rails::find(&self.members, &self.plan.rails);
-        let matrices: Vec<_> = rails
-            .into_iter()
-            .map(|rail| rail_test::run(&mut tester, rail, &self.plan, target, &|_| {}))
-            .collect();
-        if let Some((host, _)) = self.dies {
-            self.members[host as usize].gone =
-                Some(crate::diagnose::connect::lost(&crate::model::ControlError::Silent));
-        }
-        summary::of(&self.members, &matrices, &self.plan, false)
+    fn run(self, fabric: Fabric<'_>) -> (Fleet, Vec<Finding>) {
+        let Self { members, plan, dies, stops, planted_cause, quirks } = self;
+        let (target, rails) = (plan.many_to_one.as_ref().map(|_| 0), rails::find(&members, &plan.rails));
+        let mut tester = Simulation { fabric, planted_cause, quirks, dies, stops, batches: 0, members };
+        let (matrices, notes) = fleet_test::run(&mut tester, rails, &plan, target, &Silence);
+        let (fleet, findings) = summary::of(&tester.members, &matrices, &plan, tester.is_stopped());
+        (fleet, [findings, notes].concat())
     }
 
     /// The culprits in order, and then the ids of all findings.
@@ -515,8 +532,11 @@ fn a_rail_that_every_host_has_lost_is_no_pass() {
     let [down] = &findings[..] else { panic!("{findings:?}") };
     assert_eq!(
         (down.kind, down.severity, down.evidence[0].as_str()),
-        (&PORT_DOWN, Severity::Warning, "b/1: n[0-3]")
+        (&PORT_DOWN, Severity::Error, "b/1: n[0-3]")
     );
+    let mut one_spare = fleet(4, "a");
+    one_spare.members[0] = member(0, "a !b");
+    assert_eq!(one_spare.run(&|_| 1.0).1[0].severity, Severity::Warning);
     let with = |change: fn(&mut Inventory)| {
         let mut setup = fleet(4, "a !b");
         setup.members.iter_mut().flat_map(|member| &mut member.host_ports).for_each(change);
@@ -573,6 +593,7 @@ pub fn all_pairs_of_2048_hosts() -> Fleet {
     let mut expected = FAULTS.map(|(_, culprit)| culprit);
     expected[5] = "n[0-5,7-1023] <-> n[1024-2047]";
     assert!(names_exactly(&found, &expected), "{found:?}");
-    assert_eq!(fleet.pairs.cells.len(), 2048 * 2047);
+    // The dead host leaves the schedule, at the latest once a majority has shown.
+    assert!((2047 * 2046..=2048 * 2047).contains(&fleet.pairs.cells.len()));
     fleet
 }

@@ -5,7 +5,7 @@
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::unistd::{AccessFlags, access};
 use std::fs::{self, File, Metadata};
-use std::io::{self, Error, ErrorKind, Write};
+use std::io::{self, Error, ErrorKind, Seek, Write};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
@@ -144,12 +144,25 @@ fn check_one(path: &Path, inputs: &[FileArgument], other_outputs: &[FileArgument
 
 /// `new_mode` is for a file that does not exist yet. One that does keeps its mode and its owner.
 pub fn write(path: &Path, bytes: &[u8], new_mode: u32) -> io::Result<()> {
+    write_with(path, &|out| out.write_all(bytes), new_mode)
+}
+
+/// Writes a file's contents, and may be asked to do so again.
+type Contents<'a> = &'a dyn Fn(&mut dyn Write) -> io::Result<()>;
+
+fn fill(file: &File, contents: Contents<'_>) -> io::Result<()> {
+    let mut out = io::BufWriter::with_capacity(1 << 16, file);
+    contents(&mut out).and_then(|()| out.flush())
+}
+
+/// As [`write`], for contents that are too long to hold in memory.
+pub fn write_with(path: &Path, contents: Contents<'_>, new_mode: u32) -> io::Result<()> {
     match Destination::of(path)? {
-        Destination::Descriptor(number) => duplicate(number)?.write_all(bytes),
-        Destination::Stream => open_stream(path)?.write_all(bytes),
+        Destination::Descriptor(number) => fill(&duplicate(number)?, contents),
+        Destination::Stream => fill(&open_stream(path)?, contents),
         Destination::File(real, old) => {
             let (draft, draft_path) = create_draft(&real, if old.is_some() { 0o600 } else { new_mode })?;
-            let replaced = replace(&real, old.as_deref(), (draft, &draft_path), bytes);
+            let replaced = replace(&real, old.as_deref(), (draft, &draft_path), contents);
             let _ = fs::remove_file(draft_path);
             replaced
         }
@@ -163,9 +176,14 @@ fn create_draft(path: &Path, mode: u32) -> io::Result<(File, PathBuf)> {
     Ok((file.map_err(|error| Error::other(format!("its folder takes no new file: {error}")))?, draft))
 }
 
-fn replace(path: &Path, old: Option<&Metadata>, draft: (File, &Path), bytes: &[u8]) -> io::Result<()> {
-    let (mut draft, draft_path) = draft;
-    draft.write_all(bytes)?;
+fn replace(
+    path: &Path,
+    old: Option<&Metadata>,
+    draft: (File, &Path),
+    contents: Contents<'_>,
+) -> io::Result<()> {
+    let (draft, draft_path) = draft;
+    fill(&draft, contents)?;
     draft.sync_all()?;
     if let Some(old) = old {
         // Only root can give a file away, so another user's file keeps its owner only if written in place.
@@ -173,7 +191,8 @@ fn replace(path: &Path, old: Option<&Metadata>, draft: (File, &Path), bytes: &[u
             // The draft has shown that there is room, and gives it up to the file.
             draft.set_len(0)?;
             let mut file = File::options().write(true).open(path)?;
-            return file.write_all(bytes).and_then(|()| file.set_len(bytes.len() as u64));
+            fill(&file, contents)?;
+            return file.stream_position().and_then(|end| file.set_len(end));
         }
         draft.set_permissions(old.permissions())?;
     }

@@ -9,8 +9,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 
-/// The most pairs that a saved run may have: every pair of 4096 hosts on four rails, in 2 GiB of memory.
-const MAX_PAIRS: usize = 1 << 26;
+/// The most pairs that a saved run may have: every pair of 4096 hosts on eight rails, in 3.5 GiB of memory.
+pub const MAX_PAIRS: usize = 1 << 27;
 
 /// Any text in a fleet may come from a peer or a file, so whoever shows it escapes it.
 #[derive(Default, Serialize)]

@@ -11,6 +11,7 @@ pub mod flows;
 pub mod gpu;
 pub mod host_record;
 pub mod hostlist;
+pub mod journal;
 pub mod library;
 mod measurement;
 mod pair;

@@ -1,73 +1,52 @@
-//! The control connection between `mesh`'s coordinator and one agent, and the test sessions relayed over it.
+//! The control connection between `mesh`'s coordinator and one agent, from the agent's side, and the server's
+//! end of a pair's session.
 
-use super::Auth;
 use super::connect::{self, Connection};
-use super::control::ControlSender;
+use super::control::{ControlConnection, ControlSender, Relay};
 use super::handshake;
-use super::key::Key;
+use super::message::{Reply, Request};
 use super::pipe::{Deadline, Duplex};
-use super::server::{self, ControlAddresses};
-use super::ssh::RemoteCommand;
-use crate::model::{ConnectError, ControlError, HandshakeError, Pair, Target};
-use serde::de::DeserializeOwned;
+use super::server::{self, ControlAddresses, Policy};
+use super::{Auth, Caps};
+use crate::bench::SharedContexts;
+use crate::model::{ConnectError, ControlError, Fault, HandshakeError, Pair};
 use std::io;
-use std::net::{IpAddr, TcpStream};
-use std::os::fd::{AsFd, OwnedFd};
+use std::net::IpAddr;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::Duration;
 
-/// Longer than `serve` allows, since thousands of ranks may call at once.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(15);
 
-pub struct AgentConnection(Connection);
+pub struct AgentConnection(pub(super) Connection);
+
+/// What `serve` runs for a coordinator that asks it to take part in `mesh`.
+pub type ServeAgent = fn(&AgentConnection, Option<Caps>) -> Result<(), ControlError>;
 
 impl AgentConnection {
     pub fn dial(host: &str, port: u16, auth: &Auth) -> Result<Self, ConnectError> {
         connect::to_server(host, port, auth, &Default::default()).map(Self)
     }
 
-    /// Answers a rank's call. The caller has shown that it holds the key only once a message has come from
-    /// it.
-    pub fn accept(stream: TcpStream, key: Option<&Key>) -> Result<Self, HandshakeError> {
-        let address = stream.local_addr().ok().map(|local| local.ip().to_canonical());
-        Self::answer(stream.set_nodelay(true).and_then(|()| Duplex::of_socket(stream)), key, address)
-    }
-
-    /// Starts an agent on `target`. ssh may not prompt, since nobody can answer many logins at once.
-    pub fn over_ssh(target: &Target, copy: bool, time: Duration) -> Result<Self, ConnectError> {
-        let command = RemoteCommand { arguments: "mesh --stdio", prompts: false };
-        connect::ssh_with(target, copy, command, Deadline::interruptible(time)).map(Self)
-    }
-
-    /// The far end of [`Self::over_ssh`].
+    /// The connection of an agent that ssh has started.
     pub fn stdio() -> Result<Self, HandshakeError> {
         let ssh = std::env::var("SSH_CONNECTION").unwrap_or_default();
         let address = ssh.split([' ']).nth(2).and_then(|address| address.parse::<IpAddr>().ok());
         let streams = || {
             Duplex::new(io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?)
         };
-        Self::answer(streams(), None, address.map(|ip| ip.to_canonical()))
+        Self::answer(streams(), address.map(|ip| ip.to_canonical()))
     }
 
-    /// Makes both ends of a connection in this process, for rank 0's own agent.
-    pub fn pair() -> Result<[Self; 2], ConnectError> {
-        let (near, far) = UnixStream::pair().map_err(|error| ConnectError::Control(error.into()))?;
-        let answering = std::thread::Builder::new()
-            .spawn(|| Self::answer(Duplex::of_socket(OwnedFd::from(far)), None, None))
-            .map_err(|error| ConnectError::Control(error.into()))?;
-        let near = connect::relayed(&near)?;
-        let far =
-            answering.join().ok().and_then(Result::ok).ok_or(ConnectError::Control(ControlError::Closed))?;
-        Ok([Self(near), far])
+    /// The connection of rank 0's own agent, whose coordinator has the other end of `socket`.
+    pub fn in_process(socket: UnixStream) -> Result<Self, HandshakeError> {
+        Self::answer(Duplex::of_socket(socket), None)
     }
 
-    fn answer(
-        duplex: io::Result<Duplex>,
-        key: Option<&Key>,
-        address: Option<IpAddr>,
-    ) -> Result<Self, HandshakeError> {
+    fn answer(duplex: io::Result<Duplex>, address: Option<IpAddr>) -> Result<Self, HandshakeError> {
         let control =
-            handshake::as_server(duplex.map_err(ControlError::from)?, key, Deadline::of(HANDSHAKE_TIME))?;
+            handshake::as_server(duplex.map_err(ControlError::from)?, None, Deadline::of(HANDSHAKE_TIME))?;
         Ok(Self(Connection::plain(control, address)))
     }
 
@@ -81,13 +60,30 @@ impl AgentConnection {
     }
 
     /// The next message, if one comes within `wait`.
-    pub fn poll<T: DeserializeOwned>(&self, wait: Duration) -> Result<Option<T>, ControlError> {
-        self.0.control.poll(wait)
+    pub fn poll(&self, wait: Duration) -> Result<Option<Vec<u8>>, ControlError> {
+        self.0.control.poll_bytes(wait)
     }
 }
 
+/// The first message to a `serve` that is to be an agent.
+pub fn request_for_agent() -> Vec<u8> {
+    serde_json::to_vec(&Request::JoinMesh).unwrap_or_default()
+}
+
+/// Why `serve` will not be an agent, if that is what its `answer` says.
+pub fn refusal_of_agent(answer: &[u8]) -> Option<Fault> {
+    if let Ok(Reply::Failed { fault }) = serde_json::from_slice(answer) { Some(fault) } else { None }
+}
+
 /// The far end of [`super::PeerSpec::Relayed`]. The addresses are the client's and this host's.
-pub fn serve_relayed(stream: UnixStream, addresses: Pair<Option<IpAddr>>) -> Result<(), HandshakeError> {
-    let duplex = Duplex::of_socket(stream).map_err(ControlError::from)?;
-    server::serve_trusted(duplex, ControlAddresses { client: addresses.local, server: addresses.remote })
+pub fn serve_relayed(
+    relay: Arc<dyn Relay>,
+    addresses: Pair<Option<IpAddr>>,
+    caps: Option<Caps>,
+    contexts: Option<SharedContexts>,
+) -> Result<u64, ControlError> {
+    let control = ControlConnection::Relayed(relay);
+    let hello = control.receive(Deadline::of(server::IDLE))?;
+    let ends = ControlAddresses { client: addresses.local, server: addresses.remote };
+    server::serve(control, hello, &Policy { caps, contexts, ..Policy::default() }, ends)
 }

@@ -23,7 +23,7 @@ pub(super) const FLOWS: &str = "flows";
 /// A server that initiates can report its progress while it runs.
 pub(super) const PROGRESS: &str = "progress";
 /// The messages between the ranks of `mesh`. Any change to them takes a new number.
-const MESH: &str = "mesh-3";
+const MESH: &str = "mesh-4";
 
 /// Names that this version does not know are kept, and match nothing.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

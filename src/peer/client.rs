@@ -86,15 +86,15 @@ impl ClientSession {
             Reply::SessionsOpen { count, cores } => (count.min(wanted), cores),
             other => return Err(unexpected(other)),
         };
-        let session = |_| Self {
+        let session = |control| Self {
             adapters: Adapters::default(),
-            connection: Connection::plain(self.control().next_session(), self.connection.local_address),
+            connection: Connection::plain(control, self.connection.local_address),
             control_addresses: self.control_addresses,
             needs_proof: self.needs_proof,
             server_capabilities: self.server_capabilities.clone(),
             progress: None,
         };
-        Ok(((0..count).map(session).collect(), cores))
+        Ok(((0..count).filter_map(|_| self.control().next_session()).map(session).collect(), cores))
     }
 
     pub fn probes_flows(&self) -> bool {

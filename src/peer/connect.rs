@@ -1,6 +1,6 @@
 //! Opens the client's control connection: within this process, to `serve`, through ssh, or over a relay.
 
-use super::control::ControlConnection;
+use super::control::{ControlConnection, Relay};
 use super::handshake;
 use super::key::Key;
 use super::pipe::{Deadline, Duplex};
@@ -11,7 +11,7 @@ use crate::model::{ConnectError, ControlError, HandshakeError, Target};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -20,7 +20,7 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
 const SSH_UNATTENDED: Duration = Duration::from_secs(60);
 const SSH_WITH_PROMPTS: Duration = Duration::from_secs(180);
 /// How many bytes a login's start-up files may print before the program starts.
-const LOGIN_NOISE: usize = 64 << 10;
+pub(super) const LOGIN_NOISE: usize = 64 << 10;
 
 pub enum Auth {
     Key(Key),
@@ -41,8 +41,8 @@ pub enum PeerSpec {
         target: Target,
         copy: bool,
     },
-    /// `mesh`'s coordinator carries this socket's bytes to the other end.
-    Relayed(UnixStream),
+    /// The other end is a host of the same `mesh`.
+    Relayed(Arc<dyn Relay>),
 }
 
 /// A control connection, and the ssh or thread behind it. Fields are dropped in order.
@@ -81,7 +81,9 @@ impl PeerSpec {
             }),
             Self::Serve { target, port, auth } => to_server(&target.host, *port, auth, sources),
             Self::Ssh { target, copy } => through_ssh(target, *copy),
-            Self::Relayed(stream) => relayed(stream),
+            Self::Relayed(relay) => {
+                Ok(Connection::plain(ControlConnection::Relayed(Arc::clone(relay)), None))
+            }
         }
     }
 }
@@ -147,16 +149,18 @@ fn dial(host: &str, port: u16, sources: &LocalSources) -> Result<(TcpStream, Soc
     Err(failure.unwrap_or_else(|| unresolved(io::ErrorKind::NotFound.into())))
 }
 
-pub(super) fn relayed(stream: &UnixStream) -> Result<Connection, ConnectError> {
-    let duplex = stream
-        .try_clone()
-        .and_then(Duplex::of_socket)
-        .map_err(|error| ConnectError::Control(error.into()))?;
-    match handshake::as_client(duplex, None, 0, Deadline::interruptible(SSH_UNATTENDED)) {
-        Ok(control) => Ok(Connection::plain(control, None)),
-        Err(HandshakeError::Control(error)) => Err(ConnectError::Control(error)),
-        Err(other) => Err(ConnectError::Control(ControlError::Protocol(other.to_string()))),
+/// Connects on the calling thread, for a caller that has many servers to reach and few threads.
+pub fn dial_plainly(host: &str, port: u16) -> Result<(TcpStream, SocketAddr), ConnectError> {
+    let unresolved = |error| ConnectError::Resolve { host: host.into(), error };
+    let mut failure = unresolved(io::ErrorKind::NotFound.into());
+    for address in (host, port).to_socket_addrs().map_err(unresolved)?.take(4) {
+        let stream = TcpStream::connect_timeout(&address, CONNECT);
+        match stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream)) {
+            Ok(stream) => return Ok((stream, address)),
+            Err(error) => failure = ConnectError::Connect { address, error },
+        }
     }
+    Err(failure)
 }
 
 pub(super) fn to_server(
@@ -187,15 +191,7 @@ pub(super) fn to_server(
 fn through_ssh(target: &Target, copy: bool) -> Result<Connection, ConnectError> {
     let command = RemoteCommand { arguments: "serve --stdio", prompts: ssh::can_prompt() };
     let time = if command.prompts { SSH_WITH_PROMPTS } else { SSH_UNATTENDED };
-    ssh_with(target, copy, command, Deadline::interruptible(time))
-}
-
-pub(super) fn ssh_with(
-    target: &Target,
-    copy: bool,
-    command: RemoteCommand,
-    deadline: Deadline,
-) -> Result<Connection, ConnectError> {
+    let deadline = Deadline::interruptible(time);
     let (mut ssh, duplex) =
         Ssh::start(target, copy, command, deadline).map_err(|error| ConnectError::Control(error.into()))?;
     match duplex

@@ -20,17 +20,17 @@ use std::time::{Duration, Instant};
 
 const HEARTBEAT: Duration = Duration::from_millis(400);
 /// A peer that sends nothing for this long is taken for dead.
-const SILENCE: Duration = Duration::from_millis(3800);
-const LONGEST_MESSAGE: usize = 4 << 20;
+pub(super) const SILENCE: Duration = Duration::from_millis(3800);
+pub(super) const LONGEST_MESSAGE: usize = 4 << 20;
 /// With this many messages unread, reading pauses until the owner has caught up.
 const MOST_WAITING: usize = 8;
-const TAG_LEN: usize = 16;
+pub(super) const TAG_LEN: usize = 16;
 /// The most of a message in one record. A record is one Noise frame: `MORE` or `LAST`, then part of a
 /// message.
-const RECORD_LEN: usize = u16::MAX as usize - TAG_LEN - 1;
-const MORE: u8 = 0;
+pub(super) const RECORD_LEN: usize = u16::MAX as usize - TAG_LEN - 1;
+pub(super) const MORE: u8 = 0;
 /// Ends a message of the first session. A further session adds its number.
-const LAST: u8 = 1;
+pub(super) const LAST: u8 = 1;
 
 impl From<snow::Error> for ControlError {
     fn from(error: snow::Error) -> Self {
@@ -52,12 +52,28 @@ struct Shared {
     stop: Mutex<Option<PipeWriter>>,
 }
 
-pub(super) struct ControlConnection {
+/// Carries the whole messages of one session, and answers for their secrecy and for noticing a dead peer.
+pub trait Relay: Send + Sync {
+    fn send(&self, message: Vec<u8>) -> Result<(), ControlError>;
+    /// The next message if one comes within `wait`.
+    fn receive(&self, wait: Duration) -> Result<Option<Vec<u8>>, ControlError>;
+}
+
+pub(super) enum ControlConnection {
+    Stream(StreamSession),
+    Relayed(Arc<dyn Relay>),
+}
+
+pub(super) struct StreamSession {
     shared: Arc<Shared>,
     inbox: Receiver<Vec<u8>>,
     session: u8,
     /// The reader thread, which the first session owns.
     reader: Option<JoinHandle<()>>,
+}
+
+fn malformed(error: serde_json::Error) -> ControlError {
+    ControlError::Protocol(error.to_string())
 }
 
 impl ControlConnection {
@@ -81,43 +97,61 @@ impl ControlConnection {
             theirs.ended.get_or_init(|| error);
             theirs.inboxes.lock().clear();
         })?;
-        Ok(Self { shared, inbox, session: 0, reader: Some(thread) })
+        Ok(Self::Stream(StreamSession { shared, inbox, session: 0, reader: Some(thread) }))
     }
 
-    /// A further session on this connection. Both ends number theirs in the order in which they make them.
-    pub(super) fn next_session(&self) -> Self {
+    /// A further session on this connection. Both ends number theirs in the order in which they make them. A
+    /// relay carries only one.
+    pub(super) fn next_session(&self) -> Option<Self> {
+        let Self::Stream(StreamSession { shared, .. }) = self else { return None };
         let (deliver, inbox) = mpsc::sync_channel(MOST_WAITING);
-        let mut inboxes = self.shared.inboxes.lock();
+        let mut inboxes = shared.inboxes.lock();
         let session = inboxes.len() as u8;
-        inboxes.extend(self.shared.ended.get().is_none().then_some(deliver));
-        Self { shared: Arc::clone(&self.shared), inbox, session, reader: None }
+        inboxes.extend(shared.ended.get().is_none().then_some(deliver));
+        Some(Self::Stream(StreamSession { shared: Arc::clone(shared), inbox, session, reader: None }))
     }
 
     /// Ends the connection, for all of its sessions.
     pub(super) fn close(&self) {
-        self.shared.stop.lock().take();
+        if let Self::Stream(stream) = self {
+            stream.shared.stop.lock().take();
+        }
     }
 
     pub(super) fn send(&self, message: &impl Serialize) -> Result<(), ControlError> {
-        self.shared.send(self.session, message)
+        let bytes = serde_json::to_vec(message).map_err(malformed)?;
+        match self {
+            Self::Stream(stream) => stream.shared.send(stream.session, &bytes),
+            Self::Relayed(relay) => relay.send(bytes),
+        }
     }
 
     pub(super) fn sender(&self) -> ControlSender {
-        ControlSender(Arc::downgrade(&self.shared))
+        ControlSender(if let Self::Stream(stream) = self {
+            Arc::downgrade(&stream.shared)
+        } else {
+            Weak::new()
+        })
     }
 
-    /// The next message if one comes within `wait`. With no wait this takes no lock and makes no system call.
+    /// The next message if one comes within `wait`. With no wait this is cheap enough for a measuring loop.
     pub(super) fn poll<T: DeserializeOwned>(&self, wait: Duration) -> Result<Option<T>, ControlError> {
+        self.poll_bytes(wait)?.map(|bytes| serde_json::from_slice(&bytes).map_err(malformed)).transpose()
+    }
+
+    pub(super) fn poll_bytes(&self, wait: Duration) -> Result<Option<Vec<u8>>, ControlError> {
+        let StreamSession { shared, inbox, .. } = match self {
+            Self::Stream(stream) => stream,
+            Self::Relayed(relay) => return relay.receive(wait),
+        };
         let next = match wait {
-            Duration::ZERO => self.inbox.try_recv().map_err(|error| error == mpsc::TryRecvError::Empty),
-            _ => self.inbox.recv_timeout(wait).map_err(|error| error == RecvTimeoutError::Timeout),
+            Duration::ZERO => inbox.try_recv().map_err(|error| error == mpsc::TryRecvError::Empty),
+            _ => inbox.recv_timeout(wait).map_err(|error| error == RecvTimeoutError::Timeout),
         };
         match next {
-            Ok(bytes) => serde_json::from_slice(&bytes)
-                .map(Some)
-                .map_err(|error| ControlError::Protocol(error.to_string())),
+            Ok(bytes) => Ok(Some(bytes)),
             Err(true) => Ok(None),
-            Err(false) => Err(self.shared.ended.get().cloned().unwrap_or(ControlError::Closed)),
+            Err(false) => Err(shared.ended.get().cloned().unwrap_or(ControlError::Closed)),
         }
     }
 
@@ -130,10 +164,10 @@ impl ControlConnection {
     }
 }
 
-impl Drop for ControlConnection {
+impl Drop for StreamSession {
     fn drop(&mut self) {
         if let Some(thread) = self.reader.take() {
-            self.close();
+            self.shared.stop.lock().take();
             // A panic in the thread has been printed already.
             let _ = thread.join();
         }
@@ -145,13 +179,8 @@ impl Drop for ControlConnection {
 pub struct ControlSender(Weak<Shared>);
 
 impl ControlSender {
-    pub fn send(&self, message: &impl Serialize) -> Result<(), ControlError> {
+    pub fn send(&self, message: &[u8]) -> Result<(), ControlError> {
         self.0.upgrade().ok_or(ControlError::Closed)?.send(0, message)
-    }
-
-    /// How long nothing has arrived, not even a heartbeat, or `None` if the connection is gone.
-    pub fn silence(&self) -> Option<Duration> {
-        Some(self.0.upgrade()?.last_received.lock().elapsed())
     }
 }
 
@@ -174,8 +203,7 @@ impl Shared {
         inbox.is_some_and(|inbox| deliver_message(&inbox, message))
     }
 
-    fn send(&self, session: u8, message: &impl Serialize) -> Result<(), ControlError> {
-        let bytes = serde_json::to_vec(message).map_err(|error| ControlError::Protocol(error.to_string()))?;
+    fn send(&self, session: u8, bytes: &[u8]) -> Result<(), ControlError> {
         let (mut to, deadline) = (self.to.lock(), Deadline::of(SILENCE));
         let mut parts = bytes.chunks(RECORD_LEN).peekable();
         while let Some(part) = parts.next() {

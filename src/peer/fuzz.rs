@@ -180,7 +180,7 @@ fn a_server_without_a_capability_is_not_sent_a_plan_that_needs_it() {
         }
     });
     let gpus = Pair { local: GpuChoice::None, remote: GpuChoice::Nearest };
-    let mut job = Job::start(&JobSpec { gpus, ..spec(PeerSpec::Relayed(near)) }).unwrap();
+    let mut job = Job::start(&JobSpec { gpus, ..spec(relayed(near)) }).unwrap();
     let refusal = job.open_gpus().unwrap_err().remove(0);
     assert!(
         refusal.kind.id == "unsupported" && refusal.summary.contains("lacks `gpu-memory`"),
@@ -235,7 +235,7 @@ proptest! {
         let ((control, server), (near, far)) = (start_server(true), UnixStream::pair().unwrap());
         let relay = spawn(move || relay(far, control, turn, &edits));
         let usual = Settings::new(Mode::Bandwidth, Op::Write, 4096, Limit::count(4));
-        let findings = Job::start(&spec(PeerSpec::Relayed(near))).and_then(|mut job| {
+        let findings = Job::start(&spec(relayed(near))).and_then(|mut job| {
             let settings = Settings { direction: Direction::Reverse, events: true, ..usual };
             let judged = job.measure(&settings, &AtomicU64::new(0))?;
             Ok(job.review(&[judged], true))
@@ -285,4 +285,21 @@ proptest! {
         let key = Key::generate().unwrap().reveal();
         assert!(around.join(&key).parse::<Key>().ok().is_none_or(|read| read.reveal() == key));
     }
+}
+
+/// A peer that is reached over `stream`.
+fn relayed(stream: UnixStream) -> PeerSpec {
+    struct OverStream(parking_lot::Mutex<ControlConnection>);
+
+    impl super::control::Relay for OverStream {
+        fn send(&self, message: Vec<u8>) -> Result<(), crate::model::ControlError> {
+            self.0.lock().sender().send(&message)
+        }
+
+        fn receive(&self, wait: Duration) -> Result<Option<Vec<u8>>, crate::model::ControlError> {
+            self.0.lock().poll_bytes(wait)
+        }
+    }
+    let control = handshake::as_client(duplex(stream), None, 0, deadline()).unwrap();
+    PeerSpec::Relayed(std::sync::Arc::new(OverStream(control.into())))
 }

@@ -9,11 +9,11 @@ use super::key::Key;
 use super::pipe::{Deadline, Duplex, Pipe};
 use crate::model::HandshakeError;
 
-const MAGIC: &[u8; 8] = b"rdmakit\0";
+pub(super) const MAGIC: &[u8; 8] = b"rdmakit\0";
 const VERSION: u8 = 1;
 const HANDSHAKE_FRAME: usize = 48;
 
-type Preamble = [u8; MAGIC.len() + 2];
+pub(super) type Preamble = [u8; MAGIC.len() + 2];
 
 impl From<snow::Error> for HandshakeError {
     fn from(error: snow::Error) -> Self {
@@ -21,7 +21,7 @@ impl From<snow::Error> for HandshakeError {
     }
 }
 
-fn preamble(key: Option<&Key>) -> Preamble {
+pub(super) fn preamble(key: Option<&Key>) -> Preamble {
     let mut bytes = [0; _];
     bytes[..MAGIC.len()].copy_from_slice(MAGIC);
     bytes[MAGIC.len()..].copy_from_slice(&[VERSION, key.is_some().into()]);
@@ -52,7 +52,7 @@ fn read_preamble(from: &mut Pipe, noise: usize, deadline: Deadline) -> Result<Pr
     if bytes[MAGIC.len()] == 0 { Err(HandshakeError::Stranger) } else { Ok(bytes) }
 }
 
-fn start(
+pub(super) fn start(
     key: Option<&Key>,
     [server, client]: [Preamble; 2],
     initiator: bool,
@@ -73,10 +73,14 @@ fn start(
     Ok(if initiator { builder.build_initiator() } else { builder.build_responder() }?)
 }
 
-fn speak(noise: &mut snow::HandshakeState, to: &mut Pipe, deadline: Deadline) -> Result<(), HandshakeError> {
+pub(super) fn next_frame(noise: &mut snow::HandshakeState) -> Result<Vec<u8>, HandshakeError> {
     let mut frame = [0; 2 * HANDSHAKE_FRAME];
     let len = noise.write_message(&[], &mut frame)?;
-    Ok(to.write_frame(&frame[..len], deadline)?)
+    Ok(frame[..len].into())
+}
+
+fn speak(noise: &mut snow::HandshakeState, to: &mut Pipe, deadline: Deadline) -> Result<(), HandshakeError> {
+    Ok(to.write_frame(&next_frame(noise)?, deadline)?)
 }
 
 fn listen(

@@ -2,9 +2,11 @@
 //! out.
 
 use super::Sink;
+use super::agent_connection::{AgentConnection, ServeAgent};
+use super::connect::Connection;
 use super::handshake;
 use super::key::Key;
-use super::message::Reply;
+use super::message::{Reply, Request};
 use super::pipe::{Deadline, Duplex};
 use super::server::{self, Caps, ControlAddresses, Policy};
 use crate::model::{ControlError, Fault, HandshakeError, ProcessLimit, Resources};
@@ -47,6 +49,8 @@ pub struct Config {
     pub pick: PortFilter,
     /// Set by `pipe --listen`: the server takes one stream into this sink, and runs no tests.
     pub sink: Option<Arc<Sink>>,
+    /// Set by `serve`, for a holder of the key who asks it to take part in `mesh`.
+    pub agent: Option<ServeAgent>,
 }
 
 /// Something for the server's log.
@@ -112,6 +116,7 @@ impl Capacity {
 struct Server<L> {
     key: Option<Key>,
     policy: Policy,
+    agent: Option<ServeAgent>,
     capacity: Capacity,
     clients: AtomicUsize,
     /// How many clients are waiting for a slot.
@@ -131,6 +136,7 @@ pub fn run(listener: &TcpListener, config: Config, log: impl Fn(Event) + Send + 
         ..Policy::default()
     };
     let server = Arc::new(Server {
+        agent: config.agent.filter(|_| config.key.is_some()),
         key: config.key,
         policy,
         capacity: Capacity::new(config.max_clients, config.free),
@@ -219,7 +225,13 @@ impl<L: Fn(Event)> Server<L> {
             return (self.log)(Event::Full(peer));
         };
         (self.log)(Event::Arrived(peer));
-        (self.log)(Event::Left(peer, server::serve(control, first, &self.policy, ends)));
+        let runs = match (first, self.agent) {
+            (Request::JoinMesh, Some(agent)) => {
+                agent(&AgentConnection(Connection::plain(control, ends.server)), self.policy.caps).map(|()| 1)
+            }
+            (first, _) => server::serve(control, first, &self.policy, ends),
+        };
+        (self.log)(Event::Left(peer, runs));
     }
 
     /// Takes a slot for a client. One that has exited holds its slot until its session ends, so a few may

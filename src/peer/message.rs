@@ -60,6 +60,8 @@ pub(super) enum Request {
     OpenSessions {
         count: u8,
     },
+    /// As the first request, makes the server an agent of `mesh`, whose messages follow.
+    JoinMesh,
     Snapshot,
     LibrarySettings {
         job: JobEnvironment,

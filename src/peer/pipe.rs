@@ -58,7 +58,7 @@ impl Duplex {
 }
 
 impl Pipe {
-    fn new(fd: OwnedFd) -> io::Result<Self> {
+    pub(super) fn new(fd: OwnedFd) -> io::Result<Self> {
         let flags = OFlag::from_bits_retain(fcntl(&fd, FcntlArg::F_GETFL)?);
         fcntl(&fd, FcntlArg::F_SETFL(flags | OFlag::O_NONBLOCK))?;
         Ok(Self(fd.into()))
@@ -89,9 +89,14 @@ impl Pipe {
         Ok(())
     }
 
+    /// Writes what there is room for, which may be nothing.
+    pub(super) fn write_some(&mut self, data: &[u8]) -> Result<usize, ControlError> {
+        or_nothing(self.0.write(data))
+    }
+
     pub(super) fn write_all(&mut self, mut data: &[u8], deadline: Deadline) -> Result<(), ControlError> {
         while !data.is_empty() {
-            match or_nothing(self.0.write(data))? {
+            match self.write_some(data)? {
                 0 => self.wait(PollFlags::POLLOUT, deadline)?,
                 count => data = &data[count..],
             }

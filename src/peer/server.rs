@@ -25,7 +25,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 /// The longest that a client may think between two requests, which includes setting up its own queue pairs.
-const IDLE: Duration = Duration::from_secs(120);
+pub(super) const IDLE: Duration = Duration::from_secs(120);
 /// How long a client that is out of time has to hear so on each of its sessions.
 const OVERTIME_GRACE: Duration = Duration::from_secs(10);
 /// The most probes that a client may have sent to addresses that it has not shown to be its own.
@@ -50,6 +50,8 @@ pub(super) struct Policy {
     pub(super) needs_proof: bool,
     pub(super) pick: PortFilter,
     pub(super) loads: PortLoads,
+    /// Set where sessions are too many for each to open an adapter for itself.
+    pub(super) contexts: Option<bench::SharedContexts>,
     /// Set in `pipe --listen`, which takes a stream and no tests.
     pub(super) sink: Option<Arc<Sink>>,
 }
@@ -109,7 +111,7 @@ pub(super) fn serve(
         ends,
         deadline,
         disclosure,
-        adapters: Adapters::limited_to(disclosure),
+        adapters: Adapters::limited_to(disclosure).sharing(policy.contexts.clone()),
         proven: Vec::new(),
         unproven_probes: 0,
         usage,
@@ -118,7 +120,7 @@ pub(super) fn serve(
     std::thread::scope(|scope| {
         let open = |control: &ControlConnection, count: u8| {
             let start = |_: &u8| {
-                let control = control.next_session();
+                let Some(control) = control.next_session() else { return false };
                 let serve = move || {
                     let further = session(control);
                     // Whatever ends it closes the connection, which the first session reports.
@@ -300,6 +302,9 @@ impl ServerSession<'_> {
             }
             Request::Headers { at, params, client } => return self.probe_headers(&at, &params, client),
             Request::Trace { at, client, plan } => return self.trace(&at, &client, &plan),
+            Request::JoinMesh => Err(Fault::Refused {
+                why: "only an `rdmakit serve` that has a key takes part in `mesh`".into(),
+            }),
             Request::Unknown => {
                 Err(Fault::Unsupported { what: format!("{} does not know that request", message::program()) })
             }

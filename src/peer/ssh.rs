@@ -47,6 +47,40 @@ fn install_script(len: usize, arguments: &str) -> String {
     )
 }
 
+/// The ssh command that runs `remote` on `target`, from a copy of `copy_len` bytes if that is given.
+pub(super) fn command(target: &Target, copy_len: Option<usize>, remote: RemoteCommand) -> Command {
+    // Ctrl-C reaches the whole process group, and ssh must outlive it to carry the partial result. It must
+    // also outlive the reader of its standard error.
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", "trap '' INT PIPE; exec ssh \"$@\"", "rdmakit", "-T", "-o", "ConnectTimeout=10"]);
+    command.env_remove(KEY_VARIABLE);
+    if !remote.prompts {
+        command.args(["-o", "BatchMode=yes"]);
+    }
+    if let Some(port) = target.port {
+        command.args(["-p", &port.to_string()]);
+    }
+    command.args(["--", &target.to_string()]);
+    command.arg(match copy_len {
+        Some(len) => format!("sh -c '{}'", install_script(len, remote.arguments)),
+        None => format!("rdmakit {}", remote.arguments),
+    });
+    command
+}
+
+/// Adds to the `tail` that is kept of ssh's standard error.
+pub(super) fn keep_tail(tail: &mut Vec<u8>, more: &[u8]) {
+    tail.extend_from_slice(more);
+    tail.drain(..tail.len().saturating_sub(STDERR_TAIL_BYTES));
+}
+
+pub(super) fn last_lines(tail: &[u8]) -> Vec<String> {
+    let text = String::from_utf8_lossy(tail);
+    let lines: Vec<_> =
+        text.lines().map(str::trim).filter(|line| !line.is_empty()).map(String::from).collect();
+    lines[lines.len().saturating_sub(5)..].to_vec()
+}
+
 impl Ssh {
     /// The outer error means that ssh did not start, and the inner one that the program could not be copied.
     pub(super) fn start(
@@ -56,32 +90,14 @@ impl Ssh {
         deadline: Deadline,
     ) -> Result<(Self, Result<Duplex, ControlError>), io::Error> {
         let program = if copy { std::fs::read("/proc/self/exe")? } else { Vec::new() };
-        // Ctrl-C reaches the whole process group, and ssh must outlive it to carry the partial result.
-        let mut command = Command::new("/bin/sh");
-        command.args(["-c", "trap '' INT; exec ssh \"$@\"", "rdmakit", "-T", "-o", "ConnectTimeout=10"]);
-        command.env_remove(KEY_VARIABLE);
-        if !remote.prompts {
-            command.args(["-o", "BatchMode=yes"]);
-        }
-        if let Some(port) = target.port {
-            command.args(["-p", &port.to_string()]);
-        }
-        command.args(["--", &target.to_string()]);
-        command.arg(if copy {
-            format!("sh -c '{}'", install_script(program.len(), remote.arguments))
-        } else {
-            format!("rdmakit {}", remote.arguments)
-        });
+        let mut command = command(target, copy.then_some(program.len()), remote);
         let ((from, stdout), (stdin, to), (mut errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
         let stderr_tail = Arc::new(Mutex::new(Vec::new()));
         let tail = Arc::clone(&stderr_tail);
         let stderr_reader = std::thread::Builder::new().name("ssh-stderr".into()).spawn(move || {
             let mut chunk = [0; 1024];
             while let Ok(count @ 1..) = errors.read(&mut chunk) {
-                let mut tail = tail.lock();
-                tail.extend_from_slice(&chunk[..count]);
-                let excess = tail.len().saturating_sub(STDERR_TAIL_BYTES);
-                tail.drain(..excess);
+                keep_tail(&mut tail.lock(), &chunk[..count]);
             }
         })?;
         let child = command.stdin(Stdio::from(stdin)).stdout(stdout).stderr(stderr).spawn()?;
@@ -110,10 +126,7 @@ impl Ssh {
         while status.is_some() && !self.stderr_reader.is_finished() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(2));
         }
-        let stderr_tail = String::from_utf8_lossy(&self.stderr_tail.lock()).into_owned();
-        let lines: Vec<_> =
-            stderr_tail.lines().map(str::trim).filter(|line| !line.is_empty()).map(String::from).collect();
-        (status.and_then(|status| status.code()), lines[lines.len().saturating_sub(5)..].to_vec())
+        (status.and_then(|status| status.code()), last_lines(&self.stderr_tail.lock()))
     }
 }
 

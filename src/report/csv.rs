@@ -6,17 +6,25 @@ use crate::model::FindingRecord;
 use crate::model::fleet::Pairs;
 use crate::model::run::{FlowRecord, RailRun, ResultRecord, Run};
 use serde_json::{Value, json};
-use std::fmt::Write;
+use std::io::{self, Write};
 
+#[cfg(test)]
 pub(super) fn table(run: &Run) -> String {
-    match &run.fleet {
-        Some(fleet) => pairs(&fleet.pairs),
+    let mut table = Vec::new();
+    write(run, &mut table).unwrap();
+    String::from_utf8(table).unwrap()
+}
+
+pub(super) fn write(run: &Run, out: &mut dyn Write) -> io::Result<()> {
+    let table = match &run.fleet {
+        Some(fleet) => return pairs(&fleet.pairs, out),
         None if run.rails.len() > 1 => rails(&run.rails),
         None if run.command == "paths" && !run.flows.is_empty() => flows(&run.flows),
         None if run.results.iter().any(|result| result.intervals.is_some()) => intervals(&run.results),
         None if run.results.is_empty() => findings(&run.findings),
         None => results(&run.results),
-    }
+    };
+    out.write_all(table.as_bytes())
 }
 
 /// A spreadsheet runs a cell that starts like a formula, even in quotes, so such a cell gets a `'` first.
@@ -31,19 +39,19 @@ fn line(cells: impl IntoIterator<Item = String>) -> String {
     cells.into_iter().collect::<Vec<_>>().join(",") + "\n"
 }
 
-fn pairs(pairs: &Pairs) -> String {
+fn pairs(pairs: &Pairs, out: &mut dyn Write) -> io::Result<()> {
     let [hosts, rails] =
         [&pairs.hosts, &pairs.rails].map(|names| names.iter().map(|name| text(name)).collect::<Vec<_>>());
     let number = |value: Option<f32>| value.map(|value| value.to_string()).unwrap_or_default();
-    let mut table = String::from("from,to,rail,verdict,state,gbps,ceiling_gbps,alone\n");
+    writeln!(out, "from,to,rail,verdict,state,gbps,ceiling_gbps,alone")?;
     for cell in &pairs.cells {
         let (from, to, rail) =
             (&hosts[cell.from as usize], &hosts[cell.to as usize], &rails[usize::from(cell.rail)]);
         let (verdict, state) = (json_name(cell.verdict), cell.state.word());
         let [gbps, ceiling] = [cell.gbps, cell.ceiling_gbps].map(number);
-        let _ = writeln!(table, "{from},{to},{rail},{verdict},{state},{gbps},{ceiling},{}", cell.alone);
+        writeln!(out, "{from},{to},{rail},{verdict},{state},{gbps},{ceiling},{}", cell.alone)?;
     }
-    table
+    Ok(())
 }
 
 fn intervals(results: &[ResultRecord]) -> String {

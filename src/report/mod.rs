@@ -15,6 +15,7 @@ mod grid;
 mod history;
 mod host;
 mod html;
+mod json;
 pub mod live;
 mod log;
 mod place;
@@ -36,17 +37,20 @@ mod verdict;
 
 pub use files::Files;
 pub use history::Followed;
+#[cfg(test)]
+pub use json::Journal;
 pub use log::Log;
 pub use progress::Progress;
 pub use rails::RailReport;
 pub use status_line::StatusLine;
 pub use stdio::{escape, print, print_error};
 #[cfg(test)]
-pub use tests::check_formats;
+pub use tests::{check_formats, page_of};
 pub use verdict::Ignored;
 
 use crate::diagnose::speed::JudgedMeasurement;
 use crate::model::fleet::Fleet;
+use crate::model::journal::Entry;
 use crate::model::run::{Fields, Run};
 use crate::model::tuning::{Best, Point, Step, StepRecord};
 use crate::model::{Finding, Outcome, Pair, Severity, Subject, Target, Verdict, secret};
@@ -77,6 +81,7 @@ pub struct Report {
     /// One line stands for the whole report.
     brief: bool,
     has_failed_step: bool,
+    journal: json::Journal,
 }
 
 impl Report {
@@ -93,6 +98,7 @@ impl Report {
             brief: false,
             quiet: false,
             has_failed_step: false,
+            journal: Default::default(),
         }
     }
 
@@ -110,6 +116,15 @@ impl Report {
 
     pub fn target(&mut self, target: Option<&Target>) {
         self.run.target = target.map(|target| target.host.clone());
+    }
+
+    pub fn keeps_journal(&self) -> bool {
+        self.style.json
+    }
+
+    /// Prints entries of `mesh`'s journal, ahead of the rest of its document.
+    pub fn record(&self, entries: &mut dyn Iterator<Item = Entry>) {
+        stdio::print_with(|out| self.journal.write(entries, out));
     }
 
     pub fn fleet(&mut self, fleet: Fleet) {
@@ -198,7 +213,8 @@ impl Report {
     /// Gives the verdict and writes the files.
     pub fn finish(mut self) -> ExitCode {
         self.findings.extend(self.incomplete_test());
-        let Self { style, files, mut run, mut findings, has_shown_anything, ignored, brief, .. } = self;
+        let Self { style, files, mut run, mut findings, has_shown_anything, ignored, brief, journal, .. } =
+            self;
         let (verdict, outcome) = judge(&mut findings, style, &ignored);
         let is_bad_usage = findings.iter().any(Finding::is_bad_usage);
         run.verdict = verdict;
@@ -213,8 +229,7 @@ impl Report {
         let now = UNIX_EPOCH.elapsed().ok().filter(|_| run.host.is_none() || files.prometheus.is_some());
         run.time = now.and_then(|time| time.as_secs().try_into().ok());
         if style.json {
-            // Serialising fails only for a map whose keys are not strings, and a run has none.
-            print(&(serde_json::to_string_pretty(&run).unwrap_or_default() + "\n"));
+            stdio::print_with(|out| journal.finish(&run, out));
         } else if brief {
             print(&verdict::brief(&run));
         } else if files.stdout_is_taken {

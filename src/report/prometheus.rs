@@ -156,9 +156,13 @@ impl Metrics {
                 bytes(load.total_gbps);
         }
         let pairs = &fleet.pairs;
-        for (index, rail) in pairs.rails.iter().enumerate() {
+        let mut by_rail = vec![Vec::new(); pairs.rails.len()];
+        for cells in pairs.cells.chunk_by(|a, b| a.rail == b.rail) {
+            by_rail[usize::from(cells[0].rail)].push(cells);
+        }
+        for (rail, cells) in pairs.rails.iter().zip(by_rail) {
             let (mut figures, mut verdicts) = (vec![[Vec::new(), Vec::new()]; pairs.hosts.len()], [0; 3]);
-            for cell in pairs.cells.iter().filter(|cell| usize::from(cell.rail) == index) {
+            for cell in cells.into_iter().flatten() {
                 verdicts[cell.verdict as usize] += 1;
                 figures[cell.from as usize][0].extend(cell.gbps);
                 figures[cell.to as usize][1].extend(cell.gbps);

@@ -3,13 +3,14 @@
 //! A fleet's pairs can be gigabytes of text, and take a few bytes each in memory. Everything else takes many
 //! times its text, so far less of that is allowed.
 
-use super::tables;
+use super::{json, tables};
 use crate::host::input::{self, Input};
 use crate::host::snapshot::Snapshot;
-use crate::model::fleet::{Pairs, PairsReader};
+use crate::model::fleet::{MAX_PAIRS, Pairs, PairsReader};
+use crate::model::journal::Replay;
 use crate::model::run::{Fields, Run, SCHEMA};
 use serde::Deserializer;
-use serde::de::{MapAccess, Visitor};
+use serde::de::{DeserializeSeed, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
@@ -41,11 +42,11 @@ pub fn open(path: &Path) -> Result<Run, String> {
 /// As [`open`], for a file that may be a snapshot instead.
 pub fn open_any(path: &Path) -> Result<Saved, String> {
     open_with(path, |from| match read_document(from)? {
-        (fields, _) if fields.contains_key(SNAPSHOT_MARK) => {
+        Document::Whole(fields, _) if fields.contains_key(SNAPSHOT_MARK) => {
             let json = serde_json::to_vec(&fields)?;
             Ok(Saved::Snapshot(Snapshot::parse(&json).map_err(io::Error::other)?.into()))
         }
-        (fields, pairs) => Ok(Saved::Run(run_of(fields, pairs)?.into())),
+        document => Ok(Saved::Run(run_of(document)?.into())),
     })
 }
 
@@ -58,10 +59,17 @@ fn open_with<T>(path: &Path, read: impl FnOnce(BufReader<Input>) -> io::Result<T
 }
 
 pub fn read(from: impl BufRead) -> io::Result<Run> {
-    read_document(from).and_then(|(fields, pairs)| run_of(fields, pairs))
+    read_document(from).and_then(run_of)
 }
 
-fn read_document(mut from: impl BufRead) -> io::Result<(Fields, Option<Pairs>)> {
+enum Document {
+    /// The fields, which include `schema` or a snapshot's mark, and apart from them the pairs.
+    Whole(Fields, Option<Pairs>),
+    /// The journal of a `mesh` whose document has no end.
+    CutShort(Replay),
+}
+
+fn read_document(mut from: impl BufRead) -> io::Result<Document> {
     let start = from.fill_buf()?;
     // PowerShell saves a command's output as UTF-16.
     if input::utf16(start).is_some() {
@@ -73,7 +81,11 @@ fn read_document(mut from: impl BufRead) -> io::Result<(Fields, Option<Pairs>)> 
     }
 }
 
-fn run_of(fields: Fields, pairs: Option<Pairs>) -> io::Result<Run> {
+fn run_of(document: Document) -> io::Result<Run> {
+    let (fields, pairs) = match document {
+        Document::Whole(fields, pairs) => (fields, pairs),
+        Document::CutShort(journal) => return Ok(json::cut_short(journal)),
+    };
     if !fields.contains_key("schema") {
         return Err(io::Error::other(
             "it is a snapshot and not a saved run; `rdmakit doctor --replay` reads it",
@@ -95,25 +107,27 @@ fn run_of(fields: Fields, pairs: Option<Pairs>) -> io::Result<Run> {
     Ok(run)
 }
 
-/// The document's fields, which include `schema` or a snapshot's mark, and apart from them its pairs. Other
-/// lines may surround the document, since `2>&1` puts progress and warnings in the same file.
-fn parse(mut from: impl BufRead) -> io::Result<(Fields, Option<Pairs>)> {
+/// Other lines may surround the document, since `2>&1` puts progress and warnings in the same file.
+fn parse(mut from: impl BufRead) -> io::Result<Document> {
     if !input::skip_to_json(&mut from, MAX_OTHER_TEXT)? {
         return Err(not_a_run("no line starts a JSON document"));
     }
+    let (journal, start) = json::read_journal(&mut from, MAX_BYTES)?;
+    let mut from = start.as_slice().chain(from);
     let (used, mut fields) = (Cell::default(), Fields::new());
     let mut json = serde_json::Deserializer::from_reader(LimitedReader { from: &mut from, used: &used });
-    let pairs = match json.deserialize_map(DocumentVisitor { fields: &mut fields, used: &used }) {
-        Err(error) if error.is_io() => return Err(error.into()),
-        Err(error) if fields.contains_key("schema") || error.is_eof() => return Err(malformed(error)),
-        Ok(pairs) if fields.contains_key("schema") || fields.contains_key(SNAPSHOT_MARK) => pairs,
+    let pairs = match (json.deserialize_map(DocumentVisitor { fields: &mut fields, used: &used }), journal) {
+        (Err(error), _) if error.is_io() => return Err(error.into()),
+        (Err(_), Some(journal)) => return Ok(Document::CutShort(journal)),
+        (Err(error), _) if fields.contains_key("schema") || error.is_eof() => return Err(malformed(error)),
+        (Ok(pairs), _) if fields.contains_key("schema") || fields.contains_key(SNAPSHOT_MARK) => pairs,
         _ => return Err(not_a_run("it has no `schema` field")),
     };
     // Showing only the first run could hide a later failure.
     if input::skip_to_json(&mut from, MAX_OTHER_TEXT)? {
         return Err(io::Error::other("it holds more than one JSON document; save each run in its own file"));
     }
-    Ok((fields, pairs))
+    Ok(Document::Whole(fields, pairs))
 }
 
 fn malformed(why: impl std::fmt::Display) -> io::Error {
@@ -151,6 +165,37 @@ impl<R: Read> Read for LimitedReader<'_, R> {
     }
 }
 
+/// Passes over the journal of a document that another program has laid out anew. Such a document is whole, so
+/// the rest of it holds all that the journal does. Only one entry at a time counts against the limits.
+struct SkipJournal<'a>(&'a Cell<Used>);
+
+impl<'de> DeserializeSeed<'de> for SkipJournal<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_seq(self)
+    }
+}
+
+impl<'de> Visitor<'de> for SkipJournal<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a list of entries")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
+        let before = self.0.get();
+        for _ in 0..MAX_PAIRS {
+            if list.next_element::<IgnoredAny>()?.is_none() {
+                return Ok(());
+            }
+            self.0.set(before);
+        }
+        Err(A::Error::custom(format!("its journal has more than {MAX_PAIRS} entries")))
+    }
+}
+
 /// Collects the top-level fields, and returns the pairs, whose text it takes off the count in `used`.
 struct DocumentVisitor<'a> {
     fields: &'a mut Fields,
@@ -167,7 +212,10 @@ impl<'de> Visitor<'de> for DocumentVisitor<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         let mut pairs = None;
         while let Some(name) = map.next_key::<String>()? {
-            if name != "pairs" || pairs.is_some() {
+            if name == "journal" {
+                map.next_value_seed(SkipJournal(self.used))?;
+                continue;
+            } else if name != "pairs" || pairs.is_some() {
                 self.fields.insert(name, map.next_value()?);
                 continue;
             }

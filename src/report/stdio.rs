@@ -13,7 +13,17 @@ static FAILURE: OnceLock<io::Error> = OnceLock::new();
 /// since nobody will read the rest.
 pub fn print(text: &str) {
     let mut out = anstream::stdout().lock();
-    if let Err(error) = out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+    note_failure(out.write_all(text.as_bytes()).and_then(|()| out.flush()));
+}
+
+/// As [`print`], for a document without colours that `write` makes piece by piece.
+pub(super) fn print_with(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) {
+    let mut out = io::BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    note_failure(write(&mut out).and_then(|()| out.flush()));
+}
+
+fn note_failure(written: io::Result<()>) {
+    if let Err(error) = written {
         FAILURE.get_or_init(|| error);
         crate::interrupt::request();
     }

@@ -31,11 +31,13 @@ fn with_text(text: &str, fleet: bool) -> Run {
     saved::read(document.to_string().as_bytes()).unwrap()
 }
 
+type Format = fn(&Run) -> String;
+
 #[test]
 fn text_from_outside_stays_text_in_every_format() {
     for fleet in [false, true] {
         let (odd, plain) = (with_text("=1<script>\"'},\\\n\u{1b}]0;x", fleet), with_text("plain", fleet));
-        let formats: [(files::Format, &[char]); 4] = [
+        let formats: [(Format, &[char]); 4] = [
             // An apostrophe means nothing in a page whose attributes are all in double quotes.
             (html::page, &['<', '>', '"', '\n', '\u{1b}']),
             (csv::table, &['\n', '\u{1b}']),
@@ -162,6 +164,10 @@ fn all_pairs_of_2048_hosts() {
     run.fleet = Some(crate::fleet::tests::all_pairs_of_2048_hosts());
     let page = html::page(&run);
     assert!(page.contains("n[4-6]") && page.len() < 1 << 20, "{} bytes", page.len());
+}
+
+pub fn page_of(run: &Run) -> String {
+    html::page(run)
 }
 
 /// Strings that a run's fields can hold, for the property test to put in.

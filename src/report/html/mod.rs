@@ -42,12 +42,14 @@ pub(super) fn page(run: &Run) -> String {
             @if run.is_software() == Some(true) {
                 p { "A software device, so the figures describe CPUs and not an adapter." }
             }
-            @if let Some(fleet) = &run.fleet { (culprits(fleet)) }
+            @if let Some(fleet) = &run.fleet {
+                (culprits(fleet))
+                (section("Hosts and rails", hosts::by_rail(fleet)))
+            }
             (section("Rails", rails::table(run)))
             (section("Findings", findings(run)))
             @if let Some(fleet) = &run.fleet {
-                (section("Hosts and rails", hosts::by_rail(fleet)))
-                @for grid in &Grid::all(fleet, MAX_SQUARES) { (matrix(fleet, grid)) }
+                @for grid in &Grid::all(fleet, squares_a_side(fleet)) { (matrix(fleet, grid)) }
             }
             (flows::sections(run))
             (section("Curves", html! { (plot::curves(&run.results)) (course::charts(&run.results)) }))
@@ -57,6 +59,12 @@ pub(super) fn page(run: &Run) -> String {
         }
     };
     page.into_string() + "\n"
+}
+
+/// The matrices of many rails are smaller, so that a browser still shows the page at once.
+fn squares_a_side(fleet: &Fleet) -> usize {
+    let is_large = fleet.pairs.hosts.len() > MAX_SQUARES && fleet.pairs.rails.len() > 2;
+    if is_large { MAX_SQUARES / 2 } else { MAX_SQUARES }
 }
 
 /// A section with no body is left out.

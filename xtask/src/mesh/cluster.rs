@@ -18,7 +18,7 @@ pub const HOSTS: u32 = 8;
 pub const MEGABITS: u32 = 40;
 /// Where a scenario's reports go.
 pub const OUT: &str = "/run/mesh/out";
-const TIMEOUT: Timeout = Timeout::new(Duration::from_secs(240));
+const TIMEOUT: Timeout = Timeout::new(Duration::from_secs(480));
 
 /// A `tc` discipline for this rate. Its queue holds more than is ever in flight, so it drops nothing.
 pub fn shape(megabits: u32) -> String {
@@ -43,13 +43,14 @@ fn bash(script: &str) -> Command {
 }
 
 impl Cluster {
-    pub fn start(program: &Path) -> Result<Self> {
+    /// `script` is `cluster.sh`, or `large.sh` for many hosts with no daemons.
+    pub fn start(program: &Path, script: &str, hosts: u32) -> Result<Self> {
         ensure!(std::process::id() == 1, "--inside is for the task's own namespaces");
-        let script = crate::cargo::workspace().join("xtask/src/mesh/cluster.sh");
+        let script = crate::cargo::workspace().join("xtask/src/mesh").join(script);
         bash(r#"exec bash "$@""#)
             .arg(script)
             .arg(program)
-            .args([HOSTS.to_string(), shape(MEGABITS)])
+            .args([hosts.to_string(), shape(MEGABITS)])
             .slow()?;
         Ok(Self { key: bash("rdmakit key").quick()?.trim().into() })
     }
@@ -75,7 +76,16 @@ impl Cluster {
 
 impl Job {
     pub fn wait(&mut self) -> Result<Option<i32>> {
-        Ok(TIMEOUT.poll(|| Ok(self.0.try_wait()?))?.code())
+        self.watch(|| {})
+    }
+
+    /// Waits, and calls `look` now and then meanwhile.
+    pub fn watch(&mut self, mut look: impl FnMut()) -> Result<Option<i32>> {
+        let status = TIMEOUT.poll(|| {
+            look();
+            Ok(self.0.try_wait()?)
+        });
+        Ok(status?.code())
     }
 }
 

@@ -207,11 +207,12 @@ impl Scenario {
             status == Some(expected) || signal.is_some() && self.launcher != Ssh && status != Some(0),
             "the status is {status:?}"
         );
-        let (hosts, rails) = (HOSTS as usize - gone, list("rails").len());
-        let survivors = list("pairs")
-            .iter()
-            .filter(|pair| gone == 0 || pair["from"] != "node8" && pair["to"] != "node8")
-            .count();
+        // A host that fails with everybody may leave the schedule too.
+        let left = [(gone > 0, "node8"), (faults.contains(&OneWay), "node5")];
+        let left: Vec<_> = left.into_iter().filter_map(|(has_left, host)| has_left.then_some(host)).collect();
+        let (hosts, rails) = (HOSTS as usize - left.len(), list("rails").len());
+        let stayed = |pair: &&Value| left.iter().all(|host| pair["from"] != *host && pair["to"] != *host);
+        let survivors = list("pairs").iter().filter(stayed).count();
         let cut_short = self.launcher == Mpirun && gone > 0
             || ["--quick", "--many"].iter().any(|flag| self.flags.starts_with(flag));
         ensure!(cut_short || survivors == rails * hosts * (hosts - 1), "{survivors} pairs were tested");
