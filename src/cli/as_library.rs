@@ -41,11 +41,12 @@ impl AsLibrary {
         mut findings: Vec<Finding>,
     ) {
         let select = |library, settings| select(library, settings, snapshot);
-        let of_process = || configured(surroundings).next().filter(|_| surroundings.is_of_other_process());
-        let selection =
-            self.library.map(|library| (library, surroundings.settings(library))).or_else(of_process);
-        let selection = selection.map(|(library, settings)| select(library, settings));
-        if let Some(selection) = &selection {
+        let judged: Vec<_> = match self.library {
+            Some(library) => vec![(library, surroundings.settings(library))],
+            None => configured(surroundings).filter(|_| surroundings.is_of_other_process()).collect(),
+        };
+        for (library, settings) in judged.into_iter().rev() {
+            let selection = &select(library, settings);
             report.selection(selection);
             // These notes guess at what is now known.
             let guesses = [&LINK_LAYER_MISMATCH, &GID_INDEX_DIFFERS];
@@ -56,7 +57,7 @@ impl AsLibrary {
         }
         report.add(findings);
         // A snapshot gives the same findings wherever it is replayed.
-        if self.library.is_none() && surroundings.has_files() {
+        if self.library.is_none() && surroundings.has_files() && !surroundings.is_of_other_process() {
             report.add(notices(
                 surroundings,
                 select,

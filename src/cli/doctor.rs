@@ -9,7 +9,7 @@ use crate::diagnose::expectation::{Expectation, Figures};
 use crate::host::inventory::SOFT;
 use crate::host::snapshot::Snapshot;
 use crate::host::tree::Node;
-use crate::model::Finding;
+use crate::model::{Finding, Outcome};
 use clap::Args;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -127,8 +127,15 @@ impl Doctor {
                 .map_err(|error| Usage(format!("cannot record to {}: {error}", file.display())))?;
         }
         report.host(&snapshot);
+        let several = self.only.several();
+        let mut short: Vec<_> =
+            expected.iter().flat_map(|it| it.compare(&snapshot, &pick, &several)).collect();
+        // A shortfall outweighs what could not be tested, such as a device of -d that has vanished.
+        if findings.first().is_some_and(|first| first.kind.outcome == Outcome::Untested) {
+            report.add(short.drain(..));
+        }
         self.job.audit(&mut report, &surroundings, (&snapshot, &pick), findings);
-        report.add(expected.iter().flat_map(|expected| expected.compare(&snapshot, &pick)));
+        report.add(short);
         Ok(report.finish())
     }
 }

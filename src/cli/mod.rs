@@ -23,6 +23,7 @@ mod man;
 mod mesh;
 mod options;
 mod output_options;
+mod overview;
 mod paths;
 mod ping;
 mod pipe;
@@ -38,7 +39,7 @@ mod watch;
 use crate::diagnose::kinds::BAD_USAGE;
 use crate::model::{Outcome, Side, secret};
 use crate::report::{Report, Style, done, escape, print, print_error};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use std::ffi::OsString;
 use std::process::ExitCode;
 
@@ -52,8 +53,9 @@ struct Arguments {
 
 const AFTER_HELP: &str = "\
 Examples:
-  rdmakit check                test this machine, with or without an adapter
-  rdmakit check node2 --ssh    test the way to node2
+  rdmakit explain slurm-4711.out    find the RDMA fault in a job's log
+  rdmakit check node2 --ssh         test every rail to node2
+  rdmakit check                     test this machine, with or without an adapter
 
 Also ib_write_bw, ib_read_bw, ib_send_bw, ib_atomic_bw, the four ib_*_lat and ibv_rc_pingpong,
 which take their originals' flags and talk to them; see `rdmakit ib_write_bw --help`.
@@ -101,7 +103,8 @@ pub fn run(arguments: Vec<OsString>) -> ExitCode {
     if let Err(reason) = secret::refuse_key_in_arguments(&arguments) {
         return Usage(reason).report(json);
     }
-    let command = match Arguments::try_parse_from(arguments) {
+    let matches = overview::with_commands_by_job(Arguments::command()).try_get_matches_from(arguments);
+    let command = match matches.and_then(|matches| Arguments::from_arg_matches(&matches)) {
         Ok(arguments) => arguments.command,
         Err(error) if error.use_stderr() => {
             let text = error.render().to_string();

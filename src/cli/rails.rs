@@ -46,6 +46,9 @@ impl Rails {
                 let mut hosts = Hosts::connect(&spec)?;
                 report.selections(views.insert(hosts.views.clone()));
                 selection::check(&spec, &hosts.views)?;
+                let down = diagnose::rails::down_on_both(&hosts.rails, &hosts.views);
+                report
+                    .add(down.filter(|_| spec.picks.local.device.is_none() && spec.rails.devices.is_empty()));
                 match hosts.several(self.cross_rail)? {
                     Some(rails) => self.test_several(&mut hosts, &rails, report, procedure)?,
                     None => {
@@ -83,6 +86,7 @@ impl Rails {
                 continue;
             }
             for mut alone in hosts.test_each(std::slice::from_ref(rail), 1, &test) {
+                alone.report.add(diagnose::rails::missed_alone(first.findings(), alone.findings()));
                 alone.report.add(diagnose::rails::passes_alone(
                     first.findings(),
                     alone.findings(),

@@ -38,7 +38,8 @@ pub fn measure(
     outcome.iter().for_each(|judged| report.row(judged));
     let Some(mut history) = history.filter(|history| history.whole.messages > 0) else { return outcome };
     history.failed = outcome.is_err();
-    report.history(Followed { mode, op, size, direction }, &history);
+    let memory = job.on_gpus(settings).features.memory;
+    report.history(Followed { mode, op, size, direction, memory }, &history);
     match &mut outcome {
         Err(findings) => {
             findings
@@ -47,7 +48,7 @@ pub fn measure(
                 .for_each(|first| first.evidence.push(findings_of::last_completion(&history)));
         }
         Ok(judged) => {
-            report.add(findings_of::stalls(&history));
+            report.add(findings_of::stalls(&history, job.path.is_software()));
             // A figure that misses the minimum as a whole has its own finding.
             let minimum = min_gbps.filter(|&minimum| judged.measurement.gbps() >= minimum);
             let below =

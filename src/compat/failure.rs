@@ -66,14 +66,10 @@ impl Failure {
             Self::Interrupted => status = 130,
             Self::Usage(text) | Self::BelowLimit(text) => print_note(&text),
             Self::Refused(text) => {
-                print_note(&text);
-                if let Some(original) = super::original::on_path(context.command) {
-                    print_note(&format!(
-                        "the original {} is installed as {}",
-                        context.command,
-                        original.display()
-                    ));
-                }
+                let original = super::original::on_path(context.command).map(|path| {
+                    format!("; the original {} is installed as {}", context.command, path.display())
+                });
+                print_note(&(text + &original.unwrap_or_default()));
             }
             Self::Peer(text) => {
                 print_note(&text);

@@ -8,6 +8,8 @@ use crate::units::{counted, figure, gbps, time_of_day};
 /// The shares of a run's average below which a second is a dip. A software device varies with its CPU's load.
 const DIP: f64 = 0.5;
 const SOFTWARE_DIP: f64 = 0.25;
+/// A software device at either end stands still whenever it waits for a CPU, which can take this long.
+const SOFTWARE_PAUSE: std::time::Duration = std::time::Duration::from_secs(1);
 const MOST_LISTED: usize = 5;
 const LOOK_AT_THAT_TIME: &str = "look at the switches' and hosts' logs for that time; `rdmakit watch` on \
                                  both hosts during another run shows flaps, pauses and loss as they happen";
@@ -24,9 +26,10 @@ impl History {
 }
 
 /// The stalls of a run that finished. Those in which the test itself was not running are nobody's fault.
-pub fn stalls(history: &History) -> Vec<Finding> {
+pub fn stalls(history: &History, software: bool) -> Vec<Finding> {
+    let is_own = |stall: &Stall| stall.is_own || software && stall.interval.length < SOFTWARE_PAUSE;
     let describe = |own: bool, make: &dyn Fn(String) -> Finding| {
-        let mut stalls: Vec<_> = history.stalls.iter().filter(|stall| stall.is_own == own).collect();
+        let mut stalls: Vec<_> = history.stalls.iter().filter(|stall| is_own(stall) == own).collect();
         stalls.sort_by_key(|stall| std::cmp::Reverse(stall.interval.length));
         let line = |stall: &&Stall| {
             format!(
@@ -47,7 +50,7 @@ pub fn stalls(history: &History) -> Vec<Finding> {
     };
     let own = |when| {
         HOST_BUSY
-            .note(Side::Both, format!("the measuring thread was stopped or kept off its CPU {when}"))
+            .note(Side::Both, format!("the test was stopped or kept off its CPU {when}"))
             .fix("give it an idle core, as with `taskset -c CPU`")
     };
     describe(false, &of_network).into_iter().chain(describe(true, &own)).collect()
@@ -120,9 +123,15 @@ mod tests {
     #[test]
     fn a_stall_is_the_networks_unless_the_test_was_not_running() {
         let mut run = history(1, 20_000, None, |now| if (7001..9000).contains(&now) { 0 } else { 50 });
-        let ids = |run: &History| stalls(run).iter().map(|finding| finding.kind.id).collect::<Vec<_>>();
+        let ids =
+            |run: &History| stalls(run, false).iter().map(|finding| finding.kind.id).collect::<Vec<_>>();
         assert_eq!((ids(&run), dip(&run, SIZE, false, None).is_some()), (vec!["traffic-stalled"], false));
         run.stalls[0].is_own = true;
         assert_eq!(ids(&run), ["host-busy"]);
+        let short = history(1, 20_000, None, |now| if (7001..7500).contains(&now) { 0 } else { 50 });
+        assert_eq!(
+            [false, true].map(|software| stalls(&short, software)[0].kind.id),
+            ["traffic-stalled", "host-busy"]
+        );
     }
 }

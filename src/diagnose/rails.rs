@@ -6,6 +6,7 @@ use super::kinds::*;
 use crate::host::inventory::UsablePort;
 use crate::model::{Finding, Host, Kind, Pair, Severity, Side, Subject, hostlist, rail_name};
 use crate::path::rails::{self, Rail};
+use crate::path::selection::Part;
 use crate::path::{HostView, Path};
 use crate::units::counted;
 
@@ -62,6 +63,16 @@ pub fn missing(rail: &Rail, views: &Pair<HostView>) -> Option<Finding> {
             "on {name}: run `rdmakit doctor`, and look for the adapter in `lspci` and `dmesg`; if the hosts \
              are meant to differ, name the rails with -d, or both ends with -d and --remote-device"
         ));
+    let selection = views[lacking].selection.as_ref();
+    let reasons: Vec<_> =
+        selection.iter().flat_map(|own| own.reasons(Part::Ports)).map(ToString::to_string).collect();
+    let finding = match selection.filter(|_| !reasons.is_empty()) {
+        None => finding,
+        Some(own) => finding.all_evidence(reasons).fix(format!(
+            "next: on {name}, `rdmakit devices --as {}` shows whether its settings leave the port out, or it has none",
+            own.library.argument()
+        )),
+    };
     Some(finding.about(subject))
 }
 
@@ -76,6 +87,27 @@ pub fn untested(others: &[&Rail], views: &Pair<HostView>) -> Option<Finding> {
     let subject = Subject { host: Some(views.local.inventory.host.clone()), ..Subject::default() };
     let fix = "`rdmakit check HOST --all-rails` tests every rail";
     (!others.is_empty()).then(|| PORT_UNTESTED.note(Side::Both, summary).fix(fix).about(subject))
+}
+
+/// The note for ports that are down on both hosts and have no address, and so are on no rail. They may be
+/// uncabled, or behind a dead switch.
+pub fn down_on_both(all: &[Rail], views: &Pair<HostView>) -> Option<Finding> {
+    let is_down = |port: &&UsablePort| {
+        port.state == rdmakit_verbs::PortState::Down && !port.management && port.physical_function.is_none()
+    };
+    let down = |host: Host| views[host].inventory.ports.iter().filter(is_down);
+    let names: Vec<_> = down(Host::Local)
+        .filter(|port| {
+            down(Host::Remote).any(|other| (&other.device, other.number) == (&port.device, port.number))
+        })
+        .filter(|port| !all.iter().any(|rail| rail.is_named_by(Host::Local, &rails::pick(port, None))))
+        .map(|port| rail_name(&port.device, port.number))
+        .collect();
+    let summary =
+        format!("down on both hosts, and not tested: {}", hostlist::fold(names.iter().map(String::as_str)));
+    let fix =
+        "if they are meant to be up, look at their switch; naming the rails with -d makes this an error";
+    (!names.is_empty()).then(|| PORT_UNTESTED.note(Side::Both, summary).fix(fix))
 }
 
 /// The error for a rail with an address at only one end. A test can get by on link-local GIDs, and a job
@@ -96,6 +128,29 @@ fn may_be_crowding(finding: &&Finding) -> bool {
 /// Whether a rail with these findings, measured beside others, must be measured alone before it is blamed.
 pub fn needs_test_alone(findings: &[Finding]) -> bool {
     findings.iter().any(|finding| may_be_crowding(&finding))
+}
+
+/// What a rail's first test proved and its test alone missed, unless the other rails' load can have caused it.
+pub fn missed_alone(together: &[Finding], alone: &[Finding]) -> Vec<Finding> {
+    let own = [
+        &SOME_FLOWS_DROPPED,
+        &PATH_MTU_BLACKHOLE,
+        &LINK_FLAP_ERRORS,
+        &BOND_FAILOVER,
+        &PACKET_CORRUPTION,
+        &DATA_CORRUPTION,
+    ];
+    let is_missed =
+        |found: &&Finding| own.contains(&found.kind) && alone.iter().all(|again| again.kind != found.kind);
+    together.iter().filter(is_missed).cloned().collect()
+}
+
+#[test]
+fn a_proven_fault_outlives_the_test_alone() {
+    let together = [SOME_FLOWS_DROPPED.error(Side::Path, ""), BANDWIDTH_LOW.warning(Side::Path, "")];
+    let kept = missed_alone(&together, &[]);
+    assert_eq!(kept.iter().map(|finding| finding.kind.id).collect::<Vec<_>>(), ["some-flows-dropped"]);
+    assert!(passes_alone(&together, &kept, 7).is_none() && missed_alone(&together, &kept).is_empty());
 }
 
 /// The finding for a rail that had the findings `together` beside `others` more rails, and has none such

@@ -17,18 +17,21 @@ pub struct Node {
     path: PathBuf,
     /// A recorded tree's top directory. A link that leads out of it would show this machine, so is ignored.
     top: Option<Arc<Path>>,
+    /// A directory within the tree has listed this as an ordinary file. That spares following each part of its
+    /// path, which counts in GID tables of 255 files a port.
+    is_listed_file: bool,
 }
 
 impl Node {
     pub fn this_machine() -> Self {
-        Self { path: "/".into(), top: None }
+        Self { path: "/".into(), top: None, is_listed_file: false }
     }
 
     /// The top of a recorded tree.
     pub fn root(directory: impl Into<PathBuf>) -> Self {
         let directory = directory.into();
         let path = directory.canonicalize().unwrap_or(directory);
-        Self { top: Some(path.as_path().into()), path }
+        Self { top: Some(path.as_path().into()), path, is_listed_file: false }
     }
 
     pub fn is_this_machine(&self) -> bool {
@@ -41,7 +44,7 @@ impl Node {
     }
 
     fn with(&self, path: PathBuf) -> Self {
-        Self { path, top: self.top.clone() }
+        Self { path, top: self.top.clone(), is_listed_file: false }
     }
 
     fn is_inside(&self) -> bool {
@@ -69,12 +72,12 @@ impl Node {
 
     /// The first bytes of an ordinary file. A pipe or a device in its place could block for ever.
     pub fn bytes(&self, most: u64) -> Option<Vec<u8>> {
-        if !self.is_inside() || !self.path.is_file() {
+        if !(self.is_listed_file || self.is_inside() && self.path.is_file()) {
             return None;
         }
         let file =
             std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&self.path).ok()?;
-        let mut bytes = Vec::new();
+        let mut bytes = Vec::with_capacity(128);
         file.take(most).read_to_end(&mut bytes).ok()?;
         Some(bytes)
     }
@@ -104,9 +107,13 @@ impl Node {
     /// The entries of this directory, in order of name.
     pub fn children(&self) -> Vec<Self> {
         let entries = self.is_inside().then(|| self.path.read_dir().ok()).flatten().into_iter().flatten();
-        let mut paths: Vec<_> = entries.take(MOST_ENTRIES).flatten().map(|entry| entry.path()).collect();
-        paths.sort();
-        paths.into_iter().map(|path| self.with(path)).collect()
+        let node = |entry: std::fs::DirEntry| Self {
+            is_listed_file: entry.file_type().is_ok_and(|kind| kind.is_file()),
+            ..self.with(entry.path())
+        };
+        let mut nodes: Vec<_> = entries.take(MOST_ENTRIES).flatten().map(node).collect();
+        nodes.sort_by(|a, b| a.path.as_os_str().cmp(b.path.as_os_str()));
+        nodes
     }
 
     /// The entries of this directory, without plain files and dangling links.

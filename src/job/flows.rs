@@ -7,10 +7,14 @@ use crate::model::{Fault, Finding, Pair, Severity, flows};
 use crate::peer::RunError;
 use rdmakit_verbs::GidType;
 use serde::{Deserialize, Serialize};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 /// How long the tracing of bad flows may take in a test that is about something else.
 const SHORT_TRACE: Duration = Duration::from_millis(2500);
+
+/// A rail that is tested again meets the same flows.
+static FLOWS_OF_THIS_RUN: LazyLock<FlowRange> = LazyLock::new(|| FlowRange::random(FlowRange::USUAL_COUNT));
 
 /// Which flows to probe: `count` of [`flows::labels`], from the `first`th on.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -60,8 +64,7 @@ impl Job {
     /// `check`'s step: sweeps the flows, unless the user has fixed one, and looks at the headers that arrive.
     pub fn check_flows(&mut self) -> Result<FlowTest, Findings> {
         let is_fixed = self.path.flow_label.is_some();
-        let mut sweep =
-            if is_fixed { None } else { self.sweep_flows(FlowRange::random(FlowRange::USUAL_COUNT))? };
+        let mut sweep = if is_fixed { None } else { self.sweep_flows(*FLOWS_OF_THIS_RUN)? };
         if sweep.is_none() && !(is_fixed && self.has_flows() && self.probe_failure.is_none()) {
             return Ok(FlowTest::default());
         }
@@ -111,6 +114,11 @@ impl Job {
                 return Ok(None);
             }
             Err(RunError::Fault(host, fault)) if fault.distance() > 0 => {
+                // The other rails may have used up the limit, and this one then gets a turn alone.
+                let found = vec![self.describe(&RunError::Fault(host, fault.clone()))];
+                if self.runs_beside_others() && crate::diagnose::rails::needs_test_alone(&found) {
+                    return Err(found);
+                }
                 let why =
                     format!("the flows were not probed, since on {}: {fault}", self.path.ends[host].host);
                 self.flows.left_out = Some(findings::not_probed(&why, "lift that limit, and run it again"));

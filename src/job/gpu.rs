@@ -77,7 +77,7 @@ impl Job {
     }
 
     /// Moves a run's buffers to the path's GPUs.
-    pub(super) fn on_gpus(&self, settings: &Settings) -> Settings {
+    pub fn on_gpus(&self, settings: &Settings) -> Settings {
         settings.clone().in_memory(self.memory_on_gpus(settings.features.memory))
     }
 

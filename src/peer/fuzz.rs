@@ -11,6 +11,7 @@ use crate::bench::Settings;
 use crate::fuzz::{Edit, assert_safe_fixes, edits, spoil, text_of};
 use crate::job::{Job, JobSpec};
 use crate::model::gpu::GpuChoice;
+use crate::model::library::{Family, JobEnvironment, Library};
 use crate::model::{
     Direction, Features, Inline, IpAndPort, Limit, Memory, MemoryKinds, Mode, Op, Pair, Plan, Target,
 };
@@ -85,9 +86,21 @@ fn requests(plan: &Plan, hole: &UdpSocket) -> Value {
             "target": target })
     };
     let target = json!({ "address": 4096, "key": 1 });
+    let instant = Duration::from_millis(1);
+    let variables = [("NCCL_IB_TC".into(), "106".into())].into();
+    let library = JobEnvironment { library: Library::newest(Family::ALL[0]), variables };
     json!([
         { "request": "survey", "device": "soft", "soft_if_none": true },
         { "request": "counters", "at": at },
+        { "request": "port-users", "at": at },
+        { "request": "open-sessions", "count": 2 },
+        { "request": "library-settings", "job": library },
+        { "request": "flows", "at": at, "params": wiring, "client": client(2, target.clone()), "load": {
+            "labels": [1, 2], "packets": 2, "size": 64, "time": instant, "patience": instant, "one_by_one": false } },
+        { "request": "start" },
+        { "request": "finish", "sent": null },
+        { "request": "trace", "at": at, "client": client(0, Value::Null), "plan": {
+            "flows": [{ "label": 1, "is_bad": true, "arrives": true }], "traffic_class": 0, "routers": 0, "time": instant } },
         // With no target, the probe fails at once.
         { "request": "probe", "probes": [{ "at": at, "wiring": wiring, "size": 16,
             "client": client(1, Value::Null) }] },

@@ -4,7 +4,7 @@ use super::terminal::{BOLD, DIM};
 use super::{Report, print};
 use crate::model::run::{IntervalRecord, ResultRecord};
 use crate::model::timeline::{History, Interval};
-use crate::model::{Direction, Mode, Op};
+use crate::model::{Direction, MemoryKinds, Mode, Op};
 use crate::units::{figure, gbps, time_of_day};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -15,6 +15,7 @@ pub struct Followed {
     pub op: Op,
     pub size: u32,
     pub direction: Direction,
+    pub memory: MemoryKinds,
 }
 
 impl Followed {
@@ -75,6 +76,7 @@ impl Report {
                 seconds: Some(whole.elapsed.as_secs_f64()),
                 mpps: gbps.map(|_| whole.per_second() / 1e6),
                 direction: Some(run.direction),
+                memory: Some(super::records::memory(run.memory)),
                 partial: Some(true),
                 failed_at: Some(epoch_seconds(history.started + whole.elapsed)),
                 gbps,

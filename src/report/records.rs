@@ -52,7 +52,7 @@ fn gpu_record(Gpu { id, registration, placement, .. }: &Gpu) -> GpuRecord {
     }
 }
 
-fn memory(kinds: MemoryKinds) -> MemoryRecord {
+pub(super) fn memory(kinds: MemoryKinds) -> MemoryRecord {
     let [local, remote] = [Role::Client, Role::Server].map(|role| match kinds.of(role) {
         Memory::Gpu(gpu) => Some(json_name(gpu.api)),
         _ => Some(json_name(MemoryName::Host)),

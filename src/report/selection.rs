@@ -44,9 +44,9 @@ impl Report {
     /// takes their fix, since its own is about options that the user did not give.
     pub fn add_about_settings(&mut self, findings: Vec<Finding>) {
         for own in &mut self.findings {
-            if let Some(cause) =
-                findings.iter().find(|cause| cause.kind == own.kind && cause.side == own.side)
-            {
+            if let Some(cause) = findings.iter().find(|cause| {
+                cause.kind == own.kind && [cause.side, crate::model::Side::Both].contains(&own.side)
+            }) {
                 own.fix.clone_from(&cause.fix);
             }
         }

@@ -48,8 +48,15 @@ impl Report {
         let run = &self.run;
         let errors = || self.findings.iter().filter(|finding| finding.severity == Severity::Error);
         let stopped = run.results.is_empty() && run.fleet.is_none() || self.has_failed_step;
-        let cause = errors().find(|error| stopped || error.kind.outcome != Outcome::Broken)?;
-        (run.host.is_none() && errors().all(|error| self.ignored.covers(error))).then(|| {
+        // An audit does not look at the ports of a device that cannot be opened.
+        let hides_ports = |error: &Finding| {
+            error.subject.as_ref().is_some_and(|of| of.device.is_some() && of.port.is_none())
+        };
+        let cause = errors().find(|error| match run.host {
+            Some(_) => hides_ports(error),
+            None => stopped || error.kind.outcome != Outcome::Broken,
+        })?;
+        errors().all(|error| self.ignored.covers(error)).then(|| {
             let id = cause.kind.id;
             let finding = TEST_INCOMPLETE
                 .error(Side::Both, format!("{id} is ignored, but it kept the test from running to its end"))

@@ -159,7 +159,7 @@ fn options_that_differ_are_named() {
 
 #[test]
 fn what_is_not_built_is_refused_by_name_in_one_line() {
-    for flag in ["-c XRC", "--use_cuda", "-O", "--mr_per_qp"] {
+    for flag in ["-c XRC", "--use_neuron", "-O", "--mmap"] {
         let ended = run(&mut rdmakit(&format!("ib_write_bw {flag}")));
         assert!(
             ended.status == Some(1) && ended.stderr.contains(flag) && ended.stderr.lines().count() == 1,

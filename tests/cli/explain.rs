@@ -35,7 +35,9 @@ fn logs_are_read_together_however_they_were_saved() {
     let (one, other) = (failure("n1"), failure("n2"));
     let utf16: Vec<_> = format!("\u{feff}{one}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let in_two_members = [gzip(&one.as_bytes()[..40]), gzip(&one.as_bytes()[40..])].concat();
-    for saved in [one.clone().into_bytes(), gzip(&utf16), utf16, in_two_members] {
+    for saved in
+        [one.clone().into_bytes(), gzip(&utf16), utf16, in_two_members, one.replace(' ', "\u{a0}").into()]
+    {
         for (words, name) in [("explain a b --json", "a"), ("explain - b --json", "standard input")] {
             let report = among(&[&saved, other.as_bytes()], words).reports(1, Some("receiver-not-ready"));
             assert_eq!(
@@ -47,6 +49,15 @@ fn logs_are_read_together_however_they_were_saved() {
             );
         }
     }
+}
+
+#[test]
+fn a_rank_that_died_is_not_placed_on_the_only_host_that_wrote() {
+    let _machine = together();
+    let log = "[rank5]: torch.OutOfMemoryError: CUDA out of memory.\n".to_owned()
+        + &failure("n2").replace("=13", "=12");
+    let report = among(&[log.as_bytes()], "explain a --json").json();
+    assert!(!report["findings"].to_string().contains("process on n2"), "{report:#}");
 }
 
 #[test]

@@ -34,6 +34,11 @@ fn every_port_of_the_list_is_tested_in_the_librarys_class() {
         ping(&host(3).set("down-rail", 2), &variables, "", "--as nccl").reports(1, Some("port-down"));
     assert_eq!(rails(&report), "mlx5_0 mlx5_2:port-down");
     ping(&host(3), &variables, "", "--as nccl -d mlx5_1").reports(3, Some("no-such-device"));
+    let report =
+        ping(&host(3), &[], "NCCL_IB_HCA=mlx5_0,mlx5_1", "--as nccl").reports(1, Some("rail-missing"));
+    assert!(report["findings"][0]["evidence"].to_string().contains(".nccl.conf:1"), "{report:#}");
+    let mistyped = [("UCX_NET_DEVICES", "mlx5_0:1,mlx5_9")];
+    ping(&host(1), &mistyped, "", "--as ucx").reports(0, Some("no-such-device"));
 }
 
 #[test]

@@ -10,8 +10,7 @@ const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 /// The commands that `--help` lists.
 pub fn commands() -> Vec<String> {
     let help = run(&mut rdmakit("--help")).stdout;
-    let lines =
-        help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let lines = help.lines().skip_while(|line| *line != "A job failed:").take_while(|line| !line.is_empty());
     let names = lines.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
     let names: Vec<_> = names.filter(|name| !["", "help"].contains(name)).map(String::from).collect();
     assert!(names.len() > 10, "{help}");

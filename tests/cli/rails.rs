@@ -95,6 +95,47 @@ fn swapped_cables_are_named_on_both_their_rails() {
         over_management(&here, &here.clone().set("swap", "0,2"), PING).reports(1, Some("rails-swapped"));
     assert_eq!(rails(&report), "mlx5_0:rails-swapped mlx5_1 mlx5_2:rails-swapped");
     assert_eq!(errors(&report), ["rails-swapped both mlx5_0", "rails-swapped both mlx5_2"]);
+    // These two do not tell their prefixes.
+    over_management(&here, &here.clone().set("swap", "1,2"), PING).reports(1, Some("rails-swapped"));
+}
+
+#[test]
+fn a_rails_address_as_host_means_that_rail() {
+    let (_machine, here) = (together(), host(3).host(3));
+    let ping = |there: Adapter| {
+        let (_server, address) = serve(on(&there.host(2), "serve"), "127.2.0.2");
+        run(&mut on(&here, &format!("{PING} {address}")))
+    };
+    assert_eq!(devices(&ping(here.clone()).passes()["path"]), ["mlx5_2"; 2]);
+    ping(here.clone().set("down-rail", 2)).reports(1, Some("port-down"));
+    assert_eq!(ping(here.clone().set("dead-rail", 2)).status, Some(1));
+}
+
+#[test]
+fn a_port_that_is_down_on_both_hosts_is_named() {
+    let (_machine, both) =
+        (together(), Adapter::new(&Profile::CONNECTX_IB).set("rails", 3).set("down-rail", 2));
+    let report = over_management(&both, &both, PING).passes();
+    assert_eq!(report["findings"][0]["summary"], "down on both hosts, and not tested: mlx5_2");
+}
+
+#[test]
+fn a_rail_that_this_host_lacks_has_a_name_of_its_own() {
+    let (_machine, here) = (together(), host(2).set("rail-names", "mlx5_1"));
+    let report =
+        over_management(&here, &here.clone().set("rails", 11).set("rail-names", "mlx5_"), PING).json();
+    let rails = rails(&report);
+    assert!(rails.starts_with("mlx5_10 mlx5_11 ") && rails.contains("peer-mlx5_10:rail-missing"), "{rails}");
+}
+
+#[test]
+fn flows_that_do_not_fit_beside_other_rails_are_probed_alone() {
+    let (_machine, here) = (together(), host(3).set("dead-path", "1/8"));
+    let (_server, address) = serve(on(&here.clone().host(2), "serve --max-qps 100"), "127.99.0.2");
+    let report = run(&mut on(&here, &format!("check --json {address}"))).json();
+    let probed: Vec<_> =
+        report["rails"].as_array().unwrap().iter().map(|rail| &rail["flows_probed"]).collect();
+    assert_eq!(probed, [64; 3], "{report:#}");
 }
 
 #[test]

@@ -141,6 +141,8 @@ fn doctor_flags_each_wrong_setting() {
         ("nccl@2.18", "", &["warning gid-wrong-kind"]),
         ("ucx", "UCX_IB_GID_INDEX=2", &["warning gid-wrong-kind"]),
         ("nccl", "NCCL_IB_TC=26", &["warning traffic-class-mismatch"]),
+        ("ucx", "UCX_IB_GID_INDEX=abc", &["error setting-ineffective"]),
+        ("nccl", "NCCL_NET=IB NCCL_IB_DISABLE=1", &["error socket-fallback"]),
         ("nccl", "NCCL_IB_RETRY_CNT=13", &["warning setting-ineffective"]),
         ("nccl", "NCCL_IB_GID_INDEX=3 NCCL_IB_ADDR_RANGE=10.0.0.0/8", &["warning setting-ineffective"]),
         ("ucx", "UCX_IB_TRAFFIC_CLASS=0x6a", &["warning setting-ineffective"]),
@@ -162,7 +164,7 @@ fn doctor_flags_ports_that_are_unlike_the_rest() {
     let last = "sys/class/infiniband/mlx5_10/ports/1";
     tree.gids(last, "eth10", &["fe80::1", "fd00::1", "10.0.10.1"]);
     under(&tree, "NCCL_IB_GID_INDEX=3", "doctor --as nccl").finds(&["warning gid-index-differs"]);
-    tree.set(last, &[("rate", "25 Gb/sec (1X EDR)")]);
+    tree.set(last, &[("rate", "25 Gb/sec (1X EDR)")]).set("sys/class/net/eth10", &[("speed", "25000")]);
     under(&tree, "", "doctor --as nccl").saying("NCCL_IB_HCA==mlx5_0:1,mlx5_1:1");
     tree.set(last, &[("state", "1: DOWN")]);
     under(&tree, "NCCL_IB_HCA==mlx5_0,mlx5_10", "doctor --as nccl").saying("leaves it out in silence");

@@ -29,6 +29,53 @@ fn a_vanished_adapter_needs_an_expectation_to_be_found() {
 }
 
 #[test]
+fn only_the_named_devices_meet_an_expectation_and_a_vanished_one_falls_short() {
+    let tree = rails(3);
+    tree.write("sys/class/net/eth1/speed", "25000").write("sys/class/infiniband/mlx5_1/board_id", "MT_1");
+    assert_eq!(brief(&tree, "-d mlx5_0,mlx5_1 --expect ports=2,rate=100").0, 1);
+    assert_eq!(brief(&tree, "-d mlx5_0,mlx5_2 --expect rate=100").0, 0);
+    let (status, line) = brief(&tree, "-d mlx5_[0-3] --expect ports=4");
+    assert!(status == 1 && line.starts_with("FAIL below-expectation"), "{line}");
+}
+
+#[test]
+fn ignoring_a_device_that_does_not_open_does_not_pass_its_ports() {
+    let tree = rails(1);
+    tree.with(|snapshot| {
+        snapshot["live"] = true.into();
+        snapshot["devices"][0]["verbs"] = json!({ "fails": { "error": "no", "errno": 13 } });
+    });
+    let id = tree.replay("snapshot.json").report["findings"][0]["id"].as_str().unwrap().to_owned();
+    let ran = run(Command::new(PROGRAM)
+        .args(["doctor", "--ignore", &id, "--replay"])
+        .arg(tree.path("snapshot.json")));
+    assert_eq!(
+        (ran.status, &ran.report["findings"][0]["id"]),
+        (3, &json!("test-incomplete")),
+        "{:#}",
+        ran.report
+    );
+}
+
+#[test]
+fn watch_does_not_pass_over_a_name_that_is_missing() {
+    let output = rails(1).command("watch -d mlx5_0,absent -c 1 --interval 10ms").output().unwrap();
+    assert!(output.status.code() == Some(3) && String::from_utf8_lossy(&output.stdout).contains("of absent"));
+}
+
+#[test]
+fn a_repair_is_no_change_for_the_worse() {
+    let tree = Tree::infiniband(3);
+    let state = |n, state| tree.write(&format!("sys/class/infiniband/mlx5_{n}/ports/1/state"), state);
+    state(1, "2: INIT");
+    state(2, "2: INIT").run("doctor --record old.json");
+    state(1, "4: ACTIVE").run("doctor --record new.json");
+    let ran =
+        run(Command::new(PROGRAM).arg("diff").args(["old.json", "new.json"].map(|file| tree.path(file))));
+    assert_eq!(ran.status, 0, "{:#}", ran.report);
+}
+
+#[test]
 fn a_port_for_storage_neither_fails_the_rails_nor_stands_in_for_one() {
     let tree = rails(3);
     tree.write("sys/class/net/eth2/speed", "25000").write("sys/class/infiniband/mlx5_2/board_id", "MT_1");

@@ -81,12 +81,17 @@ impl Facts {
 
     pub(super) fn settings(&mut self, snapshot: &Snapshot) {
         for device in &snapshot.devices {
-            for interface in device.ports.iter().filter_map(|port| snapshot.interface_of(port)) {
+            for port in &device.ports {
+                let Some(interface) = snapshot.interface_of(port) else { continue };
                 let name = &interface.name;
                 self.figure(format!("{name} interface MTU"), interface.mtu, 0.0);
-                for (what, mask) in [("PFC", interface.pfc), ("ECN", interface.ecn)] {
-                    let is_on = u8::from(mask != Some(0));
-                    self.ranked(format!("{name} priorities with {what}"), mask.map(priorities), is_on);
+                let members = interface.bond.iter().flat_map(|bond| &bond.members);
+                let of_members = members.map(|one| snapshot.interface(one)?.ecn).reduce(|a, b| Some(a? & b?));
+                for (what, mask) in
+                    [("PFC", snapshot.pfc(port)), ("ECN", of_members.unwrap_or(interface.ecn))]
+                {
+                    let count = mask.map_or(0, u8::count_ones);
+                    self.ranked(format!("{name} priorities with {what}"), mask.map(priorities), count);
                 }
                 if let Some(bond) = &interface.bond {
                     self.ranked(

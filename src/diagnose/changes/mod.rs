@@ -80,9 +80,10 @@ impl Facts {
     }
 
     /// Notes come and go with a host's load, so only warnings and errors count.
-    fn findings(&mut self, findings: &[FindingRecord]) {
+    /// An audit joins the findings of one kind under their first device, so its are not told apart `by_device`.
+    fn findings(&mut self, findings: &[FindingRecord], by_device: bool) {
         for finding in findings.iter().filter(|finding| finding.severity > Severity::Note) {
-            let subject = finding.subject.as_deref();
+            let subject = finding.subject.as_deref().filter(|_| by_device);
             let place =
                 subject.and_then(|subject| subject.device.as_ref()).map(|device| format!(" on {device}"));
             // A released file names no subjects, so the id alone decides whether a finding is new.
@@ -170,7 +171,7 @@ pub fn of_snapshots(old: (&Snapshot, &HostRecord), new: (&Snapshot, &HostRecord)
         facts.host(record);
         facts.settings(snapshot);
         let findings = super::audit::audit(snapshot, Host::Local, None);
-        facts.findings(&findings.into_iter().map(Into::into).collect::<Vec<_>>());
+        facts.findings(&findings.into_iter().map(Into::into).collect::<Vec<_>>(), false);
         facts
     };
     compare(&facts(old), &facts(new), old.0.host == new.0.host)

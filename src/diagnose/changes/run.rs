@@ -38,7 +38,7 @@ pub(super) fn facts(run: &Run, is_one_path: bool) -> Facts {
     if let Some(fleet) = &run.fleet {
         facts.fleet(fleet);
     }
-    facts.findings(&run.findings);
+    facts.findings(&run.findings, run.host.is_none());
     if let Some(host) = &run.host {
         facts.host(host);
     }

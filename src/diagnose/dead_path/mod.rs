@@ -270,7 +270,7 @@ impl DeadPathEvidence<'_> {
                 .error(side, "the device that was named does not reach the peer, and another does")
         } else {
             let side = of(&|host| {
-                self.views[host].pick.gid_index.is_some()
+                (self.views[host].pick.gid_index.is_some() || self.views[host].selection.is_some())
                     && path.ends[host].gid != working.ends[host].gid
                     && working.has_ports_of(path)
             })?;

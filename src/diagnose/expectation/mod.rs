@@ -12,6 +12,7 @@ use super::wording::{self, CHECK_CABLING};
 use crate::host::snapshot::Snapshot;
 use crate::host::{Device, Port};
 use crate::model::{Finding, Severity, Side, Subject, hostlist};
+use crate::name::Name;
 use crate::path::PortFilter;
 use rdmakit_verbs::{Mtu, PortState};
 use std::fmt;
@@ -27,7 +28,7 @@ pub enum Expectation {
 
 impl Expectation {
     pub fn like(good: Snapshot) -> Result<Self, String> {
-        match DataPort::all(&good, &PortFilter::default()).iter().any(|port| port.is_active()) {
+        match DataPort::all(&good, &PortFilter::default(), &[]).iter().any(|port| port.is_active()) {
             true => Ok(Self::Like(good.into())),
             false => {
                 Err(format!("{} had no active port, so any host would pass; record a good one", good.host))
@@ -35,13 +36,16 @@ impl Expectation {
         }
     }
 
-    /// The shortfalls of the ports that `pick` allows, and then what could not be compared.
-    pub fn compare(&self, snapshot: &Snapshot, pick: &PortFilter) -> Vec<Finding> {
-        let ports = DataPort::all(snapshot, pick);
+    /// The shortfalls of the ports that `pick` allows, and then what could not be compared. `several` has the
+    /// devices of a -d that names more than one.
+    pub fn compare(&self, snapshot: &Snapshot, pick: &PortFilter, several: &[Name]) -> Vec<Finding> {
+        let ports = DataPort::all(snapshot, pick, several);
         let (comparison, unverified) = match self {
             Self::Figures(figures) => (figures.compare(&ports), Severity::Error),
             // Nobody asked for a fact by name that the good host merely happened to show.
-            Self::Like(good) => (good_host::compare(&DataPort::all(good, pick), &ports), Severity::Warning),
+            Self::Like(good) => {
+                (good_host::compare(&DataPort::all(good, pick, several), &ports), Severity::Warning)
+            }
         };
         let host = &snapshot.host;
         let about = |subject: &Subject| Subject { host: Some(host.clone()), ..subject.clone() };
@@ -87,14 +91,16 @@ impl fmt::Display for DataPort<'_> {
 
 impl<'a> DataPort<'a> {
     /// A virtual function beside its physical one adds no cable, so it cannot make up for a lost adapter.
-    fn all(snapshot: &'a Snapshot, pick: &PortFilter) -> Vec<Self> {
+    fn all(snapshot: &'a Snapshot, pick: &PortFilter, several: &[Name]) -> Vec<Self> {
+        let named = if several.is_empty() { pick.device.as_slice() } else { several };
         let functions = || snapshot.devices.iter().filter_map(|device| device.function.as_ref());
         let counts = |device: &&Device| {
             let parent = device.function.as_ref().and_then(|function| function.parent.as_ref());
             let is_extra = parent.is_some_and(|parent| functions().any(|other| other.address == *parent));
-            pick.device.as_ref().map_or(!device.management && !is_extra, |name| {
+            let is_it = |name: &Name| {
                 *name == device.name || device.ports.iter().any(|port| port.netdev.as_ref() == Some(name))
-            })
+            };
+            if named.is_empty() { !device.management && !is_extra } else { named.iter().any(is_it) }
         };
         let devices = snapshot.devices.iter().filter(counts);
         let ports =

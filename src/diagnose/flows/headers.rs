@@ -90,6 +90,14 @@ fn rewritten(path: &Path, from: Host, direction: &str, changed: &[&ArrivedHeader
         path.dscp(),
         dscps.join(" or ")
     );
+    // A host or a switch that forces RoCE into its class does what it is meant to.
+    if !is_lossless(&path.dscp()) && (severity == Severity::Note || path.dscp() == 0) {
+        let fix = format!(
+            "if that is the fabric's class for RoCE, keep the rule, and test it with --dscp {}",
+            dscps[0]
+        );
+        return DSCP_REWRITTEN.note(Side::Path, summary).fix(fix);
+    }
     let sender = &path.ends[from];
     let own_setting = match sender.port.kind {
         DeviceKind::Adapter if is_certain => {
@@ -119,6 +127,16 @@ mod tests {
         let header = |(place, traffic_class)| ArrivedHeader { traffic_class, routers: 1, is_roce: place < 2 };
         let headers: Vec<_> = classes.into_iter().enumerate().map(header).collect();
         judge(&path, Host::Local, &headers).iter().map(|found| (found.kind.id, found.severity)).collect()
+    }
+
+    #[test]
+    fn no_fix_removes_a_rule_that_leads_into_the_lossless_class() {
+        for priorities in [Pair { local: Some(pfc_on(3)), remote: Some(pfc_on(3)) }, Pair::default()] {
+            let path = Path { traffic_class: 2, priorities, ..best(&two_roce_hosts()) };
+            let found =
+                judge(&path, Host::Local, &[ArrivedHeader { traffic_class: 106, routers: 1, is_roce: true }]);
+            assert!(found[0].severity == Severity::Note && found[0].fix.ends_with("--dscp 26"), "{found:?}");
+        }
     }
 
     #[test]

@@ -56,6 +56,10 @@ impl Episodes {
             match self.0.iter_mut().find(|open| is_same(&open.episode.finding, &finding)) {
                 Some(Open { absent: 0, .. }) => {}
                 Some(open) => {
+                    // A lasting state after passing events, or a graver finding, is news under the same id.
+                    if ends_after < open.ends_after || finding.severity > open.episode.finding.severity {
+                        started.push(finding.clone());
+                    }
                     let episode = Episode { finding, since: open.episode.since, until: time };
                     *open = Open { episode, absent: 0, ends_after };
                 }

@@ -88,11 +88,16 @@ impl Judge {
 
         vanished.retain(|gone| gone.would_be_missed() && !self.ports.iter().any(|port| port.replaces(gone)));
         vanished.truncate(MOST_VANISHED);
-        states.extend(vanished.iter_mut().filter_map(|gone| gone.miss(&self.host)));
+        states.extend(vanished.iter_mut().filter_map(|gone| gone.miss(&self.host, none_works)));
         self.ports.append(&mut vanished);
         // Probes may use a device that sysfs does not show, and say so themselves if there is none.
-        if self.ports.is_empty() && !is_any_unread && peers.is_none() {
-            states.push(self.no_port().about(self.subject()));
+        let has = |name: &Name| {
+            let mut all = self.ports.iter().map(|port| &port.status.facts);
+            all.any(|facts| facts.device == *name || facts.netdev.as_ref() == Some(name))
+        };
+        let missing: Vec<_> = self.named.iter().filter(|name| !has(name)).cloned().collect();
+        if (self.ports.is_empty() || !missing.is_empty()) && !is_any_unread && peers.is_none() {
+            states.push(self.no_port(&missing).about(self.subject()));
         }
         let peers = peers.unwrap_or_default();
         states.extend(peers.iter().flat_map(|peer| peer.findings(&self.host)));
@@ -122,8 +127,8 @@ impl Judge {
         device.ports.is_some() || self.ports.iter().any(|port| port.status.facts.device == device.name)
     }
 
-    fn no_port(&self) -> Finding {
-        match &self.named[..] {
+    fn no_port(&self, missing: &[Name]) -> Finding {
+        match missing {
             [] => NO_RDMA_DEVICE
                 .error(Side::Local, format!("{} has no RDMA port", self.host))
                 .fix("`rdmakit doctor` finds the first thing that is missing"),

@@ -222,11 +222,16 @@ impl FollowedPort {
     }
 
     /// Notes a sample that lacked the port. One such is no finding, since a device that is renamed has one.
-    pub(super) fn miss(&mut self, host: &Name) -> Option<Finding> {
+    pub(super) fn miss(&mut self, host: &Name, none_works: bool) -> Option<Finding> {
+        let severity = if none_works { Severity::Error } else { Severity::Warning };
         (self.history, self.state) = (History::default(), None);
         self.samples_missed = self.samples_missed.saturating_add(1);
         let finding = ADAPTER_FAULT
-            .warning(Host::Local, format!("{} on {host} was active, and has vanished", self.status.facts))
+            .at(
+                severity,
+                Host::Local,
+                format!("{} on {host} was active, and has vanished", self.status.facts),
+            )
             .evidence("its adapter has failed, its driver was unloaded, or a container has taken it")
             .fix(RESET_ADAPTER);
         (self.samples_missed > 1).then(|| finding.about(self.subject(host)))

@@ -70,7 +70,14 @@ fn ineffective(review: &Review) -> Vec<Finding> {
         let Mistake::Ineffective(setting, why, instead) = mistake else { return None };
         let (library, host, name) = (review.selection.library, review.host, setting.name.trim());
         let summary = format!("{library} on {host} does not take {name} as it is meant: {why}");
-        Some(SETTING_INEFFECTIVE.warning(review.side, summary).evidence(setting.to_string()).fix(*instead))
+        let severity =
+            if *why == crate::path::selection::REFUSED { Severity::Error } else { Severity::Warning };
+        Some(
+            SETTING_INEFFECTIVE
+                .at(severity, review.side, summary)
+                .evidence(setting.to_string())
+                .fix(*instead),
+        )
     };
     review.selection.mistakes.iter().filter_map(finding).collect()
 }

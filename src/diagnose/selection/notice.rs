@@ -7,7 +7,7 @@ use crate::model::run::PathRecord;
 use crate::model::{Finding, Side, Subject};
 use crate::name::Name;
 use crate::path::PortFilter;
-use crate::path::selection::{Choice, Part, Selection};
+use crate::path::selection::{Choice, Mistake, Part, Selection};
 use rdmakit_verbs::PortState;
 
 /// A port of this host that was tested or audited, and how.
@@ -78,7 +78,11 @@ pub fn leads_elsewhere(
                 (job.offer.is_ethernet && own.gid_index != Some(job.gid_index))
                     .then(|| format!("GID index {}", job.gid_index))
             })
-            .or(selection.choices.is_empty().then(|| "a GID that the ports lack".into())),
+            .or(selection
+                .mistakes
+                .iter()
+                .any(|one| matches!(one, Mistake::NoGid(..)))
+                .then(|| "a GID that a port lacks".into())),
         ),
         (
             Part::Pkey,

@@ -35,6 +35,16 @@ pub(super) fn over_tcp(review: &Review) -> Finding {
         None => "`rdmakit doctor` shows why no port works",
     };
     let reasons = selection.reasons(Part::Ports).map(ToString::to_string);
+    if selection
+        .reasons(Part::Ports)
+        .any(|set| set.name == "NCCL_NET" && set.value.eq_ignore_ascii_case("ib"))
+    {
+        let summary = format!("{} finds no RDMA port on {host}, and may not use TCP", selection.library);
+        return SOCKET_FALLBACK
+            .error(side, summary)
+            .all_evidence(reasons)
+            .fix("let NCCL_IB_HCA name an active port");
+    }
     SOCKET_FALLBACK.warning(side, summary).all_evidence(reasons).fix(fix)
 }
 

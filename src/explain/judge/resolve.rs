@@ -73,7 +73,8 @@ fn host(log: &Log, own_names: &BTreeSet<HostName>, writer: &Writer) -> Option<Ho
     };
     let of_local_rank = || facts.get(Topic::LocalRank, format_args!("{file} {}", (*local_rank)?));
     // A file in which tasks are labelled has the lines of many hosts, even if only one wrote a header.
-    let of_file = || facts.get(Topic::File, file).filter(|_| task.is_none());
+    let of_file =
+        || facts.get(Topic::File, file).filter(|_| task.is_none() && (rank.is_none() || log.has_nccl_info));
     let labelled = of_task().or_else(of_rank).and_then(HostName::parse);
     let guessed = || HostName::parse(of_local_rank().or_else(of_file)?);
     let by_header = writer.host.clone().filter(|_| writer.has_header);

@@ -17,14 +17,14 @@ const AFTER: usize = 4096;
 
 /// Colour codes, also as syslog and JSON write them; JSON's other escapes; and whatever is not printable.
 static NOISE: Pattern =
-    Pattern::new(r"(?:\x1b|#033|\\u001b)\[[0-9;?]*[A-Za-z]|\\u003[ce]|\\[nr]\x22|\xc2\xa0|[^ -~]");
+    Pattern::new(r"(?:\x1b|#033|\\u001b)\[[0-9;?]*[A-Za-z]|\\u003[ce]|\\[nr]\x22|[^ -~]");
 
 /// Printable ASCII, as the program wrote it.
 fn clean(line: &[u8]) -> String {
     let kept = NOISE.regex().replace_all(line, |noise: &Captures| match &noise[0] {
         br"\u003c" => "<",
         br"\u003e" => ">",
-        b"\t" | b"\xc2\xa0" | [b'\\', _, b'"'] => " ",
+        b"\t" | [b'\\', _, b'"'] => " ",
         _ => "",
     });
     String::from_utf8_lossy(&kept).into_owned()
@@ -41,6 +41,25 @@ pub struct Scanner {
     allowances: Vec<u64>,
     searcher: AhoCorasick,
     buffer: Vec<u8>,
+}
+
+/// Turns the no-break spaces of a log that was copied from a web page into spaces, which the anchors have.
+/// Returns the new length.
+fn with_plain_spaces(text: &mut [u8]) -> usize {
+    let (mut read, mut written) = (0, 0);
+    loop {
+        let found = memchr::memmem::find(&text[read..], "\u{a0}".as_bytes());
+        let length = found.unwrap_or(text.len() - read);
+        if written < read {
+            text.copy_within(read..read + length, written);
+        }
+        (read, written) = (read + length + 2, written + length);
+        if found.is_none() {
+            return written;
+        }
+        text[written] = b' ';
+        written += 1;
+    }
 }
 
 impl Scanner {
@@ -71,7 +90,9 @@ impl Scanner {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 Err(error) => (0, Some(error)),
             };
-            filled += count;
+            // A no-break space may be split between two reads.
+            let fresh = filled.saturating_sub(1).max(searched);
+            filled = fresh + with_plain_spaces(&mut self.buffer[fresh..filled + count]);
             // A hit before this position has all the text that belongs to it in the buffer.
             let complete = if count == 0 { filled } else { self.end_of_complete_lines(filled) };
             while let Some(hit) = self.next_hit(searched, complete, filled, wanted > 0) {

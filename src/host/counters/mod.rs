@@ -94,6 +94,11 @@ impl Count {
         self.counter.meaning
     }
 
+    /// Whether the counter is too wide to fill up, so that all ones is a failed read.
+    pub fn is_wide(&self) -> bool {
+        self.counter.is_wide()
+    }
+
     fn scale(&self) -> u64 {
         if self.counter.unit == Unit::Words { 4 } else { 1 }
     }

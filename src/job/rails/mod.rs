@@ -152,6 +152,10 @@ impl Job {
         self.rail.as_ref().filter(|_| self.group.at_once > 0).map(Rail::name)
     }
 
+    pub(super) fn runs_beside_others(&self) -> bool {
+        self.group.at_once > 1
+    }
+
     /// Runs `measure` once the other rails allow. Bandwidth is measured beside theirs, and latency with
     /// nothing else running, since their load would add to it.
     pub fn in_turn<T>(&mut self, settings: &Settings, measure: impl FnOnce(&mut Self, &Settings) -> T) -> T {

@@ -119,7 +119,12 @@ impl Hosts<'_> {
         let Pair { local, remote } = self.views.map(|view| &view.pick);
         let mut named = match local.device {
             Some(_) => self.rails_of(Host::Local, local),
-            None => self.rails_of(Host::Remote, remote),
+            None => {
+                match self.port_given_as_host().filter(|_| remote.device.is_none() && local.port.is_none()) {
+                    Some(port) => self.rails_of(Host::Remote, &rails::pick(port, None)),
+                    None => self.rails_of(Host::Remote, remote),
+                }
+            }
         };
         named.retain(|rail| remote.device.is_none() || rail.is_named_by(Host::Remote, remote));
         let is_up = |rail: &&Rail| rail.ends().is_some_and(|ends| rails::in_use([ends.local]).len() == 1);
@@ -128,10 +133,11 @@ impl Hosts<'_> {
             return Ok(Some(rail.clone()));
         };
         // Where the other end has been named too, or the named port is unfit, the choice of a path says more.
-        let is_meant = local.device.is_some()
-            && self.port_given_as_host().is_none()
-            && !self.rails.is_empty()
-            && rail.ports.local.as_ref().is_some_and(rails::is_configured);
+        let is_meant = match self.port_given_as_host() {
+            Some(_) => local.device.is_none() && remote.device.is_none(),
+            None => local.device.is_some() && rail.ports.local.as_ref().is_some_and(rails::is_configured),
+        };
+        let is_meant = is_meant && !self.rails.is_empty();
         if is_meant { Err(vec![missing]) } else { Ok(None) }
     }
 

@@ -16,7 +16,9 @@ const MOST_CROSSED: usize = 8;
 
 fn in_one_subnet(path: &Path) -> bool {
     let Pair { local, remote } = path.ends.map(|end| &end.gid);
-    local.prefix_len.is_some_and(|len| same_subnet(local.gid.ip(), remote.gid.ip(), len))
+    // A GID of another network namespace does not tell its prefix.
+    let usual = if local.gid.ip().is_ipv4() { 24 } else { 64 };
+    same_subnet(local.gid.ip(), remote.gid.ip(), local.prefix_len.unwrap_or(usual))
 }
 
 impl Job {

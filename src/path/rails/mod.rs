@@ -32,17 +32,25 @@ pub struct Rail {
     /// The GIDs to use. One that is left open follows -x, or else the routes.
     pub gid_indexes: Pair<Option<u8>>,
     pub pairing: Pairing,
+    /// This host lacks the rail, and has given its name to another.
+    name_is_taken: bool,
 }
 
 impl Rail {
     pub fn new(ports: Pair<Option<&UsablePort>>, pairing: Pairing) -> Self {
-        Self { ports: ports.map(|port| port.cloned()), gid_indexes: Pair::default(), pairing }
+        Self {
+            ports: ports.map(|port| port.cloned()),
+            gid_indexes: Pair::default(),
+            pairing,
+            name_is_taken: false,
+        }
     }
 
     /// The name of this host's port, or of the peer's if this host has none.
     pub fn name(&self) -> String {
         let port = self.ports.local.as_ref().or(self.ports.remote.as_ref());
-        port.map(|port| rail_name(&port.device, port.number)).unwrap_or_default()
+        let name = port.map(|port| rail_name(&port.device, port.number)).unwrap_or_default();
+        if self.name_is_taken { format!("peer-{name}") } else { name }
     }
 
     /// Both ports, unless a host lacks the rail.

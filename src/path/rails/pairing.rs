@@ -49,6 +49,10 @@ pub fn between(all: &Pair<Ports<'_>>) -> Vec<Rail> {
         let lone = ports.iter().filter(|port| !manages(port));
         rails.extend(lone.map(|port| Rail::new(sides(host, Some(*port), None), Pairing::Name)));
     }
+    let own: Vec<_> = rails.iter().filter(|rail| rail.ports.local.is_some()).map(Rail::name).collect();
+    for rail in rails.iter_mut().filter(|rail| rail.ports.local.is_none()) {
+        rail.name_is_taken = own.contains(&rail.name());
+    }
     rails.sort_by_cached_key(|rail| (rail.ports.local.is_none(), natural(&rail.name())));
     rails
 }

@@ -5,6 +5,7 @@ mod offer;
 mod ucx;
 
 pub use offer::Offer;
+pub use ucx::REFUSED;
 
 use crate::host::GidSlot;
 use crate::model::library::{Family, Library, Setting, Settings};

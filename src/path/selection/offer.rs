@@ -16,6 +16,7 @@ pub struct Offer {
     pub is_ethernet: bool,
     pub is_iwarp: bool,
     pub is_management: bool,
+    pub may_be_mlx5: bool,
     pub gbps: Option<f64>,
     pub gids: Vec<GidSlot>,
     /// Whether `gids` is the whole table.
@@ -23,6 +24,13 @@ pub struct Offer {
     pub pkeys: Vec<(u16, u16)>,
     /// A bit for each DSCP that is known to be lossless.
     pub lossless: u64,
+}
+
+/// Goes by the name that another driver gives its devices. udev's names and an operator's say nothing.
+fn may_be_mlx5(device: &Name) -> bool {
+    let others =
+        ["mlx4", "bnxt", "irdma", "ionic", "mana", "efa", "erdma", "hns", "hfi", "qedr", "rxe", "siw"];
+    !others.iter().any(|prefix| device.as_str().starts_with(prefix))
 }
 
 impl Offer {
@@ -36,6 +44,7 @@ impl Offer {
             is_ethernet: port.is_ethernet(),
             is_iwarp: device.iwarp,
             is_management: device.management,
+            may_be_mlx5: may_be_mlx5(&device.name),
             gbps: port.total_gbps.or(port.data_gbps),
             gids: port.gids.clone(),
             gids_read: port.gids_read,
@@ -65,6 +74,7 @@ impl Offer {
             is_ethernet: port.link_layer == LinkLayer::Ethernet,
             is_iwarp: port.transport == Transport::Iwarp,
             is_management: port.management,
+            may_be_mlx5: may_be_mlx5(&port.device),
             gbps: port.full_gbps(),
             gids: port.gids.clone(),
             gids_read: true,

@@ -11,11 +11,14 @@ use rdmakit_verbs::ranking::FULL_MEMBER;
 
 /// The class on RoCE v2 if none is set: DSCP 26, with ECN.
 const DEFAULT_CLASS: u8 = 106;
-const REFUSED: &str = "UCX cannot use this value, and refuses to start";
+pub const REFUSED: &str = "UCX cannot use this value, and refuses to start";
 
 pub(super) fn choose(selection: &mut Selection, offers: &[Offer], interfaces: &[&Name]) {
-    let Some(transport) = transport(selection) else { return };
+    if transport(selection, true).is_none() {
+        return;
+    }
     for (offer, is_named) in ports(selection, offers, interfaces) {
+        let Some(transport) = transport(selection, offer.may_be_mlx5) else { continue };
         let mut port = PortSettings { selection, transport, offer: &offer };
         let Some((gid_index, pkey_index)) = port.gid_index().zip(port.pkey_index()) else { continue };
         let forced = port.selection.settings.forced_class(&offer.device, offer.number);
@@ -53,7 +56,8 @@ fn list(setting: Option<Setting>, may_exclude: bool) -> Option<(bool, Vec<String
 }
 
 /// The RDMA transport that UCX prefers among those that UCX_TLS allows, as its settings' names have it.
-fn transport(selection: &mut Selection) -> Option<&'static str> {
+/// DC and the accelerated variants exist only on mlx5.
+fn transport(selection: &mut Selection, is_mlx5: bool) -> Option<&'static str> {
     let Some((excludes, names)) = list(selection.read(Part::Ports, "UCX_TLS"), true) else {
         return Some("RC");
     };
@@ -62,9 +66,12 @@ fn transport(selection: &mut Selection) -> Option<&'static str> {
         let mut names =
             names.iter().map(|name| name.trim_start_matches('\\')).filter(|name| !name.contains(':'));
         // Excluding one variant, such as rc_mlx5, leaves the other.
-        names.any(|name| name == "ib" || name == word || !excludes && name.starts_with(&format!("{word}_")))
+        let is_variant = |name: &str| name.starts_with(&format!("{word}_{}", if is_mlx5 { "" } else { "v" }));
+        names.any(|name| name == "ib" || name == word || !excludes && is_variant(name))
     };
-    ["RC", "DC", "UD"].into_iter().find(|transport| is_listed(transport) != excludes)
+    ["RC", "DC", "UD"]
+        .into_iter()
+        .find(|&transport| is_listed(transport) != excludes && (is_mlx5 || transport != "DC"))
 }
 
 /// The active ports that UCX_NET_DEVICES allows, each with whether it names them.
@@ -82,7 +89,9 @@ fn ports(selection: &mut Selection, offers: &[Offer], interfaces: &[&Name]) -> V
     for entry in entries.iter().filter(|entry| !excludes && !offers.iter().any(|offer| takes(entry, offer))) {
         // An interface's name is valid, and selects TCP.
         let may_be_interface = match interfaces {
-            [] => !entry.contains(':') && offers.iter().all(|offer| offer.device.as_str() != entry),
+            [] => {
+                !entry.contains(':') && offers.iter().all(|offer| stem(offer.device.as_str()) != stem(entry))
+            }
             known => known.iter().any(|name| name.as_str() == entry),
         };
         selection.mistakes.extend((!may_be_interface).then(|| Mistake::UnknownName(entry.clone())));
@@ -95,6 +104,10 @@ fn ports(selection: &mut Selection, offers: &[Offer], interfaces: &[&Name]) -> V
     active
 }
 
+fn stem(name: &str) -> &str {
+    name.trim_end_matches(|c: char| c.is_ascii_digit())
+}
+
 /// Reads the settings that hold for one port.
 struct PortSettings<'a> {
     selection: &'a mut Selection,
@@ -105,7 +118,7 @@ struct PortSettings<'a> {
 impl PortSettings<'_> {
     /// The narrowest definition of a transport's setting, unless it is `auto`.
     fn read(&mut self, part: Part, name: &str) -> Option<Setting> {
-        let variant = if self.offer.device.as_str().starts_with("mlx5") { "MLX5" } else { "VERBS" };
+        let variant = if self.offer.may_be_mlx5 { "MLX5" } else { "VERBS" };
         let (transport, has_general_form) = (self.transport, part != Part::Timeout);
         let general = has_general_form.then(|| "IB".to_owned());
         let mut prefixes = [format!("{transport}_{variant}"), transport.into()].into_iter().chain(general);

@@ -147,6 +147,10 @@ impl Series {
             let (counter, interface) =
                 (("counter", &*name), ("interface", count.interface.as_ref().map_or("", Name::as_str)));
             set(SATURATED, &[counter, interface], total.saturated.then(|| "1".into()));
+            if total.saturated && count.is_wide() {
+                // Prometheus would take the failed read for a huge increase.
+                continue;
+            }
             if let meaning @ (PauseTimeReceived | PauseTimeSent) = count.meaning() {
                 let direction = ("direction", if meaning == PauseTimeSent { "sent" } else { "received" });
                 let labels = [direction, ("priority", &json_name(count.priority)), interface];

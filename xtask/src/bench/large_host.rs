@@ -46,7 +46,10 @@ impl LargeHost {
         let host = Self { tree };
         let trace = host.tree.path("trace");
         let mut strace = Command::new("strace");
-        strace.args(["-fyz", "-e", "trace=open,openat,openat2", "-o"]).arg(&trace).arg(rdmakit);
+        strace
+            .args(["--seccomp-bpf", "-fyz", "-e", "trace=open,openat,openat2", "-o"])
+            .arg(&trace)
+            .arg(rdmakit);
         host.doctor(strace)?;
         let root = format!("<{}", fs::canonicalize(host.tree.path(""))?.join("").display());
         let opened =
