@@ -182,7 +182,8 @@ fn sparkline(history: Vec<Option<f64>>, ceiling: Option<f64>) -> String {
         set.seven_eighths,
         set.full,
     ];
-    let full = ceiling.or(history.iter().flatten().copied().reduce(f64::max)).unwrap_or(1.0);
+    // On an idle port, a stray packet is not to fill a bar.
+    let full = ceiling.unwrap_or_else(|| history.iter().flatten().copied().fold(0.001, f64::max));
     history
         .iter()
         .rev()

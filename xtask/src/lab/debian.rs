@@ -33,6 +33,7 @@ const PACKAGES: &[&str] = &[
     "rdmacm-utils",
     "tmux",
     "tshark",
+    "ucx-utils",
     "xz-utils",
 ];
 

@@ -26,6 +26,7 @@ mod mesh;
 mod path_faults;
 mod rails;
 mod stock;
+mod ucx;
 mod watch;
 
 const THEMES: &[(&str, Table)] = &[
@@ -34,6 +35,7 @@ const THEMES: &[(&str, Table)] = &[
     ("check", check::SCENARIOS),
     ("host_faults", host_faults::SCENARIOS),
     ("path_faults", path_faults::SCENARIOS),
+    ("ucx", ucx::SCENARIOS),
     ("watch", watch::SCENARIOS),
     ("rails", rails::SCENARIOS),
     ("mesh", mesh::SCENARIOS),
