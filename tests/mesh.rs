@@ -307,6 +307,18 @@ fn as_nccl_each_rank_chooses_by_its_own_settings() {
     let report = launch(4, (1..=4).map(rank))[0].json();
     assert_eq!(list(&report, "rails").iter().map(|rail| &rail["name"]).collect::<Vec<_>>(), ["mlx5_1/1"]);
     assert!(culprits(&report).contains(&("2", "socket-fallback")), "{report:#}");
+    assert_eq!(report["selection"][0]["device"], "mlx5_1");
+}
+
+#[test]
+fn as_ucx_a_port_that_the_settings_rule_out_is_an_error() {
+    let (_machine, first) = (together(), Adapter::new(&Profile::CONNECTX_ROCE).set("rails", 2));
+    let rank = |host: u8| {
+        let mut command = on(&first.clone().host(host), "mesh --as ucx -D 20ms --min-gbps 0.001 --json");
+        command.env("UCX_IB_ROCE_SUBNETS", "127.0.0.0/16");
+        command
+    };
+    launch(2, (1..=2).map(rank))[0].reports(1, Some("gid-index-empty"));
 }
 
 #[test]

@@ -7,6 +7,8 @@ use crate::fleet::launcher::{self, RankInfo};
 use crate::fleet::startup::{self, Rendezvous};
 use crate::fleet::{self, Launch, Load, MeshPlan, Progress, RailFilter, agent};
 use crate::host::input::{self, Input};
+use crate::host::inventory::Inventory;
+use crate::job::selection::select_here;
 use crate::job::FlowRange;
 use crate::model::journal::Entry;
 use crate::model::{Finding, IpAndPort, Outcome, Target, hostlist};
@@ -222,6 +224,9 @@ impl Mesh {
 
     fn coordinate(&self, mut report: Report, launch: Launch) -> ExitCode {
         let mut job = self.job.environment();
+        if let Some(job) = &job {
+            report.selection_in_brief(&select_here(job, &Inventory::system()), None);
+        }
         // A launcher has given each rank its own environment.
         job.iter_mut().filter(|_| matches!(launch, Launch::Ranks(..))).for_each(|job| job.variables.clear());
         let plan = MeshPlan {

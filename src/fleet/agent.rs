@@ -195,7 +195,10 @@ impl Shared {
             ))));
         }
         let tests = needs::tests_within(host::resources::free());
-        let ports = if soft { Inventory::soft() } else { selection::ports_here(self.job.get()) };
+        let (ports, wrong) = if soft { (Inventory::soft(), Vec::new()) } else { selection::ports_here(self.job.get()) };
+        if !wrong.is_empty() {
+            self.send(&FromAgent::SettingsFindings(wrong.into_iter().map(Into::into).collect())).ok()?;
+        }
         *self.ports.lock() = Some(ports.clone());
         Some(FromAgent::HostPorts(ports, Capacity { cores: host::resources::cores(), tests }))
     }

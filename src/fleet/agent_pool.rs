@@ -20,6 +20,7 @@ mod batch;
 #[cfg(test)]
 mod tests;
 
+const MOST_SETTINGS_FINDINGS: usize = 16;
 const TICK: Duration = Duration::from_millis(100);
 /// How long an agent may take to list its ports.
 const PORT_LISTING: Duration = Duration::from_secs(20);
@@ -261,6 +262,11 @@ impl<'a> AgentPool<'a> {
         let deadline = self.network.now() + PORT_LISTING;
         while awaited.iter().any(|&member| self.is_present(member)) && !self.is_stopped() {
             for (from, message) in self.step() {
+                if let FromAgent::SettingsFindings(mut found) = message {
+                    found.truncate(MOST_SETTINGS_FINDINGS);
+                    self.members[from as usize].settings_findings = found;
+                    continue;
+                }
                 let FromAgent::HostPorts(ports, capacity) = message else { continue };
                 if self.members[from as usize].host_ports.is_none() {
                     self.members[from as usize].host_ports = Some(ports);

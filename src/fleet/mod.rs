@@ -50,7 +50,7 @@ use crate::host::inventory::Inventory;
 use crate::interrupt;
 use crate::model::fleet::Fleet;
 use crate::model::journal::Entry;
-use crate::model::{Finding, Side, Target, hostlist};
+use crate::model::{Finding, FindingRecord, Side, Target, hostlist};
 use crate::name::Name;
 use crate::peer::key::Key;
 use crate::peer::{Hub, Logins};
@@ -102,6 +102,8 @@ struct Member {
     /// Whether it answered the coordinator. Ranks on rank 0's own machine do not count if no other did.
     joined: bool,
     host_ports: Option<Inventory>,
+    /// With `--as`, what the host says is wrong with its settings.
+    settings_findings: Vec<FindingRecord>,
     /// Why it never joined, or was lost.
     gone: Option<Finding>,
     /// The name leads to the machine of another member, which is tested in its place.
@@ -110,7 +112,7 @@ struct Member {
 
 impl Member {
     fn new(name: Name) -> Self {
-        Self { name, joined: false, host_ports: None, gone: None, is_alias: false }
+        Self { name, joined: false, host_ports: None, settings_findings: Vec::new(), gone: None, is_alias: false }
     }
 
     fn is_present(&self) -> bool {

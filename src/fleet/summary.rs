@@ -117,6 +117,7 @@ fn judge<'a>(members: &'a [Member], matrices: &'a [RailResults], plan: &MeshPlan
     }
     summary.absent();
     let findings = &mut summary.findings;
+    findings.extend(plan.load.library.iter().flat_map(|&library| survey::library_settings(members, library)));
     findings.extend(survey::narrow_pcie(members, matrices));
     findings.extend(survey::unified_memory(members, matrices));
     findings.extend(survey::untested_ports(members, matrices, &plan.rails));

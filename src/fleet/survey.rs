@@ -8,7 +8,8 @@ use crate::diagnose::{pcie, wording};
 use crate::host::DeviceKind;
 use crate::host::inventory::UsablePort;
 use crate::model::gpu::MemoryName;
-use crate::model::{Finding, Severity, Side, fleet};
+use crate::model::library::Library;
+use crate::model::{Finding, FindingRecord, Severity, Side, fleet};
 use crate::units::figure;
 use rdmakit_verbs::{LinkLayer, Mtu, PortState};
 use std::collections::BTreeMap;
@@ -103,6 +104,26 @@ impl ValueCounts {
         (!self.0.is_empty())
             .then(|| finding(folded(members, self.0.values().flatten().copied())).all_evidence(lines))
     }
+}
+
+/// One finding for each kind of mistake in the hosts' settings for `library`. A port that the library would
+/// leave out is on no rail, so no test shows it.
+pub(super) fn library_settings(members: &[Member], library: Library) -> Vec<Finding> {
+    let mut by_kind = BTreeMap::<_, (Vec<u32>, &FindingRecord)>::new();
+    for (index, member) in (0..).zip(members) {
+        for found in &member.settings_findings {
+            let (hosts, _) = by_kind.entry((found.severity, &found.id)).or_insert((Vec::new(), found));
+            hosts.extend((hosts.last() != Some(&index)).then_some(index));
+        }
+    }
+    let finding = |(hosts, example): (Vec<u32>, &FindingRecord)| {
+        let first = &members[hosts[0] as usize].name;
+        let summary = format!("the settings of {library} are amiss on {}", folded(members, hosts));
+        let lines = [&example.summary].into_iter().chain(example.evidence.iter().take(4));
+        let finding = by_id(&example.id)?.at(example.severity, Side::Remote, summary).all_evidence(lines.cloned());
+        Some(finding.fix(format!("next: on {first}, run `rdmakit doctor --as {}` in the job's environment", library.argument())))
+    };
+    by_kind.into_values().rev().filter_map(finding).collect()
 }
 
 /// Reports PCIe links that carry less than their ports. Such a link lowers the ceiling, so no figure shows

@@ -8,7 +8,7 @@
 use super::message::{PairOutcome, Task};
 use crate::host::inventory::Inventory;
 use crate::model::library::JobEnvironment;
-use crate::model::{ControlError, Resources};
+use crate::model::{ControlError, FindingRecord, Resources};
 use crate::name::Name;
 use crate::peer::{Capabilities, Part};
 use serde::de::DeserializeOwned;
@@ -66,6 +66,8 @@ pub(super) enum ToAgent {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(super) enum FromAgent {
+    /// With `--as`, what is wrong with the host's settings. It comes before `HostPorts`.
+    SettingsFindings(Vec<FindingRecord>),
     HostPorts(Inventory, Capacity),
     /// The agent is short of descriptors or threads, or is a `serve` at one of its limits.
     OverLimit(Limit),

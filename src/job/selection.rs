@@ -15,16 +15,16 @@ pub fn select(library: Library, settings: Settings, inventory: &Inventory) -> Se
     Selection::of(library, settings, &Offer::all_in_inventory(inventory), &[])
 }
 
-/// This host's ports, or with `job` those that its library takes.
-pub fn ports_here(job: Option<&JobEnvironment>) -> Inventory {
+/// This host's ports, or with `job` those that its library takes, and what is wrong with its settings.
+pub fn ports_here(job: Option<&JobEnvironment>) -> (Inventory, Findings) {
     let mut inventory = Inventory::system();
-    if let Some(selection) = job.map(|job| select_here(job, &inventory)) {
-        narrow(&mut inventory, &selection);
-    }
-    inventory
+    let Some(selection) = job.map(|job| select_here(job, &inventory)) else { return (inventory, Vec::new()) };
+    let wrong = diagnose::selection::review(&selection, Host::Local, &inventory.host);
+    narrow(&mut inventory, &selection);
+    (inventory, wrong)
 }
 
-fn select_here(job: &JobEnvironment, inventory: &Inventory) -> Selection {
+pub fn select_here(job: &JobEnvironment, inventory: &Inventory) -> Selection {
     select(job.library, Surroundings::here().with(&job.variables).settings(job.library), inventory)
 }
 

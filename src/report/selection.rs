@@ -33,10 +33,15 @@ impl Report {
         });
     }
 
-    /// Names the library in one line, since the paths that follow show what it has chosen.
     pub fn selections(&mut self, views: &Pair<HostView>) {
-        let Some(local) = views.local.selection.as_deref() else { return };
-        self.run.selection = Some(record(local, views.remote.selection.as_deref()));
+        if let Some(local) = views.local.selection.as_deref() {
+            self.selection_in_brief(local, views.remote.selection.as_deref());
+        }
+    }
+
+    /// Names the library in one line, since the paths that follow show what it has chosen.
+    pub fn selection_in_brief(&mut self, local: &Selection, remote: Option<&Selection>) {
+        self.run.selection = Some(record(local, remote));
         self.show(|| format!("{BOLD}as{BOLD:#}      {}\n", library(local)));
     }
 
