@@ -63,6 +63,7 @@ fn every_command_has_examples_that_parse() {
 fn every_command_line_in_the_manual_parses() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let pages = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let pages = pages.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
     let mut count = 0;
     for path in pages.chain([root.join("README.md")]) {
         let page = std::fs::read_to_string(&path).unwrap();

@@ -69,7 +69,8 @@ pub fn missing(rail: &Rail, views: &Pair<HostView>) -> Option<Finding> {
     let finding = match selection.filter(|_| !reasons.is_empty()) {
         None => finding,
         Some(own) => finding.all_evidence(reasons).fix(format!(
-            "next: on {name}, `rdmakit devices --as {}` shows whether its settings leave the port out, or it has none",
+            "next: on {name}, `rdmakit devices --as {}` shows whether its settings leave the port out, or it \
+             has none",
             own.library.argument()
         )),
     };
@@ -130,7 +131,8 @@ pub fn needs_test_alone(findings: &[Finding]) -> bool {
     findings.iter().any(|finding| may_be_crowding(&finding))
 }
 
-/// What a rail's first test proved and its test alone missed, unless the other rails' load can have caused it.
+/// What a rail's first test proved and its test alone missed, unless the other rails' load can have caused
+/// it.
 pub fn missed_alone(together: &[Finding], alone: &[Finding]) -> Vec<Finding> {
     let own = [
         &SOME_FLOWS_DROPPED,

@@ -195,7 +195,8 @@ impl Shared {
             ))));
         }
         let tests = needs::tests_within(host::resources::free());
-        let (ports, wrong) = if soft { (Inventory::soft(), Vec::new()) } else { selection::ports_here(self.job.get()) };
+        let (ports, wrong) =
+            if soft { (Inventory::soft(), Vec::new()) } else { selection::ports_here(self.job.get()) };
         if !wrong.is_empty() {
             self.send(&FromAgent::SettingsFindings(wrong.into_iter().map(Into::into).collect())).ok()?;
         }

@@ -112,7 +112,14 @@ struct Member {
 
 impl Member {
     fn new(name: Name) -> Self {
-        Self { name, joined: false, host_ports: None, settings_findings: Vec::new(), gone: None, is_alias: false }
+        Self {
+            name,
+            joined: false,
+            host_ports: None,
+            settings_findings: Vec::new(),
+            gone: None,
+            is_alias: false,
+        }
     }
 
     fn is_present(&self) -> bool {

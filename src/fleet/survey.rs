@@ -120,8 +120,12 @@ pub(super) fn library_settings(members: &[Member], library: Library) -> Vec<Find
         let first = &members[hosts[0] as usize].name;
         let summary = format!("the settings of {library} are amiss on {}", folded(members, hosts));
         let lines = [&example.summary].into_iter().chain(example.evidence.iter().take(4));
-        let finding = by_id(&example.id)?.at(example.severity, Side::Remote, summary).all_evidence(lines.cloned());
-        Some(finding.fix(format!("next: on {first}, run `rdmakit doctor --as {}` in the job's environment", library.argument())))
+        let finding =
+            by_id(&example.id)?.at(example.severity, Side::Remote, summary).all_evidence(lines.cloned());
+        Some(finding.fix(format!(
+            "next: on {first}, run `rdmakit doctor --as {}` in the job's environment",
+            library.argument()
+        )))
     };
     by_kind.into_values().rev().filter_map(finding).collect()
 }

@@ -17,8 +17,8 @@ pub struct Node {
     path: PathBuf,
     /// A recorded tree's top directory. A link that leads out of it would show this machine, so is ignored.
     top: Option<Arc<Path>>,
-    /// A directory within the tree has listed this as an ordinary file. That spares following each part of its
-    /// path, which counts in GID tables of 255 files a port.
+    /// A directory within the tree has listed this as an ordinary file. That spares following each part of
+    /// its path, which counts in GID tables of 255 files a port.
     is_listed_file: bool,
 }
 

@@ -126,8 +126,8 @@ impl Job {
         judged.note_others(&since(&after, &before));
     }
 
-    /// A note for each end whose port carries traffic now, before the test has sent any to speak of. A failure
-    /// to ask is left for the test itself to report.
+    /// A note for each end whose port carries traffic now, before the test has sent any to speak of. A
+    /// failure to ask is left for the test itself to report.
     pub fn busy_ports(&mut self) -> Findings {
         // The soft device's counters are this process's own.
         let is_shared = |end: &End| end.port.kind != DeviceKind::Soft;

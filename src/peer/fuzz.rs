@@ -96,11 +96,13 @@ fn requests(plan: &Plan, hole: &UdpSocket) -> Value {
         { "request": "open-sessions", "count": 2 },
         { "request": "library-settings", "job": library },
         { "request": "flows", "at": at, "params": wiring, "client": client(2, target.clone()), "load": {
-            "labels": [1, 2], "packets": 2, "size": 64, "time": instant, "patience": instant, "one_by_one": false } },
+            "labels": [1, 2], "packets": 2, "size": 64, "time": instant, "patience": instant,
+            "one_by_one": false } },
         { "request": "start" },
         { "request": "finish", "sent": null },
         { "request": "trace", "at": at, "client": client(0, Value::Null), "plan": {
-            "flows": [{ "label": 1, "is_bad": true, "arrives": true }], "traffic_class": 0, "routers": 0, "time": instant } },
+            "flows": [{ "label": 1, "is_bad": true, "arrives": true }], "traffic_class": 0, "routers": 0,
+            "time": instant } },
         // With no target, the probe fails at once.
         { "request": "probe", "probes": [{ "at": at, "wiring": wiring, "size": 16,
             "client": client(1, Value::Null) }] },

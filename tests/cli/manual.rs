@@ -22,7 +22,8 @@ fn read(path: impl AsRef<Path>) -> String {
 }
 
 fn docs() -> impl Iterator<Item = PathBuf> {
-    Path::new(ROOT).join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path())
+    let all = Path::new(ROOT).join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    all.filter(|path| path.extension().is_some_and(|extension| extension == "md"))
 }
 
 #[test]

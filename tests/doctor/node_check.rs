@@ -42,7 +42,7 @@ fn only_the_named_devices_meet_an_expectation_and_a_vanished_one_falls_short() {
 fn ignoring_a_device_that_does_not_open_does_not_pass_its_ports() {
     let tree = rails(1);
     tree.with(|snapshot| {
-        snapshot["live"] = true.into();
+        snapshot["library"] = json!({});
         snapshot["devices"][0]["verbs"] = json!({ "fails": { "error": "no", "errno": 13 } });
     });
     let id = tree.replay("snapshot.json").report["findings"][0]["id"].as_str().unwrap().to_owned();

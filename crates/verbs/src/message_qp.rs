@@ -62,7 +62,8 @@ struct InFlight<T> {
 
 impl<T> InFlight<T> {
     fn new(context: &Context, depth: u32, channel: Option<&CompletionChannel>) -> Result<Self> {
-        // Sound: only the `MessageQueuePair` that owns the queue and its queue pair uses them, through `&mut`.
+        // Sound: only the `MessageQueuePair` that owns the queue and its queue pair uses them, through
+        // `&mut`.
         let cq = CompletionQueue::new(context, depth, channel, CqKind::SingleThreaded)?;
         Ok(Self { owned: VecDeque::with_capacity(depth as usize), oldest: 0, depth: depth as usize, cq })
     }

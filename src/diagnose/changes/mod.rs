@@ -80,7 +80,8 @@ impl Facts {
     }
 
     /// Notes come and go with a host's load, so only warnings and errors count.
-    /// An audit joins the findings of one kind under their first device, so its are not told apart `by_device`.
+    /// An audit joins the findings of one kind under their first device, so its are not told apart
+    /// `by_device`.
     fn findings(&mut self, findings: &[FindingRecord], by_device: bool) {
         for finding in findings.iter().filter(|finding| finding.severity > Severity::Note) {
             let subject = finding.subject.as_deref().filter(|_| by_device);

@@ -16,8 +16,7 @@ const BEFORE: usize = 2048;
 const AFTER: usize = 4096;
 
 /// Colour codes, also as syslog and JSON write them; JSON's other escapes; and whatever is not printable.
-static NOISE: Pattern =
-    Pattern::new(r"(?:\x1b|#033|\\u001b)\[[0-9;?]*[A-Za-z]|\\u003[ce]|\\[nr]\x22|[^ -~]");
+static NOISE: Pattern = Pattern::new(r"(?:\x1b|#033|\\u001b)\[[0-9;?]*[A-Za-z]|\\u003[ce]|\\[nr]\x22|[^ -~]");
 
 /// Printable ASCII, as the program wrote it.
 fn clean(line: &[u8]) -> String {

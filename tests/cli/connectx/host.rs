@@ -17,8 +17,8 @@ pub fn compile(source: &str, library: &Path) -> Command {
     cc
 }
 
-/// Makes `command` run on host number `host` of the fabric in `folder`. The host has `rails` devices. `mlx5_R`
-/// has the address 127.R.0.HOST, and reaches only its namesakes.
+/// Makes `command` run on host number `host` of the fabric in `folder`. The host has `rails` devices.
+/// `mlx5_R` has the address 127.R.0.HOST, and reaches only its namesakes.
 pub fn place(command: &mut Command, library: &Path, (folder, link): (&Path, Link), host: u8, rails: u8) {
     let sysfs = folder.join(format!("sys-{host}-{rails}"));
     if !sysfs.exists() {

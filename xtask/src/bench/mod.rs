@@ -22,7 +22,7 @@ use self::table::Sample;
 use crate::tool::Tool;
 use crate::{cargo, filter, lab, wait};
 
-const DEFAULT_RUNS: u32 = 11;
+const DEFAULT_RUNS: u32 = 7;
 
 #[derive(clap::Args)]
 pub struct Args {

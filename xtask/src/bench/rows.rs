@@ -176,8 +176,8 @@ fn check_rails(runner: &Runner, rails: usize, flags: &str) -> Result<f64> {
     Ok(ended.elapsed.as_secs_f64())
 }
 
-/// The seconds that `ibv_rc_pingpong` and perftest's three tests take on each rail in turn. They move so little
-/// that the slow links hardly count against them.
+/// The seconds that `ibv_rc_pingpong` and perftest's three tests take on each rail in turn. They move so
+/// little that the slow links hardly count against them.
 fn stock_routine(runner: &Runner, rails: usize) -> Result<f64> {
     let tests = [
         ("ibv_rc_pingpong", "-g 3"),

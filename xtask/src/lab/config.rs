@@ -82,8 +82,8 @@ impl Config {
         })
     }
 
-    /// Makes the guests keep time by the cycle counter, as real hosts do, and not by an emulated timer that is
-    /// slow to read. They calibrate it as they boot, which takes an idle machine.
+    /// Makes the guests keep time by the cycle counter, as real hosts do, and not by an emulated timer that
+    /// is slow to read. They calibrate it as they boot, which takes an idle machine.
     pub fn with_tsc(self) -> Self {
         Self { kernel_arguments: "tsc=reliable clocksource=tsc", ..self }
     }

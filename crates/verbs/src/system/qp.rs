@@ -275,8 +275,8 @@ fn create_classic(pd: &Pd, mut attr: ibv_qp_init_attr_ex) -> Result<Created> {
     Ok(Created { raw, extended: None, cap: attr.cap })
 }
 
-/// Makes a queue pair for the `ibv_wr_*` calls, in `domain`, which is `pd` or a parent domain of it. `None` if
-/// the device lacks any of the operations.
+/// Makes a queue pair for the `ibv_wr_*` calls, in `domain`, which is `pd` or a parent domain of it. `None`
+/// if the device lacks any of the operations.
 fn create_extended(pd: &Pd, domain: *mut ibv_pd, mut attr: ibv_qp_init_attr_ex) -> Option<Created> {
     let context = &pd.context;
     let to_extended = context.library().ibv_qp_to_qp_ex?;

@@ -34,12 +34,16 @@ fn chooses_as_predicted(lab: &Lab) -> Result<()> {
     for settings in SETTINGS {
         let predicted = predict(settings)?;
         // UCX logs its choice as it starts to connect, and is ended then.
-        let mut ucx = lab.a.spawn(format!("UCX_TLS=rc,ud {settings} UCX_LOG_LEVEL=debug exec stdbuf -oL ucx_info -e -u t"))?;
+        let mut ucx = lab.a.spawn(format!(
+            "UCX_TLS=rc,ud {settings} UCX_LOG_LEVEL=debug exec stdbuf -oL ucx_info -e -u t"
+        ))?;
         let (lane, path) = (ucx.take_line("lane[0]:")?, ucx.take_line("ah_attr")?);
-        let is_taken = |port: &&Value| port["device"].as_str().is_some_and(|name| lane.contains(&format!("/{name}:1")));
+        let is_taken =
+            |port: &&Value| port["device"].as_str().is_some_and(|name| lane.contains(&format!("/{name}:1")));
         let ours = predicted.as_array().into_iter().flatten().find(is_taken);
         let ours = ours.with_context(|| format!("{settings}: {lane} is not among {predicted}"))?;
-        let field = |name| path.split(' ').find_map(|word| word.strip_prefix(name)?.trim().parse::<u8>().ok());
+        let field =
+            |name| path.split(' ').find_map(|word| word.strip_prefix(name)?.trim().parse::<u8>().ok());
         ensure!(
             json!(["sgid_index=", "traffic_class=", "sl="].map(field))
                 == json!([ours["gid_index"], ours["traffic_class"], ours["service_level"]]),
@@ -48,7 +52,8 @@ fn chooses_as_predicted(lab: &Lab) -> Result<()> {
     }
     // A name without a port selects nothing before UCX 1.21.
     let bare = "UCX_NET_DEVICES=rxe0";
-    let starts = lab.a.run(format!("UCX_TLS=rc,ud {bare} ucx_info -p -u t 2>&1"))?.stdout.contains("# UCP context");
+    let starts =
+        lab.a.run(format!("UCX_TLS=rc,ud {bare} ucx_info -p -u t 2>&1"))?.stdout.contains("# UCP context");
     ensure!(starts == (predict(bare)? != json!([])), "{bare}: UCX finds a port: {starts}");
     Ok(())
 }
