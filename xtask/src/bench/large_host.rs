@@ -77,8 +77,8 @@ impl LargeHost {
     }
 
     pub fn cat(&self) -> Result<f64> {
-        let mut xargs = Command::new("xargs");
-        xargs.args(["-a", "list", "cat"]).current_dir(self.tree.path(""));
-        Ok(Child::start(&mut xargs)?.wait()?.elapsed.as_secs_f64())
+        let mut shell = Command::new("sh");
+        shell.args(["-c", "xargs -a list cat >/dev/null"]).current_dir(self.tree.path(""));
+        Ok(Child::start(&mut shell)?.wait()?.elapsed.as_secs_f64())
     }
 }
