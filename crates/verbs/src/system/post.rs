@@ -18,7 +18,35 @@ pub(crate) struct SendWr {
     sge: ibv_sge,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Payload {
+    Empty,
+    Inline,
+    InMemory,
+}
+
+/// All that decides which `ibv_wr_*` calls post a request.
+#[derive(Clone, Copy, PartialEq)]
+struct Shape {
+    opcode: u32,
+    payload: Payload,
+}
+
+/// The shapes with which message rates are measured.
+const WRITE: Option<Shape> = Some(Shape { opcode: IBV_WR_RDMA_WRITE, payload: Payload::InMemory });
+const INLINE_WRITE: Option<Shape> = Some(Shape { opcode: IBV_WR_RDMA_WRITE, payload: Payload::Inline });
+
 impl SendWr {
+    #[inline(always)]
+    fn shape(&self) -> Shape {
+        let payload = match self.wr.num_sge {
+            0 => Payload::Empty,
+            _ if self.wr.send_flags & IBV_SEND_INLINE != 0 => Payload::Inline,
+            _ => Payload::InMemory,
+        };
+        Shape { opcode: self.wr.opcode, payload }
+    }
+
     /// `next` and `sg_list` are left null. The caller sets them once the request is at its final address.
     #[inline(always)]
     fn new(work: &Work) -> Self {
@@ -73,7 +101,11 @@ pub(super) fn sge(local: Sge) -> ibv_sge {
 
 /// Requests in libibverbs' form, each linked to the next. The requests point into their own allocation, so
 /// that is held by a raw pointer, which stays valid when the chain moves.
-pub(crate) struct Chain(NonNull<[SendWr]>);
+pub(crate) struct Chain {
+    requests: NonNull<[SendWr]>,
+    /// The shape of all requests, if they have the same.
+    shape: Option<Shape>,
+}
 
 // SAFETY: the chain owns its allocation, and every access takes `&mut self`.
 unsafe impl Send for Chain {}
@@ -84,11 +116,17 @@ unsafe impl Sync for Chain {}
 pub(crate) struct Run {
     first: *mut SendWr,
     last: *mut SendWr,
+    shape: Option<Shape>,
 }
 
 impl Chain {
     pub(crate) fn new(work: impl Iterator<Item = Work>) -> Self {
-        let requests = NonNull::from(Box::leak(work.map(|work| SendWr::new(&work)).collect::<Box<[_]>>()));
+        let requests: Box<[_]> = work.map(|work| SendWr::new(&work)).collect();
+        let shape = requests
+            .first()
+            .map(SendWr::shape)
+            .filter(|&first| requests.iter().all(|one| one.shape() == first));
+        let requests = NonNull::from(Box::leak(requests));
         for index in 0..requests.len() {
             // SAFETY: within the allocation. The last `next` points just past it, and is never followed,
             // because the `next` of a run's last request is null while the run is posted.
@@ -98,24 +136,25 @@ impl Chain {
                 (*request).wr.next = request.add(1).cast();
             }
         }
-        Self(requests)
+        Self { requests, shape }
     }
 
     #[inline(always)]
     pub(crate) fn set_signal(&mut self, index: usize, id: Option<u64>) {
-        assert!(index < self.0.len(), "no request {index} in a list of {}", self.0.len());
+        assert!(index < self.requests.len(), "no request {index} in a list of {}", self.requests.len());
         // SAFETY: within the allocation, and the device reads a request only while it is being posted.
-        let wr = unsafe { &mut (*self.0.cast::<SendWr>().as_ptr().add(index)).wr };
+        let wr = unsafe { &mut (*self.requests.cast::<SendWr>().as_ptr().add(index)).wr };
         wr.wr_id = id.unwrap_or(0);
         wr.send_flags = wr.send_flags & !IBV_SEND_SIGNALED | if id.is_some() { IBV_SEND_SIGNALED } else { 0 };
     }
 
     #[inline(always)]
     pub(crate) fn run(&mut self, range: Range<usize>) -> Option<Run> {
-        let requests = self.0.cast::<SendWr>().as_ptr();
-        (range.start < range.end && range.end <= self.0.len()).then(|| Run {
+        let requests = self.requests.cast::<SendWr>().as_ptr();
+        (range.start < range.end && range.end <= self.requests.len()).then(|| Run {
             first: requests.wrapping_add(range.start),
             last: requests.wrapping_add(range.end - 1),
+            shape: self.shape,
         })
     }
 }
@@ -123,7 +162,7 @@ impl Chain {
 impl Drop for Chain {
     fn drop(&mut self) {
         // SAFETY: this is the box that `new` leaked.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+        drop(unsafe { Box::from_raw(self.requests.as_ptr()) });
     }
 }
 
@@ -167,7 +206,7 @@ impl Qp {
         // SAFETY: the request outlives the call; the caller vouches for the rest.
         unsafe {
             (*request).wr.sg_list = &raw mut (*request).sge;
-            self.post(Run { first: request, last: request }, 1)
+            self.post(Run { first: request, last: request, shape: None }, 1)
         }
     }
 
@@ -182,14 +221,18 @@ impl Qp {
         // SAFETY: the caller vouches for the run, and each part is cut off from the rest for its call.
         unsafe {
             if let Some(extended) = &self.extended {
-                return match self.kind {
-                    QpType::Srd { qkey } => {
+                return match (self.kind, run.shape) {
+                    (QpType::Srd { qkey }, _) => {
                         let (ah, qp) = self.destination.as_ref().ok_or(NOT_CONNECTED)?;
                         let address =
                             |ex: *mut ibv_qp_ex| ((*ex).wr_set_ud_addr)(ex, ah.get(), qp.get(), qkey);
-                        self.post_extended(extended.get(), run, each, address)
+                        self.post_extended(extended.get(), (run, None), each, address)
                     }
-                    _ => self.post_extended(extended.get(), run, each, |_| {}),
+                    (_, WRITE) => self.post_extended(extended.get(), (run, WRITE), each, |_| {}),
+                    (_, INLINE_WRITE) => {
+                        self.post_extended(extended.get(), (run, INLINE_WRITE), each, |_| {})
+                    }
+                    _ => self.post_extended(extended.get(), (run, None), each, |_| {}),
                 };
             }
             if let QpType::Ud { qkey } = self.kind {
@@ -230,32 +273,37 @@ impl Qp {
         Ok(())
     }
 
-    /// `address` finishes each request, on a queue pair whose requests each name their peer.
+    /// `address` finishes each request, on a queue pair whose requests each name their peer. It is inlined
+    /// for each `shape`, so that the loop of a run of like requests has no branch on what they are.
     ///
     /// # Safety
-    /// As for [`Qp::post`], and `qp` is this queue pair's extended form.
-    #[inline(never)]
+    /// As for [`Qp::post`], and `qp` is this queue pair's extended form. All requests have `shape`, if given.
+    #[inline(always)]
     unsafe fn post_extended(
         &self,
         qp: *mut ibv_qp_ex,
-        run: Run,
+        (run, shape): (Run, Option<Shape>),
         each: usize,
         address: impl Fn(*mut ibv_qp_ex),
     ) -> Result<()> {
         // SAFETY: the queue pair was made with every operation used here, so those calls are set.
         // Each opcode reads the member of the union that `SendWr::new` wrote for it.
         unsafe {
-            let requests =
+            let mut rest =
                 std::slice::from_raw_parts(run.first, run.last.offset_from_unsigned(run.first) + 1);
-            let possible =
-                self.atomics || requests.iter().all(|request| request.wr.opcode < IBV_WR_ATOMIC_CMP_AND_SWP);
-            require(possible, "the device has no atomics")?;
-            for (index, part) in requests.chunks(each).enumerate() {
+            let is_atomic = |request: &SendWr| request.wr.opcode >= IBV_WR_ATOMIC_CMP_AND_SWP;
+            require(
+                shape.is_some() || self.atomics || !rest.iter().any(is_atomic),
+                "the device has no atomics",
+            )?;
+            while !rest.is_empty() {
+                let (part, after) = rest.split_at(each.min(rest.len()));
                 ((*qp).wr_start)(qp);
-                for SendWr { wr, sge } in part {
+                for request @ SendWr { wr, sge } in part {
+                    let Shape { opcode, payload } = shape.unwrap_or_else(|| request.shape());
                     (*qp).wr_id = wr.wr_id;
                     (*qp).wr_flags = wr.send_flags;
-                    match wr.opcode {
+                    match opcode {
                         IBV_WR_RDMA_WRITE => {
                             ((*qp).wr_rdma_write)(qp, wr.wr.rdma.rkey, wr.wr.rdma.remote_addr)
                         }
@@ -279,20 +327,26 @@ impl Qp {
                             ((*qp).wr_atomic_fetch_add)(qp, rkey, remote_addr, compare_add);
                         }
                     }
-                    if wr.send_flags & IBV_SEND_INLINE != 0 {
-                        let data = ptr::with_exposed_provenance_mut(sge.addr as usize);
-                        ((*qp).wr_set_inline_data)(qp, data, sge.length as usize);
-                    } else if wr.num_sge == 0 {
-                        ((*qp).wr_set_sge_list)(qp, 0, sge);
-                    } else {
-                        ((*qp).wr_set_sge)(qp, sge.lkey, sge.addr, sge.length);
+                    match payload {
+                        Payload::Inline => {
+                            let data = ptr::with_exposed_provenance_mut(sge.addr as usize);
+                            ((*qp).wr_set_inline_data)(qp, data, sge.length as usize);
+                        }
+                        Payload::Empty => ((*qp).wr_set_sge_list)(qp, 0, sge),
+                        Payload::InMemory => ((*qp).wr_set_sge)(qp, sge.lkey, sge.addr, sge.length),
                     }
                     address(qp);
                 }
                 // On failure none of this part has been posted.
                 match ((*qp).wr_complete)(qp) {
-                    0 => {}
-                    code => return refusal("ibv_wr_complete", code, index * each),
+                    0 => rest = after,
+                    code => {
+                        return refusal(
+                            "ibv_wr_complete",
+                            code,
+                            rest.as_ptr().offset_from_unsigned(run.first),
+                        );
+                    }
                 }
             }
             Ok(())
