@@ -378,6 +378,53 @@ fn sigterm_gives_the_culprits_so_far() {
 }
 
 #[test]
+fn ranks_that_get_the_signal_before_rank_0_are_no_culprits() {
+    let _machine = together();
+    let mut pods = long_run_with_a_dead_port();
+    pods.drain(4..).for_each(|pod| drop(pod.stop()));
+    let report = pods.remove(0).stop().reports(1, Some("port-down"));
+    assert!(culprits(&report).contains(&("node5", "port-down")), "{report:#}");
+    assert!(!has_finding(&report, "peer-lost"), "{report:#}");
+}
+
+#[test]
+fn a_pair_costs_three_messages_to_the_coordinator() {
+    const PREAMBLE: usize = 10;
+    const HEARTBEAT: usize = 17;
+    let (_machine, adapter) = (alone(), Adapter::new(&Profile::CONNECTX_ROCE));
+    for device in ["soft", "mlx5_bond_0"] {
+        let (relay, port) = (TcpListener::bind("127.0.0.1:0").unwrap(), free_port().unwrap());
+        let called = relay.local_addr().unwrap().port();
+        let counter = std::thread::spawn(move || {
+            let (mut near, _) = relay.accept().unwrap();
+            let mut far = eventually("rank 0", || TcpStream::connect(("127.0.0.1", port)).ok());
+            let (mut from, mut to) = (far.try_clone().unwrap(), near.try_clone().unwrap());
+            std::thread::spawn(move || std::io::copy(&mut from, &mut to));
+            let mut pass_on = |len: usize| {
+                let mut bytes = vec![0; len];
+                near.read_exact(&mut bytes).and_then(|()| far.write_all(&bytes)).ok().map(|()| bytes)
+            };
+            pass_on(PREAMBLE).unwrap();
+            let frames = std::iter::from_fn(|| {
+                let len = u16::from_be_bytes(pass_on(2)?.try_into().unwrap());
+                pass_on(len.into())
+            });
+            frames.filter(|frame| frame.len() > HEARTBEAT).count()
+        });
+        let ranks = [(1, port), (2, called)].map(|(host, port)| {
+            let words = format!("mesh -d {device} -D 20ms --retests 0 --json --coordinator 127.0.0.1:{port}");
+            let mut command = on(&adapter.clone().host(host), &words);
+            start(command.env("RANK", (host - 1).to_string()).env("WORLD_SIZE", "2"))
+        });
+        let [report, _] = ranks.map(Running::wait);
+        assert_eq!(list(&report.json(), "pairs")[0]["state"], "measured", "{report:#?}");
+        // Rank 1 joins with a handshake, a greeting and its ports. As the pair's server it then only accepts
+        // the channel, and the other two messages are rank 0's.
+        assert_eq!(counter.join().unwrap(), 3 + 1, "{device}");
+    }
+}
+
+#[test]
 fn a_run_whose_rank_0_was_killed_can_be_shown() {
     let _machine = together();
     let mut pods = long_run_with_a_dead_port();

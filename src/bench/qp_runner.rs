@@ -31,15 +31,17 @@ pub struct QpRunner {
 
 pub(super) fn queue_spec(plan: &Plan, role: Role) -> QueueSpec {
     let (posts, is_target) = (plan.posts(role), plan.posts(role.peer()));
+    // The target of one-sided requests needs no event channel or doorbell page, of which it may have too few
+    // for a thousand senders.
+    let has_completions = posts || plan.op.is_two_sided();
     QueueSpec {
         qps: plan.qps,
-        is_measured: true,
+        is_measured: has_completions,
         send_depth: if posts { plan.send_slots() } else { 1 },
         recv_depth: if is_target && plan.op.is_two_sided() { plan.recv_depth } else { 1 },
         inline: if posts && plan.may_inline(role) { plan.size } else { 0 },
         remote_access: if is_target { buffers::remote_access(plan) } else { Access::NONE },
-        // The target of one-sided requests has no completions, and an event channel would take a descriptor.
-        events: plan.events && (posts || plan.op.is_two_sided()),
+        events: plan.events && has_completions,
         features: plan.features,
     }
 }

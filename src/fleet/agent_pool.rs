@@ -172,10 +172,27 @@ impl<'a> AgentPool<'a> {
     /// with no pair left to test nothing else would notice.
     pub(super) fn await_further_losses(&mut self) {
         let lost = self.agents.iter().zip(&self.members).filter(|(_, member)| member.gone.is_some());
-        let Some(latest) = lost.filter_map(|(agent, _)| agent.as_ref()?.interrupted).max() else { return };
+        let lost = lost.filter_map(|(agent, _)| agent.as_ref());
+        let Some(latest) = lost.filter_map(|agent| agent.interrupted.max(agent.leaving)).max() else {
+            return;
+        };
         while self.network.now() < latest + QUIET && !self.is_stopped() {
             self.step();
         }
+    }
+
+    /// Returns whether a signal has ended the whole job. A launcher takes seconds to signal thousands of
+    /// ranks, and those that got it before the coordinator are then not lost.
+    pub(super) fn excuse_signalled_hosts(&mut self) -> bool {
+        let now = self.network.now();
+        let has_just_left = |agent: &AgentHandle| agent.leaving.is_some_and(|left| now < left + AFTERMATH);
+        let signalled = || self.agents.iter().map(|agent| agent.as_ref().is_some_and(has_just_left));
+        let (count, joined) = (signalled().filter(|&is| is).count(), self.agents.iter().flatten().count());
+        let is_whole_job = interrupt::requested() || count >= 3 && 2 * count > joined;
+        for (member, _) in self.members.iter_mut().zip(signalled()).filter(|&(_, is)| is && is_whole_job) {
+            member.gone = None;
+        }
+        is_whole_job
     }
 
     fn check_agents(&mut self, now: Instant) {
@@ -212,6 +229,8 @@ impl<'a> AgentPool<'a> {
             let Some(&Some(from)) = self.member_of_link.get(link) else { continue };
             let handled = match event {
                 _ if !self.is_present(from) || self.aborted.is_some() => Ok(()),
+                // A signal to the process group ends every ssh too.
+                LinkEvent::Ended(_) if interrupt::requested() => Ok(()),
                 LinkEvent::Opened => Ok(()),
                 LinkEvent::Message(frame) => wire::messages(&frame).try_for_each(|message| {
                     let (message, body) = message?;

@@ -180,7 +180,7 @@ impl FleetTest<'_> {
             rail: (rail, &self.matrices[rail].rail),
             ends,
             purpose: Purpose::Measure,
-            load: self.matrices[rail].load,
+            load: self.rails[rail].load(&self.matrices[rail], ends),
             relayed: ends.iter().any(|&end| self.rails[rail].watch.expects_failure(end)),
         };
         self.tester.test(&pairs.iter().map(test).collect::<Vec<_>>()).0

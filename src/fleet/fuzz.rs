@@ -82,7 +82,7 @@ proptest! {
         let rails = rails::find(&members, &plan.rails);
         let mut agents = Agents(outcomes.into_iter().cycle(), members);
         let (matrices, _) = fleet_test::run(&mut agents, rails, &plan, run_incast.then_some(0), &Silence);
-        let (fleet, findings) = summary::of(&agents.1, &matrices, &plan, false);
+        let (fleet, findings) = summary::of(&agents.1, matrices, &plan, false);
         let mut document = json!(fleet);
         (document["schema"], document["verdict"], document["findings"]) =
             (json!(1), json!("fail"), json!(findings));

@@ -136,7 +136,7 @@ pub fn run(launch: Launch, plan: &MeshPlan, progress: &dyn Progress) -> (Fleet, 
         Launch::Ranks(rank_0, _) => rank_0.nodes.iter().map(|node| Name::new(node)).collect(),
     };
     coordinate(launch, &listed, plan, progress).unwrap_or_else(|why| {
-        summary::aborted(&listed.into_iter().map(Member::new).collect::<Vec<_>>(), &[], why)
+        summary::aborted(&listed.into_iter().map(Member::new).collect::<Vec<_>>(), Vec::new(), why)
     })
 }
 
@@ -190,11 +190,12 @@ fn test_hosts(
     let rails = rails::find(&pool.members, &plan.rails);
     let (matrices, notes) = fleet_test::run(&mut pool, rails, plan, target, progress);
     pool.await_further_losses();
+    let was_signalled = pool.excuse_signalled_hosts();
     progress.step("making the report");
     if let Some(why) = pool.aborted.take() {
-        return Ok(summary::aborted(&pool.members, &matrices, why));
+        return Ok(summary::aborted(&pool.members, matrices, why));
     }
-    let (fleet, mut findings) = summary::of(&pool.members, &matrices, plan, interrupt::requested());
+    let (fleet, mut findings) = summary::of(&pool.members, matrices, plan, was_signalled);
     findings.extend(pool.warnings.into_iter().chain(notes));
     Ok((fleet, findings))
 }

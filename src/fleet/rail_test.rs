@@ -1,7 +1,7 @@
 //! One rail's part in a run of `mesh`: it takes the outcomes of tests, and says which pairs need another.
 
 use super::bad_flows::FlowFault;
-use super::culprits::{self, Scope, Suspect};
+use super::culprits::{self, Scope, Suspect, Symptom};
 use super::dead_hosts::DeadHostWatch;
 use super::matrix::{PairResult, RailResults, Thresholds};
 use super::message::{Load, PairOutcome, Purpose};
@@ -28,6 +28,8 @@ pub(super) struct RailTest {
     /// The pairs that were passed over for a dead host.
     pub(super) skipped: Vec<[u32; 2]>,
     pub(super) watch: DeadHostWatch,
+    /// The hosts that are proven to be slow.
+    slow: HashSet<u32>,
     /// How many more tests of suspects `--retests` allows.
     pub(super) budget: usize,
     /// If most figures were low, whether those that were sampled stayed so alone.
@@ -63,6 +65,7 @@ pub(super) fn start(rail: Rail, members: &[Member], plan: &MeshPlan) -> (RailTes
         hosts,
         out_of_turn: HashSet::new(),
         skipped: Vec::new(),
+        slow: HashSet::new(),
         watch: DeadHostWatch::new(members.len()),
         budget: plan.retests,
         is_low_alone: None,
@@ -82,6 +85,21 @@ impl RailTest {
         });
         self.skipped.extend(pairs.extract_if(.., |pair| pair.iter().any(|end| matrix.dead.contains(end))));
         pairs
+    }
+
+    pub(super) fn note_slow_hosts(&mut self, matrix: &RailResults, present: &[bool]) {
+        let slow = culprits::find(matrix, present).into_iter().filter_map(|suspect| match suspect.scope {
+            Scope::Host(host) if suspect.symptom == Symptom::Slow && suspect.is_proven(matrix) => Some(host),
+            _ => None,
+        });
+        self.slow = slow.collect();
+    }
+
+    /// An adapter's slow pair is measured again on more queue pairs. Those of a host that is proven slow get
+    /// half of the time, or they would double the length of every round.
+    pub(super) fn load(&self, matrix: &RailResults, ends: [u32; 2]) -> Load {
+        let is_slow = !matrix.rail.software && ends.iter().any(|end| self.slow.contains(end));
+        Load { time: matrix.load.time / if is_slow { 2 } else { 1 }, ..matrix.load }
     }
 
     /// Takes the first test of a pair.

@@ -26,29 +26,30 @@ struct Summary<'a> {
 
 /// The result of a run that was aborted for `why`, which is no host's fault. It names no culprit, but wrong
 /// data or a failed adapter that was seen before is still reported.
-pub(super) fn aborted(members: &[Member], matrices: &[RailResults], why: Finding) -> (Fleet, Vec<Finding>) {
+pub(super) fn aborted(members: &[Member], matrices: Vec<RailResults>, why: Finding) -> (Fleet, Vec<Finding>) {
     // With no host counted as present, pairs that failed unconfirmed are left out.
     let present = vec![false; members.len()];
-    let mut summary = Summary { members, matrices, present, fleet: Fleet::default(), findings: Vec::new() };
+    let mut summary =
+        Summary { members, matrices: &matrices, present, fleet: Fleet::default(), findings: Vec::new() };
     summary.record();
-    summary.record_pairs();
     let of_rail = |matrix| hard_errors::findings(members, matrix, summary.rail_name(matrix), |_, _| false);
     let findings = matrices.iter().flat_map(of_rail).map(|(finding, _)| finding).chain([why]).collect();
-    (summary.fleet, findings)
+    let Summary { mut fleet, present, .. } = summary;
+    fleet.pairs.cells = all_cells(matrices, &present);
+    (fleet, findings)
 }
 
 pub(super) fn of(
     members: &[Member],
-    matrices: &[RailResults],
+    matrices: Vec<RailResults>,
     plan: &MeshPlan,
     stopped: bool,
 ) -> (Fleet, Vec<Finding>) {
-    let mut summary = judge(members, matrices, plan);
-    summary.record_pairs();
-    let Summary { fleet, mut findings, .. } = summary;
+    let Summary { mut fleet, mut findings, present, .. } = judge(members, &matrices, plan);
+    fleet.pairs.cells = all_cells(matrices, &present);
     if stopped {
         findings.push(diagnose::connect::interrupted());
-    } else if plan.many_to_one.is_some() && fleet.many_to_one.len() < matrices.len() {
+    } else if plan.many_to_one.is_some() && fleet.many_to_one.len() < fleet.rails.len() {
         let summary =
             "the many-to-one load was left out where its receiver, or every sender, was missing or at fault";
         findings.push(
@@ -64,6 +65,17 @@ pub(super) fn of(
 pub(super) fn so_far(members: &[Member], matrices: &[RailResults], plan: &MeshPlan) -> (Fleet, Vec<Finding>) {
     let Summary { fleet, findings, .. } = judge(members, matrices, plan);
     (fleet, findings)
+}
+
+/// Each rail's results are freed as they are taken, since they are most of a large run's memory.
+fn all_cells(matrices: Vec<RailResults>, present: &[bool]) -> Vec<Cell> {
+    let mut all = Vec::with_capacity(matrices.iter().map(|matrix| 2 * matrix.trials.len()).sum());
+    for (rail, matrix) in (0..=u8::MAX).zip(matrices) {
+        all.extend(
+            (0..matrix.trials.len()).filter_map(|index| cells(&matrix, rail, index, present)).flatten(),
+        );
+    }
+    all
 }
 
 /// The two directions of the trial at `index`. A test that broke as its host was dying has none, since it
@@ -162,15 +174,6 @@ impl<'a> Summary<'a> {
                 software: matrix.rail.software,
                 traffic_class: matrix.traffic_class.filter(|&class| class != 0),
             });
-        }
-    }
-
-    fn record_pairs(&mut self) {
-        let all = &mut self.fleet.pairs.cells;
-        all.reserve_exact(self.matrices.iter().map(|matrix| 2 * matrix.trials.len()).sum());
-        for (rail, matrix) in (0..=u8::MAX).zip(self.matrices) {
-            let trials = 0..matrix.trials.len();
-            all.extend(trials.filter_map(|index| cells(matrix, rail, index, &self.present)).flatten());
         }
     }
 

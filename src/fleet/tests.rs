@@ -205,7 +205,7 @@ impl Setup {
         let (target, rails) = (plan.many_to_one.as_ref().map(|_| 0), rails::find(&members, &plan.rails));
         let mut tester = Simulation { fabric, planted_cause, quirks, dies, stops, batches: 0, members };
         let (matrices, notes) = fleet_test::run(&mut tester, rails, &plan, target, &Silence);
-        let (fleet, findings) = summary::of(&tester.members, &matrices, &plan, tester.is_stopped());
+        let (fleet, findings) = summary::of(&tester.members, matrices, &plan, tester.is_stopped());
         (fleet, [findings, notes].concat())
     }
 

@@ -150,7 +150,8 @@ impl PairTester for AgentPool<'_> {
         tests.iter().flat_map(|test| test.ends).for_each(|end| tests_of[end as usize] += 1);
         let (mut outcomes, mut unordered) = (vec![None; tests.len()], tests.iter());
         let (mut started, mut waiting) = (self.now(), first.purpose == Purpose::Incast);
-        let mut ready = HashSet::new();
+        let (mut ready, longest) =
+            (HashSet::new(), tests.iter().map(|test| test.load.time).max().unwrap_or_default());
         loop {
             let setting_up =
                 |batch: &Batch| batch.running().filter(|(index, _)| !ready.contains(index)).count();
@@ -164,7 +165,7 @@ impl PairTester for AgentPool<'_> {
                 let senders: Vec<_> = self.batch.running().map(|(_, [sender, _])| sender).collect();
                 senders.into_iter().for_each(|sender| self.send(sender, &ToAgent::Go, &[]));
             }
-            let is_overdue = self.now() > started + SLACK + 4 * first.load.time;
+            let is_overdue = self.now() > started + SLACK + 4 * longest;
             if self.batch.running == 0 || self.is_stopped() || is_overdue {
                 break;
             }
@@ -182,6 +183,11 @@ impl PairTester for AgentPool<'_> {
         let elapsed = self.now() - started;
         if !self.is_stopped() {
             self.end_overdue_tests(first.rail.1.soft, &mut outcomes);
+        }
+        let is_leaving =
+            |&end: &u32| self.agents[end as usize].as_ref().is_some_and(|it| it.leaving.is_some());
+        for (test, outcome) in tests.iter().zip(&mut outcomes) {
+            outcome.take_if(|outcome| test.ends.iter().any(is_leaving) && !outcome.has_hard_error());
         }
         // Whatever aborted the run may have spoilt any figure of this batch.
         if self.aborted.is_some() {

@@ -89,6 +89,8 @@ struct Ranks {
     sessions: HashMap<u64, Session>,
     messages_in: usize,
     frames_out: usize,
+    /// How long the coordinator has waited for the ranks.
+    waited: Duration,
     /// The time up to which heartbeats have been counted, and their number.
     heartbeats: (Duration, usize),
     most_frames_with_orders: usize,
@@ -136,7 +138,7 @@ impl Simulation {
                 Some((SETUP, wire::frame(&answer, &[])))
             }
             ToAgent::Test { tunnel, task, .. } => {
-                let (time, is_explained) = (2 * task.load.time + SETUP, task.purpose == Purpose::Explain);
+                let (time, is_explained) = (2 * task.load.time, task.purpose == Purpose::Explain);
                 ranks.sessions.insert(tunnel, Session { client: link, time, is_explained, share: 1.0 });
                 relay(tunnel, if body.is_empty() { Part::Message(0) } else { Part::Open })
             }
@@ -155,8 +157,10 @@ impl Simulation {
                 }
                 let session = ranks.sessions.remove(&tunnel)?;
                 let outcome = Self::outcome(&session).into();
+                // A slow pair is measured again on more queue pairs.
+                let measurements = if session.share < 0.85 { 2 } else { 1 };
                 let probes = PROBE * if session.is_explained { 3 } else { 1 };
-                let time = if session.share > 0.0 { session.time } else { probes };
+                let time = if session.share > 0.0 { SETUP + session.time * measurements } else { probes };
                 Some((time, wire::frame(&FromAgent::Done(tunnel, outcome), &[])))
             }
             ToAgent::Close(_) | ToAgent::Go => None,
@@ -205,7 +209,8 @@ impl Network for Simulation {
             ranks.heartbeats = (ranks.heartbeats.0 + HEARTBEAT, ranks.heartbeats.1 + self.hosts);
             clock += self.frame_cost * self.hosts as u32;
         }
-        clock = next.clamp(clock, clock + time);
+        let wait = next.saturating_sub(clock).min(time);
+        (clock, ranks.waited) = (clock + wait, ranks.waited + wait);
         let later = ranks.coming.split_off(&(clock + Duration::from_nanos(1)));
         let arrived = std::mem::replace(&mut ranks.coming, later).into_values().flatten();
         let events: Vec<_> = arrived.map(|(link, frame)| (link, LinkEvent::Message(frame))).collect();
@@ -312,6 +317,17 @@ fn a_dead_host_leaves_the_schedule() {
     let (_, run) = simulate(20, 2, false, ONE_DEAD, &Output::<io::Sink>::default());
     assert_eq!(culprits(&run), ["n5"]);
     assert!(pairs(&run) <= 2 * (19 * 18 / 2 + 3), "{} pairs", pairs(&run));
+}
+
+#[test]
+fn a_slow_host_does_not_lengthen_every_round() {
+    let slow: Health = |host| if host == 11 { 0.3 } else { 1.0 };
+    let [healthy, slow] = [HEALTHY, slow].map(|health| {
+        let (network, _) = simulate(64, 1, false, health, &Output::<io::Sink>::default());
+        // The time that this machine took is left out.
+        network.ranks.borrow().waited.as_secs_f64()
+    });
+    assert!(slow < 1.3 * healthy, "{slow} s and {healthy} s");
 }
 
 #[test]

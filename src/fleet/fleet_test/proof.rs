@@ -46,7 +46,11 @@ impl FleetTest<'_> {
             }
         }
         self.prove(reserve, &|_, _| true);
-        (0..self.rails.len()).for_each(|rail| self.prove_bad_flows(rail, reserve));
+        for rail in 0..self.rails.len() {
+            self.prove_bad_flows(rail, reserve);
+            let present = self.present(rail);
+            self.rails[rail].note_slow_hosts(&self.matrices[rail], &present);
+        }
         self.write_journal();
     }
 

@@ -15,7 +15,7 @@ const MOST_CPU_MS: f64 = 0.3;
 const FLEETS: [(&str, f64, f64); 2] = [("4096 8 quick", 60.0, 1024.0), ("1024 8 all", 900.0, 1024.0)];
 
 pub fn run() -> Result<bool> {
-    let (program, mut all_met) = (cargo::build_release_unit_tests()?, true);
+    let (program, mut all_met) = (cargo::build_unit_tests()?, true);
     for (fleet, most_seconds, most_mib) in FLEETS {
         let mut command = Command::new(&program);
         let output = command
