@@ -65,15 +65,18 @@ impl Measured {
 
 /// `files` is the hard limit on each rank's open files.
 fn mesh(cluster: &Cluster, hosts: u32, files: u32, flags: &str) -> Result<Measured> {
+    // The ranks share a few cores, so the coordinator and the receiver come first, and the rest start in turn.
+    let pause = if hosts > 100 { 0.04 } else { 0.0 };
     let script = format!(
         "ulimit -n {files}
          export WORLD_SIZE={hosts} MASTER_ADDR=198.19.0.2
          rank() {{
-             JOB_COMPLETION_INDEX=$(($1 - 1)) NODE_NAME=node$1 exec ip netns exec node$1 \\
+             JOB_COMPLETION_INDEX=$(($1 - 1)) NODE_NAME=node$1 exec nice -n $2 ip netns exec node$1 \\
                  rdmakit mesh -d soft --rail 198.18.0.0/16 --timeout 120 --json {flags}
          }}
-         rank 1 & echo $! >{OUT}/pid
-         for n in $(seq 2 {hosts}); do rank $n >/dev/null & done
+         rank 1 0 & echo $! >{OUT}/pid
+         rank 2 0 &
+         for n in $(seq 3 {hosts}); do rank $n 15 2>>{OUT}/ranks.err & sleep {pause}; done
          wait"
     );
     let (began, mut job) = (Instant::now(), cluster.spawn("mesh", &script)?);
