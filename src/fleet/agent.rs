@@ -56,7 +56,7 @@ pub fn serve(
         devices: TunnelDevices::default(),
         contexts: SharedContexts::default(),
     });
-    let mut agent = Agent { shared, tunnels: HashMap::new(), go: None, threads: Vec::new() };
+    let mut agent = Agent { shared, tunnels: HashMap::new(), go: Vec::new(), threads: Vec::new() };
     let greeting = Greeting::Join(Join {
         rank: rank_info.map_or(0, |rank_info| rank_info.rank),
         size: rank_info.map_or(0, |rank_info| rank_info.size),
@@ -107,7 +107,8 @@ struct Shared {
 struct Agent {
     shared: Arc<Shared>,
     tunnels: HashMap<u64, mpsc::Sender<(Part, Vec<u8>)>>,
-    go: Option<mpsc::Sender<()>>,
+    /// Starts the incasts that have set up.
+    go: Vec<mpsc::Sender<()>>,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -135,7 +136,7 @@ impl Agent {
             ToAgent::Test { tunnel, task, addresses } => {
                 let (relay, (go, started)) = (self.open(tunnel), mpsc::channel());
                 let theirs = serde_json::from_slice(body).ok();
-                self.go = Some(go);
+                self.go.extend((task.purpose == Purpose::Incast).then_some(go));
                 self.spawn(move |shared| {
                     if let Some(refusal) = shared.beyond_caps(&task) {
                         return Some(FromAgent::OverLimit(refusal));
@@ -160,7 +161,7 @@ impl Agent {
                 let _ = self.tunnels.get(&tunnel).map(|inbox| inbox.send((part, body.into())));
             }
             ToAgent::Close(tunnel) => drop(self.tunnels.remove(&tunnel)),
-            ToAgent::Go => drop(self.go.take().map(|go| go.send(()))),
+            ToAgent::Go => self.go.drain(..).for_each(|go| _ = go.send(())),
         }
         Ok(())
     }
@@ -264,7 +265,7 @@ impl Shared {
 impl Drop for Agent {
     /// Sessions get a moment to free what they hold, so that exit handlers do not race them.
     fn drop(&mut self) {
-        self.go = None;
+        self.go.clear();
         self.tunnels.clear();
         let deadline = Instant::now() + Duration::from_millis(500);
         while self.threads.iter().any(|thread| !thread.is_finished()) && Instant::now() < deadline {
@@ -276,7 +277,13 @@ impl Drop for Agent {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::peer::{Hub, Link};
+    use crate::fleet::agent_pool::AgentPool;
+    use crate::fleet::members::{self, JoinAttempt};
+    use crate::fleet::tester::{PairTester, Test};
+    use crate::fleet::tests::{Silence, plan};
+    use crate::fleet::{Load, RailFilter, rails, startup};
+    use crate::path::PortFilter;
+    use crate::peer::{Hub, Link, LinkEvent};
     use std::os::unix::net::UnixStream;
 
     #[test]
@@ -287,5 +294,38 @@ mod tests {
         while hub.wait(TICK).is_empty() {}
         hub.send(link, br#"{"type":"take-census","soft":true}"#);
         assert!(serve(&connection, None, None).unwrap_err().to_string().contains("another version"));
+    }
+
+    /// Starts an agent on a thread, and waits for it to join.
+    fn join(hub: &Hub, name: &str) -> JoinAttempt {
+        let ((near, far), deadline) = (UnixStream::pair().unwrap(), Instant::now() + Duration::from_secs(60));
+        let link = hub.add(Link::client(near, None).unwrap()).unwrap();
+        std::thread::spawn(move || serve(&AgentConnection::in_process(far).unwrap(), None, None));
+        while Instant::now() < deadline {
+            if let Some((_, LinkEvent::Message(frame))) = hub.wait(TICK).pop() {
+                let join = Join { address: Some([127, 0, 0, 1].into()), ..startup::join_in(&frame).unwrap() };
+                return JoinAttempt { name: Name::new(name), joined: Ok((link, join)) };
+            }
+        }
+        panic!("{name} did not join");
+    }
+
+    /// One agent stands for all senders, each of which has its own session and its own soft device. All
+    /// are open at once, but the load is short, since a few cores cannot carry 1,000 soft senders.
+    #[test]
+    #[ignore = "takes thousands of threads and files; `cargo xtask mesh full_1000_sessions` runs it"]
+    fn a_receiver_takes_1000_senders() {
+        let hub = Hub::start().unwrap();
+        let hosts = members::of(vec![join(&hub, "senders"), join(&hub, "receiver")], "");
+        let mut pool = AgentPool::new(hosts, &hub, &Silence, Instant::now());
+        pool.list_ports(true, None, None);
+        let pick = PortFilter { device: Some(Name::new("soft")), ..PortFilter::default() };
+        let rails = rails::find(&pool.members, &RailFilter { pick, ..RailFilter::default() });
+        let load = Load { size: 4096, time: Duration::from_millis(1), ..plan().load };
+        let test =
+            |_| Test { rail: (0, &rails[0]), ends: [0, 1], purpose: Purpose::Incast, load, relayed: true };
+        let (outcomes, _) = pool.test(&(0..1000).map(test).collect::<Vec<_>>());
+        let (working, failed): (Vec<_>, Vec<_>) = outcomes.iter().flatten().partition(|it| it.bytes > 0);
+        assert_eq!(working.len(), 1000, "{:?} {:?}", failed.first(), pool.aborted);
     }
 }

@@ -16,7 +16,7 @@ const DIALLER: Resources = Resources { descriptors: 2, threads: 1 };
 const TEST: Resources = Resources { descriptors: 24, threads: 5 };
 /// On the receiver of an incast, a sender's session. Those on the soft device each open their own.
 const SENDER: Resources = Resources { descriptors: 0, threads: 1 };
-const SOFT_SENDER: Resources = Resources { descriptors: 4, threads: 2 };
+const SOFT_SENDER: Resources = Resources { descriptors: 5, threads: 2 };
 
 /// The callers that rank 0 greets beyond the ranks that it still awaits, so that strangers keep nobody out.
 pub(super) const SPARE_CALLERS: usize = 16;

@@ -34,7 +34,7 @@ impl Scenario {
 pub const ALL: [Scenario; 4] = [
     Scenario { name: "full_slow_majority", hosts: 8, run: slow_majority },
     Scenario { name: "full_256_ranks", hosts: 256, run: three_faults },
-    Scenario { name: "full_1000_senders", hosts: 1001, run: many_senders },
+    Scenario { name: "full_256_senders", hosts: 257, run: many_senders },
     Scenario { name: "bench_dead_host", hosts: 20, run: cost_of_a_dead_host },
 ];
 
@@ -74,9 +74,9 @@ fn mesh(cluster: &Cluster, hosts: u32, files: u32, flags: &str) -> Result<Measur
              JOB_COMPLETION_INDEX=$(($1 - 1)) NODE_NAME=node$1 exec nice -n $2 ip netns exec node$1 \\
                  rdmakit mesh -d soft --rail 198.18.0.0/16 --timeout 120 --json {flags}
          }}
-         rank 1 0 & echo $! >{OUT}/pid
-         rank 2 0 &
-         for n in $(seq 3 {hosts}); do rank $n 15 2>>{OUT}/ranks.err & sleep {pause}; done
+         rank 1 -15 & echo $! >{OUT}/pid
+         rank 2 -10 &
+         for n in $(seq 3 {hosts}); do rank $n 0 2>>{OUT}/ranks.err & sleep {pause}; done
          wait"
     );
     let (began, mut job) = (Instant::now(), cluster.spawn("mesh", &script)?);
@@ -133,7 +133,7 @@ fn slow_majority(cluster: &Cluster, hosts: u32) -> Result<String> {
 fn many_senders(cluster: &Cluster, hosts: u32) -> Result<String> {
     // The senders share the receiver's link, which also keeps the load within the cores.
     cluster.run(&format!("tc qdisc add dev rail0-2 root {}", shape(MEGABITS)))?;
-    let run = mesh(cluster, hosts, 8192, "--many-to-one node2 --parallel 16 -s 1K -D 20ms --retests 0")?;
+    let run = mesh(cluster, hosts, 2048, "--many-to-one node2 --parallel 4 -s 1K -D 50ms")?;
     let senders = run.report["many_to_one"][0]["senders"].as_object().context("no many-to-one load")?;
     let working = senders.values().filter(|gbps| gbps.is_number()).count();
     ensure!(working == hosts as usize - 1, "{working} senders got through");

@@ -59,7 +59,8 @@ pub struct Args {
 pub fn main(args: Args) -> Result<ExitCode> {
     let wanted = |name: &str| filter::matches(&args.filter, name);
     let mut selected = scenarios::all();
-    let slow = large::ALL.map(|scenario| scenario.name).into_iter().chain([simulated::NAME]);
+    let slow =
+        large::ALL.map(|scenario| scenario.name).into_iter().chain([simulated::SESSIONS, simulated::NAME]);
     let slow_wanted = |name: &&str| match name.starts_with("bench_") {
         true => args.filter.iter().any(|filter| filter == name),
         false => wanted(name) && !args.compact,
@@ -93,7 +94,11 @@ pub fn main(args: Args) -> Result<ExitCode> {
     }
     let mut passed = !has_usual || enter(&args, None)?;
     for name in slow {
-        passed &= if name == simulated::NAME { simulated::run()? } else { enter(&args, Some(name))? };
+        passed &= match name {
+            simulated::NAME => simulated::run()?,
+            simulated::SESSIONS => simulated::many_sessions()?,
+            _ => enter(&args, Some(name))?,
+        };
     }
     status(passed)
 }

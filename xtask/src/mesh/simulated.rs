@@ -1,4 +1,5 @@
-//! The benchmark of the real coordinator against simulated ranks, which is an ignored unit test of rdmakit.
+//! Runs two ignored unit tests of rdmakit: the benchmark of the real coordinator against simulated ranks, and
+//! one agent that stands for a thousand senders.
 
 use std::process::Command;
 
@@ -9,10 +10,24 @@ use crate::cargo;
 
 pub const NAME: &str = "bench_simulated";
 const TEST: &str = "fleet::agent_pool::tests::benchmark";
+pub const SESSIONS: &str = "full_1000_sessions";
 const MOST_CPU_MS: f64 = 0.3;
 
 /// Hosts, rails and mode, and the most seconds and MiB that they may take.
 const FLEETS: [(&str, f64, f64); 2] = [("4096 8 quick", 60.0, 1024.0), ("1024 8 all", 900.0, 1024.0)];
+
+pub fn many_sessions() -> Result<bool> {
+    const TEST: &str = "fleet::agent::tests::a_receiver_takes_1000_senders";
+    let output = Command::new(cargo::build_unit_tests()?).args(["--exact", TEST, "--ignored"]).output()?;
+    let said = String::from_utf8_lossy(&output.stdout);
+    let passed = said.contains("ok. 1 passed");
+    if passed {
+        println!("ok    {SESSIONS}")
+    } else {
+        println!("FAIL  {SESSIONS}\n{said}")
+    }
+    Ok(passed)
+}
 
 pub fn run() -> Result<bool> {
     let (program, mut all_met) = (cargo::build_unit_tests()?, true);
