@@ -42,10 +42,21 @@ fn cpu_time() -> Duration {
     clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap().into()
 }
 
-/// The CPU time that a hub takes to send or to receive one frame, over TCP on loopback.
-fn frame_cost() -> Duration {
+/// The CPU time of a system call with its encryption: for the least of frames, and for eight bodies.
+#[derive(Clone, Copy, Debug)]
+struct Cost([Duration; 2]);
+
+impl Cost {
+    fn of(self, bytes: usize) -> Duration {
+        let Self([least, of_eight]) = self;
+        least + of_eight.saturating_sub(least).mul_f64(bytes as f64 / (8 * BODY.len()) as f64)
+    }
+}
+
+/// What a real hub takes, over TCP on loopback, to send a frame and to read all that has come on a link.
+fn hub_costs() -> [Cost; 2] {
     const LINKS: usize = 64;
-    const ROUNDS: usize = 50;
+    const ROUNDS: usize = 20;
     let (hub, listener) = (Hub::start().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
     for _ in 0..LINKS / 2 {
         let near = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
@@ -55,20 +66,27 @@ fn frame_cost() -> Duration {
             hub.add(link.unwrap()).unwrap();
         }
     }
-    let await_all = || {
+    let await_all = |frames: usize| {
         let (mut events, deadline) = (0, Instant::now() + Duration::from_secs(60));
-        while events < LINKS {
+        while events < frames * LINKS {
             assert!(Instant::now() < deadline, "{events} events");
             events += hub.wait(HEARTBEAT).len();
         }
     };
-    await_all();
-    let before = cpu_time();
-    for _ in 0..ROUNDS {
-        hub.send_to_all(BODY);
-        await_all();
-    }
-    (cpu_time() - before) / (2 * LINKS * ROUNDS) as u32
+    await_all(1);
+    let measure = |frames: usize, frame: &[u8]| {
+        let mut times = [Duration::ZERO; 2];
+        for _ in 0..ROUNDS {
+            let before = cpu_time();
+            (0..frames).for_each(|_| hub.send_to_all(frame));
+            let sent = cpu_time();
+            await_all(frames);
+            times = [times[0] + sent - before, times[1] + cpu_time() - sent];
+        }
+        times.map(|time| time / (LINKS * ROUNDS) as u32)
+    };
+    let (least, long, several) = (measure(1, b"x"), measure(1, &BODY.repeat(8)), measure(8, BODY));
+    [Cost([least[0], long[0]]), Cost([least[1], several[1]])]
 }
 
 /// The share of its rate at which a host works. With none, it is dead.
@@ -88,18 +106,20 @@ struct Ranks {
     coming: BTreeMap<Duration, Vec<(LinkId, Vec<u8>)>>,
     sessions: HashMap<u64, Session>,
     messages_in: usize,
-    frames_out: usize,
+    /// The CPU time that a hub would have taken.
+    hub_time: Duration,
     /// How long the coordinator has waited for the ranks.
     waited: Duration,
-    /// The time up to which heartbeats have been counted, and their number.
-    heartbeats: (Duration, usize),
+    /// The time up to which heartbeats have been counted.
+    heartbeats: Duration,
     most_frames_with_orders: usize,
 }
 
 struct Simulation {
     health: Health,
     hosts: usize,
-    frame_cost: Duration,
+    sending: Cost,
+    reading: Cost,
     devices: String,
     start: Instant,
     clock: Cell<Duration>,
@@ -191,8 +211,8 @@ impl Network for Simulation {
         let (ranks, mut clock, mut ordered) =
             (&mut *self.ranks.borrow_mut(), self.clock.get(), HashMap::new());
         for (link, frame) in self.sent.take().into_iter().filter(|(_, frame)| frame != FINISH) {
-            clock += self.frame_cost;
-            ranks.frames_out += 1;
+            let cost = self.sending.of(frame.len());
+            (clock, ranks.hub_time) = (clock + cost, ranks.hub_time + cost);
             let mut has_orders = false;
             for (message, body) in wire::messages(&frame).map(Result::unwrap) {
                 has_orders |= matches!(message, ToAgent::Test { .. });
@@ -205,17 +225,24 @@ impl Network for Simulation {
             ranks.most_frames_with_orders = ranks.most_frames_with_orders.max(*frames);
         }
         let next = ranks.coming.first_key_value().map_or(Duration::MAX, |(&arrival, _)| arrival);
-        if clock >= ranks.heartbeats.0 + HEARTBEAT {
-            ranks.heartbeats = (ranks.heartbeats.0 + HEARTBEAT, ranks.heartbeats.1 + self.hosts);
-            clock += self.frame_cost * self.hosts as u32;
+        if clock >= ranks.heartbeats + HEARTBEAT {
+            // The coordinator sends at most two for every five that it gets.
+            let cost = (self.reading.of(0) + self.sending.of(0) * 2 / 5) * self.hosts as u32;
+            (clock, ranks.hub_time, ranks.heartbeats) =
+                (clock + cost, ranks.hub_time + cost, ranks.heartbeats + HEARTBEAT);
         }
         let wait = next.saturating_sub(clock).min(time);
         (clock, ranks.waited) = (clock + wait, ranks.waited + wait);
         let later = ranks.coming.split_off(&(clock + Duration::from_nanos(1)));
         let arrived = std::mem::replace(&mut ranks.coming, later).into_values().flatten();
+        let mut bytes_by_link = HashMap::<_, usize>::new();
+        let arrived =
+            arrived.inspect(|(link, frame)| *bytes_by_link.entry(*link).or_default() += frame.len());
         let events: Vec<_> = arrived.map(|(link, frame)| (link, LinkEvent::Message(frame))).collect();
+        let cost: Duration = bytes_by_link.into_values().map(|bytes| self.reading.of(bytes)).sum();
+        ranks.hub_time += cost;
         ranks.messages_in += events.len();
-        self.clock.set(clock + self.frame_cost * events.len() as u32);
+        self.clock.set(clock + cost);
         self.cpu.set((self.cpu.get().0, cpu_time()));
         events
     }
@@ -261,12 +288,13 @@ fn simulate<W: Write>(
 ) -> (Simulation, Run) {
     let devices = (0..rails).map(|rail| format!("mlx5_{rail}")).collect::<Vec<_>>().join(" ");
     let (clock, sent, ranks) = Default::default();
-    let frame_cost = frame_cost();
+    let [sending, reading] = hub_costs();
     let cpu = Cell::new((Duration::ZERO, cpu_time()));
     let network = Simulation {
         health,
         hosts: hosts as usize,
-        frame_cost,
+        sending,
+        reading,
         devices,
         start: Instant::now(),
         clock,
@@ -374,10 +402,9 @@ fn benchmark() {
     let opening = opening.elapsed();
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
-    let Ranks { messages_in, frames_out, heartbeats: (_, heartbeats), .. } = *network.ranks.borrow();
-    let cpu = network.cpu.get().0 + network.frame_cost * (messages_in + frames_out + heartbeats) as u32;
+    let cpu = network.cpu.get().0 + network.ranks.borrow().hub_time;
     let figures = serde_json::json!({
-        "frame_us": 1e6 * network.frame_cost.as_secs_f64(),
+        "hub": format!("{:?} to send, {:?} to read", network.sending.0, network.reading.0),
         "json_mib": file.as_file().metadata().unwrap().len() >> 20,
         "open_seconds": opening.as_secs_f64(),
         "pairs": pairs(&run),

@@ -49,7 +49,11 @@ pub fn run() -> Result<bool> {
              {mib} MiB ({most_mib}), {cpu:.3} ms of CPU a pair ({MOST_CPU_MS}), a page of {page} KiB",
             if is_met { "ok" } else { "FAIL" }
         );
-        println!("      {figures}");
+        println!("      a real hub takes {}", figures["hub"].as_str().unwrap_or("?"));
+        if let Some(json @ 1..) = figures["json_mib"].as_u64() {
+            let opening = figures["open_seconds"].as_f64().unwrap_or(f64::NAN);
+            println!("      its {json} MiB of JSON open again in {opening:.1} s");
+        }
         all_met &= is_met;
     }
     Ok(all_met)
