@@ -45,6 +45,10 @@ pub fn build_unit_tests() -> Result<PathBuf> {
     build(&["test", "--no-run", "--workspace"], "bin", "rdmakit")
 }
 
+pub fn build_release_unit_tests() -> Result<PathBuf> {
+    build(&["test", "--no-run", "--release", "--package", "rdmakit"], "bin", "rdmakit")
+}
+
 pub fn build_example(example: &str) -> Result<PathBuf> {
     build(&["build", "--workspace"], "example", example)
 }

@@ -30,7 +30,7 @@ pub fn many_sessions() -> Result<bool> {
 }
 
 pub fn run() -> Result<bool> {
-    let (program, mut all_met) = (cargo::build_unit_tests()?, true);
+    let (program, mut all_met) = (cargo::build_release_unit_tests()?, true);
     for (fleet, most_seconds, most_mib) in FLEETS {
         let mut command = Command::new(&program);
         let output = command
