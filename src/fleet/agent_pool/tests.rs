@@ -348,6 +348,15 @@ fn a_dead_host_leaves_the_schedule() {
 }
 
 #[test]
+fn the_page_of_a_large_fleet_is_small_and_leads_with_culprits_and_rails() {
+    let (_, run) = simulate(256, 8, true, ONE_DEAD, &Output::<io::Sink>::default());
+    let page = crate::report::page_of(&run);
+    let headings: Vec<_> = page.split("<h2>").skip(1).filter_map(|rest| rest.split('<').next()).collect();
+    assert_eq!(headings[..3], ["Culprits", "Hosts and rails", "Findings"]);
+    assert!(page.len() < 1 << 20, "{} bytes", page.len());
+}
+
+#[test]
 fn a_slow_host_does_not_lengthen_every_round() {
     let slow: Health = |host| if host == 11 { 0.3 } else { 1.0 };
     let [healthy, slow] = [HEALTHY, slow].map(|health| {

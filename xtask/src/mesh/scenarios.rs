@@ -8,17 +8,21 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::cluster::{Cluster, HOSTS, MEGABITS, OUT, shape};
-use crate::lab::nft_rule;
+use crate::lab::{nft_rule, quote};
 use crate::tool::Tool;
-use crate::wait;
+use crate::{cargo, wait};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Launcher {
     Srun,
     /// Two ranks on each host.
     SrunTwice,
+    /// The script in docs/large-fleets.md.
+    Sbatch,
     Mpirun,
     Ssh,
+    /// `serve` runs on each host.
+    Servers,
     /// RANK, WORLD_SIZE and MASTER_ADDR, as in a Kubernetes job.
     Variables,
 }
@@ -69,6 +73,9 @@ pub fn all() -> Vec<Scenario> {
         all.extend(faults[index + 1..].iter().map(|&second| new(launcher(second), &[first, second], "")));
     }
     all.extend([
+        new(Sbatch, &[Slow], ""),
+        new(Servers, &[OneWay], ""),
+        new(Ssh, &[], "--copy"),
         new(Ssh, &[Hung], ""),
         new(Variables, &[Missing], "--timeout 5"),
         new(Mpirun, &[Killed], ""),
@@ -92,6 +99,22 @@ impl Launcher {
                  {mesh} --coordinator node1"
             ),
             Ssh => format!("{mesh} --hosts 'node[1-{HOSTS}]' --ssh"),
+            Sbatch => format!(
+                "cd {OUT}
+                 sed -n '/^    #!.bin.bash/,/^    exit/s/^    //p' {docs} |
+                     sed 's|rdmakit mesh --json --html [^ ]*|{mesh}|' >job.sh
+                 trap 'cat mesh-*.json' EXIT
+                 sbatch --quiet --wait --no-kill --nodes={HOSTS} job.sh",
+                docs = quote(&cargo::workspace().join("docs/large-fleets.md").to_string_lossy())
+            ),
+            Servers => format!(
+                "trap 'kill $(jobs -p)' EXIT
+                 for n in $(seq {HOSTS}); do
+                     on node$n rdmakit serve >{OUT}/serve$n.log 2>&1 &
+                     until grep -qs listening {OUT}/serve$n.log; do sleep 0.05; done
+                 done
+                 {mesh} --hosts 'node[1-{HOSTS}]'"
+            ),
             Variables => format!(
                 "export WORLD_SIZE={HOSTS} MASTER_ADDR=node1 MASTER_PORT=29500
                  for n in $(seq 2 {started}); do RANK=$((n - 1)) on node$n {mesh} & done
