@@ -65,7 +65,8 @@ impl Measured {
 
 /// `files` is the hard limit on each rank's open files.
 fn mesh(cluster: &Cluster, hosts: u32, files: u32, flags: &str) -> Result<Measured> {
-    // The ranks share a few cores, so the coordinator and the receiver come first, and the rest start in turn.
+    // The ranks share a few cores, so the coordinator and the receiver come first, and the rest start in
+    // turn.
     let pause = if hosts > 100 { 0.04 } else { 0.0 };
     let script = format!(
         "ulimit -n {files}
