@@ -23,7 +23,11 @@ pub fn gather(metadata: &Value, target: &str) -> Result<String> {
         let crate_name = format!("{} v{}", field("name"), field("version"));
         // Our own crates are listed with their paths, so they do not match.
         if linked.contains(crate_name.as_str()) {
-            let texts = licences(Path::new(field("manifest_path")).parent().context("no manifest")?)?;
+            let mut texts = licences(Path::new(field("manifest_path")).parent().context("no manifest")?)?;
+            // Some crates ship no file. Unlike MIT's, the Apache licence's text is the same for every work.
+            if texts.is_empty() && field("license").split(" OR ").any(|name| name == "Apache-2.0") {
+                texts.push(include_str!("../../../LICENSE-APACHE").trim_end().into());
+            }
             ensure!(!texts.is_empty(), "{crate_name} has no licence file");
             for text in texts {
                 by_licence.entry(text).or_default().push(format!("{crate_name} ({})", field("license")));
