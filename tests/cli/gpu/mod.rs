@@ -209,7 +209,9 @@ fn nearest_gives_each_rail_a_gpu_of_its_own_switch() {
 fn mesh_uses_each_hosts_gpu_and_names_the_host_whose_gpu_fails() {
     let _machine = together();
     let (Some([cuda, _]), Some(fabric)) = (drivers(), Fabric::new(Link::Roce)) else { return };
-    let words = format!("mesh --gpu 0 -s 1K -D 20ms --json --coordinator 127.0.0.1:{}", free_port().unwrap());
+    // The simulator is only as fast as this machine lets it be, so its speeds are not compared.
+    let options = "--gpu 0 -s 1K -D 20ms --json --ignore bandwidth-low,slower-than-fleet";
+    let words = format!("mesh {options} --coordinator 127.0.0.1:{}", free_port().unwrap());
     let ranks = [0, 1, 2, 3].map(|rank| {
         let mut command = cuda.under(fabric.on(rank + 1, 1, &words));
         let variables: &[_] = match rank {
@@ -223,7 +225,8 @@ fn mesh_uses_each_hosts_gpu_and_names_the_host_whose_gpu_fails() {
     let report = coordinator.reports(3, Some("gpu-driver-unusable"));
     let memory = report["hosts"].as_array().unwrap().iter().map(|host| &host["ports"]["mlx5_0/1"]["memory"]);
     assert_eq!(json!(memory.collect::<Vec<_>>()), json!(["cuda", "cuda", "host", null]), "{report:#}");
-    let culprit = &report["culprits"][0];
+    let mut culprits = report["culprits"].as_array().unwrap().iter();
+    let culprit = culprits.find(|culprit| culprit["finding"] == "gpu-driver-unusable").unwrap();
     assert!(
         culprit["host"].as_str().unwrap().ends_with(":3") && has_finding(&report, "gpu-memory-unified"),
         "{report:#}"
