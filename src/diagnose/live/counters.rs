@@ -133,6 +133,8 @@ impl Rules<'_> {
         let (growth, software) = (self.growth, self.facts.software);
         let bytes = self.sum(&[DataSent, DataReceived]).max(self.sum(&[DriverDataSent, DriverDataReceived]));
         let packets = self.sum(&[PacketsSent, PacketsReceived]).max(bytes / LARGEST_PACKET);
+        // Healthy traffic of the seconds before must not hide heavy loss that has just begun.
+        let is_burst = software && self.gaps() >= MANY.max((2.0 * CPU_REORDERING * packets as f64) as u64);
         let packets = tallies.packets.add(packets as f64, growth, LOSS_SECONDS);
         let harmless = (packets * if software { CPU_REORDERING } else { HARMLESS }) as u64;
         // A software device retries for reordering too. On an adapter, each time-out stalls a queue pair.
@@ -141,7 +143,7 @@ impl Rules<'_> {
         } else {
             (SEVERAL.max(harmless), SEVERAL)
         };
-        let gaps = tallies.gaps.reaches(self.gaps(), most_gaps, growth, LOSS_SECONDS);
+        let gaps = tallies.gaps.reaches(self.gaps(), most_gaps, growth, LOSS_SECONDS) || is_burst;
         let retries = tallies.retries.reaches(self.retries(), most_retries, growth, LOSS_SECONDS);
         let unsent = if self.sum(&[LinkFlaps]) > 0 { 0 } else { self.sum(&[SendDiscards]) };
         let unsent = tallies.send_discards.reaches(unsent, MANY, growth, LOSS_SECONDS);

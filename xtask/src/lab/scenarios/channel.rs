@@ -8,7 +8,7 @@ use crate::cargo;
 use crate::lab::job::Background;
 use crate::lab::node::{Fault, Lab, Node};
 
-scenarios![both_ways_with_loss, soft_against_the_kernel, idle_until_the_peer_dies];
+scenarios![both_ways_with_loss, soft_against_the_kernel, full_idle_until_the_peer_dies];
 
 const PORT: u16 = 18530;
 const COUNTERS: &str = "/sys/class/infiniband/rxe0/ports/1/hw_counters";
@@ -56,7 +56,7 @@ fn soft_against_the_kernel(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn idle_until_the_peer_dies(lab: &Lab) -> Result<()> {
+fn full_idle_until_the_peer_dies(lab: &Lab) -> Result<()> {
     let mut ends = soak(lab, &lab.a, "100 --idle", "100 --idle")?;
     for end in &mut ends {
         end.wait_for_line(EQUAL)?;

@@ -12,12 +12,12 @@ scenarios![
     conformance,
     through_serve,
     full_twenty_runs_raise_no_alarm,
-    through_ssh,
+    full_through_ssh,
     through_ssh_with_a_copy,
     over_the_management_network,
     both_ends_in_one_guest,
     from_soft,
-    every_operation_between_kernels,
+    full_every_operation_between_kernels,
     every_operation_between_soft_and_kernel,
     ipv6_between_soft_and_kernel,
     soft_packets_are_well_formed,
@@ -53,7 +53,7 @@ fn full_twenty_runs_raise_no_alarm(lab: &Lab) -> Result<()> {
     (0..20).try_for_each(|_| checked(&passes(&lab.a, "check 198.18.0.2")?, "rxe0"))
 }
 
-fn through_ssh(lab: &Lab) -> Result<()> {
+fn full_through_ssh(lab: &Lab) -> Result<()> {
     let _sshd = lab.sshd(&lab.b)?;
     checked(&passes(&lab.a, "check 198.18.0.2 --ssh")?, "rxe0")?;
     // As from a terminal, the signal reaches ssh too.
@@ -103,7 +103,7 @@ fn every_operation(client: &Node, options: &str) -> Result<()> {
     Ok(())
 }
 
-fn every_operation_between_kernels(lab: &Lab) -> Result<()> {
+fn full_every_operation_between_kernels(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     every_operation(&lab.a, "198.18.0.2")
 }

@@ -10,9 +10,9 @@ use crate::lab::node::{Lab, Node};
 
 scenarios![
     each_command,
-    each_option,
+    full_each_option,
     soft_from_the_host,
-    lines_from_scripts,
+    full_lines_from_scripts,
     loss_is_reported,
     verbs_beyond_rc,
     full_commands,
@@ -121,7 +121,7 @@ fn each_command(lab: &Lab) -> Result<()> {
     alternate(lab, &short_lines(), 0)
 }
 
-fn each_option(lab: &Lab) -> Result<()> {
+fn full_each_option(lab: &Lab) -> Result<()> {
     alternate(lab, &OPTIONS, 0)
 }
 
@@ -198,7 +198,7 @@ fn soft_from_the_host(lab: &Lab) -> Result<()> {
     pair(&lab.a, &lab.host, [line.into(), format!("rdmakit {line} -d soft")]).map(drop)
 }
 
-fn lines_from_scripts(lab: &Lab) -> Result<()> {
+fn full_lines_from_scripts(lab: &Lab) -> Result<()> {
     let linked = |line: &str| format!("PATH=/tmp/links:$PATH {line}");
     lab.a.run("rdmakit link /tmp/links")?.ok()?;
     for (line, result) in [

@@ -13,9 +13,9 @@ scenarios![
     no_ip_address,
     gids_of_different_families,
     empty_gid_index,
-    memlock_limit,
-    device_out_of_reach,
-    peer_killed,
+    full_memlock_limit,
+    full_device_out_of_reach,
+    full_peer_killed,
     strays_and_two_clients,
     too_light,
     slow_receiver,
@@ -79,12 +79,12 @@ fn either_end_under(lab: &Lab, prefix: &str, id: &str, text: &str) -> Result<()>
     Ok(())
 }
 
-fn memlock_limit(lab: &Lab) -> Result<()> {
+fn full_memlock_limit(lab: &Lab) -> Result<()> {
     let limited = format!("prlimit --memlock=65536:65536 {AS_NOBODY}");
     either_end_under(lab, &limited, "memlock-limit", "bytes needed, 65536 bytes allowed")
 }
 
-fn device_out_of_reach(lab: &Lab) -> Result<()> {
+fn full_device_out_of_reach(lab: &Lab) -> Result<()> {
     let hiding =
         |directory: &str| format!("unshare -m sh -c 'mount -t tmpfs none {directory} && exec \"$@\"' -");
     either_end_under(lab, &hiding("/dev/infiniband"), "uverbs-node-missing", "/dev/infiniband")?;
@@ -96,7 +96,7 @@ fn device_out_of_reach(lab: &Lab) -> Result<()> {
     either_end_under(lab, AS_NOBODY, "uverbs-permission", "/dev/infiniband/uverbs")
 }
 
-fn peer_killed(lab: &Lab) -> Result<()> {
+fn full_peer_killed(lab: &Lab) -> Result<()> {
     // A frozen server closes no connection, so it takes a timeout to notice.
     for (signal, seconds) in [(Signal::SIGKILL, 5), (Signal::SIGSTOP, 10)] {
         let server = expect::serve(&lab.b)?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::expect::{Diagnosis, wrapped};
 use crate::lab::node::Lab;
 
-scenarios![over_ssh, one_way_block_on_one_of_two_rails];
+scenarios![over_ssh, full_one_way_block_on_one_of_two_rails];
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -37,7 +37,7 @@ fn over_ssh(lab: &Lab) -> Result<()> {
 }
 
 /// The second rail works, which must not turn the first rail's diagnosis into "wrong device".
-fn one_way_block_on_one_of_two_rails(lab: &Lab) -> Result<()> {
+fn full_one_way_block_on_one_of_two_rails(lab: &Lab) -> Result<()> {
     let second_rail = [&lab.a, &lab.b]
         .map(|guest| guest.plant("rdma link add rxe1 type rxe netdev eth1", "rdma link delete rxe1"));
     let _rails = second_rail.into_iter().collect::<Result<Vec<_>>>()?;

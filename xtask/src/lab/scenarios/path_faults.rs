@@ -8,20 +8,20 @@ use crate::lab::node::{Fault, Lab, Node, nft_rule};
 
 scenarios![
     control_port_blocked,
-    roce_dropped,
+    full_roce_dropped,
     mtu_black_hole,
     unequal_mtus,
     loss,
-    loss_on_the_way_back,
-    a_policer,
-    delay_and_a_slow_link,
-    vlan,
+    full_loss_on_the_way_back,
+    full_a_policer,
+    full_delay_and_a_slow_link,
+    full_vlan,
     second_address,
-    separate_networks,
-    one_class_dropped,
-    corruption,
+    full_separate_networks,
+    full_one_class_dropped,
+    full_corruption,
     corruption_between_soft_devices,
-    bond,
+    full_bond,
 ];
 
 const CHECK: &str = "check 198.18.0.2";
@@ -50,7 +50,7 @@ fn control_port_blocked(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn roce_dropped(lab: &Lab) -> Result<()> {
+fn full_roce_dropped(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     for (guests, direction) in [
         (&[&lab.b][..], "dropped from a to b"),
@@ -100,19 +100,19 @@ fn loss(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn loss_on_the_way_back(lab: &Lab) -> Result<()> {
+fn full_loss_on_the_way_back(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     let _fault = queue(&lab.b, "eth0", "netem limit 10000 loss 2%")?;
     warns(&lab.a, CHECK, "lossy-fabric")?.says("from b to a are lost").map(drop)
 }
 
-fn a_policer(lab: &Lab) -> Result<()> {
+fn full_a_policer(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     let _fault = queue(&lab.host, "b0", "tbf rate 8mbit burst 16k latency 20ms")?;
     warns(&lab.a, CHECK, "lossy-fabric")?.says("from a to b are lost").map(drop)
 }
 
-fn delay_and_a_slow_link(lab: &Lab) -> Result<()> {
+fn full_delay_and_a_slow_link(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     for (impairment, threshold, id) in [
         ("delay 20ms", "--max-latency-us 15000", "above-max-latency"),
@@ -136,7 +136,7 @@ pub(super) fn add_vlan(guest: &Node) -> Result<Fault> {
     guest.plant(setup, "ip link del eth0.100")
 }
 
-fn vlan(lab: &Lab) -> Result<()> {
+fn full_vlan(lab: &Lab) -> Result<()> {
     let _vlans = (add_vlan(&lab.a)?, add_vlan(&lab.b)?);
     // RoCE now passes only if it really crosses the VLAN.
     let _only_there = lab.b.filter_input("iifname eth0 udp dport 4791 drop")?;
@@ -164,7 +164,7 @@ fn second_address(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn separate_networks(lab: &Lab) -> Result<()> {
+fn full_separate_networks(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     let _unplugged = lab.host.plant("ip link set b0 nomaster", "ip link set b0 master br0")?;
     for guest in [&lab.a, &lab.b] {
@@ -179,14 +179,14 @@ fn separate_networks(lab: &Lab) -> Result<()> {
     fails(&lab.a, "check 198.19.0.2", 1, "route-missing").map(drop)
 }
 
-fn one_class_dropped(lab: &Lab) -> Result<()> {
+fn full_one_class_dropped(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     let _fault = lab.b.filter_input("ip dscp 26 drop")?;
     fails(&lab.a, &format!("{CHECK} --tclass 104"), 1, "traffic-class-mismatch")?.says("keep jobs")?;
     fails(&lab.host, "ping 198.18.0.2 -d soft --tclass 104", 1, "traffic-class-mismatch").map(drop)
 }
 
-fn corruption(lab: &Lab) -> Result<()> {
+fn full_corruption(lab: &Lab) -> Result<()> {
     let _server = expect::serve(&lab.b)?;
     let _fault = queue(&lab.a, "eth0", "netem limit 10000 corrupt 2%")?;
     names_corruption(expect::report(&lab.a, &rdmakit(CHECK), 0)?)
@@ -207,7 +207,7 @@ fn corruption_between_soft_devices(lab: &Lab) -> Result<()> {
     names_corruption(report)
 }
 
-fn bond(lab: &Lab) -> Result<()> {
+fn full_bond(lab: &Lab) -> Result<()> {
     // The bond has two members, each a veth into a bridge that stands in for the switch.
     let build = "set -e; modprobe bonding max_bonds=0; rdma link del rxe0; ip addr del 198.18.0.1/24 dev \
                  eth0
@@ -231,6 +231,6 @@ fn bond(lab: &Lab) -> Result<()> {
     lab.a.run(format!("ip link set port0 down && sleep 3 && {{ kill -INT {pid} || true; }}"))?.ok()?;
     // The run fails only if a packet meets the dead member. If none does, the failover is a warning.
     let report = running.wait()?.json()?;
-    let verdict = if expect::results(&report).is_empty() { "fail" } else { "warn" };
+    let verdict = if report["results"][0]["failed_at"].is_null() { "warn" } else { "fail" };
     Diagnosis::new(report, verdict, "bond-failover")?.on("local").map(drop)
 }

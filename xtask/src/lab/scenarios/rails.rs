@@ -34,6 +34,8 @@ fn add_rails(node: &Node, host: u8) -> Result<Fault> {
         "set -e; modprobe -a 8021q macvlan; rdma link del rxe0
          for n in 0 1 2 3; do
              ip link add link eth0 name v$n up type vlan id {host}0$n
+             # Or this interface, which has no RDMA device, would answer ARP for the rail's address too.
+             sysctl -qw net.ipv4.conf.v$n.arp_ignore=8
              ip link add rail$n link v$n up type macvlan mode bridge
              ip address add 10.1$n.{host}.2/24 dev rail$n
              rdma link add rxe_$n type rxe netdev rail$n

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::lab::node::Lab;
 
-scenarios![rc_pingpong, write_bw, ssh];
+scenarios![rc_pingpong, write_bw, full_ssh];
 
 /// The port on which both pingpong and perftest listen.
 const PORT: u16 = 18515;
@@ -24,12 +24,12 @@ fn write_bw(lab: &Lab) -> Result<()> {
     pair(lab, "ib_write_bw -d rxe0 -x 1 -s 4096 -n 200 -F", "BW average")
 }
 
-fn ssh(lab: &Lab) -> Result<()> {
+fn full_ssh(lab: &Lab) -> Result<()> {
     for (client, server) in [(&lab.a, &lab.b), (&lab.b, &lab.a)] {
         let _sshd = lab.sshd(server)?;
         let remote = "echo $HOSTNAME $(ulimit -l) $(command -v rdmakit)";
         let expected = format!("{} unlimited /usr/local/bin/rdmakit", server.role);
-        client.run(format!("ssh {} '{remote}'", server.address))?.ok()?.says(&expected)?;
+        client.run(format!("full_ssh {} '{remote}'", server.address))?.ok()?.says(&expected)?;
     }
     Ok(())
 }
