@@ -6,7 +6,7 @@ cat >check <<END
 #!/bin/sh
 [ -d $work/\$SLURMD_NODENAME ] || exit 0
 exec 2>>$work/log
-SLURM_CONF=$SLURM_CONF $shipped/slurm-health-check --sysroot $work/\$SLURMD_NODENAME --expect ports=2,rate=400
+PATH=$PATH SLURM_CONF=$SLURM_CONF $shipped/slurm-health-check --sysroot $work/\$SLURMD_NODENAME --expect ports=2,rate=400
 echo >>$work/\$SLURMD_NODENAME.runs
 END
 chmod 755 check
