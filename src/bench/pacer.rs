@@ -7,6 +7,10 @@ use crate::model::{Fault, Plan};
 use rdmakit_verbs::QueuePair;
 use std::time::Instant;
 
+/// A sender that has fallen behind makes up for this many seconds at most, which covers the scheduler's
+/// pauses.
+const CATCH_UP: f64 = 0.1;
+
 pub(super) struct Pacer {
     sender: Sender,
     started: Instant,
@@ -33,7 +37,9 @@ impl SendSource for Pacer {
 
     fn tick(&mut self, qps: &mut [QueuePair]) -> Result<(), Fault> {
         let due = (self.started.elapsed().as_secs_f64() * self.rate) as u64 - self.skipped;
-        let usable = due.min(self.sender.completed() / qps.len() as u64 + 2 * self.depth);
+        let catch_up = (self.rate * CATCH_UP).ceil() as u64;
+        let has_room = self.sender.completed() / qps.len() as u64 + self.depth + catch_up.min(self.depth);
+        let usable = due.min(has_room).min(self.allowed.saturating_add(catch_up));
         self.skipped += due - usable;
         if usable == std::mem::replace(&mut self.allowed, usable) {
             return Ok(());

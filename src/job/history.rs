@@ -43,8 +43,9 @@ fn follow(
     interval: Option<Duration>,
     each: EachInterval<'_>,
 ) -> Option<History> {
-    let ProgressEvent::Started { time, ends } = events.recv().ok()? else { return None };
-    let (mut timeline, mut each) = (Timeline::new(time, ends, interval), |interval| each(time, interval));
+    let ProgressEvent::Started { time, ends, batch } = events.recv().ok()? else { return None };
+    let mut timeline = Timeline::new(time, ends, batch, interval);
+    let mut each = |interval| each(time, interval);
     for event in events {
         match event {
             ProgressEvent::Sample { end, sample } => timeline.add(end, sample, &mut each),

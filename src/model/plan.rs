@@ -159,6 +159,16 @@ impl Plan {
         self.initiates(role) || self.mode == Mode::Latency && !self.op.fetches()
     }
 
+    /// How many of one end's messages may complete together in a healthy run, with none for a while before.
+    pub fn completion_batch(&self) -> u64 {
+        let of_one = match self.op {
+            // The channel's sender waits for credits, which come back many at a time.
+            Op::Channel => self.depth.max(self.recv_depth),
+            _ => self.signal_every.max(self.post_list),
+        };
+        u64::from(of_one) * u64::from(self.qps)
+    }
+
     /// Whether `role` sends inline where the device grants it. The CPU copies inline data.
     pub fn may_inline(&self, role: Role) -> bool {
         self.inline != Inline::No && self.features.memory.of(role).is_cpu_reachable()

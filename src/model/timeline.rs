@@ -12,8 +12,8 @@ pub const MAX_INTERVALS: usize = 100_000;
 const LONG_RUN: Duration = Duration::from_secs(10);
 /// A shorter silence is an ordinary time-out, or a pause of the scheduler.
 const SHORTEST_STALL: Duration = Duration::from_millis(250);
-/// A silence is a stall if what completes at its end is less than this share of the usual for that time.
-const STALL_SHARE: f64 = 0.25;
+/// A silence is a stall if this many batches of messages would usually have completed in it.
+const STALL_BATCHES: f64 = 4.0;
 const MAX_STALLS: usize = 100;
 
 /// What one initiating end had completed, some time into its run.
@@ -26,10 +26,12 @@ pub struct ProgressSample {
 
 #[derive(Clone, Copy, Debug)]
 pub enum ProgressEvent {
-    /// `ends` is the number of ends that will give samples.
     Started {
         time: SystemTime,
+        /// The number of ends that will give samples.
         ends: usize,
+        /// See [`super::Plan::completion_batch`].
+        batch: u64,
     },
     Sample {
         end: usize,
@@ -125,8 +127,17 @@ impl Periods {
     }
 }
 
+/// Whether a silence is too long for messages that complete at `usual` a second, `batch` at a time. Long or
+/// paced messages leave silences too. What completes at the end of one tells nothing, since a full queue
+/// drains at once after a stall.
+fn is_stall(silence: Duration, usual: f64, batch: f64) -> bool {
+    silence >= SHORTEST_STALL && silence.as_secs_f64() * usual > STALL_BATCHES * batch
+}
+
 pub struct Timeline {
     started: SystemTime,
+    /// How many of one end's messages may complete together in a healthy run.
+    batch: f64,
     /// Each end's latest sample.
     latest: Vec<Span>,
     periods: Option<Periods>,
@@ -136,9 +147,10 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    pub fn new(started: SystemTime, ends: usize, interval: Option<Duration>) -> Self {
+    pub fn new(started: SystemTime, ends: usize, batch: u64, interval: Option<Duration>) -> Self {
         Self {
             started,
+            batch: batch as f64,
             latest: vec![Span::default(); ends],
             periods: interval.map(|length| Periods::new(length, ends)),
             seconds: Periods::new(Duration::from_secs(1), ends),
@@ -163,12 +175,13 @@ impl Timeline {
                 self.silences.pop();
             }
         }
-        // What completes after a stall was not carried during it, but at the usual rate at its end.
+        // What completes after a stall was not carried during it, but in the time of one batch at its end.
         let usual = before.per_second();
-        if stretch.length >= SHORTEST_STALL && stretch.per_second < STALL_SHARE * usual {
-            let busy = stretch.length.mul_f64(stretch.per_second / usual);
+        if span.messages > 0 && is_stall(stretch.length, usual, self.batch) {
+            let busy = Duration::from_secs_f64(self.batch / usual).max(Duration::from_micros(1));
+            let per_second = Span { elapsed: busy, ..span }.per_second();
             self.spread(end, Interval { length: stretch.length - busy, per_second: 0.0, ..stretch }, each);
-            self.spread(end, Interval { start: now.elapsed - busy, length: busy, per_second: usual }, each);
+            self.spread(end, Interval { start: now.elapsed - busy, length: busy, per_second }, each);
         } else {
             self.spread(end, stretch, each);
         }
@@ -203,9 +216,8 @@ impl Timeline {
         if let Some(rest) = self.periods.as_mut().and_then(|periods| periods.rest(end)) {
             self.keep(rest, each);
         }
-        // Long or paced messages leave silences too, but those carry the run's usual rate.
         let usual = whole.per_second() / self.latest.len() as f64;
-        self.silences.retain(|stall| stall.interval.per_second < STALL_SHARE * usual);
+        self.silences.retain(|stall| is_stall(stall.interval.length, usual, self.batch));
         self.silences.sort_by_key(|stall| stall.interval.start);
         // Both directions stall together. If one end was not running, that is why the other waited.
         self.silences.dedup_by(|later, earlier| {
@@ -235,7 +247,12 @@ pub mod tests {
 
     /// A run of `ends` in which `rate` gives the messages that complete in each 50 ms, by the time in ms.
     pub fn history(ends: usize, until: u64, failure: Option<u64>, rate: impl Fn(u64) -> u64) -> History {
-        let (mut timeline, mut messages) = (Timeline::new(SystemTime::UNIX_EPOCH, ends, Some(ms(2000))), 0);
+        in_batches(50, (ends, until, failure), rate)
+    }
+
+    fn in_batches(batch: u64, run: (usize, u64, Option<u64>), rate: impl Fn(u64) -> u64) -> History {
+        let ((ends, until, failure), mut messages) = (run, 0);
+        let mut timeline = Timeline::new(SystemTime::UNIX_EPOCH, ends, batch, Some(ms(2000)));
         for now in (50..=until).step_by(50).filter(|&now| rate(now) > 0) {
             messages += rate(now);
             let sample = ProgressSample { total: Span { messages, elapsed: ms(now) }, absent: ms(0) };
@@ -270,8 +287,26 @@ pub mod tests {
 
     #[test]
     fn messages_longer_than_an_interval_give_an_even_rate_and_no_stall() {
-        let run = history(1, 12_000, None, |now| if now % 3000 == 0 { 300 } else { 0 });
+        let run = in_batches(300, (1, 12_000, None), |now| if now % 3000 == 0 { 300 } else { 0 });
         assert_eq!((rates(&run), run.stalls.len()), (vec![100.0; 6], 0));
+    }
+
+    #[test]
+    fn long_messages_that_finish_together_on_many_queue_pairs_are_no_stall() {
+        let run = in_batches(8, (1, 12_000, None), |now| u64::from(now > 1000 && now % 3000 < 400));
+        assert_eq!((run.whole.messages, run.stalls.len()), (25, 0));
+    }
+
+    #[test]
+    fn a_burst_at_its_end_does_not_hide_a_stall() {
+        let rate = |now| match now {
+            1001..5000 => 0,
+            5000 => 3000,
+            _ => 50,
+        };
+        let run = history(1, 8000, None, rate);
+        assert_eq!((run.stalls.len(), run.stalls[0].interval.length), (1, ms(4000)));
+        assert_eq!(rates(&run), [500.0, 0.0, 2000.0, 1000.0]);
     }
 
     #[test]

@@ -179,7 +179,7 @@ impl ClientRunControl<'_> {
             return Err(Fault::Abandoned);
         }
         let ends = usize::from(plan.initiates(Role::Client)) + usize::from(self.follows_server);
-        self.tell(ProgressEvent::Started { time: SystemTime::now(), ends });
+        self.tell(ProgressEvent::Started { time: SystemTime::now(), ends, batch: plan.completion_batch() });
         self.sampler = ProgressSampler::start();
         let outcome = runner.initiate(self);
         if plan.initiates(Role::Client) {
