@@ -1,6 +1,7 @@
 // A preloaded library that plays the kernel's uverbs interface and a ConnectX under the real mlx5 provider.
-// simulator.rs builds it, and gives each process its SIM_ variables and its sysfs tree. Two variables are for use by hand:
+// simulator.rs builds it, and gives each process its SIM_ variables and its sysfs tree. Three are for benchmarks and use by hand:
 // SIM_DEAD_RAIL names a device that passes nothing, and SIM_NO_DATA=1 moves no bytes after a queue pair's first 64 requests.
+// With that, SIM_SKIM=1 leaves most unsignalled requests unread.
 // For GPU memory: SIM_PEER_MEMORY=1 plays a peer-memory module, SIM_GPU_UNREADABLE=1 fails the adapter's reads of such
 // memory, and SIM_MOST_PINNED is the largest region that may be pinned.
 // All processes share one table of queues and regions; an adapter thread in each runs that process's send queues.
@@ -39,11 +40,12 @@ struct qp {
 	pid_t pid;
 	int host, rail, type, state, signal_all, send_cq, recv_cq;
 	uint32_t dest_qpn, dest_address, access, sq_done, rq_done;
+	uint32_t posted_before, signalled, signal_gap, regular_signals; // for SIM_SKIM
 	struct mlx5_ib_create_qp queues;
 };
 static struct fabric { pthread_mutex_t lock; uint32_t serial; struct mr mr[SLOTS]; struct cq cq[SLOTS]; struct qp qp[SLOTS]; } *fabric;
 
-static int host, dead_rail, infiniband, no_data, own_qps[SLOTS], own_qp_count, own_cqs[SLOTS], own_cq_count;
+static int host, dead_rail, infiniband, no_data, skims, own_qps[SLOTS], own_qp_count, own_cqs[SLOTS], own_cq_count;
 static int rail_of[MAX_FD], writer_of[MAX_FD]; // rail + 1 for a device's descriptor; a channel's other end
 static double link_free_at[RAILS];
 static pid_t self;
@@ -210,8 +212,20 @@ static int run_queue(struct qp *qp, double time)
 	int busy = posted != (uint16_t)qp->sq_done;
 	while (qp->state == IBV_QPS_ERR && receive_is_posted(qp))
 		fail(qp, 0, qp->rq_done++, MLX5_CQE_SYNDROME_WR_FLUSH_ERR);
+	int is_posting = posted != qp->posted_before;
+	qp->posted_before = posted;
 	while (posted != (uint16_t)qp->sq_done && *free_at <= time) {
 		uint32_t mask = qp->queues.sq_wqe_count - 1;
+		// Reading a request takes its cache line from the program's core, which can cost more than posting it.
+		// So once signals come at a regular distance, only the requests in those places are read.
+		if (skims && qp->regular_signals >= 4 && qp->sq_done == qp->signalled + 1) {
+			uint32_t next = qp->signalled + qp->signal_gap;
+			int is_posted = (uint16_t)(posted - qp->sq_done) >= qp->signal_gap;
+			if (!is_posted && is_posting)
+				break;
+			if (is_posted && ((struct mlx5_wqe_ctrl_seg *)(queue + (next & mask) * 64))->fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE)
+				qp->sq_done = next;
+		}
 		char *wqe = queue + (qp->sq_done & mask) * 64;
 		struct mlx5_wqe_ctrl_seg *control = (void *)wqe;
 		uint32_t size = (be32toh(control->qpn_ds) & 0x3f) * 16, blocks = (size + 63) / 64;
@@ -226,6 +240,11 @@ static int run_queue(struct qp *qp, double time)
 		else if (qp->signal_all || control->fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE)
 			complete(qp, qp->send_cq, &(struct mlx5_cqe64){ .byte_cnt = htobe32(length) }, MLX5_CQE_REQ,
 				 be32toh(control->opmod_idx_opcode) & 0xff, qp->sq_done, 0);
+		if (control->fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE) {
+			uint32_t gap = qp->sq_done - qp->signalled;
+			qp->regular_signals = gap == qp->signal_gap && blocks == 1 ? qp->regular_signals + 1 : 0;
+			qp->signalled = qp->sq_done, qp->signal_gap = gap;
+		}
 		qp->sq_done += blocks;
 		if (!no_data) // a thread that was off its CPU may catch up by 2 ms
 			*free_at = (*free_at > time - 2e6 ? *free_at : time - 2e6) + length * 8 / (infiniband ? 7.9 : 9.7);
@@ -266,6 +285,7 @@ static void power_on(void)
 {
 	host = setting("SIM_HOST", 1), dead_rail = setting("SIM_DEAD_RAIL", -1);
 	infiniband = setting("SIM_INFINIBAND", 0), no_data = setting("SIM_NO_DATA", 0), self = getpid();
+	skims = no_data && setting("SIM_SKIM", 0);
 	prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
 	payload = mmap(NULL, (1ul << 30) + GRH, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 	int fd = open(getenv("SIM_FABRIC"), O_RDWR | O_CREAT, 0600);

@@ -15,6 +15,13 @@ mod host;
 
 const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/cli/connectx/simulator.c");
 
+/// Which requests the simulated adapter reads. Each that it reads costs the program a cache miss later.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reads {
+    All,
+    Signalled,
+}
+
 /// A folder with the compiled simulator and its fabric.
 pub struct Connectx(TempDir);
 
@@ -30,10 +37,10 @@ impl Connectx {
     }
 
     /// `program` on host number `host`, whose adapter completes requests without moving their data.
-    pub fn command(&self, host: u8, program: impl AsRef<OsStr>) -> Command {
+    pub fn command(&self, host: u8, reads: Reads, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         host::place(&mut command, &self.library(), (self.0.path(), host::Link::Roce), host, 1);
-        command.env("SIM_NO_DATA", "1");
+        command.env("SIM_NO_DATA", "1").env("SIM_SKIM", if reads == Reads::Signalled { "1" } else { "0" });
         command
     }
 }

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use super::connectx::Reads;
 use super::figures::{self, gbps, named, perftest_mpps, rdmakit, ucx_mpps};
 use super::runner::{LINK_GBPS, Link, Runner};
 use super::table::{Sample, Target};
@@ -70,12 +71,15 @@ impl Row {
 pub fn all() -> Vec<Row> {
     let send = |words, key| move |runner: &Runner| on_soft(runner, words, key);
     vec![
-        mlx5_message_rate("mlx5-rate-single", "-l 1 -Q 100", 1.8),
-        mlx5_message_rate("mlx5-rate-list", "-l 32 -Q 32", 1.1),
+        mlx5_message_rate("mlx5-rate-single", Reads::All, "-l 1 -Q 100", 1.8),
+        mlx5_message_rate("mlx5-rate-list", Reads::All, "-l 32 -Q 32", 1.1),
+        mlx5_message_rate("mlx5-skim-single", Reads::Signalled, "-l 1 -Q 100", 1.8),
+        mlx5_message_rate("mlx5-skim-list", Reads::Signalled, "-l 32 -Q 32", 1.1),
         Row::new(Mlx5, "mlx5-lat", "real provider: 8-byte read, median round trip", "us",
-                 probe(|runner| rdmakit(&runner.mlx5("lat --op read -s 8 -n 50000")?, "p50_us")))
+                 probe(|runner| rdmakit(&runner.mlx5(Reads::All, "lat --op read -s 8 -n 50000")?, "p50_us")))
             .versus("ib_read_lat", Target::LevelOrLess, |runner| {
-                figures::perftest_read_us(&runner.mlx5_perftest("ib_read_lat", "-s 8 -n 50000")?, 8)
+                let output = runner.mlx5_perftest(Reads::All, "ib_read_lat", "-s 8 -n 50000")?;
+                figures::perftest_read_us(&output, 8)
             }),
         message_rate("model-rate-single", "-l 1 -Q 100", 10_000_000, 2.0),
         message_rate("model-rate-list", "-l 32 -Q 32", 64_000_000, 1.0),
@@ -126,11 +130,13 @@ pub fn all() -> Vec<Row> {
     ]
 }
 
-fn mlx5_message_rate(name: &'static str, flags: &'static str, factor: f64) -> Row {
+fn mlx5_message_rate(name: &'static str, reads: Reads, flags: &'static str, factor: f64) -> Row {
     let words = move || format!("-s 8 -t 1024 -I 0 {flags} -n 16000000");
-    let ours = probe(move |runner| rdmakit(&runner.mlx5(&format!("bw {}", words()))?, "mpps"));
-    let peer = move |runner: &Runner| perftest_mpps(&runner.mlx5_perftest("ib_write_bw", &words())?, 8);
-    let work = format!("real provider: 8-byte writes, `{flags}`");
+    let ours = probe(move |runner| rdmakit(&runner.mlx5(reads, &format!("bw {}", words()))?, "mpps"));
+    let peer =
+        move |runner: &Runner| perftest_mpps(&runner.mlx5_perftest(reads, "ib_write_bw", &words())?, 8);
+    let adapter = if reads == Reads::All { "" } else { ", adapter skims" };
+    let work = format!("real provider{adapter}: 8-byte writes, `{flags}`");
     Row::new(Mlx5, name, &work, "M/s", ours).versus("ib_write_bw", Target::AtLeast(factor), peer)
 }
 
@@ -180,10 +186,10 @@ fn check_rails(runner: &Runner, rails: usize, flags: &str) -> Result<f64> {
 /// little that the slow links hardly count against them.
 fn stock_routine(runner: &Runner, rails: usize) -> Result<f64> {
     let tests = [
-        ("ibv_rc_pingpong", "-g 3"),
-        ("ib_write_bw", "-x 3 -F"),
-        ("ib_read_bw", "-x 3 -F"),
-        ("ib_send_bw", "-x 3 -F"),
+        ("ibv_rc_pingpong", "-g 5"),
+        ("ib_write_bw", "-x 5 -F"),
+        ("ib_read_bw", "-x 5 -F"),
+        ("ib_send_bw", "-x 5 -F"),
     ];
     let all = (0..rails).flat_map(|rail| tests.map(|test| (rail, test)));
     all.map(|(rail, (program, flags))| {

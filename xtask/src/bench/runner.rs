@@ -8,6 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::child::{Child, Ended, free_port};
+use super::connectx::Reads;
 use crate::lab::Lab;
 
 /// The settings that make UCX fastest over TCP, and keep it on loopback.
@@ -113,17 +114,17 @@ impl Runner {
         self.with_server(|_| self.on_model(link, &self.rdmakit), "model0", words)
     }
 
-    fn on_connectx(&self, host: u8, program: impl AsRef<OsStr>) -> Result<Command> {
-        Ok(self.connectx.as_ref().context("no simulated ConnectX")?.command(host, program))
+    fn on_connectx(&self, host: u8, reads: Reads, program: impl AsRef<OsStr>) -> Result<Command> {
+        Ok(self.connectx.as_ref().context("no simulated ConnectX")?.command(host, reads, program))
     }
 
-    pub fn mlx5(&self, words: &str) -> Result<String> {
-        Ok(self.with_server(|host| self.on_connectx(host, &self.rdmakit), "mlx5_0", words)?.stdout)
+    pub fn mlx5(&self, reads: Reads, words: &str) -> Result<String> {
+        Ok(self.with_server(|host| self.on_connectx(host, reads, &self.rdmakit), "mlx5_0", words)?.stdout)
     }
 
-    pub fn mlx5_perftest(&self, program: &str, words: &str) -> Result<String> {
+    pub fn mlx5_perftest(&self, reads: Reads, program: &str, words: &str) -> Result<String> {
         let words = format!("-x 3 -F {words}");
-        let (server, ended) = pair(|host| self.on_connectx(host, program), &words, &words)?;
+        let (server, ended) = pair(|host| self.on_connectx(host, reads, program), &words, &words)?;
         server.wait().map(|_| ended.stdout)
     }
 
