@@ -322,6 +322,20 @@ fn as_ucx_a_port_that_the_settings_rule_out_is_an_error() {
 }
 
 #[test]
+fn a_copy_that_outlasts_the_timeout_but_keeps_moving_blames_nobody() {
+    let (_machine, folder) = (together(), tempfile::tempdir().unwrap());
+    // This ssh passes on the first six megabytes at a megabyte a second.
+    let script = r#"echo '#!/bin/sh
+        while [ "$1" != -- ]; do shift; done
+        export SSH_CONNECTION="127.0.0.1 1 127.0.0.1 22"
+        { for _ in 1 2 3 4 5 6; do head -c 1000000; sleep 1; done; exec cat; } | sh -c "$3" | cat' > ssh
+        chmod 755 ssh
+        PATH=$PWD:$PATH exec "$0" mesh n1 n2 --ssh --copy --timeout 4 -d soft -D 20ms --retests 0 --json"#;
+    let report = run(Command::new("sh").args(["-c", script, PROGRAM]).current_dir(&folder)).json();
+    assert!(!has_finding(&report, "ssh-failed") && list(&report, "pairs").len() == 2, "{report:#}");
+}
+
+#[test]
 fn thirty_two_logins_fit_in_96_descriptors() {
     let _machine = together();
     let words = "--hosts 'n[01-32]' --quick --parallel 4 --retests 0";

@@ -100,7 +100,7 @@ impl Check {
             }
             report.add(job.review(&results, true));
             report.add(explanations);
-            report.add(speed::too_slow(&results));
+            report.add(speed::too_slow(&job.path, &results));
             report.add(speed::not_judged(&job.path, &results).filter(|_| self.min_gbps.is_none()));
             for judged in &results[1..] {
                 report.add(

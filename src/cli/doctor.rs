@@ -27,8 +27,6 @@ Examples:
   rdmakit doctor --expect ports=8,rate=400,mtu=4096,pfc=3 --brief    a node check
   rdmakit doctor --expect good.json     no less than the host recorded there")]
 pub struct Doctor {
-    #[command(flatten)]
-    source: HostSource,
     /// Fail on less than this: a good host's snapshot, or any of ports=N, rate=GBPS, mtu=BYTES, pfc=PRIORITY
     /// and firmware=VERSION
     #[arg(long, value_name = "FIGURES|SNAPSHOT")]
@@ -36,6 +34,8 @@ pub struct Doctor {
     /// Also save what was read
     #[arg(long, value_name = "FILE")]
     record: Option<PathBuf>,
+    #[command(flatten)]
+    source: HostSource,
     #[command(flatten)]
     only: LocalPort,
     #[command(flatten)]

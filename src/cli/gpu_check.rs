@@ -90,7 +90,7 @@ impl GpuCheck<'_> {
         let said = causes.iter().map(|cause| cause.severity).chain(on_host).max().unwrap_or(Severity::Note);
         let in_gpu_memory =
             |finding: Finding| Finding { summary: format!("in GPU memory, {}", finding.summary), ..finding };
-        let slow = speed::too_slow(results).filter(|slow| slow.severity > said);
+        let slow = speed::too_slow(&job.path, results).filter(|slow| slow.severity > said);
         let below =
             results.iter().filter_map(|judged| speed::below_minimum([judged].into_iter(), self.min_gbps?));
         findings.extend(slow.into_iter().chain(below).map(in_gpu_memory));

@@ -36,6 +36,9 @@ pub struct Mesh {
     /// The hosts, such as 'node[01-64],login1'; without --ssh, each runs `rdmakit serve`
     #[arg(long, value_name = "LIST", group = "list", help_heading = "Hosts")]
     hosts: Option<String>,
+    /// The same as --hosts
+    #[arg(value_name = "LIST", group = "list", help_heading = "Hosts")]
+    listed: Vec<String>,
     /// A file of such lists
     #[arg(long, value_name = "FILE", group = "list", help_heading = "Hosts")]
     hostfile: Option<PathBuf>,
@@ -161,7 +164,8 @@ impl Mesh {
     }
 
     fn targets(&self) -> Result<Option<Vec<Target>>, Usage> {
-        let targets = match (&self.hosts, &self.hostfile) {
+        let listed = (!self.listed.is_empty()).then(|| self.listed.join(","));
+        let targets = match (self.hosts.as_ref().or(listed.as_ref()), &self.hostfile) {
             (Some(list), _) => hostlist::parse(list).map_err(|why| Usage(format!("--hosts: {why}")))?,
             (_, Some(file)) => read_hostfile(file).map_err(Usage)?,
             _ => return Ok(None),

@@ -52,13 +52,14 @@ pub struct LocalPort {
 impl LocalPort {
     /// The filter has no device if `-d` names [`several`](Self::several).
     pub fn filter(&self) -> PortFilter {
-        let device = self.device.as_ref().filter(|list| list.0.len() == 1).map(|list| list.0[0].clone());
-        PortFilter { device, port: self.ib_port, gid_index: self.gid_index }
+        let list = self.device.as_ref();
+        let device = list.filter(|list| list.names.len() == 1).map(|list| list.names[0].clone());
+        PortFilter { device, port: self.ib_port.or_else(|| list?.port), gid_index: self.gid_index }
     }
 
     /// The devices, if `-d` names more than one. It can only where [`device_list::take_several`] allows.
     pub fn several(&self) -> Vec<Name> {
-        self.device.clone().map(|list| list.0).filter(|names| names.len() > 1).unwrap_or_default()
+        self.device.clone().map(|list| list.names).filter(|names| names.len() > 1).unwrap_or_default()
     }
 }
 
@@ -142,9 +143,9 @@ pub struct TestOptions {
 
     #[command(flatten)]
     pub local: LocalPort,
-    /// The peer's device or its interface [default: the counterpart of this host's]
-    #[arg(long, value_name = "DEVICE", value_parser = device_list::one_name)]
-    remote_device: Option<Name>,
+    /// The peer's device, or its interface or address [default: the counterpart of this host's]
+    #[arg(long, value_name = "DEVICE", value_parser = device_list::one)]
+    remote_device: Option<DeviceList>,
     /// The peer's GID index
     #[arg(long, value_name = "N")]
     remote_gid_index: Option<u8>,
@@ -174,6 +175,10 @@ pub struct TestOptions {
     output: OutputOptions,
 }
 
+fn option(flag: &str, value: Option<String>) -> String {
+    value.map(|value| format!(" {flag} {value}")).unwrap_or_default()
+}
+
 impl TestOptions {
     fn peer(&self) -> Result<PeerSpec, Usage> {
         let Some(target) = self.host.clone() else {
@@ -192,24 +197,15 @@ impl TestOptions {
         self.arguments(true)
     }
 
-    /// Without `one_flow`, this host's device, the flow label and librdmacm are left out.
-    fn arguments(&self, one_flow: bool) -> String {
-        let option = |flag: &str, value: Option<String>| {
-            value.map(|value| format!(" {flag} {value}")).unwrap_or_default()
-        };
-        let number = |flag, value: Option<u8>| option(flag, value.map(|value| value.to_string()));
+    /// The arguments that reach the same peer, each after a space.
+    fn host_arguments(&self) -> String {
         let target = self.host.as_ref().map(|target| match (target.port, &target.user) {
             (Some(port), Some(user)) => format!(" '{user}@[{}]:{port}'", target.host),
             (Some(port), None) if target.host.contains(':') => format!(" '[{}]:{port}'", target.host),
             (Some(port), None) => format!(" {target}:{port}"),
             (None, _) => format!(" {target}"),
         });
-        let switches = [
-            (self.ssh, " --ssh"),
-            (self.copy, " --copy"),
-            (self.credentials.open, " --open"),
-            (self.rdma_cm && one_flow, " -R"),
-        ];
+        let switches = [(self.ssh, " --ssh"), (self.copy, " --copy"), (self.credentials.open, " --open")];
         let key_file = self
             .credentials
             .key_file
@@ -220,10 +216,24 @@ impl TestOptions {
             switches.iter().filter(|(set, _)| *set).map(|(_, word)| *word).collect(),
             option("-p", self.port.map(|port| port.to_string())),
             option("--key-file", key_file),
+        ]
+        .concat()
+    }
+
+    /// Without `one_flow`, this host's device, the flow label and librdmacm are left out.
+    fn arguments(&self, one_flow: bool) -> String {
+        let number = |flag, value: Option<u8>| option(flag, value.map(|value| value.to_string()));
+        let remote = self.remote_device.as_ref().map(|list| match list.port {
+            Some(port) => format!("{}/{port}", list.names[0]),
+            None => list.names[0].to_string(),
+        });
+        [
+            self.host_arguments(),
+            if self.rdma_cm && one_flow { " -R" } else { "" }.into(),
             option("-d", self.local.filter().device.filter(|_| one_flow).as_ref().map(Name::to_string)),
-            number("-i", self.local.ib_port),
+            number("-i", self.local.filter().port),
             number("-x", self.local.gid_index),
-            option("--remote-device", self.remote_device.as_ref().map(Name::to_string)),
+            option("--remote-device", remote),
             number("--remote-gid-index", self.remote_gid_index),
             number("--tclass", self.class.given()),
             number("--sl", Some(self.sl).filter(|&level| level != 0)),
@@ -238,8 +248,11 @@ impl TestOptions {
         if !devices.is_empty() && self.remote_device.is_some() {
             return Err(Usage("--remote-device goes with one device in -d, and not with several".into()));
         }
-        let remote =
-            PortFilter { device: self.remote_device.clone(), port: None, gid_index: self.remote_gid_index };
+        let remote = PortFilter {
+            device: self.remote_device.as_ref().map(|list| list.names[0].clone()),
+            port: self.remote_device.as_ref().and_then(|list| list.port),
+            gid_index: self.remote_gid_index,
+        };
         let picks = Pair { local: self.local.filter(), remote };
         Ok(JobSpec {
             peer: self.peer()?,
@@ -247,6 +260,7 @@ impl TestOptions {
             rails: RailOptions { devices, all: false },
             mtu: self.mtu,
             traffic_class: self.class.given(),
+            host_arguments: self.host_arguments(),
             peer_arguments: self.arguments(false),
             service_level: self.sl,
             flow_label: self.flow_label,

@@ -6,6 +6,7 @@ use super::options::{TestOptions, on_path};
 use crate::diagnose;
 use crate::job::{Findings, Hosts, Job, selection};
 use crate::path::rails::Rail;
+use crate::peer::PeerSpec;
 use crate::report::{RailReport, Report};
 use clap::Args;
 use std::process::ExitCode;
@@ -46,15 +47,20 @@ impl Rails {
                 let mut hosts = Hosts::connect(&spec)?;
                 report.selections(views.insert(hosts.views.clone()));
                 selection::check(&spec, &hosts.views)?;
+                if let PeerSpec::Serve { target, .. } | PeerSpec::Ssh { target, .. } = &spec.peer {
+                    report.add(diagnose::rails::same_machine(target, &hosts.views));
+                }
                 let down = diagnose::rails::down_on_both(&hosts.rails, &hosts.views);
                 report
                     .add(down.filter(|_| spec.picks.local.device.is_none() && spec.rails.devices.is_empty()));
                 match hosts.several(self.cross_rail)? {
-                    Some(rails) => self.test_several(&mut hosts, &rails, report, procedure)?,
+                    Some(rails) => {
+                        self.test_several(&mut hosts, &rails, &spec.host_arguments, report, procedure)?
+                    }
                     None => {
                         on_path(Ok(&mut hosts.one_path()?), report, procedure);
                         report.only_rail();
-                        report.add(self.cross_rail.then(|| diagnose::rails::across(&[])).flatten());
+                        report.add(self.cross_rail.then(|| diagnose::rails::across(&[], "")).flatten());
                     }
                 }
                 Ok::<_, Findings>(())
@@ -69,6 +75,7 @@ impl Rails {
         &self,
         hosts: &mut Hosts<'_>,
         rails: &[Rail],
+        host_arguments: &str,
         report: &mut Report,
         procedure: Procedure<'_>,
     ) -> Result<(), Findings> {
@@ -100,11 +107,12 @@ impl Rails {
         let dead: Vec<_> = dead.map(|(rail, _)| rail).collect();
         report.rails(reports);
         let others = hosts.rails.iter().filter(|other| !rails.iter().any(|rail| rail.is(other)));
-        report.add(diagnose::rails::untested(&others.collect::<Vec<_>>(), &hosts.views));
+        let others: Vec<_> = others.collect();
+        report.add(diagnose::rails::untested(&others, &hosts.views, true, host_arguments));
         if self.cross_rail {
             let probed = hosts.probe_across(rails, &dead)?;
             report.cross_rail(&probed);
-            report.add(diagnose::rails::across(&probed));
+            report.add(diagnose::rails::across(&probed, host_arguments));
         }
         Ok(())
     }

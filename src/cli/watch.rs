@@ -83,7 +83,7 @@ pub struct Sampling {
 
 impl Sampling {
     fn devices(&self) -> Vec<Name> {
-        self.device.clone().map(|list| list.0).unwrap_or_default()
+        self.device.clone().map(|list| list.names).unwrap_or_default()
     }
     pub(super) fn monitor(&self) -> Result<Monitor, Usage> {
         // Every device is read at once, each through a few descriptors.
@@ -146,6 +146,7 @@ impl Watch {
                 mtu: None,
                 traffic_class: None,
                 library: None,
+                host_arguments: String::new(),
                 peer_arguments: String::new(),
                 service_level: 0,
                 flow_label: None,

@@ -7,6 +7,9 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
 const NO_SERVER: &str = "no `rdmakit serve` listens there";
+/// How the summaries of `ssh-failed` start where the host itself may be at fault.
+const NO_LOGIN: &str = "ssh could not log in to";
+const NO_ANSWER: &str = "nothing answered through ssh on";
 
 /// The finding for a limit on open files or threads. `what` names the limit, and says how it showed.
 pub fn over_limit(side: Side, what: &str) -> Finding {
@@ -56,6 +59,11 @@ pub fn unreached(error: &ConnectError) -> Finding {
             .fix("check the spelling, or give the host's IP address"),
         ConnectError::Connect { address, error } => not_connected(*address, error),
         ConnectError::Rejected { address, rejection } => rejected(*address, rejection),
+        ConnectError::Ssh { said, .. } if said.iter().any(|line| line.contains("exec: ssh: not found")) => {
+            SSH_FAILED
+                .error(Side::Local, "there is no ssh on this host's PATH")
+                .fix("install an ssh client, or start `rdmakit serve` on the other host and leave out --ssh")
+        }
         ConnectError::Ssh { target, copy, status, said, rejection } => ssh_failed(target, *copy, *status)
             .all_evidence(said.iter().cloned().chain(said.is_empty().then(|| rejection.to_string()))),
         ConnectError::Declined(fault) => SERVER_LIMIT
@@ -103,21 +111,22 @@ pub fn outdated(host: &Name, capability: &str) -> Finding {
 
 /// Whether a host's absence comes from how the run was set up, and shows no fault in that host: a limit, a
 /// missing or different rdmakit or key, or a login that failed in the coordinator's resolver, keys or jump
-/// host.
+/// host, or that its user is not allowed.
 pub fn is_about_setup(why: &Finding) -> bool {
     const SSH_WORDS: [&str; 5] = [
         "Could not resolve hostname",
         "Host key verification failed",
         "kex_exchange_identification",
-        "rdmakit: command not found",
-        "rdmakit: not found",
+        "Permission denied",
+        "Access denied",
     ];
     let ssh_said_so = why.evidence.iter().any(|line| SSH_WORDS.iter().any(|words| line.contains(words)));
+    let has_logged_in = ![NO_LOGIN, NO_ANSWER].iter().any(|words| why.summary.starts_with(words));
     let has_no_server =
         *why.kind == CONTROL_CHANNEL_BLOCKED && (why.side == Side::Local || why.summary.contains(NO_SERVER));
     [&UNSUPPORTED, &PROCESS_LIMIT, &SERVER_LIMIT, &WRONG_KEY, &HOST_UNKNOWN].contains(&why.kind)
         || has_no_server
-        || *why.kind == SSH_FAILED && ssh_said_so
+        || *why.kind == SSH_FAILED && (ssh_said_so || has_logged_in)
 }
 
 /// The finding for a test that was stopped before it had an answer.
@@ -196,20 +205,43 @@ fn rejected(address: SocketAddr, rejection: &HandshakeError) -> Finding {
 fn ssh_failed(target: &Target, copy: bool, status: Option<i32>) -> Finding {
     let (summary, fix) = match status {
         Some(127) if !copy => (
-            format!("rdmakit is not on the PATH of {target}, or ssh is not on ours"),
+            format!("rdmakit is not on the PATH of {target}"),
             "add --copy, which brings this program along".to_owned(),
         ),
-        Some(255) => (format!("ssh could not log in to {target}"), format!("make `ssh {target} true` work")),
+        Some(255) => (format!("{NO_LOGIN} {target}"), format!("make `ssh {target} true` work")),
         Some(_) if copy => (
             format!("the copy of this program did not run on {target}"),
             "if that host has another architecture or an older C library, install rdmakit there and leave \
              out --copy"
                 .to_owned(),
         ),
-        _ => (
+        Some(_) => (
             format!("rdmakit did not start on {target}"),
             format!("make `ssh {target} rdmakit --version` work, or add --copy"),
         ),
+        None => (
+            format!("{NO_ANSWER} {target}"),
+            format!("see whether `ssh {target} true` hangs, as it does on a home directory that is stuck"),
+        ),
     };
     SSH_FAILED.error(Side::Remote, summary).fix(fix)
+}
+
+/// The finding for a login that took the whole program and has not answered. The last megabytes may still be
+/// in ssh's buffers.
+pub fn late_copy(target: &Target) -> Finding {
+    SSH_FAILED
+        .error(Side::Remote, format!("the copy of this program did not start in time on {target}"))
+        .fix("on a slow link, raise --timeout, or install rdmakit on the hosts and leave out --copy")
+}
+
+#[test]
+fn a_login_that_worked_is_no_fault_of_its_host_whatever_the_shell_says() {
+    let target = "n1".parse().unwrap();
+    let is_setup = |copy, status| is_about_setup(&ssh_failed(&target, copy, status));
+    for copy in [false, true] {
+        let statuses = [Some(127), Some(1), Some(126), Some(255), None];
+        assert_eq!(statuses.map(|status| is_setup(copy, status)), [true, true, true, false, false]);
+    }
+    assert!(is_about_setup(&late_copy(&target)));
 }

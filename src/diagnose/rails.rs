@@ -3,8 +3,9 @@
 
 use super::dead_path::ProbedPath;
 use super::kinds::*;
+use crate::host::DeviceKind;
 use crate::host::inventory::UsablePort;
-use crate::model::{Finding, Host, Kind, Pair, Severity, Side, Subject, hostlist, rail_name};
+use crate::model::{Finding, Host, Kind, Pair, Severity, Side, Subject, Target, hostlist, rail_name};
 use crate::path::rails::{self, Rail};
 use crate::path::selection::Part;
 use crate::path::{HostView, Path};
@@ -77,8 +78,14 @@ pub fn missing(rail: &Rail, views: &Pair<HostView>) -> Option<Finding> {
     Some(finding.about(subject))
 }
 
-/// The note that a test left these rails out.
-pub fn untested(others: &[&Rail], views: &Pair<HostView>) -> Option<Finding> {
+/// The note that a test left these rails out. It is a warning if one is down and the user has not `narrowed`
+/// the test. `host_arguments` reach the peer.
+pub fn untested(
+    others: &[&Rail],
+    views: &Pair<HostView>,
+    narrowed: bool,
+    host_arguments: &str,
+) -> Option<Finding> {
     let verb = if others.len() == 1 { "was" } else { "were" };
     let summary = format!(
         "{} {verb} not tested: {}",
@@ -86,29 +93,51 @@ pub fn untested(others: &[&Rail], views: &Pair<HostView>) -> Option<Finding> {
         folded(others.iter().copied())
     );
     let subject = Subject { host: Some(views.local.inventory.host.clone()), ..Subject::default() };
-    let fix = "`rdmakit check HOST --all-rails` tests every rail";
-    (!others.is_empty()).then(|| PORT_UNTESTED.note(Side::Both, summary).fix(fix).about(subject))
+    let ends = others.iter().flat_map(|rail| rail.ports.each());
+    let down =
+        ends.filter_map(|(host, port)| Some((host, port.as_ref().filter(|port| rails::is_down(port))?)));
+    let down: std::collections::BTreeSet<_> =
+        down.map(|(host, port)| format!("{port} on {} is down", views[host].inventory.host)).collect();
+    let severity = if down.is_empty() || narrowed { Severity::Note } else { Severity::Warning };
+    let fix = format!("`rdmakit check{host_arguments} --all-rails` tests every rail");
+    let finding = PORT_UNTESTED.at(severity, Side::Both, summary).all_evidence(down);
+    (!others.is_empty()).then(|| finding.fix(fix).about(subject))
 }
 
-/// The note for ports that are down on both hosts and have no address, and so are on no rail. They may be
-/// uncabled, or behind a dead switch.
+/// The warning for a HOST that is this machine under another name than that of loopback.
+pub fn same_machine(target: &Target, views: &Pair<HostView>) -> Option<Finding> {
+    let [ours, theirs] = [&views.local, &views.remote].map(|view| {
+        let adapters = view.inventory.ports.iter().filter(|port| port.kind == DeviceKind::Adapter);
+        (&view.inventory.host, adapters.map(|port| port.node_guid).collect::<Vec<_>>())
+    });
+    let is_loopback =
+        target.host == "localhost" || target.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+    (ours == theirs && ours.1.iter().any(|&guid| guid != 0) && !is_loopback).then(|| {
+        let summary = format!("{} is this machine, so no link to another host is tested", target.host);
+        SAME_MACHINE.warning(Side::Both, summary).fix("name another host")
+    })
+}
+
+/// What to do about ports that are down, have no address, and so are on no rail.
+pub const SPARE_OR_LOST: &str = "if they are meant to be up, look at their switch; naming the rails with -d \
+                                 makes a lost one an error, and leaves spare ports out";
+
+/// The finding for ports that are down on both hosts and have no address. They may be uncabled, or behind a
+/// dead switch.
 pub fn down_on_both(all: &[Rail], views: &Pair<HostView>) -> Option<Finding> {
-    let is_down = |port: &&UsablePort| {
-        port.state == rdmakit_verbs::PortState::Down && !port.management && port.physical_function.is_none()
-    };
-    let down = |host: Host| views[host].inventory.ports.iter().filter(is_down);
-    let names: Vec<_> = down(Host::Local)
+    let down = |host: Host| views[host].inventory.ports.iter().filter(|port| rails::is_down(port));
+    let ports: Vec<_> = down(Host::Local)
         .filter(|port| {
             down(Host::Remote).any(|other| (&other.device, other.number) == (&port.device, port.number))
         })
         .filter(|port| !all.iter().any(|rail| rail.is_named_by(Host::Local, &rails::pick(port, None))))
-        .map(|port| rail_name(&port.device, port.number))
         .collect();
+    let names: Vec<_> = ports.iter().map(|port| rail_name(&port.device, port.number)).collect();
+    let may_be_lost = ports.iter().any(|port| rails::may_be_lost(port, &views.local.inventory.ports));
+    let severity = if may_be_lost { Severity::Warning } else { Severity::Note };
     let summary =
         format!("down on both hosts, and not tested: {}", hostlist::fold(names.iter().map(String::as_str)));
-    let fix =
-        "if they are meant to be up, look at their switch; naming the rails with -d makes this an error";
-    (!names.is_empty()).then(|| PORT_UNTESTED.note(Side::Both, summary).fix(fix))
+    (!names.is_empty()).then(|| PORT_UNTESTED.at(severity, Side::Both, summary).fix(SPARE_OR_LOST))
 }
 
 /// The error for a rail with an address at only one end. A test can get by on link-local GIDs, and a job
@@ -196,7 +225,7 @@ pub fn are_of_one_kind(a: &Pair<&UsablePort>, b: &Pair<&UsablePort>) -> bool {
 }
 
 /// The findings of `--cross-rail`.
-pub fn across(probed: &[ProbedPath]) -> Option<Finding> {
+pub fn across(probed: &[ProbedPath], host_arguments: &str) -> Option<Finding> {
     const MOST_LISTED: usize = 8;
     let failed: Vec<_> = probed.iter().filter(|tried| !tried.passed()).collect();
     if probed.is_empty() {
@@ -226,9 +255,18 @@ pub fn across(probed: &[ProbedPath]) -> Option<Finding> {
     });
     let summary = format!("no packet passes on {} of {} pairs of unlike rails", failed.len(), probed.len());
     let finding = RAILS_NOT_CONNECTED.error(Side::Path, summary).all_evidence(lines).fix(format!(
-        "if the rails are meant to be joined, test one pair with {} for the cause; if not, keep jobs on \
-         their rails with NCCL_CROSS_NIC=0",
+        "if the rails are meant to be joined, `rdmakit ping{host_arguments} {}` looks for the cause; if not, \
+         keep jobs on their rails with NCCL_CROSS_NIC=0",
         super::choice::flags_for(&first.path)
     ));
     Some(finding.about(Subject { host: Some(hosts.remote.clone()), ..Subject::default() }))
+}
+
+#[test]
+fn this_machine_under_its_own_name_is_no_second_host() {
+    let mut views = crate::path::fixtures::two_roce_hosts();
+    let is_same = |views: &_, host: &str| same_machine(&host.parse().unwrap(), views).is_some();
+    assert!(!is_same(&views, "node1"));
+    views.remote = views.local.clone();
+    assert_eq!(["node1", "127.0.0.1", "localhost"].map(|host| is_same(&views, host)), [true, false, false]);
 }

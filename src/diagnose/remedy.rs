@@ -64,7 +64,7 @@ pub fn fix_for(kind: &Kind, subject: &Subject) -> Option<String> {
     } else if is(&[&NEIGHBOUR_UNRESOLVED, &RAILS_NOT_CONNECTED]) {
         format!(
             "{on}: see that {port} is cabled to its rail's switch, in the right VLAN, with that rail's \
-             address"
+             address; if two rails fail, `rdmakit check` without -d tells whether they are swapped"
         )
     } else if is(&[&DATA_PATH_FILTERED]) {
         "allow UDP port 4791 both ways, in the hosts' firewalls (`nft list ruleset`) and the switches' ACLs"

@@ -109,7 +109,7 @@ pub const CASES: &[(&str, &str, &str)] = &[
      "[n1:7  :0:7] ib_mlx5_log.c:139  Transport retry count exceeded on mlx5_0:1 (synd 0x15 vend 0x81 \
       hw_synd 0/0)\n\
       DCI QP 0x1 wqe[1]: SEND s-e [rqpn 0x2 rlid 77] [inl len 26]"),
-    ("transfer-failed", "check 10.2.0.2 -d mlx5_0 -i 1 -x 3 --tclass 106 -S 2 --ssh",
+    ("transfer-failed", "check 10.2.0.2 -d mlx5_0 -i 1 -x 3 --remote-device 10.2.0.2 --tclass 106 -S 2 --ssh",
      "[1726000000.000001] [n1:7 :0] ib_mlx5_log.c:1 UCX  DIAG  Transport retry count exceeded on \
       mlx5_0:1/RoCE (synd 0x15 vend 0x81 hw_synd 0/0)\n\
       [1726000000.000001] [n1:7 :0] ib_mlx5_log.c:1 UCX  DIAG  RC QP 0x1 wqe[0]: SEND --e [inl len 10] \
@@ -122,7 +122,7 @@ pub const CASES: &[(&str, &str, &str)] = &[
     ("receiver-not-ready", "n1",
      "[1726000000.000001] [n1:7 :0] a.c:1 UCX  ERROR send completion with error: RNR retry counter \
       exceeded [q"),
-    ("neighbour-unresolved", "check 10.2.0.2 -d mlx5_2 -i 1 -x 3 --tclass 106",
+    ("neighbour-unresolved", "check 10.2.0.2 -d mlx5_2 -i 1 -x 3 --remote-device 10.2.0.2 --tclass 106",
      "[1726000000.000001] [n1:7 :0] a.c:1 UCX  ERROR ibv_create_ah(dlid=49152 sl=0 port=1 src_path_bits=0 \
       dgid=::ffff:10.2.0.2 sgid_index=3 traffic_class=106) for RC DEVX QP connect on mlx5_2 failed: \
       Connection timed out"),

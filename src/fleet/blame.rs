@@ -4,7 +4,9 @@ use super::culprits::{FaultDirection, Scope, Suspect, Symptom};
 use super::matrix::{PASS, PairResult, RailResults};
 use super::message::{DirectionResult, Load, PairOutcome};
 use super::{Member, folded};
-use crate::diagnose::kinds::{self, BANDWIDTH_LOW, BELOW_MIN_GBPS, SLOWER_THAN_FLEET, TRANSFER_FAILED};
+use crate::diagnose::kinds::{
+    self, BANDWIDTH_LOW, BELOW_MIN_GBPS, NO_SUCH_DEVICE, SLOWER_THAN_FLEET, TRANSFER_FAILED,
+};
 use crate::diagnose::remedy::{fix_for, setup_fix};
 use crate::median::median;
 use crate::model::fleet::Culprit;
@@ -152,6 +154,8 @@ impl Evidence<'_> {
         let subject = self.subject();
         let fix = match setup_fix(finding.kind.id) {
             Some(fix) => fix.into(),
+            // The same command would only fail on the same name.
+            None if *finding.kind == NO_SUCH_DEVICE => fix_for(finding.kind, &subject).unwrap_or_default(),
             None => fix_for(finding.kind, &subject).unwrap_or_else(|| self.where_to_look()) + &self.retest(),
         };
         finding.all_evidence(self.quoted_diagnosis()).about(subject).fix(fix)
@@ -303,7 +307,10 @@ impl Evidence<'_> {
     fn retest(&self) -> String {
         let example = self.diagnosis().map(|(trial, _)| trial).or(self.trials().next());
         let again = example.map(|trial| {
-            let (client, command) = pair_command(self.members, self.matrix, trial.ends, "check");
+            // In `check` only the client makes requests, so it is the end whose sending was bad.
+            let is_reversed = self.suspect.symptom.in_directions(self.matrix, trial) == [false, true];
+            let ends = if is_reversed { [trial.ends[1], trial.ends[0]] } else { trial.ends };
+            let (client, command) = pair_command(self.members, self.matrix, ends, "check");
             format!("; to test one pair again, on {client}: `{command}`")
         });
         again.unwrap_or_default()

@@ -5,7 +5,7 @@ use super::members::{self, JoinAttempt};
 use super::startup::{TICK, check_limits, failed, join_in};
 use super::wire::Join;
 use super::{Progress, needs};
-use crate::diagnose::connect::{lost, unreached};
+use crate::diagnose::connect::{late_copy, lost, unreached};
 use crate::interrupt;
 use crate::model::{ConnectError, ControlError, Fault, Finding, HandshakeError, Target};
 use crate::name::Name;
@@ -64,6 +64,8 @@ struct PendingLogin {
     index: usize,
     login: Login,
     deadline: Instant,
+    /// How much of the program it had yet to take at the latest look.
+    uncopied: usize,
     /// Why its link has ended, if it has.
     rejection: Option<HandshakeError>,
 }
@@ -86,8 +88,18 @@ pub(super) fn over_ssh(
             && let Some((index, target)) = waiting.next()
         {
             let (login, link) = logins.start(target).map_err(failed)?;
-            let login = PendingLogin { index, login, deadline: Instant::now() + timeout, rejection: None };
-            pending.insert(hub.add(link).map_err(failed)?, login);
+            let (link, deadline) = (hub.add(link).map_err(failed)?, Instant::now() + timeout);
+            let uncopied = hub.uncopied(link);
+            pending.insert(link, PendingLogin { index, login, deadline, uncopied, rejection: None });
+        }
+        // The copies share the coordinator's uplink, so no host is late while any of them makes progress.
+        let mut has_progressed = false;
+        for (&link, login) in pending.iter_mut().filter(|(_, login)| login.rejection.is_none()) {
+            let before = std::mem::replace(&mut login.uncopied, hub.uncopied(link));
+            has_progressed |= login.uncopied < before;
+        }
+        for login in pending.values_mut().filter(|login| has_progressed && login.rejection.is_none()) {
+            login.deadline = Instant::now() + timeout;
         }
         for (link, event) in hub.wait(TICK) {
             match (pending.get_mut(&link), event) {
@@ -108,9 +120,12 @@ pub(super) fn over_ssh(
                 || pending.rejection.is_some() && logins.has_exited(&pending.login)
         };
         for (link, pending) in pending.extract_if(has_failed).collect::<Vec<_>>() {
+            let target = &targets[pending.index];
+            let took_copy = logins.copies() && pending.uncopied == 0 && pending.rejection.is_none();
             let rejection = pending.rejection.unwrap_or(ControlError::Silent.into());
-            let error = logins.give_up(pending.login, &targets[pending.index], rejection);
-            roll.end(pending.index, link, Err(unreached(&error)));
+            let error = logins.give_up(pending.login, target, rejection);
+            let why = if took_copy { late_copy(target) } else { unreached(&error) };
+            roll.end(pending.index, link, Err(why));
         }
     }
     pending.into_keys().for_each(|link| hub.close(link));

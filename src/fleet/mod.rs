@@ -45,7 +45,7 @@ mod wire;
 pub use message::Load;
 pub use rails::RailFilter;
 
-use crate::diagnose::kinds::BAD_USAGE;
+use crate::diagnose::kinds::{BAD_USAGE, PROCESS_LIMIT, SERVER_LIMIT};
 use crate::host::inventory::Inventory;
 use crate::interrupt;
 use crate::model::fleet::Fleet;
@@ -124,6 +124,13 @@ impl Member {
 
     fn is_present(&self) -> bool {
         self.gone.is_none() && !self.is_alias
+    }
+
+    /// Whether its pairs count as evidence. A host that died may have spoilt its last ones, and one that only
+    /// reached a limit has not.
+    fn has_valid_results(&self) -> bool {
+        let is_limit = |why: &Finding| [&SERVER_LIMIT, &PROCESS_LIMIT].contains(&why.kind);
+        self.gone.as_ref().is_none_or(is_limit) && !self.is_alias
     }
 }
 

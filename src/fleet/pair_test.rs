@@ -35,6 +35,7 @@ pub(super) fn run(
         traffic_class: load.traffic_class,
         service_level: load.service_level,
         flow_label: None,
+        host_arguments: String::new(),
         peer_arguments: String::new(),
         library,
         cm: false,

@@ -40,7 +40,7 @@ pub(super) fn cut_off(quiet_hosts: &str) -> Finding {
 fn coordinator_lost(what_happened: &str, fix: &str) -> Finding {
     let host = crate::host::name();
     COORDINATOR_LOST
-        .error(Side::Local, format!("the coordinator on {host} {what_happened}; no host is blamed"))
+        .error(Side::Local, format!("the coordinator on {host} {what_happened}; no host is blamed for that"))
         .about(Subject { host: Some(host), ..Subject::default() })
         .fix(fix)
 }

@@ -24,18 +24,16 @@ struct Summary<'a> {
     findings: Vec<Finding>,
 }
 
-/// The result of a run that was aborted for `why`, which is no host's fault. It names no culprit, but wrong
-/// data or a failed adapter that was seen before is still reported.
+/// The result of a run that was aborted for `why`, which is no host's fault. Only what was proven before is
+/// reported.
 pub(super) fn aborted(members: &[Member], matrices: Vec<RailResults>, why: Finding) -> (Fleet, Vec<Finding>) {
+    let mut summary = Summary::new(members, &matrices);
+    let _doubts = summary.suspects();
+    matrices.iter().for_each(|matrix| summary.bad_flows(matrix));
+    let Summary { mut fleet, mut findings, .. } = summary;
+    findings.push(why);
     // With no host counted as present, pairs that failed unconfirmed are left out.
-    let present = vec![false; members.len()];
-    let mut summary =
-        Summary { members, matrices: &matrices, present, fleet: Fleet::default(), findings: Vec::new() };
-    summary.record();
-    let of_rail = |matrix| hard_errors::findings(members, matrix, summary.rail_name(matrix), |_, _| false);
-    let findings = matrices.iter().flat_map(of_rail).map(|(finding, _)| finding).chain([why]).collect();
-    let Summary { mut fleet, present, .. } = summary;
-    fleet.pairs.cells = all_cells(matrices, &present);
+    fleet.pairs.cells = all_cells(matrices, &vec![false; members.len()]);
     (fleet, findings)
 }
 
@@ -111,16 +109,12 @@ pub(super) fn cells(matrix: &RailResults, rail: u8, index: usize, present: &[boo
 }
 
 fn judge<'a>(members: &'a [Member], matrices: &'a [RailResults], plan: &MeshPlan) -> Summary<'a> {
-    let present = members.iter().map(Member::is_present).collect();
-    let mut summary = Summary { members, matrices, present, fleet: Fleet::default(), findings: Vec::new() };
-    summary.record();
-    summary.suspects();
+    let mut summary = Summary::new(members, matrices);
+    let doubts = summary.suspects();
+    summary.findings.extend(doubts);
     for matrix in matrices {
         summary.missing_ports(matrix);
-        for (finding, culprits) in super::bad_flows::findings(members, matrix, summary.rail_name(matrix)) {
-            summary.fleet.culprits.extend(culprits);
-            summary.findings.push(finding);
-        }
+        summary.bad_flows(matrix);
         summary.whole_fleet(matrix);
         summary.cleared(matrix);
         summary.unjudged(matrix);
@@ -144,6 +138,20 @@ fn judge<'a>(members: &'a [Member], matrices: &'a [RailResults], plan: &MeshPlan
 }
 
 impl<'a> Summary<'a> {
+    fn new(members: &'a [Member], matrices: &'a [RailResults]) -> Self {
+        let present = members.iter().map(Member::has_valid_results).collect();
+        let mut summary = Self { members, matrices, present, fleet: Fleet::default(), findings: Vec::new() };
+        summary.record();
+        summary
+    }
+
+    fn bad_flows(&mut self, matrix: &'a RailResults) {
+        for (finding, culprits) in super::bad_flows::findings(self.members, matrix, self.rail_name(matrix)) {
+            self.fleet.culprits.extend(culprits);
+            self.findings.push(finding);
+        }
+    }
+
     fn name(&self, member: u32) -> String {
         self.members[member as usize].name.to_string()
     }
@@ -202,9 +210,9 @@ impl<'a> Summary<'a> {
         self.findings.push(finding);
     }
 
-    /// Reports the confirmed suspects. One that is the same on every rail is one culprit, and not one for
-    /// each port.
-    fn suspects(&mut self) {
+    /// Reports the confirmed suspects, and returns the findings for the rest. One that is the same on every
+    /// rail is one culprit, and not one for each port.
+    fn suspects(&mut self) -> Vec<Finding> {
         let (mut proven, mut doubts) = (Vec::new(), Vec::new());
         for matrix in self.matrices {
             let (sure, unsure): (Vec<_>, Vec<_>) = culprits::find(matrix, &self.present)
@@ -235,7 +243,7 @@ impl<'a> Summary<'a> {
         }
         // The first error sets the exit status, and an untested host must not hide another's dead link.
         self.findings.sort_by_key(|finding| finding.kind.outcome as u8);
-        self.findings.extend(doubts);
+        doubts
     }
 
     fn hard_error(&mut self, matrix: &'a RailResults, proven: &[Suspect]) {
@@ -263,18 +271,20 @@ impl<'a> Summary<'a> {
         format!("such as {}", trials.take(5).map(pair).collect::<Vec<_>>().join(", "))
     }
 
-    /// The finding for suspects that retests did not confirm. It names no culprit, but a broken pair fails
-    /// the run.
+    /// The finding for suspects that retests did not confirm. It names no culprit, but a pair that is broken
+    /// or below `--min-gbps` fails the run.
     fn unproven(&self, matrix: &RailResults, suspects: &[Suspect]) -> Option<Finding> {
-        let broken = suspects.iter().any(|suspect| suspect.symptom == Symptom::Broken);
         let trials = || suspects.iter().flat_map(|suspect| suspect.trials.iter().copied());
+        let mut results = trials().flat_map(|index| matrix.trials[index].results);
+        let fails = suspects.iter().any(|suspect| suspect.symptom == Symptom::Broken)
+            || results.any(|result| matrix.thresholds.missed_minimum(&result).is_some());
         let summary = format!(
             "{} on rail {} ran slowly or failed, with too few tests alone to blame anybody",
             crate::units::counted(trials().count(), "pair"),
             matrix.rail.name
         );
         let finding = SUSPECTS_UNCONFIRMED.at(
-            if broken { Severity::Error } else { Severity::Warning },
+            if fails { Severity::Error } else { Severity::Warning },
             Side::Path,
             summary,
         );

@@ -4,12 +4,14 @@ use super::matrix::RailResults;
 use super::rails::{self, RailFilter};
 use super::{Member, folded};
 use crate::diagnose::kinds::*;
+use crate::diagnose::rails::SPARE_OR_LOST;
 use crate::diagnose::{pcie, wording};
 use crate::host::DeviceKind;
 use crate::host::inventory::UsablePort;
 use crate::model::gpu::MemoryName;
 use crate::model::library::Library;
 use crate::model::{Finding, FindingRecord, Severity, Side, fleet};
+use crate::path::rails as port_rules;
 use crate::units::figure;
 use rdmakit_verbs::{LinkLayer, Mtu, PortState};
 use std::collections::BTreeMap;
@@ -175,7 +177,15 @@ pub(super) fn untested_ports(
     matrices: &[RailResults],
     filter: &RailFilter,
 ) -> Vec<Finding> {
-    let [mut unmanaged, mut down, mut active] = <[ValueCounts; 3]>::default();
+    let [mut unmanaged, mut down, mut active, mut unaddressed] = <[ValueCounts; 4]>::default();
+    let listed = members.iter().filter(|member| member.host_ports.is_some()).count();
+    let mut uses = BTreeMap::<_, usize>::new();
+    for port in members.iter().flat_map(|member| rails::in_use(member, filter)) {
+        *uses.entry(port.to_string()).or_default() += 1;
+    }
+    // A few hosts may have a cable more than the rest by design.
+    let is_used_elsewhere = |port: &UsablePort| uses.get(&port.to_string()).is_some_and(|n| 4 * n >= listed);
+    let mut may_be_lost = false;
     for (index, member) in members.iter().enumerate().filter(|_| filter.subnets.is_empty()) {
         let tested: Vec<_> = matrices.iter().filter_map(|matrix| matrix.rail.port(members, index)).collect();
         let is_left_out = |port: &&UsablePort| !tested.iter().any(|tested| std::ptr::eq(*tested, *port));
@@ -190,13 +200,18 @@ pub(super) fn untested_ports(
             match (port.state, port.link_layer) {
                 (PortState::Active | PortState::Unknown, _) => {}
                 (PortState::Init, LinkLayer::Infiniband) => unmanaged.add(port.to_string(), index),
-                _ if crate::path::rails::has_address(port) => down.add(port.to_string(), index),
+                _ if port_rules::has_address(port) || is_used_elsewhere(port) => {
+                    down.add(port.to_string(), index);
+                }
+                _ if port_rules::is_down(port) => {
+                    may_be_lost |= port_rules::may_be_lost(port, &host_ports.ports);
+                    unaddressed.add(port.to_string(), index);
+                }
                 _ => {}
             }
         }
     }
     let others_managed = members.iter().flat_map(rails::ports).any(UsablePort::has_subnet_manager);
-    let listed = members.iter().filter(|member| member.host_ports.is_some()).count();
     let severities = [&unmanaged, &down].map(|ports| ports.severity(listed));
     let findings = [
         unmanaged.finding(members, |hosts| {
@@ -216,12 +231,17 @@ pub(super) fn untested_ports(
                 .at(
                     severities[1],
                     Side::Remote,
-                    format!("ports of {hosts} have an address but are down, and were not tested"),
+                    format!("ports of {hosts} that have an address, or that other hosts use, are down"),
                 )
                 .fix(
                     "if many hosts have lost the same port, look at that rail's switch; otherwise run \
                      `rdmakit doctor` there",
                 )
+        }),
+        unaddressed.finding(members, |hosts| {
+            let severity = if may_be_lost { Severity::Warning } else { Severity::Note };
+            let summary = format!("ports of {hosts} are down and have no address, and were not tested");
+            PORT_UNTESTED.at(severity, Side::Remote, summary).fix(SPARE_OR_LOST)
         }),
         active.finding(members, |_| {
             PORT_UNTESTED

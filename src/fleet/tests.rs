@@ -484,16 +484,15 @@ fn without_logins(hosts: u32, said: &[&str]) -> (Fleet, Vec<Finding>) {
 #[test]
 fn a_fleet_that_never_met_has_no_culprits() {
     for hosts in [3, 4] {
-        let (fleet, findings) = without_logins(hosts, &["Permission denied"; 3]);
+        let (fleet, findings) = without_logins(hosts, &["No route to host"; 3]);
         assert!(fleet.culprits.is_empty() && findings[0].summary.starts_with("n[0-2]: ssh"), "{findings:?}");
     }
-    assert_eq!(hosts_to_pull(&without_logins(5, &["Permission denied"; 3]).0), "n[0-2]");
+    assert_eq!(hosts_to_pull(&without_logins(5, &["No route to host"; 3]).0), "n[0-2]");
 }
 
 #[test]
 fn a_login_that_fails_on_the_coordinators_side_blames_nobody() {
-    for said in ["ssh: Could not resolve hostname", "Host key verification failed.", "sh: rdmakit: not found"]
-    {
+    for said in ["ssh: Could not resolve hostname", "Host key verification failed.", "Permission denied"] {
         let (fleet, findings) = without_logins(5, &[said]);
         assert!(fleet.culprits.is_empty() && findings[0].summary.starts_with("n0: "), "{findings:?}");
     }
@@ -552,7 +551,58 @@ fn a_rail_that_every_host_has_lost_is_no_pass() {
         unmanaged(host_ports);
         host_ports.ports[1].management = true;
     });
-    assert_eq!((no_address, management), (vec![], vec![]));
+    assert_eq!((no_address, management), (vec!["port-untested"], vec![]));
+}
+
+#[test]
+fn an_infiniband_rail_that_is_down_needs_no_address_to_be_missed() {
+    let worst = |working: u32, guid_of_b: u64| {
+        let mut setup = fleet(8, "a !b");
+        (0..working).for_each(|index| setup.members[index as usize] = member(index, "a b"));
+        for inventory in setup.members.iter_mut().flat_map(|member| &mut member.host_ports) {
+            for (port, guid) in inventory.ports.iter_mut().zip([0x100, guid_of_b]) {
+                (port.link_layer, port.node_guid) = (LinkLayer::Infiniband, guid);
+            }
+        }
+        let findings = setup.run(&|_| 1.0).1;
+        findings.iter().map(|finding| (finding.severity, finding.kind.id)).max().unwrap()
+    };
+    assert_eq!(worst(2, 0x200), (Severity::Error, "port-down"));
+    assert_eq!(worst(0, 0x200), (Severity::Warning, "port-untested"));
+    // The second port of a card is often left without a cable.
+    assert_eq!([worst(0, 0x101), worst(1, 0x101)], [(Severity::Note, "port-untested"); 2]);
+}
+
+#[test]
+fn the_retest_of_a_slow_sender_runs_on_that_host() {
+    for slow in 0..4 {
+        let (_, findings) = fleet(4, "a").run(&|flow| share(flow.from == slow, 0.3));
+        assert!(findings[0].fix.contains(&format!("on n{slow}: `rdmakit check")), "{findings:?}");
+    }
+}
+
+#[test]
+fn a_pair_below_the_minimum_fails_the_run_even_unconfirmed() {
+    let mut setup = fleet(8, "a");
+    (setup.plan.retests, setup.plan.load.min_gbps) = (0, Some(80.0));
+    let (_, findings) = setup.run(&|flow| share(flow.joins(1, 2), 0.8));
+    assert_eq!((findings[0].kind, findings[0].severity), (&SUSPECTS_UNCONFIRMED, Severity::Error));
+}
+
+#[test]
+fn a_proven_culprit_outlives_a_limit_and_an_abort() {
+    let Setup { members, plan, planted_cause, quirks, .. } = fleet(8, "a");
+    let fabric = &|flow: &Flow<'_>| share(flow.touches(3), 0.3);
+    let (dies, stops) = (None, usize::MAX);
+    let mut tester = Simulation { fabric, planted_cause, quirks, dies, stops, batches: 0, members };
+    let [first, second] = [(); 2].map(|()| {
+        let rails = rails::find(&tester.members, &plan.rails);
+        fleet_test::run(&mut tester, rails, &plan, None, &Silence).0
+    });
+    let (aborted, findings) = summary::aborted(&tester.members, first, self_check::cut_off("n[0-7]"));
+    assert_eq!((hosts_to_pull(&aborted).as_str(), findings[1].kind), ("n3", &COORDINATOR_LOST));
+    tester.members.iter_mut().for_each(|member| member.gone = Some(SERVER_LIMIT.error(Side::Remote, "")));
+    assert_eq!(hosts_to_pull(&summary::of(&tester.members, second, &plan, false).0), "n3");
 }
 
 #[test]

@@ -48,7 +48,9 @@ pub struct JobSpec {
     pub cm: bool,
     /// Takes effect with [`Job::open_gpus`].
     pub gpus: Pair<GpuChoice>,
-    /// The arguments that reach the peer in this class, each after a space, for a command in a fix.
+    /// The arguments that reach the peer, each after a space, for a command in a fix.
+    pub host_arguments: String,
+    /// The same, followed by those that choose the GIDs and the class.
     pub peer_arguments: String,
 }
 

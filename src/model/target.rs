@@ -37,7 +37,10 @@ impl FromStr for Target {
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c))
         };
         let is_ipv6 = host.split('%').next().is_some_and(|address| address.parse::<Ipv6Addr>().is_ok());
-        if !plain(host, if is_ipv6 { "._-:%" } else { "._-" }) || !user.is_none_or(|user| plain(user, "._-@"))
+        if host.contains(['[', ',']) {
+            return Err(wrong("this command takes one; `rdmakit mesh` tests a list"));
+        } else if !plain(host, if is_ipv6 { "._-:%" } else { "._-" })
+            || !user.is_none_or(|user| plain(user, "._-@"))
         {
             return Err(wrong("expected a name or an IP address"));
         }

@@ -27,14 +27,18 @@ pub struct PortFilter {
 }
 
 impl PortFilter {
-    /// The filter for a host that has these `ports`, with an interface's name replaced by its port. An
-    /// interface that is not the port's own, such as a VLAN, also stands for its GID.
+    /// The filter for a host that has these `ports`, with an interface's name or an address replaced by its
+    /// port. An interface that is not the port's own, such as a VLAN, also stands for its GID.
     pub fn on(mut self, ports: &[UsablePort]) -> Self {
         let Some(name) = self.device.clone().filter(|name| ports.iter().all(|port| port.device != *name))
         else {
             return self;
         };
-        if let Some(port) = ports.iter().find(|port| port.has_interface(&name)) {
+        let address = name.as_str().parse().ok();
+        let is_it = |port: &&UsablePort| {
+            port.has_interface(&name) || address.is_some_and(|address| port.has_address(address))
+        };
+        if let Some(port) = ports.iter().find(is_it) {
             let own = port.gids.iter().filter(|slot| slot.netdev.as_ref() == Some(&name));
             let slot = own.min_by_key(|slot| slot.rank()).filter(|_| port.netdev() != Some(&name));
             self.device = Some(port.device.clone());
@@ -43,6 +47,7 @@ impl PortFilter {
         }
         self
     }
+
     pub fn allows(&self, port: &UsablePort, slot: &GidSlot) -> bool {
         self.device.as_ref().is_none_or(|device| *device == port.device)
             && self.port.is_none_or(|number| number == port.number)

@@ -157,6 +157,7 @@ fn spec(peer: PeerSpec) -> JobSpec {
         rails: Default::default(),
         mtu: None,
         traffic_class: None,
+        host_arguments: String::new(),
         peer_arguments: String::new(),
         service_level: 0,
         flow_label: None,

@@ -109,6 +109,11 @@ impl Hub {
         (0..links.slots.len()).filter(|&id| links.slots[id].as_deref().is_some_and(is_quiet)).collect()
     }
 
+    /// How many bytes of the program that `--copy` sends the link has yet to take.
+    pub fn uncopied(&self, id: LinkId) -> usize {
+        self.0.lock().slots[id].as_ref().map_or(0, |slot| slot.link.uncopied())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.lock().slots.iter().all(Option::is_none)
     }

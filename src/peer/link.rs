@@ -71,6 +71,11 @@ impl Link {
         matches!(self.stage, Stage::Open(_))
     }
 
+    /// How many bytes of the program have yet to go.
+    pub(super) fn uncopied(&self) -> usize {
+        self.program.as_ref().map_or(0, |(program, sent)| program.len() - sent)
+    }
+
     pub(super) fn has_unsent(&self) -> bool {
         self.program.is_some() || !self.unsent.is_empty()
     }

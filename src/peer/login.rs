@@ -46,6 +46,10 @@ impl Logins {
         Ok((login, link))
     }
 
+    pub fn copies(&self) -> bool {
+        self.program.is_some()
+    }
+
     pub fn has_exited(&mut self, login: &Login) -> bool {
         !matches!(self.children[login.child].try_wait(), Ok(None))
     }
@@ -56,7 +60,7 @@ impl Logins {
         let status = child.try_wait().ok().flatten().and_then(|status| status.code());
         login.read_errors();
         signal(child, Signal::SIGTERM);
-        let (copy, said) = (self.program.is_some(), ssh::last_lines(&login.said));
+        let (copy, said) = (self.copies(), ssh::last_lines(&login.said));
         ConnectError::Ssh { target: target.clone(), copy, status, said, rejection }
     }
 }

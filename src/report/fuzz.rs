@@ -123,7 +123,7 @@ proptest! {
             assert_inert(&curve::draw(&[&judged[0]]));
             serde_json::to_string(&records::result("x", &judged[0])).unwrap();
             check(&speed::caveats(&judged));
-            check(speed::too_slow(&judged).or(speed::too_light(&judged[0])).as_slice());
+            check(speed::too_slow(&path, &judged).or(speed::too_light(&judged[0])).as_slice());
         }
         for fault in faults {
             check(&[run::fault(&path, Host::Remote, &fault)]);

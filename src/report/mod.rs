@@ -265,5 +265,5 @@ pub fn done() -> ExitCode {
 
 /// Prints a finding on standard error, for a command whose standard output must match another program's.
 pub fn print_finding_as_error(finding: &Finding) {
-    print_error(&terminal::finding(&finding.clone().into(), &Run::new("")));
+    print_error(&terminal::findings::one(&finding.clone().into(), &Run::new("")));
 }

@@ -25,7 +25,8 @@ pub(super) fn of(finding: &FindingRecord, run: &Run) -> String {
         (Some((local, remote)), _) => format!("{local} to {remote}"),
         _ if host.is_some() || device.is_some() => words(host.as_ref(), device.as_ref(), *port),
         _ if rail.is_some() => format!("rail {}", rail.as_deref().unwrap_or_default()),
-        (_, Side::Local) => "this host".into(),
+        // A log is about other hosts than the one that reads it.
+        (_, Side::Local) if run.command != "explain" => "this host".into(),
         (_, Side::Remote) => run.target.clone().unwrap_or_default(),
         _ => String::new(),
     };

@@ -100,6 +100,20 @@ fn swapped_cables_are_named_on_both_their_rails() {
 }
 
 #[test]
+fn ports_may_be_named_by_address_and_with_their_number() {
+    let (_machine, here) = (together(), host(3).set("one-switch", true));
+    let report = over_management(&here, &here, &format!("{PING} -d mlx5_0:1 --remote-device 127.2.0.2"));
+    assert_eq!(devices(&report.passes()["path"]), ["mlx5_0", "mlx5_2"]);
+}
+
+#[test]
+fn a_test_of_this_host_does_not_pass_over_a_rail_that_is_down() {
+    let (_machine, here) = (together(), host(2).set("down-rail", 1));
+    let verdict = |words| run(&mut on(&here, &format!("{PING}{words}"))).json()["verdict"].clone();
+    assert_eq!(["", " -d mlx5_0"].map(verdict), ["warn", "pass"]);
+}
+
+#[test]
 fn a_rails_address_as_host_means_that_rail() {
     let (_machine, here) = (together(), host(3).host(3));
     let ping = |there: Adapter| {
@@ -115,8 +129,9 @@ fn a_rails_address_as_host_means_that_rail() {
 fn a_port_that_is_down_on_both_hosts_is_named() {
     let (_machine, both) =
         (together(), Adapter::new(&Profile::CONNECTX_IB).set("rails", 3).set("down-rail", 2));
-    let report = over_management(&both, &both, PING).passes();
+    let report = over_management(&both, &both, PING).json();
     assert_eq!(report["findings"][0]["summary"], "down on both hosts, and not tested: mlx5_2");
+    assert_eq!(report["verdict"], "warn");
 }
 
 #[test]

@@ -42,14 +42,15 @@ fn an_nvswitch_bridge_does_not_stand_in_for_the_rails() {
         tree.set(&function(n), &[("device", "0x1021"), (&card_guid, "0002:c903:0000:0900")]);
     }
     // With no GPU and no product data, nothing marks the four.
-    tree.set(PORT, POLLING).finds(&[]);
+    tree.set(PORT, POLLING).finds(&["warning port-down"]);
     tree.add_function(GPU, "0x030200", "0x10de").finds(&["error port-down"]).saying("mlx5_0/1");
     assert_eq!(tree.run("doctor -d mlx5_5").status, 0);
     // Root reads the product data, which decides, and a mark on one function holds for all.
-    tree.write(&format!("{}/vpd", function(0)), "PN MCX7").finds(&["note gpu-nic-distance"]);
+    tree.write(&format!("{}/vpd", function(0)), "PN MCX7")
+        .finds(&["warning port-down", "note gpu-nic-distance"]);
     tree.remove(GPU).write(&format!("{}/vpd", function(2)), "SMDL=SW_MNG").finds(&["error port-down"]);
     // Virtual functions after a card's second port take the same numbers.
-    tree.link(&format!("{}/physfn", function(3)), function(0)).finds(&[]);
+    tree.link(&format!("{}/physfn", function(3)), function(0)).finds(&["warning port-down"]);
 }
 
 #[test]

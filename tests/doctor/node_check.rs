@@ -23,7 +23,7 @@ fn a_vanished_adapter_needs_an_expectation_to_be_found() {
     tree.run("doctor --expect ports=4,rate=100,mtu=4096 --record good.json").finds(&[]);
     tree.remove("sys/class/infiniband/mlx5_2").remove("sys/bus/pci/devices/0000:03:00.0").finds(&[]);
     tree.run("doctor --expect ports=4").finds(SHORT).saying("3 data ports are active, and 4 should be");
-    tree.run("doctor --expect good.json").finds(SHORT).saying("node1 has mlx5_2/1 at 0000:03:00.0");
+    tree.run("doctor --expect good.json").finds(SHORT).saying("mlx5_2/1 at 0000:03:00.0 is missing");
     assert_eq!(brief(&tree, "--expect good.json"), (1, "FAIL below-expectation node1 mlx5_2/1\n".into()));
     tree.run("doctor --expect good.json --record good.json").finds(&["error bad-usage"]);
 }
@@ -80,9 +80,22 @@ fn a_port_for_storage_neither_fails_the_rails_nor_stands_in_for_one() {
     let tree = rails(3);
     tree.write("sys/class/net/eth2/speed", "25000").write("sys/class/infiniband/mlx5_2/board_id", "MT_1");
     tree.run("doctor --expect ports=2,rate=100").finds(&[]);
-    for figures in ["ports=3,rate=100", "rate=100"] {
-        tree.run(&format!("doctor --expect {figures}")).finds(SHORT).saying("mlx5_2/1 has 25 Gb/s");
-    }
+    tree.run("doctor --expect rate=100").finds(SHORT).saying("mlx5_2/1 has 25 Gb/s");
+    tree.run("doctor --expect ports=3,rate=100").finds(SHORT).saying("so not counted: mlx5_2/1");
+}
+
+#[test]
+fn a_lost_rail_is_not_blamed_on_the_port_for_storage() {
+    let tree = Tree::infiniband(5);
+    tree.add_roce(5, "10.0.5.1");
+    tree.write("sys/class/net/eth5/speed", "25000").write("sys/class/infiniband/mlx5_5/board_id", "MT_1");
+    assert_eq!(brief(&tree, "--expect ports=5,rate=100"), (0, "PASS\n".into()));
+    tree.write("sys/class/infiniband/mlx5_3/ports/1/state", "1: DOWN");
+    let failure = (1, "FAIL below-expectation node1 mlx5_3/1\n".into());
+    assert_eq!(brief(&tree, "--expect ports=5,rate=100"), failure);
+    // It has no address, but is the odd one out among cards of its model.
+    assert_eq!(brief(&tree, ""), (0, "WARN port-down node1 mlx5_3/1\n".into()));
+    tree.write("sys/class/infiniband/mlx5_2/ports/1/state", "1: DOWN").finds(&["note link-layer-mismatch"]);
 }
 
 #[test]

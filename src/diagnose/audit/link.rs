@@ -21,8 +21,11 @@ pub(super) fn gap(audit: &Audit, target: DevicePort) -> Option<Gap> {
     let of_gids = port.gids.iter().filter(|_| port.is_ethernet()).map(|slot| slot.gid.ip());
     let mut addresses =
         interface.iter().flat_map(|interface| &interface.addresses).map(|(ip, _)| *ip).chain(of_gids);
-    let if_another_works = addresses.any(|ip| !is_link_local(ip)).then_some(Severity::Error);
     let infiniband = port.is_infiniband();
+    let if_another_works = match addresses.any(|ip| !is_link_local(ip)) {
+        true => Some(Severity::Error),
+        false => (infiniband && is_odd_one_down(audit, target)).then_some(Severity::Warning),
+    };
     let switched_off = interface.filter(|interface| !infiniband && interface.up == Some(false));
 
     if let Some(finding) = virtual_function::inactive(audit, target).filter(|_| infiniband) {
@@ -57,6 +60,19 @@ pub(super) fn gap(audit: &Audit, target: DevicePort) -> Option<Gap> {
             .fix(CHECK_CABLING);
     }
     Some(Gap { finding, if_another_works })
+}
+
+/// Whether nearly all like ports are active. InfiniBand needs no address, so nothing else shows that a port
+/// is a rail. Where the second ports of cards have no cable, half are down.
+fn is_odd_one_down(audit: &Audit, target: DevicePort) -> bool {
+    let is_alike = |other: &DevicePort| {
+        (&other.device.board, other.port.link_layer) == (&target.device.board, target.port.link_layer)
+            && !other.device.management
+            && other.function().is_none_or(|function| function.parent.is_none())
+    };
+    let (active, down): (Vec<_>, Vec<_>) =
+        DevicePort::all(audit.snapshot).filter(is_alike).partition(|other| other.is_active());
+    target.device.board.is_some() && is_alike(&target) && active.len() >= 3 * down.len()
 }
 
 pub(super) fn low_rate(audit: &Audit, target: DevicePort) -> Option<Finding> {

@@ -1,7 +1,7 @@
 //! An expectation given as figures, such as `ports=8,rate=400,mtu=4096,pfc=3`.
 
 use super::{CHECK_CABLING, Comparison, DataPort, FIND_ADAPTER, Need, list};
-use crate::model::Subject;
+
 use rdmakit_verbs::{Mtu, PortState};
 use std::str::FromStr;
 
@@ -72,8 +72,21 @@ fn mtu(text: &str) -> Option<Need> {
 }
 
 impl Figures {
+    /// Takes out of `active` the ports that miss the figures and are unlike the rails, as one for storage is.
+    /// Such a port is not to be blamed for a rail that is lost. The rails are the kind of which more ports
+    /// meet the figures.
+    fn of_another_kind<'a>(&self, active: &mut Vec<DataPort<'a>>) -> Vec<DataPort<'a>> {
+        let meets = |port: &DataPort| Comparison::of_port(*port, &self.needs).shortfalls.is_empty();
+        let rails: Vec<_> = active.iter().copied().filter(meets).collect();
+        let is_other = |port: &DataPort| !rails.iter().any(|rail| rail.is_like(*port));
+        let others = active.iter().filter(|port| is_other(port)).count();
+        let applies = self.ports.is_some() && rails.len() > others;
+        active.extract_if(.., |port| applies && is_other(port)).collect()
+    }
+
     pub(super) fn compare(&self, ports: &[DataPort]) -> Comparison {
-        let (active, idle): (Vec<DataPort>, Vec<DataPort>) = ports.iter().partition(|port| port.is_active());
+        let (mut active, idle): (Vec<DataPort>, Vec<_>) = ports.iter().partition(|port| port.is_active());
+        let uncounted = self.of_another_kind(&mut active);
         let mut each: Vec<_> = active.iter().map(|&port| Comparison::of_port(port, &self.needs)).collect();
         let needed = self.ports.unwrap_or(active.len().max(1));
         let mut all = Comparison::default();
@@ -83,11 +96,14 @@ impl Figures {
             let verb = if active.len() == 1 { "port is" } else { "ports are" };
             let text = format!("{} data {verb} active, and {needed} should be", active.len());
             // Beside an unused port or a lost adapter, nothing says which port is the one that is missing.
-            let are_the_missing = ports.len() == needed;
-            let subject =
-                idle.first().filter(|_| are_the_missing).map_or_else(Subject::default, |port| port.subject());
-            all.lacks(subject, text, if ports.len() < needed { FIND_ADAPTER } else { CHECK_CABLING });
-            for (what, ports) in [("active", &active), ("not active", &idle)] {
+            let is_alike = |port: &&DataPort| active.iter().any(|other| other.is_like(**port));
+            let alike: Vec<_> = idle.iter().filter(is_alike).copied().collect();
+            let missing = [&idle, &alike].into_iter().find(|idle| active.len() + idle.len() == needed);
+            let subject = missing.and_then(|idle| idle.first()).map(|port| port.subject());
+            let fix = if ports.len() - uncounted.len() < needed { FIND_ADAPTER } else { CHECK_CABLING };
+            all.lacks(subject.unwrap_or_default(), text, fix);
+            let other_kind = "of another kind and below the figures, so not counted";
+            for (what, ports) in [("active", &active), ("not active", &idle), (other_kind, &uncounted)] {
                 all.evidence.extend((!ports.is_empty()).then(|| format!("{what}: {}", list(ports))));
             }
         } else if active.len() < needed {

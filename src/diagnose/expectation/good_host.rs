@@ -38,7 +38,7 @@ pub(super) fn compare(good: &[DataPort], own: &[DataPort]) -> Comparison {
         match own {
             None => {
                 let at = good.device.function.as_ref().map(|function| format!(" at {}", function.address));
-                let text = format!("a port is missing: {good_host} has {good}{}", at.unwrap_or_default());
+                let text = format!("{good}{} is missing, which the good host had", at.unwrap_or_default());
                 all.lacks(Subject { interface: None, ..good.subject() }, text, FIND_ADAPTER);
             }
             Some(own) if !own.is_active() => all.inactive(own),

@@ -112,6 +112,12 @@ impl<'a> DataPort<'a> {
         self.port.state == Some(PortState::Active)
     }
 
+    /// Whether both are of one model and link layer, and both are bonds or neither is.
+    fn is_like(self, other: DataPort) -> bool {
+        (&self.device.board, self.port.link_layer, self.port.bond.is_some())
+            == (&other.device.board, other.port.link_layer, other.port.bond.is_some())
+    }
+
     /// The advertised rate, or a bond's sum.
     fn gbps(self) -> Option<f64> {
         [self.port.rate_gbps, self.port.total_gbps].into_iter().flatten().reduce(f64::max)

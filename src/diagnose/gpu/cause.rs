@@ -104,8 +104,8 @@ fn isolation_fix(end: &End, placement: &Placement) -> String {
     let fix = if placement.data_direct_host {
         RDMA_TOPO.into()
     } else if placement.virtual_machine {
-        "a virtual machine needs ACS, so have the host's administrator enable ATS on the adapter \
-         (ATS_ENABLED in mlxconfig), which takes a reboot of the host"
+        "a virtual machine cannot see its host's ACS, so ask the host's administrator whether ATS is on for \
+         the adapter (ATS_ENABLED in mlxconfig); if it is not, switching it on takes a reboot of the host"
             .into()
     } else if commands.is_empty() && placement.iommu_translates {
         format!("{pass_through}; as root, `rdmakit doctor` also shows whether ACS redirects")

@@ -5,11 +5,12 @@ kinds! {
     HOST_MISSING = "host-missing", Untested;
     /// The coordinator was frozen, or lost contact with most hosts at once. No host is blamed.
     COORDINATOR_LOST = "coordinator-lost", Untested;
-    /// Several names in the fleet lead to one machine.
+    /// Several names in the fleet lead to one machine, or HOST is this machine.
     SAME_MACHINE = "same-machine", Untested;
     /// A host lacks the port for a rail that the other host has, or in a fleet, at least half of the hosts.
     RAIL_MISSING = "rail-missing", Broken;
-    /// The test left rails out; in a fleet, an active port is on no rail that most hosts have.
+    /// The test left rails out, or ports that are down and have no address; in a fleet, also an active port
+    /// that is on no rail.
     PORT_UNTESTED = "port-untested", Untested;
     /// A host, a pair or the way between groups is well below the fleet's median.
     SLOWER_THAN_FLEET = "slower-than-fleet", Broken;

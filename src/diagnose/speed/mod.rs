@@ -85,7 +85,8 @@ pub const GIVE_MINIMUM: &str = "give --min-gbps, with about 85% of what the link
 pub fn not_judged(path: &Path, results: &[JudgedMeasurement]) -> Option<Finding> {
     if path.is_one_port() && !path.is_software() {
         let summary = "both ends are on one port, so no link was tested and the speed was not judged";
-        return Some(SPEED_NOT_JUDGED.note(Side::Local, summary).fix("test against another host"));
+        let fix = "test against another host, or compare these figures with those of a port that works";
+        return Some(SPEED_NOT_JUDGED.note(Side::Local, summary).fix(fix));
     }
     let unjudged: Vec<_> = results.iter().filter(|judged| is_unjudged(path, judged)).collect();
     let why = if unjudged.first()?.disproves_ceiling() {
@@ -175,17 +176,19 @@ pub fn too_light(judged: &JudgedMeasurement) -> Option<Finding> {
 }
 
 /// `check`'s verdict on its bandwidth figures.
-pub fn too_slow(results: &[JudgedMeasurement]) -> Option<Finding> {
+pub fn too_slow(path: &Path, results: &[JudgedMeasurement]) -> Option<Finding> {
     let slow: Vec<_> = results.iter().filter(|judged| judged.slowness().is_some()).collect();
     let worst = slow.iter().filter_map(|judged| judged.share()).min_by(f64::total_cmp)?;
     let summary = format!("bandwidth is {:.0}% of what this path can carry", (100.0 * worst).floor());
     let finding =
         BANDWIDTH_LOW.at(slow.iter().filter_map(|judged| judged.slowness()).max()?, Side::Path, summary);
-    Some(finding.all_evidence(slow.iter().map(|judged| judged.against_ceiling())).fix(
-        "deal with any other finding first; then run `rdmakit check` on each host alone, which tests its \
-         adapter and PCIe without the network, and against a third host, which tells a slow or busy link \
-         between these two from a slow host",
-    ))
+    let [local, remote] =
+        path.ends.each().map(|(_, end)| format!("`rdmakit check -d {}` on {}", end.port.device, end.host));
+    Some(finding.all_evidence(slow.iter().map(|judged| judged.against_ceiling())).fix(format!(
+        "deal with any other finding first. Then {local} and {remote} test each adapter and its PCIe without \
+         the network: if one is as slow as this, the fault is in that host. If neither is, test each \
+         against a third host, to find whose link it is"
+    )))
 }
 
 /// Compares two runs of one queue pair under a slow flow label with a run that filled the link under another.

@@ -96,8 +96,9 @@ fn the_two_field_results_pass() {
 #[test]
 fn the_verdict_turns_at_85_and_60_percent() {
     let ceiling = 92.586 / 8.388_608e-3;
-    let verdicts = [0.851, 0.849, 0.601, 0.599]
-        .map(|share| too_slow(&[judged(share * ceiling)]).map(|finding| finding.severity));
+    let verdicts = [0.851, 0.849, 0.601, 0.599].map(|share| {
+        too_slow(&best(&two_roce_hosts()), &[judged(share * ceiling)]).map(|finding| finding.severity)
+    });
     assert_eq!(verdicts, [None, Some(Severity::Warning), Some(Severity::Warning), Some(Severity::Error)]);
 }
 

@@ -43,10 +43,12 @@ pub fn lost_links<'a>(log: &'a Log, failures: &[Suspect<'a>]) -> Vec<Suspect<'a>
             Some(host) => by_host.get(host).into_iter().flatten().chain(&of_anyone).any(|one| explains(one)),
             None => failures.iter().any(|failure| explains(failure.entry)),
         };
-        let cause = match up.is_some() || entry.lines_of_process > 1 {
-            true => Cause::new(&LINK_FLAP_ERRORS, "the link of PORT went down and came back", CHECK_CABLING),
-            false => Cause::new(&PORT_DOWN, "the link of PORT went down", CHECK_CABLING),
+        let (kind, happened) = match (returned, up.is_some() || entry.lines_of_process > 1) {
+            (Some(_), _) => (&LINK_FLAP_ERRORS, "the link of PORT went down and came back"),
+            (None, true) => (&LINK_FLAP_ERRORS, "the link of PORT flapped, and is down where the log ends"),
+            (None, false) => (&PORT_DOWN, "the link of PORT went down"),
         };
+        let cause = Cause::new(kind, happened, CHECK_CABLING);
         let severity = if is_cause { Severity::Error } else { Severity::Warning };
         Suspect { entry, cause: cause.local().rank(Rank::PortOrAdapter), severity }
     };

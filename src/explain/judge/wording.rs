@@ -4,6 +4,7 @@ use super::cause::Next;
 use crate::explain::event::{Entry, HostName, Library, Path};
 use crate::explain::log::Log;
 use crate::model::{hostlist, secret};
+use crate::name::Name;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
@@ -71,6 +72,9 @@ pub fn command(log: &Log, entry: &Entry, next: Next, partner: Option<&HostName>)
     let is_reachable = |host: &&HostName| entry.event.library != Library::Efa || host.ip().is_none();
     let peer = entry.peer().or(partner).filter(is_reachable);
     let device = path.device.as_ref().or(path.interface.as_ref());
+    // Beside -d, HOST only says where to log in, and the job may have sent to another rail.
+    let is_port = |peer: &&HostName| path.remote_gid.map(HostName::of_gid).as_ref() == Some(*peer);
+    let peer_port = peer.filter(|peer| device.is_some() && is_port(peer)).map(HostName::as_str);
     let is_cm = next == Next::CheckCm || path.controller.is_some();
     let shows_no_settings =
         entry.event.library == Library::Nccl && !log.has_nccl_info && path.is_roce != Some(false);
@@ -78,7 +82,7 @@ pub fn command(log: &Log, entry: &Entry, next: Next, partner: Option<&HostName>)
         option("-d", device),
         option("-i", path.port.filter(|_| path.device.is_some())),
         option("-x", path.gid_index),
-        option("--remote-device", path.peer_device.as_ref()),
+        option("--remote-device", path.peer_device.as_ref().map(Name::as_str).or(peer_port)),
         option("--tclass", path.traffic_class.filter(|_| path.is_roce != Some(false))),
         option("-S", path.service_level.filter(|&level| level != 0)),
         option("-m", (entry.event.library == Library::Brpc).then_some(1024)),

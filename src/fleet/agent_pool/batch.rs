@@ -187,11 +187,9 @@ impl PairTester for AgentPool<'_> {
         let is_leaving =
             |&end: &u32| self.agents[end as usize].as_ref().is_some_and(|it| it.leaving.is_some());
         for (test, outcome) in tests.iter().zip(&mut outcomes) {
-            outcome.take_if(|outcome| test.ends.iter().any(is_leaving) && !outcome.has_hard_error());
-        }
-        // Whatever aborted the run may have spoilt any figure of this batch.
-        if self.aborted.is_some() {
-            outcomes.fill(None);
+            // Whatever aborted the run may have spoilt any figure of this batch.
+            let is_in_doubt = self.aborted.is_some() || test.ends.iter().any(is_leaving);
+            outcome.take_if(|outcome| is_in_doubt && !outcome.has_hard_error());
         }
         (outcomes, elapsed)
     }

@@ -202,8 +202,9 @@ impl FleetTest<'_> {
                 break;
             }
             let outcome = self.test_again(&[(rail, (index, Purpose::Explain))]).pop().flatten();
-            let Some(PairOutcome { bad_flows, remarks, results, .. }) = outcome else { continue };
-            let matrix = &mut self.matrices[rail];
+            let (Some(outcome), matrix) = (outcome, &mut self.matrices[rail]) else { continue };
+            matrix.keep_cause(index, &outcome);
+            let PairOutcome { bad_flows, remarks, results, .. } = outcome;
             if bad_flows.iter().any(Option::is_some) {
                 matrix.flow_faults.insert(index, FlowFault { directions: bad_flows, retest: Some(remarks) });
                 proofs += 1;

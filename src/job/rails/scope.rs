@@ -155,6 +155,9 @@ impl Hosts<'_> {
             Some(rail) if !is_choice(rail) => path_choice::without_devices(&self.views),
             _ => self.views.clone(),
         };
+        // With a HOST, one path is what `bw` or a rail's address asks for. Without, the test is of this host.
+        let narrowed = !matches!(self.spec.peer, PeerSpec::Here)
+            || self.views.any(|view| view.pick.device.is_some() || view.pick.port.is_some());
         let mut session = self.sessions.remove(0);
         let mut job = path_choice::choose(self.spec, &mut session, views, rail.as_ref(), false)?(session);
         let ends = job.path.ends.map(|end| rails::pick(&end.port, None));
@@ -166,7 +169,12 @@ impl Hosts<'_> {
         }
         let others: Vec<_> = self.rails.iter().filter(|rail| !is_on(rail, Host::Local)).collect();
         job.remarks.splice(..0, self.fallback);
-        job.remarks.extend(diagnose::rails::untested(&others, &self.views));
+        job.remarks.extend(diagnose::rails::untested(
+            &others,
+            &self.views,
+            narrowed,
+            &self.spec.host_arguments,
+        ));
         Ok(job)
     }
 }

@@ -90,6 +90,20 @@ pub fn is_configured(port: &UsablePort) -> bool {
     has_address(port) || port.link_layer == LinkLayer::Infiniband && has_link
 }
 
+/// Whether a port is down, and has a cable of its own if it has any. Without an address, nothing shows
+/// whether it is uncabled or behind a dead switch.
+pub fn is_down(port: &UsablePort) -> bool {
+    port.state == PortState::Down && !port.management && port.physical_function.is_none()
+}
+
+/// Whether a port that is down is more likely a lost rail than a spare: it is InfiniBand, which needs no
+/// address, and not the second port of a card in use. The functions of a card have consecutive GUIDs.
+pub fn may_be_lost(port: &UsablePort, of_host: &[UsablePort]) -> bool {
+    let is_on_card = |other: &UsablePort| other.node_guid.abs_diff(port.node_guid) <= 1;
+    port.link_layer == LinkLayer::Infiniband
+        && !of_host.iter().any(|other| other.state == PortState::Active && is_on_card(other))
+}
+
 /// The active ones of a host's `ports`, by name. RoCE ports without an address are left out, unless all are
 /// such.
 pub fn in_use<'a>(ports: impl IntoIterator<Item = &'a UsablePort>) -> Vec<&'a UsablePort> {

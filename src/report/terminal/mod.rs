@@ -1,6 +1,7 @@
 //! The text that people read in the terminal: the path, each measurement, the findings and the verdict.
 
 pub mod curve;
+pub mod findings;
 pub mod flows;
 pub mod heat_map;
 pub mod rails;
@@ -8,7 +9,6 @@ pub mod saved_run;
 pub mod tuning;
 
 use super::escape;
-use super::tables::json_name;
 use crate::diagnose::speed::JudgedMeasurement;
 use crate::model::gpu::Gpu;
 use crate::model::run::Run;
@@ -177,42 +177,17 @@ pub(super) fn row(judged: &JudgedMeasurement) -> String {
     format!("{columns}{marks}\n")
 }
 
-pub(super) fn finding(finding: &FindingRecord, run: &Run) -> String {
-    let style = match finding.severity {
-        Severity::Note => BOLD,
-        Severity::Warning => DOUBTFUL,
-        Severity::Error => BAD,
-    };
-    let (severity, id) = (json_name(finding.severity), escape(&finding.id));
-    let place = escape(&super::place::of(finding, run));
-    let style = if finding.ignored { DIM } else { style };
-    let mut text = format!("{style}{severity:<8}{id}{style:#}{place}  {}\n", escape(&finding.summary));
-    for (index, line) in finding.evidence.iter().enumerate() {
-        text += &format!(
-            "        {DIM}{:<10}{DIM:#}{}\n",
-            if index == 0 { "evidence:" } else { "" },
-            escape(line)
-        );
-    }
-    if !finding.fix.is_empty() {
-        let (label, fix) = super::tables::label_of_fix(&finding.fix);
-        text += &format!("        {BOLD}{label}:{BOLD:#} {}\n", escape(fix));
-    }
-    text
-}
-
 /// The findings and the verdict. `spaced` puts an empty line first.
 pub(super) fn ending(run: &Run, findings: &[FindingRecord], spaced: bool) -> String {
     let untested = findings.first().is_some_and(|first| first.untested);
     let (style, word) = match run.verdict {
+        Verdict::Pass if run.command == "explain" => {
+            (GOOD, "PASS (no RDMA fault in the log; nothing was tested)")
+        }
         Verdict::Pass => (GOOD, "PASS"),
         Verdict::Warn => (DOUBTFUL, "WARN"),
         Verdict::Fail if untested => (BAD, "FAIL (could not test)"),
         Verdict::Fail => (BAD, "FAIL"),
     };
-    format!(
-        "{}{}{style}{word}{style:#}\n",
-        if spaced { "\n" } else { "" },
-        findings.iter().map(|each| finding(each, run)).collect::<String>()
-    )
+    format!("{}{}{style}{word}{style:#}\n", if spaced { "\n" } else { "" }, findings::all(findings, run))
 }
