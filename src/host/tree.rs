@@ -48,7 +48,12 @@ impl Node {
     }
 
     fn is_inside(&self) -> bool {
-        self.top.as_ref().is_none_or(|top| self.path.canonicalize().is_ok_and(|path| path.starts_with(top)))
+        self.top.is_none() || self.path.canonicalize().is_ok_and(|path| self.tree_holds(&path))
+    }
+
+    /// Whether a path without links lies in this node's tree.
+    pub(super) fn tree_holds(&self, resolved: &Path) -> bool {
+        self.top.as_ref().is_none_or(|top| resolved.starts_with(top))
     }
 
     pub fn path(&self) -> &Path {

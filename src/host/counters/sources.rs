@@ -45,8 +45,8 @@ impl Files {
         let interface = |name: &str| self.interfaces.at(Name::new(name).as_str());
         let bond_setting = |file| self.bonding.as_ref()?.at(file).text();
         let active = bond_setting("active_slave").map(|name| interface(&name));
-        let (standard, driver) = (port.folder("counters"), port.folder("hw_counters"));
-        let of_driver = driver.as_ref().map(Folder::names).unwrap_or_default();
+        let (standard, mut driver) = (port.folder("counters"), port.folder("hw_counters"));
+        let of_driver = driver.as_mut().map(Folder::names).unwrap_or_default();
         let (whole_device, own) = (device.folder("hw_counters"), self.own.as_ref().and_then(Folder::open));
         // Only a software device, which has no standard counters, shares its interface's traffic counts.
         let statistics = own.as_ref().filter(|_| standard.is_none()).and_then(|own| own.folder("statistics"));

@@ -80,7 +80,7 @@ impl DeviceReader {
 
     pub(super) fn sample(&mut self) -> Vec<PortSample> {
         let Some(device) = Folder::open(&self.entry) else { return Vec::new() };
-        let Some(ports) = device.folder("ports") else { return Vec::new() };
+        let Some(mut ports) = device.folder("ports") else { return Vec::new() };
         let mut numbers: Vec<u8> = ports.names().iter().filter_map(|name| name.parse().ok()).collect();
         numbers.sort_unstable();
         numbers.dedup();
