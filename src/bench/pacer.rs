@@ -17,6 +17,7 @@ pub(super) struct Pacer {
     /// Messages a second on each queue pair.
     rate: f64,
     depth: u64,
+    list: u64,
     /// How many messages each queue pair may have posted by now.
     allowed: u64,
     /// Messages that are overdue and left out, because catching up would be a burst above the limit.
@@ -26,7 +27,8 @@ pub(super) struct Pacer {
 impl Pacer {
     pub(super) fn new(sender: Sender, plan: &Plan, rate: f64) -> Self {
         let (rate, depth) = (rate / f64::from(plan.qps), plan.depth.into());
-        Self { sender, started: Instant::now(), rate, depth, allowed: 0, skipped: 0 }
+        let list = plan.post_list.into();
+        Self { sender, started: Instant::now(), rate, depth, list, allowed: 0, skipped: 0 }
     }
 }
 
@@ -38,7 +40,9 @@ impl SendSource for Pacer {
     fn tick(&mut self, qps: &mut [QueuePair]) -> Result<(), Fault> {
         let due = (self.started.elapsed().as_secs_f64() * self.rate) as u64 - self.skipped;
         let catch_up = (self.rate * CATCH_UP).ceil() as u64;
-        let has_room = self.sender.completed() / qps.len() as u64 + self.depth + catch_up.min(self.depth);
+        // A full queue may still earn its next list.
+        let ahead = self.depth + catch_up.max(self.list).min(self.depth);
+        let has_room = self.sender.completed() / qps.len() as u64 + ahead;
         let usable = due.min(has_room).min(self.allowed.saturating_add(catch_up));
         self.skipped += due - usable;
         if usable == std::mem::replace(&mut self.allowed, usable) {

@@ -39,7 +39,7 @@ mod watch;
 use crate::diagnose::kinds::BAD_USAGE;
 use crate::model::{Outcome, Side, secret};
 use crate::report::{Report, Style, done, escape, print, print_error};
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use std::ffi::OsString;
 use std::process::ExitCode;
 
@@ -104,6 +104,10 @@ pub fn run(arguments: Vec<OsString>) -> ExitCode {
         return Usage(reason).report(json);
     }
     let matches = overview::with_commands_by_job(Arguments::command()).try_get_matches_from(arguments);
+    let subcommand = matches.iter().flat_map(ArgMatches::subcommand).next();
+    if let Some(Err(usage)) = subcommand.map(|(_, matches)| options::refuse_two_ports(matches)) {
+        return usage.report(json);
+    }
     let command = match matches.and_then(|matches| Arguments::from_arg_matches(&matches)) {
         Ok(arguments) => arguments.command,
         Err(error) if error.use_stderr() => {

@@ -14,7 +14,7 @@ use crate::peer::key::Key;
 use crate::peer::{Auth, DEFAULT_PORT, PeerSpec};
 use crate::report::Report;
 use crate::units;
-use clap::{Args, value_parser};
+use clap::{ArgMatches, Args, value_parser};
 use rdmakit_verbs::Mtu;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -47,6 +47,15 @@ pub struct LocalPort {
     /// The port's GID index
     #[arg(short = 'x', long, value_name = "N")]
     gid_index: Option<u8>,
+}
+
+/// Refuses a port in `-d` that is not the one of `-i`, in any command that has both.
+pub(super) fn refuse_two_ports(matches: &ArgMatches) -> Result<(), Usage> {
+    let named = matches.try_get_one::<DeviceList>("device").ok().flatten().and_then(|list| list.port);
+    match named.zip(matches.try_get_one::<u8>("ib_port").ok().flatten()) {
+        Some((named, &flag)) if named != flag => Err(Usage(format!("-d names port {named}, and -i {flag}"))),
+        _ => Ok(()),
+    }
 }
 
 impl LocalPort {

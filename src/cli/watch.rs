@@ -138,7 +138,8 @@ impl Watch {
         };
         let peer = |target: Target| {
             let name = target.host.clone() + &target.port.map(|port| format!(":{port}")).unwrap_or_default();
-            let local = PortFilter { device: device.clone(), ..PortFilter::default() };
+            let port = self.sampling.device.as_ref().and_then(|list| list.port);
+            let local = PortFilter { device: device.clone(), port, gid_index: None };
             let spec = JobSpec {
                 peer: self.credentials.server(target, self.port)?,
                 picks: Pair { local, remote: PortFilter::default() },

@@ -227,8 +227,8 @@ fn ssh_failed(target: &Target, copy: bool, status: Option<i32>) -> Finding {
     SSH_FAILED.error(Side::Remote, summary).fix(fix)
 }
 
-/// The finding for a login that took the whole program and has not answered. The last megabytes may still be
-/// in ssh's buffers.
+/// The finding for a login that has not answered while its copy may still be on the way, if only in ssh's
+/// buffers.
 pub fn late_copy(target: &Target) -> Finding {
     SSH_FAILED
         .error(Side::Remote, format!("the copy of this program did not start in time on {target}"))

@@ -18,6 +18,8 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 const LOGINS_AT_ONCE: usize = 64;
+/// The copies of `--copy` may stretch a login to this many times `--timeout`.
+const TIMEOUTS_FOR_A_COPY: u32 = 20;
 const DIALLERS: usize = 24;
 /// How long an ssh whose link has ended may take to exit, and so to show its status.
 const SSH_EXIT: Duration = Duration::from_millis(500);
@@ -63,6 +65,7 @@ impl<'a> Roll<'a> {
 struct PendingLogin {
     index: usize,
     login: Login,
+    started: Instant,
     deadline: Instant,
     /// How much of the program it had yet to take at the latest look.
     uncopied: usize,
@@ -88,9 +91,9 @@ pub(super) fn over_ssh(
             && let Some((index, target)) = waiting.next()
         {
             let (login, link) = logins.start(target).map_err(failed)?;
-            let (link, deadline) = (hub.add(link).map_err(failed)?, Instant::now() + timeout);
-            let uncopied = hub.uncopied(link);
-            pending.insert(link, PendingLogin { index, login, deadline, uncopied, rejection: None });
+            let (link, started) = (hub.add(link).map_err(failed)?, Instant::now());
+            let (deadline, uncopied) = (started + timeout, hub.uncopied(link));
+            pending.insert(link, PendingLogin { index, login, started, deadline, uncopied, rejection: None });
         }
         // The copies share the coordinator's uplink, so no host is late while any of them makes progress.
         let mut has_progressed = false;
@@ -99,7 +102,7 @@ pub(super) fn over_ssh(
             has_progressed |= login.uncopied < before;
         }
         for login in pending.values_mut().filter(|login| has_progressed && login.rejection.is_none()) {
-            login.deadline = Instant::now() + timeout;
+            login.deadline = (Instant::now() + timeout).min(login.started + TIMEOUTS_FOR_A_COPY * timeout);
         }
         for (link, event) in hub.wait(TICK) {
             match (pending.get_mut(&link), event) {
@@ -121,10 +124,12 @@ pub(super) fn over_ssh(
         };
         for (link, pending) in pending.extract_if(has_failed).collect::<Vec<_>>() {
             let target = &targets[pending.index];
-            let took_copy = logins.copies() && pending.uncopied == 0 && pending.rejection.is_none();
+            let was_moving = pending.deadline == pending.started + TIMEOUTS_FOR_A_COPY * timeout;
+            let is_slow = pending.uncopied == 0 || was_moving;
+            let is_late_copy = logins.copies() && is_slow && pending.rejection.is_none();
             let rejection = pending.rejection.unwrap_or(ControlError::Silent.into());
             let error = logins.give_up(pending.login, target, rejection);
-            let why = if took_copy { late_copy(target) } else { unreached(&error) };
+            let why = if is_late_copy { late_copy(target) } else { unreached(&error) };
             roll.end(pending.index, link, Err(why));
         }
     }

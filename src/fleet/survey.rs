@@ -184,7 +184,8 @@ pub(super) fn untested_ports(
         *uses.entry(port.to_string()).or_default() += 1;
     }
     // A few hosts may have a cable more than the rest by design.
-    let is_used_elsewhere = |port: &UsablePort| uses.get(&port.to_string()).is_some_and(|n| 4 * n >= listed);
+    let is_used_elsewhere =
+        |port: &UsablePort| uses.get(&port.to_string()).is_some_and(|&n| n >= listed.div_ceil(4).max(2));
     let mut may_be_lost = false;
     for (index, member) in members.iter().enumerate().filter(|_| filter.subnets.is_empty()) {
         let tested: Vec<_> = matrices.iter().filter_map(|matrix| matrix.rail.port(members, index)).collect();

@@ -571,6 +571,11 @@ fn an_infiniband_rail_that_is_down_needs_no_address_to_be_missed() {
     assert_eq!(worst(0, 0x200), (Severity::Warning, "port-untested"));
     // The second port of a card is often left without a cable.
     assert_eq!([worst(0, 0x101), worst(1, 0x101)], [(Severity::Note, "port-untested"); 2]);
+    let mut one_cable_more = fleet(4, "a !b");
+    let down = one_cable_more.members.iter_mut().flat_map(|member| &mut member.host_ports);
+    down.for_each(|inventory| inventory.ports[1].gids.truncate(2));
+    one_cable_more.members[0] = member(0, "a b");
+    assert!(one_cable_more.run(&|_| 1.0).1.iter().all(|finding| finding.severity == Severity::Note));
 }
 
 #[test]

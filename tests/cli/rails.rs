@@ -104,6 +104,7 @@ fn ports_may_be_named_by_address_and_with_their_number() {
     let (_machine, here) = (together(), host(3).set("one-switch", true));
     let report = over_management(&here, &here, &format!("{PING} -d mlx5_0:1 --remote-device 127.2.0.2"));
     assert_eq!(devices(&report.passes()["path"]), ["mlx5_0", "mlx5_2"]);
+    run(&mut on(&here, &format!("{PING} -d mlx5_0/2 -i 1"))).reports(2, Some("bad-usage"));
 }
 
 #[test]

@@ -85,6 +85,20 @@ fn a_port_for_storage_neither_fails_the_rails_nor_stands_in_for_one() {
 }
 
 #[test]
+fn neither_a_spare_port_for_storage_nor_a_replaced_card_is_taken_for_a_lost_adapter() {
+    let tree = rails(5);
+    let device = |n: u8, file: &str| format!("sys/class/infiniband/mlx5_{n}/{file}");
+    tree.write(&device(3, "board_id"), "MT_1").write("sys/class/net/eth3/mtu", "1500");
+    tree.write(&device(4, "board_id"), "MT_1");
+    assert_eq!(brief(&tree, "--expect ports=5,mtu=9000").1, "FAIL below-expectation node1 mlx5_3/1\n");
+    tree.write("sys/class/net/eth3/speed", "25000").write(&device(4, "ports/1/state"), "1: DOWN");
+    assert_eq!(
+        brief(&tree, "--ignore port-down --expect ports=4,rate=100").1,
+        "FAIL below-expectation node1\n"
+    );
+}
+
+#[test]
 fn a_lost_rail_is_not_blamed_on_the_port_for_storage() {
     let tree = Tree::infiniband(5);
     tree.add_roce(5, "10.0.5.1");

@@ -72,11 +72,12 @@ fn mtu(text: &str) -> Option<Need> {
 }
 
 impl Figures {
-    /// Takes out of `active` the ports that miss the figures and are unlike the rails, as one for storage is.
+    /// Takes out of `active` the ports that miss the rate and are unlike the rails, as one for storage is.
     /// Such a port is not to be blamed for a rail that is lost. The rails are the kind of which more ports
-    /// meet the figures.
+    /// have the rate.
     fn of_another_kind<'a>(&self, active: &mut Vec<DataPort<'a>>) -> Vec<DataPort<'a>> {
-        let meets = |port: &DataPort| Comparison::of_port(*port, &self.needs).shortfalls.is_empty();
+        let rate: Vec<_> = self.needs.iter().filter(|need| matches!(need, Need::Gbps(_))).cloned().collect();
+        let meets = |port: &DataPort| Comparison::of_port(*port, &rate).shortfalls.is_empty();
         let rails: Vec<_> = active.iter().copied().filter(meets).collect();
         let is_other = |port: &DataPort| !rails.iter().any(|rail| rail.is_like(*port));
         let others = active.iter().filter(|port| is_other(port)).count();
@@ -85,8 +86,10 @@ impl Figures {
     }
 
     pub(super) fn compare(&self, ports: &[DataPort]) -> Comparison {
-        let (mut active, idle): (Vec<DataPort>, Vec<_>) = ports.iter().partition(|port| port.is_active());
+        let (mut active, mut idle): (Vec<DataPort>, Vec<DataPort>) =
+            ports.iter().partition(|port| port.is_active());
         let uncounted = self.of_another_kind(&mut active);
+        idle.retain(|port| !uncounted.iter().any(|other| other.is_like(*port)));
         let mut each: Vec<_> = active.iter().map(|&port| Comparison::of_port(port, &self.needs)).collect();
         let needed = self.ports.unwrap_or(active.len().max(1));
         let mut all = Comparison::default();
@@ -100,9 +103,10 @@ impl Figures {
             let alike: Vec<_> = idle.iter().filter(is_alike).copied().collect();
             let missing = [&idle, &alike].into_iter().find(|idle| active.len() + idle.len() == needed);
             let subject = missing.and_then(|idle| idle.first()).map(|port| port.subject());
-            let fix = if ports.len() - uncounted.len() < needed { FIND_ADAPTER } else { CHECK_CABLING };
+            let fix =
+                if active.len() + unread.len() + idle.len() < needed { FIND_ADAPTER } else { CHECK_CABLING };
             all.lacks(subject.unwrap_or_default(), text, fix);
-            let other_kind = "of another kind and below the figures, so not counted";
+            let other_kind = "of another kind and below the rate, so not counted";
             for (what, ports) in [("active", &active), ("not active", &idle), (other_kind, &uncounted)] {
                 all.evidence.extend((!ports.is_empty()).then(|| format!("{what}: {}", list(ports))));
             }
