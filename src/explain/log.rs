@@ -26,6 +26,8 @@ pub struct Log {
     pub uses_gpu_memory: bool,
     /// Some line is at NCCL's level INFO, at which it prints its settings.
     pub has_nccl_info: bool,
+    /// Ray has shown one host's line in place of several hosts' like ones.
+    pub is_folded: bool,
     /// The lines that were read, and how many of them have a known shape or header.
     pub lines: u64,
     pub known_lines: u64,
@@ -77,6 +79,15 @@ impl Log {
     pub fn about(&self, topic: Topic, host: Option<&HostName>, detail: &str) -> Option<&str> {
         let own = host.and_then(|host| self.facts.get(topic, format_args!("{host} {detail}")));
         own.or_else(|| self.facts.get(topic, format_args!("{ANY_HOST} {detail}")))
+    }
+
+    /// The value of one of NCCL's settings on `host`. NCCL prints each that is set, so other hosts' lines
+    /// count only for a host whose own are missing.
+    pub fn setting(&self, host: Option<&HostName>, name: &str) -> Option<&str> {
+        match host.filter(|_| self.told_by(Topic::Ports, host).is_some() && !self.is_folded) {
+            Some(host) => self.facts.get(Topic::Setting, format_args!("{host} {name}")),
+            None => self.about(Topic::Setting, host, name),
+        }
     }
 
     /// A fact that `host` itself has told.

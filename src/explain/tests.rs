@@ -116,11 +116,47 @@ fn errors_echo_a_death_only_if_they_follow_it_and_point_at_its_host() {
         [failed(1, 3, 12), out_of_memory(3)],
         [at("10:00:30", out_of_memory(3)), at("10:00:00", failed(1, 3, 12))],
         [at("01:00:00", out_of_memory(3)), at("10:00:00", failed(1, 3, 12))],
+        [
+            at("01:00:00", out_of_memory(3)) + &at("01:00:30", failed(1, 3, 12)),
+            at("10:00:00", failed(1, 3, 12)),
+        ],
     ] {
         gives(&[hosts(), lines.concat()], "transfer-failed", "");
     }
     // Without the lines that say whose address it is, the dead host may or may not be the peer.
     gives(&[out_of_memory(3), failed(1, 3, 12), failed(2, 3, 12)], "transfer-failed", "");
+}
+
+#[test]
+fn a_kill_in_the_kernels_log_explains_only_what_is_known_to_follow_it() {
+    let job = hosts() + &at("10:00:30", failed(1, 3, 12));
+    let with = |stamp: &str| {
+        let kernel = format!("{stamp} n3 kernel: Memory cgroup out of memory: Killed process 7 (python)\n");
+        outcome(&explain_all(&[job.as_bytes(), kernel.as_bytes()])).0
+    };
+    assert_eq!(["Mar  4 10:00:00", "[  900.000001]"].map(with), ["", "transfer-failed"]);
+}
+
+#[test]
+fn a_loggers_place_in_its_source_is_no_host() {
+    let by = |host: u32, line: &str| format!("10.1.0.{host}: {line}");
+    for place in ["[INFO] [launch.py:138:main]", "[launch.py:138]"] {
+        let setting = format!("[2025-03-04 10:11:12,123] {place} 2 NCCL_IB_HCA=mlx5\n");
+        let lines = [by(3, &setting), by(1, &setting), by(1, &failed(1, 3, 12)), by(2, &failed(2, 3, 12))];
+        let found = gives(&lines, "transfer-failed", "10.1.0.3");
+        assert!(!format!("{:?}", found.findings).contains("launch.py"), "{:#?}", found.findings);
+    }
+}
+
+#[test]
+fn a_host_that_tells_its_settings_is_not_given_another_hosts() {
+    let class = "n2:7:9 [0] NCCL INFO NCCL_IB_TC set by environment to 106.\n";
+    let fix = |lines: [&str; 2]| {
+        let log = (lines.concat() + class + &failed(1, 2, 12)).replace("/IB [RO]", "/RoCE [RO]");
+        explain(log).findings.remove(0).fix
+    };
+    assert!(fix([&start(1), &start(2)]).contains("--tclass 0"));
+    assert!(fix(["", &start(2)]).contains("--tclass 106"));
 }
 
 #[test]

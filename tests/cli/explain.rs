@@ -77,6 +77,10 @@ fn a_log_that_cannot_be_read_whole_never_passes() {
     };
     among(&[&cut("step 1\nstep 2\n")], "explain a --json").reports(3, Some("log-unreadable"));
     among(&[&cut(&failure("n1"))], "explain a --json").reports(1, Some("receiver-not-ready"));
+    let after_text = |part: Vec<u8>| among(&[&[b"step 1\n", &part[..]].concat()], "explain a --json");
+    after_text(gzip(failure("n1").as_bytes())).reports(3, Some("log-unreadable"));
+    after_text(failure("n1").encode_utf16().flat_map(u16::to_le_bytes).collect())
+        .reports(1, Some("receiver-not-ready"));
     for (words, reason) in
         [("a", "zstd -dc"), ("b", "No such file"), (".", "a directory"), ("port-dwon", "a finding")]
     {

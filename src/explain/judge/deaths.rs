@@ -4,7 +4,7 @@ use super::Suspect;
 use super::cause::Rank;
 use super::wording::{list, quote};
 use crate::diagnose::kinds::NOT_RDMA;
-use crate::explain::event::{Entry, Place, What, status};
+use crate::explain::event::{Entry, Library, Place, What, status};
 use crate::explain::log::Log;
 use crate::model::{Finding, Side, Subject};
 use crate::name::Name;
@@ -36,16 +36,23 @@ pub fn all(log: &Log) -> Vec<Death<'_>> {
 }
 
 impl Death<'_> {
-    fn precedes(&self, failure: &Entry) -> bool {
-        let own = [self.entry.first, self.entry.last].map(|place| failure.first.seconds_since(place));
-        let noticed = self.noticed.and_then(|place| failure.first.seconds_since(place));
-        if own[1].or(noticed).is_some_and(|seconds| seconds > LONGEST_ECHO_SECONDS) {
-            return false;
+    /// Whether every line of `failure` comes soon after this death. `None` if the log does not show it.
+    fn precedes(&self, failure: &Entry) -> Option<bool> {
+        let since_noticed = |place: Place| place.seconds_since(self.noticed?);
+        let is_late = |place: Place| {
+            place.seconds_since(self.entry.last).or(since_noticed(place)) > Some(LONGEST_ECHO_SECONDS)
+        };
+        if is_late(failure.first) || is_late(failure.last) {
+            return Some(false);
         }
-        // A failure of RDMA can crash a process, but does not use up its memory.
-        let if_unknown = self.entry.event.what == What::OutOfMemory;
-        own[0].is_none() && noticed.is_some_and(|seconds| seconds >= 0.0)
-            || self.entry.first.is_before(failure.first).unwrap_or(if_unknown)
+        let is_timed = failure.first.seconds_since(self.entry.first).is_some();
+        let follows_notice = !is_timed && since_noticed(failure.first) >= Some(0.0);
+        follows_notice.then_some(true).or(self.entry.first.is_before(failure.first))
+    }
+
+    /// A failure of RDMA can crash a process, but does not use up its memory.
+    fn cannot_be_an_effect(&self) -> bool {
+        self.entry.event.what == What::OutOfMemory
     }
 
     /// Whether `failure` is what the peers of a dead process see, and points at this one's host.
@@ -62,14 +69,17 @@ impl Death<'_> {
             }
             _ => false,
         };
-        points_here && self.precedes(entry)
+        // The kernel's log goes back before the job, so a death in it may be another job's.
+        let is_of_job = self.entry.event.library != Library::Kernel;
+        points_here && self.precedes(entry).unwrap_or(is_of_job && self.cannot_be_an_effect())
     }
 
     /// Whether `failure` could be an echo of this death, although the log does not show it.
     pub fn may_explain(&self, log: &Log, failure: &Suspect) -> bool {
         let peer = failure.entry.peer().filter(|peer| log.is_host(peer));
         let is_elsewhere = peer.zip(self.entry.host()).is_some_and(|(peer, host)| peer != host);
-        failure.cause.rank >= Rank::Unanswered && !is_elsewhere && self.precedes(failure.entry)
+        let may_precede = self.precedes(failure.entry).unwrap_or(self.cannot_be_an_effect());
+        failure.cause.rank >= Rank::Unanswered && !is_elsewhere && may_precede
     }
 }
 

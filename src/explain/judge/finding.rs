@@ -99,7 +99,7 @@ impl Group<'_> {
             }));
         } else if *cause.kind == SOCKET_FALLBACK {
             let shown = ["NCCL_IB_DISABLE", "NCCL_IB_HCA"].into_iter().filter_map(|name| {
-                let value = log.about(Topic::Setting, entry.host(), name).filter(|value| *value != "0")?;
+                let value = log.setting(entry.host(), name).filter(|value| *value != "0")?;
                 Some(format!("the job sets {name}={value}"))
             });
             lines.extend(shown);

@@ -168,12 +168,12 @@ pub fn takes_slot_0(log: &Log, host: Option<&HostName>) -> bool {
     });
     log.has_nccl_info
         && version.is_some_and(|version| version < SEARCHES_FOR_GID)
-        && log.about(Topic::Setting, host, "NCCL_IB_GID_INDEX").is_none()
+        && log.setting(host, "NCCL_IB_GID_INDEX").is_none()
 }
 
 fn add_settings(log: &Log, entry: &mut Entry) {
     let (host, path) = (entry.event.writer.host.as_ref(), &mut entry.event.path);
-    let setting = |name| log.about(Topic::Setting, host, name)?.parse::<u8>().ok();
+    let setting = |name| log.setting(host, name)?.parse::<u8>().ok();
     let is_roce = path.is_roce == Some(true);
     match entry.event.library {
         Library::Nccl => {

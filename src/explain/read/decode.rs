@@ -1,6 +1,5 @@
 //! Turns a log as it was saved, compressed or in UTF-16, into a stream of plain bytes.
 
-use crate::host::input;
 use flate2::read::MultiGzDecoder;
 use std::io::{self, Cursor, Read};
 
@@ -26,7 +25,7 @@ pub fn decode<'a>(from: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
             "it is in the format of {format}; use `{command} FILE | rdmakit explain`"
         )));
     }
-    Ok(if input::utf16(&start).is_some() { Box::new(WithoutZeros(whole)) } else { whole })
+    Ok(Box::new(PlainText { from: whole, recent: Vec::new(), has_packed_part: false }))
 }
 
 /// The first bytes of `from`, and a reader of all of it, which repeats any error that was met.
@@ -46,19 +45,47 @@ impl Read for Failed {
     }
 }
 
+/// Drops zeros, and ends in an error if a compressed file was joined to the text, as by `cat` or `tar`.
+///
 /// Only ASCII is looked for, which UTF-16 pads with zeros. Dropping them does no harm to a log that merely
-/// starts with stray bytes, as decoding it would.
-struct WithoutZeros<R>(R);
+/// has stray bytes, as decoding it would.
+struct PlainText<R> {
+    from: R,
+    /// The end of what has been read, in which a compressed file may have started before its first zero.
+    recent: Vec<u8>,
+    has_packed_part: bool,
+}
 
-impl<R: Read> Read for WithoutZeros<R> {
+/// A joined file starts after the end of a line, or after the zeros that pad an archive.
+fn has_packed_part(bytes: &[u8]) -> bool {
+    let starts_file = |at: usize| matches!(bytes[..at].last(), Some(b'\n' | 0));
+    let mut marks = PACKED.iter().map(|row| row.0).chain([GZIP]);
+    marks.any(|mark| memchr::memmem::find_iter(bytes, mark).any(starts_file))
+}
+
+impl<R: Read> Read for PlainText<R> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        const RECENT: usize = 512;
         loop {
-            let (count, mut kept) = (self.0.read(out)?, 0);
-            for index in 0..count {
-                out[kept] = out[index];
-                kept += usize::from(out[index] != 0);
+            let count = self.from.read(out)?;
+            if count == 0 && self.has_packed_part {
+                let why = "a part of it is compressed and was skipped; give each log as a file of its own";
+                return Err(io::Error::other(why));
             }
-            if kept > 0 || count == 0 {
+            // Plain text has no zeros, and is not searched any further.
+            let (block, mut kept) = (&mut out[..count], 0);
+            let has_zeros = memchr::memchr(0, block).is_some();
+            self.has_packed_part |= has_zeros && has_packed_part(&[&self.recent, &*block].concat());
+            self.recent.extend(&block[count.saturating_sub(RECENT)..]);
+            self.recent.drain(..self.recent.len().saturating_sub(RECENT));
+            if !has_zeros {
+                return Ok(count);
+            }
+            for index in 0..count {
+                block[kept] = block[index];
+                kept += usize::from(block[index] != 0);
+            }
+            if kept > 0 {
                 return Ok(kept);
             }
         }

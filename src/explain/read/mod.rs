@@ -131,6 +131,7 @@ impl Parser {
         }
         message.writer.host.iter().for_each(|host| self.log.add_writer(host));
         self.log.has_nccl_info |= text.contains("NCCL INFO");
+        self.log.is_folded |= REPEATED.find(text).is_some();
         context::learn(&mut self.log, &fields, message.writer.host.as_ref(), message.pid);
         let unless_low_level = |what: Option<What>| what.filter(|_| LOW_LEVEL.find(text).is_none());
         let what = match shape.meaning {

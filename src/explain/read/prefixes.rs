@@ -54,6 +54,9 @@ static HEADER: Pattern = Pattern::new(concat!(
 /// A time of day has the form of a header, with the hour in the place of the host.
 static HOUR: Pattern = Pattern::new(r"^(?:[\d-]+[T_])?\d\d?(?:-\d+)*$");
 
+/// Loggers write a place in their source in the form of a host and its process, as in `[launch.py:138:main]`.
+static SOURCE_FILE: Pattern = Pattern::new(r"^[\w-]+\.(?:py|sh|c|cc|cpp|cu|h|hpp|go|rs|java)$");
+
 static STAMP: Pattern = Pattern::new(concat!(
     r"(?:\d{4}[-/](?<month>\d\d)[-/](?<day>\d\d)[T ]",
     r"|\b[IWEF](?:20\d\d)?(?<glog_month>\d\d?)(?<glog_day>\d\d) ",
@@ -65,7 +68,9 @@ static STAMP: Pattern = Pattern::new(concat!(
 pub fn writer(mut line: &str, file: usize) -> (Writer, &str) {
     let mut writer = Writer { file, ..Writer::default() };
     while let Some(prefix) = PREFIXES.iter().find_map(|prefix| prefix.find(line)) {
-        if prefix.text("word").is_some_and(|word| NOT_A_HOST.find(word).is_some()) {
+        let is =
+            |field, pattern: &Pattern| prefix.text(field).is_some_and(|text| pattern.find(text).is_some());
+        if is("word", &NOT_A_HOST) || is("host", &SOURCE_FILE) {
             break;
         }
         writer.host = writer.host.or_else(|| prefix.host("host").or_else(|| prefix.host("word")));
@@ -87,8 +92,9 @@ pub struct Header {
 pub fn headers(line: &str) -> Vec<Header> {
     let header = |found: Fields| {
         let (host, pid) = if found.has("host") { ("host", "pid") } else { ("ucx_host", "ucx_pid") };
-        let is_time = HOUR.find(found.text(host)?).is_some();
-        (!is_time).then(|| Header { host: found.host(host), pid: found.parse(pid), range: found.range() })
+        let name = found.text(host)?;
+        let is_host = HOUR.find(name).is_none() && SOURCE_FILE.find(name).is_none();
+        is_host.then(|| Header { host: found.host(host), pid: found.parse(pid), range: found.range() })
     };
     HEADER.find_all(line).filter_map(header).collect()
 }

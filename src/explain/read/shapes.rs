@@ -181,8 +181,8 @@ shapes! {
 
     // Deaths that are not RDMA's. A program that retries or skips has caught the error, and lives.
     Other, "t of memory", Harmless, r"(?i)out of memory.*(?:retrying|skipping)|(?:retrying|skipping).*memory";
-    Other, "t of memory", Is(OutOfMemory),
-        r"(?:CUDA|HIP|Cuda)[^.]{0,16} '?out of memory|[Oo]ut of memory: Kill";
+    Other, "t of memory", Is(OutOfMemory), r"(?:CUDA|HIP|Cuda)[^.]{0,16} '?out of memory";
+    Kernel, "t of memory", Is(OutOfMemory), r"[Oo]ut of memory: Kill";
     Other, "run: error: ", Is(OutOfMemory), r"srun: error: (?<own_name>\S+): tasks? \S+: Out Of Memory";
     Other, "kill event", Is(OutOfMemory), r"Detected \d+ oom.kill event";
     Other, "OOMKilled", Is(OutOfMemory), r"(?i:reason)\W+OOMKilled";
