@@ -91,6 +91,10 @@ pub fn surroundings(
     snapshot.take_limits_of(root, &process);
     Surroundings::of_process(root, &process).map_err(|error| match error.kind() {
         ErrorKind::NotFound => Usage(format!("there is no process {pid} on {}", snapshot.host)),
+        ErrorKind::InvalidData => Usage(format!(
+            "process {pid} has overwritten its environment, as setproctitle does, so its settings are \
+             unknown; give the process that started it"
+        )),
         _ => Usage(format!(
             "cannot read the settings of process {pid}: {error}; run this as its user, or as root"
         )),
@@ -105,7 +109,8 @@ pub fn select(library: Library, settings: Settings, snapshot: &Snapshot) -> Sele
 /// The libraries that have any setting, with those settings.
 fn configured(surroundings: &Surroundings) -> impl Iterator<Item = (Library, Settings)> {
     let all = Family::ALL.map(Library::newest).into_iter();
-    all.map(|library| (library, surroundings.settings(library))).filter(|(_, own)| !own.defined.is_empty())
+    all.map(|library| (library, surroundings.settings(library)))
+        .filter(|(_, own)| !own.defined.is_empty() || !own.passed_over.is_empty())
 }
 
 /// A note for each library whose settings lead elsewhere than `command` went.

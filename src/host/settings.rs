@@ -52,13 +52,17 @@ impl Surroundings {
         Self::own(Some(&Node::this_machine()))
     }
 
-    /// Those of the process whose directory in `root`'s /proc is `process`. It may be in a container.
+    /// Those of the process whose directory in `root`'s /proc is `process`. It may be in a container. The
+    /// error is `InvalidData` if it has overwritten its environment, as a process does to change its title.
     pub fn of_process(root: &Node, process: &Node) -> io::Result<Self> {
         let (environ, mut bytes) = (process.at("environ"), Vec::new());
         if root.is_this_machine() {
             std::fs::File::open(environ.path())?.take(LONGEST_ENVIRONMENT).read_to_end(&mut bytes)?;
         } else {
             bytes = environ.bytes(LONGEST_ENVIRONMENT).ok_or(io::ErrorKind::NotFound)?;
+        }
+        if !bytes.is_empty() && !bytes.contains(&b'=') {
+            return Err(io::ErrorKind::InvalidData.into());
         }
         let variables = bytes.split(|&byte| byte == 0).filter_map(|variable| {
             let equals = variable.iter().position(|&byte| byte == b'=')?;
@@ -105,16 +109,19 @@ impl Surroundings {
                 Family::Ucx => ucx_lines(&text),
             };
             for (number, name, value) in lines {
+                // A file in UTF-16 has a zero beside each letter, and a byte-order mark that is no UTF-8.
+                let narrow = |text: &str| text.replace(['\0', '\u{fffd}'], "");
                 let setting = Setting {
-                    name: name.into(),
-                    value: value.into(),
+                    name: narrow(name),
+                    value: narrow(value),
                     file: Some(format!("{path}:{number}")),
                 };
-                let meant =
-                    name.rsplit([' ', '\t', '\u{feff}']).find(|word| !word.is_empty()).unwrap_or_default();
+                let words = setting.name.rsplit([' ', '\t', '\u{feff}']).filter(|word| !word.is_empty());
+                let is_comment = setting.name.trim_start().starts_with(['#', ';']);
+                let meant = words.take(usize::from(!is_comment)).collect::<String>();
                 if library.family.has_setting(name) && settings.get(name).is_none() {
                     settings.defined.push(setting);
-                } else if name != meant && library.family.has_setting(meant) {
+                } else if name != meant && library.family.has_setting(&meant) {
                     settings.passed_over.push(setting);
                 }
             }

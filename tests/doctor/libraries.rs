@@ -156,6 +156,17 @@ fn doctor_flags_each_wrong_setting() {
             .finds(&["warning setting-ineffective"])
             .saying("/etc/nccl.conf:1");
     }
+    let wide = "\u{feff}NCCL_IB_TC=106\r\n# NCCL_IB_SL=1\r\n".encode_utf16().flat_map(u16::to_le_bytes);
+    std::fs::write(tree.path("etc/nccl.conf"), wide.collect::<Vec<_>>()).unwrap();
+    under(&tree, "", "doctor --as nccl").finds(&["warning setting-ineffective"]).saying("NCCL_IB_TC=106");
+}
+
+#[test]
+fn a_setting_with_which_ucx_will_not_start_is_an_error() {
+    let tree = Tree::roce();
+    for variables in ["UCX_IB_GID_INDEX=3 UCX_IB_ROCE_SUBNETS=10.0.0.0/8", "UCX_IB_GID_INDEX=\"3\""] {
+        under(&tree, variables, "doctor --as ucx").finds(&["error setting-ineffective"]);
+    }
 }
 
 #[test]
@@ -215,4 +226,6 @@ fn another_process_gives_its_limits_and_only_its_libraries_settings() {
     ran.finds(&["warning gid-wrong-kind", "warning memlock-limit"]);
     under(&tree, "", "doctor --pid 77").saying("gid-wrong-kind");
     under(&tree, "", "doctor --pid 78").finds(&["error bad-usage"]).saying("no process 78");
+    tree.write("proc/77/environ", "\0\0\0\0");
+    under(&tree, "", "doctor --pid 77").finds(&["error bad-usage"]).saying("overwritten its environment");
 }

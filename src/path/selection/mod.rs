@@ -78,7 +78,7 @@ impl Selection {
             Mistake::Ineffective(
                 line.clone(),
                 why,
-                "write NAME=VALUE, with no `export`, spaces or byte-order mark",
+                "write NAME=VALUE in a UTF-8 file, with no `export`, spaces or byte-order mark",
             )
         });
         let mistakes = passed_over.collect();
@@ -132,11 +132,16 @@ impl Selection {
         Some(setting)
     }
 
-    /// Notes the first thing that is wrong with `setting`.
+    /// Notes the first thing that is wrong with `setting`, and whether the library refuses to start for it.
     fn misreads(&mut self, setting: &Setting, why: &'static str, instead: &'static str) {
-        let is_known = |known: &Mistake| matches!(known, Mistake::Ineffective(other, ..) if other == setting);
-        if !self.mistakes.iter().any(is_known) {
-            self.mistakes.push(Mistake::Ineffective(setting.clone(), why, instead));
+        let known = self.mistakes.iter_mut().find_map(|known| match known {
+            Mistake::Ineffective(other, why, _) if other == setting => Some(why),
+            _ => None,
+        });
+        match known {
+            Some(known) if why == REFUSED => *known = why,
+            Some(_) => {}
+            None => self.mistakes.push(Mistake::Ineffective(setting.clone(), why, instead)),
         }
     }
 

@@ -155,11 +155,7 @@ impl PortSettings<'_> {
         let subnets = list(setting.clone(), true);
         if let Some((setting, (_, names))) = setting.as_ref().zip(subnets.as_ref()) {
             if fixed.is_some() {
-                self.selection.misreads(
-                    setting,
-                    "UCX refuses it beside a fixed GID index",
-                    "unset UCX_IB_GID_INDEX",
-                );
+                self.selection.misreads(setting, REFUSED, "unset it or UCX_IB_GID_INDEX; UCX takes only one");
             } else if names.iter().any(|name| subnet(name).is_none()) {
                 self.selection.misreads(setting, REFUSED, "write subnets such as 10.1.0.0/16");
             }
