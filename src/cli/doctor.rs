@@ -9,7 +9,7 @@ use crate::diagnose::expectation::{Expectation, Figures};
 use crate::host::inventory::SOFT;
 use crate::host::snapshot::Snapshot;
 use crate::host::tree::Node;
-use crate::model::{Finding, Outcome};
+use crate::model::{Finding, Outcome, Severity};
 use clap::Args;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -134,6 +134,8 @@ impl Doctor {
         if findings.first().is_some_and(|first| first.kind.outcome == Outcome::Untested) {
             report.add(short.drain(..));
         }
+        // `--brief` shows the first warning, and a script must not resume a host that was not fully compared.
+        report.add(short.extract_if(.., |finding| finding.severity == Severity::Warning));
         self.job.audit(&mut report, &surroundings, (&snapshot, &pick), findings);
         report.add(short);
         Ok(report.finish())

@@ -39,6 +39,53 @@ fn only_the_named_devices_meet_an_expectation_and_a_vanished_one_falls_short() {
 }
 
 #[test]
+fn an_active_port_that_does_not_open_meets_no_expectation() {
+    let tree = rails(2);
+    tree.run("doctor --record good.json");
+    tree.with(|snapshot| {
+        snapshot["library"] = json!({});
+        snapshot["devices"][1]["verbs"] = json!({ "fails": { "error": "no", "errno": 13 } });
+    });
+    let expect = |what: &str| {
+        let mut command = Command::new(PROGRAM);
+        command.current_dir(tree.path(".")).args(["doctor", "--replay", "snapshot.json", "--expect", what]);
+        let ran = run(&mut command);
+        (ran.status, ran.report["findings"][0]["summary"].to_string().contains("mlx5_1/1 has a fault"))
+    };
+    assert_eq!(["ports=2", "good.json"].map(expect), [(1, true); 2]);
+    assert_eq!(expect("ports=1").0, 0);
+}
+
+#[test]
+fn a_port_without_gids_counts_if_its_virtual_function_works() {
+    let (tree, function) = (Tree::roce(), format!("{BRIDGE}/0000:01:00.1"));
+    let port = tree.add_device_at(&function, 1, "Ethernet");
+    tree.add_roce(2, "10.0.2.1");
+    tree.link(&format!("{function}/physfn"), CARD).gids(&port, "eth0", &["10.0.1.1"]);
+    tree.remove(&format!("{PORT}/gids")).write(&format!("{PORT}/gids/gone"), "");
+    tree.remove(&format!("{PORT}/gids/gone")).set(PORT, &[("cap_mask", "0x00000000")]);
+    assert_eq!(brief(&tree, "--expect ports=2").0, 0);
+    tree.set(&port, &[("state", "1: DOWN")]);
+    assert_eq!(
+        brief(&tree, "--ignore port-down --expect ports=2").1,
+        "FAIL below-expectation node1 mlx5_0/1\n"
+    );
+}
+
+#[test]
+fn pfc_that_has_moved_to_other_priorities_is_worse() {
+    let tree = rails(1);
+    let record = |mask: u8| {
+        tree.with(|snapshot| snapshot["interfaces"][0]["pfc"] = json!(mask));
+        std::fs::rename(tree.path("snapshot.json"), tree.path(&mask.to_string())).unwrap();
+        tree.path(&mask.to_string())
+    };
+    let before = record(0b1000);
+    let status = |mask| run(Command::new(PROGRAM).arg("diff").args([&before, &record(mask)])).status;
+    assert_eq!([0b1_0000, 0b11_0000, 0b1_1000].map(status), [1, 1, 0]);
+}
+
+#[test]
 fn ignoring_a_device_that_does_not_open_does_not_pass_its_ports() {
     let tree = rails(1);
     tree.with(|snapshot| {

@@ -153,6 +153,14 @@ pub fn audit(snapshot: &Snapshot, side: Host, port: Option<(&Name, u8)>) -> Vec<
     examine(snapshot, side, &[pick], true)
 }
 
+/// The first thing that keeps programs off a port, whether or not other ports work.
+pub(super) fn obstacle(snapshot: &Snapshot, device: &Device, port: &Port) -> Option<Finding> {
+    let audit =
+        Audit { snapshot, side: Host::Local, host: &snapshot.host, for_test: true, usable: Vec::new() };
+    let gap = access::gap(&audit, device).or_else(|| audit.port_gap(DevicePort { device, port }));
+    gap.map(|gap| gap.finding)
+}
+
 /// Audits this host, or only the device, port and GID that the user has named.
 pub fn audit_pick(snapshot: &Snapshot, pick: &PortFilter) -> Vec<Finding> {
     audit_devices(snapshot, pick, &[])
@@ -218,6 +226,11 @@ impl Audit<'_> {
         findings.extend(HOST_RULES.iter().filter_map(|rule| rule(self)));
         findings
     }
+
+    fn port_gap(&self, target: DevicePort) -> Option<Gap> {
+        [link::gap, roce_switch::gap, gids::gap].iter().find_map(|gap| gap(self, target))
+    }
+
     /// Puts the working ports in `usable`, and returns the others' gaps, the likeliest to matter first.
     fn find_gaps(&mut self, pick: &PortFilter) -> Result<Vec<Gap>, Box<Finding>> {
         let snapshot = self.snapshot;
@@ -247,7 +260,7 @@ impl Audit<'_> {
                 continue;
             }
             for target in ports.map(|port| DevicePort { device, port }) {
-                match [link::gap, roce_switch::gap, gids::gap].iter().find_map(|gap| gap(self, target)) {
+                match self.port_gap(target) {
                     Some(gap) => gaps.push(Gap { finding: gap.finding.about(target.subject()), ..gap }),
                     None => self.usable.push(target),
                 }

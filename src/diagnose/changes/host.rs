@@ -90,8 +90,8 @@ impl Facts {
                 for (what, mask) in
                     [("PFC", snapshot.pfc(port)), ("ECN", of_members.unwrap_or(interface.ecn))]
                 {
-                    let count = mask.map_or(0, u8::count_ones);
-                    self.ranked(format!("{name} priorities with {what}"), mask.map(priorities), count);
+                    let scale = Scale::Switches(mask.unwrap_or(0));
+                    self.add(format!("{name} priorities with {what}"), mask.map(priorities), scale);
                 }
                 if let Some(bond) = &interface.bond {
                     self.ranked(

@@ -29,6 +29,8 @@ enum Scale {
     Delay { figure: f64, noise: f64, slack: f64 },
     /// A count of errors, which can only be compared on one host, and whose fall is a reset.
     Errors(u64),
+    /// A bit for each thing that is switched on. Losing one is worse, whichever others are gained.
+    Switches(u8),
 }
 
 struct Fact {
@@ -117,6 +119,7 @@ fn judge(old: &Fact, new: &Fact, is_same_host: bool) -> Option<Effect> {
         (Scale::Errors(before), Scale::Errors(after)) => {
             (is_same_host && after > before).then_some(Effect::Worse)
         }
+        (Scale::Switches(before), Scale::Switches(after)) => Some(by(before & !after != 0)),
         _ => Some(Effect::Different),
     }
 }

@@ -90,7 +90,9 @@ impl Figures {
             ports.iter().partition(|port| port.is_active());
         let uncounted = self.of_another_kind(&mut active);
         idle.retain(|port| !uncounted.iter().any(|other| other.is_like(*port)));
-        let mut each: Vec<_> = active.iter().map(|&port| Comparison::of_port(port, &self.needs)).collect();
+        // Without a number of ports, nothing says that one which carries only TCP is meant for RDMA.
+        let needs: Vec<_> = self.ports.map(|_| Need::Usable).into_iter().chain(self.needs.clone()).collect();
+        let mut each: Vec<_> = active.iter().map(|&port| Comparison::of_port(port, &needs)).collect();
         let needed = self.ports.unwrap_or(active.len().max(1));
         let mut all = Comparison::default();
         let (unread, idle): (Vec<DataPort>, Vec<DataPort>) =

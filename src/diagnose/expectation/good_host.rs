@@ -58,6 +58,7 @@ fn needs(good: DataPort, own: DataPort) -> Vec<Need> {
     let link = good.device.pcie_link(good.snapshot.system.virtual_machine);
     let has_address = good.port.is_ethernet() && good.port.gids.iter().any(|slot| !slot.is_link_local());
     let needs = [
+        good.obstacle().is_none().then_some(Need::Usable),
         good.gbps().map(Need::Gbps),
         good.port.active_mtu.map(Need::Mtu),
         good.snapshot.pfc(good.port).filter(|&mask| mask != 0).map(Need::Pfc),

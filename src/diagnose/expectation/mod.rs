@@ -6,7 +6,7 @@ mod good_host;
 
 pub use figures::Figures;
 
-use super::audit::list;
+use super::audit::{self, list};
 use super::kinds::{BELOW_EXPECTATION, EXPECTATION_UNVERIFIED};
 use super::wording::{self, CHECK_CABLING};
 use crate::host::snapshot::Snapshot;
@@ -112,6 +112,20 @@ impl<'a> DataPort<'a> {
         self.port.state == Some(PortState::Active)
     }
 
+    /// Why no program can use the port, although it may be active. In switchdev mode they use its virtual
+    /// functions, and the port itself has no GIDs.
+    fn obstacle(self) -> Option<Finding> {
+        let own = self.device.function.as_ref().map(|function| &function.address);
+        let serves = |device: &Device| {
+            let parent = device.function.as_ref().and_then(|function| function.parent.as_ref());
+            parent.is_some()
+                && parent == own
+                && device.ports.iter().any(|port| audit::obstacle(self.snapshot, device, port).is_none())
+        };
+        audit::obstacle(self.snapshot, self.device, self.port)
+            .filter(|_| !self.snapshot.devices.iter().any(serves))
+    }
+
     /// Whether both are of one model and link layer, and both are bonds or neither is.
     fn is_like(self, other: DataPort) -> bool {
         (&self.device.board, self.port.link_layer, self.port.bond.is_some())
@@ -157,6 +171,8 @@ enum Need {
     Pcie(f64, String),
     /// A GID that is not link-local.
     Address,
+    /// A device that opens, and a port that has GIDs.
+    Usable,
 }
 
 impl Need {
@@ -192,6 +208,7 @@ impl Need {
             Self::Address => {
                 ("GID table", "an IP address".into(), "give the port's interface its address again")
             }
+            Self::Usable => ("access", "none".into(), "`rdmakit doctor -d DEVICE` gives that fault's fix"),
         }
     }
 
@@ -222,6 +239,10 @@ impl Need {
                 let has_one = port.gids.iter().any(|slot| !slot.is_link_local());
                 (has_one || port.gids_read).then(|| (has_one, "no routable GID".into()))?
             }
+            Self::Usable => match target.obstacle() {
+                Some(found) => (false, format!("a fault that keeps programs off it ({})", found.kind.id)),
+                None => (true, String::new()),
+            },
         })
     }
 }

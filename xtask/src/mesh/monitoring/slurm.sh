@@ -2,11 +2,13 @@
 source "${0%/*}/common.sh"
 
 for n in 1 2 3 4; do make_tree node$n; done
+sed "s|/etc/rdmakit|$work|" "$shipped/slurm-health-check" >health-check
+printf '\xef\xbb\xbf# rails\r\nRDMAKIT_OPTIONS = --expect ports=2,rate=400\r\n' >health-check.env
 cat >check <<END
 #!/bin/sh
 [ -d $work/\$SLURMD_NODENAME ] || exit 0
 exec 2>>$work/log
-PATH=$PATH SLURM_CONF=$SLURM_CONF $shipped/slurm-health-check --sysroot $work/\$SLURMD_NODENAME --expect ports=2,rate=400
+PATH=$PATH SLURM_CONF=$SLURM_CONF sh $work/health-check --sysroot $work/\$SLURMD_NODENAME
 echo >>$work/\$SLURMD_NODENAME.runs
 END
 chmod 755 check
@@ -40,8 +42,14 @@ checked
 expect node1 'drained rdmakit health check: *'
 expect node4 'idle none'
 
+echo 'RDMAKIT_OPTIONS="--expect ports=2' >health-check.env
+checked
 mv node1/away node1/sys
 for n in 1 2 3; do state node$n '4: ACTIVE'; done
+checked
+expect node1 'drained rdmakit health check: *'
+
+echo 'export RDMAKIT_OPTIONS="--expect ports=2,rate=400" # the two "rails"' >health-check.env
 checked
 expect node1 'idle* none'
 expect node2 'drained new memory'
