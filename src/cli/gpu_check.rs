@@ -32,13 +32,15 @@ impl GpuCheck<'_> {
             };
             Ok(test.run(job)?.0)
         };
-        // A write takes data out of this host's memory and into the peer's, and a read the other way.
-        let (one_sided, two_sided): (Vec<_>, Vec<_>) =
-            bandwidth.iter().partition(|judged| judged.measurement.plan.op != Op::Send);
+        // A write takes data out of this host's memory and into the peer's, and a read the other way. On an
+        // EFA device without writes, a send takes the write's place.
+        let has_writes = bandwidth.iter().any(|judged| judged.measurement.plan.op == Op::Write);
+        let (compared, others): (Vec<_>, Vec<_>) =
+            bandwidth.iter().partition(|judged| judged.measurement.plan.op != Op::Send || !has_writes);
         let has_one_gpu = job.path.ends.any(|end| end.gpu.is_none());
         let (mut results, mut causes, mut failed) = (Vec::new(), Findings::new(), false);
         for host in job.path.gpu_hosts() {
-            match job.compare_gpu(host, &one_sided, &repeat) {
+            match job.compare_gpu(host, &compared, &repeat) {
                 Ok((comparisons, cause)) => {
                     let step = |judged: JudgedMeasurement| {
                         report.outcome(&judged.measurement.plan.op.to_string(), Ok(judged))
@@ -61,7 +63,7 @@ impl GpuCheck<'_> {
             }
         }
         // With one GPU, its comparisons are already the figures for writes and reads.
-        let rest = if has_one_gpu { two_sided } else { bandwidth.iter().collect() };
+        let rest = if has_one_gpu { others } else { bandwidth.iter().collect() };
         results.retain(|_| has_one_gpu);
         let mut together = || {
             ping::step(job, report, &ping::default_settings(), self.max_latency_us)?;

@@ -31,6 +31,8 @@ impl Paths {
     pub(super) fn run(self) -> Result<ExitCode, Usage> {
         if self.test.rdma_cm {
             return Err(Usage("with -R librdmacm chooses the flow, so `paths` cannot use it".into()));
+        } else if !self.bandwidth && self.test.spec()?.gpus.any(|choice| !choice.is_none()) {
+            return Err(Usage("flows are probed in host memory, so a GPU needs --bandwidth".into()));
         } else if self.test.spec()?.flow_label == Some(0) {
             return Err(Usage(
                 "--flow-label 0 lets the adapter choose the flow; give another, or leave it out".into(),

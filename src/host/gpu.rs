@@ -210,7 +210,9 @@ impl AdapterSite {
                 .map(|hop| hop.address.clone())
                 .collect(),
             acs_unread: bridges().any(|hop| hop.redirects.is_none()),
-            iommu_translates: adapter.iommu.as_ref().is_some_and(|mode| mode.as_str().starts_with("DMA")),
+            // A coherent GPU's host is built to work with its IOMMU on.
+            iommu_translates: !host.coherent
+                && adapter.iommu.as_ref().is_some_and(|mode| mode.as_str().starts_with("DMA")),
             iommu_groups: group(&pci_entry(root, address)).zip(group(&self.entry)).map(Into::into),
             ..host
         }

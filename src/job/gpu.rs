@@ -8,6 +8,7 @@ use crate::diagnose::speed::JudgedMeasurement;
 use crate::diagnose::{self, run};
 use crate::model::gpu::Gpu;
 use crate::model::{Fault, Finding, Host, Limit, Memory, MemoryKinds, Pair, Plan, Role};
+use crate::path::Path;
 use crate::peer::RunError;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -109,8 +110,10 @@ impl Job {
         Ok((comparisons, finding))
     }
 
-    /// Why `plan` failed, if it passes in host memory and fails again with one host's GPU alone.
+    /// Why `plan` failed, if it passes in host memory and fails with one host's GPU alone, twice in turn. All
+    /// of those runs take one flow, or a dead path that only some of them drew would be blamed on a GPU.
     pub(super) fn blame_gpus(&mut self, plan: &Plan, error: &RunError) -> Option<Findings> {
+        let label = self.path.has_free_flow_label().then(crate::random::flow_label).or(self.path.flow_label);
         let fault_of = |error: &RunError| match error {
             RunError::Fault(
                 _,
@@ -126,14 +129,18 @@ impl Job {
                     ..plan.clone()
                 };
                 plan.features.memory = job.memory_on_gpus(MemoryKinds::default());
-                job.session.run(&job.path, plan, &AtomicU64::new(0))
+                job.session.run(&Path { flow_label: label, ..job.path.clone() }, plan, &AtomicU64::new(0))
             })
         };
-        try_with(None).ok()?;
+        let mut fault_with = |host| {
+            try_with(None).ok()?;
+            fault_of(&try_with(Some(host)).err()?)
+        };
         let suspects = HOSTS.into_iter().zip([Role::Client, Role::Server]);
         let suspects = suspects.filter(|&(_, role)| plan.features.memory.of(role).is_gpu());
-        let faults: Vec<_> =
-            suspects.filter_map(|(host, _)| Some((host, fault_of(&try_with(Some(host)).err()?)?))).collect();
+        let faults: Vec<_> = suspects
+            .filter_map(|(host, _)| Some((host, fault_with(host).and_then(|_| fault_with(host))?)))
+            .collect();
         let finding = |(host, fault): &(Host, Fault)| {
             let end = &self.path.ends[*host];
             Some(diagnose::gpu::failure(end, *host, end.gpu.as_ref()?, plan, fault))

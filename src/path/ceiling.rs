@@ -2,7 +2,7 @@
 //! headers and its PCIe links.
 
 use super::Path;
-use crate::model::{Host, PcieCause};
+use crate::model::Host;
 use rdmakit_verbs::GidType;
 
 /// A figure above this share of a limit is beyond measuring error, and shows that the limit is wrong.
@@ -47,12 +47,10 @@ impl Ceiling {
         let link_gbps = ports.local?.min(ports.remote?);
         let mut ceiling = Self { gbps: link_gbps, link_gbps, pcie: None };
         for (host, end) in path.ends.each() {
-            // A GPU's link that is below its best may only be idle, and must not excuse a slow figure.
-            let gpu_link = end.gpu.as_ref().and_then(|gpu| gpu.placement.gpu_link.as_ref());
-            let gpu_link = gpu_link.filter(|(_, cause)| matches!(cause, PcieCause::Design | PcieCause::Slot));
-            if let Some(limit) = gpu_link
-                .map(|(link, _)| link.payload_gbps())
-                .filter(|limit| holds(limit) && *limit < ceiling.gbps)
+            // A GPU's link that is below its best may only be idle, so only its best excuses a slow figure.
+            let gpu_link = end.gpu.as_ref().and_then(|gpu| gpu.placement.best_gpu_link.as_ref());
+            if let Some(limit) =
+                gpu_link.map(|link| link.payload_gbps()).filter(|limit| holds(limit) && *limit < ceiling.gbps)
             {
                 (ceiling.gbps, ceiling.pcie) = (limit, Some(host));
             }

@@ -34,7 +34,7 @@ impl Comparison {
     pub fn slowness(&self) -> Option<Severity> {
         let share = self.on_gpu.measurement.gbps() / self.expected_gbps();
         let worst =
-            if self.on_gpu.ceiling_gbps.is_some() { self.on_gpu.slowness()? } else { Severity::Warning };
+            if self.on_gpu.ceiling_gbps.is_some() { self.on_gpu.slowness()? } else { Severity::Error };
         (share < PASS).then_some(if share < WARN { worst } else { Severity::Warning })
     }
 
@@ -138,8 +138,7 @@ fn redirection(end: &End, placement: &Placement) -> Option<Cause> {
 }
 
 fn translation(end: &End, placement: &Placement) -> Option<Cause> {
-    (placement.iommu_translates && !placement.coherent)
-        .then(|| isolation(end, placement, "the IOMMU is the likely cause"))
+    placement.iommu_translates.then(|| isolation(end, placement, "the IOMMU is the likely cause"))
 }
 
 /// A virtual machine's tree may be made up.
@@ -157,7 +156,7 @@ fn gpu_link(end: &End, placement: &Placement, link: &PcieLink, cause: PcieCause)
     let best = placement.best_gpu_link.as_ref().filter(|_| cause == PcieCause::Degraded);
     let best = best.map(|best| format!(", and both ends of that link can do {best}"));
     let fix = match cause {
-        PcieCause::Design => "none needed; this GPU can do no better",
+        PcieCause::Design => "none needed; that link can do no better",
         PcieCause::Slot => "move the GPU to a faster or wider slot, which interrupts all work on the host",
         _ => {
             "reseat the GPU and its riser, or correct the slot's BIOS setting; either interrupts all work on \
@@ -172,21 +171,21 @@ fn gpu_link(end: &End, placement: &Placement, link: &PcieLink, cause: PcieCause)
     }
 }
 
-/// The GPU's link as it would run under load: as wide as now, and as fast as its ends allow.
-fn loaded_link(placement: &Placement) -> Option<PcieLink> {
-    let (now, _) = placement.gpu_link.as_ref()?;
-    Some(PcieLink { speed: placement.best_gpu_link.as_ref()?.speed, ..now.clone() })
+/// The GPU's link as it would run under load: as wide as now, and as fast as its ends allow. A link that is
+/// slow and has all its lanes may only be idle, and is then at its best.
+fn loaded_link(placement: &Placement) -> Option<(PcieLink, PcieCause)> {
+    let ((now, cause), best) = placement.gpu_link.as_ref().zip(placement.best_gpu_link.as_ref())?;
+    let was_idle = *cause == PcieCause::Degraded && now.lanes >= best.lanes;
+    Some((PcieLink { speed: best.speed, ..now.clone() }, if was_idle { PcieCause::Design } else { *cause }))
 }
 
 /// The GPU's link, if the best of the slow figures stops at its rate.
-fn link_at_its_rate(end: &End, placement: &Placement, best: &Comparison) -> Option<Cause> {
-    let (now, cause) = placement.gpu_link.as_ref()?;
-    let holds_back = |link: &PcieLink| {
+fn link_at_its_rate(placement: &Placement, best: &Comparison) -> Option<(PcieLink, PcieCause)> {
+    let holds_back = |(link, _): &(PcieLink, _)| {
         link.payload_gbps() < PASS * best.expected_gbps()
             && AT_LINK_RATE.contains(&(best.on_gpu.measurement.gbps() / link.payload_gbps()))
     };
-    let link = [Some(now.clone()), loaded_link(placement)].into_iter().flatten().find(holds_back)?;
-    Some(gpu_link(end, placement, &link, *cause))
+    [placement.gpu_link.clone(), loaded_link(placement)].into_iter().flatten().find(holds_back)
 }
 
 fn unknown(kind: &'static Kind, end: &End, placement: &Placement) -> Cause {
@@ -199,7 +198,11 @@ pub fn slowness(end: &End, host: Host, gpu: &Gpu, comparisons: &[Comparison]) ->
     let (severity, placement) = (comparisons.iter().filter_map(Comparison::slowness).max()?, &gpu.placement);
     let gbps = |comparison: &&Comparison| comparison.on_gpu.measurement.gbps();
     let best = comparisons.iter().max_by(|a, b| gbps(a).total_cmp(&gbps(b)))?;
-    let cause = link_at_its_rate(end, placement, best)
+    let link = link_at_its_rate(placement, best);
+    // A ceiling would have allowed for such a link, but EFA has none.
+    let severity = if matches!(link, Some((_, PcieCause::Design))) { Severity::Warning } else { severity };
+    let cause = link
+        .map(|(link, cause)| gpu_link(end, placement, &link, cause))
         .or_else(|| redirection(end, placement))
         .or_else(|| distance((host, end), placement))
         .or_else(|| translation(end, placement))
@@ -244,13 +247,12 @@ pub fn hindrances(path: &Path, size: u32) -> Vec<Finding> {
         for cause in [redirection(end, placement), distance((host, end), placement)].into_iter().flatten() {
             add(Severity::Note, cause);
         }
-        if let Some((link, (now, cause))) = loaded_link(placement).zip(placement.gpu_link.as_ref()) {
-            let has_lost_lanes = placement.best_gpu_link.as_ref().is_some_and(|best| now.lanes < best.lanes);
+        if let Some((link, cause)) = loaded_link(placement) {
+            let has_lost_lanes = placement.best_gpu_link.as_ref().is_some_and(|best| link.lanes < best.lanes);
             let binds = Some(link.payload_gbps()) < link_gbps;
-            // A link that is slow and has all its lanes may only be idle.
-            if has_lost_lanes || binds && *cause != PcieCause::Degraded {
-                let severity = if binds { crate::diagnose::pcie::severity(*cause) } else { Severity::Note };
-                add(severity, gpu_link(end, placement, &link, *cause));
+            if has_lost_lanes || binds {
+                let severity = if binds { crate::diagnose::pcie::severity(cause) } else { Severity::Note };
+                add(severity, gpu_link(end, placement, &link, cause));
             }
         }
         if let Some(size) = placement.bar_bytes.filter(|&size| size <= SMALL_BAR && !placement.coherent) {

@@ -98,8 +98,12 @@ fn a_gpu_that_can_do_no_better_lowers_the_ceiling() {
         best_gpu_link: Some(link(8, 8.0)),
         ..under_one_switch()
     };
-    assert_eq!(verdict(older.clone(), 90, 54), None);
-    assert_eq!(id(hindrances(&path_with(older), 65_536).pop()), Some(("pcie-link-limited", Severity::Note)));
+    let idle = Placement { gpu_link: Some((link(8, 2.5), PcieCause::Degraded)), ..older.clone() };
+    for placement in [older, idle] {
+        assert_eq!(verdict(placement.clone(), 90, 54), None);
+        let found = hindrances(&path_with(placement), 65_536).pop();
+        assert_eq!(id(found), Some(("pcie-link-limited", Severity::Note)));
+    }
 }
 
 #[test]

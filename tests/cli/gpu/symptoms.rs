@@ -148,6 +148,18 @@ fn transfers_that_fail_only_from_one_gpu_are_traced_to_its_acs_or_its_distance()
 }
 
 #[test]
+#[ignore = "takes a minute"]
+fn full_a_transfer_that_hangs_only_from_a_gpu_is_traced_to_its_acs() {
+    let _machine = together();
+    let (Some([cuda, _]), Some(sysfs)) = (drivers(), Sysfs::new()) else { return };
+    sysfs.adapter("mlx5_bond_0", 0).redirect(PORT_ABOVE_GPU_1);
+    let adapter = roce().set("gpu-hangs", true);
+    let client = cuda.under(on(&adapter, "bw -n 1 --gpu 1 --remote-gpu none --json"));
+    let report = against(on(&adapter.clone().host(2), "serve"), sysfs.around(client));
+    says(&report.reports(1, Some("acs-iommu")), "local", &["fails where host memory works", "setpci"], &[]);
+}
+
+#[test]
 fn a_way_that_the_gpus_driver_rejects_names_the_nearer_adapter() {
     let _machine = together();
     let (Some([cuda, _]), Some(sysfs)) = (drivers(), Sysfs::new()) else { return };
@@ -201,14 +213,42 @@ fn check_names_the_host_and_the_direction_in_which_a_gpu_is_slow() {
     let _machine = alone();
     let (Some([cuda, _]), Some(sysfs)) = (drivers(), Sysfs::new()) else { return };
     sysfs.adapter("mlx5_bond_0", 0).adapter("mlx5_9", 1);
+    sysfs.set(GPUS[0], "current_link_width", "4");
     let adapter = slow_link().set("gpu-out-delivers", 30);
     let client = cuda.under(on(&adapter, "check -d mlx5_bond_0 --gpu 0 --json"));
     let ended = against(cuda.under(on(&adapter.clone().host(2), "serve")), sysfs.around(client));
     let report = ended.reports(1, Some("gpu-nic-distance"));
     says(&report, "local", &["out of the GPU", "into the GPU", "-d mlx5_9"], &["\"remote\""]);
+    // The link has lost lanes, which is noted, but it is far too fast to be the cause.
+    assert!(
+        has_finding(&report, "pcie-link-limited") && report.to_string().contains("runs at x4"),
+        "{report:#}"
+    );
     let all_four = |memory| ["ping", "write", "read", "send"].map(|op| format!("{op} {memory}"));
     let alone = ["write cuda-host", "read cuda-host", "write host-cuda", "read host-cuda"].map(String::from);
     assert_eq!(steps(&report), [all_four("host-host"), alone, all_four("cuda-cuda")].concat());
+}
+
+#[test]
+fn a_slow_gpu_fails_on_an_efa_device_that_has_only_sends() {
+    let _machine = alone();
+    let Some([cuda, _]) = drivers() else { return };
+    let efa = Adapter::new(&Profile::EFA).set("efa-rdma", "none").delivers(10).set("gpu-out-delivers", 2);
+    let client = cuda.under(on(&efa, "check --gpu 0 --remote-gpu none --min-gbps 0.001 --json"));
+    let report = against(on(&efa.clone().host(2), "serve"), client).reports(1, Some("bandwidth-low"));
+    says(&report, "local", &["slower than host memory", "(send)"], &[]);
+}
+
+#[test]
+fn a_dead_flow_is_not_blamed_on_a_gpu_and_paths_claims_none_that_it_does_not_use() {
+    let _machine = together();
+    let Some([cuda, _]) = drivers() else { return };
+    let adapter = roce().set("dead-path", "1/2");
+    let (_server, host) = serve(cuda.under(on(&adapter.clone().host(2), "serve")), "127.0.0.2");
+    let test = |words: &str| run(&mut cuda.under(on(&adapter, &format!("{words} --gpu 0 --json {host}"))));
+    // Of 16 queue pairs, some draw a dead flow.
+    test("bw -q 16 -n 64").reports(1, Some("some-flows-dropped"));
+    test("paths").reports(2, Some("bad-usage"));
 }
 
 #[test]

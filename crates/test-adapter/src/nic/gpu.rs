@@ -30,6 +30,7 @@ pub(crate) struct GpuSettings {
     out_delivers: Option<f64>,
     in_delivers: Option<f64>,
     peer_delivers: Option<f64>,
+    hangs: bool,
 }
 
 impl GpuSettings {
@@ -41,6 +42,7 @@ impl GpuSettings {
             "data-direct" => self.data_direct = Some(value.into()),
             "data-direct-errno" => self.data_direct_errno = Some(value.parse().ok()?),
             "gpu-bar" => self.bar = Some(value.parse().ok()?),
+            "gpu-hangs" => self.hangs = value.parse().ok()?,
             "gpu-out-delivers" => self.out_delivers = Some(percent()?),
             "gpu-in-delivers" => self.in_delivers = Some(percent()?),
             "gpu-peer-delivers" => self.peer_delivers = Some(percent()?),
@@ -175,6 +177,11 @@ impl Nic {
             eprintln!("test-adapter: scatter to CQE would write to GPU memory at {address:#x}");
             std::process::abort();
         }
+    }
+
+    /// How long a request whose buffer has the engine's `key` waits for its completion, with the link free.
+    pub(super) fn gpu_hang(&self, key: u32) -> std::time::Duration {
+        std::time::Duration::from_secs(if self.settings.gpu.hangs && self.is_on_gpu(key) { 3600 } else { 0 })
     }
 
     /// How many times longer than usual the link takes over `request`, whose buffer has the engine's `key`.

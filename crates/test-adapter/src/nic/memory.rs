@@ -6,6 +6,7 @@ use super::device::DEVICE_MEMORY;
 use super::{Handle, Nic, Owned};
 use crate::abi::*;
 use crate::rule::{Rule, Verb};
+use crate::settings::EfaOperations;
 use nix::errno::Errno;
 use std::ptr::NonNull;
 
@@ -75,6 +76,16 @@ impl Nic {
         )?;
         let pageable = access & IBV_ACCESS_ON_DEMAND == 0 || self.profile().extended;
         Rule::Unsupported.require_or(Errno::EOPNOTSUPP, pageable, "on-demand paging")?;
+        let lacking = match self.settings.efa_operations {
+            EfaOperations::Sends => IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
+            EfaOperations::Reads => IBV_ACCESS_REMOTE_WRITE,
+            EfaOperations::Writes => 0,
+        };
+        Rule::Unsupported.require_or(
+            Errno::EOPNOTSUPP,
+            access & lacking == 0,
+            "rights that this EFA lacks",
+        )?;
         let mapped = NonNull::new(memory).filter(|&memory| is_mapped(memory)).ok_or_else(|| {
             Rule::Registration.refuse(Errno::EFAULT, "the range is empty or not all mapped")
         })?;

@@ -165,6 +165,7 @@ impl Nic {
             self.scatter_to_cqe(buffer);
         }
         let slowdown = self.ordering_slowdown(buffer.2) * self.gpu_slowdown(request, buffer.2);
+        let hang = self.gpu_hang(buffer.2);
         let qp = self.qps.get(handle)?;
         qp.endpoint.post_send(&mut self.core, &translated, buffer, inline).or(Err(Errno::EINVAL))?;
         let queues = &mut qp.queues;
@@ -178,7 +179,9 @@ impl Nic {
             let direction = if opcode == IBV_WC_RDMA_READ { Direction::In } else { Direction::Out };
             let bytes = (route.envelope.wire_bytes(len) as f64 * slowdown) as u64;
             let port = if self.settings.rails.share_one_link { 0 } else { qp.device };
-            self.ports[port].link.book(now, &route.flow, direction, bytes)
+            let mut booking = self.ports[port].link.book(now, &route.flow, direction, bytes);
+            booking.due += hang;
+            booking
         });
         // An adapter gives a length only for what it has fetched.
         let byte_len = if request.fetches() { len } else { 0 };

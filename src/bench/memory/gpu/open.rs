@@ -6,11 +6,11 @@ use crate::bench::Adapter;
 use crate::host::gpu::{self, AdapterSite};
 use crate::host::tree::Node;
 use crate::host::{DeviceKind, timeout};
-use crate::model::Fault;
 use crate::model::gpu::{
     BusId, Distance, Gpu, GpuApi, GpuChoice, GpuFault, GpuId, GpuRequest, Refusal, Registration,
     Unregistrable,
 };
+use crate::model::{Fault, Service};
 use parking_lot::Mutex;
 use rdmakit_verbs::Access;
 use std::sync::Arc;
@@ -159,7 +159,12 @@ fn first_that_works(
     adapter: &Adapter,
     ways: &[Registration],
 ) -> Result<(Option<Registration>, Vec<Refusal>), Fault> {
-    let (mut refusals, page) = (Vec::new(), (GPU_PAGE, Access::REMOTE_WRITE | Access::REMOTE_READ));
+    // An EFA device refuses the rights of operations that it lacks.
+    let access = match adapter.reliable_service() {
+        Service::Srd => Access::LOCAL_WRITE,
+        _ => Access::REMOTE_WRITE | Access::REMOTE_READ,
+    };
+    let (mut refusals, page) = (Vec::new(), (GPU_PAGE, access));
     for &way in ways {
         match Allocation::registered(context, &adapter.pd, way, page)? {
             Ok(_) => return Ok((Some(way), refusals)),
