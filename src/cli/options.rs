@@ -201,11 +201,6 @@ impl TestOptions {
         self.credentials.server(target, self.port)
     }
 
-    /// The arguments that reach the same peer by the same path, each after a space. The MTU is left out.
-    pub fn peer_arguments(&self) -> String {
-        self.arguments(true)
-    }
-
     /// The arguments that reach the same peer, each after a space.
     fn host_arguments(&self) -> String {
         let target = self.host.as_ref().map(|target| match (target.port, &target.user) {
@@ -229,8 +224,8 @@ impl TestOptions {
         .concat()
     }
 
-    /// Without `one_flow`, this host's device, the flow label and librdmacm are left out.
-    fn arguments(&self, one_flow: bool) -> String {
+    /// The arguments that reach the same peer by the same path, each after a space. The MTU is left out.
+    pub fn peer_arguments(&self) -> String {
         let number = |flag, value: Option<u8>| option(flag, value.map(|value| value.to_string()));
         let remote = self.remote_device.as_ref().map(|list| match list.port {
             Some(port) => format!("{}/{port}", list.names[0]),
@@ -238,15 +233,15 @@ impl TestOptions {
         });
         [
             self.host_arguments(),
-            if self.rdma_cm && one_flow { " -R" } else { "" }.into(),
-            option("-d", self.local.filter().device.filter(|_| one_flow).as_ref().map(Name::to_string)),
+            if self.rdma_cm { " -R" } else { "" }.into(),
+            option("-d", self.local.filter().device.as_ref().map(Name::to_string)),
             number("-i", self.local.filter().port),
             number("-x", self.local.gid_index),
             option("--remote-device", remote),
             number("--remote-gid-index", self.remote_gid_index),
             number("--tclass", self.class.given()),
             number("--sl", Some(self.sl).filter(|&level| level != 0)),
-            option("--flow-label", self.flow_label.filter(|_| one_flow).map(|label| label.to_string())),
+            option("--flow-label", self.flow_label.map(|label| label.to_string())),
             GpuChoice::arguments(self.gpu.choices()),
         ]
         .concat()
@@ -270,7 +265,6 @@ impl TestOptions {
             mtu: self.mtu,
             traffic_class: self.class.given(),
             host_arguments: self.host_arguments(),
-            peer_arguments: self.arguments(false),
             service_level: self.sl,
             flow_label: self.flow_label,
             library: None,

@@ -58,7 +58,9 @@ impl Rails {
                         self.test_several(&mut hosts, &rails, &spec.host_arguments, report, procedure)?
                     }
                     None => {
-                        on_path(Ok(&mut hosts.one_path()?), report, procedure);
+                        let mut job = hosts.one_path()?;
+                        job.require_addresses();
+                        on_path(Ok(&mut job), report, procedure);
                         report.only_rail();
                         report.add(self.cross_rail.then(|| diagnose::rails::across(&[], "")).flatten());
                     }
@@ -113,6 +115,7 @@ impl Rails {
             let probed = hosts.probe_across(rails, &dead)?;
             report.cross_rail(&probed);
             report.add(diagnose::rails::across(&probed, host_arguments));
+            report.add(hosts.find_bad_flows_across(&probed));
         }
         Ok(())
     }

@@ -85,10 +85,15 @@ impl Sampling {
     fn devices(&self) -> Vec<Name> {
         self.device.clone().map(|list| list.names).unwrap_or_default()
     }
+
+    fn port(&self) -> Option<u8> {
+        self.device.as_ref()?.port
+    }
+
     pub(super) fn monitor(&self) -> Result<Monitor, Usage> {
         // Every device is read at once, each through a few descriptors.
         host::process::raise_descriptor_limit();
-        Ok(Monitor::new(doctor::tree(self.sysroot.as_deref())?, self.devices(), self.interval))
+        Ok(Monitor::new(doctor::tree(self.sysroot.as_deref())?, self.devices(), self.port(), self.interval))
     }
 }
 
@@ -138,8 +143,7 @@ impl Watch {
         };
         let peer = |target: Target| {
             let name = target.host.clone() + &target.port.map(|port| format!(":{port}")).unwrap_or_default();
-            let port = self.sampling.device.as_ref().and_then(|list| list.port);
-            let local = PortFilter { device: device.clone(), port, gid_index: None };
+            let local = PortFilter { device: device.clone(), port: self.sampling.port(), gid_index: None };
             let spec = JobSpec {
                 peer: self.credentials.server(target, self.port)?,
                 picks: Pair { local, remote: PortFilter::default() },
@@ -148,7 +152,6 @@ impl Watch {
                 traffic_class: None,
                 library: None,
                 host_arguments: String::new(),
-                peer_arguments: String::new(),
                 service_level: 0,
                 flow_label: None,
                 cm: false,

@@ -19,8 +19,9 @@ fn gid_flag(host: Host) -> &'static str {
 /// The command-line options that select exactly this path.
 pub(super) fn flags_for(path: &Path) -> String {
     let Pair { local, remote } = &path.ends;
-    let devices =
-        format!("-d {} -i {} --remote-device {}", local.port.device, local.port.number, remote.port.device);
+    let theirs =
+        if remote.port.number == 1 { remote.port.device.to_string() } else { remote.port.to_string() };
+    let devices = format!("-d {} -i {} --remote-device {theirs}", local.port.device, local.port.number);
     match local.port.link_layer {
         LinkLayer::Infiniband => devices,
         _ => format!("{devices} -x {} --remote-gid-index {}", local.gid.index, remote.gid.index),
@@ -273,8 +274,8 @@ pub fn remarks(path: &Path, unforced: &Path) -> Vec<Finding> {
 }
 
 /// Warns of a path that should have worked, among those that `failed` a probe before `chosen` passed. Nothing
-/// says that InfiniBand ports or different subnets are connected. Nor need every address of the chosen ports
-/// carry RDMA, which is often kept to one VLAN.
+/// says that InfiniBand ports or different subnets are connected. Another VLAN of the chosen ports is only a
+/// note, since RDMA is often kept to one.
 pub fn passed_over(failed: &[Path], chosen: &Path, routes: &Routes) -> Option<Finding> {
     let should_pass = |path: &&Path| {
         let Pair { local, remote } = path.ends.map(|end| end.gid.gid.ip());
@@ -287,12 +288,18 @@ pub fn passed_over(failed: &[Path], chosen: &Path, routes: &Routes) -> Option<Fi
             && path.rate_gbps() <= chosen.rate_gbps()
     };
     let ports = |path: &Path| path.ends.each().map(|(_, end)| end.port.to_string());
-    let path = failed.iter().filter(|path| ports(path) != ports(chosen)).find(should_pass)?;
-    let finding = OTHER_PATH_FAILED.warning(
-        Side::Path,
-        "a probe failed between two ports that share a subnet or a rail, so the test took the next pair",
-    );
-    Some(finding.evidence(path.to_string()).fix(format!("find the cause with {}", flags_for(path))))
+    let interfaces = |path: &Path| path.ends.each().map(|(_, end)| end.gid.netdev.clone());
+    let finding = |path: &Path| {
+        let (severity, what) = match (ports(path) == ports(chosen), interfaces(path) == interfaces(chosen)) {
+            (false, _) => (Severity::Warning, "between two ports that share a subnet or a rail"),
+            (true, true) => (Severity::Warning, "between the addresses that programs would take first"),
+            (true, false) => (Severity::Note, "on another VLAN of these ports"),
+        };
+        let summary = format!("a probe failed {what}, so the test took the next pair");
+        let finding = OTHER_PATH_FAILED.at(severity, Side::Path, summary).evidence(path.to_string());
+        finding.fix(format!("find the cause with {}", flags_for(path)))
+    };
+    failed.iter().filter(should_pass).map(finding).min_by_key(|found| std::cmp::Reverse(found.severity))
 }
 
 /// Points out a faster path than the chosen one. All of `ranked` before index `chosen` failed a probe.
@@ -493,7 +500,19 @@ mod tests {
         let chosen = rail("mlx5_1", "10.0.0.2");
         let finding = |device, address| passed_over(&[rail(device, address)], &chosen, &Routes::default());
         assert_eq!(finding("mlx5_0", "10.0.0.3").unwrap().kind.id, "other-path-failed");
-        assert!(finding("mlx5_0", "10.9.0.3").is_none() && finding("mlx5_1", "10.0.0.3").is_none());
+        assert!(finding("mlx5_0", "10.9.0.3").is_none());
+    }
+
+    #[test]
+    fn dead_addresses_of_the_chosen_ports_are_not_passed_over_in_silence() {
+        let (dead, mut chosen) = (best(&two_roce_hosts()), best(&two_roce_hosts()));
+        let severity = |chosen: &Path| {
+            passed_over(std::slice::from_ref(&dead), chosen, &Routes::default()).unwrap().severity
+        };
+        chosen.ends.local.gid.index += 2;
+        assert_eq!(severity(&chosen), Severity::Warning);
+        chosen.ends.local.gid.netdev = Some(Name::new("eth0.100"));
+        assert_eq!(severity(&chosen), Severity::Note);
     }
 
     #[test]

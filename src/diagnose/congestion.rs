@@ -26,6 +26,8 @@ pub struct Signals {
     cnps_handled: Option<u64>,
     cnps_ignored: Option<u64>,
     pauses_received: Option<u64>,
+    /// Whether those were counted for one priority. The link's own counter also grows under global pause.
+    pauses_are_by_priority: bool,
     /// Gaps and time-outs that the sender's own device counted.
     losses: Option<u64>,
     /// Whether the sender has PFC in the priority of the test, if that is known.
@@ -36,7 +38,7 @@ impl Signals {
     /// `traffic` is that of a sender, which is the local host. InfiniBand has neither mechanism.
     pub fn of(traffic: &Traffic<'_>) -> Option<Self> {
         let path = traffic.path;
-        let grown = |host: Host, meanings: &[Meaning]| {
+        let nearest = |host: Host, meanings: &[Meaning]| {
             // A pause in another priority says nothing about this one.
             let applies = |count: &&Count| {
                 count.priority.zip(path.priority(host)).is_none_or(|(paused, ours)| paused == ours)
@@ -44,8 +46,9 @@ impl Signals {
             let counts = traffic.growth[host].counts(meanings).filter(|count| count.change != Change::Reset);
             let by_priority =
                 counts.filter(applies).map(|count| (count.priority.is_some(), count.at_least()));
-            by_priority.max().map(|(_, by)| by)
+            by_priority.max()
         };
+        let grown = |host, meanings: &[Meaning]| nearest(host, meanings).map(|(_, by)| by);
         let has_ecn = path.ends.local.gid.gid_type == GidType::RoceV2;
         let of_ecn = |host, meaning| grown(host, &[meaning]).filter(|_| has_ecn);
         let pfc = path.priorities.local.as_ref().zip(path.priority(Host::Local));
@@ -56,6 +59,7 @@ impl Signals {
             cnps_handled: of_ecn(Host::Local, CnpsHandled),
             cnps_ignored: of_ecn(Host::Local, CnpsIgnored),
             pauses_received: grown(Host::Local, &[PausesReceived]),
+            pauses_are_by_priority: nearest(Host::Local, &[PausesReceived]).is_some_and(|(is, _)| is),
             losses: grown(Host::Local, &[GapsReported, Retries]),
             has_pfc: pfc.map(|(priorities, priority)| priorities.pfc >> priority & 1 == 1),
         })
@@ -123,6 +127,10 @@ impl Incast<'_> {
             untested("the senders' counters of pauses or of loss were not read")
         } else if pauses < Some(SEVERAL) {
             untested("no queue grew long enough to pause a sender, and nothing was lost")
+        } else if let Some(hosts) = self.senders_where(|s| {
+            s.pauses_received >= Some(SEVERAL) && (!s.pauses_are_by_priority || s.has_pfc == Some(false))
+        }) {
+            untested(&format!("nothing was lost, but the pauses of {hosts} may be global ones and not PFC"))
         } else if self.most(|s| s.pauses_from_receiver) >= Some(SEVERAL) {
             let why = format!(
                 "senders were paused, and nothing was lost; {receiver} sent pauses too, so its PCIe link or \
@@ -274,6 +282,14 @@ mod tests {
         ] {
             assert_eq!(states(grown), expected, "{grown:?}");
         }
+    }
+
+    #[test]
+    fn global_pause_does_not_pass_for_pfc() {
+        let paused = Signals { pauses_received: Some(500), losses: Some(0), ..Signals::default() };
+        let by_priority = Signals { pauses_are_by_priority: true, ..paused };
+        let pfc = [paused, Signals { has_pfc: Some(false), ..by_priority }, by_priority];
+        assert_eq!(pfc.map(|signals| judged(signals, 2)[0]), [Untested, Untested, Works]);
     }
 
     #[test]

@@ -140,8 +140,7 @@ pub fn down_on_both(all: &[Rail], views: &Pair<HostView>) -> Option<Finding> {
     (!names.is_empty()).then(|| PORT_UNTESTED.at(severity, Side::Both, summary).fix(SPARE_OR_LOST))
 }
 
-/// The error for a rail with an address at only one end. A test can get by on link-local GIDs, and a job
-/// cannot.
+/// The error for a rail with an address at only one end.
 pub fn lost_address(path: &Path) -> Option<Finding> {
     let lacks = path.ends.map(|end| end.port.lacks_address());
     (lacks.local != lacks.remote).then(|| {

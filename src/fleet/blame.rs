@@ -326,6 +326,9 @@ pub(super) fn pair_command<'a>(
 ) -> (&'a str, String) {
     let [ours, theirs] = ends.map(|end| matrix.rail.picks[end as usize].clone().unwrap_or_default());
     let Load { mtu, traffic_class, service_level, library, gpus: [local, remote], .. } = matrix.load;
+    // `paths` has no `--as`, and its probes use host memory.
+    let is_check = command == "check";
+    let traffic_class = traffic_class.or(matrix.traffic_class().filter(|_| library.is_some() && !is_check));
     let flags = [
         ours.device.map(|device| format!(" -d {device}")),
         ours.port.filter(|&port| port != 1).map(|port| format!(" -i {port}")),
@@ -335,8 +338,8 @@ pub(super) fn pair_command<'a>(
         mtu.map(|mtu| format!(" -m {mtu}")),
         traffic_class.map(|class| format!(" --tclass {class}")),
         (service_level != 0).then(|| format!(" --sl {service_level}")),
-        library.filter(|_| command == "check").map(|library| format!(" --as {}", library.argument())),
-        Some(GpuChoice::arguments(Pair { local, remote })),
+        library.filter(|_| is_check).map(|library| format!(" --as {}", library.argument())),
+        is_check.then(|| GpuChoice::arguments(Pair { local, remote })),
     ];
     // The command would read the rank in HOST:RANK as a port.
     let [client, server] = ends.map(|end| members[end as usize].name.as_str()).map(|name| {

@@ -79,8 +79,9 @@ pub(super) struct RailResults {
     pub(super) link_gbps: Vec<f32>,
     /// The pairs on which only some flows fail, by trial index.
     pub(super) flow_faults: BTreeMap<usize, FlowFault>,
-    /// The traffic class of the first pair that was tested.
-    pub(super) traffic_class: Option<u8>,
+    /// The highest traffic class in which each member was tested. A pair falls back on class 0 if one of its
+    /// hosts keeps none lossless, so only that host has no higher one.
+    pub(super) traffic_classes: Vec<Option<u8>>,
     pub(super) incast: Option<IncastResult>,
 }
 
@@ -97,6 +98,11 @@ impl RailResults {
             .zip(&self.rail.picks)
             .map(|(member, pick)| pick.is_some() && member.is_present())
             .collect()
+    }
+
+    /// The traffic class in which the rail was tested, apart from hosts that lack it.
+    pub(super) fn traffic_class(&self) -> Option<u8> {
+        self.traffic_classes.iter().copied().max().flatten()
     }
 
     /// Records why a pair failed. The first cause is kept, unless a hard error follows.

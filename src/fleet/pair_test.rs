@@ -36,7 +36,6 @@ pub(super) fn run(
         service_level: load.service_level,
         flow_label: None,
         host_arguments: String::new(),
-        peer_arguments: String::new(),
         library,
         cm: false,
         gpus: Pair { local: load.gpus[0], remote: load.gpus[1] },

@@ -43,13 +43,13 @@ pub(super) struct RailTest {
 pub(super) fn start(rail: Rail, members: &[Member], plan: &MeshPlan) -> (RailTest, RailResults) {
     let count = if rail.picks.len() > SMALL_FLEET { FEW_FLOWS } else { plan.load.flows.count };
     let matrix = RailResults {
-        mtus: vec![None; rail.picks.len()],
-        memory: vec![None; rail.picks.len()],
-        link_gbps: vec![0.0; rail.picks.len()],
+        mtus: vec![None; members.len()],
+        memory: vec![None; members.len()],
+        link_gbps: vec![0.0; members.len()],
         rail,
         load: Load { flows: FlowRange { count, ..plan.load.flows }, ..plan.load },
         flow_faults: BTreeMap::new(),
-        traffic_class: None,
+        traffic_classes: vec![None; members.len()],
         trials: Vec::new(),
         thresholds: Thresholds::default(),
         diagnoses: HashMap::new(),
@@ -107,14 +107,14 @@ impl RailTest {
         let (index, trial) = (matrix.trials.len(), PairResult { ends, results: outcome.results, alone: 0 });
         matrix.keep_cause(index, outcome);
         note_bad_flows(matrix, index, outcome);
-        matrix.traffic_class = matrix.traffic_class.or(outcome.traffic_class);
         matrix.trials.push(trial);
         self.watch.record(ends, trial.is_broken());
         if !trial.is_broken() {
             ends.iter().for_each(|end| _ = matrix.dead.remove(end));
         }
         for (side, end) in ends.map(|end| end as usize).into_iter().enumerate() {
-            let RailResults { mtus, memory, link_gbps, .. } = matrix;
+            let RailResults { mtus, memory, link_gbps, traffic_classes, .. } = matrix;
+            traffic_classes[end] = traffic_classes[end].max(outcome.traffic_class);
             memory[end] = outcome.memory[side].or(memory[end]);
             mtus[end] = outcome.mtus.map(|mtus| mtus[side]).or(mtus[end]);
             link_gbps[end] = link_gbps[end].max(outcome.link_gbps.unwrap_or(0.0));

@@ -7,7 +7,7 @@ use crate::host::net::same_subnet;
 use crate::model::hostlist::natural;
 use crate::name::Name;
 use crate::path::PortFilter;
-use crate::path::rails::pick;
+use crate::path::rails::{counterpart, pick};
 use rdmakit_verbs::GidType;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -126,7 +126,7 @@ fn by_subnet(
 }
 
 /// A name that most hosts use is a rail, so a host that has lost an adapter does not shift its others.
-/// Hosts that name their ports otherwise fill the rails in order.
+/// Hosts that name their ports otherwise fill the rails by network, or else in order among ports of one kind.
 fn by_name(members: &[Member], filter: &RailFilter) -> Vec<(String, Vec<Option<PortFilter>>)> {
     let mut spare: Vec<_> = members.iter().map(|member| in_use(member, filter)).collect();
     let mut counts: Vec<_> = spare.iter().map(Vec::len).filter(|&count| count > 0).collect();
@@ -147,9 +147,13 @@ fn by_name(members: &[Member], filter: &RailFilter) -> Vec<(String, Vec<Option<P
     // Where half of the hosts have more ports than the rest, as one of two hosts may, the rest have lost one.
     let usual = counts.get(counts.len() / 2).copied().unwrap_or(0);
     names.extend((names.len()..usual).map(|index| format!("#{}", index + 1)));
+    let mut unfilled = names.len();
     let rail = |name: String| {
+        let mut example = members.iter().find_map(|member| named(member, &name));
+        unfilled -= 1;
         let picks = members.iter().zip(&mut spare).map(|(member, spare)| {
-            let port = named(member, &name).or_else(|| (!spare.is_empty()).then(|| spare.remove(0)));
+            let port = named(member, &name).or_else(|| take_like(example, spare, unfilled));
+            example = example.or(port);
             // A host with no port at all is tested as it is, so that the diagnosis says what it lacks.
             let bare = member.host_ports.is_some() && ports(member).is_empty();
             port.map(|port| pick(port, filter.pick.gid_index)).or(bare.then(|| filter.pick.clone()))
@@ -165,6 +169,22 @@ fn by_name(members: &[Member], filter: &RailFilter) -> Vec<(String, Vec<Option<P
         (if filter.is_soft() { SOFT.into() } else { name }, picks)
     };
     names.into_iter().map(rail).collect()
+}
+
+/// Takes the one of a host's `spare` ports that goes with another host's `example`. A port of another link
+/// layer is taken only if the `later_rails` leave it over, so that its test says what is wrong.
+fn take_like<'a>(
+    example: Option<&UsablePort>,
+    spare: &mut Vec<&'a UsablePort>,
+    later_rails: usize,
+) -> Option<&'a UsablePort> {
+    let neighbour = example.and_then(|example| counterpart(example, spare));
+    let fits = |port: &&UsablePort| match neighbour {
+        Some(neighbour) => std::ptr::eq(*port, neighbour),
+        None => example.is_none_or(|example| example.link_layer == port.link_layer),
+    };
+    let place = spare.iter().position(fits).or((spare.len() > later_rails).then_some(0))?;
+    Some(spare.remove(place))
 }
 
 #[cfg(test)]
@@ -190,9 +210,23 @@ mod tests {
         assert_eq!(rails(&["a b", "a b", "b", "!a b"], &any), ["a a - a", "b b b b"]);
         assert_eq!(rails(&["a b", "a b", "x2 x10"], &any), ["a a x2", "b b x10"]);
         assert_eq!(rails(&["a", "x"], &any), ["a x"]);
+        assert_eq!(rails(&["x0 x1", "a c", "a d"], &any), ["x0 a a", "x1 c d"]);
         assert_eq!(rails(&["a b", "b"], &any), ["b b", "a -"]);
         assert_eq!(rails(&["a b", "a !b"], &any), ["a a", "b b"]);
         assert_eq!(rails(&["a !b", "a !b", "a b"], &any), ["a a a"]);
+    }
+
+    #[test]
+    fn ports_of_other_names_join_the_rails_of_their_kind() {
+        let mut members: Vec<_> =
+            (0..).zip(["a b c", "a b c", "ib1 ib2 roce"]).map(|(n, devices)| member(n, devices)).collect();
+        let ports = members.iter_mut().flat_map(|member| &mut member.host_ports.as_mut().unwrap().ports);
+        ports
+            .filter(|port| !["b", "roce"].contains(&port.device.as_str()))
+            .for_each(|port| port.link_layer = rdmakit_verbs::LinkLayer::Infiniband);
+        let of_odd_host = |rail: &Rail| rail.port(&members, 2).unwrap().device.to_string();
+        let found: Vec<_> = find(&members, &RailFilter::default()).iter().map(of_odd_host).collect();
+        assert_eq!(found, ["ib1", "roce", "ib2"]);
     }
 
     #[test]

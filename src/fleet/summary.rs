@@ -180,7 +180,7 @@ impl<'a> Summary<'a> {
                 name,
                 median_gbps: matrix.thresholds.median,
                 software: matrix.rail.software,
-                traffic_class: matrix.traffic_class.filter(|&class| class != 0),
+                traffic_class: matrix.traffic_class().filter(|&class| class != 0),
             });
         }
     }

@@ -59,11 +59,13 @@ pub(super) fn unified_memory(members: &[Member], matrices: &[RailResults]) -> Op
 
 pub(super) fn differences(members: &[Member], matrix: &RailResults) -> Vec<Finding> {
     let all: Vec<_> = (0..members.len()).map(|member| facts(members, matrix, member)).collect();
-    let compare = |(what, severity, fact): (&str, Severity, Fact)| {
+    let of_ports = COMPARED.into_iter().map(|(what, severity, fact)| {
+        (what, severity, all.iter().map(|facts| fact(facts.as_ref()?)).collect())
+    });
+    let classes = matrix.traffic_classes.iter().map(|class| Some(format!("class {}", (*class)?))).collect();
+    let compare = |(what, severity, values): (&str, Severity, Vec<Option<String>>)| {
         let mut by_value: BTreeMap<String, Vec<u32>> = BTreeMap::new();
-        for (member, value) in
-            (0..).zip(&all).filter_map(|(member, facts)| Some((member, fact(facts.as_ref()?)?)))
-        {
+        for (member, value) in (0..).zip(values).filter_map(|(member, value)| Some((member, value?))) {
             by_value.entry(value).or_default().push(member);
         }
         let mut kinds: Vec<_> = by_value.into_iter().collect();
@@ -83,7 +85,7 @@ pub(super) fn differences(members: &[Member], matrix: &RailResults) -> Vec<Findi
                 .fix("if that is not intended, compare `rdmakit doctor` on one host of each kind"),
         )
     };
-    COMPARED.into_iter().filter_map(compare).collect()
+    of_ports.chain([("traffic class", Severity::Warning, classes)]).filter_map(compare).collect()
 }
 
 /// Lines of evidence, each with the hosts that it is true of.

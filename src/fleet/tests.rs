@@ -57,6 +57,8 @@ type PlantedCause = fn(&Flow<'_>) -> Option<Finding>;
 struct Quirks {
     /// A host whose link has half the rate of the rest.
     half_rate: Option<u32>,
+    /// A host that keeps no class lossless.
+    without_pfc: Option<u32>,
     /// The devices have no ceiling.
     is_software: bool,
     /// What a load takes beyond its second of traffic.
@@ -143,6 +145,7 @@ impl PairTester for Simulation<'_> {
                 results,
                 bytes,
                 link_gbps: Some(rate * CEILING),
+                traffic_class: self.quirks.without_pfc.map(|host| 106 * u8::from(![a, b].contains(&host))),
                 ..PairOutcome::default()
             })
         };
@@ -552,6 +555,15 @@ fn a_rail_that_every_host_has_lost_is_no_pass() {
         host_ports.ports[1].management = true;
     });
     assert_eq!((no_address, management), (vec!["port-untested"], vec![]));
+}
+
+#[test]
+fn a_host_that_was_tested_outside_the_lossless_class_is_named() {
+    let quirks = Quirks { without_pfc: Some(0), ..Quirks::default() };
+    let (fleet, findings) = Setup { quirks, ..fleet(6, "a") }.run(&|_| 1.0);
+    let summaries: Vec<_> = findings.iter().map(|finding| finding.summary.as_str()).collect();
+    assert_eq!(summaries, ["the traffic class of n0 on rail a/1 differs from the rest"]);
+    assert_eq!(fleet.rails[0].traffic_class, Some(106));
 }
 
 #[test]

@@ -17,7 +17,8 @@ impl Job {
     /// The findings about a pair's bad flows, with the hop that they share.
     pub fn trace_bad_flows(&mut self, sweep: &mut Sweep) -> Result<Findings, Findings> {
         let (_, routers) = self.probe_headers()?;
-        self.explain_flows(sweep, routers)
+        let findings = self.explain_flows(sweep, routers)?;
+        self.forget_counters().map(|()| findings)
     }
 
     /// How the counters of congestion have grown since the path was chosen, if they can be read.

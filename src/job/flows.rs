@@ -37,7 +37,7 @@ impl FlowRange {
 #[derive(Default)]
 pub(super) struct FlowNotes {
     /// The arguments that reach the peer, for a command in a fix.
-    peer_arguments: String,
+    host_arguments: String,
     pub(super) was_swept: bool,
     /// The label for measurements that choose one, so that a second test meets the same flow.
     pub(super) label: Option<u32>,
@@ -48,8 +48,8 @@ pub(super) struct FlowNotes {
 }
 
 impl FlowNotes {
-    pub(super) fn new(peer_arguments: String) -> Self {
-        Self { peer_arguments, ..Self::default() }
+    pub(super) fn new(host_arguments: String) -> Self {
+        Self { host_arguments, ..Self::default() }
     }
 }
 
@@ -74,6 +74,7 @@ impl Job {
             None => Vec::new(),
         };
         findings.extend(of_headers);
+        self.forget_counters()?;
         Ok(FlowTest { sweep, findings })
     }
 
@@ -148,9 +149,8 @@ impl Job {
         if wanted.any(|&wanted| wanted) {
             self.trace(sweep, wanted, routers, SHORT_TRACE).map_err(|error| vec![self.describe(&error)])?;
         }
-        let command =
-            format!("rdmakit paths{} -d {}", self.flows.peer_arguments, self.path.ends.local.port.device);
-        let command = Some(command.as_str()).filter(|_| !self.flows.peer_arguments.is_empty());
+        let command = findings::paths_command(&self.path, &self.flows.host_arguments);
+        let command = Some(command.as_str()).filter(|_| !self.flows.host_arguments.is_empty());
         let mut found = findings::of_some_flows(&self.path, sweep, command);
         found.extend(findings::labels_ignored(&self.path, sweep));
         Ok(found)
@@ -169,8 +169,9 @@ impl Job {
         found.unwrap_or_default()
     }
 
-    /// Has the counters start again, since the probes' losses would count against the measurements.
-    fn forget_counters(&mut self) -> Result<(), Findings> {
+    /// Has the counters start again. The probes' losses would count against the measurements, and on
+    /// Soft-RoCE their plain UDP would pass for packets that failed their checksum.
+    pub(super) fn forget_counters(&mut self) -> Result<(), Findings> {
         self.baseline = self.session.counters(&self.path).map_err(|error| vec![self.describe(&error)])?;
         Ok(())
     }

@@ -50,8 +50,6 @@ pub struct JobSpec {
     pub gpus: Pair<GpuChoice>,
     /// The arguments that reach the peer, each after a space, for a command in a fix.
     pub host_arguments: String,
-    /// The same, followed by those that choose the GIDs and the class.
-    pub peer_arguments: String,
 }
 
 /// Findings in order, the root cause first.

@@ -85,22 +85,16 @@ pub(super) fn choose(
         Some(mtu) if mtu > path.mtu => return Err(vec![mtu_too_large(&path, mtu)]),
         asked => asked.unwrap_or(path.mtu),
     };
-    let lost_address = diagnose::rails::lost_address(&path).filter(|_| probe && probe_failure.is_none());
-    let is_new = |remark: &Finding| lost_address.as_ref().is_none_or(|lost| lost.kind != remark.kind);
-    let remarks = lost_address
-        .clone()
+    let remarks = selection::hosts_differ(&views, &path)
         .into_iter()
-        .chain(selection::hosts_differ(&views, &path))
         .chain(faster)
         .chain(passed_over)
-        .chain(
-            diagnose::choice::remarks(&path, unforced.as_ref().unwrap_or(&path)).into_iter().filter(is_new),
-        )
+        .chain(diagnose::choice::remarks(&path, unforced.as_ref().unwrap_or(&path)))
         .chain(diagnose::lossless::dscp_as_class(&path).or_else(|| diagnose::lossless::outside_class(&path)))
         .collect();
     let baseline = session.counters(&path).map_err(|error| vec![describe(&path, &error)])?;
     let gpu_choices = spec.gpus;
-    let flows = super::flows::FlowNotes::new(spec.peer_arguments.clone());
+    let flows = super::flows::FlowNotes::new(spec.host_arguments.clone());
     Ok(move |session| Job {
         flows,
         gpu_choices,

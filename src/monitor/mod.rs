@@ -27,8 +27,8 @@ pub struct Monitor {
 
 impl Monitor {
     /// `devices` are the devices or interfaces to follow. None stands for all.
-    pub fn new(root: Node, devices: Vec<Name>, interval: Duration) -> Self {
-        let judge = Judge::new(host::name_in(&root), devices);
+    pub fn new(root: Node, devices: Vec<Name>, port: Option<u8>, interval: Duration) -> Self {
+        let judge = Judge::new(host::name_in(&root), devices, port);
         Self {
             sampler: HostSampler::new(root),
             judge,

@@ -158,7 +158,6 @@ fn spec(peer: PeerSpec) -> JobSpec {
         mtu: None,
         traffic_class: None,
         host_arguments: String::new(),
-        peer_arguments: String::new(),
         service_level: 0,
         flow_label: None,
         cm: false,

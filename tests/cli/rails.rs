@@ -220,6 +220,22 @@ fn cross_rail_probes_unlike_rails() {
 }
 
 #[test]
+fn a_dead_path_across_rails_is_not_taken_for_rails_that_are_apart() {
+    let (_machine, here) = (together(), host(3).set("one-switch", true));
+    let report = over_management(&here, &here.clone().set("dead-path", "1/8"), "check --cross-rail --json");
+    let report = report.reports(1, Some("some-flows-dropped"));
+    let is_across = |found: &&Value| found["evidence"].to_string().contains("across rails: ");
+    let across = report["findings"].as_array().unwrap().iter().find(is_across).unwrap();
+    assert!(
+        across["id"] == "some-flows-dropped" && !has_finding(&report, "rails-not-connected"),
+        "{report:#}"
+    );
+    let fix = across["fix"].as_str().unwrap();
+    let device = |flag| fix.split(flag).nth(1).unwrap().split(' ').next().unwrap();
+    assert!(device(" -d ") != device(" --remote-device ") && fix.contains(" --tclass 0`"), "{fix}");
+}
+
+#[test]
 fn only_a_rail_that_is_slow_alone_is_blamed() {
     let _machine = alone();
     let here = host(2);

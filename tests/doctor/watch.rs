@@ -159,6 +159,37 @@ fn a_finding_is_reported_when_it_starts_and_when_it_ends() {
 }
 
 #[test]
+fn a_flap_between_two_samples_is_seen_on_a_device_without_standard_counters() {
+    let tree = Tree::roce();
+    tree.set(PORT, &[("hw_counters/link_downed", "0")]);
+    let mut watch = Watch::start(&tree, "");
+    tree.set(PORT, &[("hw_counters/link_downed", "1")]);
+    watch.shows(8, &["+link-flap-errors mlx5_0", "-link-flap-errors mlx5_0"]);
+}
+
+#[test]
+fn a_bond_is_degraded_for_as_long_as_a_member_has_no_link() {
+    let (tree, status) = (Tree::roce(), "sys/class/net/v1/bonding_slave/mii_status");
+    tree.write("sys/class/net/eth0/bonding/slaves", "v0 v1").write(status, "down");
+    let mut watch = Watch::start(&tree, "");
+    watch.shows(8, &["+bond-degraded mlx5_0"]);
+    tree.write(status, "up");
+    watch.shows(1, &["-bond-degraded mlx5_0"]);
+}
+
+#[test]
+fn a_named_port_must_be_there_and_up_from_the_start() {
+    let tree = two_ports();
+    tree.set(PORT, &[("state", "1: DOWN")]);
+    let status = |devices| {
+        let output = tree.command(&format!("watch --interval 1ms -c 2 -d {devices}")).output().unwrap();
+        output.status.code().unwrap()
+    };
+    assert_eq!(["mlx5_1", "mlx5_[0-1]"].map(status), [0, 1]);
+    assert_ne!(status("mlx5_1:2"), 0);
+}
+
+#[test]
 fn ports_come_and_go() {
     let tree = two_ports();
     let mut watch = Watch::start(&tree, "");

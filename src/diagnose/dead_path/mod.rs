@@ -511,7 +511,7 @@ impl DeadPathEvidence<'_> {
         } else if self.flows.iter().any(ProbedPath::passed) {
             "probes pass now"
         } else {
-            "probes arrive, but their acknowledgements do not"
+            "probes arrive and go unacknowledged"
         };
         let summary = format!(
             "requests failed, but {state}: the path loses packets under load, or a link or switch was \

@@ -24,6 +24,13 @@ pub fn source_ports(labels: impl IntoIterator<Item = u32>) -> String {
     format!("UDP source port{plural} {}{}", listed.join(", "), more.unwrap_or_default())
 }
 
+/// The command that traces the flows of exactly this path, however its ports, GIDs and class were chosen.
+pub fn paths_command(path: &Path, host_arguments: &str) -> String {
+    let level = (path.service_level != 0).then(|| format!(" --sl {}", path.service_level));
+    let (ports, class) = (crate::diagnose::choice::flags_for(path), path.traffic_class);
+    format!("rdmakit paths{host_arguments} {ports} --tclass {class}{}", level.unwrap_or_default())
+}
+
 /// The flows that one host sends, and what is needed to word a finding about them.
 struct Sender<'a> {
     path: &'a Path,

@@ -14,7 +14,7 @@ kinds! {
     PORT_UNTESTED = "port-untested", Untested;
     /// A host, a pair or the way between groups is well below the fleet's median.
     SLOWER_THAN_FLEET = "slower-than-fleet", Broken;
-    /// Some hosts' firmware, MTU, rate or PCIe link differs from the rest.
+    /// Some hosts' firmware, MTU, rate, PCIe link or lossless class differs from the rest.
     HOSTS_DIFFER = "hosts-differ", Broken;
     /// Pairs or rails were slow or failed while others ran, and passed alone.
     PASSES_ALONE = "passes-alone", Broken;

@@ -53,7 +53,7 @@ kinds! {
     ECN_BLEACHED = "ecn-bleached", Broken;
     /// Both hosts have faster ports than the ones tested. It is a warning if a probe failed on them.
     FASTER_PATH = "faster-path", Broken;
-    /// A probe failed between two ports on one subnet or routed rail, and the test ran on another pair.
+    /// A probe failed between two addresses on one subnet or routed rail, and the test ran on another pair.
     OTHER_PATH_FAILED = "other-path-failed", Broken;
     /// Packets are lost or reordered on the way.
     LOSSY_FABRIC = "lossy-fabric", Broken;

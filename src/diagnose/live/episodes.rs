@@ -1,6 +1,7 @@
 //! Turns the findings of successive samples into episodes, so that each is reported when it starts and when
 //! it ends.
 
+use crate::diagnose::kinds::LINK_FLAP_ERRORS;
 use crate::model::Finding;
 use std::time::{Duration, SystemTime};
 
@@ -30,11 +31,12 @@ struct Open {
     ends_after: u32,
 }
 
-/// A port's interface may be unknown at times, so it is no part of the identity.
+/// A port's interface may be unknown at times, so it is no part of the identity. A flap and bit errors share
+/// an id, and a failing cable's errors must not hide its flaps.
 fn is_same(a: &Finding, b: &Finding) -> bool {
     let [a_subject, b_subject] =
         [a, b].map(|one| one.subject.as_ref().map(|of| (&of.host, &of.device, of.port, &of.rail)));
-    a.kind == b.kind && a_subject == b_subject
+    a.kind == b.kind && a_subject == b_subject && (*a.kind != LINK_FLAP_ERRORS || a.summary == b.summary)
 }
 
 impl Episodes {

@@ -43,13 +43,15 @@ pub struct Judge {
     host: Name,
     /// The devices or interfaces that the user has named, if any.
     named: Vec<Name>,
+    /// The number of the port that the user has named with them.
+    number: Option<u8>,
     ports: Vec<FollowedPort>,
     episodes: Episodes,
 }
 
 impl Judge {
-    pub fn new(host: Name, named: Vec<Name>) -> Self {
-        Self { host, named, ports: Vec::new(), episodes: Episodes::default() }
+    pub fn new(host: Name, named: Vec<Name>, number: Option<u8>) -> Self {
+        Self { host, named, number, ports: Vec::new(), episodes: Episodes::default() }
     }
 
     /// `peers` is `None` if none are probed.
@@ -84,7 +86,16 @@ impl Judge {
         let ports: Vec<_> = self.ports.iter().map(|port| port.status.clone()).collect();
         let none_works = !is_any_unread
             && self.ports.iter().all(|port| port.state().is_some_and(|state| state != PortState::Active));
-        states.extend(self.ports.iter().filter_map(|port| port.link_finding(&self.host, none_works)));
+        for port in &self.ports {
+            // A named device needs one port that works, and its other may have no cable.
+            let serves = |other: &FollowedPort| {
+                other.status.facts.device == port.status.facts.device
+                    && other.state() == Some(PortState::Active)
+            };
+            let is_asked_for = !self.named.is_empty() && !self.ports.iter().any(serves);
+            states.extend(port.link_finding(&self.host, none_works, is_asked_for));
+            states.extend(port.bond_finding(&self.host));
+        }
 
         vanished.retain(|gone| gone.would_be_missed() && !self.ports.iter().any(|port| port.replaces(gone)));
         vanished.truncate(MOST_VANISHED);
@@ -118,6 +129,8 @@ impl Judge {
 
     /// Drops the ports that the user has not named, and returns whether the device is still of interest.
     fn keep_named(&self, device: &mut DeviceSample) -> bool {
+        let has_number = |port: &PortSample| self.number.is_none_or(|number| number == port.facts.number);
+        device.ports.iter_mut().for_each(|ports| ports.retain(has_number));
         if self.named.is_empty() || self.named.contains(&device.name) {
             return true;
         }
@@ -128,12 +141,13 @@ impl Judge {
     }
 
     fn no_port(&self, missing: &[Name]) -> Finding {
+        let number = self.number.map(|number| format!(" {number}")).unwrap_or_default();
         match missing {
             [] => NO_RDMA_DEVICE
                 .error(Side::Local, format!("{} has no RDMA port", self.host))
                 .fix("`rdmakit doctor` finds the first thing that is missing"),
             named => NO_SUCH_DEVICE
-                .error(Side::Local, format!("{} has no RDMA port of {}", self.host, list(named)))
+                .error(Side::Local, format!("{} has no RDMA port{number} of {}", self.host, list(named)))
                 .fix("name one that `rdmakit devices` lists, or leave out -d"),
         }
     }

@@ -1,8 +1,9 @@
 //! Follows one port from sample to sample: its rates, and the rules for its state and its link's rate.
 
 use super::counters::{Rules, Tallies};
-use crate::diagnose::kinds::{ADAPTER_FAULT, LINK_RATE_LOW};
-use crate::diagnose::wording::{self, RESET_ADAPTER};
+use crate::diagnose::audit::list;
+use crate::diagnose::kinds::{ADAPTER_FAULT, BOND_DEGRADED, LINK_RATE_LOW};
+use crate::diagnose::wording::{self, CHECK_CABLING, RESET_ADAPTER};
 use crate::host::counters::Meaning::{self, *};
 use crate::host::counters::{Growth, History, Total};
 use crate::host::live::{PortFacts, PortSample};
@@ -78,6 +79,7 @@ pub(super) struct FollowedPort {
     coming_up: Option<Duration>,
     /// The link's rate as it was last read while the port was active, and the highest such.
     rates_gbps: Option<(f64, f64)>,
+    lost_bond_members: Vec<Name>,
     samples_missed: u32,
 }
 
@@ -91,6 +93,7 @@ impl FollowedPort {
             was_active: false,
             coming_up: None,
             rates_gbps: None,
+            lost_bond_members: Vec::new(),
             samples_missed: 0,
         }
     }
@@ -108,8 +111,9 @@ impl FollowedPort {
     pub(super) fn advance(
         &mut self,
         host: &Name,
-        PortSample { facts, state, counters }: PortSample,
+        PortSample { facts, state, counters, lost_bond_members }: PortSample,
     ) -> Vec<Finding> {
+        self.lost_bond_members = lost_bond_members;
         // The counters of another interface are other counters.
         if facts.netdev != self.status.facts.netdev {
             self.history = History::default();
@@ -182,10 +186,20 @@ impl FollowedPort {
         Subject { host: Some(host.clone()), device, port: Some(facts.number), interface, rail: None }
     }
 
-    /// What is wrong with the link as it stands. Beside ports that work, one that was never used may be down.
-    pub(super) fn link_finding(&self, host: &Name, none_works: bool) -> Option<Finding> {
+    /// The finding for a bond that works on fewer members than it has.
+    pub(super) fn bond_finding(&self, host: &Name) -> Option<Finding> {
+        let (facts, lost) = (&self.status.facts, &self.lost_bond_members);
+        (self.state == Some(PortState::Active) && !lost.is_empty()).then(|| {
+            let summary = format!("the bond under {facts} on {host} has no link on {}", list(lost));
+            BOND_DEGRADED.warning(Host::Local, summary).fix(CHECK_CABLING).about(self.subject(host))
+        })
+    }
+
+    /// What is wrong with the link as it stands. Beside ports that work, one that was never used may be down,
+    /// unless the user has asked for it.
+    pub(super) fn link_finding(&self, host: &Name, none_works: bool, is_asked_for: bool) -> Option<Finding> {
         let (facts, state) = (&self.status.facts, self.state?);
-        let is_needed = self.was_active || facts.has_address || none_works;
+        let is_needed = self.was_active || facts.has_address || none_works || is_asked_for;
         let infiniband = facts.link_layer == LinkLayer::Infiniband;
         let finding = if state == PortState::Active {
             let (rate, best) = self.rates_gbps.filter(|(rate, best)| rate < best)?;

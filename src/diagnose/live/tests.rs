@@ -66,8 +66,19 @@ fn each_fault_has_its_finding() {
 }
 
 #[test]
+fn a_flap_starts_a_finding_beside_bit_errors() {
+    use crate::diagnose::kinds::LINK_FLAP_ERRORS;
+    let mut episodes = Episodes::default();
+    let started = ["damaged bits", "went down", "damaged bits"].map(|summary| {
+        let seen = [(LINK_FLAP_ERRORS.warning(Side::Local, summary), QUIET_SAMPLES)];
+        episodes.advance(SystemTime::now(), seen.into_iter()).0.len()
+    });
+    assert_eq!(started, [1, 1, 0]);
+}
+
+#[test]
 fn a_slow_driver_is_blamed_only_once_it_is_stuck() {
-    let mut judge = Judge::new(Name::new("node1"), Vec::new());
+    let mut judge = Judge::new(Name::new("node1"), Vec::new(), None);
     let mut started = |stuck_for| {
         let device = DeviceSample { name: Name::new("mlx5_0"), ports: None, stuck_for };
         judge

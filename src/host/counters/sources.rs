@@ -41,6 +41,16 @@ impl Files {
         Self { bonding: own.as_ref().and_then(bonding_under), interfaces, own, hops, refused: Vec::new() }
     }
 
+    /// The members of the bond under the port that have no link.
+    pub(in crate::host) fn lost_bond_members(&self) -> Vec<Name> {
+        let members = self.bonding.as_ref().and_then(|bond| bond.at("slaves").text()).unwrap_or_default();
+        let is_lost = |member: &Name| {
+            let status = self.interfaces.at(member.as_str()).at("bonding_slave/mii_status").text();
+            status.is_some_and(|status| status == "down")
+        };
+        members.split_whitespace().map(Name::new).filter(is_lost).collect()
+    }
+
     pub(in crate::host) fn sample(&mut self, device: &Folder, port: &Folder) -> Sample {
         let interface = |name: &str| self.interfaces.at(Name::new(name).as_str());
         let bond_setting = |file| self.bonding.as_ref()?.at(file).text();
@@ -54,12 +64,13 @@ impl Files {
         let refused = &mut self.refused;
         let mut read = |counter: &'static Counter| match counter.source {
             Source::Standard if refused.contains(&counter.name) => None,
-            Source::Standard => {
+            Source::Standard if standard.is_some() => {
                 let text = standard.as_ref()?.read(counter.name);
                 refused.extend((text == Err(Errno::EINVAL)).then_some(counter.name));
                 text.ok()?.parse().ok()
             }
-            Source::Driver if of_driver.iter().any(|name| name == counter.name) => {
+            // Soft-RoCE has no standard counters, and keeps `link_downed` among its own.
+            Source::Standard | Source::Driver if of_driver.iter().any(|name| name == counter.name) => {
                 driver.as_ref()?.number(counter.name)
             }
             Source::WholeDevice => whole_device.as_ref()?.number(counter.name),
@@ -78,7 +89,7 @@ impl Files {
                 .filter_map(|member| interface(member).at(LINK_FAILURES).number())
                 .reduce(u64::saturating_add),
             Source::BondActiveMember => active.as_ref()?.at(LINK_FAILURES).number(),
-            Source::Driver | Source::Pcie | Source::Ethernet | Source::Udp(_) => None,
+            Source::Standard | Source::Driver | Source::Pcie | Source::Ethernet | Source::Udp(_) => None,
         };
         // The data counters are read first, so this is their time.
         let taken = Instant::now();

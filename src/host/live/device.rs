@@ -49,6 +49,7 @@ pub struct PortSample {
     /// `None` if it could not be read.
     pub state: Option<PortState>,
     pub counters: Sample,
+    pub lost_bond_members: Vec<Name>,
 }
 
 pub(super) struct DeviceReader {
@@ -104,7 +105,8 @@ impl DeviceReader {
             let port = self.ports.iter_mut().find(|port| port.facts.number == *number)?;
             let mut counters = port.files.sample(&device, folder);
             port.sockets.iter_mut().for_each(|sockets| sockets.add_to(&mut counters));
-            Some(PortSample { facts: Arc::clone(&port.facts), state, counters })
+            let lost_bond_members = port.files.lost_bond_members();
+            Some(PortSample { facts: Arc::clone(&port.facts), state, counters, lost_bond_members })
         };
         folders.iter().zip(now).filter_map(sample).collect()
     }

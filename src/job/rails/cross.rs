@@ -3,7 +3,7 @@
 
 use super::super::describe;
 use super::super::path_choice::{self, SMALL_PROBE};
-use super::{Findings, Hosts};
+use super::{Findings, Hosts, Job};
 use crate::diagnose;
 use crate::diagnose::dead_path::ProbedPath;
 use crate::host::inventory::UsablePort;
@@ -14,6 +14,8 @@ use crate::path::rails::{Pairing, Rail};
 
 /// How many probes go in one request, which the control protocol limits.
 pub(super) const BATCH: usize = 32;
+/// How many pairs of unlike rails have their flows swept. They all cross the same spines.
+const SWEPT_PAIRS: usize = 2;
 
 impl Hosts<'_> {
     /// The best path from one host's port to the other's, unless they cannot talk.
@@ -55,11 +57,35 @@ impl Hosts<'_> {
                 paths.extend(ends.and_then(|(from, to)| self.path_between(from.local, to.remote)));
             }
         }
-        let (mut probed, failed): (Vec<_>, Vec<_>) =
+        let (mut probed, mut failed): (Vec<_>, Vec<_>) =
             self.probe_all(paths)?.into_iter().partition(ProbedPath::passed);
-        // One failure could be a passing loss.
-        probed.extend(self.probe_all(failed.into_iter().map(|tried| tried.path).collect())?);
-        Ok(probed)
+        // A failure may be a passing loss or one dead flow. Each round draws new flows, and once a round
+        // clears no pair, the rest have none that works.
+        loop {
+            let again = self.probe_all(failed.into_iter().map(|tried| tried.path).collect())?;
+            let cleared: Vec<_>;
+            (cleared, failed) = again.into_iter().partition(ProbedPath::passed);
+            if cleared.is_empty() {
+                return Ok(probed.into_iter().chain(failed).collect());
+            }
+            probed.extend(cleared);
+        }
+    }
+
+    /// Sweeps the flows of a few `probed` pairs that work. In a rail-optimised fabric only such pairs cross
+    /// the spines. The last are taken, since a pair that passed only on a later flow comes last.
+    pub fn find_bad_flows_across(&mut self, probed: &[ProbedPath]) -> Findings {
+        let sweep =
+            |_: &Rail, job: Result<&mut Job, Findings>| job.map(Job::find_bad_flows).unwrap_or_default();
+        let is_fixed = self.spec.flow_label.is_some();
+        let working = probed.iter().rev().filter(|tried| tried.passed() && !is_fixed);
+        let mut found = working.take(SWEPT_PAIRS).flat_map(|ProbedPath { path, .. }| {
+            let pair = Rail::new(path.ends.map(|end| Some(&end.port)), Pairing::Order);
+            let found = self.test_each(&[pair], 1, &sweep).concat().into_iter();
+            let found: Findings = found.map(|one| one.evidence(format!("across rails: {path}"))).collect();
+            (!found.is_empty()).then_some(found)
+        });
+        found.next().unwrap_or_default()
     }
 
     /// Pairs again the ports that only their order has joined, where probes show which reaches which, and

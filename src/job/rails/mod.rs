@@ -115,6 +115,7 @@ impl<'a> Hosts<'a> {
                         let mut job = into_job(session);
                         job.group = Arc::clone(&group);
                         job.join_rails(rail, all);
+                        job.require_addresses();
                         let outcome = test(rail, Ok(&mut job));
                         session = job.session;
                         outcome
@@ -145,6 +146,16 @@ impl Job {
         (self.rail, self.rails) = (Some(rail.clone()), all.into());
         let crossed = self.crossed_names();
         self.remarks.extend(crossed);
+    }
+
+    /// Makes it an error that one end of a working rail has lost its address, if the hosts have several. A
+    /// job spreads over them all, and cannot get by on link-local GIDs as the test does.
+    pub fn require_addresses(&mut self) {
+        let applies = self.rails.len() > 1 && self.probe_failure.is_none();
+        if let Some(lost) = diagnose::rails::lost_address(&self.path).filter(|_| applies) {
+            self.remarks.retain(|remark| remark.kind != lost.kind);
+            self.remarks.insert(0, lost);
+        }
     }
 
     /// The name of the job's rail, if other rails are tested in the same run.

@@ -114,17 +114,17 @@ impl Hosts<'_> {
         Ok(Some(chosen))
     }
 
-    /// The rail that a device named on one host or both stands for.
+    /// The rail that a device named on one host or both stands for, or the only one that the hosts have. No
+    /// port that is on no rail may stand in for that.
     fn named_rail(&self) -> Result<Option<Rail>, Findings> {
         let Pair { local, remote } = self.views.map(|view| &view.pick);
-        let mut named = match local.device {
-            Some(_) => self.rails_of(Host::Local, local),
-            None => {
-                match self.port_given_as_host().filter(|_| remote.device.is_none() && local.port.is_none()) {
-                    Some(port) => self.rails_of(Host::Remote, &rails::pick(port, None)),
-                    None => self.rails_of(Host::Remote, remote),
-                }
-            }
+        let is_open = remote.device.is_none() && local.port.is_none();
+        let means_host = self.spec.rails.all || !matches!(self.spec.peer, PeerSpec::Here);
+        let mut named = match (&local.device, self.port_given_as_host()) {
+            (Some(_), _) => self.rails_of(Host::Local, local),
+            (None, Some(port)) if is_open => self.rails_of(Host::Remote, &rails::pick(port, None)),
+            (None, None) if is_open && means_host && self.rails.len() == 1 => self.rails.clone(),
+            (None, _) => self.rails_of(Host::Remote, remote),
         };
         named.retain(|rail| remote.device.is_none() || rail.is_named_by(Host::Remote, remote));
         let is_up = |rail: &&Rail| rail.ends().is_some_and(|ends| rails::in_use([ends.local]).len() == 1);

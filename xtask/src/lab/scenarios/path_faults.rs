@@ -96,6 +96,7 @@ fn loss(lab: &Lab) -> Result<()> {
         let _fault = queue(&lab.a, "eth0", &format!("netem limit 10000 loss {planted}%"))?;
         let Diagnosis(report) = warns(&lab.a, CHECK, "lossy-fabric")?.says("from a to b are lost")?;
         ensure!(percent(&report).is_some_and(|found| (0.5..2.0).contains(&(found / planted))), "{report:#}");
+        ensure!(!report["findings"].to_string().contains("damaged"), "{report:#}");
     }
     Ok(())
 }
