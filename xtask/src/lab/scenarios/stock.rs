@@ -29,7 +29,7 @@ fn full_ssh(lab: &Lab) -> Result<()> {
         let _sshd = lab.sshd(server)?;
         let remote = "echo $HOSTNAME $(ulimit -l) $(command -v rdmakit)";
         let expected = format!("{} unlimited /usr/local/bin/rdmakit", server.role);
-        client.run(format!("full_ssh {} '{remote}'", server.address))?.ok()?.says(&expected)?;
+        client.run(format!("ssh {} '{remote}'", server.address))?.ok()?.says(&expected)?;
     }
     Ok(())
 }
