@@ -10,6 +10,7 @@ use crate::lab::node::Lab;
 scenarios![
     no_device,
     netdev_down,
+    full_no_spare_port_stands_in_for_the_only_rail,
     no_ip_address,
     gids_of_different_families,
     empty_gid_index,
@@ -43,6 +44,21 @@ fn netdev_down(lab: &Lab) -> Result<()> {
         fails(&lab.a, CHECK_OVER_ETH1, 1, "port-down")?.on(side)?.says("ip link set eth0 up")?;
     }
     Ok(())
+}
+
+/// Each guest gets a second port, which works on link-local GIDs and is on no rail.
+fn full_no_spare_port_stands_in_for_the_only_rail(lab: &Lab) -> Result<()> {
+    let add = "ip link add m0 link eth1 type macvlan mode bridge && ip link set m0 up \
+               && rdma link add rxe1 type rxe netdev m0 \
+               && until ip -6 addr show m0 -tentative | grep -q fe80; do sleep 0.2; done";
+    let remove = "rdma link del rxe1 && ip link del m0";
+    let _spares = [lab.a.plant(add, remove)?, lab.b.plant(add, remove)?];
+    let _server = expect::serve(&lab.b)?;
+    let up = "ip link set eth0 up && until rdma link show rxe0/1 | grep -q ACTIVE \
+              && ip -6 addr show eth0 -tentative | grep -q fe80; do sleep 0.2; done";
+    let _fault = lab.b.plant("ip link set eth0 down", up)?;
+    warns(&lab.a, &format!("{CHECK_OVER_ETH1} -d rxe1"), "no-ip-address")?;
+    fails(&lab.a, CHECK_OVER_ETH1, 1, "port-down")?.on("remote").map(drop)
 }
 
 fn no_ip_address(lab: &Lab) -> Result<()> {
