@@ -241,12 +241,15 @@ fn full_a_silent_a_narrow_and_a_slow_spine_and_ipv6() {
     assert!(suspects(&report).is_empty() && summary.contains("an unknown hop after 10.1.0.1"), "{summary}");
 
     fabric.plant("spine1", "forward", "meta l4proto udp meta length > 600 drop");
+    // With a limit on its answers, it is chance whether the far leaf shows in enough traces.
+    let unlimited = "echo 0 >/proc/sys/net/ipv4/icmp_ratemask";
+    for leaf in ["leaf-a", "leaf-b"] {
+        assert_eq!(run(fabric.on(leaf).args(["sh", "-c", unlimited])).status, Some(0));
+    }
     let report = fabric.test("paths").reports(1, Some("path-mtu-blackhole"));
-    // Traces are small and pass the spine. So the far leaf's port on it, which the same flows cross, is tied
-    // with it whenever that leaf's limit lets it answer for enough of them.
-    let mut named = suspects(&report);
-    named.retain(|hop| !["10.101.1.1", "10.102.1.1"].contains(hop));
-    assert_eq!(named, ["10.101.1.2", "10.102.1.2"].into(), "{:#}", report["findings"]);
+    // Traces are small and pass the spine, so it ties with the far leaf's port, which the same flows cross.
+    let tied = ["10.101.1.2", "10.102.1.1", "10.102.1.2", "10.101.1.1"];
+    assert_eq!(suspects(&report), tied.into(), "{:#}", report["findings"]);
 
     fabric.plant("spine1", "forward", "meta nfproto ipv6 meta l4proto udp drop");
     let report = run(&mut fabric.rdmakit("a", "paths fd00:2::2 -d soft --json"))
